@@ -1,0 +1,2 @@
+//! The engine of couloir.
+#![no_std]

@@ -1,0 +1,1 @@
+//! The parts of the `couloir` program. Not a public API.

@@ -1,0 +1,1 @@
+//! A memory manager for Huawei Ascend accelerators and their hosts.
