@@ -1,0 +1,157 @@
+//! Byte counts as people type and read them.
+
+use std::fmt;
+
+/// Why a text is not a size.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct ParseSizeError {
+    text: String,
+    cause: &'static str,
+}
+
+impl fmt::Display for ParseSizeError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:?} is not a size: {} (examples: 24GiB, 1.5 GB, 512m, 4096)", self.text, self.cause)
+    }
+}
+
+impl std::error::Error for ParseSizeError {}
+
+/// Reads a size such as `24GiB`, `24G`, `1.5 GB`, `512m` or `4096`.
+///
+/// Letter case does not matter. Every unit is a power of 1,024, `GB` included, because that is how memory
+/// is sold and reported: a 32 GB device has 32 GiB. A fraction of a unit is rounded down to whole bytes.
+///
+/// ```
+/// assert_eq!(couloir::parse_size("1.5 GB"), Ok(3 << 29));
+/// assert!(couloir::parse_size("1,5 GB").is_err());
+/// ```
+///
+/// # Errors
+///
+/// The text has no number, an unknown unit or a comma that may be a decimal mark, or exceeds `u64`.
+pub fn parse_size(text: &str) -> Result<u64, ParseSizeError> {
+    parse(text).map_err(|cause| ParseSizeError { text: text.chars().take(40).collect(), cause })
+}
+
+const TOO_LARGE: &str = "it does not fit in 64 bits";
+
+fn parse(text: &str) -> Result<u64, &'static str> {
+    // Quotes survive in values that come from an environment file.
+    let text = text.trim().trim_matches(['"', '\'']).trim().to_ascii_lowercase();
+    if text.starts_with('-') {
+        return Err("it is negative");
+    }
+    if let Some(hex) = text.strip_prefix("0x") {
+        return u64::from_str_radix(hex, 16).map_err(|_| "it is not a 64-bit hexadecimal number");
+    }
+    let (number, rest) = text.split_at(text.find(|c| !"0123456789.,_".contains(c)).unwrap_or(text.len()));
+    let (exponent, unit) = split_exponent(rest)?;
+    let (whole, fraction) = number.split_once('.').unwrap_or((number, ""));
+    if !number.bytes().any(|b| b.is_ascii_digit()) || fraction.contains(['.', ',']) {
+        return Err("it does not begin with a number");
+    }
+    let shift = unit_shift(unit.trim()).ok_or("its unit is not B, K, M, G, T or P")?;
+    // "1,500 MB" is 1.5 MB in much of the world. A count of bytes has no decimals, so there it is clear.
+    let commas = whole.matches(',').count();
+    let in_thousands = whole.split(',').skip(1).all(|group| group.len() == 3);
+    if !in_thousands || (commas == 1 && shift > 0 && fraction.is_empty()) {
+        return Err("its comma is ambiguous, so use a point for decimals and nothing for thousands");
+    }
+
+    let fraction: Vec<u8> = fraction.bytes().filter(u8::is_ascii_digit).take(18).collect();
+    let scaled = (whole.bytes().filter(u8::is_ascii_digit).chain(fraction.iter().copied()))
+        .try_fold(0u128, |sum, digit| sum.checked_mul(10)?.checked_add(u128::from(digit - b'0')))
+        .and_then(|digits| digits.checked_mul(1 << shift)?.checked_mul(10u128.checked_pow(exponent)?))
+        .ok_or(TOO_LARGE)?;
+    let divisor = 10u128.pow(fraction.len() as u32);
+    if shift == 0 && scaled % divisor != 0 {
+        return Err("a fraction needs a unit");
+    }
+    u64::try_from(scaled / divisor).map_err(|_| TOO_LARGE)
+}
+
+/// Splits the `e9` of `8e9` from what follows it.
+fn split_exponent(text: &str) -> Result<(u32, &str), &'static str> {
+    let Some(rest) = text.strip_prefix("e+").or_else(|| text.strip_prefix('e')) else { return Ok((0, text)) };
+    match rest.find(|c: char| !c.is_ascii_digit()).unwrap_or(rest.len()) {
+        0 => Ok((0, text)),
+        end => Ok((rest[..end].parse().map_err(|_| TOO_LARGE)?, &rest[end..])),
+    }
+}
+
+fn unit_shift(unit: &str) -> Option<u32> {
+    if matches!(unit, "" | "b" | "byte" | "bytes") {
+        return Some(0);
+    }
+    let power = "kmgtp".find(unit.chars().next()?)? as u32 + 1;
+    matches!(&unit[1..], "" | "b" | "i" | "ib").then_some(10 * power)
+}
+
+/// Writes a byte count for people: `512 B`, `1.50 KiB`, `24.00 GiB`.
+#[must_use]
+pub fn format_size(bytes: u64) -> String {
+    if bytes < 1024 {
+        return format!("{bytes} B");
+    }
+    let mut value = bytes as f64 / 1024.0;
+    for unit in ["KiB", "MiB", "GiB", "TiB", "PiB"] {
+        // Above this, two decimals would round to 1024.00.
+        if value < 1023.995 {
+            return format!("{value:.2} {unit}");
+        }
+        value /= 1024.0;
+    }
+    format!("{value:.2} EiB")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn sizes_are_read_as_people_type_them() {
+        let sizes: [(u64, &[&str]); 7] = [
+            (24 << 30, &["24GiB", "24G", "24 gb", " 24Gi ", "\"24g\"", "24\u{a0}GiB", "24_576M"]),
+            (3 << 29, &["1.5 GB", "1,536.0 MiB", "0x60000000"]),
+            (512 << 20, &["512m", ".5G"]),
+            (1 << 20, &["1048576", "1,048,576", "1048576 bytes", "1048576.0", "1024k"]),
+            (8_000_000_000, &["8e9", "0.8E+10 B"]),
+            (102, &["0.1K"]),
+            (u64::MAX, &["18446744073709551615"]),
+        ];
+        for (bytes, texts) in sizes {
+            for text in texts {
+                assert_eq!(parse_size(text), Ok(bytes), "{text}");
+            }
+        }
+    }
+
+    #[test]
+    fn a_bad_size_names_its_cause() {
+        for (text, cause) in [
+            ("", "number"),
+            ("GiB", "number"),
+            ("1.2.3G", "number"),
+            ("-1G", "negative"),
+            ("1,5G", "comma"),
+            ("1,500 MB", "comma"),
+            ("24 gigs", "unit"),
+            ("24é", "unit"),
+            ("80%", "unit"),
+            ("1.5", "fraction"),
+            ("18446744073709551616", "64 bits"),
+            ("16384P", "64 bits"),
+            ("1e99", "64 bits"),
+        ] {
+            let message = parse_size(text).unwrap_err().to_string();
+            assert!(message.contains(cause), "{message}");
+        }
+    }
+
+    #[test]
+    fn sizes_are_written_in_the_largest_unit() {
+        let written = [0, 1023, 1536, (1 << 20) - 1, 24 << 30, u64::MAX].map(format_size);
+        assert_eq!(written, ["0 B", "1023 B", "1.50 KiB", "1.00 MiB", "24.00 GiB", "16.00 EiB"]);
+    }
+}
