@@ -1,1 +1,4 @@
 //! The parts of the `couloir` program. Not a public API.
+
+pub mod baseline;
+pub mod trace;

@@ -1,0 +1,220 @@
+//! What the modelled allocators have in common: segments cut into blocks, and best fit over free lists.
+
+use std::collections::BTreeMap;
+use std::ops::Index;
+
+pub(super) type BlockId = usize;
+
+/// A free list: a stream, and one of its pools or bins. A segment stays in its list for life.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct List {
+    pub(super) stream: u32,
+    pub(super) bin: u8,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum State {
+    Used,
+    Free,
+    /// Addresses of an expandable segment with no pages behind them.
+    Unmapped,
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Block {
+    pub(super) address: u64,
+    pub(super) size: u64,
+    pub(super) list: List,
+    pub(super) state: State,
+    /// The neighbours in its segment.
+    pub(super) before: Option<BlockId>,
+    pub(super) after: Option<BlockId>,
+}
+
+#[derive(Default)]
+pub(super) struct Blocks {
+    records: Vec<Block>,
+    vacant: Vec<BlockId>,
+    /// By list, size and address.
+    free: BTreeMap<(List, u64, u64), BlockId>,
+    /// By list and address.
+    unmapped: BTreeMap<(List, u64), BlockId>,
+    next_address: u64,
+    pub(super) limit: Option<u64>,
+    pub(super) held: u64,
+    pub(super) peak_held: u64,
+    pub(super) driver_calls: u64,
+}
+
+impl Index<BlockId> for Blocks {
+    type Output = Block;
+
+    fn index(&self, id: BlockId) -> &Block {
+        &self.records[id]
+    }
+}
+
+impl Blocks {
+    pub(super) fn new(limit: Option<u64>) -> Self {
+        Self { limit, ..Self::default() }
+    }
+
+    /// Takes bytes from the device, if it has them.
+    pub(super) fn charge(&mut self, bytes: u64) -> Option<()> {
+        self.held =
+            self.held.checked_add(bytes).filter(|&held| self.limit.is_none_or(|limit| held <= limit))?;
+        self.peak_held = self.peak_held.max(self.held);
+        self.driver_calls += 1;
+        Some(())
+    }
+
+    pub(super) fn refund(&mut self, bytes: u64) {
+        self.held -= bytes;
+        self.driver_calls += 1;
+    }
+
+    /// A new segment, as one block, at an address that is a multiple of `alignment`.
+    pub(super) fn add_segment(
+        &mut self,
+        list: List,
+        size: u64,
+        alignment: u64,
+        state: State,
+    ) -> Option<BlockId> {
+        let address = self.next_address.checked_next_multiple_of(alignment)?;
+        self.next_address = address.checked_add(size)?;
+        if state != State::Unmapped {
+            self.charge(size)?;
+        }
+        Some(self.insert(Block { address, size, list, state, before: None, after: None }))
+    }
+
+    /// Forgets a segment that is one block.
+    pub(super) fn remove_segment(&mut self, id: BlockId) {
+        self.unlist(id);
+        self.vacant.push(id);
+    }
+
+    /// The free blocks of a list that have at least `size` bytes, best fit first.
+    pub(super) fn fits(&self, list: List, size: u64) -> impl Iterator<Item = BlockId> {
+        self.free.range((list, size, 0)..).take_while(move |(key, _)| key.0 == list).map(|(_, &id)| id)
+    }
+
+    /// The unmapped blocks of a list, by address.
+    pub(super) fn unmapped(&self, list: List) -> impl Iterator<Item = BlockId> {
+        self.unmapped.range((list, 0)..=(list, u64::MAX)).map(|(_, &id)| id)
+    }
+
+    pub(super) fn free_blocks(&self) -> impl Iterator<Item = BlockId> {
+        self.free.values().copied()
+    }
+
+    pub(super) fn is_whole_segment(&self, id: BlockId) -> bool {
+        self[id].before.is_none() && self[id].after.is_none()
+    }
+
+    pub(super) fn free_segments(&self) -> impl Iterator<Item = BlockId> {
+        self.free_blocks().filter(|&id| self.is_whole_segment(id))
+    }
+
+    pub(super) fn release_free_segments(&mut self) {
+        for id in self.free_segments().collect::<Vec<_>>() {
+            self.refund(self[id].size);
+            self.remove_segment(id);
+        }
+    }
+
+    /// Gives the first `size` bytes of a block a new state, and merges them with neighbours in that state.
+    /// What is left of the block keeps its state.
+    pub(super) fn convert(&mut self, mut id: BlockId, size: u64, state: State) -> BlockId {
+        self.unlist(id);
+        if size < self[id].size {
+            self.cut(id, size);
+        }
+        self.records[id].state = state;
+        if state != State::Used {
+            if let Some(before) = self[id].before.filter(|&before| self[before].state == state) {
+                self.unlist(before);
+                self.join(before, id);
+                id = before;
+            }
+            if let Some(after) = self[id].after.filter(|&after| self[after].state == state) {
+                self.unlist(after);
+                self.join(id, after);
+            }
+        }
+        self.list(id);
+        id
+    }
+
+    pub(super) fn free(&mut self, id: BlockId) {
+        self.convert(id, self[id].size, State::Free);
+    }
+
+    /// Leaves the first `size` bytes in the block, and returns the rest as a new one.
+    pub(super) fn split(&mut self, id: BlockId, size: u64) -> BlockId {
+        self.unlist(id);
+        let rest = self.cut(id, size);
+        self.list(id);
+        rest
+    }
+
+    fn cut(&mut self, id: BlockId, size: u64) -> BlockId {
+        let block = self[id];
+        let rest = self.insert(Block {
+            address: block.address + size,
+            size: block.size - size,
+            before: Some(id),
+            ..block
+        });
+        if let Some(after) = block.after {
+            self.records[after].before = Some(rest);
+        }
+        self.records[id] = Block { size, after: Some(rest), ..block };
+        rest
+    }
+
+    fn join(&mut self, low: BlockId, high: BlockId) {
+        let Block { size, after, .. } = self[high];
+        self.records[low].size += size;
+        self.records[low].after = after;
+        if let Some(after) = after {
+            self.records[after].before = Some(low);
+        }
+        self.vacant.push(high);
+    }
+
+    fn insert(&mut self, block: Block) -> BlockId {
+        let id = self.vacant.pop().unwrap_or(self.records.len());
+        match self.records.get_mut(id) {
+            Some(record) => *record = block,
+            None => self.records.push(block),
+        }
+        self.list(id);
+        id
+    }
+
+    fn list(&mut self, id: BlockId) {
+        let Block { list, size, address, state, .. } = self[id];
+        match state {
+            State::Free => self.free.insert((list, size, address), id),
+            State::Unmapped => self.unmapped.insert((list, address), id),
+            State::Used => None,
+        };
+    }
+
+    fn unlist(&mut self, id: BlockId) {
+        let Block { list, size, address, state, .. } = self[id];
+        match state {
+            State::Free => self.free.remove(&(list, size, address)),
+            State::Unmapped => self.unmapped.remove(&(list, address)),
+            State::Used => None,
+        };
+    }
+
+    /// The best fit in a list, or else a new segment of `segment_size`.
+    pub(super) fn fit_or_grow(&mut self, list: List, size: u64, segment_size: u64) -> Option<BlockId> {
+        let fit = self.fits(list, size).next();
+        fit.or_else(|| self.add_segment(list, segment_size, 1, State::Free))
+    }
+}

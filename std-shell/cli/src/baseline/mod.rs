@@ -1,0 +1,231 @@
+//! Models of other allocators' policies, to show what they would have held for the same trace.
+//!
+//! They run on the same terms as the dry backend: the limit is the device's capacity, and work on a stream
+//! finishes only when it is waited for, or at a step.
+
+mod blocks;
+mod expandable;
+mod ge;
+mod torch;
+
+use std::io;
+
+use crate::trace::{Event, Trace};
+use blocks::{BlockId, Blocks};
+
+/// An allocator that can be modelled.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Policy {
+    /// PyTorch's caching allocator with its default settings.
+    Torch,
+    /// The same with `expandable_segments:True`.
+    TorchExpandable,
+    /// GraphEngine's caching allocator: the bins of 9.1, one cache for each stream, and the retry of r1.5.
+    Ge,
+}
+
+impl Policy {
+    /// Every policy, in the order that they are shown.
+    pub const ALL: [Self; 3] = [Self::Torch, Self::TorchExpandable, Self::Ge];
+
+    /// Its name in JSON.
+    pub fn key(self) -> &'static str {
+        match self {
+            Self::Torch => "torch",
+            Self::TorchExpandable => "torch_expandable",
+            Self::Ge => "ge",
+        }
+    }
+
+    /// Its name for people.
+    pub fn title(self) -> &'static str {
+        match self {
+            Self::Torch => "PyTorch default",
+            Self::TorchExpandable => "PyTorch expandable",
+            Self::Ge => "GE",
+        }
+    }
+}
+
+/// The device that a model runs on.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Device {
+    /// Its capacity in bytes.
+    pub limit: Option<u64>,
+    /// Whether PyTorch adds 32 bytes to each request, as torch_npu does.
+    pub npu_padding: bool,
+}
+
+/// The model could not serve an allocation, even after releasing its cache.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct OutOfMemory;
+
+/// Where a model's held bytes are. The rest of them are cached: in holes and free segments.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Usage {
+    /// Taken from the device.
+    pub held: u64,
+    /// Asked for and not freed.
+    pub live: u64,
+    /// Given to live blocks beyond what they asked for.
+    pub rounding: u64,
+    /// Freed, but still in use on another stream.
+    pub pending: u64,
+}
+
+#[derive(Clone, Copy)]
+struct Live {
+    block: BlockId,
+    bytes: u64,
+    stream: u32,
+    shared: bool,
+}
+
+/// A policy part-way through a trace.
+pub struct Model {
+    policy: Policy,
+    padding: u64,
+    blocks: Blocks,
+    slots: Vec<Option<Live>>,
+    pending: Vec<BlockId>,
+    usage: Usage,
+    retries: u64,
+}
+
+impl Model {
+    /// A model that holds nothing yet.
+    pub fn new(policy: Policy, device: Device) -> Self {
+        Self {
+            policy,
+            padding: if device.npu_padding { 32 } else { 0 },
+            blocks: Blocks::new(device.limit),
+            slots: Vec::new(),
+            pending: Vec::new(),
+            usage: Usage::default(),
+            retries: 0,
+        }
+    }
+
+    /// Applies the next event of a trace.
+    pub fn apply(&mut self, event: Event) -> Result<(), OutOfMemory> {
+        match event {
+            Event::Alloc { slot, bytes, stream } => return self.alloc(slot as usize, bytes, stream),
+            Event::Free { slot } => self.free(slot as usize),
+            Event::Use { slot, stream } => {
+                if let Some(Some(live)) = self.slots.get_mut(slot as usize) {
+                    live.shared |= stream != live.stream;
+                }
+            }
+            Event::Step => self.synchronize(),
+        }
+        Ok(())
+    }
+
+    /// Ends a pass: frees what is left live, and lets all streams finish.
+    pub fn end_pass(&mut self) {
+        (0..self.slots.len()).for_each(|slot| self.free(slot));
+        self.synchronize();
+    }
+
+    /// Waits for all streams and gives back all that it can, as `empty_cache` does.
+    pub fn release_cache(&mut self) {
+        self.synchronize();
+        match self.policy {
+            Policy::Torch | Policy::Ge => self.blocks.release_free_segments(),
+            Policy::TorchExpandable => expandable::unmap_free_pages(&mut self.blocks),
+        }
+    }
+
+    /// The address of a live block. The modelled device hands out rising addresses from 0.
+    pub fn address(&self, slot: u32) -> Option<u64> {
+        self.slots.get(slot as usize)?.map(|live| self.blocks[live.block].address)
+    }
+
+    /// Where its memory is now.
+    pub fn usage(&self) -> Usage {
+        Usage { held: self.blocks.held, ..self.usage }
+    }
+
+    /// The held bytes that are in wholly free segments or pages, which it could give back.
+    pub fn idle_bytes(&self) -> u64 {
+        match self.policy {
+            Policy::Torch | Policy::Ge => self.blocks.free_segments().map(|id| self.blocks[id].size).sum(),
+            Policy::TorchExpandable => expandable::idle_bytes(&self.blocks),
+        }
+    }
+
+    /// Its totals so far.
+    pub fn outcome(&self) -> Outcome {
+        let Blocks { peak_held, driver_calls, .. } = self.blocks;
+        Outcome { peak_held_bytes: Some(peak_held), driver_calls, retries: self.retries }
+    }
+
+    fn alloc(&mut self, slot: usize, bytes: u64, stream: u32) -> Result<(), OutOfMemory> {
+        let block = self.place(bytes, stream).or_else(|| {
+            self.retries += 1;
+            self.release_cache();
+            self.place(bytes, stream)
+        });
+        let block = block.ok_or(OutOfMemory)?;
+        if self.slots.len() <= slot {
+            self.slots.resize(slot + 1, None);
+        }
+        self.slots[slot] = Some(Live { block, bytes, stream, shared: false });
+        self.usage.live += bytes;
+        self.usage.rounding += self.blocks[block].size - bytes;
+        Ok(())
+    }
+
+    fn place(&mut self, bytes: u64, stream: u32) -> Option<BlockId> {
+        match self.policy {
+            Policy::Torch => torch::place(&mut self.blocks, bytes + self.padding, stream),
+            Policy::TorchExpandable => expandable::place(&mut self.blocks, bytes + self.padding, stream),
+            Policy::Ge => ge::place(&mut self.blocks, bytes, stream),
+        }
+    }
+
+    fn free(&mut self, slot: usize) {
+        let Some(live) = self.slots.get_mut(slot).and_then(Option::take) else { return };
+        let size = self.blocks[live.block].size;
+        self.usage.live -= live.bytes;
+        self.usage.rounding -= size - live.bytes;
+        if live.shared {
+            self.usage.pending += size;
+            self.pending.push(live.block);
+        } else {
+            self.blocks.free(live.block);
+        }
+    }
+
+    fn synchronize(&mut self) {
+        self.usage.pending = 0;
+        for block in self.pending.drain(..) {
+            self.blocks.free(block);
+        }
+    }
+}
+
+/// How a model did on a trace.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Outcome {
+    /// The most that it held, or `None` if it ran out of memory.
+    pub peak_held_bytes: Option<u64>,
+    /// Segments, or runs of pages, that it took or gave back.
+    pub driver_calls: u64,
+    /// How often it had to wait for the device and release its cache.
+    pub retries: u64,
+}
+
+/// Runs a model over a trace, `passes` times.
+pub fn run(policy: Policy, device: Device, trace: &Trace, passes: u32) -> io::Result<Outcome> {
+    let mut model = Model::new(policy, device);
+    for _ in 0..passes {
+        for event in trace.events() {
+            if model.apply(event?).is_err() {
+                return Ok(Outcome { peak_held_bytes: None, ..model.outcome() });
+            }
+        }
+        model.end_pass();
+    }
+    Ok(model.outcome())
+}

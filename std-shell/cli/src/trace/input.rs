@@ -1,0 +1,126 @@
+//! Tells what a file is from its content, and undoes its compression and text encoding.
+
+use std::io::{self, BufRead, BufReader, Cursor, Read};
+
+use couloir::format_size;
+use flate2::read::MultiGzDecoder;
+
+use super::{Fault, limits};
+
+/// A stream whose first bytes can be looked at before it is read.
+pub(super) struct Input<'a>(io::Chain<Cursor<Vec<u8>>, Box<dyn Read + 'a>>);
+
+impl<'a> Input<'a> {
+    fn new(mut source: impl Read + 'a) -> io::Result<Self> {
+        let mut head = Vec::new();
+        match (&mut source).take(8).read_to_end(&mut head) {
+            Err(error) if head.is_empty() => Err(error),
+            _ => Ok(Self(Cursor::new(head).chain(Box::new(source)))),
+        }
+    }
+
+    pub(super) fn head(&self) -> &[u8] {
+        self.0.get_ref().0.get_ref()
+    }
+}
+
+impl Read for Input<'_> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        self.0.read(buffer)
+    }
+}
+
+const GZIP: &[u8] = b"\x1f\x8b";
+
+/// Files that people bring by mistake, and what to tell them.
+const OTHER_FORMATS: [(&[u8], &str); 9] = [
+    (GZIP, "compressed twice: run gunzip on it once"),
+    (b"PK\x03\x04", "a zip archive, a workbook or a torch.save file: unpack it, or save it as CSV"),
+    (b"\xd0\xcf\x11\xe0", "an Excel workbook: save it as CSV"),
+    (b"\xfd7zXZ", "compressed with xz: pipe it in with `xz -dc FILE | couloir replay -`"),
+    (b"\x28\xb5\x2f\xfd", "compressed with zstd: pipe it in with `zstd -dc FILE | couloir replay -`"),
+    (b"BZh", "compressed with bzip2: pipe it in with `bzip2 -dc FILE | couloir replay -`"),
+    (b"PAR1", "a Parquet file: save it as CSV"),
+    (b"ARROW1", "an Arrow file: save it as CSV"),
+    (b"\xff\xfe\0\0", "UTF-32 text: save it as UTF-8"),
+];
+
+pub(super) fn decompress<'a>(source: impl Read + 'a) -> Result<Input<'a>, Fault> {
+    let mut input = Input::new(source)?;
+    if input.head().starts_with(GZIP) {
+        // `Take` is here to count the compressed bytes.
+        input = Input::new(Inflate { decoder: MultiGzDecoder::new(input.take(u64::MAX)), produced: 0 })?;
+    }
+    if input.head().is_empty() {
+        return Err("the file is empty".into());
+    }
+    match OTHER_FORMATS.iter().find(|(magic, _)| input.head().starts_with(magic)) {
+        Some((_, advice)) => Err(format!("this is {advice}").into()),
+        None => Ok(input),
+    }
+}
+
+/// A gzip decoder that refuses a bomb. Data that ends early gives `UnexpectedEof`.
+struct Inflate<'a> {
+    decoder: MultiGzDecoder<io::Take<Input<'a>>>,
+    produced: u64,
+}
+
+impl Read for Inflate<'_> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let count = (self.decoder.read(buffer))
+            .map_err(|error| io::Error::new(error.kind(), format!("the gzip data is damaged: {error}")))?;
+        self.produced += count as u64;
+        let consumed = u64::MAX - self.decoder.get_ref().limit();
+        if self.produced > limits::GZIP_ALLOWANCE && self.produced / limits::GZIP_RATIO > consumed {
+            return Err(io::Error::other(format!(
+                "the gzip data passes the limit of {} times its size beyond {}; if it is genuine, unpack it first",
+                limits::GZIP_RATIO,
+                format_size(limits::GZIP_ALLOWANCE),
+            )));
+        }
+        Ok(count)
+    }
+}
+
+/// The input without its byte-order mark, and in UTF-8 if it was in UTF-16.
+pub(super) fn text<'a>(mut input: Input<'a>) -> io::Result<BufReader<Box<dyn Read + 'a>>> {
+    type Unit = fn([u8; 2]) -> u16;
+    let (mark, unit): (u64, Option<Unit>) = match input.head() {
+        [0xef, 0xbb, 0xbf, ..] => (3, None),
+        [0xff, 0xfe, ..] => (2, Some(u16::from_le_bytes)),
+        [0xfe, 0xff, ..] => (2, Some(u16::from_be_bytes)),
+        [1..=255, 0, 1..=255, 0, ..] => (0, Some(u16::from_le_bytes)),
+        [0, 1..=255, 0, 1..=255, ..] => (0, Some(u16::from_be_bytes)),
+        _ => (0, None),
+    };
+    input.0.get_mut().0.set_position(mark);
+    let text: Box<dyn Read> = match unit {
+        Some(unit) => Box::new(Utf16 { source: BufReader::new(input), unit, decoded: Cursor::default() }),
+        None => Box::new(input),
+    };
+    Ok(BufReader::with_capacity(1 << 16, text))
+}
+
+struct Utf16<'a> {
+    source: BufReader<Input<'a>>,
+    unit: fn([u8; 2]) -> u16,
+    decoded: Cursor<String>,
+}
+
+impl Read for Utf16<'_> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        if self.decoded.fill_buf()?.is_empty() {
+            let mut bytes = Vec::new();
+            (&mut self.source).take(4096).read_to_end(&mut bytes)?;
+            let last = bytes.last_chunk().map_or(0, |&pair| (self.unit)(pair));
+            if (0xd800..0xdc00).contains(&last) {
+                // Keep a surrogate pair together.
+                (&mut self.source).take(2).read_to_end(&mut bytes)?;
+            }
+            let units: Vec<u16> = bytes.as_chunks().0.iter().map(|&pair| (self.unit)(pair)).collect();
+            self.decoded = Cursor::new(String::from_utf16_lossy(&units));
+        }
+        self.decoded.read(buffer)
+    }
+}

@@ -1,0 +1,22 @@
+//! What a file may hold. Past any of these it is refused; `docs/traces.md` lists them for users.
+
+/// Bytes in a row.
+pub const LINE_BYTES: usize = 1 << 20;
+/// Bytes in an id or a stream that is not a number.
+pub const NAME_BYTES: usize = 256;
+/// Lines up to and including the header.
+pub const TITLE_LINES: u64 = 1_000;
+/// Blank lines and comments in a row.
+pub const BLANK_LINES: u64 = 1_000_000;
+/// Events in a trace.
+pub const EVENTS: u64 = 1_000_000_000;
+/// Blocks that are live at once.
+pub const LIVE_BLOCKS: usize = 16_000_000;
+/// Bytes that are live at once.
+pub const LIVE_BYTES: u64 = 16 << 40;
+/// Distinct streams.
+pub const STREAMS: usize = 65_536;
+/// Bytes that gzip data may expand to whatever its ratio: ten million rows of a repeating workload fit.
+pub const GZIP_ALLOWANCE: u64 = 512 << 20;
+/// How many times gzip data may expand beyond that. Recorded traces expand about five times.
+pub const GZIP_RATIO: u64 = 100;

@@ -1,0 +1,114 @@
+//! The policy models against what the real allocators did.
+
+use couloir_cli::baseline::{Device, Model, OutOfMemory, Policy, run};
+use couloir_cli::trace::{Event, Trace};
+
+use crate::support::{MIB, efficiency, mean, public, recorded, single_stream, snug_limit};
+
+/// Returns the block's address and the bytes held.
+fn alloc(model: &mut Model, slot: u32, bytes: u64) -> (u64, u64) {
+    model.apply(Event::Alloc { slot, bytes, stream: 0 }).unwrap();
+    (model.address(slot).unwrap(), model.usage().held)
+}
+
+fn free(model: &mut Model, slot: u32) {
+    model.apply(Event::Free { slot }).unwrap();
+}
+
+fn limited(limit: u64) -> Device {
+    Device { limit: Some(limit), ..Device::default() }
+}
+
+#[test]
+fn the_torch_model_reserves_what_real_devices_reserved() {
+    for (name, npu_padding, bytes, segments) in [
+        ("cuda_opt_federated.csv.gz", false, 1_897_922_560, 61),
+        ("npu_resnet_train.csv.gz", true, 551_550_976, 52),
+    ] {
+        let Some(path) = public(name) else { return };
+        let outcome =
+            run(Policy::Torch, Device { limit: None, npu_padding }, &Trace::open(path).unwrap(), 1).unwrap();
+        assert_eq!((outcome.peak_held_bytes, outcome.driver_calls), (Some(bytes), segments), "{name}");
+    }
+}
+
+#[test]
+fn the_ge_model_places_blocks_as_ge_does() {
+    let model = &mut Model::new(Policy::Ge, Device::default());
+    assert_eq!(alloc(model, 0, 1000), (0, 524_288));
+    assert_eq!(alloc(model, 1, 300_000), (1024, 524_288));
+    assert_eq!(alloc(model, 2, 1), (524_288, 1_048_576));
+    free(model, 0);
+    assert_eq!(alloc(model, 3, 600), (0, 1_048_576));
+    assert_eq!(alloc(model, 4, MIB), (1_048_576, 9_437_696));
+    free(model, 1);
+    free(model, 3);
+    model.release_cache();
+    assert_eq!(model.usage().held, 8_913_408);
+    assert_eq!(alloc(model, 5, 1024 * MIB + 1), (9_437_696, 2_156_397_056));
+}
+
+#[test]
+fn the_npu_pad_moves_requests_over_the_edges() {
+    let held = |bytes, npu_padding| {
+        alloc(&mut Model::new(Policy::Torch, Device { limit: None, npu_padding }), 0, bytes).1
+    };
+    assert_eq!([held(MIB, false), held(MIB, true)], [2 * MIB, 20 * MIB]);
+    assert_eq!([held(10 * MIB, false), held(10 * MIB, true)], [10 * MIB, 12 * MIB]);
+}
+
+#[test]
+fn a_block_used_on_another_stream_waits_for_a_step() {
+    for policy in Policy::ALL {
+        let model = &mut Model::new(policy, Device::default());
+        let (first, _) = alloc(model, 0, 100 * MIB);
+        model.apply(Event::Use { slot: 0, stream: 1 }).unwrap();
+        free(model, 0);
+        assert_ne!(alloc(model, 0, 100 * MIB).0, first, "{policy:?}");
+        model.apply(Event::Step).unwrap();
+        assert_eq!(alloc(model, 1, 100 * MIB).0, first, "{policy:?}");
+    }
+}
+
+#[test]
+fn a_full_device_makes_a_model_wait_release_and_retry() {
+    for policy in Policy::ALL {
+        let model = &mut Model::new(policy, limited(130 * MIB));
+        alloc(model, 0, 100 * MIB);
+        model.apply(Event::Use { slot: 0, stream: 1 }).unwrap();
+        free(model, 0);
+        assert_eq!(model.apply(Event::Alloc { slot: 0, bytes: 100 * MIB, stream: 2 }), Ok(()));
+        assert_eq!(model.outcome().retries, 1);
+        assert_eq!(model.apply(Event::Alloc { slot: 1, bytes: 100 * MIB, stream: 2 }), Err(OutOfMemory));
+    }
+}
+
+#[test]
+fn expandable_segments_unmap_only_whole_pages() {
+    let model = &mut Model::new(Policy::TorchExpandable, Device::default());
+    assert_eq!(alloc(model, 0, 10 * MIB), (0, 20 * MIB));
+    assert_eq!(alloc(model, 1, 60 * MIB), (10 * MIB, 80 * MIB));
+    assert_eq!(alloc(model, 2, 10 * MIB), (70 * MIB, 80 * MIB));
+    free(model, 1);
+    assert_eq!(model.idle_bytes(), 40 * MIB);
+    model.release_cache();
+    assert_eq!(model.usage().held, 40 * MIB);
+    assert_eq!(alloc(model, 1, 25 * MIB), (10 * MIB, 60 * MIB));
+}
+
+#[test]
+fn the_models_keep_their_published_efficiency() {
+    let means = Policy::ALL.map(|policy| {
+        let held = |trace| run(policy, Device::default(), trace, 1).unwrap().peak_held_bytes.unwrap();
+        format!("{:.1}", mean(single_stream().map(|trace| efficiency(trace, held(trace)))))
+    });
+    assert_eq!(means, ["67.6", "90.3", "59.9"]);
+}
+
+#[test]
+fn few_traces_complete_under_torch_on_a_snug_device() {
+    let completes =
+        |policy, trace| run(policy, limited(snug_limit(trace)), trace, 1).unwrap().peak_held_bytes.is_some();
+    assert_eq!(recorded().iter().filter(|trace| completes(Policy::Torch, trace)).count(), 1);
+    assert_eq!(single_stream().filter(|trace| completes(Policy::TorchExpandable, trace)).count(), 5);
+}

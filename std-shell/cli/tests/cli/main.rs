@@ -1,0 +1,4 @@
+//! Tests of the `couloir` program and its parts.
+
+mod baselines;
+mod support;

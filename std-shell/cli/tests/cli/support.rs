@@ -1,0 +1,63 @@
+//! Files that several tests read.
+
+use std::path::{Path, PathBuf};
+
+use couloir_cli::trace::Trace;
+
+pub(crate) const MIB: u64 = 1 << 20;
+
+fn repository() -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("../..")
+}
+
+pub(crate) fn recorded_path(name: &str) -> PathBuf {
+    repository().join(format!("benches/traces/{name}.csv.gz"))
+}
+
+/// The ten recorded traces, read once.
+pub(crate) fn recorded() -> &'static [Trace] {
+    static TRACES: std::sync::LazyLock<[Trace; 10]> = std::sync::LazyLock::new(|| {
+        [
+            "bert_serve",
+            "deeplab_train",
+            "gpt2_train",
+            "llama7b_generate",
+            "llama7b_lora",
+            "mixed_serve",
+            "mixtral_train",
+            "mobilenet_edge",
+            "resnet50_train",
+            "sd15_infer",
+        ]
+        .map(|name| Trace::open(recorded_path(name)).unwrap())
+    });
+    &*TRACES
+}
+
+pub(crate) fn single_stream() -> impl Iterator<Item = &'static Trace> {
+    recorded().iter().filter(|trace| trace.summary.streams == 1)
+}
+
+/// A device with 2% and 8 MiB to spare.
+pub(crate) fn snug_limit(trace: &Trace) -> u64 {
+    trace.summary.peak_live_bytes * 102 / 100 + 8 * MIB
+}
+
+pub(crate) fn efficiency(trace: &Trace, held: u64) -> f64 {
+    100.0 * trace.summary.peak_live_bytes as f64 / held as f64
+}
+
+pub(crate) fn mean(values: impl Iterator<Item = f64>) -> f64 {
+    let values: Vec<f64> = values.collect();
+    values.iter().sum::<f64>() / values.len() as f64
+}
+
+/// A recording from a real device. These belong to others, and are kept beside the checkout.
+pub(crate) fn public(name: &str) -> Option<PathBuf> {
+    let path = repository().join("../shared/traces/public").join(name);
+    if !path.exists() {
+        eprintln!("skipped: {} is absent", path.display());
+        return None;
+    }
+    Some(path)
+}
