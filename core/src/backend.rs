@@ -1,0 +1,217 @@
+//! The one trait between policy and platform.
+
+use core::time::Duration;
+
+use crate::Range;
+
+/// How a backend supplies memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum MemoryKind {
+    /// The caller adds ranges to the pool, and the backend supplies none.
+    Fixed,
+    /// Plain allocations, each given back whole.
+    Segments,
+    /// Pages behind reserved addresses.
+    Pages,
+}
+
+bitflags::bitflags! {
+    /// What a backend can do beyond its kind of memory.
+    #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+    pub struct Capabilities: u32 {
+        /// [`Backend::move_page`] works. Without it the pool unmaps one page and maps another.
+        const MOVE = 1;
+        /// `map` and `unmap` take a run of pages, all or nothing. Without it they get one page a call.
+        const RUNS = 1 << 1;
+        /// Work is asynchronous and the fence calls work. Without it streams are ignored.
+        const FENCES = 1 << 2;
+        /// [`Backend::stream_wait`] works.
+        const STREAM_WAIT = 1 << 3;
+        /// The CPU touches this memory, so even its own stream reuses a hole only once its work has finished.
+        const CPU_ACCESS = 1 << 4;
+        /// Newly mapped pages read as zero.
+        const ZEROED = 1 << 5;
+    }
+}
+
+/// The fixed facts about a backend. Start from [`Properties::new`] and set what differs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Properties {
+    /// How memory is supplied.
+    pub kind: MemoryKind,
+    /// What else the backend can do. Default: nothing.
+    pub capabilities: Capabilities,
+    /// Every block starts on, and takes, a multiple of this power of two. Default: 64.
+    pub alignment: u64,
+    /// Bytes that every block owns beyond its size. Default: 0.
+    pub tail_padding: u64,
+    /// The smallest page, or the unit of segment sizes: a power of two. Default: 2 MiB.
+    pub page_size: u64,
+    /// How many addresses to reserve at a time. The pool asks for more only for a larger block, and for
+    /// less when refused. Default: 64 GiB.
+    pub reservation: u64,
+    /// The most that one reservation or segment can be. Default: no limit.
+    pub largest_region: u64,
+}
+
+impl Properties {
+    /// The defaults for a kind of memory.
+    #[must_use]
+    pub const fn new(kind: MemoryKind) -> Self {
+        Self {
+            kind,
+            capabilities: Capabilities::empty(),
+            alignment: 64,
+            tail_padding: 0,
+            page_size: 2 << 20,
+            reservation: 64 << 30,
+            largest_region: u64::MAX,
+        }
+    }
+}
+
+/// A queue of device work, as the backend knows it.
+///
+/// A pool learns of a stream when a call first names it. Retire the stream from the pool before destroying
+/// it; a later stream with the same handle then inherits nothing.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Stream {
+    /// The driver's handle. Zero is as good as any other value.
+    pub handle: u64,
+    /// The context that owns the stream, where the driver has contexts.
+    pub context: u64,
+}
+
+impl Stream {
+    /// A stream of a driver that has no contexts.
+    #[must_use]
+    pub const fn new(handle: u64) -> Self {
+        Self { handle, context: 0 }
+    }
+}
+
+/// A point in a stream's work. The value means something to the backend alone.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Fence(pub u64);
+
+/// A backend's view of its device.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct MemoryInfo {
+    /// Bytes that nobody holds.
+    pub free: u64,
+    /// The capacity.
+    pub total: u64,
+}
+
+/// How a backend call failed.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Fault<E> {
+    /// No memory or addresses are left. The pool makes room, or asks for less, and tries again.
+    Exhausted,
+    /// The backend lacks the call.
+    Unsupported,
+    /// Anything else. The pool rolls back and passes the error to its caller.
+    Failed(E),
+}
+
+impl<E> From<E> for Fault<E> {
+    fn from(error: E) -> Self {
+        Self::Failed(error)
+    }
+}
+
+/// A failed move, after which the destination is not backed.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct MoveFault<E> {
+    /// What went wrong.
+    pub fault: Fault<E>,
+    /// Whether the page could not be put back, and was released instead.
+    pub source_lost: bool,
+}
+
+/// Supplies memory and fences to a pool. Implement the calls of your [`MemoryKind`] and [`Capabilities`].
+///
+/// The pool holds no lock during these calls, so they may block, run on several threads at once (never on
+/// the same addresses or fence), and even allocate from the same pool. Unless it says otherwise, a call that
+/// fails must have changed nothing. The pool gives memory back only after it has seen its work finish.
+#[allow(unused_variables)]
+pub trait Backend {
+    /// The backend's own failures.
+    type Error;
+
+    /// The fixed facts, read once when the pool is made.
+    fn properties(&self) -> Properties;
+
+    /// Free and total bytes, if the backend can tell. Used for headroom and in error reports.
+    fn memory_info(&self) -> Option<MemoryInfo> {
+        None
+    }
+
+    /// Segments: allocates `len` bytes. The pool copes with any base address, but a base that is a multiple
+    /// of [`Properties::alignment`] wastes nothing.
+    fn allocate_segment(&self, len: u64) -> Result<u64, Fault<Self::Error>> {
+        Err(Fault::Unsupported)
+    }
+
+    /// Segments: frees one whole segment.
+    fn free_segment(&self, segment: Range) -> Result<(), Fault<Self::Error>> {
+        Err(Fault::Unsupported)
+    }
+
+    /// Pages: reserves `len` addresses, starting on a multiple of [`Properties::page_size`].
+    fn reserve(&self, len: u64) -> Result<u64, Fault<Self::Error>> {
+        Err(Fault::Unsupported)
+    }
+
+    /// Pages: releases one whole reservation, in which nothing is mapped.
+    fn release(&self, reservation: Range) -> Result<(), Fault<Self::Error>> {
+        Err(Fault::Unsupported)
+    }
+
+    /// Pages: puts memory behind `pages`. Without [`Capabilities::RUNS`] that is one page of the pool's size,
+    /// which may be a multiple of the backend's, and it is later moved and unmapped whole.
+    fn map(&self, pages: Range) -> Result<(), Fault<Self::Error>> {
+        Err(Fault::Unsupported)
+    }
+
+    /// Pages: gives the memory behind `pages` back to the device, and keeps the addresses.
+    fn unmap(&self, pages: Range) -> Result<(), Fault<Self::Error>> {
+        Err(Fault::Unsupported)
+    }
+
+    /// Pages: takes the memory from behind the one page `from` and puts it behind `to`. Its contents do not matter.
+    fn move_page(&self, from: Range, to: u64) -> Result<(), MoveFault<Self::Error>> {
+        Err(MoveFault { fault: Fault::Unsupported, source_lost: false })
+    }
+
+    /// Records a fence after all the work queued on `stream` so far.
+    fn record(&self, stream: Stream) -> Result<Fence, Fault<Self::Error>> {
+        Err(Fault::Unsupported)
+    }
+
+    /// Whether `fence` has passed, without blocking.
+    fn query(&self, fence: Fence) -> Result<bool, Fault<Self::Error>> {
+        Err(Fault::Unsupported)
+    }
+
+    /// Blocks until `fence` has passed (`true`) or `timeout` is over (`false`).
+    fn wait(&self, fence: Fence, timeout: Duration) -> Result<bool, Fault<Self::Error>> {
+        Err(Fault::Unsupported)
+    }
+
+    /// Makes the work queued on `stream` from now on wait for `fence`, without blocking the host.
+    fn stream_wait(&self, stream: Stream, fence: Fence) -> Result<(), Fault<Self::Error>> {
+        Err(Fault::Unsupported)
+    }
+
+    /// The pool is done with `fence`, which may not have passed. A wait already queued on it must still hold.
+    fn discard(&self, fence: Fence) {}
+
+    /// Waits for work that the pool was never told of, before live memory is unmapped by a suspend or close.
+    fn quiesce(&self) -> Result<(), Fault<Self::Error>> {
+        Ok(())
+    }
+}

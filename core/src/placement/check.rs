@@ -1,0 +1,71 @@
+//! The invariants of placement.
+
+use super::bins::CLASSES;
+use super::{Role, Space};
+use crate::error::{Corruption, require};
+use crate::table::NIL;
+
+impl<P: Copy, R> Space<P, R> {
+    /// Checks every link and index, in O(n log n).
+    pub(crate) fn check(&self) -> Result<(), Corruption> {
+        let most = self.nodes.len();
+        let mut regions = self.regions.iter();
+        let (mut prev, mut cursor, mut region_end) = (NIL, 0, 0);
+        let (mut nodes, mut holes) = (0, 0);
+        for id in self.nodes_after(NIL).take(most) {
+            let (node, before) = (&self.nodes[id], &self.nodes[prev]);
+            require(node.prev == prev, "neighbours link to each other")?;
+            if node.role == Role::EDGE {
+                require(cursor == region_end, "nodes tile their region")?;
+                let region = regions.next().filter(|region| region.edge == id && region.range.addr >= cursor);
+                let range = region.ok_or(Corruption("edges and regions are in the same order"))?.range;
+                (cursor, region_end) = (range.addr, range.end());
+            } else {
+                require(node.role != Role::VACANT && node.zone == before.zone, "a region has one zone")?;
+                require(node.addr == cursor && node.len > 0, "nodes tile their region")?;
+                require((node.addr | node.len) & (self.unit() - 1) == 0, "nodes are whole units")?;
+                require(!(node.role.is_hole() && before.role.is_hole()), "holes are merged")?;
+                let listed = self.listed(node.addr) == Some(id);
+                require(
+                    listed == (node.role == Role::LISTED),
+                    "exactly the listed blocks are found by address",
+                )?;
+                let found = !self.tree.is_built() || self.tree.last_at_or_below(&self.nodes, node.addr) == id;
+                require(found, "the tree finds every node")?;
+                cursor = node.end();
+            }
+            holes += usize::from(node.role.is_hole());
+            nodes += 1;
+            prev = id;
+        }
+        require(cursor == region_end && regions.next().is_none(), "nodes tile their region")?;
+        let vacant = self.chain(self.first_vacant).take(most).count();
+        require(
+            vacant == self.vacant as usize && nodes + vacant == most.saturating_sub(1),
+            "no record is lost",
+        )?;
+        require(self.count_filed()? == holes, "every hole is filed")
+    }
+
+    fn count_filed(&self) -> Result<usize, Corruption> {
+        let mut filed = 0;
+        for (zone, bins) in self.zones.iter().enumerate() {
+            for class in 0..CLASSES {
+                let marked = bins.at_or_above(class) == Some(class);
+                require(marked == (bins.head(class) != NIL), "the bitmap marks the classes that have holes")?;
+                let mut back = NIL;
+                for id in self.chain(bins.head(class)).take(self.nodes.len()) {
+                    let hole = &self.nodes[id];
+                    let home = (usize::from(hole.zone), usize::from(hole.role.0), self.class_of(hole.len));
+                    require(
+                        home == (zone, class, class) && hole.back == back,
+                        "a hole is filed in its class",
+                    )?;
+                    back = id;
+                    filed += 1;
+                }
+            }
+        }
+        Ok(filed)
+    }
+}

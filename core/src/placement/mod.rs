@@ -1,0 +1,26 @@
+//! Placement: which addresses a block gets. Integer arithmetic over records that live outside the managed
+//! ranges; it knows nothing of pages or streams.
+//!
+//! ```text
+//!  by address   NIL ⇄ edge ⇄ block ⇄ hole ⇄ block ⇄ hole ⇄ edge ⇄ hole ⇄ block ⇄ NIL
+//!                     └─────── one region ─────────────┘   └──── another ────┘
+//!  by size      zone → bitmap of classes → class → hole ⇄ hole ⇄ hole
+//!  by start     hash bucket → block → block           (blocks that are freed by address)
+//!  by range     search tree over all nodes            (built when first asked for)
+//! ```
+#![forbid(unsafe_code)]
+
+mod bins;
+mod check;
+mod listing;
+mod node;
+mod placer;
+mod regions;
+mod search;
+mod space;
+mod tree;
+
+pub use node::{Block, Extent, ExtentKind};
+pub(crate) use node::{Node, Role, Zone};
+pub use placer::Placer;
+pub(crate) use space::Space;

@@ -1,0 +1,127 @@
+//! Finding the node around an address: a treap over the nodes, in address order.
+//!
+//! A new node's neighbours are already known, so insertion needs no search. Like removal it takes fewer than
+//! two rotations on average, however many nodes there are. Priorities are a hash of the id and are not stored.
+
+use super::Node;
+use crate::TableSource;
+use crate::table::{Id, NIL, Records};
+
+const LOW: usize = 0;
+const HIGH: usize = 1;
+
+#[derive(Clone, Copy)]
+struct Branch {
+    parent: Id,
+    children: [Id; 2],
+}
+
+const BARE: Branch = Branch { parent: NIL, children: [NIL; 2] };
+
+/// The root hangs on the low side of `NIL`, which thus sorts after everything.
+pub(super) struct Tree {
+    branches: Records<Branch>,
+    built: bool,
+}
+
+fn priority(id: Id) -> u32 {
+    let mixed = (id ^ id >> 16).wrapping_mul(0x7feb_352d);
+    let mixed = (mixed ^ mixed >> 15).wrapping_mul(0x846c_a68b);
+    mixed ^ mixed >> 16
+}
+
+impl Tree {
+    pub(super) const fn new(source: &'static dyn TableSource) -> Self {
+        Self { branches: Records::new(source, BARE), built: false }
+    }
+
+    pub(super) fn bytes(&self) -> u64 {
+        self.branches.bytes()
+    }
+
+    #[inline]
+    pub(super) fn is_built(&self) -> bool {
+        self.built
+    }
+
+    /// Keeps up with a grown node table, or gives the tree up if there is no room.
+    pub(super) fn cover(&mut self, nodes: usize) {
+        self.built = self.built && self.branches.grow(nodes, true, BARE).is_ok();
+    }
+
+    /// Returns whether there was room.
+    pub(super) fn build<P>(&mut self, nodes: &Records<Node<P>>) -> bool {
+        self.built = self.branches.grow(nodes.len(), true, BARE).is_ok();
+        if self.built {
+            self.branches[NIL] = BARE;
+            let mut id = nodes[NIL].next;
+            while id != NIL {
+                self.insert(id, nodes[id].prev, NIL);
+                id = nodes[id].next;
+            }
+        }
+        self.built
+    }
+
+    /// Of two neighbours, one always has a free side that faces the other.
+    #[inline(never)]
+    pub(super) fn insert(&mut self, id: Id, prev: Id, next: Id) {
+        self.branches[id] = BARE;
+        if prev != NIL && self.child(prev, HIGH) == NIL {
+            self.attach(prev, HIGH, id);
+        } else {
+            self.attach(next, LOW, id);
+        }
+        loop {
+            let parent = self.branches[id].parent;
+            if parent == NIL || priority(parent) > priority(id) {
+                break;
+            }
+            self.rotate_up(id);
+        }
+    }
+
+    #[inline(never)]
+    pub(super) fn remove(&mut self, id: Id) {
+        loop {
+            let Branch { parent, children: [low, high] } = self.branches[id];
+            if low == NIL || high == NIL {
+                return self.attach(parent, self.side(id), low.max(high));
+            }
+            self.rotate_up(if priority(low) > priority(high) { low } else { high });
+        }
+    }
+
+    pub(super) fn last_at_or_below<P>(&self, nodes: &Records<Node<P>>, addr: u64) -> Id {
+        let (mut found, mut id) = (NIL, self.child(NIL, LOW));
+        while id != NIL {
+            let at_or_below = nodes[id].addr <= addr;
+            if at_or_below {
+                found = id;
+            }
+            id = self.child(id, at_or_below.into());
+        }
+        found
+    }
+
+    fn rotate_up(&mut self, id: Id) {
+        let (parent, side) = (self.branches[id].parent, self.side(id));
+        self.attach(self.branches[parent].parent, self.side(parent), id);
+        self.attach(parent, side, self.child(id, side ^ 1));
+        self.attach(id, side ^ 1, parent);
+    }
+
+    fn child(&self, id: Id, side: usize) -> Id {
+        self.branches[id].children[side & 1]
+    }
+
+    /// The side of its parent on which `id` hangs.
+    fn side(&self, id: Id) -> usize {
+        (self.child(self.branches[id].parent, HIGH) == id).into()
+    }
+
+    fn attach(&mut self, parent: Id, side: usize, child: Id) {
+        self.branches[parent].children[side & 1] = child;
+        self.branches[child].parent = parent;
+    }
+}
