@@ -1,4 +1,5 @@
 //! The parts of the `couloir` program. Not a public API.
 
 pub mod baseline;
+pub mod layout;
 pub mod trace;

@@ -113,12 +113,8 @@ impl Blocks {
         self[id].before.is_none() && self[id].after.is_none()
     }
 
-    pub(super) fn free_segments(&self) -> impl Iterator<Item = BlockId> {
-        self.free_blocks().filter(|&id| self.is_whole_segment(id))
-    }
-
     pub(super) fn release_free_segments(&mut self) {
-        for id in self.free_segments().collect::<Vec<_>>() {
+        for id in self.free_blocks().filter(|&id| self.is_whole_segment(id)).collect::<Vec<_>>() {
             self.refund(self[id].size);
             self.remove_segment(id);
         }

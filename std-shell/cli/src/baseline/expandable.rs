@@ -68,14 +68,10 @@ fn covers(blocks: &Blocks, start: BlockId, size: u64) -> bool {
 }
 
 /// The offset and length of the pages that lie wholly inside a block.
-fn inner_pages(block: Block) -> (u64, u64) {
+pub(super) fn inner_pages(block: Block) -> (u64, u64) {
     let page = page_size(block.list);
     let (start, end) = (block.address.next_multiple_of(page), (block.address + block.size) / page * page);
     (start - block.address, end.saturating_sub(start))
-}
-
-pub(super) fn idle_bytes(blocks: &Blocks) -> u64 {
-    blocks.free_blocks().map(|id| inner_pages(blocks[id]).1).sum()
 }
 
 pub(super) fn unmap_free_pages(blocks: &mut Blocks) {

@@ -10,6 +10,7 @@ mod torch;
 
 use std::io;
 
+use crate::layout::{Kind, Layout};
 use crate::trace::{Event, Trace};
 use blocks::{BlockId, Blocks};
 
@@ -60,19 +61,6 @@ pub struct Device {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct OutOfMemory;
 
-/// Where a model's held bytes are. The rest of them are cached: in holes and free segments.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Usage {
-    /// Taken from the device.
-    pub held: u64,
-    /// Asked for and not freed.
-    pub live: u64,
-    /// Given to live blocks beyond what they asked for.
-    pub rounding: u64,
-    /// Freed, but still in use on another stream.
-    pub pending: u64,
-}
-
 #[derive(Clone, Copy)]
 struct Live {
     block: BlockId,
@@ -88,7 +76,6 @@ pub struct Model {
     blocks: Blocks,
     slots: Vec<Option<Live>>,
     pending: Vec<BlockId>,
-    usage: Usage,
     retries: u64,
 }
 
@@ -101,7 +88,6 @@ impl Model {
             blocks: Blocks::new(device.limit),
             slots: Vec::new(),
             pending: Vec::new(),
-            usage: Usage::default(),
             retries: 0,
         }
     }
@@ -141,17 +127,33 @@ impl Model {
         self.slots.get(slot as usize)?.map(|live| self.blocks[live.block].address)
     }
 
-    /// Where its memory is now.
-    pub fn usage(&self) -> Usage {
-        Usage { held: self.blocks.held, ..self.usage }
+    /// The bytes that it holds now.
+    pub fn held_bytes(&self) -> u64 {
+        self.blocks.held
     }
 
-    /// The held bytes that are in wholly free segments or pages, which it could give back.
-    pub fn idle_bytes(&self) -> u64 {
-        match self.policy {
-            Policy::Torch | Policy::Ge => self.blocks.free_segments().map(|id| self.blocks[id].size).sum(),
-            Policy::TorchExpandable => expandable::idle_bytes(&self.blocks),
+    /// What they are used for.
+    pub fn layout(&self) -> Layout {
+        let live = self.slots.iter().flatten().map(|live| (live.block, Kind::Live, 0, live.bytes));
+        let pending = self.pending.iter().map(|&id| (id, Kind::Pending, 0, self.blocks[id].size));
+        let free = self.blocks.free_blocks().map(|id| {
+            let (offset, length) = match self.policy {
+                Policy::TorchExpandable => expandable::inner_pages(self.blocks[id]),
+                _ if self.blocks.is_whole_segment(id) => (0, self.blocks[id].size),
+                _ => (0, 0),
+            };
+            (id, Kind::Idle, offset.min(self.blocks[id].size), length)
+        });
+        let mut parts: Vec<_> = live.chain(pending).chain(free).collect();
+        parts.sort_unstable_by_key(|part| self.blocks[part.0].address);
+        let mut layout = Layout::default();
+        for (id, kind, offset, length) in parts {
+            let rest = if kind == Kind::Live { Kind::Rounding } else { Kind::Hole };
+            layout.push(rest, offset);
+            layout.push(kind, length);
+            layout.push(rest, self.blocks[id].size - offset - length);
         }
+        layout
     }
 
     /// Its totals so far.
@@ -171,8 +173,6 @@ impl Model {
             self.slots.resize(slot + 1, None);
         }
         self.slots[slot] = Some(Live { block, bytes, stream, shared: false });
-        self.usage.live += bytes;
-        self.usage.rounding += self.blocks[block].size - bytes;
         Ok(())
     }
 
@@ -186,11 +186,7 @@ impl Model {
 
     fn free(&mut self, slot: usize) {
         let Some(live) = self.slots.get_mut(slot).and_then(Option::take) else { return };
-        let size = self.blocks[live.block].size;
-        self.usage.live -= live.bytes;
-        self.usage.rounding -= size - live.bytes;
         if live.shared {
-            self.usage.pending += size;
             self.pending.push(live.block);
         } else {
             self.blocks.free(live.block);
@@ -198,7 +194,6 @@ impl Model {
     }
 
     fn synchronize(&mut self) {
-        self.usage.pending = 0;
         for block in self.pending.drain(..) {
             self.blocks.free(block);
         }

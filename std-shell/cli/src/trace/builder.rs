@@ -7,7 +7,7 @@ use std::fmt;
 use couloir::format_size;
 
 use super::spool::Spool;
-use super::{Event, Fault, Summary, Trace, limits};
+use super::{Event, Fault, Snapshot, Summary, Trace, limits};
 
 /// How a file names a block or a stream.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -42,10 +42,10 @@ fn past_limit(limit: impl fmt::Display, what: &str) -> Refusal {
 pub(super) struct Builder {
     /// The slot and size of each live block.
     live: HashMap<Name, (u32, u64)>,
-    live_bytes: u64,
+    pub(super) live_bytes: u64,
     vacant_slots: Vec<u32>,
     streams: HashMap<Name, u32>,
-    summary: Summary,
+    pub(super) summary: Summary,
     spool: Spool,
     pub(super) warnings: Vec<String>,
 }
@@ -92,12 +92,18 @@ impl Builder {
         self.push(Event::Step)
     }
 
-    pub(super) fn finish(mut self, name: &str) -> Result<Trace, Fault> {
+    pub(super) fn finish(mut self, name: &str, snapshot: Option<Snapshot>) -> Result<Trace, Fault> {
         if self.summary.allocations == 0 {
             return Err("the trace holds no allocation".into());
         }
         self.summary.streams = self.streams.len() as u32;
-        Ok(Trace { name: name.to_owned(), summary: self.summary, warnings: self.warnings, spool: self.spool })
+        Ok(Trace {
+            name: name.to_owned(),
+            summary: self.summary,
+            warnings: self.warnings,
+            snapshot,
+            spool: self.spool,
+        })
     }
 
     fn stream(&mut self, name: Name) -> Result<u32, Refusal> {

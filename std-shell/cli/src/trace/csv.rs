@@ -28,9 +28,14 @@ impl Header {
         let mut nearest = None;
         while lines.number < limits::TITLE_LINES && lines.advance()? {
             // NumPy writes the header as a comment.
-            let text = lines.text.strip_prefix(b"#").unwrap_or(&lines.text);
+            let text = lines.text.strip_prefix(b"#").unwrap_or(&lines.text).to_vec();
             for (row, separator) in rows.iter_mut().zip(SEPARATORS) {
-                row.start(text);
+                let mut closed = row.start(&text);
+                // A title may leave a quote open. A row that has named a column has a line break in a cell.
+                let wraps = !closed && Self::columns(row) != Ok([None; 4]);
+                while wraps && !closed && !row.is_too_long() && lines.advance()? {
+                    closed = row.extend(&lines.text);
+                }
                 let columns = Self::columns(row).map_err(|cause| Fault::at(lines.number, cause))?;
                 if let [Some(op), Some(id), Some(bytes), stream] = columns {
                     return Ok(Self { separator, width: row.width(), op, id, bytes, stream });

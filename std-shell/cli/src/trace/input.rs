@@ -19,7 +19,11 @@ impl<'a> Input<'a> {
         }
     }
 
-    pub(super) fn head(&self) -> &[u8] {
+    pub(super) fn is_pickle(&self) -> bool {
+        self.head().starts_with(&[PICKLE])
+    }
+
+    fn head(&self) -> &[u8] {
         self.0.get_ref().0.get_ref()
     }
 }
@@ -30,10 +34,15 @@ impl Read for Input<'_> {
     }
 }
 
+const PICKLE: u8 = 0x80;
 const GZIP: &[u8] = b"\x1f\x8b";
 
+const OLD_PICKLE: &str = "a pickle of protocol 0 or 1: write it with protocol 2 or later, as Python 3 does";
+
 /// Files that people bring by mistake, and what to tell them.
-const OTHER_FORMATS: [(&[u8], &str); 9] = [
+const OTHER_FORMATS: [(&[u8], &str); 11] = [
+    (b"(dp0", OLD_PICKLE),
+    (b"}q\0", OLD_PICKLE),
     (GZIP, "compressed twice: run gunzip on it once"),
     (b"PK\x03\x04", "a zip archive, a workbook or a torch.save file: unpack it, or save it as CSV"),
     (b"\xd0\xcf\x11\xe0", "an Excel workbook: save it as CSV"),
@@ -49,7 +58,11 @@ pub(super) fn decompress<'a>(source: impl Read + 'a) -> Result<Input<'a>, Fault>
     let mut input = Input::new(source)?;
     if input.head().starts_with(GZIP) {
         // `Take` is here to count the compressed bytes.
-        input = Input::new(Inflate { decoder: MultiGzDecoder::new(input.take(u64::MAX)), produced: 0 })?;
+        input = Input::new(Inflate {
+            decoder: MultiGzDecoder::new(input.take(u64::MAX)),
+            produced: 0,
+            allowance: limits::GZIP_ALLOWANCE,
+        })?;
     }
     if input.head().is_empty() {
         return Err("the file is empty".into());
@@ -64,19 +77,23 @@ pub(super) fn decompress<'a>(source: impl Read + 'a) -> Result<Input<'a>, Fault>
 struct Inflate<'a> {
     decoder: MultiGzDecoder<io::Take<Input<'a>>>,
     produced: u64,
+    allowance: u64,
 }
 
 impl Read for Inflate<'_> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let count = (self.decoder.read(buffer))
             .map_err(|error| io::Error::new(error.kind(), format!("the gzip data is damaged: {error}")))?;
+        if self.produced == 0 && buffer[..count].starts_with(&[PICKLE]) {
+            self.allowance = limits::GZIP_PICKLE_ALLOWANCE;
+        }
         self.produced += count as u64;
         let consumed = u64::MAX - self.decoder.get_ref().limit();
-        if self.produced > limits::GZIP_ALLOWANCE && self.produced / limits::GZIP_RATIO > consumed {
+        if self.produced > self.allowance && self.produced / limits::GZIP_RATIO > consumed {
             return Err(io::Error::other(format!(
                 "the gzip data passes the limit of {} times its size beyond {}; if it is genuine, unpack it first",
                 limits::GZIP_RATIO,
-                format_size(limits::GZIP_ALLOWANCE),
+                format_size(self.allowance),
             )));
         }
         Ok(count)
@@ -84,7 +101,7 @@ impl Read for Inflate<'_> {
 }
 
 /// The input without its byte-order mark, and in UTF-8 if it was in UTF-16.
-pub(super) fn text<'a>(mut input: Input<'a>) -> io::Result<BufReader<Box<dyn Read + 'a>>> {
+pub(super) fn text<'a>(mut input: Input<'a>) -> BufReader<Box<dyn Read + 'a>> {
     type Unit = fn([u8; 2]) -> u16;
     let (mark, unit): (u64, Option<Unit>) = match input.head() {
         [0xef, 0xbb, 0xbf, ..] => (3, None),
@@ -99,7 +116,7 @@ pub(super) fn text<'a>(mut input: Input<'a>) -> io::Result<BufReader<Box<dyn Rea
         Some(unit) => Box::new(Utf16 { source: BufReader::new(input), unit, decoded: Cursor::default() }),
         None => Box::new(input),
     };
-    Ok(BufReader::with_capacity(1 << 16, text))
+    BufReader::with_capacity(1 << 16, text)
 }
 
 struct Utf16<'a> {

@@ -20,3 +20,13 @@ pub const STREAMS: usize = 65_536;
 pub const GZIP_ALLOWANCE: u64 = 512 << 20;
 /// How many times gzip data may expand beyond that. Recorded traces expand about five times.
 pub const GZIP_RATIO: u64 = 100;
+/// The same allowance for a pickle, which is held in memory.
+pub const GZIP_PICKLE_ALLOWANCE: u64 = 32 << 20;
+/// Bytes in a pickle.
+pub const PICKLE_BYTES: u64 = 4 << 30;
+/// Values in a pickle: about what 2 GiB of snapshot holds.
+pub const PICKLE_VALUES: usize = 150_000_000;
+/// Values that wait to be put in a container. Python writes them a thousand at a time.
+pub const PICKLE_STACK: usize = 1_000_000;
+/// Containers within containers. A snapshot nests seven deep.
+pub const PICKLE_DEPTH: u8 = 100;

@@ -9,12 +9,14 @@ mod csv;
 mod input;
 pub mod limits;
 mod lines;
+mod snapshot;
 mod spool;
 
 use std::fs::File;
-use std::io::{self, Read};
+use std::io::{self, BufReader, Read};
 use std::path::Path;
 
+pub use snapshot::{Failure, Frame, Snapshot, Stacks};
 pub use spool::Events;
 
 /// One line of a trace. Every block is above 0 bytes, and every `Free` and `Use` names a live block.
@@ -66,6 +68,8 @@ pub struct Trace {
     pub summary: Summary,
     /// What was wrong with the file but did not stop it being read.
     pub warnings: Vec<String>,
+    /// What else the file says, if it is a PyTorch snapshot.
+    pub snapshot: Option<Snapshot>,
     spool: spool::Spool,
 }
 
@@ -107,24 +111,63 @@ impl<T: ToString> From<T> for Fault {
 impl Trace {
     /// Reads a file, or standard input for `-`.
     pub fn open(path: impl AsRef<Path>) -> Result<Self, TraceError> {
-        let path = path.as_ref();
+        Self::open_device(path.as_ref(), None)
+    }
+
+    /// The same, choosing among the devices of a snapshot.
+    pub fn open_device(path: &Path, device: Option<usize>) -> Result<Self, TraceError> {
         if path == Path::new("-") {
-            return Self::read("standard input", io::stdin().lock());
+            return Self::read("standard input", io::stdin().lock(), device);
         }
         let name = path.display().to_string();
         let file = File::open(path).map_err(|error| Fault::from(error).in_file(&name))?;
-        Self::read(&name, file)
+        Self::read(&name, file, device)
     }
 
-    /// Reads a trace, plain or gzip. `name` is for messages.
-    pub fn read(name: &str, source: impl Read) -> Result<Self, TraceError> {
-        let read = || csv::read(input::text(input::decompress(source)?)?)?.finish(name);
+    /// Reads a trace or a snapshot, plain or gzip. `name` is for messages.
+    pub fn read(name: &str, source: impl Read, device: Option<usize>) -> Result<Self, TraceError> {
+        let read = || {
+            let input = input::decompress(source)?;
+            if input.is_pickle() {
+                let (builder, snapshot) = snapshot::read(BufReader::with_capacity(1 << 16, input), device)?;
+                builder.finish(name, Some(snapshot))
+            } else if device.is_some_and(|device| device > 0) {
+                Err("--device chooses among the devices of a snapshot, but this is a trace of one".into())
+            } else {
+                csv::read(input::text(input))?.finish(name, None)
+            }
+        };
         read().map_err(|fault| fault.in_file(name))
     }
 
     /// The events, from the first. Only reading the spool back from disk can fail.
     pub fn events(&self) -> Events<'_> {
         self.spool.events()
+    }
+
+    /// Panics unless the events keep the promises of [`Event`] and match the summary. For the fuzzers.
+    pub fn assert_consistent(&self) {
+        let mut sizes = vec![0; self.summary.slots as usize];
+        let (mut count, mut live, mut peak) = (0, 0, 0);
+        for event in self.events() {
+            match event.expect("the spool is readable") {
+                Event::Alloc { slot, bytes, stream } => {
+                    assert!(bytes > 0 && stream < self.summary.streams);
+                    assert_eq!(std::mem::replace(&mut sizes[slot as usize], bytes), 0);
+                    live += bytes;
+                }
+                Event::Free { slot } => {
+                    assert!(sizes[slot as usize] > 0);
+                    live -= std::mem::take(&mut sizes[slot as usize]);
+                }
+                Event::Use { slot, stream } => {
+                    assert!(sizes[slot as usize] > 0 && stream < self.summary.streams)
+                }
+                Event::Step => {}
+            }
+            (count, peak) = (count + 1, live.max(peak));
+        }
+        assert_eq!((count, peak), (self.summary.events, self.summary.peak_live_bytes));
     }
 }
 

@@ -8,7 +8,7 @@ use crate::support::{MIB, efficiency, mean, public, recorded, single_stream, snu
 /// Returns the block's address and the bytes held.
 fn alloc(model: &mut Model, slot: u32, bytes: u64) -> (u64, u64) {
     model.apply(Event::Alloc { slot, bytes, stream: 0 }).unwrap();
-    (model.address(slot).unwrap(), model.usage().held)
+    (model.address(slot).unwrap(), model.held_bytes())
 }
 
 fn free(model: &mut Model, slot: u32) {
@@ -44,7 +44,7 @@ fn the_ge_model_places_blocks_as_ge_does() {
     free(model, 1);
     free(model, 3);
     model.release_cache();
-    assert_eq!(model.usage().held, 8_913_408);
+    assert_eq!(model.held_bytes(), 8_913_408);
     assert_eq!(alloc(model, 5, 1024 * MIB + 1), (9_437_696, 2_156_397_056));
 }
 
@@ -90,9 +90,9 @@ fn expandable_segments_unmap_only_whole_pages() {
     assert_eq!(alloc(model, 1, 60 * MIB), (10 * MIB, 80 * MIB));
     assert_eq!(alloc(model, 2, 10 * MIB), (70 * MIB, 80 * MIB));
     free(model, 1);
-    assert_eq!(model.idle_bytes(), 40 * MIB);
+    assert_eq!(model.layout().totals(), [20 * MIB, 0, 20 * MIB, 0, 40 * MIB]);
     model.release_cache();
-    assert_eq!(model.usage().held, 40 * MIB);
+    assert_eq!(model.held_bytes(), 40 * MIB);
     assert_eq!(alloc(model, 1, 25 * MIB), (10 * MIB, 60 * MIB));
 }
 

@@ -1,8 +1,9 @@
 //! Files that several tests read.
 
+use std::io::Write;
 use std::path::{Path, PathBuf};
 
-use couloir_cli::trace::Trace;
+use couloir_cli::trace::{Event, Trace};
 
 pub(crate) const MIB: u64 = 1 << 20;
 
@@ -60,4 +61,27 @@ pub(crate) fn public(name: &str) -> Option<PathBuf> {
         return None;
     }
     Some(path)
+}
+
+pub(crate) fn read(file: impl AsRef<[u8]>) -> Trace {
+    Trace::read("t", file.as_ref(), None).unwrap_or_else(|error| panic!("{error}"))
+}
+
+pub(crate) fn refusal(file: impl AsRef<[u8]>) -> String {
+    Trace::read("t", file.as_ref(), None).expect_err("the file should be refused").to_string()
+}
+
+pub(crate) fn events(trace: &Trace) -> Vec<Event> {
+    trace.events().map(Result::unwrap).collect()
+}
+
+pub(crate) fn gzip(data: impl AsRef<[u8]>) -> Vec<u8> {
+    let mut encoder = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::default());
+    encoder.write_all(data.as_ref()).unwrap();
+    encoder.finish().unwrap()
+}
+
+#[track_caller]
+pub(crate) fn assert_says(message: &str, part: &str) {
+    assert!(message.contains(part), "{part:?} is not in {message:?}");
 }
