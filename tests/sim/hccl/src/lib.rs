@@ -1,0 +1,5 @@
+//! `libhccl.so`, simulated: the registration of memory for remote access.
+
+couloir_sim_machine::export! {
+    HcomRegRemoteAccessMem(list: Ptr, count: u32);
+}

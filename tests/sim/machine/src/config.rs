@@ -1,0 +1,180 @@
+//! What kind of machine to simulate. Each setting has one name for Rust, C and the environment.
+
+/// A chip and a release of its runtime.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Profile {
+    /// A 910B with a current runtime (`910b`).
+    Ascend910B,
+    /// A 310P: 1,023 events, no host registration and no 1 GiB pages (`310p`).
+    Ascend310P,
+    /// A 910 with only the long-standing calls, so no virtual memory (`old`).
+    Old,
+}
+
+impl Profile {
+    /// The calls that this runtime does not have.
+    pub fn missing_calls(self) -> impl Iterator<Item = &'static str> {
+        const NEWER: &str = "aclrtMallocAlign32 aclrtStreamQuery aclrtCreateEventExWithFlag \
+            aclrtReserveMemAddress aclrtReleaseMemAddress aclrtMallocPhysical aclrtFreePhysical aclrtMapMem \
+            aclrtUnmapMem aclrtMemGetAllocationGranularity aclrtMemSetAccess aclrtDeviceGetBareTgid \
+            aclrtMemExportToShareableHandle aclrtMemSetPidToShareableHandle \
+            aclrtMemImportFromShareableHandle aclrtHostRegister aclrtHostUnregister \
+            aclrtPointerGetAttributes aclrtResetDeviceForce aclrtFreeWithDevSync aclFinalizeReference \
+            aclrtAllocatorCreateDesc aclrtAllocatorDestroyDesc aclrtAllocatorSetObjToDesc \
+            aclrtAllocatorSetAllocFuncToDesc aclrtAllocatorSetFreeFuncToDesc \
+            aclrtAllocatorSetAllocAdviseFuncToDesc aclrtAllocatorSetGetAddrFromBlockFuncToDesc \
+            aclrtAllocatorRegister aclrtAllocatorUnregister aclrtAllocatorGetByStream \
+            aclmdlRICaptureBegin aclmdlRICaptureEnd aclmdlRICaptureGetInfo \
+            aclmdlRICaptureThreadExchangeMode aclmdlRIExecuteAsync aclmdlRIDestroy";
+        if self == Self::Old { NEWER } else { "" }.split_whitespace()
+    }
+
+    pub(crate) fn event_limit(self) -> u64 {
+        match self {
+            Self::Ascend910B => 65_536,
+            Self::Ascend310P => 1023,
+            Self::Old => 65_535,
+        }
+    }
+
+    pub(crate) fn stream_limit(self) -> u64 {
+        match self {
+            Self::Ascend910B => 1984,
+            Self::Ascend310P => 1024,
+            Self::Old => 2048,
+        }
+    }
+}
+
+trait Setting: Sized {
+    fn parse(text: &str) -> Option<Self>;
+    fn show(&self) -> String;
+}
+
+impl Setting for u64 {
+    fn parse(text: &str) -> Option<Self> {
+        let (digits, unit) = text.split_at(text.find(|c: char| !c.is_ascii_digit()).unwrap_or(text.len()));
+        let shift = match unit {
+            "" => 0,
+            "K" | "KiB" => 10,
+            "M" | "MiB" => 20,
+            "G" | "GiB" => 30,
+            _ => return None,
+        };
+        digits.parse::<u64>().ok()?.checked_mul(1 << shift)
+    }
+
+    fn show(&self) -> String {
+        self.to_string()
+    }
+}
+
+impl Setting for bool {
+    fn parse(text: &str) -> Option<Self> {
+        ["0", "1"].contains(&text).then_some(text == "1")
+    }
+
+    fn show(&self) -> String {
+        u8::from(*self).to_string()
+    }
+}
+
+impl Setting for Profile {
+    fn parse(text: &str) -> Option<Self> {
+        [Self::Ascend910B, Self::Ascend310P, Self::Old]
+            .into_iter()
+            .find(|p| p.show().eq_ignore_ascii_case(text))
+    }
+
+    fn show(&self) -> String {
+        match self {
+            Self::Ascend910B => "910b",
+            Self::Ascend310P => "310p",
+            Self::Old => "old",
+        }
+        .into()
+    }
+}
+
+fn variable(setting: &str) -> String {
+    format!("COULOIR_SIM_{}", setting.to_uppercase())
+}
+
+macro_rules! settings {
+    ($($(#[$doc:meta])* $name:ident: $type:ty = $default:expr,)*) => {
+        /// The machine's settings. In the environment, `capacity` is `COULOIR_SIM_CAPACITY`, and so on.
+        #[derive(Clone, Debug, PartialEq, Eq)]
+        pub struct Config {
+            $($(#[$doc])* pub $name: $type,)*
+        }
+
+        impl Default for Config {
+            fn default() -> Self {
+                Self { $($name: $default,)* }
+            }
+        }
+
+        impl Config {
+            $($(#[$doc])* #[must_use] pub fn $name(self, $name: $type) -> Self {
+                Self { $name, ..self }
+            })*
+
+            /// The environment variables that give a child process these settings.
+            pub fn variables(&self) -> Vec<(String, String)> {
+                vec![$((variable(stringify!($name)), self.$name.show()),)*]
+            }
+
+            pub(crate) fn set(&mut self, name: &str, text: &str) -> Result<(), String> {
+                let bad = || format!("{text:?} is not a value for the setting {name}");
+                match name {
+                    $(stringify!($name) => self.$name = Setting::parse(text).ok_or_else(bad)?,)*
+                    _ => return Err(format!("there is no setting {name}")),
+                }
+                Ok(())
+            }
+
+            pub(crate) fn from_environment() -> Result<Self, String> {
+                let mut config = Self::default();
+                for name in [$(stringify!($name),)*] {
+                    if let Some(text) = std::env::var_os(variable(name)) {
+                        config.set(name, &text.to_string_lossy())?;
+                    }
+                }
+                Ok(config)
+            }
+        }
+    };
+}
+
+settings! {
+    /// The chip and its runtime.
+    profile: Profile = Profile::Ascend910B,
+    /// How many devices there are, up to 64. With 0 the library loads and no device answers.
+    devices: u64 = 2,
+    /// The bytes of memory on each device.
+    capacity: u64 = 64 << 30,
+    /// Whether the driver has virtual memory. Without it the calls exist and answer 207000.
+    virtual_memory: bool = true,
+    /// Whether the granularity query works. Without it the call answers 207000.
+    granularity_query: bool = true,
+    /// The largest reservation of addresses that succeeds; 0 refuses them all.
+    max_reservation: u64 = 128 << 30,
+    /// The largest pinned allocation that succeeds.
+    max_pinned: u64 = 64 << 30,
+    /// Whether devices can reach each other's memory.
+    peer_access: bool = true,
+    /// Whether a new stream takes the address of the last one destroyed.
+    recycle_streams: bool = true,
+    /// Whether plain and pinned allocations are aligned to the promised 64 bytes and no more.
+    minimal_alignment: bool = true,
+    /// How many queries of unfinished work answer "not ready" before it runs; `u64::MAX` is for ever.
+    patience: u64 = 8,
+    /// Shortens every finite timeout to this many milliseconds, so that a test of one is quick.
+    max_timeout_ms: u64 = u64::MAX,
+    /// Whether kernels wait in a queue on the host until it is drained, as torch_npu's do.
+    launch_queue: bool = false,
+    /// Whether the kernel has GMem. Without it the library loads and every call fails.
+    gmem: bool = true,
+    /// What a valid `HcomRegRemoteAccessMem` answers; 5 is "not supported".
+    hccl_answer: u64 = 0,
+}

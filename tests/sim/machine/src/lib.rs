@@ -1,0 +1,33 @@
+//! A strict model of an Ascend machine: the ACL runtime, GMem and HCCL.
+//!
+//! The shared libraries and the test harness are thin faces of one [`Machine`]. Every call enters by its C
+//! name through [`Machine::call`], which counts it, injects failures and takes the lock; the other modules
+//! each implement one family of calls on the locked state.
+
+mod access;
+mod addresses;
+mod allocator;
+mod args;
+mod bytes;
+mod capture;
+pub mod code;
+mod config;
+mod context;
+mod control;
+mod copy;
+mod event;
+#[doc(hidden)]
+pub mod export;
+mod footprint;
+mod host;
+mod machine;
+mod memory;
+mod queue;
+mod report;
+mod state;
+mod stream;
+mod virtual_memory;
+
+pub use config::{Config, Profile};
+pub use machine::{Caller, Failure, Machine};
+pub use report::{CallRecord, Leak, Resource, Rule, Usage, Violation};

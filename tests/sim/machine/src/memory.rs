@@ -1,0 +1,190 @@
+//! Physical device memory, and the plain allocations made from it.
+
+use crate::addresses::{GIB, PAGE};
+use crate::args::{Args, Outcome, refuse, require};
+use crate::bytes::Sparse;
+use crate::code::*;
+use crate::config::Profile;
+use crate::report::{Resource, Rule};
+use crate::state::{State, calls};
+
+pub(crate) const SMALL_PAGE: u64 = 4096;
+
+pub(crate) struct Physical {
+    pub(crate) device: usize,
+    pub(crate) len: u64,
+    pub(crate) page: u64,
+    pub(crate) bytes: Sparse,
+    /// Whether the client still holds the handle. The memory lasts while it does, or while it is mapped.
+    pub(crate) owned: bool,
+    pub(crate) mappings: u64,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Backing {
+    Plain(u64),
+    Virtual(u64),
+    /// The device's view of registered host memory at this address.
+    Host(u64),
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Mapping {
+    pub(crate) len: u64,
+    pub(crate) device: usize,
+    pub(crate) backing: Backing,
+    /// One bit for each other device that `aclrtMemSetAccess` has let read, or write.
+    pub(crate) readers: u64,
+    pub(crate) writers: u64,
+}
+
+impl Mapping {
+    pub(crate) fn new(len: u64, device: usize, backing: Backing) -> Self {
+        Self { len, device, backing, readers: 0, writers: 0 }
+    }
+}
+
+calls!(memory_call(s, a) {
+    "aclrtMalloc" => s.malloc(a, 32),
+    "aclrtMallocAlign32" => s.malloc(a, 0),
+    "aclrtFree" => s.free(a.nonzero(0)?, false),
+    "aclrtFreeWithDevSync" => s.free(a.nonzero(0)?, true),
+    "aclrtGetMemInfo" => s.memory_info(a),
+    "aclrtPointerGetAttributes" => s.pointer_attributes(a),
+});
+
+impl State {
+    pub(crate) fn free_bytes(&self, device: usize) -> u64 {
+        let device = &self.devices[device];
+        self.config.capacity.saturating_sub(device.physical.now).saturating_sub(device.taken_by_others)
+    }
+
+    /// How far past a page boundary a plain or pinned allocation starts.
+    pub(crate) fn skew(&self) -> u64 {
+        if self.config.minimal_alignment { 64 } else { 0 }
+    }
+
+    pub(crate) fn require_page_size(&self, page: u64) -> Outcome {
+        let supported = page < GIB || self.config.profile == Profile::Ascend910B;
+        require(supported, RT_FEATURE_NOT_SUPPORT, "this chip has no 1 GiB pages")
+    }
+
+    pub(crate) fn take_physical(&mut self, device: usize, len: u64, page: u64) -> Outcome<u64> {
+        let (len, free) = (len.checked_next_multiple_of(page).unwrap_or(u64::MAX), self.free_bytes(device));
+        if len > free {
+            return refuse(RT_MEMORY_ALLOCATION, format!("device {device} has {free} bytes free, not {len}"));
+        }
+        self.devices[device].physical.add(len);
+        let handle = self.new_handle();
+        let memory = Physical { device, len, page, bytes: Sparse::default(), owned: true, mappings: 0 };
+        self.physical.insert(handle, memory);
+        Ok(handle)
+    }
+
+    pub(crate) fn memory(&mut self, handle: u64) -> &mut Physical {
+        self.physical.get_mut(&handle).expect("mapped or owned memory exists")
+    }
+
+    /// Changes a record, and frees its memory if that leaves it neither owned nor mapped.
+    pub(crate) fn release_physical(&mut self, handle: u64, change: impl FnOnce(&mut Physical)) {
+        let memory = self.memory(handle);
+        change(memory);
+        if let Physical { owned: false, mappings: 0, device, len, .. } = *memory {
+            self.devices[device].physical.now -= len;
+            self.physical.remove(&handle);
+        }
+    }
+
+    pub(crate) fn remove_mapping(&mut self, start: u64) {
+        let mapping = self.mappings.remove(&start).expect("the caller found the mapping");
+        self.check_idle(start, mapping.len);
+        match mapping.backing {
+            Backing::Plain(handle) => {
+                self.release_physical(handle, |memory| memory.owned = false);
+                self.addresses.give_back(start);
+                self.let_go(Resource::Allocation, start);
+            }
+            Backing::Virtual(handle) => {
+                self.release_physical(handle, |memory| memory.mappings -= 1);
+                self.let_go(Resource::Mapping, start);
+            }
+            Backing::Host(_) => self.addresses.give_back(start),
+        }
+    }
+
+    pub(crate) fn drop_memory_of(&mut self, device: usize) {
+        for (start, mapping) in self.mappings.clone() {
+            if mapping.device == device && !matches!(mapping.backing, Backing::Host(_)) {
+                self.remove_mapping(start);
+            }
+        }
+        let handles = self.physical.iter().filter(|(_, memory)| memory.device == device);
+        for handle in handles.map(|(&handle, _)| handle).collect::<Vec<_>>() {
+            self.release_physical(handle, |memory| memory.owned = false);
+            self.let_go(Resource::PhysicalHandle, handle);
+        }
+    }
+
+    pub(crate) fn mapping_around(&self, address: u64) -> Option<(u64, Mapping)> {
+        let (&start, &mapping) = self.mappings.range(..=address).next_back()?;
+        (address - start < mapping.len).then_some((start, mapping))
+    }
+
+    fn malloc(&mut self, args: Args, tail: u64) -> Outcome {
+        let (out, size, policy) = (args.out(0)?, args.nonzero(1)?, args.int(2));
+        let tail = if matches!(policy, 6 | 7) { 0 } else { tail };
+        let Some(len) = size.checked_next_multiple_of(32).and_then(|len| len.checked_add(tail)) else {
+            return refuse(INVALID_PARAM, "the padded size overflows");
+        };
+        let device = self.context()?.device;
+        let huge_fits = len <= self.free_bytes(device) / PAGE * PAGE;
+        let page = match policy {
+            0 | 3 if len > PAGE / 2 && huge_fits => PAGE,
+            1 | 4 => PAGE,
+            0 | 2 | 3 | 5 => SMALL_PAGE,
+            6 | 7 => GIB,
+            _ if len >= PAGE => PAGE,
+            _ => SMALL_PAGE,
+        };
+        self.require_page_size(page)?;
+        // The gap after it makes an overrun a fault, and not a write to a neighbour.
+        let start = self.addresses.take(len.saturating_add(SMALL_PAGE), PAGE)? + self.skew();
+        let handle =
+            self.take_physical(device, len, page).inspect_err(|_| self.addresses.give_back(start))?;
+        self.mappings.insert(start, Mapping::new(len, device, Backing::Plain(handle)));
+        self.hold(Resource::Allocation, start, len);
+        out.put(start)
+    }
+
+    fn free(&mut self, start: u64, synchronize: bool) -> Outcome {
+        let Some(&Mapping { backing: Backing::Plain(_), device, .. }) = self.mappings.get(&start) else {
+            let detail = format!("{start:#x} is not the start of a live plain allocation");
+            return self.misuse(Rule::WrongRelease, RT_PARAM_INVALID, detail);
+        };
+        if synchronize {
+            self.synchronize_device(device)?;
+        }
+        self.remove_mapping(start);
+        Ok(())
+    }
+
+    fn memory_info(&self, args: Args) -> Outcome {
+        let (attribute, free, total) = (args.int(0), args.out(1)?, args.out(2)?);
+        require((0..=17).contains(&attribute), INVALID_PARAM, "no such memory attribute")?;
+        let device = self.context()?.device;
+        let lacking = matches!(attribute, 0 | 2 | 3 | 6 | 7) && self.config.profile != Profile::Ascend310P;
+        free.put(if lacking { 0 } else { self.free_bytes(device) })?;
+        total.put(if lacking { 0 } else { self.config.capacity })
+    }
+
+    fn pointer_attributes(&mut self, args: Args) -> Outcome {
+        let (address, out) = (args.nonzero(0)?, args.out::<[u32; 7]>(1)?);
+        let (id, location, page) = match self.mapping_around(address).map(|(_, m)| (m.device, m.backing)) {
+            Some((device, Backing::Plain(id) | Backing::Virtual(id))) => (device, 1, self.memory(id).page),
+            Some(_) => (0, 0, SMALL_PAGE),
+            None if self.is_pinned(address, 1) => (0, 0, SMALL_PAGE),
+            None => (0, 2, 0),
+        };
+        out.put([id as u32, location, page as u32, 0, 0, 0, 0])
+    }
+}

@@ -1,0 +1,224 @@
+//! Queued work. It runs only when the host has to see it finished, and races are found as it is queued.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
+
+use crate::access::Agent;
+use crate::args::{Outcome, Stop};
+use crate::bytes::Run;
+use crate::code::*;
+use crate::footprint::{Footprint, Touch};
+use crate::report::Rule;
+use crate::state::State;
+
+/// For each stream, the last position that is known to come before some point.
+pub(crate) type Clock = BTreeMap<u64, u64>;
+
+#[derive(Clone, Copy)]
+pub(crate) enum Work {
+    Fill { at: u64, len: u64, word: u64 },
+    Check { at: u64, len: u64, word: u64 },
+    Copy { to: u64, from: u64, len: u64 },
+    Add { to: u64, left: u64, right: u64, len: u64 },
+    Wait { stream: u64, position: u64 },
+    Record { holds_slot: bool },
+}
+
+impl Work {
+    pub(crate) fn touches(self) -> impl Iterator<Item = Touch> {
+        let (len, written, read) = match self {
+            Self::Fill { at, len, .. } => (len, Some(at), [None, None]),
+            Self::Check { at, len, .. } => (len, None, [Some(at), None]),
+            Self::Copy { to, from, len } => (len, Some(to), [Some(from), None]),
+            Self::Add { to, left, right, len } => (len, Some(to), [Some(left), Some(right)]),
+            Self::Wait { .. } | Self::Record { .. } => (0, None, [None, None]),
+        };
+        let reads = read.into_iter().flatten().map(move |start| Touch { start, len, writes: false });
+        reads.chain(written.map(|start| Touch::write(start, len)))
+    }
+}
+
+/// Work in order. Positions count from 1.
+#[derive(Default)]
+pub(crate) struct Queue {
+    work: VecDeque<Work>,
+    footprint: Footprint,
+    pub(crate) finished: u64,
+}
+
+impl Queue {
+    pub(crate) fn end(&self) -> u64 {
+        self.finished + self.len()
+    }
+
+    pub(crate) fn len(&self) -> u64 {
+        self.work.len() as u64
+    }
+
+    pub(crate) fn push(&mut self, work: Work) {
+        self.work.push_back(work);
+        let position = self.end();
+        work.touches().for_each(|touch| self.footprint.add(touch, position));
+    }
+
+    pub(crate) fn pop(&mut self) -> Option<Work> {
+        let work = self.work.pop_front()?;
+        self.finished += 1;
+        work.touches().for_each(|touch| self.footprint.finish(touch, self.finished));
+        Some(work)
+    }
+}
+
+/// Kernels that a framework has accepted and not yet given to the runtime, with the address of each's stream.
+#[derive(Default)]
+pub(crate) struct LaunchQueue {
+    pub(crate) queue: Queue,
+    pub(crate) streams: VecDeque<u64>,
+}
+
+/// A point in a stream, and everything that comes before it.
+#[derive(Clone)]
+pub(crate) struct Point {
+    pub(crate) stream: u64,
+    pub(crate) position: u64,
+    pub(crate) clock: Arc<Clock>,
+}
+
+impl State {
+    /// Names the queue whose unfinished work conflicts with `touch`, unless `stream` is ordered after it.
+    fn rival(&self, touch: Touch, stream: Option<u64>) -> Option<String> {
+        let clock = stream.map(|id| &self.streams[&id].clock);
+        self.busy_streams.iter().filter(|&&id| Some(id) != stream).find_map(|id| {
+            let (other, seen) =
+                (&self.streams[id], clock.and_then(|clock| clock.get(id)).map_or(0, |&at| at));
+            let conflict = seen < other.queue.end() && other.queue.footprint.conflicts(touch, seen);
+            conflict.then(|| format!("stream {:#x}", other.address))
+        })
+    }
+
+    fn hidden_rival(&self, touch: Touch) -> Option<String> {
+        self.launch_queue.queue.footprint.conflicts(touch, 0).then(|| "the launch queue".into())
+    }
+
+    /// Reports memory that is going away under work that has not finished.
+    pub(crate) fn check_idle(&mut self, start: u64, len: u64) {
+        let touch = Touch::write(start, len);
+        if let Some(rival) = self.rival(touch, None).or_else(|| self.hidden_rival(touch)) {
+            self.violation(Rule::ReleaseUnderWork, &format!("{start:#x}+{len} is still used by {rival}"));
+        }
+    }
+
+    /// Reports a race between unfinished work and `work`, which is for `stream` or else acts at once.
+    pub(crate) fn check_order(&mut self, work: Work, stream: Option<u64>) {
+        let race = work
+            .touches()
+            .find_map(|touch| Some((touch, self.rival(touch, stream).or_else(|| self.hidden_rival(touch))?)));
+        if let Some((Touch { start, len, .. }, rival)) = race {
+            self.violation(Rule::Race, &format!("{start:#x}+{len} is not ordered after its use by {rival}"));
+        }
+    }
+
+    /// Refuses work whose memory is out of the agent's reach already.
+    pub(crate) fn check_reach(&mut self, agent: Agent, work: Work) -> Outcome {
+        match work.touches().find_map(|touch| self.resolve(agent, touch).err()) {
+            Some(detail) => self.misuse(Rule::BadAccess, RT_DRV_INTERNAL_ERROR, detail),
+            None => Ok(()),
+        }
+    }
+
+    /// Gives work to a stream, or to the graph that the stream is capturing.
+    pub(crate) fn submit(&mut self, stream: u64, work: Work) -> Outcome {
+        self.check_reach(Agent::Device(self.streams[&stream].device), work)?;
+        match self.capture_of(stream) {
+            Some(capture) => capture.add(stream, work),
+            None => self.enqueue(stream, work),
+        }
+        Ok(())
+    }
+
+    pub(crate) fn enqueue(&mut self, stream: u64, work: Work) {
+        self.check_order(work, Some(stream));
+        self.stream(stream).queue.push(work);
+        self.busy_streams.insert(stream);
+    }
+
+    /// Takes the next work off a stream, without doing it.
+    pub(crate) fn dequeue(&mut self, id: u64) -> Option<Work> {
+        let stream = self.stream(id);
+        let (work, device) = (stream.queue.pop()?, stream.device);
+        if stream.queue.len() == 0 {
+            self.busy_streams.remove(&id);
+        }
+        if let Work::Record { holds_slot: true } = work {
+            self.devices[device].event_slots -= 1;
+        }
+        Some(work)
+    }
+
+    pub(crate) fn has_passed(&self, stream: u64, position: u64) -> bool {
+        self.streams.get(&stream).is_none_or(|stream| stream.queue.finished >= position)
+    }
+
+    /// Runs a stream up to a position, and of other streams only what that waits for.
+    pub(crate) fn run_to(&mut self, id: u64, position: u64) -> Outcome {
+        while !self.has_passed(id, position) {
+            let stream = &self.streams[&id];
+            if stream.stalled {
+                return Err(Stop::Blocked);
+            }
+            let (work, device, address) = (stream.queue.work[0], stream.device, stream.address);
+            if let Work::Wait { stream, position } = work {
+                self.run_to(stream, position)?;
+            }
+            self.dequeue(id);
+            if let Err(detail) = self.perform(Agent::Device(device), work) {
+                self.violation(Rule::BadAccess, &format!("work on stream {address:#x} faulted: {detail}"));
+                self.stream(id).faulted = true;
+            }
+        }
+        Ok(())
+    }
+
+    pub(crate) fn run_all(&mut self, id: u64) -> Outcome {
+        self.run_to(id, self.streams[&id].queue.end())?;
+        if self.streams[&id].stalled { Err(Stop::Blocked) } else { Ok(()) }
+    }
+
+    pub(crate) fn perform(&mut self, agent: Agent, work: Work) -> Result<(), String> {
+        match work {
+            Work::Fill { at, len, word } => self.store(agent, at, &[Run::repeat(word, len)]),
+            Work::Copy { to, from, len } => self.store(agent, to, &self.load(agent, from, len)?),
+            Work::Check { at, len, word } => self.check_pattern(agent, at, Run::repeat(word, len)),
+            Work::Add { to, left, right, len } => {
+                let (left, right) =
+                    (self.load_floats(agent, left, len)?, self.load_floats(agent, right, len)?);
+                let sums: Vec<u8> = left.iter().zip(right).flat_map(|(a, b)| (a + b).to_ne_bytes()).collect();
+                self.store(agent, to, &[Run::of(&sums)])
+            }
+            Work::Wait { .. } | Work::Record { .. } => Ok(()),
+        }
+    }
+
+    fn load_floats(&self, agent: Agent, at: u64, len: u64) -> Result<Vec<f32>, String> {
+        let mut bytes = Vec::new();
+        for run in self.load(agent, at, len)? {
+            let start = bytes.len();
+            bytes.resize(start + run.len as usize, 0);
+            run.copy_to(&mut bytes[start..]);
+        }
+        Ok(bytes.as_chunks().0.iter().map(|&float| f32::from_ne_bytes(float)).collect())
+    }
+
+    fn check_pattern(&mut self, agent: Agent, at: u64, pattern: Run) -> Result<(), String> {
+        let mut offset = 0;
+        for run in self.load(agent, at, pattern.len)? {
+            if let Some(index) = run.first_difference(&pattern.slice(offset, run.len)) {
+                let detail = format!("{at:#x}+{} differs at byte {}", pattern.len, offset + index);
+                self.violation(Rule::WrongData, &detail);
+                break;
+            }
+            offset += run.len;
+        }
+        Ok(())
+    }
+}

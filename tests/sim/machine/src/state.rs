@@ -1,0 +1,184 @@
+//! Everything behind the machine's lock, and the routing of a call to its family.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ffi::CString;
+
+use crate::addresses::Addresses;
+use crate::allocator::Descriptor;
+use crate::args::{Args, Outcome, refuse, require};
+use crate::capture::{Capture, Mode};
+use crate::code::*;
+use crate::config::{Config, Profile};
+use crate::context::Context;
+use crate::event::Event;
+use crate::host::HostRegion;
+use crate::memory::{Mapping, Physical};
+use crate::queue::{LaunchQueue, Work};
+use crate::report::{Resource, Rule, Usage, Violation};
+use crate::stream::Stream;
+use crate::virtual_memory::Reservation;
+
+const MAX_DEVICES: u64 = 64;
+/// A broken client can break a rule on every call; the first breaches are the ones that tell.
+const MAX_VIOLATIONS: usize = 1000;
+
+#[derive(Default)]
+pub(crate) struct Device {
+    pub(crate) references: u64,
+    pub(crate) default_context: Option<u64>,
+    pub(crate) contexts: u64,
+    pub(crate) streams: u64,
+    pub(crate) events: Usage,
+    pub(crate) event_slots: u64,
+    pub(crate) physical: Usage,
+    pub(crate) taken_by_others: u64,
+    /// Bit `n` says that this device may reach device `n`.
+    pub(crate) peers: u64,
+}
+
+#[derive(Default)]
+pub(crate) struct Thread {
+    pub(crate) context: Option<u64>,
+    pub(crate) capture_mode: Mode,
+    pub(crate) errors: Vec<String>,
+    /// Keeps alive the text that `aclGetRecentErrMsg` last returned.
+    pub(crate) fetched: CString,
+}
+
+#[derive(Default)]
+pub(crate) struct State {
+    pub(crate) config: Config,
+    pub(crate) violations: Vec<Violation>,
+    pub(crate) held: BTreeMap<(Resource, u64), u64>,
+    pub(crate) last_handle: u64,
+
+    /// The call in progress: its name, its thread, and whether what it takes counts as held.
+    pub(crate) call: String,
+    pub(crate) thread: u64,
+    pub(crate) counted: bool,
+
+    pub(crate) init_count: u64,
+    pub(crate) finalized: bool,
+    pub(crate) threads: BTreeMap<u64, Thread>,
+    pub(crate) devices: Vec<Device>,
+    pub(crate) contexts: BTreeMap<u64, Context>,
+
+    pub(crate) addresses: Addresses,
+    pub(crate) physical: BTreeMap<u64, Physical>,
+    pub(crate) mappings: BTreeMap<u64, Mapping>,
+    pub(crate) reservations: BTreeMap<u64, Reservation>,
+    pub(crate) host_regions: BTreeMap<u64, HostRegion>,
+    pub(crate) pinned: Usage,
+    pub(crate) rdma_ranges: Vec<(u64, u64)>,
+    pub(crate) eagerly_freed: u64,
+
+    /// Streams by an id that is never reused, and those ids by the address that the client knows.
+    pub(crate) streams: BTreeMap<u64, Stream>,
+    pub(crate) stream_ids: BTreeMap<u64, u64>,
+    pub(crate) spare_stream_addresses: Vec<u64>,
+    pub(crate) busy_streams: BTreeSet<u64>,
+    pub(crate) launch_queue: LaunchQueue,
+    pub(crate) events: BTreeMap<u64, Event>,
+    pub(crate) captures: BTreeMap<u64, Capture>,
+    pub(crate) graphs: BTreeMap<u64, Vec<Work>>,
+
+    pub(crate) descriptors: BTreeMap<u64, Descriptor>,
+    pub(crate) allocators: BTreeMap<u64, Descriptor>,
+}
+
+impl State {
+    pub(crate) fn new(config: Config) -> Self {
+        Self { config, devices: (0..MAX_DEVICES).map(|_| Device::default()).collect(), ..Self::default() }
+    }
+
+    /// Makes a call, and returns its pointer if it has one to return.
+    pub(crate) fn dispatch(&mut self, name: &str, args: Args) -> Outcome<u64> {
+        let missing = self.config.profile == Profile::Old && Profile::Old.missing_calls().any(|c| c == name);
+        require(!missing, RT_FEATURE_NOT_SUPPORT, "this runtime is too old for the call")?;
+        let stopped = self.finalized && (name.starts_with("aclrt") || name.starts_with("aclmdl"));
+        require(!stopped, UNINITIALIZE, "the runtime has been finalized")?;
+        match name {
+            "aclGetRecentErrMsg" => return Ok(self.fetch_errors()),
+            "aclrtGetSocName" => return Ok(self.soc_name()),
+            "aclrtAllocatorCreateDesc" => return Ok(self.create_descriptor()),
+            _ => {}
+        }
+        let families = [
+            Self::copy_call,
+            Self::event_call,
+            Self::virtual_memory_call,
+            Self::context_call,
+            Self::stream_call,
+            Self::memory_call,
+            Self::host_call,
+            Self::capture_call,
+            Self::allocator_call,
+            Self::control_call,
+        ];
+        let outcome = families.iter().find_map(|family| family(self, name, args));
+        outcome.unwrap_or_else(|| refuse(RT_FEATURE_NOT_SUPPORT, "there is no such call")).map(|()| 0)
+    }
+
+    pub(crate) fn new_handle(&mut self) -> u64 {
+        self.last_handle += 1;
+        (0x30 << 40) + self.last_handle * 64
+    }
+
+    pub(crate) fn this_thread(&mut self) -> &mut Thread {
+        self.threads.entry(self.thread).or_default()
+    }
+
+    pub(crate) fn device_count(&self) -> u64 {
+        self.config.devices.min(MAX_DEVICES)
+    }
+
+    pub(crate) fn device_index(&self, id: i32) -> Outcome<usize> {
+        require((0..self.device_count() as i32).contains(&id), RT_INVALID_DEVICEID, "no such device")?;
+        Ok(id as usize)
+    }
+
+    pub(crate) fn hold(&mut self, resource: Resource, id: u64, bytes: u64) {
+        if self.counted {
+            self.held.insert((resource, id), bytes);
+        }
+    }
+
+    pub(crate) fn let_go(&mut self, resource: Resource, id: u64) {
+        self.held.remove(&(resource, id));
+    }
+
+    pub(crate) fn violation(&mut self, rule: Rule, detail: &str) {
+        if self.violations.len() < MAX_VIOLATIONS {
+            self.violations.push(Violation { rule, detail: format!("{}: {detail}", self.call) });
+        }
+    }
+
+    /// Records a violation and fails the call.
+    pub(crate) fn misuse<T>(&mut self, rule: Rule, code: i32, detail: String) -> Outcome<T> {
+        self.violation(rule, &detail);
+        refuse(code, detail)
+    }
+
+    pub(crate) fn stale<T>(&mut self, kind: &str, handle: u64) -> Outcome<T> {
+        self.misuse(Rule::StaleHandle, RT_INVALID_HANDLE, format!("{handle:#x} is not a live {kind}"))
+    }
+}
+
+/// Defines a family of calls: a method that makes the named call, or gives `None` if it is not of the family.
+macro_rules! calls {
+    ($family:ident($state:ident, $args:ident) { $($($name:literal)|+ => $body:expr,)* }) => {
+        impl $crate::state::State {
+            pub(crate) fn $family(&mut self, name: &str, args: Args) -> Option<Outcome> {
+                let call: fn(&mut Self, Args) -> Outcome = match name {
+                    $($($name)|+ => |$state, $args| {
+                        let _ = (&$state, &$args);
+                        $body
+                    },)*
+                    _ => return None,
+                };
+                Some(call(self, args))
+            }
+        }
+    };
+}
+pub(crate) use calls;

@@ -1,0 +1,13 @@
+#![doc = include_str!("../README.md")]
+
+mod framework;
+mod gate;
+mod library;
+mod sim;
+
+pub use couloir_sim_machine::{
+    CallRecord, Config, Failure, Leak, Machine, Profile, Resource, Rule, Usage, Violation, code,
+};
+pub use framework::{Graph, Stream};
+pub use gate::Gate;
+pub use sim::Sim;

@@ -1,0 +1,76 @@
+//! A small ACL client, which the tests use well and badly.
+
+use couloir_sim::{Config, Sim};
+
+pub(crate) const PAGE: u64 = 2 << 20;
+
+/// Calls an exported function with arguments widened to 64 bits, and gives its code.
+macro_rules! call {
+    ($sim:expr, $name:ident($($arg:expr),*)) => {
+        $crate::client::invoke(&$sim, stringify!($name), &[$($arg as u64),*]) as i32
+    };
+}
+
+/// As `call!`, for a call that must succeed.
+macro_rules! ok {
+    ($sim:expr, $name:ident($($arg:expr),*)) => {
+        assert_eq!($crate::client::call!($sim, $name($($arg),*)), 0, stringify!($name))
+    };
+}
+
+/// As `ok!`, for a call whose first argument is an output, which it gives.
+macro_rules! make {
+    ($sim:expr, $name:ident($($arg:expr),*)) => {{
+        let mut out = 0u64;
+        $crate::client::ok!($sim, $name(&raw mut out $(, $arg)*));
+        out
+    }};
+}
+pub(crate) use {call, make, ok};
+
+pub(crate) fn invoke(sim: &Sim, name: &str, args: &[u64]) -> u64 {
+    let [a, b, c, d, e, f, g] = std::array::from_fn(|i| args.get(i).copied().unwrap_or(0));
+    // SAFETY: on 64-bit Linux every integer and pointer argument takes one register or slot, and spare ones
+    // are ignored. The tests pass host pointers only to their own live memory.
+    unsafe {
+        let function: unsafe extern "C" fn(u64, u64, u64, u64, u64, u64, u64) -> u64 =
+            sim.symbol(name).expect(name);
+        function(a, b, c, d, e, f, g)
+    }
+}
+
+/// A machine with device 0 current.
+pub(crate) fn opened(config: Config) -> Sim {
+    let sim = Sim::new(config);
+    sim.set_device(0);
+    sim
+}
+
+/// `aclrtPhysicalMemProp` for huge pages of a device.
+pub(crate) fn properties(device: u32) -> [u32; 8] {
+    [0, 0, 4, device, 1, 0, 0, 0]
+}
+
+pub(crate) fn reserve(sim: &Sim, pages: u64) -> u64 {
+    make!(sim, aclrtReserveMemAddress(pages * PAGE, 0, 0, 1))
+}
+
+/// Maps a new page of device 0, and gives its handle.
+pub(crate) fn map_page(sim: &Sim, address: u64) -> u64 {
+    let properties = properties(0);
+    let handle = make!(sim, aclrtMallocPhysical(PAGE, properties.as_ptr(), 0));
+    ok!(sim, aclrtMapMem(address, PAGE, 0, handle, 0));
+    handle
+}
+
+pub(crate) fn record(sim: &Sim, stream: u64) -> u64 {
+    let event = make!(sim, aclrtCreateEventExWithFlag(3));
+    ok!(sim, aclrtRecordEvent(event, stream));
+    event
+}
+
+pub(crate) fn has_passed(sim: &Sim, event: u64) -> bool {
+    let mut status = 9u32;
+    ok!(sim, aclrtQueryEventStatus(event, &raw mut status));
+    status == 1
+}

@@ -1,0 +1,9 @@
+//! The simulator serves right clients and catches wrong ones. Clients call the real shared libraries.
+
+mod capture;
+mod client;
+mod harness;
+mod host;
+mod memory;
+mod ordering;
+mod runtime;
