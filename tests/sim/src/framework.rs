@@ -115,6 +115,7 @@ impl Sim {
     /// Runs all the work of the current device.
     #[track_caller]
     pub fn sync_device(&self) {
+        self.drain_launch_queue();
         self.must("aclrtSynchronizeDevice", &[]);
     }
 
@@ -174,7 +175,8 @@ impl Sim {
         self.must("couloirSimTakeMemory", &[device.into(), bytes]);
     }
 
-    /// Moves every kernel in the launch queue to its stream.
+    /// Moves every kernel in the launch queue to its stream. The framework's own waits and captures do this
+    /// first, as torch_npu's do; the client's calls do not.
     #[track_caller]
     pub fn drain_launch_queue(&self) {
         self.must("couloirSimDrainLaunchQueue", &[]);
@@ -267,16 +269,19 @@ impl Stream {
     /// Runs the stream's work.
     #[track_caller]
     pub fn sync(&self) {
+        self.sim.drain_launch_queue();
         self.must("aclrtSynchronizeStream", &[]);
     }
 
     /// Runs the stream's work, or gives the code of a fault or of a timeout.
     pub fn try_sync(&self, timeout_ms: u16) -> Result<(), i32> {
+        self.sim.drain_launch_queue();
         self.sim.attempt("aclrtSynchronizeStreamWithTimeout", &[self.address, timeout_ms.into()])
     }
 
     /// Orders this stream's later work after what `other` has been given so far.
     pub fn wait_for(&self, other: &Stream) {
+        self.sim.drain_launch_queue();
         let sim = &self.sim;
         let event = sim.under(other.context, || {
             let event = sim.output("aclrtCreateEvent", &[], &[]);
@@ -290,22 +295,26 @@ impl Stream {
     /// Begins a capture in the global mode, the strictest. The stream's context must be current.
     #[track_caller]
     pub fn begin_capture(&self) {
+        self.sim.drain_launch_queue();
         self.must("aclmdlRICaptureBegin", &[0]);
     }
 
     /// Ends the capture, or gives the code of what spoiled it. The stream's context must be current.
     pub fn end_capture(&self) -> Result<Graph, i32> {
+        self.sim.drain_launch_queue();
         let mut graph = 0u64;
         self.sim.attempt("aclmdlRICaptureEnd", &[self.address, &raw mut graph as u64]).map(|()| Graph(graph))
     }
 
     /// Queues a graph's work, or gives an error code if its memory is gone.
     pub fn execute(&self, graph: &Graph) -> Result<(), i32> {
+        self.sim.drain_launch_queue();
         self.sim.under(self.context, || self.sim.attempt("aclmdlRIExecuteAsync", &[graph.0, self.address]))
     }
 
     /// Runs the stream's work and destroys it. The next stream made may get its address.
     pub fn destroy(self) {
+        self.sim.drain_launch_queue();
         self.sim.under(self.context, || self.must("aclrtDestroyStream", &[]));
     }
 }

@@ -1,4 +1,5 @@
 #![doc = include_str!("../README.md")]
+#![cfg_attr(sanitized, feature(link_arg_attribute))]
 
 mod framework;
 mod gate;

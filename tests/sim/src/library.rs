@@ -12,6 +12,11 @@ use libloading::os::unix::{Library, RTLD_LAZY};
 
 const RTLD_NOLOAD: i32 = 4;
 
+// An instrumented library calls the sanitizer's runtime, which is in the test's executable.
+#[cfg(sanitized)]
+#[link(kind = "link-arg", name = "-rdynamic", modifiers = "+verbatim")]
+unsafe extern "C" {}
+
 /// Where cargo put a library when it built this crate's dependencies.
 fn built(file: &str) -> PathBuf {
     let beside_the_test = std::env::current_exe().ok().map(|test| test.with_file_name(file));

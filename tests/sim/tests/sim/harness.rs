@@ -66,7 +66,7 @@ fn a_gate_holds_one_call_and_no_other() {
 }
 
 #[test]
-#[cfg_attr(not(target_arch = "x86_64"), ignore = "the C compiler may be for another machine")]
+#[cfg_attr(any(sanitized, not(target_arch = "x86_64")), ignore = "needs a library that plain cc can link")]
 fn a_c_program_links_runs_and_reports() {
     let sim = Sim::new(Config::default().devices(3));
     let (source, libraries) = (Path::new(env!("CARGO_MANIFEST_DIR")), sim.acl_path().parent().unwrap());

@@ -115,6 +115,18 @@ fn a_fence_misses_kernels_in_the_launch_queue() {
 }
 
 #[test]
+fn the_frameworks_own_waits_see_the_launch_queue() {
+    let sim = opened(Config::default().launch_queue(true));
+    let (a, b, block) = (sim.stream(), sim.stream(), sim.malloc(64));
+    a.fill(block, 8, 1);
+    b.wait_for(&a);
+    b.copy(block + 8, block, 8);
+    b.sync();
+    assert_eq!(sim.read(block + 8, 1), [1]);
+    sim.assert_no_violations();
+}
+
+#[test]
 fn the_310p_runs_out_of_events() {
     let sim = opened(Config::default().profile(Profile::Ascend310P));
     let events: Vec<_> = (0..1023).map(|_| make!(sim, aclrtCreateEventWithFlag(1))).collect();
