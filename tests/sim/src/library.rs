@@ -4,7 +4,7 @@
 //! so it uses no thread-local storage and no pthread key, and a process can load thousands.
 
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError};
 
 use couloir_sim_machine::Machine;
 use couloir_sim_machine::export::Attachment;
@@ -67,10 +67,15 @@ impl PrivateCopy {
 
 impl Drop for PrivateCopy {
     fn drop(&mut self) {
+        static STILL_ATTACHED: Mutex<Vec<Arc<Machine>>> = Mutex::new(Vec::new());
+        // ThreadSanitizer would take the next copy loaded at this address for the same memory.
+        if cfg!(sanitized) {
+            std::mem::forget(self.library.take());
+        }
         self.library = None;
         // SAFETY: this loads nothing; it asks whether the code under test still has the library open.
         if unsafe { Library::open(Some(&self.path), RTLD_LAZY | RTLD_NOLOAD) }.is_ok() {
-            std::mem::forget(self.machine.clone());
+            STILL_ATTACHED.lock().unwrap_or_else(PoisonError::into_inner).push(self.machine.clone());
         }
     }
 }
