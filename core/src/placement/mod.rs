@@ -12,6 +12,7 @@
 
 mod bins;
 mod check;
+mod housing;
 mod listing;
 mod node;
 mod placer;

@@ -1,0 +1,3 @@
+//! The workloads of the benchmarks, as plain functions, and the peers that they run on.
+
+pub mod heap;

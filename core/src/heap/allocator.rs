@@ -1,0 +1,107 @@
+//! The `allocator-api2` face of a [`GlobalAlloc`]: it adds empty blocks and changes of alignment.
+
+use core::alloc::{GlobalAlloc, Layout};
+use core::ptr::{self, NonNull};
+
+pub use allocator_api2::alloc::{AllocError, Allocator};
+
+/// What the methods of [`Allocator`] return.
+pub type Allocation = Result<NonNull<[u8]>, AllocError>;
+
+#[inline]
+fn sized(block: *mut u8, layout: Layout) -> Allocation {
+    NonNull::new(ptr::slice_from_raw_parts_mut(block, layout.size())).ok_or(AllocError)
+}
+
+/// Allocates, for any layout.
+#[inline]
+pub fn allocate(heap: &impl GlobalAlloc, layout: Layout, zeroed: bool) -> Allocation {
+    let block = match layout.size() {
+        0 => ptr::without_provenance_mut(layout.align()),
+        // SAFETY: the size is not zero.
+        _ if zeroed => unsafe { heap.alloc_zeroed(layout) },
+        // SAFETY: the size is not zero.
+        _ => unsafe { heap.alloc(layout) },
+    };
+    sized(block, layout)
+}
+
+/// Frees.
+///
+/// # Safety
+///
+/// `block` must be live, from [`allocate`] or [`reallocate`] on this heap, and have this layout.
+#[inline]
+pub unsafe fn deallocate(heap: &impl GlobalAlloc, block: NonNull<u8>, layout: Layout) {
+    if layout.size() > 0 {
+        // SAFETY: a block that is not empty came from the heap.
+        unsafe { heap.dealloc(block.as_ptr(), layout) };
+    }
+}
+
+/// Grows or shrinks.
+///
+/// # Safety
+///
+/// As for [`deallocate`], with the layout `old`.
+#[inline]
+pub unsafe fn reallocate(
+    heap: &impl GlobalAlloc,
+    block: NonNull<u8>,
+    old: Layout,
+    new: Layout,
+) -> Allocation {
+    // SAFETY: the caller's promise. Empty blocks reach neither `realloc` nor `dealloc`.
+    unsafe {
+        if old.align() == new.align() && old.size() > 0 && new.size() > 0 {
+            return sized(heap.realloc(block.as_ptr(), old, new.size()), new);
+        }
+        let target = allocate(heap, new, false)?;
+        block.copy_to_nonoverlapping(target.cast(), old.size().min(new.size()));
+        deallocate(heap, block, old);
+        Ok(target)
+    }
+}
+
+/// Implements [`Allocator`] for a [`GlobalAlloc`] whose blocks stay valid when it is moved.
+#[doc(hidden)]
+#[macro_export]
+macro_rules! allocator_from_global {
+    ([$($generics:tt)*] $heap:ty) => {
+        const _: () = {
+            use ::core::{alloc::Layout, ptr::NonNull};
+            use $crate::heap_parts::allocator::*;
+
+            // SAFETY: the heap's blocks do not lie in the value itself, and each call forwards its contract.
+            unsafe impl<$($generics)*> Allocator for $heap {
+                #[inline]
+                fn allocate(&self, layout: Layout) -> Allocation {
+                    allocate(self, layout, false)
+                }
+
+                #[inline]
+                fn allocate_zeroed(&self, layout: Layout) -> Allocation {
+                    allocate(self, layout, true)
+                }
+
+                #[inline]
+                unsafe fn deallocate(&self, block: NonNull<u8>, layout: Layout) {
+                    // SAFETY: a block is as long as was asked for, so only its own layout fits it.
+                    unsafe { deallocate(self, block, layout) }
+                }
+
+                #[inline]
+                unsafe fn grow(&self, block: NonNull<u8>, old: Layout, new: Layout) -> Allocation {
+                    // SAFETY: as in `deallocate`.
+                    unsafe { reallocate(self, block, old, new) }
+                }
+
+                #[inline]
+                unsafe fn shrink(&self, block: NonNull<u8>, old: Layout, new: Layout) -> Allocation {
+                    // SAFETY: as in `deallocate`.
+                    unsafe { reallocate(self, block, old, new) }
+                }
+            }
+        };
+    };
+}

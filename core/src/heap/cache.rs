@@ -1,0 +1,74 @@
+//! A stack of free slots for each class, in front of the slabs. A warm call touches only the stack and the slot.
+
+use core::ptr::{NonNull, null_mut};
+
+use super::classes::Class;
+use super::slab::{Chain, Slot};
+
+struct Bin {
+    slots: Chain,
+    /// How many more frees than allocations it takes before the bin must be emptied.
+    room: i32,
+    /// How many slots a refill asks for. It grows with use, so that a quiet class holds little.
+    batch: u32,
+}
+
+/// Free slots of the first `N` classes. A bin holds at most twice its batch, or twice its last refill.
+pub(super) struct Cache<const N: usize> {
+    bins: [Bin; N],
+}
+
+// SAFETY: the cache owns the slots that it links.
+unsafe impl<const N: usize> Send for Cache<N> {}
+
+impl<const N: usize> Cache<N> {
+    pub(super) const fn new() -> Self {
+        Self { bins: [const { Bin { slots: Chain(null_mut()), room: 0, batch: 0 } }; N] }
+    }
+
+    #[inline(always)]
+    pub(super) fn pop(&mut self, class: Class<N>) -> Option<NonNull<u8>> {
+        let bin = &mut self.bins[class.index()];
+        let slot = bin.slots.pop()?;
+        bin.room += 1;
+        Some(slot)
+    }
+
+    /// Keeps a slot, and returns whether its bin has overflowed.
+    ///
+    /// # Safety
+    ///
+    /// `slot` must be a slot of `class` that the caller owns and gives up.
+    #[inline(always)]
+    pub(super) unsafe fn push(&mut self, class: Class<N>, slot: NonNull<u8>) -> bool {
+        let (bin, slot) = (&mut self.bins[class.index()], slot.cast::<Slot>().as_ptr());
+        // SAFETY: every slot has the size and alignment of a link.
+        unsafe { slot.write(Slot { next: bin.slots.0 }) };
+        bin.slots.0 = slot;
+        bin.room -= 1;
+        bin.room < 0
+    }
+
+    /// Notes a miss or an overflow: doubles the batch, up to `most`, and returns it.
+    #[inline]
+    pub(super) fn widen(&mut self, class: Class<N>, most: u32) -> u32 {
+        let bin = &mut self.bins[class.index()];
+        bin.batch = (bin.batch * 2).max(2).min(most);
+        bin.batch
+    }
+
+    /// Puts `count` slots in an empty bin.
+    #[inline]
+    pub(super) fn fill(&mut self, class: Class<N>, slots: Chain, count: u32) {
+        let bin = &mut self.bins[class.index()];
+        (bin.slots, bin.room) = (slots, bin.batch.max(count) as i32);
+    }
+
+    /// Takes all the slots of a bin.
+    #[inline]
+    pub(super) fn empty(&mut self, class: Class<N>) -> Chain {
+        let bin = &mut self.bins[class.index()];
+        bin.room = 2 * bin.batch as i32;
+        core::mem::replace(&mut bin.slots, Chain(null_mut()))
+    }
+}

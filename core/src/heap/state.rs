@@ -1,0 +1,269 @@
+//! A heap over lent regions, without its lock: cache, then slabs, then the ledger.
+
+use core::alloc::Layout;
+use core::ptr::NonNull;
+
+use super::cache::Cache;
+use super::ledger::Ledger;
+use super::slab::{self, Slabs};
+use crate::{Corruption, Range, Refusal};
+
+/// The classes up to 512 bytes. Beyond them a record costs less than a slab's rounding and slack.
+const CLASSES: usize = 36;
+type Class = super::classes::Class<CLASSES>;
+
+/// A slab is this fraction of the heap, within these sizes, so that one for each class is a small part of it.
+const SLABS_PER_HEAP: u64 = 256;
+const SMALLEST_SLAB: u64 = 512;
+const LARGEST_SLAB: u64 = 8192;
+/// A class gets no slabs that would have fewer slots.
+const FEWEST_SLOTS: usize = 4;
+const LARGEST_BATCH: usize = 32;
+
+/// A heap's figures, in bytes.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct HeapStats {
+    /// All the regions.
+    pub capacity: usize,
+    /// Asked for and not freed.
+    pub live: usize,
+    /// The most that `live` has been.
+    pub peak_live: usize,
+    /// In blocks, slabs and bookkeeping.
+    pub used: usize,
+    /// The part of `used` that is the placement tables.
+    pub bookkeeping: usize,
+    /// In holes, which can serve any size: `capacity - used`.
+    pub free: usize,
+    /// The largest block that can be allocated now, at an alignment of up to 16.
+    pub largest_free: usize,
+}
+
+/// The slabs of one class.
+struct Stock {
+    slabs: Slabs,
+    count: u32,
+    /// The size of them all. It follows the heap's size whenever there are none.
+    slab_size: u16,
+    largest_batch: u16,
+}
+
+pub(super) struct State {
+    cache: Cache<CLASSES>,
+    live: usize,
+    peak_live: usize,
+    /// Live small blocks that the ledger holds directly, because no slab could be had.
+    strays: usize,
+    stocks: [Stock; CLASSES],
+    ledger: Option<Ledger>,
+    /// A region from a `const` context, where it could not be written to yet.
+    promised: Option<(NonNull<u8>, usize)>,
+}
+
+// SAFETY: the state owns its regions, the promised one too.
+unsafe impl Send for State {}
+
+impl State {
+    /// # Safety
+    ///
+    /// As for [`add_region`](Self::add_region).
+    pub(super) const unsafe fn new(promised: Option<(NonNull<u8>, usize)>) -> Self {
+        Self {
+            cache: Cache::new(),
+            live: 0,
+            peak_live: 0,
+            strays: 0,
+            stocks: [const { Stock { slabs: Slabs::EMPTY, count: 0, slab_size: 0, largest_batch: 0 } };
+                CLASSES],
+            ledger: None,
+            promised,
+        }
+    }
+
+    /// # Safety
+    ///
+    /// The memory must be the heap's alone for as long as the heap or any of its blocks is used.
+    pub(super) unsafe fn add_region(&mut self, start: *mut u8, len: usize) -> Result<(), Refusal> {
+        let region = Range::new(start.expose_provenance() as u64, len as u64);
+        if start.is_null() {
+            return Err(Refusal::BadRange(region));
+        }
+        // SAFETY: the caller's promise, and the provenance is exposed.
+        unsafe {
+            match self.ledger() {
+                Some(ledger) => ledger.add_region(region),
+                None => Ledger::new(region).map(|ledger| self.ledger = Some(ledger)),
+            }
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn allocate(&mut self, layout: Layout) -> Option<NonNull<u8>> {
+        let block = match Class::of(layout, usize::MAX) {
+            Some(class) => self.cache.pop(class).or_else(|| self.allocate_small(class, layout)),
+            None => self.allocate_large(layout),
+        }?;
+        self.count(0, layout.size());
+        Some(block)
+    }
+
+    /// # Safety
+    ///
+    /// `block` must be live, from this heap, and have this layout.
+    #[inline(always)]
+    pub(super) unsafe fn free(&mut self, block: NonNull<u8>, layout: Layout) {
+        self.live -= layout.size();
+        match Class::of(layout, usize::MAX) {
+            Some(_) if self.strays > 0 && self.free_large(block) => self.strays -= 1,
+            // SAFETY: a small block that is not a stray is a slot of its class.
+            Some(class) if unsafe { self.cache.push(class, block) } => self.overflow(class),
+            Some(_) => {}
+            None => drop(self.free_large(block)),
+        }
+    }
+
+    /// Gives a block of layout `old` the size of `new` where it is, if it can. A block that shrinks to a small size
+    /// is better off in a slab, so it stays only if `pressed`.
+    #[inline]
+    pub(super) fn resize(&mut self, block: NonNull<u8>, old: Layout, new: Layout, pressed: bool) -> bool {
+        let (from, to) = (Class::of(old, usize::MAX), Class::of(new, usize::MAX));
+        let Some(ledger) = self.ledger.as_mut() else { return false };
+        let resized = if from.is_some() && !(self.strays > 0 && ledger.holds(block)) {
+            from == to
+        } else if (to.is_none() || pressed) && ledger.resize(block, new.size()) {
+            self.strays = self.strays + usize::from(to.is_some()) - usize::from(from.is_some());
+            true
+        } else {
+            false
+        };
+        if resized {
+            self.count(old.size(), new.size());
+        }
+        resized
+    }
+
+    pub(super) fn reserve(&mut self, blocks: u32) -> Result<(), Refusal> {
+        self.ledger().ok_or(Refusal::TablesFull)?.reserve(blocks)
+    }
+
+    pub(super) fn stats(&mut self) -> HeapStats {
+        self.drain();
+        let (live, peak_live) = (self.live, self.peak_live);
+        let Some(ledger) = self.ledger() else { return HeapStats::default() };
+        if ledger.is_empty() {
+            ledger.shrink();
+        }
+        let placer = ledger.placer();
+        let (capacity, used) = (placer.capacity() as usize, placer.used() as usize);
+        HeapStats {
+            capacity,
+            live,
+            peak_live,
+            used,
+            bookkeeping: ledger.table_bytes() as usize,
+            free: capacity - used,
+            largest_free: placer.largest_available().min(isize::MAX as u64 - 15) as usize,
+        }
+    }
+
+    pub(super) fn check(&mut self) -> Result<(), Corruption> {
+        self.ledger().map_or(Ok(()), |ledger| ledger.check())
+    }
+
+    #[inline(always)]
+    fn count(&mut self, freed: usize, allocated: usize) {
+        self.live = self.live - freed + allocated;
+        self.peak_live = self.peak_live.max(self.live);
+    }
+
+    fn ledger(&mut self) -> Option<&mut Ledger> {
+        if let Some((start, len)) = self.promised.take() {
+            // SAFETY: promised in `new`. A region too small to use leaves the heap empty.
+            let _ = unsafe { self.add_region(start.as_ptr(), len) };
+        }
+        self.ledger.as_mut()
+    }
+
+    #[inline(never)]
+    fn place(&mut self, size: usize, align: usize) -> Option<NonNull<u8>> {
+        self.ledger.as_mut()?.allocate(size, align)
+    }
+
+    #[inline]
+    fn allocate_large(&mut self, layout: Layout) -> Option<NonNull<u8>> {
+        self.place(layout.size(), layout.align()).or_else(|| self.reclaim_and_place(layout))
+    }
+
+    #[cold]
+    fn reclaim_and_place(&mut self, layout: Layout) -> Option<NonNull<u8>> {
+        self.drain();
+        self.ledger()?.allocate(layout.size(), layout.align()).or_else(|| {
+            self.ledger()?.shrink();
+            self.place(layout.size(), layout.align())
+        })
+    }
+
+    #[inline(never)]
+    fn free_large(&mut self, block: NonNull<u8>) -> bool {
+        self.ledger.as_mut().is_some_and(|ledger| ledger.free(block))
+    }
+
+    #[inline(never)]
+    fn allocate_small(&mut self, class: Class, layout: Layout) -> Option<NonNull<u8>> {
+        self.refill(class).or_else(|| self.add_slab(class).and_then(|()| self.refill(class))).or_else(|| {
+            let stray = self.allocate_large(layout)?;
+            self.strays += 1;
+            Some(stray)
+        })
+    }
+
+    fn refill(&mut self, class: Class) -> Option<NonNull<u8>> {
+        let stock = &mut self.stocks[class.index()];
+        let batch = self.cache.widen(class, stock.largest_batch.into());
+        // SAFETY: a stock has the slabs of its own class.
+        let (slots, count) = unsafe { stock.slabs.take(class, batch, batch) };
+        self.cache.fill(class, slots, count);
+        self.cache.pop(class)
+    }
+
+    fn add_slab(&mut self, class: Class) -> Option<()> {
+        let share = self.ledger()?.placer().capacity() / SLABS_PER_HEAP;
+        let stock = &mut self.stocks[class.index()];
+        if stock.count == 0 {
+            stock.slab_size = 1 << share.clamp(SMALLEST_SLAB, LARGEST_SLAB).ilog2();
+        }
+        let size = usize::from(stock.slab_size);
+        let slots = Some(slab::capacity(class, size)).filter(|&slots| slots >= FEWEST_SLOTS)?;
+        let base = self.place(size, size)?;
+        let stock = &mut self.stocks[class.index()];
+        stock.count += 1;
+        stock.largest_batch = slots.min(LARGEST_BATCH) as u16;
+        // SAFETY: the block is new, aligned to its size, and has room for slots.
+        unsafe { stock.slabs.add(class, base, size, 0) };
+        Some(())
+    }
+
+    #[inline(never)]
+    fn overflow(&mut self, class: Class) {
+        self.cache.widen(class, self.stocks[class.index()].largest_batch.into());
+        self.flush(class);
+    }
+
+    fn flush(&mut self, class: Class) {
+        let mut slots = self.cache.empty(class);
+        while let Some(run) = slots.pop_run(self.stocks[class.index()].slab_size.into()) {
+            let stock = &mut self.stocks[class.index()];
+            // SAFETY: cached slots come from the stock of their class, whose slabs all have this size.
+            if let Some(empty) = unsafe { stock.slabs.give(run) } {
+                stock.count -= 1;
+                self.free_large(empty);
+            }
+        }
+    }
+
+    /// Empties the cache, so that every slab with no live block goes back.
+    fn drain(&mut self) {
+        Class::all().for_each(|class| self.flush(class));
+    }
+}
