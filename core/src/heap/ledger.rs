@@ -9,6 +9,7 @@ use core::mem::ManuallyDrop;
 use core::ptr::{self, NonNull};
 use core::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
+use super::stash::Stash;
 use crate::{Corruption, ExtentKind, Placer, Range, Refusal, TableSource};
 
 /// Blocks start on, and take, multiples of this.
@@ -48,6 +49,7 @@ fn address(block: NonNull<u8>) -> u64 {
 pub(super) struct Ledger {
     /// Never dropped: that would free nothing, and the regions may be gone by then.
     placer: ManuallyDrop<Placer>,
+    stash: Stash,
     /// The block that holds the tables.
     home: Range,
     /// Where that block is when there is no other.
@@ -71,7 +73,7 @@ impl Ledger {
         let mut placer = unsafe { placer_in(home, floor) }?;
         placer.add_range(usable)?;
         let _ = placer.allocate_addressed(len, 1)?;
-        Ok(Self { placer, home, first_home: home, regions: 1, floor })
+        Ok(Self { placer, stash: Stash::EMPTY, home, first_home: home, regions: 1, floor })
     }
 
     /// # Safety
@@ -87,6 +89,28 @@ impl Ledger {
         self.regions += 1;
         self.top_up();
         Ok(())
+    }
+
+    /// A stashed block that suits `layout`.
+    #[inline(always)]
+    pub(super) fn reuse(&mut self, layout: Layout) -> Option<NonNull<u8>> {
+        if layout.align() as u64 > UNIT {
+            return None;
+        }
+        pointer(self.stash.take(&self.placer, layout.size() as u64)?)
+    }
+
+    /// Frees a block, or stashes it.
+    #[inline(always)]
+    pub(super) fn retire(&mut self, block: NonNull<u8>) {
+        if let Some(id) = self.placer.space.listed(address(block)) {
+            self.stash.keep_or_free(&mut self.placer, id);
+        }
+    }
+
+    /// Frees the stashed blocks.
+    pub(super) fn drain(&mut self) {
+        self.stash.drain(&mut self.placer);
     }
 
     #[inline(always)]
@@ -114,6 +138,7 @@ impl Ledger {
     #[inline]
     pub(super) fn resize(&mut self, block: NonNull<u8>, size: usize) -> bool {
         let Some(block) = self.placer.block_at(address(block)) else { return false };
+        self.stash.make_way(&mut self.placer, block.node, size as u64);
         let resized = match self.placer.resize(block, size as u64) {
             // With no record for the tail, a shrinking block keeps it.
             Err(Refusal::TablesFull) => self.placer.size_of(block).is_ok_and(|len| len >= size as u64),
@@ -214,6 +239,8 @@ impl Ledger {
     #[cold]
     fn rehouse(&mut self, records: u32, extra: Option<Range>) -> Result<(), Refusal> {
         let len = home_len(records, self.regions + u32::from(extra.is_some()));
+        // The stash links records, whose numbers are about to change.
+        self.drain();
         let in_hole = (self.placer.largest_available() >= len).then(|| self.lowest_hole(len)).flatten();
         let in_extra = extra.filter(|extra| extra.len >= len).map(|extra| extra.addr);
         let home = Range::new(in_hole.or(in_extra).ok_or(Refusal::TablesFull)?, len);

@@ -12,7 +12,7 @@ use crate::{Corruption, Refusal};
 
 /// A [`GlobalAlloc`] and `allocator-api2` allocator over memory that the caller lends, guarded by the lock `L`.
 ///
-/// Requests of up to 512 bytes come from slabs, with no header for each block, and larger ones from a
+/// Requests of up to 1 KiB come from slabs, with no header for each block, and larger ones from a
 /// [`Placer`](crate::Placer). The bookkeeping lives in the regions too, so the first must have about 3 KiB, and
 /// is useful from 8 KiB. When nothing fits, the result is null.
 ///

@@ -12,6 +12,7 @@ mod ledger;
 mod lock;
 mod locked;
 mod slab;
+mod stash;
 mod state;
 
 use core::ptr::{NonNull, null_mut};

@@ -8,16 +8,18 @@ use super::ledger::Ledger;
 use super::slab::{self, Slabs};
 use crate::{Corruption, Range, Refusal};
 
-/// The classes up to 512 bytes. Beyond them a record costs less than a slab's rounding and slack.
-const CLASSES: usize = 36;
+/// The classes up to 1,024 bytes. Beyond them a record costs less than a slab's rounding and slack.
+const CLASSES: usize = 44;
 type Class = super::classes::Class<CLASSES>;
 
 /// A slab is this fraction of the heap, within these sizes, so that one for each class is a small part of it.
 const SLABS_PER_HEAP: u64 = 256;
 const SMALLEST_SLAB: u64 = 512;
-const LARGEST_SLAB: u64 = 8192;
+const LARGEST_SLAB: u64 = 16 << 10;
+/// Nor is it larger than it takes to hold this many slots, or 8 KiB.
+const AMPLE_SLOTS: usize = 32;
 /// A class gets no slabs that would have fewer slots.
-const FEWEST_SLOTS: usize = 4;
+const FEWEST_SLOTS: usize = 6;
 const LARGEST_BATCH: usize = 32;
 
 /// A heap's figures, in bytes.
@@ -44,6 +46,8 @@ pub struct HeapStats {
 struct Stock {
     slabs: Slabs,
     count: u32,
+    /// Live blocks of the class that the ledger holds directly, because no slab could be had.
+    strays: u32,
     /// The size of them all. It follows the heap's size whenever there are none.
     slab_size: u16,
     largest_batch: u16,
@@ -53,8 +57,7 @@ pub(super) struct State {
     cache: Cache<CLASSES>,
     live: usize,
     peak_live: usize,
-    /// Live small blocks that the ledger holds directly, because no slab could be had.
-    strays: usize,
+
     stocks: [Stock; CLASSES],
     ledger: Option<Ledger>,
     /// A region from a `const` context, where it could not be written to yet.
@@ -73,8 +76,8 @@ impl State {
             cache: Cache::new(),
             live: 0,
             peak_live: 0,
-            strays: 0,
-            stocks: [const { Stock { slabs: Slabs::EMPTY, count: 0, slab_size: 0, largest_batch: 0 } };
+
+            stocks: [const { Stock { slabs: Slabs::EMPTY, count: 0, strays: 0, slab_size: 0, largest_batch: 0 } };
                 CLASSES],
             ledger: None,
             promised,
@@ -115,11 +118,11 @@ impl State {
     pub(super) unsafe fn free(&mut self, block: NonNull<u8>, layout: Layout) {
         self.live -= layout.size();
         match Class::of(layout, usize::MAX) {
-            Some(_) if self.strays > 0 && self.free_large(block) => self.strays -= 1,
+            Some(class) if self.stocks[class.index()].strays > 0 && self.free_stray(class, block) => {}
             // SAFETY: a small block that is not a stray is a slot of its class.
             Some(class) if unsafe { self.cache.push(class, block) } => self.overflow(class),
             Some(_) => {}
-            None => drop(self.free_large(block)),
+            None => self.free_large(block),
         }
     }
 
@@ -129,14 +132,16 @@ impl State {
     pub(super) fn resize(&mut self, block: NonNull<u8>, old: Layout, new: Layout, pressed: bool) -> bool {
         let (from, to) = (Class::of(old, usize::MAX), Class::of(new, usize::MAX));
         let Some(ledger) = self.ledger.as_mut() else { return false };
-        let resized = if from.is_some() && !(self.strays > 0 && ledger.holds(block)) {
-            from == to
-        } else if (to.is_none() || pressed) && ledger.resize(block, new.size()) {
-            self.strays = self.strays + usize::from(to.is_some()) - usize::from(from.is_some());
-            true
-        } else {
-            false
-        };
+        let resized =
+            if from.is_some_and(|class| self.stocks[class.index()].strays == 0 || !ledger.holds(block)) {
+                from == to
+            } else if (to.is_none() || pressed) && ledger.resize(block, new.size()) {
+                from.inspect(|class| self.stocks[class.index()].strays -= 1);
+                to.inspect(|class| self.stocks[class.index()].strays += 1);
+                true
+            } else {
+                false
+            };
         if resized {
             self.count(old.size(), new.size());
         }
@@ -190,9 +195,12 @@ impl State {
         self.ledger.as_mut()?.allocate(size, align)
     }
 
-    #[inline]
+    #[inline(never)]
     fn allocate_large(&mut self, layout: Layout) -> Option<NonNull<u8>> {
-        self.place(layout.size(), layout.align()).or_else(|| self.reclaim_and_place(layout))
+        let reused = self.ledger.as_mut().and_then(|ledger| ledger.reuse(layout));
+        reused
+            .or_else(|| self.place(layout.size(), layout.align()))
+            .or_else(|| self.reclaim_and_place(layout))
     }
 
     #[cold]
@@ -205,7 +213,21 @@ impl State {
     }
 
     #[inline(never)]
-    fn free_large(&mut self, block: NonNull<u8>) -> bool {
+    fn free_large(&mut self, block: NonNull<u8>) {
+        if let Some(ledger) = &mut self.ledger {
+            ledger.retire(block);
+        }
+    }
+
+    /// Frees `block` if it is a stray.
+    #[inline(never)]
+    fn free_stray(&mut self, class: Class, block: NonNull<u8>) -> bool {
+        let freed = self.release(block);
+        self.stocks[class.index()].strays -= u32::from(freed);
+        freed
+    }
+
+    fn release(&mut self, block: NonNull<u8>) -> bool {
         self.ledger.as_mut().is_some_and(|ledger| ledger.free(block))
     }
 
@@ -213,7 +235,7 @@ impl State {
     fn allocate_small(&mut self, class: Class, layout: Layout) -> Option<NonNull<u8>> {
         self.refill(class).or_else(|| self.add_slab(class).and_then(|()| self.refill(class))).or_else(|| {
             let stray = self.allocate_large(layout)?;
-            self.strays += 1;
+            self.stocks[class.index()].strays += 1;
             Some(stray)
         })
     }
@@ -231,7 +253,8 @@ impl State {
         let share = self.ledger()?.placer().capacity() / SLABS_PER_HEAP;
         let stock = &mut self.stocks[class.index()];
         if stock.count == 0 {
-            stock.slab_size = 1 << share.clamp(SMALLEST_SLAB, LARGEST_SLAB).ilog2();
+            let ample = (class.size() * AMPLE_SLOTS).max(8 << 10) as u64;
+            stock.slab_size = 1 << share.min(ample).clamp(SMALLEST_SLAB, LARGEST_SLAB).ilog2();
         }
         let size = usize::from(stock.slab_size);
         let slots = Some(slab::capacity(class, size)).filter(|&slots| slots >= FEWEST_SLOTS)?;
@@ -257,13 +280,14 @@ impl State {
             // SAFETY: cached slots come from the stock of their class, whose slabs all have this size.
             if let Some(empty) = unsafe { stock.slabs.give(run) } {
                 stock.count -= 1;
-                self.free_large(empty);
+                self.release(empty);
             }
         }
     }
 
-    /// Empties the cache, so that every slab with no live block goes back.
+    /// Empties the cache and the stash, so that every slab with no live block goes back.
     fn drain(&mut self) {
         Class::all().for_each(|class| self.flush(class));
+        self.ledger.iter_mut().for_each(Ledger::drain);
     }
 }

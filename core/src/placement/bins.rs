@@ -11,7 +11,7 @@ const WORDS: usize = CLASSES / WORD;
 
 /// The class of a size in units, rounding down. Below 32 units each size has its own.
 #[inline]
-pub(super) fn class_of(units: u64) -> usize {
+pub(crate) fn class_of(units: u64) -> usize {
     let dropped = u64::BITS - 1 - STEP_BITS - (units | 1 << STEP_BITS).leading_zeros();
     (((dropped as usize) << STEP_BITS) + (units >> dropped) as usize).min(CLASSES - 1)
 }

@@ -21,6 +21,7 @@ mod search;
 mod space;
 mod tree;
 
+pub(crate) use bins::class_of;
 pub use node::{Block, Extent, ExtentKind};
 pub(crate) use node::{Node, Role, Zone};
 pub use placer::Placer;

@@ -27,7 +27,7 @@ use crate::{Corruption, Range, Refusal, TableSource};
 /// # Ok::<(), couloir_core::Refusal>(())
 /// ```
 pub struct Placer {
-    pub(super) space: Space<(), ()>,
+    pub(crate) space: Space<(), ()>,
     capacity: u64,
     used: u64,
     peak: u64,
@@ -220,7 +220,7 @@ impl Placer {
     }
 
     #[inline]
-    pub(super) fn give_back(&mut self, id: Id) {
+    pub(crate) fn give_back(&mut self, id: Id) {
         self.used -= self.space.nodes[id].len;
         self.space.revoke(id);
         self.space.release(id, (), |_, (), ()| ());

@@ -128,12 +128,12 @@ fn nine_tenths_of_the_region_are_live_at_the_first_failure() {
 #[test]
 fn small_blocks_fit_in_holes_that_are_too_small_for_a_slab() {
     let heap = heap_of::<Spin>(MIB);
-    let blocks = fill(&heap, || layout(1024, 8));
+    let blocks = fill(&heap, || layout(2048, 8));
     free_all(&heap, blocks.iter().copied().step_by(2).collect());
     let small = fill(&heap, || layout(400, 8));
     assert!(small.len() >= blocks.len() / 2, "each hole serves a block");
     free_all(&heap, small);
-    assert_eq!(heap.stats().live, blocks.len() / 2 * 1024);
+    assert_eq!(heap.stats().live, blocks.len() / 2 * 2048);
 }
 
 #[test]
@@ -163,15 +163,15 @@ fn growing_stays_in_place_if_it_can_and_else_keeps_alignment_and_contents() {
     let heap = heap_of::<Spin>(MIB);
     // SAFETY: each call gets the live block with its current layout.
     unsafe {
-        let block = heap.alloc(layout(1000, 128));
-        block.write_bytes(7, 1000);
-        assert_eq!(heap.realloc(block, layout(1000, 128), 5000), block);
-        assert_eq!(heap.realloc(block, layout(5000, 128), 1008), block);
-        assert_eq!(heap.alloc(layout(1008, 16)), block.add(1008), "the neighbour is taken");
-        assert!(heap.realloc(block, layout(1008, 128), 2 * MIB).is_null());
-        let moved = heap.realloc(block, layout(1008, 128), 9000);
+        let block = heap.alloc(layout(2000, 128));
+        block.write_bytes(7, 2000);
+        assert_eq!(heap.realloc(block, layout(2000, 128), 5000), block);
+        assert_eq!(heap.realloc(block, layout(5000, 128), 2016), block);
+        assert_eq!(heap.alloc(layout(2016, 16)), block.add(2016), "the neighbour is taken");
+        assert!(heap.realloc(block, layout(2016, 128), 2 * MIB).is_null());
+        let moved = heap.realloc(block, layout(2016, 128), 9000);
         assert!(moved != block && moved.addr() % 128 == 0);
-        assert_eq!(std::slice::from_raw_parts(moved, 1000), [7; 1000]);
+        assert_eq!(std::slice::from_raw_parts(moved, 2000), [7; 2000]);
     }
 }
 
@@ -194,7 +194,7 @@ fn reserved_tables_stay_put() {
     heap.reserve(1000).unwrap();
     let bookkeeping = heap.stats().bookkeeping;
     let blocks: Blocks =
-        (0..1000).map(|_| (heap.try_allocate(layout(600, 1024)).unwrap(), layout(600, 1024))).collect();
+        (0..1000).map(|_| (heap.try_allocate(layout(600, 2048)).unwrap(), layout(600, 2048))).collect();
     assert_eq!(heap.stats().bookkeeping, bookkeeping);
     free_all(&heap, blocks);
     assert_eq!(heap.stats().bookkeeping, bookkeeping);
