@@ -2,19 +2,28 @@
 //! allocator, and never reads or writes the device memory that it manages.
 //!
 //! - [`Placer`] hands out blocks from fixed address ranges, in bounded time.
-//! - A [`Backend`] supplies memory and fences.
+//! - [`Pool`] adds pages, streams, a budget and a lock, over a [`Backend`] that supplies memory and fences.
 #![no_std]
 
 mod backend;
+mod budget;
+mod config;
 mod error;
 mod heap;
 mod placement;
+mod platform;
+mod pool;
 mod range;
+mod state;
+mod stats;
+mod streams;
 mod table;
 
 pub use backend::{
     Backend, Capabilities, Fault, Fence, MemoryInfo, MemoryKind, MoveFault, Properties, Stream,
 };
+pub use budget::Budget;
+pub use config::{After, Mode, PoolConfig, Request};
 pub use error::{Bytes, Corruption, Error, OutOfMemory, Refusal, Shortage};
 #[cfg(feature = "critical-section")]
 pub use heap::CriticalSection;
@@ -23,6 +32,10 @@ pub use heap::Spin;
 #[doc(hidden)]
 pub use heap::parts as heap_parts;
 pub use heap::{Heap, HeapLock, HeapStats};
-pub use placement::{Block, Extent, ExtentKind, Placer};
+pub use placement::{Block, BlockInfo, Extent, ExtentKind, Placer};
+pub use platform::{Event, EventKind, Platform, Sibling, Standalone};
+pub use pool::{Pool, Walk};
 pub use range::{Range, round_down, round_up};
+pub use state::PrivateSet;
+pub use stats::Stats;
 pub use table::{LentTables, TableSource};

@@ -54,6 +54,11 @@ impl Listing {
 }
 
 impl<P: Copy, R> Space<P, R> {
+    #[inline]
+    pub(crate) fn can_list(&self) -> bool {
+        !self.listing.buckets.is_empty()
+    }
+
     /// Makes sure that blocks can be listed.
     #[inline]
     pub(crate) fn reserve_listing(&mut self) -> Result<(), Refusal> {

@@ -22,7 +22,7 @@ mod space;
 mod tree;
 
 pub(crate) use bins::class_of;
-pub use node::{Block, Extent, ExtentKind};
+pub use node::{Block, BlockInfo, Extent, ExtentKind};
 pub(crate) use node::{Node, Role, Zone};
 pub use placer::Placer;
 pub(crate) use space::Space;

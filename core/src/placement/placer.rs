@@ -1,6 +1,6 @@
 //! Placement on its own, for fixed ranges that need no pages, streams or lock.
 
-use super::{Block, Extent, ExtentKind, Node, Role, Space};
+use super::{Block, BlockInfo, Extent, ExtentKind, Node, Role, Space};
 use crate::error::require;
 use crate::range::gap_to;
 use crate::table::{Id, NIL};
@@ -163,8 +163,9 @@ impl Placer {
                 Some(region) if node.role == Role::EDGE => (region.range, ExtentKind::Region),
                 _ if node.role.is_hole() => (node.range(), ExtentKind::Free),
                 _ => {
-                    let block = self.space.handle(id);
-                    (node.range(), ExtentKind::Live { block, size: node.len, stream: None, tag: 0 })
+                    let (block, addressed) = (self.space.handle(id), node.role == Role::LISTED);
+                    let info = BlockInfo { block, size: node.len, stream: None, tag: 0, addressed };
+                    (node.range(), ExtentKind::Live(info))
                 }
             };
             Extent { range, kind }
@@ -174,7 +175,7 @@ impl Placer {
     /// Checks every invariant, in O(n log n).
     pub fn check(&self) -> Result<(), Corruption> {
         self.space.check()?;
-        let live = self.walk().filter(|extent| matches!(extent.kind, ExtentKind::Live { .. }));
+        let live = self.walk().filter(|extent| matches!(extent.kind, ExtentKind::Live(_)));
         require(live.map(|extent| extent.range.len).sum::<u64>() == self.used, "used bytes add up")
     }
 

@@ -28,7 +28,7 @@ impl<P: Copy, R> Space<P, R> {
             return Err(bad);
         }
         let next = above.map_or(NIL, |region| region.edge);
-        self.zones.extend_to(usize::from(zone) + 1, Bins::EMPTY)?;
+        self.add_zone(zone)?;
         self.regions.reserve(self.regions.len() + 1)?;
         self.reserve(2)?;
         let edge = self.insert_between(self.nodes[next].prev, next, range.addr, 0, zone);
@@ -38,6 +38,11 @@ impl<P: Copy, R> Space<P, R> {
         self.file(hole, self.class_of(range.len));
         self.regions.insert(index, Region { range, edge, data })?;
         Ok(hole)
+    }
+
+    /// Makes sure that holes can be filed in `zone`.
+    pub(crate) fn add_zone(&mut self, zone: Zone) -> Result<(), Refusal> {
+        self.zones.extend_to(usize::from(zone) + 1, Bins::EMPTY)
     }
 
     /// Whether a node is all there is in its region.

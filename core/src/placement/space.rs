@@ -45,6 +45,16 @@ impl<P: Copy, R> Space<P, R> {
         1 << self.unit_shift
     }
 
+    /// Sets the unit, a power of two, before any region is added.
+    pub(crate) fn set_unit(&mut self, unit: u64) {
+        self.unit_shift = unit.trailing_zeros();
+    }
+
+    #[inline]
+    pub(crate) fn has_vacant(&self) -> bool {
+        self.vacant > 0
+    }
+
     /// The length of a block of `size` bytes followed by `padding`.
     #[inline]
     pub(crate) fn len_for(&self, size: u64, padding: u64) -> Result<u64, Refusal> {

@@ -1,0 +1,137 @@
+//! A pool's settings, and one request.
+
+use core::time::Duration;
+
+use crate::Stream;
+
+/// When a pool moves idle pages.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Mode {
+    /// Reuses and moves before it grows, waiting for queued work if it must. Holds the least.
+    Tight,
+    /// Grows first, and moves only when the limit or the driver refuses. A repeating workload with room to
+    /// spare makes no driver call.
+    Steady,
+}
+
+/// A pool's settings. Start from [`PoolConfig::new`] and set what differs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct PoolConfig {
+    /// When idle pages move.
+    pub mode: Mode,
+    /// A power of two no smaller than the backend's page, which is the default. Larger pages take fewer driver
+    /// calls and waste more.
+    pub page_size: Option<u64>,
+    /// A free that leaves more idle bytes than this gives the excess back, as far as it can without waiting.
+    /// Default: keep everything.
+    pub idle_budget: Option<u64>,
+    /// With more than this pending on other streams, a `Steady` pool waits for them instead of growing.
+    /// Default: a quarter of the peak live bytes, and at least 256 MiB.
+    pub pending_budget: Option<u64>,
+    /// Whether a stream may be made to wait on the device for another's freed memory. Such a wait can tie it
+    /// to a collective; without it the host waits instead. Default: `true`.
+    pub device_waits: bool,
+    /// The longest that one call waits on a fence or for other threads. Default: 30 s.
+    pub timeout: Duration,
+}
+
+impl PoolConfig {
+    /// The defaults, in `mode`.
+    #[must_use]
+    pub const fn new(mode: Mode) -> Self {
+        Self {
+            mode,
+            page_size: None,
+            idle_budget: None,
+            pending_budget: None,
+            device_waits: true,
+            timeout: Duration::from_secs(30),
+        }
+    }
+}
+
+/// What to allocate. A bare `u64` converts into a request of that size.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[must_use]
+pub struct Request {
+    pub(crate) size: u64,
+    pub(crate) align: u64,
+    pub(crate) stream: Option<Stream>,
+    pub(crate) hint: Option<u64>,
+    pub(crate) tag: u16,
+    pub(crate) addressed: bool,
+}
+
+impl Request {
+    /// `size` bytes at the backend's alignment, on no stream: the memory is ready for anybody at once.
+    #[inline]
+    pub const fn new(size: u64) -> Self {
+        Self { size, align: 1, stream: None, hint: None, tag: 0, addressed: false }
+    }
+
+    /// Starts the block on a multiple of `align`, a power of two.
+    #[inline]
+    pub const fn align(self, align: u64) -> Self {
+        Self { align, ..self }
+    }
+
+    /// Orders the block on a stream. Work queued there may use it at once; anybody else only after that work.
+    #[inline]
+    pub fn on(self, stream: impl Into<Option<Stream>>) -> Self {
+        Self { stream: stream.into(), ..self }
+    }
+
+    /// Places the block at `addr` if that is free, aligned and ready, and otherwise as usual.
+    #[inline]
+    pub const fn hint(self, addr: u64) -> Self {
+        Self { hint: Some(addr), ..self }
+    }
+
+    /// Keeps a number with the block, which walks and look-ups report.
+    #[inline]
+    pub const fn tag(self, tag: u16) -> Self {
+        Self { tag, ..self }
+    }
+
+    /// Whether the block can be freed by its address alone. By default only its handle can free it.
+    #[inline]
+    pub const fn addressed(self, addressed: bool) -> Self {
+        Self { addressed, ..self }
+    }
+
+    /// The bytes asked for.
+    #[inline]
+    #[must_use]
+    pub const fn size(&self) -> u64 {
+        self.size
+    }
+
+    /// The stream asked for.
+    #[inline]
+    #[must_use]
+    pub const fn stream(&self) -> Option<Stream> {
+        self.stream
+    }
+}
+
+impl From<u64> for Request {
+    #[inline]
+    fn from(size: u64) -> Self {
+        Self::new(size)
+    }
+}
+
+/// The work that a free comes after. Streams named in [`Pool::use_on`](crate::Pool::use_on) count in every case.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum After {
+    /// The work queued so far on the stream that the block was allocated on, if any.
+    #[default]
+    OwnStream,
+    /// The work queued so far on this stream, which the caller has ordered after its other work on the block.
+    Stream(Stream),
+    /// None: the caller's work on the block is done.
+    Nothing,
+}

@@ -1,0 +1,155 @@
+//! Eager free: giving idle memory back to the backend.
+
+use super::errand::{Errand, Outcome};
+use super::{Guard, Pool};
+use crate::state::{Effort, Idle, Phase, Progress};
+use crate::streams::NO_STREAM;
+use crate::table::Id;
+use crate::{Backend, Error, Platform, Range, Refusal, Sibling};
+
+/// The lock, with a hole and the part of it that can be moved or released at once.
+type Obtained<'a, P> = Option<(Guard<'a, P>, Id, Range)>;
+
+impl<B: Backend, P: Platform> Pool<B, P> {
+    /// Gives idle pages or segments back until at most `keep` idle bytes remain, and returns the bytes that went.
+    /// It waits for the work on them if it must. Reserved addresses stay.
+    pub fn trim(&self, keep: u64) -> Result<u64, Error<B::Error>> {
+        let state = self.started()?;
+        if state.phase == Phase::Suspended {
+            return Ok(0);
+        }
+        state.ensure_running()?;
+        state.ensure_no_capture()?;
+        self.run(state, |errand| {
+            errand.progress = Progress::new(Effort::Pressed);
+            let mut released = errand.release_above(keep)?;
+            // Blocks that several streams use count as idle only once they have finished.
+            if errand.settle_deferred()? {
+                released += errand.release_above(keep)?;
+            }
+            if errand.patient { Ok(released) } else { Err(Refusal::TimedOut.into()) }
+        })
+    }
+
+    #[inline(always)]
+    pub(super) fn keep_idle_budget(&self, idle: u64) {
+        if let Some(keep) = self.config.idle_budget.filter(|&keep| idle > keep) {
+            self.shed_above(keep);
+        }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn shed_above(&self, keep: u64) {
+        // The free itself has succeeded. A backend that keeps failing will fail an allocation or a trim too.
+        self.opportunistically(false, |errand| errand.release_above(keep));
+    }
+
+    fn opportunistically(
+        &self,
+        patient: bool,
+        work: impl FnOnce(&mut Errand<'_, B, P>) -> Outcome<u64, B>,
+    ) -> u64 {
+        let state = self.state.lock();
+        let has_any = state.stats.idle_bytes > 0 || state.pending_bytes() > 0;
+        if !has_any || state.phase != Phase::Running || state.captures > 0 {
+            return 0;
+        }
+        let Some(mut errand) = self.errand(state, false) else { return 0 };
+        errand.patient = patient;
+        work(&mut errand).unwrap_or(0)
+    }
+}
+
+impl<B: Backend, P: Platform> Sibling for Pool<B, P> {
+    fn give_way(&self, bytes: u64, patient: bool) -> u64 {
+        self.opportunistically(patient, |errand| {
+            errand.progress = Progress::new(Effort::Pressed);
+            match errand.release_idle(bytes)? {
+                0 if errand.settle_deferred()? => errand.release_idle(bytes),
+                released => Ok(released),
+            }
+        })
+    }
+}
+
+impl<'a, B: Backend, P: Platform> Errand<'a, B, P> {
+    /// Finds up to `most` idle bytes whose work has finished, polling and then waiting if none has.
+    pub(super) fn obtain_idle(&mut self, most: u64) -> Outcome<Obtained<'a, P>, B> {
+        let mut polled = false;
+        loop {
+            let mut state = self.pool.state.lock();
+            let idle = if state.captures == 0 { state.find_idle(most) } else { None };
+            let slot = match idle {
+                None => return Ok(None),
+                Some(Idle::Ready { hole, range }) => return Ok(Some((state, hole, range))),
+                Some(Idle::Behind(slot)) => slot,
+            };
+            drop(state);
+            if !core::mem::replace(&mut polled, true) {
+                self.poll(NO_STREAM)?;
+            } else if self.patient {
+                self.wait(slot)?;
+            } else {
+                return Ok(None);
+            }
+        }
+    }
+
+    /// Gives back `bytes` of idle memory, or all there is, and returns how much went.
+    pub(super) fn release_idle(&mut self, bytes: u64) -> Outcome<u64, B> {
+        let mut released = 0;
+        while released < bytes {
+            let Some((mut state, hole, range)) = self.obtain_idle(bytes - released)? else { break };
+            released += if state.is_paged() {
+                state.reserve_cut().or_else(|full| {
+                    if state.space.nodes[hole].range() == range { Ok(()) } else { Err(full) }
+                })?;
+                let claim = state.claim(hole, range);
+                drop(state);
+                self.release_claim(claim, range)?;
+                range.len
+            } else {
+                self.release_region(state, hole)?
+            };
+        }
+        Ok(released)
+    }
+
+    pub(super) fn release_above(&mut self, keep: u64) -> Outcome<u64, B> {
+        let excess = self.pool.state.lock().stats.idle_bytes.saturating_sub(keep);
+        self.release_idle(excess)
+    }
+
+    /// Waits until no block is deferred. Returns whether any was.
+    fn settle_deferred(&mut self) -> Outcome<bool, B> {
+        let any = self.pool.state.lock().deferring_lane(NO_STREAM).is_some();
+        if any {
+            self.poll(NO_STREAM)?;
+            self.settle(false)?;
+        }
+        Ok(any)
+    }
+
+    /// After a failure, returns what the errand took, so that an impossible request does not hoard the device.
+    pub(super) fn give_back_growth(&mut self) {
+        self.patient = false;
+        let _ = self.release_idle(self.grown);
+    }
+
+    /// Has the other pools of the budget give `bytes` back, first without waiting. Returns whether any did.
+    pub(super) fn ask_siblings(&self, bytes: u64) -> bool {
+        if self.pool.state.lock().captures > 0 {
+            return false;
+        }
+        [false, true].into_iter().filter(|&patient| self.patient || !patient).any(|patient| {
+            let mut given = 0;
+            self.pool.platform.for_each_sibling(&mut |sibling| {
+                if given < bytes {
+                    given += sibling.give_way(bytes - given, patient);
+                }
+            });
+            given > 0
+        })
+    }
+}

@@ -1,0 +1,99 @@
+//! A pool's counters.
+
+/// A pool's counters at one moment. Reading them takes constant time.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Stats {
+    /// Bytes asked for and not freed.
+    pub live_bytes: u64,
+    /// The most that `live_bytes` has been.
+    pub peak_live_bytes: u64,
+    /// Bytes in live blocks, with rounding and padding.
+    pub block_bytes: u64,
+    /// The most that `block_bytes` has been.
+    pub peak_block_bytes: u64,
+    /// Bytes taken from the backend, or added as fixed ranges.
+    pub held_bytes: u64,
+    /// The most that `held_bytes` has been.
+    pub peak_held_bytes: u64,
+    /// Freed bytes whose work is not known to have finished.
+    pub pending_bytes: u64,
+    /// Held bytes in pages or segments that no block touches, pending or not.
+    pub idle_bytes: u64,
+    /// Blocks that are live.
+    pub live_blocks: u64,
+    /// Blocks ever allocated.
+    pub allocations: u64,
+    /// Bytes ever asked for, in blocks that were allocated.
+    pub total_bytes: u64,
+    /// Allocations that ran out of memory.
+    pub failures: u64,
+    /// Calls to the backend.
+    pub driver_calls: u64,
+    /// Pages moved from under a hole to under a block.
+    pub moves: u64,
+    /// The bytes in those pages.
+    pub moved_bytes: u64,
+    /// Times that the host blocked on a fence.
+    pub host_waits: u64,
+    /// Times that a stream was made to wait on another.
+    pub device_waits: u64,
+    /// Fixed ranges, segments or reservations.
+    pub regions: u64,
+    /// Bytes of bookkeeping.
+    pub table_bytes: u64,
+}
+
+impl Stats {
+    pub(crate) const ZERO: Self = Self {
+        live_bytes: 0,
+        peak_live_bytes: 0,
+        block_bytes: 0,
+        peak_block_bytes: 0,
+        held_bytes: 0,
+        peak_held_bytes: 0,
+        pending_bytes: 0,
+        idle_bytes: 0,
+        live_blocks: 0,
+        allocations: 0,
+        total_bytes: 0,
+        failures: 0,
+        driver_calls: 0,
+        moves: 0,
+        moved_bytes: 0,
+        host_waits: 0,
+        device_waits: 0,
+        regions: 0,
+        table_bytes: 0,
+    };
+
+    /// Peak live over peak held; 1 while nothing has been held.
+    #[must_use]
+    pub fn efficiency(&self) -> f64 {
+        if self.peak_held_bytes == 0 {
+            1.0
+        } else {
+            self.peak_live_bytes as f64 / self.peak_held_bytes as f64
+        }
+    }
+
+    #[inline]
+    pub(crate) fn add_live(&mut self, size: u64, len: u64) {
+        self.total_bytes = self.total_bytes.wrapping_add(size);
+        self.live_bytes += size;
+        self.block_bytes += len;
+        self.peak_live_bytes = self.peak_live_bytes.max(self.live_bytes);
+        self.peak_block_bytes = self.peak_block_bytes.max(self.block_bytes);
+    }
+
+    #[inline]
+    pub(crate) fn remove_live(&mut self, size: u64, len: u64) {
+        self.live_bytes -= size;
+        self.block_bytes -= len;
+    }
+
+    pub(crate) fn add_held(&mut self, bytes: u64) {
+        self.held_bytes += bytes;
+        self.peak_held_bytes = self.peak_held_bytes.max(self.held_bytes);
+    }
+}
