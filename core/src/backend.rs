@@ -202,7 +202,8 @@ pub trait Backend {
         Err(Fault::Unsupported)
     }
 
-    /// Makes the work queued on `stream` from now on wait for `fence`, without blocking the host.
+    /// Makes the work queued on `stream` from now on wait for `fence`, without blocking the host. If it answers
+    /// `Unsupported` for this pair of streams, the host waits instead.
     fn stream_wait(&self, stream: Stream, fence: Fence) -> Result<(), Fault<Self::Error>> {
         Err(Fault::Unsupported)
     }

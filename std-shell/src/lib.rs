@@ -1,5 +1,37 @@
 //! A memory manager for Huawei Ascend accelerators and their hosts.
+//!
+//! A [`Pool`] caches memory from a device or from the host. Wherever the driver has virtual memory, an allocation
+//! succeeds if the pages that live blocks touch fit. Policy lives in [`couloir_core`], which needs no `std`.
 
+mod budget;
+mod config;
+mod driver;
+mod error;
+#[allow(dead_code)]
+mod fork;
+mod host;
+#[allow(dead_code)]
+mod pool;
 mod size;
+mod sync;
 
+pub use budget::Budget;
+pub use config::{BackendKind, Config};
+pub use couloir_core::{
+    After, Block, BlockInfo, Corruption, Extent, ExtentKind, Mode, OutOfMemory, PrivateSet, Range, Refusal,
+    Request, Shortage, Stats, Stream, round_down, round_up,
+};
+pub use error::{DriverError, Error, Result};
+pub use pool::{Buffer, Contents, Pin, Pool, Slice, SliceMut};
 pub use size::{ParseSizeError, format_size, parse_size};
+
+pub(crate) use crate::driver::Driver;
+
+/// What it takes to put a [`Pool`] on memory of your own.
+pub mod backend {
+    pub use couloir_core::{
+        Backend, Capabilities, Fault, Fence, MemoryInfo, MemoryKind, MoveFault, Properties,
+    };
+
+    pub use crate::driver::Driver;
+}

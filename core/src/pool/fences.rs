@@ -6,7 +6,7 @@ use super::Pool;
 use super::errand::{Errand, Outcome, Stop};
 use crate::state::Effort;
 use crate::streams::{NO_STREAM, Slot, Stamp};
-use crate::{Backend, Block, Capabilities, Error, EventKind, Fence, Platform, Refusal, Stream};
+use crate::{Backend, Block, Capabilities, Error, EventKind, Fault, Fence, Platform, Refusal, Stream};
 
 /// Lanes polled on a miss while memory is plentiful.
 const LANES_POLLED: usize = 8;
@@ -209,26 +209,29 @@ impl<B: Backend, P: Platform> Errand<'_, B, P> {
         let on_device = pool.config.device_waits && state.can(Capabilities::STREAM_WAIT);
         let stream = state.timeline.lanes.get(taker).stream.filter(|_| on_device);
         drop(state);
-        let followed = match stream {
-            Some(stream) => unless_capturing(self.wait_on_device(slot, taker, stream).map(|()| true), false)?,
-            None => self.wait(slot)?,
-        };
+        let queued = stream
+            .map_or(Ok(false), |stream| unless_capturing(self.wait_on_device(slot, taker, stream), false))?;
+        let followed = queued || self.wait(slot)?;
         if !followed {
             self.progress.orders_left = 0;
         }
         Ok(followed)
     }
 
-    fn wait_on_device(&mut self, slot: Slot, taker: Slot, stream: Stream) -> Outcome<(), B> {
-        let Some((fence, stamp)) = self.pool.record(slot)? else { return Ok(()) };
+    /// Returns `false` if the backend cannot make this stream wait for that one.
+    fn wait_on_device(&mut self, slot: Slot, taker: Slot, stream: Stream) -> Outcome<bool, B> {
+        let Some((fence, stamp)) = self.pool.record(slot)? else { return Ok(true) };
         let queued = self.pool.driver().stream_wait(stream, fence);
         self.pool.backend.discard(fence);
+        if matches!(queued, Err(Fault::Unsupported)) {
+            return Ok(false);
+        }
         queued?;
         let mut state = self.pool.state.lock();
         state.stats.device_waits += 1;
         state.timeline.lanes.note_wait(taker, stamp);
         state.sweep_deferred(taker);
-        Ok(())
+        Ok(true)
     }
 }
 

@@ -47,12 +47,17 @@ impl<B: Backend, P: Platform> Pool<B, P> {
         Ok(state.info(id))
     }
 
-    /// The live block around `addr`, its padding included, in O(log n). The first such call, or the first
+    /// The live block around `addr`, its padding included, in O(log n); in O(1) from the start of an addressed
+    /// block. The first other call, or the first
     /// [hint](crate::Request::hint), builds an index in O(n).
     pub fn block_containing(&self, addr: u64) -> Result<BlockInfo, Refusal> {
         let mut state = self.state.lock();
         state.ensure_open()?;
-        let id = state.space.node_at(addr).ok_or(Refusal::ForeignAddress(addr))?;
+        let id = state
+            .space
+            .listed(addr)
+            .or_else(|| state.space.node_at(addr))
+            .ok_or(Refusal::ForeignAddress(addr))?;
         state.space.nodes[id].role.is_live().then(|| state.info(id)).ok_or(Refusal::NotAllocated(addr))
     }
 

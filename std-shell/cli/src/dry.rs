@@ -1,0 +1,92 @@
+//! A device that hands out addresses and nothing else, so that a trace of any size runs anywhere.
+
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::Duration;
+
+use couloir::backend::{Backend, Capabilities, Driver, Fault, Fence, MemoryKind, MoveFault, Properties};
+use couloir::{DriverError, Range, Stream};
+
+type Done<T = ()> = Result<T, Fault<DriverError>>;
+
+/// Far from 0, and a multiple of every page size.
+const FIRST_ADDRESS: u64 = 1 << 44;
+
+/// The dry backend: 2 MiB pages, and fences that pass only when they are waited for. Give it to
+/// [`couloir::Pool::with_driver`], with the device's capacity as the limit.
+pub struct Dry {
+    properties: Properties,
+    next: AtomicU64,
+}
+
+impl Dry {
+    /// A device with this kind of memory, whose blocks own `tail_padding` more bytes (32 on most Ascend chips).
+    #[must_use]
+    pub fn new(kind: MemoryKind, tail_padding: u64) -> Self {
+        let mut properties = Properties::new(kind);
+        properties.capabilities = Capabilities::MOVE | Capabilities::FENCES | Capabilities::STREAM_WAIT;
+        properties.tail_padding = tail_padding;
+        properties.reservation = 128 << 30;
+        // Keeps a size from a damaged trace from mapping pages for hours.
+        properties.largest_region = 16 << 40;
+        Self { properties, next: AtomicU64::new(FIRST_ADDRESS) }
+    }
+}
+
+impl Backend for Dry {
+    type Error = DriverError;
+
+    fn properties(&self) -> Properties {
+        self.properties
+    }
+
+    fn allocate_segment(&self, len: u64) -> Done<u64> {
+        self.reserve(len)
+    }
+
+    fn free_segment(&self, _: Range) -> Done {
+        Ok(())
+    }
+
+    fn reserve(&self, len: u64) -> Done<u64> {
+        self.next.fetch_update(Relaxed, Relaxed, |next| next.checked_add(len)).map_err(|_| Fault::Exhausted)
+    }
+
+    fn release(&self, _: Range) -> Done {
+        Ok(())
+    }
+
+    fn map(&self, _: Range) -> Done {
+        Ok(())
+    }
+
+    fn unmap(&self, _: Range) -> Done {
+        Ok(())
+    }
+
+    fn move_page(&self, _: Range, _: u64) -> Result<(), MoveFault<DriverError>> {
+        Ok(())
+    }
+
+    fn record(&self, _: Stream) -> Done<Fence> {
+        Ok(Fence(0))
+    }
+
+    fn query(&self, _: Fence) -> Done<bool> {
+        Ok(false)
+    }
+
+    fn wait(&self, _: Fence, _: Duration) -> Done<bool> {
+        Ok(true)
+    }
+
+    fn stream_wait(&self, _: Stream, _: Fence) -> Done {
+        Ok(())
+    }
+}
+
+// SAFETY: it is not host memory, and its streams are only numbers.
+unsafe impl Driver for Dry {
+    fn name(&self) -> &'static str {
+        "dry"
+    }
+}

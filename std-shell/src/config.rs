@@ -1,0 +1,159 @@
+//! The settings of a pool, and their twins in the environment.
+
+use std::path::PathBuf;
+use std::str::FromStr;
+use std::time::Duration;
+
+use couloir_core::{Mode, PoolConfig};
+
+use crate::{Budget, Error, Result, parse_size};
+
+/// A source of memory that couloir can open by name.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum BackendKind {
+    /// An Ascend device, through ACL.
+    Acl,
+    /// Memory that host and device share, through GMem.
+    Gmem,
+    /// This process's own memory.
+    Host,
+}
+
+impl FromStr for BackendKind {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        match text.trim().to_ascii_lowercase().as_str() {
+            "acl" => Ok(Self::Acl),
+            "gmem" => Ok(Self::Gmem),
+            "host" => Ok(Self::Host),
+            _ => Err("expected acl, gmem or host"),
+        }
+    }
+}
+
+/// The settings of a pool. A field left at `None` takes the environment variable named beside it, if that is
+/// set, and otherwise its default.
+///
+/// ```
+/// let mut config = couloir::Config::default();
+/// config.limit = Some(24 << 30);
+/// ```
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Config {
+    /// `COULOIR_BACKEND`. Default: ACL if a device answers, and the host if ACL is not installed. A backend that
+    /// is named never falls back.
+    pub backend: Option<BackendKind>,
+    /// The device's number. Default: the calling thread's current device, or 0.
+    pub device: Option<u32>,
+    /// `COULOIR_MODE`. Default: `Tight` on the host, `Steady` on a device.
+    pub mode: Option<Mode>,
+    /// `COULOIR_LIMIT`: the most that the pool may hold. Default: no limit.
+    pub limit: Option<u64>,
+    /// Device memory to leave to others. The host backend cannot tell what is free, and refuses it. Default: 0.
+    pub headroom: u64,
+    /// A budget to share with other pools, in place of `limit` and `headroom`.
+    pub budget: Option<Budget>,
+    /// See [`PoolConfig::page_size`]. Default: 2 MiB.
+    pub page_size: Option<u64>,
+    /// See [`PoolConfig::idle_budget`].
+    pub idle_budget: Option<u64>,
+    /// See [`PoolConfig::pending_budget`].
+    pub pending_budget: Option<u64>,
+    /// See [`PoolConfig::device_waits`].
+    pub device_waits: bool,
+    /// See [`PoolConfig::timeout`].
+    pub timeout: Duration,
+    /// `COULOIR_ACL_LIB`: the ACL library, in place of the search.
+    pub acl_lib: Option<PathBuf>,
+    /// `COULOIR_GMEM_LIB`: the GMem library, in place of the search.
+    pub gmem_lib: Option<PathBuf>,
+    /// `COULOIR_HCCL_LIB`: the HCCL library, in place of the search.
+    pub hccl_lib: Option<PathBuf>,
+    /// Whether the environment is read at all. Default: `true`.
+    pub use_env: bool,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        let pool = PoolConfig::new(Mode::Steady);
+        Self {
+            backend: None,
+            device: None,
+            mode: None,
+            limit: None,
+            headroom: 0,
+            budget: None,
+            page_size: pool.page_size,
+            idle_budget: pool.idle_budget,
+            pending_budget: pool.pending_budget,
+            device_waits: pool.device_waits,
+            timeout: pool.timeout,
+            acl_lib: None,
+            gmem_lib: None,
+            hccl_lib: None,
+            use_env: true,
+        }
+    }
+}
+
+impl Config {
+    /// These settings with the environment's filled in, so that it is not read again.
+    pub fn resolved(&self) -> Result<Self> {
+        let mut config = Self { use_env: false, ..self.clone() };
+        if !self.use_env {
+            return Ok(config);
+        }
+        fill(&mut config.backend, "COULOIR_BACKEND", str::parse)?;
+        fill(&mut config.mode, "COULOIR_MODE", parse_mode)?;
+        if config.budget.is_none() {
+            fill(&mut config.limit, "COULOIR_LIMIT", parse_size)?;
+        }
+        fill_path(&mut config.acl_lib, "COULOIR_ACL_LIB");
+        fill_path(&mut config.gmem_lib, "COULOIR_GMEM_LIB");
+        fill_path(&mut config.hccl_lib, "COULOIR_HCCL_LIB");
+        Ok(config)
+    }
+
+    pub(crate) fn for_core(&self, default_mode: Mode) -> PoolConfig {
+        let mut pool = PoolConfig::new(self.mode.unwrap_or(default_mode));
+        pool.page_size = self.page_size;
+        pool.idle_budget = self.idle_budget;
+        pool.pending_budget = self.pending_budget;
+        pool.device_waits = self.device_waits;
+        pool.timeout = self.timeout;
+        pool
+    }
+}
+
+fn parse_mode(text: &str) -> Result<Mode, &'static str> {
+    match text.trim().to_ascii_lowercase().as_str() {
+        "tight" => Ok(Mode::Tight),
+        "steady" => Ok(Mode::Steady),
+        _ => Err("expected tight or steady"),
+    }
+}
+
+/// An empty variable counts as unset, as shell scripts expect.
+fn fill<T, E: ToString>(
+    field: &mut Option<T>,
+    name: &'static str,
+    parse: impl Fn(&str) -> Result<T, E>,
+) -> Result<()> {
+    let value = std::env::var_os(name).unwrap_or_default().to_string_lossy().into_owned();
+    if field.is_none() && !value.trim().is_empty() {
+        *field = Some(parse(&value).map_err(|reason| Error::Setting {
+            name,
+            reason: reason.to_string(),
+            value,
+        })?);
+    }
+    Ok(())
+}
+
+fn fill_path(field: &mut Option<PathBuf>, name: &str) {
+    *field =
+        field.take().or_else(|| std::env::var_os(name).filter(|path| !path.is_empty()).map(PathBuf::from));
+}

@@ -1,0 +1,105 @@
+//! A backend as the shell needs it: shareable between threads, and able to move bytes.
+
+use std::time::Duration;
+
+use couloir_core::{Backend, Fault, Fence, MemoryInfo, MoveFault, Properties, Range, Stream};
+
+use crate::DriverError;
+
+/// A [`Backend`] that a [`Pool`](crate::Pool) can be built on.
+///
+/// # Safety
+///
+/// If [`is_host_memory`](Self::is_host_memory), every segment and mapped page must be initialised memory of this
+/// process that nothing but the pool uses, until the pool gives it back. The fence calls must be sound for any
+/// [`Stream`] value, since safe code can make one up.
+#[allow(unused_variables)]
+pub unsafe trait Driver: Backend<Error = DriverError> + Send + Sync + 'static {
+    /// A short name for reports, such as `host`.
+    fn name(&self) -> &'static str;
+
+    /// Whether the CPU can use the addresses as pointers. Such a pool is `Tight` by default; others are `Steady`.
+    fn is_host_memory(&self) -> bool {
+        false
+    }
+
+    /// Whether the memory and this driver still work in a forked child.
+    fn survives_fork(&self) -> bool {
+        false
+    }
+
+    /// Copies from `addr` into `bytes` at once, without waiting for queued work.
+    ///
+    /// # Safety
+    ///
+    /// The source must be backed memory of this driver that nothing writes to meanwhile.
+    unsafe fn read(&self, addr: u64, bytes: &mut [u8]) -> Result<(), DriverError> {
+        let source = host_pointer(self, "read", addr)?;
+        // SAFETY: host memory is readable at its address, and the caller vouches for the range.
+        unsafe { std::ptr::copy(source, bytes.as_mut_ptr(), bytes.len()) };
+        Ok(())
+    }
+
+    /// Copies `bytes` to `addr` at once, without waiting for queued work.
+    ///
+    /// # Safety
+    ///
+    /// The destination must be backed memory of this driver that nothing else uses meanwhile.
+    unsafe fn write(&self, addr: u64, bytes: &[u8]) -> Result<(), DriverError> {
+        let destination = host_pointer(self, "write", addr)?;
+        // SAFETY: host memory is writable at its address, and the caller vouches for the range.
+        unsafe { std::ptr::copy(bytes.as_ptr(), destination, bytes.len()) };
+        Ok(())
+    }
+}
+
+fn host_pointer(
+    driver: &(impl Driver + ?Sized),
+    call: &'static str,
+    addr: u64,
+) -> Result<*mut u8, DriverError> {
+    if driver.is_host_memory() {
+        return Ok(std::ptr::with_exposed_provenance_mut(addr as usize));
+    }
+    let message = format!("the {} backend cannot copy", driver.name());
+    Err(DriverError {
+        message: Some(message.into()),
+        ..DriverError::new(call, libc::ENOTSUP.into(), "ENOTSUP")
+    })
+}
+
+/// Any driver. Only slow paths call it, so the indirection costs nothing.
+pub(crate) struct AnyDriver(pub(crate) Box<dyn Driver>);
+
+macro_rules! forward {
+    ($($method:ident($($argument:ident: $type:ty),*) -> $result:ty;)*) => {
+        $(fn $method(&self, $($argument: $type),*) -> $result {
+            self.0.$method($($argument),*)
+        })*
+    };
+}
+
+type Done<T = ()> = Result<T, Fault<DriverError>>;
+
+#[deny(clippy::missing_trait_methods)]
+impl Backend for AnyDriver {
+    type Error = DriverError;
+
+    forward! {
+        properties() -> Properties;
+        memory_info() -> Option<MemoryInfo>;
+        allocate_segment(len: u64) -> Done<u64>;
+        free_segment(segment: Range) -> Done;
+        reserve(len: u64) -> Done<u64>;
+        release(reservation: Range) -> Done;
+        map(pages: Range) -> Done;
+        unmap(pages: Range) -> Done;
+        move_page(from: Range, to: u64) -> Result<(), MoveFault<DriverError>>;
+        record(stream: Stream) -> Done<Fence>;
+        query(fence: Fence) -> Done<bool>;
+        wait(fence: Fence, timeout: Duration) -> Done<bool>;
+        stream_wait(stream: Stream, fence: Fence) -> Done;
+        discard(fence: Fence) -> ();
+        quiesce() -> Done;
+    }
+}

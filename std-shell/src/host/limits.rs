@@ -1,0 +1,75 @@
+//! What the kernel and the process's limits allow. Nothing here allocates.
+
+use std::ffi::CStr;
+use std::mem::MaybeUninit;
+
+/// Addresses reserved at a time when they cost nothing.
+const AMPLE_RESERVATION: u64 = if usize::BITS >= 64 { 64 << 30 } else { 256 << 20 };
+/// Likewise when the kernel charges for each in full.
+const CHARGED_RESERVATION: u64 = 64 << 20;
+/// The share of a capped address space to reserve at a time. The rest of the process needs addresses too.
+const SHARE_OF_CAP: u64 = 16;
+
+pub(crate) fn os_page() -> u64 {
+    // SAFETY: `sysconf` only reads a constant.
+    unsafe { libc::sysconf(libc::_SC_PAGESIZE) as u64 }
+}
+
+/// What one page table of eight-byte entries spans.
+pub(super) fn huge_page() -> u64 {
+    os_page() * (os_page() / 8)
+}
+
+pub(super) fn reservation() -> u64 {
+    const STRICT_OVERCOMMIT: u64 = 2;
+    let cap = |resource| {
+        let mut limit = libc::rlimit64 { rlim_cur: u64::MAX, rlim_max: u64::MAX };
+        // SAFETY: `limit` is valid to write.
+        unsafe { libc::getrlimit64(resource, &mut limit) };
+        limit.rlim_cur / SHARE_OF_CAP
+    };
+    let charged = read_number(c"/proc/sys/vm/overcommit_memory") == Some(STRICT_OVERCOMMIT);
+    let wanted = if charged { CHARGED_RESERVATION } else { AMPLE_RESERVATION };
+    wanted.min(cap(libc::RLIMIT_AS)).min(cap(libc::RLIMIT_DATA))
+}
+
+/// Whether memory and swap together come to `len` bytes.
+pub(super) fn could_back(len: u64) -> bool {
+    const ANY_MACHINE: u64 = 256 << 20;
+    let mut info = MaybeUninit::<libc::sysinfo>::zeroed();
+    // SAFETY: `info` is valid to write.
+    if len <= ANY_MACHINE || unsafe { libc::sysinfo(info.as_mut_ptr()) } != 0 {
+        return true;
+    }
+    // SAFETY: the call filled it in.
+    let info = unsafe { info.assume_init() };
+    u128::from(len) <= (u128::from(info.totalram) + u128::from(info.totalswap)) * u128::from(info.mem_unit)
+}
+
+/// The mappings that this process has, and may have.
+pub(super) fn mappings() -> Option<(u64, u64)> {
+    let mut lines = 0;
+    read_file(c"/proc/self/maps", |chunk| {
+        lines += chunk.iter().filter(|&&byte| byte == b'\n').count() as u64
+    })?;
+    Some((lines, read_number(c"/proc/sys/vm/max_map_count")?))
+}
+
+fn read_number(path: &CStr) -> Option<u64> {
+    let mut number = None;
+    read_file(path, |chunk| number = number.or_else(|| str::from_utf8(chunk).ok()?.trim().parse().ok()))?;
+    number
+}
+
+fn read_file(path: &CStr, mut take: impl FnMut(&[u8])) -> Option<()> {
+    use rustix::fs::{Mode, OFlags};
+
+    let file = rustix::fs::open(path, OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty()).ok()?;
+    let mut buffer = [0; 2048];
+    loop {
+        match rustix::io::retry_on_intr(|| rustix::io::read(&file, &mut buffer)).ok()? {
+            0 => return Some(()),
+            len => take(&buffer[..len]),
+        }
+    }
+}

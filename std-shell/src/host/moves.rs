@@ -1,0 +1,77 @@
+//! Moving pages with `mremap`, where that is safe.
+//!
+//! A plain `mremap` unmaps its source, and another thread's `mmap` could take the gap before we fill it. So
+//! pages move only with `MREMAP_DONTUNMAP` (Linux 5.7). Each move also splits a mapping, and a process that
+//! reaches `vm.max_map_count` can start no thread: so moves stop at half of that.
+
+use std::sync::atomic::{AtomicI64, AtomicU8, Ordering::Relaxed};
+
+use couloir_core::Range;
+
+use super::{limits, map_anonymous, os_page, pointer, unmap_addresses};
+
+/// A move splits the mappings at both ends of its source and of its destination, at worst.
+const MAPPINGS_PER_MOVE: u64 = 4;
+/// Moves refused before the mappings are counted again, which takes milliseconds.
+const REFUSALS_PER_COUNT: i64 = 4096;
+
+/// Above zero, the moves that may be made before counting again. Below, the refusals left until then.
+/// Threads may race on it: that only makes a count come a little early or late.
+static ALLOWANCE: AtomicI64 = AtomicI64::new(0);
+
+/// Whether this kernel can move pages and leave their source mapped.
+pub(super) fn are_possible() -> bool {
+    const UNKNOWN: u8 = 2;
+    static KNOWN: AtomicU8 = AtomicU8::new(UNKNOWN);
+    if KNOWN.load(Relaxed) == UNKNOWN {
+        KNOWN.store(probe().into(), Relaxed);
+    }
+    KNOWN.load(Relaxed) == 1
+}
+
+fn probe() -> bool {
+    let page = os_page();
+    let Ok(base) = map_anonymous(2 * page) else { return false };
+    // SAFETY: both pages are this function's own. An emulator may accept the flag and still unmap the source, so
+    // that is tried by a system call, which fails where a load would crash; it is then no longer ours to unmap.
+    unsafe {
+        let moved = move_leaving_source(Range::new(base, page), base + page);
+        let kept = !moved || libc::uname(pointer(base).cast()) == 0;
+        let _ = unmap_addresses(Range::between(if kept { base } else { base + page }, base + 2 * page));
+        moved && kept
+    }
+}
+
+fn may_split_mappings() -> bool {
+    let left = match ALLOWANCE.load(Relaxed) {
+        0 => {
+            let spare = limits::mappings().map_or(0, |(used, most)| (most / 2).saturating_sub(used));
+            Some((spare / MAPPINGS_PER_MOVE) as i64).filter(|&moves| moves > 0).unwrap_or(-REFUSALS_PER_COUNT)
+        }
+        left => left,
+    };
+    ALLOWANCE.store(left - left.signum(), Relaxed);
+    left > 0
+}
+
+/// Moves one page, with its contents, to `to`. The source stays mapped and reads as zero. Returns `false`, with
+/// nothing changed, if that cannot be done.
+///
+/// # Safety
+///
+/// Both must be whole pages of host reservations that nothing else uses meanwhile. One page is always one mapping;
+/// an older kernel, given several, fails after it has unmapped the destination.
+pub(crate) unsafe fn remap(from: Range, to: u64) -> bool {
+    // SAFETY: the caller's promise.
+    are_possible() && may_split_mappings() && unsafe { move_leaving_source(from, to) }
+}
+
+/// # Safety
+///
+/// As for [`remap`].
+unsafe fn move_leaving_source(from: Range, to: u64) -> bool {
+    let flags = libc::MREMAP_MAYMOVE | libc::MREMAP_FIXED | libc::MREMAP_DONTUNMAP;
+    let len = from.len as usize;
+    // SAFETY: the caller's promise.
+    unsafe { libc::mremap(pointer(from.addr), len, len, flags, pointer(to)) != libc::MAP_FAILED }
+}

@@ -1,0 +1,146 @@
+//! A block that frees itself.
+
+use std::ops::{Deref, DerefMut};
+
+use couloir_core::{Block, Request, Stream};
+
+use super::{Pin, Pool};
+use crate::Result;
+
+/// A block that is freed, after the work on its streams, when this is dropped. Its contents start out arbitrary.
+#[derive(Debug)]
+pub struct Buffer {
+    pool: Pool,
+    block: Block,
+    size: u64,
+}
+
+impl Buffer {
+    #[inline]
+    pub(super) fn new(pool: &Pool, request: Request) -> Result<Self> {
+        let block = pool.core().allocate(request.addressed(false))?;
+        Ok(Self { pool: pool.clone(), block, size: request.size() })
+    }
+
+    /// The first address.
+    #[inline]
+    #[must_use]
+    pub fn addr(&self) -> u64 {
+        self.block.addr()
+    }
+
+    /// The bytes asked for.
+    #[inline]
+    #[must_use]
+    pub fn size(&self) -> u64 {
+        self.size
+    }
+
+    /// The pool that it came from.
+    #[must_use]
+    pub fn pool(&self) -> &Pool {
+        &self.pool
+    }
+
+    /// Says that the buffer is also used on `stream`. Its free then comes after the work queued there.
+    pub fn use_on(&self, stream: Stream) -> Result<()> {
+        Ok(self.pool.core().use_on(self.block, stream)?)
+    }
+
+    /// Changes the size and keeps the address and contents, or refuses with
+    /// [`Refusal::NoRoom`](couloir_core::Refusal::NoRoom).
+    pub fn resize(&mut self, size: u64) -> Result<()> {
+        self.pool.core().resize(self.block, size)?;
+        self.size = size;
+        Ok(())
+    }
+
+    /// Waits for the work on the buffer's streams, then copies from `offset` into `bytes`.
+    pub fn read(&self, offset: u64, bytes: &mut [u8]) -> Result<()> {
+        let _pin = self.pool.access(self.block, self.size, offset, bytes.len())?;
+        // SAFETY: the range is inside a pinned block, and writing to it needs `&mut self`.
+        Ok(unsafe { self.pool.driver().read(self.addr() + offset, bytes) }?)
+    }
+
+    /// Waits for the work on the buffer's streams, then copies `bytes` to `offset`.
+    pub fn write(&mut self, offset: u64, bytes: &[u8]) -> Result<()> {
+        let _pin = self.pool.access(self.block, self.size, offset, bytes.len())?;
+        // SAFETY: the range is inside a pinned block, and `&mut self` excludes other uses.
+        Ok(unsafe { self.pool.driver().write(self.addr() + offset, bytes) }?)
+    }
+
+    /// The bytes of a buffer in host memory, once the work on its streams has finished. The pool refuses to
+    /// suspend or close while they are borrowed.
+    pub fn slice(&self) -> Result<Slice<'_>> {
+        let (bytes, pin) = self.borrow()?;
+        // SAFETY: the pin keeps the memory backed, and `&self` keeps writers away.
+        Ok(Slice { bytes: unsafe { &*bytes }, _pin: pin })
+    }
+
+    /// Like [`slice`](Self::slice), for writing.
+    pub fn slice_mut(&mut self) -> Result<SliceMut<'_>> {
+        let (bytes, pin) = self.borrow()?;
+        // SAFETY: the pin keeps the memory backed, and `&mut self` keeps everybody else away.
+        Ok(SliceMut { bytes: unsafe { &mut *bytes }, _pin: pin })
+    }
+
+    fn borrow(&self) -> Result<(*mut [u8], Pin)> {
+        self.pool.ensure_host_memory()?;
+        let start = std::ptr::with_exposed_provenance_mut(self.addr() as usize);
+        Ok((
+            std::ptr::slice_from_raw_parts_mut(start, self.size as usize),
+            self.pool.access(self.block, self.size, 0, 0)?,
+        ))
+    }
+
+    #[inline]
+    pub(crate) fn block(&self) -> Block {
+        self.block
+    }
+}
+
+impl Drop for Buffer {
+    #[inline]
+    fn drop(&mut self) {
+        // A closed or forked pool has nothing left to free.
+        if let Err(couloir_core::Refusal::Pinned) = self.pool.core().free(self.block()) {
+            log::warn!("the buffer at {:#x} was dropped while pinned, and stays allocated", self.addr());
+        }
+    }
+}
+
+/// The borrowed bytes of a [`Buffer`].
+#[derive(Debug)]
+pub struct Slice<'a> {
+    bytes: &'a [u8],
+    _pin: Pin,
+}
+
+/// The mutably borrowed bytes of a [`Buffer`].
+#[derive(Debug)]
+pub struct SliceMut<'a> {
+    bytes: &'a mut [u8],
+    _pin: Pin,
+}
+
+impl Deref for Slice<'_> {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        self.bytes
+    }
+}
+
+impl Deref for SliceMut<'_> {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        self.bytes
+    }
+}
+
+impl DerefMut for SliceMut<'_> {
+    fn deref_mut(&mut self) -> &mut [u8] {
+        self.bytes
+    }
+}

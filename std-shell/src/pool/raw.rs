@@ -1,0 +1,130 @@
+//! Blocks known by their address alone, as C and the frameworks know them. None of these calls can release or
+//! change a block that a [`Buffer`](super::Buffer) owns.
+
+use couloir_core::{After, Block, BlockInfo, Request, Stream};
+
+use super::Pool;
+use crate::{Error, Result};
+
+impl Pool {
+    /// Allocates a block and returns its address. It lives until it is [freed](Self::free).
+    #[inline]
+    pub fn allocate(&self, request: impl Into<Request>) -> Result<u64> {
+        Ok(self.core().allocate(request.into().addressed(true))?.addr())
+    }
+
+    /// Like [`allocate`](Self::allocate), for a block of host memory that reads as zero. Fresh pages are not touched.
+    pub fn allocate_zeroed(&self, request: impl Into<Request>) -> Result<u64> {
+        self.ensure_host_memory()?;
+        // With no stream, no earlier owner's work can still be writing to it.
+        let request = request.into().on(None).addressed(true);
+        let (block, zeros) = self.core().allocate_noting_zeros(request)?;
+        let _pin = self.pin_block(block)?;
+        for (start, end) in [(block.addr(), zeros.addr), (zeros.end(), block.addr() + request.size())] {
+            let dirty = std::ptr::with_exposed_provenance_mut::<u8>(start as usize);
+            // SAFETY: this is host memory in a pinned block that nobody has been told of.
+            unsafe { dirty.write_bytes(0, (end - start) as usize) };
+        }
+        Ok(block.addr())
+    }
+
+    /// Frees the block at `addr`, after the work queued so far on its stream.
+    #[inline]
+    pub fn free(&self, addr: u64) -> Result<()> {
+        self.free_after(addr, After::OwnStream)
+    }
+
+    /// Frees the block at `addr`, after the work that `after` names.
+    #[inline]
+    pub fn free_after(&self, addr: u64, after: After) -> Result<()> {
+        Ok(self.core().free_address(addr, after)?)
+    }
+
+    /// Changes the size of the block at `addr` and keeps its address and contents, or refuses with
+    /// [`Refusal::NoRoom`](couloir_core::Refusal::NoRoom).
+    pub fn resize(&self, addr: u64, size: u64) -> Result<()> {
+        Ok(self.core().resize(self.core().block_at(addr)?.block, size)?)
+    }
+
+    /// Says that the block around `addr` is also used on `stream`. Its free then comes after the work queued there.
+    pub fn use_on(&self, addr: u64, stream: Stream) -> Result<()> {
+        Ok(self.core().use_on(self.block_containing(addr)?.block, stream)?)
+    }
+
+    /// The live block around `addr`, its padding included: in O(1) for the address that `allocate` gave, else O(log n).
+    pub fn block_containing(&self, addr: u64) -> Result<BlockInfo> {
+        Ok(self.core().block_containing(addr)?)
+    }
+
+    /// Whether `addr` lies in memory or addresses that the pool holds.
+    #[must_use]
+    pub fn owns(&self, addr: u64) -> bool {
+        self.core().owns(addr)
+    }
+
+    /// Keeps the block around `addr` from being freed or resized, and the pool from being suspended or closed,
+    /// until the pin is dropped.
+    pub fn pin(&self, addr: u64) -> Result<Pin> {
+        self.pin_block(self.block_containing(addr)?.block)
+    }
+
+    /// Waits for the work on the block around `addr`, then copies from there into `bytes`.
+    ///
+    /// # Safety
+    ///
+    /// Nothing may write to those bytes meanwhile, or hold a mutable slice of them.
+    pub unsafe fn read(&self, addr: u64, bytes: &mut [u8]) -> Result<()> {
+        let info = self.block_containing(addr)?;
+        let _pin = self.access(info.block, info.size, addr - info.block.addr(), bytes.len())?;
+        // SAFETY: the range is inside a pinned block, and the caller vouches that it is not written to.
+        Ok(unsafe { self.driver().read(addr, bytes) }?)
+    }
+
+    /// Waits for the work on the block around `addr`, then copies `bytes` there.
+    ///
+    /// # Safety
+    ///
+    /// Nothing may use those bytes meanwhile, or hold a slice of them.
+    pub unsafe fn write(&self, addr: u64, bytes: &[u8]) -> Result<()> {
+        let info = self.block_containing(addr)?;
+        let _pin = self.access(info.block, info.size, addr - info.block.addr(), bytes.len())?;
+        // SAFETY: the range is inside a pinned block, and the caller vouches that it is not in use.
+        Ok(unsafe { self.driver().write(addr, bytes) }?)
+    }
+
+    pub(crate) fn pin_block(&self, block: Block) -> Result<Pin> {
+        self.core().pin(block)?;
+        Ok(Pin { pool: self.clone(), block })
+    }
+
+    /// Checks that `len` bytes at `offset` are inside a block of `size` bytes, pins it, and waits for its work.
+    pub(crate) fn access(&self, block: Block, size: u64, offset: u64, len: usize) -> Result<Pin> {
+        let len = len as u64;
+        if offset.checked_add(len).is_none_or(|end| end > size) {
+            return Err(Error::OutOfBounds { offset, len, size });
+        }
+        let pin = self.pin_block(block)?;
+        self.core().wait_for_block(block)?;
+        Ok(pin)
+    }
+
+    pub(crate) fn ensure_host_memory(&self) -> Result<()> {
+        let refusal = couloir_core::Refusal::Unsupported("the CPU cannot touch this memory: copy it instead");
+        if self.is_host_memory() { Ok(()) } else { Err(refusal.into()) }
+    }
+}
+
+/// Keeps a block allocated and backed while it lives; see [`Pool::pin`].
+#[derive(Debug)]
+#[must_use = "the block is unpinned when this is dropped"]
+pub struct Pin {
+    pool: Pool,
+    block: Block,
+}
+
+impl Drop for Pin {
+    fn drop(&mut self) {
+        // It fails only in a forked child, where a device pool is out of use anyway.
+        let _ = self.pool.core().unpin(self.block);
+    }
+}
