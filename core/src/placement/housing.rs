@@ -31,7 +31,8 @@ impl Placer {
 
     /// The length of the hole that a request for `size` bytes would be cut from.
     pub(crate) fn tightest_hole(&self, size: u64) -> Option<u64> {
-        let hole = self.space.best_fit(0, self.space.len_for(size, 0).ok()?, |_| true)?;
+        let len = self.space.len_for(size, 0).ok()?;
+        let hole = self.find(len, len, 1)?;
         Some(self.space.nodes[hole].len)
     }
 

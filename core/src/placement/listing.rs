@@ -4,14 +4,18 @@ use super::{Node, Role, Space};
 use crate::table::{Id, NIL, Records, Table};
 use crate::{Refusal, TableSource};
 
-pub(super) struct Listing {
+type Rebuild<P> = fn(&mut Listing<P>, &mut Records<Node<P>>, u32) -> Result<(), Refusal>;
+
+pub(super) struct Listing<P> {
     /// Empty until a block is first listed; then as many as there are nodes.
     buckets: Table<Id>,
+    /// Set with the first buckets, so that firmware that lists no block does not link it.
+    rebuild: Option<Rebuild<P>>,
 }
 
-impl Listing {
+impl<P> Listing<P> {
     pub(super) const fn new(source: &'static dyn TableSource) -> Self {
-        Self { buckets: Table::new(source) }
+        Self { buckets: Table::new(source), rebuild: None }
     }
 
     pub(super) fn bytes(&self) -> u64 {
@@ -26,7 +30,7 @@ impl Listing {
     }
 
     #[inline]
-    fn insert<P>(&mut self, node: &mut Node<P>, id: Id, unit_shift: u32) {
+    fn insert(&mut self, node: &mut Node<P>, id: Id, unit_shift: u32) {
         let bucket = self.bucket(node.addr, unit_shift);
         if let Some(head) = self.buckets.get_mut(bucket) {
             node.link = core::mem::replace(head, id);
@@ -34,16 +38,17 @@ impl Listing {
     }
 
     /// Keeps up with a grown node table. If it cannot, the chains just get longer.
-    pub(super) fn cover<P>(&mut self, nodes: &mut Records<Node<P>>, unit_shift: u32) {
-        if !self.buckets.is_empty() && self.buckets.len() < nodes.len() {
-            let _ = self.rebuild(nodes, unit_shift);
+    pub(super) fn cover(&mut self, nodes: &mut Records<Node<P>>, unit_shift: u32) {
+        if let Some(rebuild) = self.rebuild.filter(|_| self.buckets.len() < nodes.len()) {
+            let _ = rebuild(self, nodes, unit_shift);
         }
     }
 
     #[cold]
-    fn rebuild<P>(&mut self, nodes: &mut Records<Node<P>>, unit_shift: u32) -> Result<(), Refusal> {
+    fn rebuild(&mut self, nodes: &mut Records<Node<P>>, unit_shift: u32) -> Result<(), Refusal> {
         self.buckets.extend_to(nodes.len().max(1), NIL)?;
         self.buckets.fill(NIL);
+        self.rebuild = Some(Self::rebuild);
         for id in 0..nodes.len() as Id {
             if nodes[id].role == Role::LISTED {
                 self.insert(&mut nodes[id], id, unit_shift);

@@ -8,6 +8,8 @@
 //!  by start     hash bucket → block → block           (blocks that are freed by address)
 //!  by range     search tree over all nodes            (built when first asked for)
 //! ```
+//!
+//! The hot operations are forced inline only on 64-bit targets: elsewhere code size matters more.
 #![forbid(unsafe_code)]
 
 mod bins;

@@ -179,7 +179,7 @@ impl Placer {
         require(live.map(|extent| extent.range.len).sum::<u64>() == self.used, "used bytes add up")
     }
 
-    #[inline(always)]
+    #[cfg_attr(target_pointer_width = "64", inline(always))]
     fn place(&mut self, size: u64, align: u64) -> Result<Id, Refusal> {
         let len = self.space.len_for(size, 0)?;
         if !align.is_power_of_two() {
@@ -188,7 +188,7 @@ impl Placer {
         if align > self.space.unit() {
             return self.place_aligned(len, align);
         }
-        let hole = self.space.best_fit(0, len, |_| true).ok_or(Refusal::NoRoom)?;
+        let hole = self.find(len, len, 1).ok_or(Refusal::NoRoom)?;
         // An exact fit needs no record, so the reported largest size succeeds even with full tables.
         if self.space.vacant == 0 && self.space.nodes[hole].len > len {
             self.space.reserve(1)?;
@@ -196,12 +196,18 @@ impl Placer {
         Ok(self.take(hole, len))
     }
 
+    /// A hole of at least `least` bytes that holds `len` at the alignment.
+    #[cfg_attr(target_pointer_width = "64", inline(always))]
+    pub(super) fn find(&self, least: u64, len: u64, align: u64) -> Option<Id> {
+        self.space.best_fit(0, least, |hole| gap_to(hole.addr, align) <= hole.len - len)
+    }
+
     #[inline(never)]
     fn place_aligned(&mut self, len: u64, align: u64) -> Result<Id, Refusal> {
         // Holes near the size may happen to be aligned. Failing that, one with room for any gap will do.
         let roomy = len.saturating_add(align - self.space.unit());
-        let fits = |hole: &Node<()>| gap_to(hole.addr, align) <= hole.len - len;
-        let found = [len, roomy].into_iter().find_map(|least| self.space.best_fit(0, least, fits));
+
+        let found = self.find(len, len, align).or_else(|| self.find(roomy, len, align));
         let hole = found.ok_or(Refusal::NoRoom)?;
         self.space.reserve(2)?;
         let gap = gap_to(self.space.nodes[hole].addr, align);
@@ -213,7 +219,7 @@ impl Placer {
         Ok(block)
     }
 
-    #[inline(always)]
+    #[cfg_attr(target_pointer_width = "64", inline(always))]
     fn take(&mut self, hole: Id, len: u64) -> Id {
         self.used += len;
         self.peak = self.peak.max(self.used);

@@ -16,7 +16,7 @@ impl<P: Copy, R> Space<P, R> {
     ///
     /// It starts in the request's own class. Rounding up to the next, as TLSF does, would miss the hole that a
     /// block of the same size has just left.
-    #[inline(always)]
+    #[cfg_attr(target_pointer_width = "64", inline(always))]
     pub(crate) fn best_fit(&self, zone: Zone, len: u64, accept: impl Fn(&Node<P>) -> bool) -> Option<Id> {
         let bins = self.zones.get(usize::from(zone))?;
         let mut class = self.class_of(len);

@@ -16,7 +16,7 @@ pub(crate) struct Space<P, R> {
     pub(super) zones: Table<Bins>,
     /// In address order.
     pub(crate) regions: Table<Region<R>>,
-    pub(super) listing: Listing,
+    pub(super) listing: Listing<P>,
     pub(super) tree: Tree,
     pub(super) first_vacant: Id,
     pub(super) vacant: u32,
@@ -132,7 +132,7 @@ impl<P: Copy, R> Space<P, R> {
 
     /// Takes `len` bytes from the low end of `hole`, as an owned block. Whatever is left keeps the hole's id,
     /// so that a large hole usually stays where it is in its class. Needs one node.
-    #[inline(always)]
+    #[cfg_attr(target_pointer_width = "64", inline(always))]
     pub(crate) fn carve(&mut self, hole: Id, len: u64) -> Id {
         let Node { addr, len: whole, prev, zone, .. } = self.nodes[hole];
         if whole == len {
@@ -162,7 +162,7 @@ impl<P: Copy, R> Space<P, R> {
 
     /// Turns a node that is in no list into a hole holding `extra`, merges it with its neighbours, and returns
     /// the result. `join` gets the length and contents of a lower hole, and the contents of the one above it.
-    #[inline(always)]
+    #[cfg_attr(target_pointer_width = "64", inline(always))]
     pub(crate) fn release(&mut self, id: Id, mut extra: P, mut join: impl FnMut(u64, P, P) -> P) -> Id {
         let Node { mut addr, mut len, prev, next, .. } = self.nodes[id];
         let mut merged = id;
@@ -207,7 +207,7 @@ impl<P: Copy, R> Space<P, R> {
         }
     }
 
-    #[inline(always)]
+    #[cfg_attr(target_pointer_width = "64", inline(always))]
     pub(super) fn insert_between(&mut self, prev: Id, next: Id, addr: u64, len: u64, zone: Zone) -> Id {
         let id = self.first_vacant;
         debug_assert!(id != NIL, "no node was reserved");
@@ -218,13 +218,11 @@ impl<P: Copy, R> Space<P, R> {
         (node.role, node.zone) = (Role::OWNED, zone);
         self.nodes[prev].next = id;
         self.nodes[next].prev = id;
-        if self.tree.is_built() {
-            self.tree.insert(id, prev, next);
-        }
+        self.tree.insert(id, prev, next);
         id
     }
 
-    #[inline(always)]
+    #[cfg_attr(target_pointer_width = "64", inline(always))]
     pub(super) fn remove(&mut self, id: Id) {
         let node = &mut self.nodes[id];
         let (prev, next) = (node.prev, node.next);
@@ -233,12 +231,10 @@ impl<P: Copy, R> Space<P, R> {
         self.vacant += 1;
         self.nodes[prev].next = next;
         self.nodes[next].prev = prev;
-        if self.tree.is_built() {
-            self.tree.remove(id);
-        }
+        self.tree.remove(id);
     }
 
-    #[inline(always)]
+    #[cfg_attr(target_pointer_width = "64", inline(always))]
     pub(super) fn file(&mut self, hole: Id, class: usize) {
         let node = &mut self.nodes[hole];
         let Some(bins) = self.zones.get_mut(usize::from(node.zone)) else { return };
@@ -247,7 +243,7 @@ impl<P: Copy, R> Space<P, R> {
         self.nodes[link].back = hole;
     }
 
-    #[inline(always)]
+    #[cfg_attr(target_pointer_width = "64", inline(always))]
     pub(super) fn unfile(&mut self, hole: Id) {
         let Node { back, link, role, zone, .. } = self.nodes[hole];
         self.nodes[link].back = back;
@@ -259,7 +255,7 @@ impl<P: Copy, R> Space<P, R> {
     }
 
     /// Files a hole whose length has changed.
-    #[inline(always)]
+    #[cfg_attr(target_pointer_width = "64", inline(always))]
     fn refile(&mut self, hole: Id) {
         let node = &self.nodes[hole];
         let class = self.class_of(node.len);

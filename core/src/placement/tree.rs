@@ -21,8 +21,18 @@ const BARE: Branch = Branch { parent: NIL, children: [NIL; 2] };
 /// The root hangs on the low side of `NIL`, which thus sorts after everything.
 pub(super) struct Tree {
     branches: Records<Branch>,
-    built: bool,
+    /// Present if and only if the tree is built.
+    upkeep: Option<&'static Upkeep>,
 }
+
+/// Reached through pointers, so that firmware that never builds the tree does not link it.
+struct Upkeep {
+    link: fn(&mut Tree, Id, Id, Id),
+    unlink: fn(&mut Tree, Id),
+    grow: fn(&mut Tree, usize) -> bool,
+}
+
+const UPKEEP: Upkeep = Upkeep { link: Tree::link, unlink: Tree::unlink, grow: Tree::grow };
 
 fn priority(id: Id) -> u32 {
     let mixed = (id ^ id >> 16).wrapping_mul(0x7feb_352d);
@@ -32,7 +42,7 @@ fn priority(id: Id) -> u32 {
 
 impl Tree {
     pub(super) const fn new(source: &'static dyn TableSource) -> Self {
-        Self { branches: Records::new(source, BARE), built: false }
+        Self { branches: Records::new(source, BARE), upkeep: None }
     }
 
     pub(super) fn bytes(&self) -> u64 {
@@ -41,31 +51,48 @@ impl Tree {
 
     #[inline]
     pub(super) fn is_built(&self) -> bool {
-        self.built
+        self.upkeep.is_some()
     }
 
     /// Keeps up with a grown node table, or gives the tree up if there is no room.
     pub(super) fn cover(&mut self, nodes: usize) {
-        self.built = self.built && self.branches.grow(nodes, true, BARE).is_ok();
+        self.upkeep = self.upkeep.filter(|upkeep| (upkeep.grow)(self, nodes));
     }
 
     /// Returns whether there was room.
     pub(super) fn build<P>(&mut self, nodes: &Records<Node<P>>) -> bool {
-        self.built = self.branches.grow(nodes.len(), true, BARE).is_ok();
-        if self.built {
+        self.upkeep = self.grow(nodes.len()).then_some(&UPKEEP);
+        if self.is_built() {
             self.branches[NIL] = BARE;
             let mut id = nodes[NIL].next;
             while id != NIL {
-                self.insert(id, nodes[id].prev, NIL);
+                self.link(id, nodes[id].prev, NIL);
                 id = nodes[id].next;
             }
         }
-        self.built
+        self.is_built()
+    }
+
+    #[inline(always)]
+    pub(super) fn insert(&mut self, id: Id, prev: Id, next: Id) {
+        if let Some(upkeep) = self.upkeep {
+            (upkeep.link)(self, id, prev, next);
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn remove(&mut self, id: Id) {
+        if let Some(upkeep) = self.upkeep {
+            (upkeep.unlink)(self, id);
+        }
+    }
+
+    fn grow(&mut self, nodes: usize) -> bool {
+        self.branches.grow(nodes, true, BARE).is_ok()
     }
 
     /// Of two neighbours, one always has a free side that faces the other.
-    #[inline(never)]
-    pub(super) fn insert(&mut self, id: Id, prev: Id, next: Id) {
+    fn link(&mut self, id: Id, prev: Id, next: Id) {
         self.branches[id] = BARE;
         if prev != NIL && self.child(prev, HIGH) == NIL {
             self.attach(prev, HIGH, id);
@@ -81,8 +108,7 @@ impl Tree {
         }
     }
 
-    #[inline(never)]
-    pub(super) fn remove(&mut self, id: Id) {
+    fn unlink(&mut self, id: Id) {
         loop {
             let Branch { parent, children: [low, high] } = self.branches[id];
             if low == NIL || high == NIL {

@@ -90,20 +90,24 @@ impl<T> Table<T> {
     }
 
     pub(crate) fn push(&mut self, item: T) -> Result<(), Refusal> {
-        self.insert(self.len, item)
+        self.reserve(self.len + 1)?;
+        // SAFETY: `len < capacity`.
+        unsafe { self.ptr.add(self.len).write(item) };
+        self.len += 1;
+        Ok(())
     }
 
     /// Inserts before `index`, or at the end if that is beyond it.
     pub(crate) fn insert(&mut self, index: usize, item: T) -> Result<(), Refusal> {
-        self.reserve(self.len + 1)?;
-        let index = index.min(self.len);
-        // SAFETY: `index <= len < capacity`, so the shifted items and the new one stay inside the allocation.
-        unsafe {
-            let slot = self.ptr.as_ptr().add(index);
-            ptr::copy(slot, slot.add(1), self.len - index);
-            slot.write(item);
+        self.push(item)?;
+        // Swapping links no `memmove`, which would be an eighth of a small firmware's allocator.
+        let mut moved = self.iter_mut().skip(index).rev();
+        if let Some(mut above) = moved.next() {
+            for below in moved {
+                core::mem::swap(above, below);
+                above = below;
+            }
         }
-        self.len += 1;
         Ok(())
     }
 
