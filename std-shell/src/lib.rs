@@ -9,6 +9,7 @@ mod driver;
 mod error;
 #[allow(dead_code)]
 mod fork;
+mod heap;
 mod host;
 #[allow(dead_code)]
 mod pool;
@@ -22,6 +23,7 @@ pub use couloir_core::{
     Request, Shortage, Stats, Stream, round_down, round_up,
 };
 pub use error::{DriverError, Error, Result};
+pub use heap::{HostHeap, HostHeapStats};
 pub use pool::{Buffer, Contents, Pin, Pool, Slice, SliceMut};
 pub use size::{ParseSizeError, format_size, parse_size};
 

@@ -8,7 +8,7 @@ use super::slab::{Chain, Slot};
 struct Bin {
     slots: Chain,
     /// How many more frees than allocations it takes before the bin must be emptied.
-    room: i32,
+    room: u32,
     /// How many slots a refill asks for. It grows with use, so that a quiet class holds little.
     batch: u32,
 }
@@ -34,19 +34,22 @@ impl<const N: usize> Cache<N> {
         Some(slot)
     }
 
-    /// Keeps a slot, and returns whether its bin has overflowed.
+    /// Keeps a slot, or returns `false` if its bin must be emptied first.
     ///
     /// # Safety
     ///
-    /// `slot` must be a slot of `class` that the caller owns and gives up.
+    /// `slot` must be a slot of `class` that the caller owns, and gives up if it is kept.
     #[inline(always)]
     pub(super) unsafe fn push(&mut self, class: Class<N>, slot: NonNull<u8>) -> bool {
         let (bin, slot) = (&mut self.bins[class.index()], slot.cast::<Slot>().as_ptr());
+        if bin.room == 0 {
+            return false;
+        }
         // SAFETY: every slot has the size and alignment of a link.
         unsafe { slot.write(Slot { next: bin.slots.0 }) };
         bin.slots.0 = slot;
         bin.room -= 1;
-        bin.room < 0
+        true
     }
 
     /// Notes a miss or an overflow: doubles the batch, up to `most`, and returns it.
@@ -61,14 +64,14 @@ impl<const N: usize> Cache<N> {
     #[inline]
     pub(super) fn fill(&mut self, class: Class<N>, slots: Chain, count: u32) {
         let bin = &mut self.bins[class.index()];
-        (bin.slots, bin.room) = (slots, bin.batch.max(count) as i32);
+        (bin.slots, bin.room) = (slots, bin.batch.max(count));
     }
 
     /// Takes all the slots of a bin.
     #[inline]
     pub(super) fn empty(&mut self, class: Class<N>) -> Chain {
         let bin = &mut self.bins[class.index()];
-        bin.room = 2 * bin.batch as i32;
+        bin.room = 2 * bin.batch.max(1);
         core::mem::replace(&mut bin.slots, Chain(null_mut()))
     }
 }

@@ -120,8 +120,11 @@ impl State {
         match Class::of(layout, usize::MAX) {
             Some(class) if self.stocks[class.index()].strays > 0 && self.free_stray(class, block) => {}
             // SAFETY: a small block that is not a stray is a slot of its class.
-            Some(class) if unsafe { self.cache.push(class, block) } => self.overflow(class),
-            Some(_) => {}
+            Some(class) => unsafe {
+                if !self.cache.push(class, block) {
+                    self.flush_and_push(class, block);
+                }
+            },
             None => self.free_large(block),
         }
     }
@@ -267,10 +270,15 @@ impl State {
         Some(())
     }
 
+    /// # Safety
+    ///
+    /// `slot` must be a slot of `class` that the caller gives up.
     #[inline(never)]
-    fn overflow(&mut self, class: Class) {
+    unsafe fn flush_and_push(&mut self, class: Class, slot: NonNull<u8>) {
         self.cache.widen(class, self.stocks[class.index()].largest_batch.into());
         self.flush(class);
+        // SAFETY: the caller's promise. An emptied bin has room.
+        unsafe { self.cache.push(class, slot) };
     }
 
     fn flush(&mut self, class: Class) {

@@ -1,0 +1,142 @@
+//! Moving slots between caches and slabs.
+
+use core::alloc::Layout;
+use core::ptr::NonNull;
+
+use lock_api::Mutex;
+
+use super::super::classes::LARGEST_SLOT;
+use super::super::slab::{Chain, Slabs};
+use super::{Cache, Class, HeapBackend, SHARDS, ThreadCache, ThreadedHeap};
+use crate::Platform;
+
+/// A slab has room for this many slots, less its header, and is no smaller than this if the heap's size allows.
+const SLOTS_PER_SLAB: usize = 16;
+const USUAL_SLAB: usize = 64 << 10;
+/// In a heap of limited size a slab is at most this fraction, so that one for each class is a small part of it.
+const SLABS_PER_HEAP: u64 = 256;
+/// A refill asks for at most this many bytes, within these counts.
+const BATCH_BYTES: usize = 32 << 10;
+const BATCH_SLOTS: (usize, usize) = (4, 256);
+
+/// Which sizes come from slabs, and how large those are.
+#[derive(Clone, Copy, Debug)]
+pub struct Geometry {
+    largest_slot: usize,
+}
+
+impl Geometry {
+    /// The geometry of a heap that can hold `capacity` bytes.
+    #[must_use]
+    pub const fn new(capacity: u64) -> Self {
+        let share = capacity / SLABS_PER_HEAP / SLOTS_PER_SLAB as u64;
+        let largest_slot = if share < LARGEST_SLOT as u64 { 1 << (share | 64).ilog2() } else { LARGEST_SLOT };
+        Self { largest_slot }
+    }
+
+    /// Whether a block of the layout `old` is a slot that holds `new` too, and would be freed the same way.
+    #[inline]
+    #[must_use]
+    pub fn same_slot(self, old: Layout, new: Layout) -> bool {
+        self.class_of(old).is_some_and(|class| Some(class) == self.class_of(new))
+    }
+
+    #[inline(always)]
+    pub(super) fn class_of(self, layout: Layout) -> Option<Class> {
+        Class::of(layout, self.largest_slot)
+    }
+
+    fn slab_size(self, class: Class) -> usize {
+        (class.size() * SLOTS_PER_SLAB)
+            .next_power_of_two()
+            .max(USUAL_SLAB)
+            .min(self.largest_slot * SLOTS_PER_SLAB)
+    }
+
+    fn largest_batch(self, class: Class) -> u32 {
+        class.slots_in(BATCH_BYTES.min(self.slab_size(class) / 2)).clamp(BATCH_SLOTS.0, BATCH_SLOTS.1) as u32
+    }
+}
+
+impl<B: HeapBackend, P: Platform> ThreadedHeap<B, P> {
+    /// Fills an empty bin and takes a slot from it.
+    pub(super) fn refill(&self, cache: &mut Cache, shard: u8, class: Class) -> Option<NonNull<u8>> {
+        let batch = cache.widen(class, self.geometry.largest_batch(class));
+        let (slots, count) = self.take(shard, class, batch, 2 * batch)?;
+        cache.fill(class, slots, count);
+        cache.pop(class)
+    }
+
+    /// A slot without a cache. With no room for a new slab, any shard's will do.
+    pub(super) fn take_one(&self, shard: u8, class: Class) -> Option<NonNull<u8>> {
+        let anywhere = || (0..SHARDS).find_map(|shard| self.take_open(shard, class, 1, 1));
+        self.take(shard, class, 1, 1).or_else(anywhere)?.0.pop()
+    }
+
+    /// # Safety
+    ///
+    /// `slot` must be a slot of `class` that the caller gives up, and `cache` this thread's.
+    pub(super) unsafe fn free_slot(&self, cache: Option<&ThreadCache>, class: Class, slot: NonNull<u8>) {
+        let kept = self.with_slots(cache, |cache| {
+            // SAFETY: the caller's promise.
+            while !unsafe { cache.push(class, slot) } {
+                cache.widen(class, self.geometry.largest_batch(class));
+                self.give(class, cache.empty(class));
+            }
+            Some(())
+        });
+        if kept.is_none() {
+            // SAFETY: the caller's promise.
+            self.give(class, unsafe { Chain::of_one(slot) });
+        }
+    }
+
+    pub(super) fn flush_all(&self, cache: &mut Cache) {
+        Class::all().for_each(|class| self.give(class, cache.empty(class)));
+    }
+
+    fn slabs(&self, shard: usize, class: Class) -> &Mutex<P::Lock, Slabs> {
+        &self.shards[shard % SHARDS].0[class.index()]
+    }
+
+    fn take_open(&self, shard: usize, class: Class, wanted: u32, most: u32) -> Option<(Chain, u32)> {
+        // SAFETY: these are the slabs of that class.
+        Some(unsafe { self.slabs(shard, class).lock().take(class, wanted, most) })
+            .filter(|&(_, count)| count > 0)
+    }
+
+    fn take(&self, shard: u8, class: Class, wanted: u32, most: u32) -> Option<(Chain, u32)> {
+        self.take_open(shard.into(), class, wanted, most).or_else(|| {
+            let size = self.geometry.slab_size(class);
+            let (base, _) = self.obtain(size, size)?;
+            // SAFETY: the block is new and aligned to its size, which holds several slots. Its first page is
+            // faulted in before the lock is taken.
+            unsafe {
+                base.write_volatile(0);
+                let mut slabs = self.slabs(shard.into(), class).lock();
+                slabs.add(class, base, size, shard);
+                Some(slabs.take(class, wanted, most))
+            }
+        })
+    }
+
+    /// Sends slots home. A lock is kept for as long as they go to the same shard.
+    fn give(&self, class: Class, mut slots: Chain) {
+        let size = self.geometry.slab_size(class);
+        let mut next = slots.pop_run(size);
+        while let Some(first) = &next {
+            // SAFETY: every slab of the class has this size.
+            let home = unsafe { first.home() };
+            let mut slabs = self.slabs(home, class).lock();
+            let mut emptied = None;
+            // SAFETY: as above.
+            while let Some(run) = next.take_if(|run| emptied.is_none() && unsafe { run.home() } == home) {
+                // SAFETY: its slab was added to its home.
+                emptied = unsafe { slabs.give(run) };
+                next = slots.pop_run(size);
+            }
+            drop(slabs);
+            emptied.inspect(|&slab| self.release(slab));
+        }
+    }
+}

@@ -1,0 +1,129 @@
+//! One thread's cache, and a heap's list of them.
+
+use core::alloc::Layout;
+use core::cell::{Cell, UnsafeCell};
+use core::ptr::{NonNull, null};
+
+use super::gate::{CLOSED, Gate};
+use super::sync::{AtomicBool, AtomicUsize};
+use super::{Cache, Geometry, SHARDS};
+
+/// The free slots that one thread keeps for one heap.
+#[repr(C)]
+pub struct ThreadCache {
+    pub(super) gate: Gate,
+    /// Guarded by the gate.
+    pub(super) slots: UnsafeCell<Cache>,
+    /// Written only by the owner, as it joins.
+    pub(super) shard: Cell<u8>,
+    /// Guarded by the roster's lock.
+    prev: Cell<*const ThreadCache>,
+    next: Cell<*const ThreadCache>,
+}
+
+// SAFETY: no safe method reaches the cells, and each says what guards it.
+unsafe impl Sync for ThreadCache {}
+
+impl ThreadCache {
+    /// A cache of no heap, which serves nothing. Any number of threads may share it while it stays so.
+    #[must_use]
+    #[allow(clippy::new_without_default)]
+    pub const fn new() -> Self {
+        Self {
+            gate: Gate { busy: AtomicBool::new(false), key: AtomicUsize::new(CLOSED) },
+            slots: UnsafeCell::new(Cache::new()),
+            shard: Cell::new(0),
+            prev: Cell::new(null()),
+            next: Cell::new(null()),
+        }
+    }
+
+    /// The warm path of allocation, for the heap at the address `heap` with the given `geometry`.
+    ///
+    /// # Safety
+    ///
+    /// The cache must be this thread's, or of no heap.
+    #[inline(always)]
+    pub unsafe fn allocate(&self, heap: usize, geometry: Geometry, layout: Layout) -> Option<NonNull<u8>> {
+        let class = geometry.class_of(layout)?;
+        // SAFETY: the owner is inside the gate.
+        self.gate.pass(heap, || unsafe { (*self.slots.get()).pop(class) })
+    }
+
+    /// The warm path of a free. Returns whether it took the block.
+    ///
+    /// # Safety
+    ///
+    /// As for [`allocate`](Self::allocate), and `block` must be live in that heap with this layout.
+    #[inline(always)]
+    pub unsafe fn free(&self, heap: usize, geometry: Geometry, block: NonNull<u8>, layout: Layout) -> bool {
+        let Some(class) = geometry.class_of(layout) else { return false };
+        // SAFETY: the owner is inside the gate, and the block is a slot of this class.
+        self.gate.pass(heap, || unsafe { (*self.slots.get()).push(class, block).then_some(()) }).is_some()
+    }
+}
+
+/// The caches of a heap.
+pub(super) struct Roster {
+    first: *const ThreadCache,
+    members: [u32; SHARDS],
+    /// Whether the heap has gone, and with it the memory of the slots in these caches.
+    pub(super) closed: bool,
+}
+
+// SAFETY: the caches are `Sync`, and stay alive while they are listed.
+unsafe impl Send for Roster {}
+
+impl Roster {
+    pub(super) const EMPTY: Self = Self { first: null(), members: [0; SHARDS], closed: false };
+
+    pub(super) fn is_finished(&self) -> bool {
+        self.closed && self.first.is_null()
+    }
+
+    /// Lists a cache, in the first of the least used shards: so a new thread takes up the slabs of one that left.
+    ///
+    /// # Safety
+    ///
+    /// The cache must be this thread's and in no roster, and stay where it is until it is removed.
+    pub(super) unsafe fn add(&mut self, cache: &ThreadCache) {
+        let shard = (0..SHARDS).min_by_key(|&shard| self.members[shard]).unwrap_or(0);
+        self.members[shard] += 1;
+        cache.shard.set(shard as u8);
+        cache.prev.set(null());
+        cache.next.set(self.first);
+        self.iter().take(1).for_each(|first| first.prev.set(cache));
+        self.first = cache;
+    }
+
+    /// # Safety
+    ///
+    /// The cache must be in this roster.
+    pub(super) unsafe fn remove(&mut self, cache: &ThreadCache) {
+        self.members[usize::from(cache.shard.get()) % SHARDS] -= 1;
+        let (prev, next) = (cache.prev.get(), cache.next.get());
+        // SAFETY: its neighbours are listed, so alive.
+        unsafe {
+            prev.as_ref().map_or_else(|| self.first = next, |prev| prev.next.set(next));
+            next.as_ref().inspect(|next| next.prev.set(prev));
+        }
+    }
+
+    /// In a forked child: forgets the caches that other threads were in the middle of changing.
+    pub(super) fn remove_busy(&mut self) {
+        let mut at = self.first;
+        // SAFETY: listed caches are alive.
+        while let Some(cache) = unsafe { at.as_ref() } {
+            at = cache.next.get();
+            if !cache.gate.is_vacant() {
+                // SAFETY: it is listed.
+                unsafe { self.remove(cache) };
+            }
+        }
+    }
+
+    pub(super) fn iter(&self) -> impl Iterator<Item = &ThreadCache> {
+        // SAFETY: listed caches are alive, and removing one needs `&mut self`.
+        core::iter::successors(unsafe { self.first.as_ref() }, |cache| unsafe { cache.next.get().as_ref() })
+    }
+}

@@ -1,0 +1,124 @@
+//! Each thread's caches, one for every heap that it has used.
+//!
+//! The thread-locals have no destructors, so they work at any point in a thread's life. The caches go back in the
+//! destructor of a `pthread` key, and whatever runs after that does without a cache.
+
+use std::alloc::Layout;
+use std::cell::Cell;
+use std::num::NonZeroUsize;
+use std::ptr::NonNull;
+
+use couloir_core::TableSource;
+use couloir_core::heap_parts::ThreadCache;
+use once_cell::race::OnceNonZeroUsize;
+
+use super::engine::Engine;
+use crate::host::OsTables;
+
+/// A cache in a mapping of its own, which keeps its engine alive.
+struct Seat {
+    cache: ThreadCache,
+    engine: NonNull<Engine>,
+    next: Cell<Option<NonNull<Seat>>>,
+}
+
+/// Stands in for a cache, so that the warm path need not check for none.
+static NO_CACHE: ThreadCache = ThreadCache::new();
+
+thread_local! {
+    static CURRENT: Cell<*const ThreadCache> = const { Cell::new(&raw const NO_CACHE) };
+    static SEATS: Cell<Option<NonNull<Seat>>> = const { Cell::new(None) };
+    static EXITING: Cell<bool> = const { Cell::new(false) };
+}
+
+/// The cache that this thread used last, or one of no heap. It is valid until the thread's next call into this module.
+#[inline(always)]
+pub(super) fn current() -> *const ThreadCache {
+    CURRENT.get()
+}
+
+/// This thread's cache for `engine`, which becomes the current one. `None` if it cannot have one.
+///
+/// # Safety
+///
+/// `engine` must be open, and stay so while the result is used, within the present call into the heap.
+#[inline]
+pub(super) unsafe fn cache_for<'a>(engine: NonNull<Engine>) -> Option<&'a ThreadCache> {
+    // SAFETY: a seat lives until this thread removes it from its list: as it exits, or once the engine is closed.
+    let seat = |at: Option<NonNull<Seat>>| at.map(|seat| unsafe { seat.as_ref() });
+    let mut seats = std::iter::successors(seat(SEATS.get()), |before| seat(before.next.get()));
+    // SAFETY: the caller's promise.
+    let found = seats.find(|seat| seat.engine == engine).or_else(|| seat(unsafe { take_seat(engine) }))?;
+    CURRENT.set(&found.cache);
+    Some(&found.cache)
+}
+
+/// # Safety
+///
+/// `engine` must be open.
+#[cold]
+unsafe fn take_seat(engine: NonNull<Engine>) -> Option<NonNull<Seat>> {
+    if EXITING.get() {
+        return None;
+    }
+    leave_closed_heaps();
+    // SAFETY: the key is live. Any value but null makes its destructor run.
+    if unsafe { libc::pthread_setspecific(exit_key()?, engine.as_ptr().cast()) } != 0 {
+        return None;
+    }
+    let seat = OsTables.allocate(Layout::new::<Seat>())?.cast::<Seat>();
+    // SAFETY: the mapping fits a seat, which stays there until `leave_if` takes it out of the heap.
+    unsafe {
+        seat.write(Seat { cache: ThreadCache::new(), engine, next: Cell::new(SEATS.replace(Some(seat))) });
+        engine.as_ref().heap.join(&seat.as_ref().cache);
+    }
+    Some(seat)
+}
+
+/// Gives up this thread's caches of heaps that were dropped.
+pub(super) fn leave_closed_heaps() {
+    leave_if(|engine| engine.heap.is_closed());
+}
+
+fn leave_if(wanted: impl Fn(&Engine) -> bool) {
+    CURRENT.set(&raw const NO_CACHE);
+    let mut rest = SEATS.take();
+    while let Some(seat) = rest {
+        // SAFETY: the seat is this thread's, and keeps its engine alive until it leaves. The last to leave a closed
+        // heap is its only user.
+        unsafe {
+            let engine = seat.as_ref().engine;
+            rest = seat.as_ref().next.get();
+            if !wanted(engine.as_ref()) {
+                seat.as_ref().next.set(SEATS.replace(Some(seat)));
+                continue;
+            }
+            if engine.as_ref().heap.leave(&seat.as_ref().cache) {
+                Engine::destroy(engine);
+            }
+            OsTables.deallocate(seat.cast(), Layout::new::<Seat>());
+        }
+    }
+}
+
+fn exit_key() -> Option<libc::pthread_key_t> {
+    /// One more than the key.
+    static KEY: OnceNonZeroUsize = OnceNonZeroUsize::new();
+
+    extern "C" fn on_exit(_: *mut libc::c_void) {
+        EXITING.set(true);
+        leave_if(|_| true);
+    }
+
+    let mut key = 0;
+    // SAFETY: `key` is valid to write, and a key that lost the race was never shared.
+    unsafe {
+        if KEY.get().is_none()
+            && libc::pthread_key_create(&mut key, Some(on_exit)) == 0
+            && KEY.set(NonZeroUsize::MIN.saturating_add(key as usize)).is_err()
+        {
+            libc::pthread_key_delete(key);
+        }
+    }
+    KEY.get().map(|key| (key.get() - 1) as libc::pthread_key_t)
+}
