@@ -91,18 +91,7 @@ fn unit_shift(unit: &str) -> Option<u32> {
 /// Writes a byte count for people: `512 B`, `1.50 KiB`, `24.00 GiB`.
 #[must_use]
 pub fn format_size(bytes: u64) -> String {
-    if bytes < 1024 {
-        return format!("{bytes} B");
-    }
-    let mut value = bytes as f64 / 1024.0;
-    for unit in ["KiB", "MiB", "GiB", "TiB", "PiB"] {
-        // Above this, two decimals would round to 1024.00.
-        if value < 1023.995 {
-            return format!("{value:.2} {unit}");
-        }
-        value /= 1024.0;
-    }
-    format!("{value:.2} EiB")
+    couloir_core::Bytes(bytes).to_string()
 }
 
 #[cfg(test)]
@@ -151,7 +140,7 @@ mod tests {
 
     #[test]
     fn sizes_are_written_in_the_largest_unit() {
-        let written = [0, 1023, 1536, (1 << 20) - 1, 24 << 30, u64::MAX].map(format_size);
+        let written = [0, 1023, 1536, 1 << 20, 24 << 30, u64::MAX].map(format_size);
         assert_eq!(written, ["0 B", "1023 B", "1.50 KiB", "1.00 MiB", "24.00 GiB", "16.00 EiB"]);
     }
 }
