@@ -72,6 +72,9 @@ pub struct Config {
     pub gmem_lib: Option<PathBuf>,
     /// `COULOIR_HCCL_LIB`: the HCCL library, in place of the search.
     pub hccl_lib: Option<PathBuf>,
+    /// `COULOIR_TRACE`: a file to [record](crate::Pool::record) to. Where several pools or processes name
+    /// `trace.csv`, the first gets it and each of the others `trace.<process id>-<number>.csv`.
+    pub trace: Option<PathBuf>,
     /// Whether the environment is read at all. Default: `true`.
     pub use_env: bool,
 }
@@ -94,6 +97,7 @@ impl Default for Config {
             acl_lib: None,
             gmem_lib: None,
             hccl_lib: None,
+            trace: None,
             use_env: true,
         }
     }
@@ -114,6 +118,7 @@ impl Config {
         fill_path(&mut config.acl_lib, "COULOIR_ACL_LIB");
         fill_path(&mut config.gmem_lib, "COULOIR_GMEM_LIB");
         fill_path(&mut config.hccl_lib, "COULOIR_HCCL_LIB");
+        fill_path(&mut config.trace, "COULOIR_TRACE");
         Ok(config)
     }
 

@@ -13,7 +13,9 @@ mod heap;
 mod host;
 #[allow(dead_code)]
 mod pool;
+mod record;
 mod size;
+mod snapshot;
 mod sync;
 
 pub use budget::Budget;

@@ -12,7 +12,7 @@ use std::sync::Arc;
 pub use buffer::{Buffer, Slice, SliceMut};
 use couloir_core::{Corruption, Extent, Mode, PrivateSet, Properties, Request, Stats, Stream};
 #[allow(unused_imports)]
-pub(crate) use platform::{CorePool, Observer, Shared};
+pub(crate) use platform::{CorePool, Shared};
 pub use raw::Pin;
 pub use sleep::Contents;
 
@@ -97,7 +97,10 @@ impl Pool {
     /// Waits for queued work and gives everything back, live blocks included. Later calls are refused. It is
     /// itself refused while memory is borrowed or pinned, or a capture is under way.
     pub fn close(&self) -> Result<()> {
-        Ok(self.core().close()?)
+        self.core().close()?;
+        // A recording that failed has said so, and the pool is closed all the same.
+        let _ = self.stop_recording();
+        Ok(())
     }
 
     /// The counters.

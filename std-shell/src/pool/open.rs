@@ -50,6 +50,9 @@ impl Pool {
         let default_mode = if driver.is_host_memory() { Mode::Tight } else { Mode::Steady };
         let pool = Self(Shared::new(driver, budget, config.for_core(default_mode)));
         pool.core().start()?;
+        if let Some(path) = &config.trace {
+            pool.record_as_configured(path)?;
+        }
         Ok(pool)
     }
 

@@ -1,4 +1,4 @@
-//! What the core's pool gets from the OS: a lock, siblings, sleep, an observer and fork handling.
+//! What the core's pool gets from the OS: a lock, siblings, sleep, a recorder and fork handling.
 
 use std::sync::{Arc, Weak};
 use std::time::Duration;
@@ -9,19 +9,15 @@ use super::sleep::Saved;
 use crate::driver::AnyDriver;
 use crate::fork::{Link, Member, Rank};
 use crate::host::OsTables;
+use crate::record::Recorder;
 use crate::sync::{Mutex, OsLock};
 use crate::{Budget, Driver};
 
 pub(crate) type CorePool = couloir_core::Pool<AnyDriver, Hosted>;
 
-/// Receives a pool's events, outside its lock and on the thread that caused them.
-pub(crate) trait Observer: Send + Sync {
-    fn observe(&self, event: Event);
-}
-
 pub(crate) struct Hosted {
     pub(crate) budget: Budget,
-    pub(crate) observer: Mutex<Option<Arc<dyn Observer>>>,
+    pub(crate) recorder: Mutex<Option<Arc<Recorder>>>,
     this: Weak<Shared>,
 }
 
@@ -43,8 +39,8 @@ impl Platform for Hosted {
 
     #[cold]
     fn emit(&self, event: Event) {
-        let observer = self.observer.lock().clone();
-        observer.inspect(|observer| observer.observe(event));
+        let recorder = self.recorder.lock().clone();
+        recorder.inspect(|recorder| recorder.observe(event));
     }
 }
 
@@ -63,7 +59,7 @@ impl Shared {
         let mut properties = driver.properties();
         properties.page_size = config.page_size.unwrap_or(properties.page_size);
         let shared = Arc::new_cyclic(|this| {
-            let platform = Hosted { budget, observer: Mutex::new(None), this: this.clone() };
+            let platform = Hosted { budget, recorder: Mutex::new(None), this: this.clone() };
             let core = CorePool::new(AnyDriver(driver), platform, config, &OsTables);
             Self { core, properties, saved: Mutex::default(), link: Link::new() }
         });
@@ -77,7 +73,7 @@ impl Shared {
 impl Member for Shared {
     fn before_fork(&self, rank: Rank) {
         match rank {
-            Rank::Shell => std::mem::forget(self.core.platform().observer.lock()),
+            Rank::Shell => std::mem::forget(self.core.platform().recorder.lock()),
             Rank::Pool => self.core.before_fork(),
             _ => {}
         }
@@ -87,7 +83,7 @@ impl Member for Shared {
         // SAFETY: `before_fork` took these locks on this thread.
         unsafe {
             match rank {
-                Rank::Shell => self.core.platform().observer.force_unlock(),
+                Rank::Shell => self.core.platform().recorder.force_unlock(),
                 Rank::Pool if in_child => {
                     self.core.after_fork_in_child(self.core.backend().0.survives_fork())
                 }
