@@ -1,8 +1,12 @@
 //! Tests of the `couloir` program and its parts.
 
 mod baselines;
+mod commands;
 mod csv_files;
+mod efficiency;
 mod mutations;
 mod pickles;
+mod recording;
+mod report;
 mod snapshots;
 mod support;

@@ -1,0 +1,167 @@
+//! `couloir replay`.
+
+use std::time::Instant;
+
+use clap::ValueEnum;
+use couloir::{BackendKind, Config, Mode, Pool, format_size, parse_size};
+use couloir_cli::baseline::{self, Device, Policy};
+use couloir_cli::driver::{Driver, Stop, Verifier, dry_pool, numbered_streams};
+use couloir_cli::trace::Trace;
+use couloir_cli::words::count;
+use indicatif::ProgressBar;
+
+use super::summary::{Pass, Replay};
+use super::{Failure, Input, print, progress};
+
+/// Events between updates of the progress bar.
+const STRIDE: u64 = 256;
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+enum Backend {
+    /// Addresses only, so that any trace runs anywhere
+    Dry,
+    /// This machine's memory
+    Host,
+    /// An Ascend device
+    Acl,
+    /// Memory that host and device share
+    Gmem,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum ModeName {
+    /// Move idle pages before growing
+    Tight,
+    /// Grow first, and move pages only when memory is short
+    Steady,
+}
+
+#[derive(clap::Args)]
+pub(crate) struct Arguments {
+    #[command(flatten)]
+    input: Input,
+    /// Where the memory comes from
+    #[arg(long, value_enum, ignore_case = true, default_value = "dry")]
+    backend: Backend,
+    /// When idle pages move [default: COULOIR_MODE, or else tight on the host and steady elsewhere]
+    #[arg(long, value_enum, ignore_case = true)]
+    mode: Option<ModeName>,
+    /// The device's capacity, for the baselines too, such as 24GiB [default: COULOIR_LIMIT, or else none]
+    #[arg(long, value_name = "SIZE", value_parser = parse_size, allow_hyphen_values = true)]
+    limit: Option<u64>,
+    /// Run the trace N times, freeing what is left live after each
+    #[arg(long, value_name = "N", default_value = "1", value_parser = clap::value_parser!(u32).range(1..=1_000_000))]
+    repeat: u32,
+    /// Mark every block, and check the marks when it is freed (on dry: check that no blocks overlap)
+    #[arg(long)]
+    verify: bool,
+    /// Print one JSON object
+    #[arg(long)]
+    json: bool,
+}
+
+pub(crate) fn run(arguments: &Arguments) -> Result<(), Failure> {
+    let config = arguments.config()?;
+    let (trace, npu_padding) = arguments.input.read()?;
+    let is_dry = arguments.backend == Backend::Dry;
+    if arguments.verify && arguments.backend == Backend::Host {
+        ensure_host_has_room(trace.summary.peak_live_bytes.min(config.limit.unwrap_or(u64::MAX)))?;
+    }
+    let pool = if is_dry { dry_pool(&config, npu_padding) } else { Pool::open(&config) };
+    let pool = pool.map_err(Failure::of_input)?;
+    let streams = numbered_streams(&trace.summary);
+    let verifier = arguments
+        .verify
+        .then(|| if is_dry { Verifier::of_addresses() } else { Verifier::of_contents(&pool) });
+    let mut driver = Driver::new(pool.clone(), streams, &trace.summary, verifier);
+
+    let bar = progress(
+        "{spinner} {msg} {wide_bar} {percent}%, {eta} left",
+        trace.summary.events * u64::from(arguments.repeat),
+    );
+    bar.set_message("replaying");
+    let mut passes = Vec::new();
+    let outcome = (1..=arguments.repeat).try_for_each(|number| {
+        let (started, calls) = (Instant::now(), pool.stats().driver_calls);
+        let outcome = play(&mut driver, &trace, &bar);
+        passes.push(Pass {
+            driver_calls: pool.stats().driver_calls - calls,
+            seconds: started.elapsed().as_secs_f64(),
+        });
+        outcome.map_err(|cause| if number == 1 { cause } else { format!("pass {number}, {cause}") })
+    });
+    let stats = pool.stats();
+    let outcome = outcome.and(pool.close().map_err(|error| error.to_string()));
+
+    bar.set_message("modelling the baselines");
+    let device = Device { limit: config.limit, npu_padding };
+    let model = |policy| Ok((policy, baseline::run(policy, device, &trace, arguments.repeat)?));
+    let baselines = Policy::ALL.into_iter().map(model).collect::<Result<_, Stop>>()?;
+    drop(bar);
+
+    let replay = Replay {
+        trace: &trace,
+        backend: pool.backend_name(),
+        mode: if pool.mode() == Mode::Tight { "tight" } else { "steady" },
+        device,
+        stats,
+        peak_resident_bytes: proc_bytes("/proc/self/status", "VmHWM:").filter(|_| pool.is_host_memory()),
+        verified: arguments.verify && outcome.is_ok(),
+        error: outcome.as_ref().err().map(String::as_str),
+        passes,
+        baselines,
+    };
+    print(&if arguments.json { replay.json() } else { replay.to_string() })?;
+    outcome.map_err(|cause| Failure::of_run(format!("{}: {cause}", trace.name)))
+}
+
+impl Arguments {
+    fn config(&self) -> Result<Config, Failure> {
+        let mut config = Config::default();
+        config.backend = Some(match self.backend {
+            Backend::Dry | Backend::Host => BackendKind::Host,
+            Backend::Acl => BackendKind::Acl,
+            Backend::Gmem => BackendKind::Gmem,
+        });
+        config.mode = self.mode.map(|mode| match mode {
+            ModeName::Tight => Mode::Tight,
+            ModeName::Steady => Mode::Steady,
+        });
+        config.limit = self.limit;
+        let config = config.resolved().map_err(Failure::of_input)?;
+        if let Some(recording) = &config.trace {
+            self.input.ensure_spared_by(recording, "COULOIR_TRACE")?;
+        }
+        Ok(config)
+    }
+}
+
+/// One pass. An error says where it stopped.
+fn play(driver: &mut Driver, trace: &Trace, bar: &ProgressBar) -> Result<(), String> {
+    for (number, event) in (1u64..).zip(trace.events()) {
+        (event.map_err(Stop::from).and_then(|event| driver.apply(event)))
+            .map_err(|stop| format!("event {} of {}: {stop}", count(number), count(trace.summary.events)))?;
+        if number % STRIDE == 0 {
+            bar.inc(STRIDE);
+        }
+    }
+    bar.inc(trace.summary.events % STRIDE);
+    driver.end_pass().map_err(|stop| format!("after the last event: {stop}"))
+}
+
+/// Linux grants memory that it lacks, and kills some process when the pages are touched.
+fn ensure_host_has_room(bytes: u64) -> Result<(), Failure> {
+    let swap = proc_bytes("/proc/meminfo", "SwapFree:").unwrap_or(0);
+    match proc_bytes("/proc/meminfo", "MemAvailable:").map(|memory| memory + swap) {
+        Some(available) if available < bytes => Err(Failure::of_run(format!(
+            "out of memory: --verify would touch {}, and this machine has {} available; --backend dry needs none",
+            format_size(bytes),
+            format_size(available),
+        ))),
+        _ => Ok(()),
+    }
+}
+
+fn proc_bytes(file: &str, key: &str) -> Option<u64> {
+    parse_size(std::fs::read_to_string(file).ok()?.lines().find_map(|line| line.strip_prefix(key))?).ok()
+}

@@ -1,0 +1,168 @@
+//! Plays a trace's events on a real pool. Beyond the pool, it keeps 24 bytes for each live block.
+
+mod verify;
+
+use std::io;
+
+use couloir::backend::MemoryKind;
+use couloir::{Config, ExtentKind, Mode, Pool, Request, Stream};
+
+use crate::baseline::Device;
+use crate::dry::Dry;
+use crate::layout::{Kind, Layout};
+use crate::trace::{Event, Summary};
+pub use verify::Verifier;
+
+/// Why a replay ended early.
+#[derive(Debug, thiserror::Error)]
+pub enum Stop {
+    /// An allocation did not fit.
+    #[error("{0}")]
+    OutOfMemory(String),
+    /// A check, the driver or the spool failed.
+    #[error("{0}")]
+    Failed(String),
+}
+
+impl From<couloir::Error> for Stop {
+    fn from(error: couloir::Error) -> Self {
+        match error {
+            couloir::Error::OutOfMemory(_) => Self::OutOfMemory(error.to_string()),
+            _ => Self::Failed(error.to_string()),
+        }
+    }
+}
+
+impl From<io::Error> for Stop {
+    fn from(error: io::Error) -> Self {
+        Self::Failed(format!("cannot read the trace back from its temporary file: {error}"))
+    }
+}
+
+/// A live block, or a vacant slot if it has no bytes.
+#[derive(Clone, Copy, Default)]
+struct Block {
+    addr: u64,
+    bytes: u64,
+    /// Tells its marks from those of every other block.
+    serial: u64,
+}
+
+/// A pool part-way through a trace.
+pub struct Driver {
+    pool: Pool,
+    streams: Vec<Stream>,
+    blocks: Vec<Block>,
+    allocations: u64,
+    verifier: Option<Verifier>,
+}
+
+/// A pool on the dry backend.
+pub fn dry_pool(config: &Config, npu_padding: bool) -> couloir::Result<Pool> {
+    Pool::with_driver(Dry::new(MemoryKind::Pages, if npu_padding { 32 } else { 0 }), config)
+}
+
+/// Streams for a backend that takes any number for one.
+pub fn numbered_streams(summary: &Summary) -> Vec<Stream> {
+    (0..summary.streams.into()).map(Stream::new).collect()
+}
+
+impl Driver {
+    /// Drives a pool that nothing else uses, with one of `streams` for each of the trace's.
+    pub fn new(pool: Pool, streams: Vec<Stream>, summary: &Summary, verifier: Option<Verifier>) -> Self {
+        Self {
+            pool,
+            streams,
+            blocks: vec![Block::default(); summary.slots as usize],
+            allocations: 0,
+            verifier,
+        }
+    }
+
+    /// Drives a new pool on the dry backend, whatever the environment says.
+    pub fn dry(mode: Mode, device: Device, summary: &Summary) -> Result<Self, Stop> {
+        let mut config = Config::default();
+        (config.mode, config.limit, config.use_env) = (Some(mode), device.limit, false);
+        Ok(Self::new(dry_pool(&config, device.npu_padding)?, numbered_streams(summary), summary, None))
+    }
+
+    /// The pool.
+    pub fn pool(&self) -> &Pool {
+        &self.pool
+    }
+
+    /// Applies the next event of the trace.
+    #[inline]
+    pub fn apply(&mut self, event: Event) -> Result<(), Stop> {
+        match event {
+            Event::Alloc { slot, bytes, stream } => {
+                let addr = self.pool.allocate(Request::new(bytes).on(self.streams[stream as usize]))?;
+                self.allocations += 1;
+                let block = Block { addr, bytes, serial: self.allocations };
+                self.blocks[slot as usize] = block;
+                self.verifier.as_mut().map_or(Ok(()), |verifier| verifier.mark(&self.pool, block))
+            }
+            Event::Free { slot } => {
+                let block = std::mem::take(&mut self.blocks[slot as usize]);
+                if let Some(verifier) = &mut self.verifier {
+                    verifier.check(&self.pool, block)?;
+                }
+                Ok(self.pool.free(block.addr)?)
+            }
+            Event::Use { slot, stream } => {
+                Ok(self.pool.use_on(self.blocks[slot as usize].addr, self.streams[stream as usize])?)
+            }
+            Event::Step => {
+                // SAFETY: a replay queues no work on its streams.
+                unsafe { self.pool.all_streams_finished() };
+                Ok(())
+            }
+        }
+    }
+
+    /// Ends a pass: frees what is left live, and lets all streams finish.
+    pub fn end_pass(&mut self) -> Result<(), Stop> {
+        if self.verifier.is_some() {
+            self.pool.check().map_err(|corruption| Stop::Failed(corruption.to_string()))?;
+        }
+        for slot in 0..self.blocks.len() {
+            if self.blocks[slot].bytes > 0 {
+                self.apply(Event::Free { slot: slot as u32 })?;
+            }
+        }
+        self.apply(Event::Step)
+    }
+
+    /// The bytes that the pool holds now.
+    pub fn held_bytes(&self) -> u64 {
+        self.pool.budget().held()
+    }
+
+    /// What they are used for.
+    pub fn layout(&self) -> Layout {
+        let (extents, page) = (self.pool.walk(), self.pool.properties().page_size);
+        // A lone stream reuses its own frees at once, so to the workload they are not pending.
+        let is_free =
+            |kind| kind == ExtentKind::Free || (kind == ExtentKind::Pending && self.streams.len() == 1);
+        let mut layout = Layout::default();
+        for run in extents.chunk_by(|low, high| is_free(low.kind) && is_free(high.kind)) {
+            let (start, end) = (run[0].range.addr, run[run.len() - 1].range.end());
+            match run[0].kind {
+                ExtentKind::Live(block) => {
+                    layout.push(Kind::Live, block.size);
+                    layout.push(Kind::Rounding, end - start - block.size);
+                }
+                kind if is_free(kind) => {
+                    let first_page = start.next_multiple_of(page).min(end);
+                    let idle = (end - first_page) / page * page;
+                    layout.push(Kind::Hole, first_page - start);
+                    layout.push(Kind::Idle, idle);
+                    layout.push(Kind::Hole, end - first_page - idle);
+                }
+                ExtentKind::Pending => layout.push(Kind::Pending, end - start),
+                _ => {}
+            }
+        }
+        layout
+    }
+}

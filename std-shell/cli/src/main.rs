@@ -1,0 +1,30 @@
+//! The `couloir` program.
+
+mod commands;
+
+use std::io::{self, Write};
+use std::process::ExitCode;
+
+use clap::Parser;
+use commands::{replay, report};
+
+/// A memory manager for Huawei Ascend accelerators and their hosts.
+#[derive(Parser)]
+#[command(name = "couloir", version)]
+#[command(after_help = "Exit status: 0 done, 1 out of memory or a failed check, 2 bad input or usage.")]
+enum Command {
+    /// Run a trace or a PyTorch memory snapshot through a pool, beside models of PyTorch's and GE's allocators
+    Replay(replay::Arguments),
+    /// Draw where the memory of a trace or a PyTorch memory snapshot goes, as one HTML file
+    Report(report::Arguments),
+}
+
+fn main() -> ExitCode {
+    let outcome = match Command::parse() {
+        Command::Replay(arguments) => replay::run(&arguments),
+        Command::Report(arguments) => report::run(&arguments),
+    };
+    let Err(failure) = outcome else { return ExitCode::SUCCESS };
+    let _ = writeln!(io::stderr(), "couloir: {}", failure.message);
+    ExitCode::from(failure.status)
+}

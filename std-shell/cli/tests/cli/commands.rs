@@ -1,0 +1,113 @@
+//! The program, as a user runs it.
+
+use std::io::{Seek, Write};
+use std::process::Command;
+
+use serde_json::Value;
+
+use crate::csv_files::CLEAN;
+use crate::snapshots::begun_mid_run;
+use crate::support::{MIB, assert_says, gzip, recorded_path};
+
+pub(crate) struct Run {
+    pub(crate) status: i32,
+    pub(crate) output: String,
+    pub(crate) errors: String,
+}
+
+impl Run {
+    pub(crate) fn json(&self) -> Value {
+        serde_json::from_str(&self.output).unwrap_or_else(|error| panic!("{error}: {}", self.errors))
+    }
+}
+
+/// Runs the program with `input` on its standard input.
+pub(crate) fn couloir(arguments: &str, variables: &[(&str, &str)], input: impl AsRef<[u8]>) -> Run {
+    let mut file = tempfile::tempfile().unwrap();
+    file.write_all(input.as_ref()).and_then(|()| file.rewind()).unwrap();
+    let mut command = Command::new(env!("CARGO_BIN_EXE_couloir"));
+    for name in ["COULOIR_MODE", "COULOIR_LIMIT", "COULOIR_TRACE"] {
+        command.env_remove(name);
+    }
+    let run =
+        command.args(arguments.split(' ')).envs(variables.iter().copied()).stdin(file).output().unwrap();
+    let text = |bytes| String::from_utf8(bytes).unwrap();
+    Run { status: run.status.code().unwrap(), output: text(run.stdout), errors: text(run.stderr) }
+}
+
+#[test]
+fn standard_input_replays_many_times_as_json() {
+    let run = couloir("replay - --json --repeat 3 --verify", &[], gzip(CLEAN));
+    let json = run.json();
+    assert_eq!((run.status, &*run.errors), (0, ""));
+    assert_eq!((&json["backend"], &json["mode"]), (&"dry".into(), &"steady".into()));
+    assert_eq!(json["peak_live_bytes"], 1_050_624);
+    assert_eq!(json["peak_held_bytes"], 2 * MIB);
+    assert_eq!(json["passes"].as_array().unwrap().len(), 3);
+    assert_eq!(json["passes"][2]["driver_calls"], 0);
+    assert_eq!(json["baselines"]["torch"]["peak_held_bytes"], 4 * MIB);
+    assert_eq!(json["verified"], true);
+}
+
+#[test]
+fn the_host_backend_keeps_contents_and_stays_near_the_live_bytes() {
+    let trace = std::fs::read(recorded_path("mobilenet_edge")).unwrap();
+    let json = couloir("replay - --backend host --verify --json", &[], trace).json();
+    assert_eq!((&json["verified"], &json["mode"]), (&true.into(), &"tight".into()));
+    let (live, resident) = (574_105_360, json["peak_resident_bytes"].as_u64().unwrap());
+    assert!((live..live * 103 / 100 + 64 * MIB).contains(&resident), "{resident}");
+}
+
+#[test]
+fn running_out_of_memory_exits_with_one_and_still_prints() {
+    let trace = "op,id,bytes\nalloc,0,3000000\nalloc,1,9000000\n";
+    let run = couloir("replay - --json --limit 8m", &[], trace);
+    assert_eq!((run.status, &run.json()["completed"]), (1, &false.into()));
+    assert_says(&run.errors, "event 2 of 2: out of memory");
+
+    let run = couloir("replay - --json", &[("COULOIR_LIMIT", "14 MB"), ("COULOIR_MODE", "tight")], trace);
+    let json = run.json();
+    assert_eq!((run.status, &json["mode"], &json["limit_bytes"]), (0, &"tight".into(), &(14 * MIB).into()));
+    assert_eq!(json["baselines"]["torch"].get("peak_held_bytes"), Some(&Value::Null));
+}
+
+#[test]
+fn bad_input_and_usage_exit_with_two() {
+    for (arguments, input, cause) in [
+        ("replay -", "op,id,bytes\nfree,7,\n", "standard input: line 2: the id \"7\" is not live"),
+        ("replay absent.csv", "", "absent.csv: No such file"),
+        ("replay - --limit 1,5G", CLEAN, "comma"),
+        ("replay - --limit -1", CLEAN, "negative"),
+        ("replay - --repeat 0", CLEAN, "--repeat"),
+        ("replay - --device 1", CLEAN, "--device"),
+        ("report - -o absent/report.html", CLEAN, "cannot write absent/report.html"),
+    ] {
+        let run = couloir(arguments, &[], input);
+        assert_eq!((run.status, &*run.output), (2, ""), "{arguments}");
+        assert_says(&run.errors, cause);
+    }
+}
+
+#[test]
+fn no_output_overwrites_the_input() {
+    for run in [
+        couloir("report - -o /dev/stdin", &[], CLEAN),
+        couloir("replay -", &[("COULOIR_TRACE", "/dev/stdin")], CLEAN),
+    ] {
+        assert_eq!(run.status, 2);
+        assert_says(&run.errors, "would overwrite it");
+    }
+}
+
+#[test]
+fn a_cut_trace_replays_with_a_warning() {
+    let run = couloir("replay -", &[], format!("{CLEAN}alloc,9,10"));
+    assert_eq!(run.status, 0);
+    assert_says(&run.errors, "warning: standard input: line 9: the trace is cut short");
+}
+
+#[test]
+fn a_snapshot_shows_what_was_really_reserved() {
+    let output = couloir("replay -", &[], begun_mid_run()).output;
+    assert_says(output.lines().find(|line| line.starts_with("Real allocator")).unwrap(), "6.00 KiB");
+}
