@@ -170,7 +170,7 @@ fn growing_stays_in_place_if_it_can_and_else_keeps_alignment_and_contents() {
         assert_eq!(heap.alloc(layout(2016, 16)), block.add(2016), "the neighbour is taken");
         assert!(heap.realloc(block, layout(2016, 128), 2 * MIB).is_null());
         let moved = heap.realloc(block, layout(2016, 128), 9000);
-        assert!(moved != block && moved.addr() % 128 == 0);
+        assert!(moved != block && moved.addr().is_multiple_of(128));
         assert_eq!(std::slice::from_raw_parts(moved, 2000), [7; 2000]);
     }
 }
@@ -217,7 +217,7 @@ fn collections_allocate_through_the_allocator_trait() {
     unsafe {
         let grown = heap.grow_zeroed(empty.cast(), layout(0, 64), layout(100, 8)).unwrap();
         let realigned = heap.grow(grown.cast(), layout(100, 8), layout(100, 4096)).unwrap();
-        assert!(realigned.addr().get() % 4096 == 0 && realigned.as_ref() == [0; 100]);
+        assert!(realigned.addr().get().is_multiple_of(4096) && realigned.as_ref() == [0; 100]);
         heap.shrink(realigned.cast(), layout(100, 4096), layout(0, 1)).unwrap();
     }
     assert_eq!(heap.stats().live, 12);

@@ -135,7 +135,7 @@ impl HostHeap {
     fn start(&self) -> Option<NonNull<Engine>> {
         let (limit, given) = match self.source {
             Source::Host { limit } => (limit, None),
-            Source::Given { start, len } => (None, Some((start.expose_provenance().get(), len))),
+            Source::Given { start, len } => (None, Some((start.as_ptr().expose_provenance(), len))),
             Source::Deferred { map, len, ref start } => {
                 let start = NonZeroUsize::new(*start.get_or_init(|| map(len).expose_provenance()))?;
                 (None, Some((start.get(), len)))
@@ -143,7 +143,8 @@ impl HostHeap {
         };
         let given = given.map(|(start, len)| Range::new(start as u64, len as u64));
         let engine = Engine::create(self.geometry, limit, given)?;
-        if self.engine.set(engine.expose_provenance()).is_err() {
+        engine.as_ptr().expose_provenance();
+        if self.engine.set(engine.addr()).is_err() {
             // SAFETY: nobody else has seen it.
             unsafe { Engine::destroy(engine) };
         }
