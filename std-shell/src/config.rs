@@ -44,7 +44,7 @@ impl FromStr for BackendKind {
 #[non_exhaustive]
 pub struct Config {
     /// `COULOIR_BACKEND`. Default: ACL if a device answers, and the host if ACL is not installed. A backend that
-    /// is named never falls back.
+    /// is named never falls back. `MS_ENABLE_GMEM=1` names GMem too.
     pub backend: Option<BackendKind>,
     /// The device's number. Default: the calling thread's current device, or 0.
     pub device: Option<u32>,
@@ -111,6 +111,9 @@ impl Config {
             return Ok(config);
         }
         fill(&mut config.backend, "COULOIR_BACKEND", str::parse)?;
+        if config.backend.is_none() && std::env::var_os("MS_ENABLE_GMEM").is_some_and(|value| value == "1") {
+            config.backend = Some(BackendKind::Gmem);
+        }
         fill(&mut config.mode, "COULOIR_MODE", parse_mode)?;
         if config.budget.is_none() {
             fill(&mut config.limit, "COULOIR_LIMIT", parse_size)?;

@@ -20,6 +20,30 @@ pub enum Error {
     /// A driver or the OS failed.
     #[error(transparent)]
     Driver(#[from] DriverError),
+    /// A driver's library is absent or broken.
+    #[cfg(feature = "acl")]
+    #[error(transparent)]
+    Load(#[from] crate::LoadError),
+    /// A device's number is out of range.
+    #[error("there is no device {device}: {count} can be seen, numbered from 0")]
+    #[non_exhaustive]
+    NoSuchDevice {
+        /// The number given.
+        device: u32,
+        /// How many devices there are.
+        count: u32,
+    },
+    /// A block is not on the device that the caller named.
+    #[error("address {addr:#x} is on device {device}, not on device {named}")]
+    #[non_exhaustive]
+    WrongDevice {
+        /// The address given.
+        addr: u64,
+        /// The device that it is on.
+        device: u32,
+        /// The device that was named.
+        named: u32,
+    },
     /// An environment variable has a value that makes no sense.
     #[error("{name}={value:?}: {reason}")]
     #[non_exhaustive]

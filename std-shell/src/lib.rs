@@ -3,6 +3,8 @@
 //! A [`Pool`] caches memory from a device or from the host. Wherever the driver has virtual memory, an allocation
 //! succeeds if the pages that live blocks touch fit. Policy lives in [`couloir_core`], which needs no `std`.
 
+#[cfg(feature = "acl")]
+pub mod acl;
 mod budget;
 mod config;
 mod driver;
@@ -10,7 +12,11 @@ mod error;
 #[allow(dead_code)]
 mod fork;
 mod heap;
+#[cfg(feature = "gmem")]
+pub mod gmem;
 mod host;
+#[cfg(feature = "acl")]
+mod library;
 #[allow(dead_code)]
 mod pool;
 mod record;
@@ -26,6 +32,8 @@ pub use couloir_core::{
 };
 pub use error::{DriverError, Error, Result};
 pub use heap::{HostHeap, HostHeapStats};
+#[cfg(feature = "acl")]
+pub use library::LoadError;
 pub use pool::{Buffer, Contents, Pin, Pool, Slice, SliceMut};
 pub use size::{ParseSizeError, format_size, parse_size};
 

@@ -39,6 +39,11 @@ impl<B: Backend, P: Platform> Pool<B, P> {
         self.state.lock().end_capture(stream)
     }
 
+    /// Whether a capture is under way on any stream.
+    pub fn is_capturing(&self) -> bool {
+        self.state.lock().captures > 0
+    }
+
     /// Gives a set's memory to the rest of the pool, once its graphs will never be launched again. It waits for
     /// launches that are still running, so it is refused during a capture. Blocks that are live stay so.
     pub fn release_private_set(&self, set: PrivateSet) -> Result<(), Error<B::Error>> {

@@ -15,8 +15,21 @@ impl Pool {
     pub fn open(config: &Config) -> Result<Self> {
         let config = config.resolved()?;
         match config.backend {
-            Some(BackendKind::Host) | None => Self::on_host(&config),
+            #[cfg(feature = "acl")]
+            None => match crate::acl::open_pool(&config) {
+                Err(crate::Error::Load(error)) if !error.is_installed() => Self::on_host(&config),
+                opened => opened,
+            },
+            #[cfg(not(feature = "acl"))]
+            None => Self::on_host(&config),
+            Some(BackendKind::Host) => Self::on_host(&config),
+            #[cfg(feature = "acl")]
+            Some(BackendKind::Acl) => crate::acl::open_pool(&config),
+            #[cfg(feature = "gmem")]
+            Some(BackendKind::Gmem) => crate::gmem::open_pool(&config),
+            #[cfg(not(feature = "acl"))]
             Some(BackendKind::Acl) => Err(Refusal::Unsupported("this build has no `acl` feature").into()),
+            #[cfg(not(feature = "gmem"))]
             Some(BackendKind::Gmem) => Err(Refusal::Unsupported("this build has no `gmem` feature").into()),
         }
     }

@@ -1,0 +1,73 @@
+//! ACL's error codes.
+
+use couloir_core::Fault;
+
+use crate::DriverError;
+
+pub(super) const REPEAT_INITIALIZE: i64 = 100_002;
+pub(super) const CONTEXT_NULL: i64 = 107_002;
+pub(super) const INVALID_HANDLE: i64 = 107_017;
+pub(super) const NOT_SUPPORTED: i64 = 207_000;
+pub(super) const NO_DEVICE: i64 = 207_004;
+pub(super) const FAILURE: i64 = 500_001;
+/// Ours, for a call that was withheld from the driver.
+pub(super) const FORKED: i64 = -1;
+
+/// An error that couloir found itself, in the driver's terms.
+pub(super) fn error(call: &'static str, code: i64, message: &str) -> DriverError {
+    DriverError { call, code, name: name(code), message: Some(message.into()) }
+}
+
+pub(super) fn is_out_of_memory(error: &DriverError) -> bool {
+    matches!(error.code, 200_000 | 207_001 | 207_018)
+}
+
+pub(super) fn is_unsupported(error: &DriverError) -> bool {
+    matches!(error.code, 200_001 | 200_006 | NOT_SUPPORTED)
+}
+
+pub(super) fn is_timeout(error: &DriverError) -> bool {
+    matches!(error.code, 107_019 | 507_046 | 507_047)
+}
+
+/// Tells the pool whether making room could help.
+pub(super) fn allocation_fault(error: DriverError) -> Fault<DriverError> {
+    if is_out_of_memory(&error) { Fault::Exhausted } else { Fault::Failed(error) }
+}
+
+/// The vendor's name for `code`.
+pub(super) fn name(code: i64) -> &'static str {
+    macro_rules! names {
+        ($($prefix:literal { $($name:ident $value:literal)* })*) => {
+            match code {
+                $($($value => concat!($prefix, stringify!($name)),)*)*
+                FORKED => "FORKED_CHILD",
+                _ => "",
+            }
+        };
+    }
+    names! {
+        "ACL_ERROR_" {
+            INVALID_PARAM 100_000  UNINITIALIZE 100_001  REPEAT_INITIALIZE 100_002  INVALID_FILE 100_003
+            REPEAT_FINALIZE 100_037  COMPILING_STUB_MODE 100_039
+            BAD_ALLOC 200_000  API_NOT_SUPPORT 200_001  INVALID_DEVICE 200_002
+            MEMORY_ADDRESS_UNALIGNED 200_003  RESOURCE_NOT_MATCH 200_004  INVALID_RESOURCE_HANDLE 200_005
+            FEATURE_UNSUPPORTED 200_006  STORAGE_OVER_LIMIT 300_000
+            INTERNAL_ERROR 500_000  FAILURE 500_001  GE_FAILURE 500_002  RT_FAILURE 500_003
+            DRV_FAILURE 500_004  HOST_MEMORY_ALREADY_REGISTERED 507_910  HOST_MEMORY_NOT_REGISTERED 507_911
+        }
+        "ACL_ERROR_RT_" {
+            PARAM_INVALID 107_000  INVALID_DEVICEID 107_001  CONTEXT_NULL 107_002  STREAM_CONTEXT 107_003
+            ADDR_UNALIGNED 107_008  INVALID_MEMORY_TYPE 107_016  INVALID_HANDLE 107_017
+            INVALID_MALLOC_TYPE 107_018  WAIT_TIMEOUT 107_019  DEVICE_TASK_ABORT 107_022
+            STREAM_CAPTURED 107_027  EVENT_CAPTURED 107_028  CAPTURE_MODE_NOT_SUPPORT 107_030
+            FEATURE_NOT_SUPPORT 207_000  MEMORY_ALLOCATION 207_001  MEMORY_FREE 207_002  NO_DEVICE 207_004
+            RESOURCE_ALLOC_FAIL 207_005  NO_PERMISSION 207_006  NO_EVENT_RESOURCE 207_007
+            NO_STREAM_RESOURCE 207_008  OVER_LIMIT 207_012  REPEATED_INIT 207_015  DEVICE_OOM 207_018
+            INTERNAL_ERROR 507_000  STREAM_NOT_COMPLETE 507_004  EVENT_NOT_COMPLETE 507_006
+            LOST_HEARTBEAT 507_010  SYS_DMA 507_013  AICORE_EXCEPTION 507_015  DEV_SETUP_ERROR 507_033
+            VECTOR_CORE_EXCEPTION 507_035  STREAM_SYNC_TIMEOUT 507_046  EVENT_SYNC_TIMEOUT 507_047
+            DEVICE_MEM_ERROR 507_053  HBM_MULTI_BIT_ECC_ERROR 507_054  DRV_INTERNAL_ERROR 507_899
+        }
+    }
+}

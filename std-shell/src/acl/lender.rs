@@ -1,0 +1,197 @@
+//! Lends a pool to ACL, which takes the workspaces of single operators and dynamic models from it.
+
+use std::collections::BTreeMap;
+use std::ffi::c_void;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::{Arc, Mutex, OnceLock};
+use std::{fmt, mem, ptr};
+
+use super::api::{Api, Handle};
+use super::{Ascend, MemoryType, Stream, clean_up, lock};
+use crate::{DriverError, Error, Pool, Request};
+
+/// Registers the pools of an [`Ascend`] with ACL, one allocator for each stream.
+///
+/// A workspace is allocated and freed in the order of its stream. Dropping the lender unregisters them all.
+pub struct Lender {
+    ascend: Ascend,
+    loans: Mutex<BTreeMap<Handle, Loan>>,
+}
+
+struct Loan {
+    stream: Stream,
+    object: Arc<Object>,
+}
+
+/// What ACL passes to the callbacks. Each block that ACL holds owns a reference, so it may be freed even
+/// after its stream has been unregistered.
+struct Object {
+    pool: Pool,
+    stream: crate::Stream,
+    last_error: Mutex<Option<Error>>,
+}
+
+impl Lender {
+    /// A lender with no streams yet.
+    #[must_use]
+    pub fn new(ascend: &Ascend) -> Self {
+        Self { ascend: ascend.clone(), loans: Mutex::default() }
+    }
+
+    /// The lender of [`Ascend::global`]. It is never dropped, so nothing calls ACL as the process exits.
+    pub fn global() -> Result<&'static Self, Error> {
+        static GLOBAL: OnceLock<Lender> = OnceLock::new();
+        Ascend::global().map(|ascend| GLOBAL.get_or_init(|| Self::new(ascend)))
+    }
+
+    /// Registers an allocator for `stream`, and keeps the stream alive until it is unregistered. A repeat
+    /// does nothing.
+    pub fn register(&self, stream: &Stream) -> Result<(), Error> {
+        stream.check_runtime(self.ascend.runtime())?;
+        let pool = self.ascend.pool(stream.device(), MemoryType::Hbm)?.clone();
+        let handle = stream.as_raw() as Handle;
+        let mut loans = self.loans()?;
+        if loans.contains_key(&handle) {
+            return Ok(());
+        }
+        let object = Arc::new(Object { pool, stream: stream.id(), last_error: Mutex::default() });
+        // SAFETY: the loan keeps the object alive until it has been unregistered.
+        unsafe { describe_and_register(self.ascend.runtime().api(), handle, Arc::as_ptr(&object)) }?;
+        loans.insert(handle, Loan { stream: stream.clone(), object });
+        Ok(())
+    }
+
+    /// As [`Lender::register`], for an `aclrtStream` of the calling thread's current context. It is cheap
+    /// enough to call before every operator.
+    ///
+    /// # Safety
+    /// The stream must stay alive until it is unregistered, or until another that has taken its address is
+    /// registered. Between its end and that call, the pool must not be used.
+    pub unsafe fn register_raw(&self, stream: *mut c_void) -> Result<(), Error> {
+        let runtime = self.ascend.runtime();
+        let known = self.loans()?.get(&(stream as Handle)).map(|loan| loan.stream.clone());
+        if let Some(known) = known {
+            // In the same context, a successor can take over: destroying a stream has finished its work.
+            if known.context().is_current()? {
+                return Ok(());
+            }
+            known.abandon();
+            self.unregister(stream)?;
+        }
+        // SAFETY: passed on from the caller.
+        self.register(&unsafe { runtime.adopt_stream(stream) }?)
+    }
+
+    /// Takes back the allocator of an `aclrtStream`, and says whether it had one. No operator may be in the
+    /// middle of its launch on that stream; those already queued finish undisturbed.
+    pub fn unregister(&self, stream: *mut c_void) -> Result<bool, Error> {
+        let mut loans = self.loans()?;
+        if !loans.contains_key(&(stream as Handle)) {
+            return Ok(false);
+        }
+        // SAFETY: ACL uses the pointer only as a key.
+        unsafe { self.ascend.runtime().api().unregister_allocator(stream as Handle) }?;
+        let loan = loans.remove(&(stream as Handle));
+        // Dropping the stream may wait for its work.
+        drop(loans);
+        Ok(loan.is_some())
+    }
+
+    /// Why a callback of this stream last failed. ACL itself sees only a null block.
+    pub fn take_error(&self, stream: *mut c_void) -> Option<Error> {
+        lock(&self.loans().ok()?.get(&(stream as Handle))?.object.last_error).take()
+    }
+
+    fn loans(&self) -> Result<std::sync::MutexGuard<'_, BTreeMap<Handle, Loan>>, Error> {
+        self.ascend.runtime().check_process().map(|()| lock(&self.loans))
+    }
+}
+
+impl Drop for Lender {
+    fn drop(&mut self) {
+        let api = self.ascend.runtime().api();
+        for (handle, loan) in self.loans().map(|mut loans| mem::take(&mut *loans)).unwrap_or_default() {
+            // SAFETY: ACL uses the pointer only as a key.
+            if !clean_up(|| unsafe { api.unregister_allocator(handle) }) {
+                // ACL can still call it.
+                mem::forget(loan);
+            }
+        }
+    }
+}
+
+impl fmt::Debug for Lender {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Lender").field("ascend", &self.ascend).finish_non_exhaustive()
+    }
+}
+
+/// # Safety
+/// `object` must come from an `Arc` that lives until the stream is unregistered.
+unsafe fn describe_and_register(api: &Api, stream: Handle, object: *const Object) -> Result<(), DriverError> {
+    let descriptor = api.create_descriptor()?;
+    // SAFETY: the descriptor is ours, and the callbacks match the object. Registering copies it.
+    unsafe {
+        let result = (api.set_object(descriptor, object.cast_mut().cast()))
+            .and_then(|()| api.set_alloc(descriptor, alloc))
+            .and_then(|()| api.set_advise(descriptor, advise))
+            .and_then(|()| api.set_free(descriptor, free))
+            .and_then(|()| api.set_address(descriptor, address_of))
+            .and_then(|()| api.register_allocator(stream, descriptor));
+        clean_up(|| api.destroy_descriptor(descriptor));
+        result
+    }
+}
+
+impl Object {
+    /// Nothing may unwind into ACL, not even from a logger or a launch hook.
+    fn attempt<T>(&self, call: impl FnOnce() -> Result<T, Error>) -> Option<T> {
+        let keep = |error: Error| {
+            log::error!("the allocator lent to ACL failed: {error}");
+            *lock(&self.last_error) = Some(error);
+        };
+        catch_unwind(AssertUnwindSafe(|| call().map_err(keep).ok())).ok().flatten()
+    }
+}
+
+/// # Safety
+/// As for [`advise`].
+unsafe extern "C" fn alloc(object: *mut c_void, size: usize) -> *mut c_void {
+    // SAFETY: passed on from the caller.
+    unsafe { advise(object, size, ptr::null_mut()) }
+}
+
+/// # Safety
+/// `object` must be registered.
+unsafe extern "C" fn advise(object: *mut c_void, size: usize, hint: *mut c_void) -> *mut c_void {
+    let object = object.cast_const().cast::<Object>();
+    // SAFETY: its loan keeps it alive.
+    let this = unsafe { &*object };
+    // Null would read as a failure, so an empty workspace gets a byte.
+    let request = Request::new(size.max(1) as u64).on(this.stream);
+    let request = if hint.is_null() { request } else { request.hint(hint as u64) };
+    let Some(addr) = this.attempt(|| this.pool.allocate(request)) else {
+        return ptr::null_mut();
+    };
+    // SAFETY: the pointer comes from a live `Arc`.
+    unsafe { Arc::increment_strong_count(object) };
+    addr as usize as *mut c_void
+}
+
+/// # Safety
+/// `object` must be registered, or be the source of `block`.
+unsafe extern "C" fn free(object: *mut c_void, block: *mut c_void) {
+    let object = object.cast_const().cast::<Object>();
+    // SAFETY: its loan or the block keeps it alive.
+    let this = unsafe { &*object };
+    // Its kernel may still be running, so the free is ordered on the block's stream.
+    if !block.is_null() && this.attempt(|| this.pool.free(block as u64)).is_some() {
+        // SAFETY: this is the reference that the block took.
+        unsafe { Arc::decrement_strong_count(object) };
+    }
+}
+
+/// A block is its address.
+extern "C" fn address_of(block: *mut c_void) -> *mut c_void {
+    block
+}

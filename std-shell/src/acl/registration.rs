@@ -1,0 +1,59 @@
+//! Host memory that a device can reach.
+
+use std::fmt;
+use std::ptr::NonNull;
+
+use super::device::Device;
+use super::{Runtime, clean_up};
+use crate::Error;
+
+/// Host memory that is mapped for a device, until this is dropped. Wait for the work that uses it first.
+#[must_use = "dropping it unregisters the memory"]
+pub struct HostRegistration {
+    device: &'static Device,
+    host: usize,
+    on_device: usize,
+}
+
+impl Runtime {
+    /// Maps `len` bytes of host memory for `device` with `aclrtHostRegister`. `memory` must be aligned to 4 KiB.
+    ///
+    /// # Errors
+    /// Only A2, A3 and 950 chips can do this, and Linux up to 5.10 only for ACL's own pinned memory.
+    ///
+    /// # Safety
+    /// The memory must stay mapped until the registration is dropped.
+    pub unsafe fn register_host(
+        self,
+        device: u32,
+        memory: NonNull<u8>,
+        len: u64,
+    ) -> Result<HostRegistration, Error> {
+        const MAPPED: u32 = 0;
+        let (device, host, mut on_device) = (self.device(device)?, memory.as_ptr().expose_provenance(), 0);
+        // SAFETY: the caller vouches for the memory.
+        device.run(|api| unsafe { api.register_host(host, len, MAPPED, &mut on_device) })?;
+        Ok(HostRegistration { device, host, on_device })
+    }
+}
+
+impl HostRegistration {
+    /// The address by which the device, and only the device, reaches the memory.
+    #[must_use]
+    pub fn device_address(&self) -> u64 {
+        self.on_device as u64
+    }
+}
+
+impl Drop for HostRegistration {
+    fn drop(&mut self) {
+        // SAFETY: the memory was registered at this address, and is still mapped.
+        clean_up(|| self.device.run(|api| unsafe { api.unregister_host(self.host) }));
+    }
+}
+
+impl fmt::Debug for HostRegistration {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "HostRegistration({:#x} at {:#x} on device {})", self.host, self.on_device, self.device.id)
+    }
+}

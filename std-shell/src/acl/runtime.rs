@@ -1,0 +1,230 @@
+//! One loaded ACL library, and what couloir knows of its devices.
+
+use std::fmt;
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, Weak};
+
+use couloir_core::{MemoryInfo, Refusal};
+
+use super::api::Api;
+use super::device::Device;
+use super::{CallTime, MemoryType, ascend, code, lock, pages};
+use crate::library::{Search, toolkit_candidates};
+use crate::{Config, Error};
+
+const SEARCH: Search = Search { driver: "ACL", variable: "COULOIR_ACL_LIB" };
+
+/// Every library loaded so far. Sharing them keeps each device's reference count at one.
+static LOADED: Mutex<Vec<Runtime>> = Mutex::new(Vec::new());
+
+/// A loaded and initialised ACL library with at least one device.
+///
+/// It behaves as a guest. It never finalises ACL, resets a device or unloads the library; it sets each
+/// device at most once; and each call leaves the thread's context as it was, except that a thread with no
+/// context keeps the one that the call needed.
+#[derive(Clone, Copy)]
+pub struct Runtime(&'static Loaded);
+
+struct Loaded {
+    api: &'static Api,
+    path: PathBuf,
+    devices: Box<[Device]>,
+    trusts_raw_streams: AtomicBool,
+    allocators: Mutex<Vec<Weak<ascend::Shared>>>,
+}
+
+impl Runtime {
+    /// Loads the library at `path`, or else at `COULOIR_ACL_LIB`, or else wherever the toolkit is found.
+    /// Loading a library again gives the same runtime. The library's code is trusted, as if it were linked.
+    ///
+    /// # Errors
+    /// [`Error::Load`] lists what was tried. [`Error::Driver`] means that ACL loads but has no device.
+    pub fn load(path: Option<&Path>) -> Result<Self, Error> {
+        Self::open(SEARCH.named(path))
+    }
+
+    /// The runtime of a `config` that has been resolved.
+    pub(crate) fn for_config(config: &Config) -> Result<Self, Error> {
+        Self::open(config.acl_lib.clone())
+    }
+
+    fn open(named: Option<PathBuf>) -> Result<Self, Error> {
+        let (api, path) = SEARCH.open(
+            named,
+            || toolkit_candidates(&["libacl_rt.so", "libascendcl.so"]),
+            |symbols, path| Ok((Api::bind(symbols)?, path.to_owned())),
+        )?;
+        let identity = api.identity();
+        let find = |loaded: &[Self]| loaded.iter().copied().find(|known| known.api().identity() == identity);
+        if let Some(known) = find(&lock(&LOADED)) {
+            return known.check_process().map(|()| known);
+        }
+
+        api.init(None)
+            .or_else(|error| if error.code == code::REPEAT_INITIALIZE { Ok(()) } else { Err(error) })?;
+        let mut count = 0;
+        api.device_count(&mut count)?;
+        if count == 0 {
+            let hint = "no device is visible: check the driver and ASCEND_RT_VISIBLE_DEVICES";
+            return Err(code::error("aclrtGetDeviceCount", code::NO_DEVICE, hint).into());
+        }
+
+        let mut loaded = lock(&LOADED);
+        Ok(find(&loaded).unwrap_or_else(|| {
+            let api = &*Box::leak(Box::new(api));
+            let devices = (0..count).map(|id| Device::new(api, id)).collect();
+            let (trusts_raw_streams, allocators) = Default::default();
+            let new =
+                Self(Box::leak(Box::new(Loaded { api, path, devices, trusts_raw_streams, allocators })));
+            loaded.push(new);
+            new
+        }))
+    }
+
+    /// The path or name by which the library was first opened.
+    #[must_use]
+    pub fn path(self) -> &'static Path {
+        &self.0.path
+    }
+
+    /// The version of the API, which is not that of the CANN release.
+    #[must_use]
+    pub fn version(self) -> Option<[i32; 3]> {
+        let [mut major, mut minor, mut patch] = [0; 3];
+        self.api().version(&mut major, &mut minor, &mut patch).ok().map(|()| [major, minor, patch])
+    }
+
+    /// The chip's name, such as `Ascend910B3`.
+    #[must_use]
+    pub fn chip(self) -> Option<String> {
+        self.api().chip_name().map(Into::into)
+    }
+
+    /// The optional calls that this release lacks.
+    #[must_use]
+    pub fn missing_calls(self) -> &'static [&'static str] {
+        &self.api().missing
+    }
+
+    /// How many devices are visible. Their numbers start at 0.
+    #[must_use]
+    pub fn device_count(self) -> u32 {
+        self.0.devices.len() as u32
+    }
+
+    /// The calling thread's device. A thread that has none is given device 0.
+    pub fn current_device(self) -> Result<u32, Error> {
+        let mut device = 0;
+        match self.api().get_device(&mut device) {
+            Ok(()) => Ok(device as u32),
+            Err(error) if error.code == code::CONTEXT_NULL => self.set_device(0).map(|()| 0),
+            Err(error) => self.check_process().and(Err(error.into())),
+        }
+    }
+
+    /// Makes the default context of `device` current on this thread, without adding a reference each time
+    /// as `aclrtSetDevice` does.
+    pub fn set_device(self, device: u32) -> Result<(), Error> {
+        Ok(self.device(device)?.default_context()?.make_current()?)
+    }
+
+    /// The free and total bytes of a device's main memory, counting every process.
+    pub fn memory_info(self, device: u32) -> Result<MemoryInfo, Error> {
+        Ok(self.device(device)?.memory_info(MemoryType::Hbm)?)
+    }
+
+    /// Tries the virtual-memory calls on one page of `device`, and returns the page size.
+    ///
+    /// # Errors
+    /// The call that failed. Pools on such a device use segments.
+    pub fn probe_virtual_memory(self, device: u32) -> Result<u64, Error> {
+        let device = self.device(device)?;
+        device.default_context()?;
+        Ok(pages::probe(device)?)
+    }
+
+    /// Whether the hardware lets `device` reach the memory of `peer`.
+    pub fn can_access_peer(self, device: u32, peer: u32) -> Result<bool, Error> {
+        Ok(device == peer || self.device(device)?.can_access(self.device(peer)?)?)
+    }
+
+    /// Sets what runs before couloir records a fence, queues a copy or waits for work, with none of its
+    /// locks held. A framework that holds launches back on the host drains its queue here. The hook is given
+    /// the device, and the `aclrtStream` unless the whole device is meant. It may allocate and free. If it
+    /// answers `false`, the call that needed the queue drained fails.
+    pub fn set_launch_hook(
+        self,
+        hook: impl Fn(u32, Option<*mut std::ffi::c_void>) -> bool + Send + Sync + 'static,
+    ) {
+        let hook = Arc::new(hook);
+        for device in self.devices() {
+            device.set_launch_hook(hook.clone());
+        }
+    }
+
+    /// Lets pools take streams that were neither made nor adopted through this runtime: the `handle` of such
+    /// a [`Stream`](crate::Stream) is an `aclrtStream`, and its `context` an `aclrtContext`, or 0 for the
+    /// default context of the pool's device. Naming one costs no ACL call.
+    ///
+    /// # Safety
+    /// From now on, each such stream given to a pool of this runtime must stay alive until it has been
+    /// retired from that pool.
+    pub unsafe fn trust_raw_streams(self) {
+        self.0.trusts_raw_streams.store(true, Relaxed);
+    }
+
+    /// Runs `work`, and times each ACL call that couloir makes meanwhile, on any thread.
+    pub fn time_calls<T>(self, work: impl FnOnce() -> T) -> (T, Vec<CallTime>) {
+        self.api().timer.during(work)
+    }
+
+    pub(super) fn api(self) -> &'static Api {
+        self.0.api
+    }
+
+    pub(super) fn devices(self) -> &'static [Device] {
+        &self.0.devices
+    }
+
+    pub(super) fn device(self, device: u32) -> Result<&'static Device, Error> {
+        self.check_process()?;
+        let count = self.device_count();
+        self.devices().get(device as usize).ok_or(Error::NoSuchDevice { device, count })
+    }
+
+    /// Has an allocator told of each stream that goes.
+    pub(super) fn watch_streams(self, allocator: &Arc<ascend::Shared>) {
+        let mut allocators = lock(&self.0.allocators);
+        allocators.retain(|known| known.strong_count() > 0);
+        allocators.push(Arc::downgrade(allocator));
+    }
+
+    pub(super) fn retire_from_allocators(self, stream: crate::Stream) {
+        let allocators = lock(&self.0.allocators).clone();
+        allocators.iter().filter_map(Weak::upgrade).for_each(|allocator| allocator.forget(stream));
+    }
+
+    pub(super) fn trusts_raw_streams(self) -> bool {
+        self.0.trusts_raw_streams.load(Relaxed)
+    }
+
+    /// Comes before any lock, since another thread may have held it at the fork.
+    pub(super) fn check_process(self) -> Result<(), Error> {
+        if self.api().is_forked() { Err(Refusal::Forked.into()) } else { Ok(()) }
+    }
+}
+
+impl PartialEq for Runtime {
+    fn eq(&self, other: &Self) -> bool {
+        std::ptr::eq(self.0, other.0)
+    }
+}
+
+impl Eq for Runtime {}
+
+impl fmt::Debug for Runtime {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Runtime").field("path", &self.path()).field("devices", &self.device_count()).finish()
+    }
+}

@@ -1,0 +1,214 @@
+//! Streams that are safe to hold.
+
+use std::ffi::c_void;
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use couloir_core::{Fault, Fence, Refusal};
+
+use super::api::{Api, Handle};
+use super::device::{Context, current_context};
+use super::fences::Fences;
+use super::queue::Queue;
+use super::{Runtime, clean_up, code};
+use crate::{DriverError, Error};
+
+/// An ACL stream. Clones share it, and any thread may use it under any context.
+///
+/// Dropping the last clone waits for its work, retires it from every [`Ascend`](super::Ascend) and, unless
+/// it was adopted, destroys it. A later stream at the same address inherits nothing.
+#[derive(Clone)]
+pub struct Stream(Arc<Shared>);
+
+struct Shared {
+    runtime: Runtime,
+    id: crate::Stream,
+    queue: Arc<Queue>,
+    fences: Fences,
+    owned: bool,
+}
+
+impl Runtime {
+    /// A new stream in the default context of `device`.
+    pub fn create_stream(self, device: u32) -> Result<Stream, Error> {
+        let (fences, context) = (Fences::new(self, device)?, self.device(device)?.default_context()?);
+        let mut handle = 0;
+        context.run(|api| api.create_stream(&mut handle))?;
+        // SAFETY: the stream is new, and only `Shared` destroys it.
+        Ok(Stream::new(self, unsafe { Queue::new(context, handle) }, fences, true))
+    }
+
+    /// Wraps someone else's `aclrtStream`, which belongs to the calling thread's current context. Null is
+    /// that context's default stream.
+    ///
+    /// # Safety
+    /// The stream and its context must outlive the result and its clones.
+    pub unsafe fn adopt_stream(self, stream: *mut c_void) -> Result<Stream, Error> {
+        let context = self.callers_context()?;
+        let fences = Fences::new(self, context.device.id)?;
+        // SAFETY: passed on from the caller.
+        Ok(Stream::new(self, unsafe { Queue::new(context, stream as Handle) }, fences, false))
+    }
+
+    pub(super) fn callers_context(self) -> Result<Context, Error> {
+        let device = self.device(self.current_device()?)?;
+        let default = device.default_context()?;
+        // SAFETY: the context is current, and those who keep the value vouch for its life.
+        Ok(current_context(self.api())?.map_or(default, |handle| unsafe { Context::new(device, handle) }))
+    }
+}
+
+impl Stream {
+    fn new(runtime: Runtime, queue: Arc<Queue>, fences: Fences, owned: bool) -> Self {
+        Self(Arc::new(Shared { runtime, id: queue.open(), queue, fences, owned }))
+    }
+
+    /// The name by which a [`Pool`](crate::Pool) knows this stream. It is harmless once the stream is gone.
+    #[inline]
+    #[must_use]
+    pub fn id(&self) -> crate::Stream {
+        self.0.id
+    }
+
+    /// The `aclrtStream`, for launching kernels.
+    #[must_use]
+    pub fn as_raw(&self) -> *mut c_void {
+        self.0.queue.handle as *mut c_void
+    }
+
+    /// The device that runs its work.
+    #[inline]
+    #[must_use]
+    pub fn device(&self) -> u32 {
+        self.context().device.id
+    }
+
+    /// Blocks until the work queued so far has finished.
+    pub fn synchronize(&self) -> Result<(), Error> {
+        self.0.runtime.check_process()?;
+        if self.0.queue.synchronize(None)? { Ok(()) } else { Err(Refusal::TimedOut.into()) }
+    }
+
+    /// Orders this stream's later work after the work queued on `other` so far. The host does not wait,
+    /// unless the two are on different devices.
+    pub fn wait_for(&self, other: &Self) -> Result<(), Error> {
+        self.check_runtime(other.0.runtime)?;
+        self.wait_for_id(other.id())
+    }
+
+    pub(super) fn wait_for_id(&self, other: crate::Stream) -> Result<(), Error> {
+        if other == self.id() {
+            return Ok(());
+        }
+        let mark = self.mark_on(other)?;
+        match self.0.fences.stream_wait(self.id(), mark.fence) {
+            Ok(()) => Ok(()),
+            Err(Fault::Failed(error)) => Err(error.into()),
+            Err(_) => mark.wait(Duration::MAX),
+        }
+    }
+
+    pub(super) fn is_capturing(&self) -> Result<bool, Error> {
+        self.0.runtime.check_process()?;
+        Ok(self.0.queue.is_capturing()?)
+    }
+
+    pub(super) fn runtime(&self) -> Runtime {
+        self.0.runtime
+    }
+
+    /// Marks the end of the work queued so far.
+    pub(super) fn mark(&self) -> Result<Mark, Error> {
+        self.mark_on(self.id())
+    }
+
+    fn mark_on(&self, stream: crate::Stream) -> Result<Mark, Error> {
+        self.0.runtime.check_process()?;
+        Ok(Mark { fence: self.0.fences.record(stream)?, stream: self.clone() })
+    }
+
+    /// Runs `calls` under the stream's context.
+    pub(super) fn run(
+        &self,
+        calls: impl FnOnce(&Api, Handle) -> Result<(), DriverError>,
+    ) -> Result<(), Error> {
+        self.0.runtime.check_process()?;
+        let gone = || code::error("aclrtSynchronizeStream", code::INVALID_HANDLE, "the stream was destroyed");
+        Ok(self.0.queue.run(calls)?.ok_or_else(gone)?)
+    }
+
+    #[inline]
+    pub(super) fn context(&self) -> Context {
+        self.0.queue.context
+    }
+
+    #[inline]
+    pub(super) fn check_runtime(&self, runtime: Runtime) -> Result<(), Error> {
+        let foreign = Refusal::Unsupported("the stream belongs to another ACL library");
+        if self.0.runtime == runtime { Ok(()) } else { Err(foreign.into()) }
+    }
+
+    /// Never touches an adopted stream again, since its owner turns out to have destroyed it.
+    pub(super) fn abandon(&self) {
+        self.0.queue.close(self.id());
+    }
+}
+
+impl Drop for Shared {
+    fn drop(&mut self) {
+        if self.runtime.check_process().is_err() {
+            return;
+        }
+        // Closing it would tell the pools that its work has finished. An adopted one cannot be kept, though.
+        if !clean_up(|| self.queue.synchronize(None).map(drop)) && self.owned {
+            return;
+        }
+        self.queue.close(self.id);
+        self.runtime.retire_from_allocators(self.id);
+        if self.owned {
+            // SAFETY: the stream is ours, and nothing can find it any more.
+            clean_up(|| self.queue.context.run(|api| unsafe { api.destroy_stream(self.queue.handle) }));
+        }
+    }
+}
+
+impl PartialEq for Stream {
+    fn eq(&self, other: &Self) -> bool {
+        self.id() == other.id()
+    }
+}
+
+impl Eq for Stream {}
+
+impl fmt::Debug for Stream {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Stream({:p} on device {})", self.as_raw(), self.device())
+    }
+}
+
+/// A fence that discards itself.
+pub(super) struct Mark {
+    stream: Stream,
+    fence: Fence,
+}
+
+impl Mark {
+    pub(super) fn has_passed(&self) -> Result<bool, Error> {
+        self.stream.0.runtime.check_process()?;
+        Ok(self.stream.0.fences.query(self.fence)?)
+    }
+
+    pub(super) fn wait(&self, timeout: Duration) -> Result<(), Error> {
+        self.stream.0.runtime.check_process()?;
+        if self.stream.0.fences.wait(self.fence, timeout)? { Ok(()) } else { Err(Refusal::TimedOut.into()) }
+    }
+}
+
+impl Drop for Mark {
+    fn drop(&mut self) {
+        if self.stream.0.runtime.check_process().is_ok() {
+            self.stream.0.fences.discard(self.fence);
+        }
+    }
+}

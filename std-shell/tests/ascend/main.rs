@@ -1,0 +1,4 @@
+//! The ACL and GMem backends, through the real loading code, against the simulator.
+
+mod allocator;
+mod support;

@@ -1,0 +1,113 @@
+use std::process::Command;
+
+use couloir::acl::{Ascend, DeviceAllocator, MemoryType, Stream};
+use couloir::{Config, Error, Pool, Refusal, Result, Shortage};
+pub(crate) use couloir_sim::{Config as Machine, Profile, Sim};
+
+pub(crate) const MIB: u64 = 1 << 20;
+pub(crate) const GIB: u64 = 1 << 30;
+
+/// An allocator on a machine of its own.
+pub(crate) struct Rig {
+    pub(crate) ascend: Ascend,
+    pub(crate) sim: Sim,
+}
+
+impl Rig {
+    pub(crate) fn new() -> Self {
+        Self::on(Machine::default())
+    }
+
+    pub(crate) fn on(machine: Machine) -> Self {
+        Self::with(Sim::new(machine), |_| {})
+    }
+
+    pub(crate) fn with(sim: Sim, adjust: impl FnOnce(&mut Config)) -> Self {
+        let mut config = config_for(&sim);
+        adjust(&mut config);
+        Self { ascend: Ascend::new(&config).unwrap(), sim }
+    }
+
+    pub(crate) fn pool(&self, device: u32) -> &Pool {
+        self.ascend.pool(device, MemoryType::Hbm).unwrap()
+    }
+
+    /// A stream, and the simulator's handle for queueing kernels on it. The thread's context stays as it was.
+    pub(crate) fn stream(&self, device: u32) -> (Stream, couloir_sim::Stream) {
+        let stream = self.ascend.runtime().create_stream(device).unwrap();
+        let before = self.sim.current_context();
+        self.ascend.runtime().set_device(device).unwrap();
+        let kernels = self.sim.adopt_stream(stream.as_raw() as u64);
+        before.into_iter().for_each(|context| self.sim.set_context(context));
+        (stream, kernels)
+    }
+
+    pub(crate) fn upload(&self, bytes: &[u8], to: u64) -> Result<()> {
+        // SAFETY: the slice is valid, and the simulator checks device addresses.
+        unsafe { self.ascend.copy_to_device(bytes.as_ptr(), to, bytes.len() as u64, None) }
+    }
+
+    pub(crate) fn download(&self, from: u64, len: u64) -> Result<Vec<u8>> {
+        let mut bytes = vec![0; len as usize];
+        // SAFETY: as in `upload`.
+        unsafe { self.ascend.copy_to_host(from, bytes.as_mut_ptr(), len, None) }.map(|()| bytes)
+    }
+
+    pub(crate) fn copy(&self, from: u64, to: u64, len: u64) -> Result<()> {
+        let [from, to] = [from, to].map(|addr| couloir::Range::new(addr, len));
+        // SAFETY: the simulator checks device addresses.
+        unsafe { self.ascend.copy_between(from, to, None, None) }
+    }
+
+    /// Tears the allocator down, and checks that no rule was broken and nothing is left.
+    #[track_caller]
+    pub(crate) fn finish(self) {
+        drop(self.ascend);
+        self.sim.assert_clean();
+    }
+}
+
+pub(crate) fn config_for(sim: &Sim) -> Config {
+    let mut config = Config::default();
+    config.use_env = false;
+    config.acl_lib = Some(sim.acl_path().into());
+    config.gmem_lib = Some(sim.gmem_path().into());
+    config
+}
+
+pub(crate) fn pattern(len: u64, seed: u64) -> Vec<u8> {
+    let mut bytes = vec![0; len as usize];
+    fastrand::Rng::with_seed(seed).fill(&mut bytes);
+    bytes
+}
+
+#[track_caller]
+pub(crate) fn refusal<T: std::fmt::Debug>(result: Result<T>) -> Refusal {
+    match result {
+        Err(Error::Refused(refusal)) => refusal,
+        other => panic!("expected a refusal, got {other:?}"),
+    }
+}
+
+#[track_caller]
+pub(crate) fn shortage<T: std::fmt::Debug>(result: Result<T>) -> Shortage {
+    match result {
+        Err(Error::OutOfMemory(figures)) => figures.cause,
+        other => panic!("expected to run out of memory, got {other:?}"),
+    }
+}
+
+/// Runs the calling test again in a process that has only the environment that `set_up` gives it. Returns
+/// `true` there, and `false` here once it has passed there.
+#[track_caller]
+pub(crate) fn in_child(set_up: impl FnOnce(&mut Command) -> &mut Command) -> bool {
+    if std::env::var_os("IS_TEST_CHILD").is_some() {
+        return true;
+    }
+    let mut command = Command::new(std::env::current_exe().unwrap());
+    command.args(["--exact", std::thread::current().name().unwrap()]).env_clear().env("IS_TEST_CHILD", "1");
+    let output = set_up(&mut command).output().unwrap();
+    let text = String::from_utf8_lossy(&output.stdout);
+    assert!(output.status.success() && text.contains("1 passed"), "{text}{}", output.stderr.escape_ascii());
+    false
+}
