@@ -22,11 +22,9 @@ impl<B: Backend, P: Platform> Pool<B, P> {
         state.ensure_no_capture()?;
         self.run(state, |errand| {
             errand.progress = Progress::new(Effort::Pressed);
-            let mut released = errand.release_above(keep)?;
             // Blocks that several streams use count as idle only once they have finished.
-            if errand.settle_deferred()? {
-                released += errand.release_above(keep)?;
-            }
+            errand.settle_deferred()?;
+            let released = errand.release_above(keep)?;
             if errand.patient { Ok(released) } else { Err(Refusal::TimedOut.into()) }
         })
     }
@@ -65,10 +63,12 @@ impl<B: Backend, P: Platform> Sibling for Pool<B, P> {
     fn give_way(&self, bytes: u64, patient: bool) -> u64 {
         self.opportunistically(patient, |errand| {
             errand.progress = Progress::new(Effort::Pressed);
-            match errand.release_idle(bytes)? {
-                0 if errand.settle_deferred()? => errand.release_idle(bytes),
-                released => Ok(released),
+            let released = errand.release_idle(bytes)?;
+            if released > 0 {
+                return Ok(released);
             }
+            errand.settle_deferred()?;
+            errand.release_idle(bytes)
         })
     }
 }
@@ -121,14 +121,14 @@ impl<'a, B: Backend, P: Platform> Errand<'a, B, P> {
         self.release_idle(excess)
     }
 
-    /// Waits until no block is deferred. Returns whether any was.
-    fn settle_deferred(&mut self) -> Outcome<bool, B> {
+    /// Waits until no block is deferred.
+    fn settle_deferred(&mut self) -> Outcome<(), B> {
         let any = self.pool.state.lock().deferring_lane(NO_STREAM).is_some();
         if any {
             self.poll(NO_STREAM)?;
             self.settle(false)?;
         }
-        Ok(any)
+        Ok(())
     }
 
     /// After a failure, returns what the errand took, so that an impossible request does not hoard the device.

@@ -1,0 +1,48 @@
+//! Pools that share a budget.
+
+use couloir_core::{Error, MemoryKind, Mode, PoolConfig, Shortage};
+
+use super::device::Device;
+use super::rig::{A, B, Family, GIB, MIB, PAGE, Rig};
+
+#[test]
+fn a_pool_takes_its_siblings_idle_memory_at_the_limit_and_on_a_full_device() {
+    for kind in [MemoryKind::Pages, MemoryKind::Segments] {
+        for (limit, capacity) in [(Some(100 * PAGE), u64::MAX), (None, 100 * PAGE)] {
+            let (device, family) = (Device::new(kind, capacity), Family::new(limit, 0));
+            let [first, second] = [(); 2].map(|()| Rig::on(&device, PoolConfig::new(Mode::Steady), &family));
+            let (_kept, shared) = (first.allocate(10 * PAGE), first.busy(70 * PAGE, A));
+            first.share(shared, B);
+            first.free(shared);
+            let _block = second.allocate(90 * PAGE);
+            assert_eq!((first.held(), family.budget.held()), (10 * PAGE, 100 * PAGE));
+            let Err(Error::OutOfMemory(figures)) = second.try_allocate(MIB) else { panic!("it fitted") };
+            assert_eq!((figures.held_by_siblings, figures.limit), (10 * PAGE, limit));
+        }
+    }
+}
+
+#[test]
+fn headroom_is_left_to_others() {
+    for kind in [MemoryKind::Pages, MemoryKind::Segments] {
+        let rig =
+            Rig::on(&Device::new(kind, GIB), PoolConfig::new(Mode::Steady), &Family::new(None, 100 * MIB));
+        assert_eq!(rig.pool.largest_available(), 924 * MIB);
+        assert_eq!(rig.shortage(925 * MIB), Shortage::DeviceFull);
+        let _block = rig.allocate(924 * MIB);
+        rig.finish();
+    }
+}
+
+#[test]
+fn a_lowered_limit_stops_growth_and_takes_nothing_away() {
+    let family = Family::new(None, 0);
+    let rig = Rig::on(&Device::new(MemoryKind::Pages, GIB), PoolConfig::new(Mode::Steady), &family);
+    let block = rig.allocate(10 * PAGE);
+    family.budget.set_limit(Some(8 * PAGE));
+    assert_eq!(rig.shortage(PAGE), Shortage::Limit);
+    rig.free(block);
+    let _block = rig.allocate(8 * PAGE);
+    rig.finish();
+    assert_eq!(family.budget.held(), 0);
+}

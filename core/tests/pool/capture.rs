@@ -1,0 +1,79 @@
+//! Graph captures and their private sets.
+
+use couloir_core::{MemoryKind, Mode, Refusal, Request, Shortage};
+
+use super::rig::{A, B, MIB, MODES, PAGE, Rig};
+
+#[test]
+fn a_capture_that_runs_short_makes_no_wait_query_or_unmap() {
+    for (kind, mode) in
+        [MemoryKind::Pages, MemoryKind::Segments].into_iter().flat_map(|kind| MODES.map(|mode| (kind, mode)))
+    {
+        let rig = Rig::new(kind, mode, Some(20 * PAGE));
+        let (pending, idle) = (rig.busy(5 * PAGE, B), rig.allocate(5 * PAGE));
+        [pending, idle].into_iter().for_each(|block| rig.free(block));
+        let set = rig.pool.create_private_set().unwrap();
+        rig.pool.begin_capture(A, set).unwrap();
+        let before = rig.calls();
+        rig.free(rig.busy(8 * PAGE, A));
+        assert_eq!(rig.shortage(Request::new(15 * PAGE).on(A)), Shortage::Limit);
+        assert_eq!(rig.shortage(11 * PAGE), Shortage::Limit);
+        let refusals = [
+            rig.pool.trim(0).map(drop),
+            rig.pool.close(),
+            rig.pool.retire_stream(B),
+            rig.pool.release_private_set(set),
+        ];
+        assert!(refusals.iter().all(|refusal| *refusal == Err(Refusal::Capturing.into())));
+        assert!(
+            rig.device.machine().calls[before..]
+                .iter()
+                .all(|call| ["reserve", "map", "allocate_segment"].contains(call))
+        );
+
+        rig.pool.end_capture(A).unwrap();
+        rig.pool.release_private_set(set).unwrap();
+        let _all = rig.allocate(20 * PAGE);
+        rig.finish();
+    }
+}
+
+#[test]
+fn what_a_graph_freed_goes_only_to_graphs_that_share_its_set() {
+    let rig = Rig::paged(Mode::Tight, Some(10 * PAGE));
+    let set = rig.pool.create_private_set().unwrap();
+    rig.pool.begin_capture(A, set).unwrap();
+    let (temporary, output) = (rig.busy(6 * PAGE, A), rig.busy(MIB, A));
+    rig.free(temporary);
+    rig.pool.end_capture(A).unwrap();
+
+    assert_eq!(rig.pool.trim(0), Ok(0));
+    let elsewhere = rig.allocate(Request::new(PAGE).on(A).hint(temporary.addr()));
+    assert_ne!(elsewhere.addr(), temporary.addr());
+    assert!(rig.try_allocate(3 * PAGE).is_err());
+
+    rig.pool.begin_capture(B, set).unwrap();
+    let shared = rig.busy(6 * PAGE, B);
+    assert_eq!(shared.addr(), temporary.addr());
+    rig.free(shared);
+    rig.pool.end_capture(B).unwrap();
+
+    rig.pool.release_private_set(set).unwrap();
+    assert_eq!(rig.pool.trim(0), Ok(6 * PAGE));
+    rig.free(output);
+    rig.finish();
+}
+
+#[test]
+fn captures_and_sets_refuse_misuse() {
+    let rig = Rig::paged(Mode::Steady, None);
+    let set = rig.pool.create_private_set().unwrap();
+    assert_eq!(rig.pool.end_capture(A), Err(Refusal::NotCapturing));
+    rig.pool.begin_capture(A, set).unwrap();
+    assert_eq!(rig.pool.begin_capture(A, set), Err(Refusal::Capturing.into()));
+    rig.pool.end_capture(A).unwrap();
+    rig.pool.release_private_set(set).unwrap();
+    assert_ne!(rig.pool.create_private_set(), Ok(set));
+    assert_eq!(rig.pool.begin_capture(A, set), Err(Refusal::UnknownSet.into()));
+    assert_eq!(rig.pool.release_private_set(set), Err(Refusal::UnknownSet.into()));
+}

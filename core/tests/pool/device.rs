@@ -1,0 +1,340 @@
+//! A device that keeps vector clocks, and panics as soon as it is used in a way that could corrupt data.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::{Arc, Mutex, MutexGuard};
+use std::time::Duration;
+
+use couloir_core::{
+    Backend, Capabilities, Fault, Fence, MemoryInfo, MemoryKind, MoveFault, Properties, Range, Stream,
+};
+
+/// For each stream, how many of its pieces of work are covered.
+type Clock = BTreeMap<u64, u64>;
+type Hook = Arc<dyn Fn(&'static str) + Send + Sync>;
+type Done<T = ()> = Result<T, Fault<Injected>>;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Injected(pub(crate) &'static str);
+
+struct Work {
+    span: (u64, u64),
+    stream: u64,
+    tick: u64,
+}
+
+#[derive(Default)]
+pub(crate) struct Machine {
+    pub(crate) capacity: u64,
+    pub(crate) used: u64,
+    pub(crate) address_space: u64,
+    pub(crate) largest_reservation: u64,
+    /// Added to the base of each segment.
+    pub(crate) skew: u64,
+    pub(crate) calls: Vec<&'static str>,
+    /// The index in `calls` of the one that is to fail.
+    pub(crate) failing_call: Option<usize>,
+    pub(crate) stalled: BTreeSet<u64>,
+    pub(crate) destroyed: BTreeSet<u64>,
+    pub(crate) hook: Option<Hook>,
+    pub(crate) most_fences: usize,
+    /// Start to end, of everything that must stay backed.
+    pub(crate) live: BTreeMap<u64, u64>,
+    next_address: u64,
+    regions: BTreeMap<u64, u64>,
+    pages: BTreeMap<u64, u64>,
+    fences: BTreeMap<u64, Clock>,
+    clocks: BTreeMap<u64, Clock>,
+    /// What has run, and what the host has been told has run.
+    ran: Clock,
+    seen: Clock,
+    works: Vec<Work>,
+}
+
+fn raise(clock: &mut Clock, to: &Clock) {
+    for (&stream, &tick) in to {
+        let entry = clock.entry(stream).or_default();
+        *entry = tick.max(*entry);
+    }
+}
+
+fn covers(clock: &Clock, stream: u64, tick: u64) -> bool {
+    clock.get(&stream).is_some_and(|&reached| reached >= tick)
+}
+
+/// Whether the disjoint spans of `map` touch `start..end`.
+fn touches(map: &BTreeMap<u64, u64>, start: u64, end: u64) -> bool {
+    map.range(..end).next_back().is_some_and(|(_, &stop)| stop > start)
+}
+
+impl Machine {
+    pub(crate) fn count(&self, call: &str) -> usize {
+        self.calls.iter().filter(|&&made| made == call).count()
+    }
+
+    /// Queues work on `stream` that touches `len` bytes at `addr`.
+    pub(crate) fn launch(&mut self, stream: u64, addr: u64, len: u64) {
+        let tick = self.clocks.entry(stream).or_default().entry(stream).or_default();
+        *tick += 1;
+        self.works.push(Work { span: (addr, addr + len), stream, tick: *tick });
+    }
+
+    /// Whether unfinished work on `stream` was launched on a block at `addr`.
+    pub(crate) fn has_worked_on(&self, stream: u64, addr: u64) -> bool {
+        self.works.iter().any(|work| work.stream == stream && work.span.0 == addr)
+    }
+
+    /// Lets a stream run to its end, unknown to the host.
+    pub(crate) fn run(&mut self, stream: u64) {
+        raise(&mut self.ran, self.clocks.entry(stream).or_default());
+    }
+
+    /// The application waits for a stream.
+    pub(crate) fn synchronize(&mut self, stream: u64) {
+        let clock = self.clocks.entry(stream).or_default().clone();
+        self.see(&clock);
+    }
+
+    fn see(&mut self, clock: &Clock) {
+        raise(&mut self.ran, clock);
+        raise(&mut self.seen, clock);
+        self.works.retain(|work| !covers(&self.seen, work.stream, work.tick));
+    }
+
+    /// The application makes `stream` wait for `other`.
+    pub(crate) fn order(&mut self, stream: u64, other: u64) {
+        let clock = self.clocks.entry(other).or_default().clone();
+        raise(self.clocks.entry(stream).or_default(), &clock);
+    }
+
+    fn assert_no_race(&self, start: u64, end: u64, stream: Option<u64>, what: &str) {
+        let clock = stream.and_then(|stream| self.clocks.get(&stream));
+        for work in self.works.iter().filter(|work| work.span.0 < end && start < work.span.1) {
+            let ordered = clock.is_some_and(|clock| covers(clock, work.stream, work.tick));
+            assert!(ordered, "{what} of {start:#x}..{end:#x} races with work on stream {}", work.stream);
+        }
+    }
+
+    /// A new owner on `stream`, or on the host, gets `start..end`.
+    pub(crate) fn hand_out(&mut self, start: u64, end: u64, stream: Option<u64>) {
+        assert!(!touches(&self.live, start, end), "{start:#x}..{end:#x} overlaps a live block");
+        self.assert_no_race(start, end, stream, "reuse");
+        self.live.insert(start, end);
+    }
+
+    pub(crate) fn is_backed(&self, mut start: u64, end: u64) -> bool {
+        while start < end {
+            match self.pages.range(..=start).next_back() {
+                Some((_, &stop)) if stop > start => start = stop,
+                _ => return false,
+            }
+        }
+        true
+    }
+
+    fn take_away(&mut self, range: Range) {
+        assert_eq!(self.pages.remove(&range.addr), Some(range.end()), "not one whole mapping: {range:x?}");
+        assert!(!touches(&self.live, range.addr, range.end()), "a live block lost its memory: {range:x?}");
+        self.assert_no_race(range.addr, range.end(), None, "release");
+        self.used -= range.len;
+    }
+
+    fn put(&mut self, range: Range) {
+        assert!(!touches(&self.pages, range.addr, range.end()), "mapped twice: {range:x?}");
+        self.pages.insert(range.addr, range.end());
+        self.used += range.len;
+    }
+
+    fn assert_reserved(&self, range: Range) {
+        let region = self.regions.range(..=range.addr).next_back();
+        assert!(region.is_some_and(|(_, &end)| end >= range.end()), "not reserved: {range:x?}");
+    }
+
+    fn addresses(&mut self, len: u64, unit: u64) -> u64 {
+        // Regions touch, so a hole that ran from one into the next would be noticed as such.
+        let base = self.next_address.next_multiple_of(unit) + self.skew;
+        self.next_address = base + len;
+        base
+    }
+
+    pub(crate) fn assert_empty(&self) {
+        assert_eq!(
+            (self.used, self.regions.len(), self.fences.len()),
+            (0, 0, 0),
+            "bytes, regions and fences leaked"
+        );
+    }
+}
+
+#[derive(Clone)]
+pub(crate) struct Device {
+    pub(crate) properties: Properties,
+    /// The pool's page, into which runs are cut.
+    pub(crate) page: u64,
+    machine: Arc<Mutex<Machine>>,
+}
+
+impl Device {
+    /// It moves pages, has fences and can make one stream wait for another.
+    pub(crate) fn new(kind: MemoryKind, capacity: u64) -> Self {
+        let mut properties = Properties::new(kind);
+        properties.capabilities = Capabilities::MOVE | Capabilities::FENCES | Capabilities::STREAM_WAIT;
+        let machine = Machine {
+            capacity,
+            address_space: u64::MAX,
+            largest_reservation: u64::MAX,
+            // Aligned to a backend's page, and to no larger one.
+            next_address: (1 << 40) + properties.page_size,
+            ..Machine::default()
+        };
+        Self { properties, page: properties.page_size, machine: Arc::new(Mutex::new(machine)) }
+    }
+
+    pub(crate) fn machine(&self) -> MutexGuard<'_, Machine> {
+        self.machine.lock().unwrap_or_else(|poisoned| poisoned.into_inner())
+    }
+
+    fn call(&self, name: &'static str) -> Done<MutexGuard<'_, Machine>> {
+        let hook = self.machine().hook.clone();
+        hook.inspect(|hook| hook(name));
+        let mut machine = self.machine();
+        machine.calls.push(name);
+        // After a failed test, let the pool's destructor through instead of panicking twice.
+        if machine.failing_call == Some(machine.calls.len() - 1) || std::thread::panicking() {
+            return Err(Fault::Failed(Injected(name)));
+        }
+        Ok(machine)
+    }
+
+    fn pages_of(&self, range: Range) -> impl Iterator<Item = Range> {
+        assert_eq!(self.properties.kind, MemoryKind::Pages);
+        assert!(range.len == self.page || self.properties.capabilities.contains(Capabilities::RUNS));
+        assert_eq!((range.addr % self.page, range.len % self.page), (0, 0));
+        (range.addr..range.end()).step_by(self.page as usize).map(|addr| Range::new(addr, self.page))
+    }
+}
+
+impl Backend for Device {
+    type Error = Injected;
+
+    fn properties(&self) -> Properties {
+        self.properties
+    }
+
+    fn memory_info(&self) -> Option<MemoryInfo> {
+        let machine = self.machine();
+        Some(MemoryInfo { free: machine.capacity.saturating_sub(machine.used), total: machine.capacity })
+    }
+
+    fn allocate_segment(&self, len: u64) -> Done<u64> {
+        assert_eq!(self.properties.kind, MemoryKind::Segments);
+        let mut machine = self.call("allocate_segment")?;
+        if len > machine.capacity.saturating_sub(machine.used) {
+            return Err(Fault::Exhausted);
+        }
+        let base = machine.addresses(len, self.properties.alignment);
+        machine.put(Range::new(base, len));
+        Ok(base)
+    }
+
+    fn free_segment(&self, segment: Range) -> Done {
+        assert_eq!(self.properties.kind, MemoryKind::Segments);
+        self.call("free_segment")?.take_away(segment);
+        Ok(())
+    }
+
+    fn reserve(&self, len: u64) -> Done<u64> {
+        let mut machine = self.call("reserve")?;
+        assert!(len <= self.properties.largest_region && len.is_multiple_of(self.properties.page_size));
+        if len > machine.largest_reservation.min(machine.address_space) {
+            return Err(Fault::Exhausted);
+        }
+        machine.address_space -= len;
+        let base = machine.addresses(len, self.properties.page_size);
+        machine.regions.insert(base, base + len);
+        Ok(base)
+    }
+
+    fn release(&self, reservation: Range) -> Done {
+        let mut machine = self.call("release")?;
+        assert!(!touches(&machine.pages, reservation.addr, reservation.end()), "released while mapped");
+        assert_eq!(machine.regions.remove(&reservation.addr), Some(reservation.end()));
+        machine.address_space += reservation.len;
+        Ok(())
+    }
+
+    fn map(&self, pages: Range) -> Done {
+        let mut machine = self.call("map")?;
+        machine.assert_reserved(pages);
+        if pages.len > machine.capacity.saturating_sub(machine.used) {
+            return Err(Fault::Exhausted);
+        }
+        self.pages_of(pages).for_each(|page| machine.put(page));
+        Ok(())
+    }
+
+    fn unmap(&self, pages: Range) -> Done {
+        let mut machine = self.call("unmap")?;
+        self.pages_of(pages).for_each(|page| machine.take_away(page));
+        Ok(())
+    }
+
+    fn move_page(&self, from: Range, to: u64) -> Result<(), MoveFault<Injected>> {
+        assert!(self.properties.capabilities.contains(Capabilities::MOVE) && from.len == self.page);
+        let mut machine = self.call("move_page").map_err(|fault| {
+            let mut machine = self.machine();
+            let source_lost = machine.calls.len().is_multiple_of(2);
+            if source_lost {
+                machine.take_away(from);
+            }
+            MoveFault { fault, source_lost }
+        })?;
+        machine.take_away(from);
+        machine.assert_reserved(Range::new(to, from.len));
+        machine.put(Range::new(to, from.len));
+        Ok(())
+    }
+
+    fn record(&self, stream: Stream) -> Done<Fence> {
+        let mut machine = self.call("record")?;
+        assert!(!machine.destroyed.contains(&stream.handle), "recorded on a destroyed stream");
+        let (id, clock) =
+            (machine.calls.len() as u64, machine.clocks.entry(stream.handle).or_default().clone());
+        machine.fences.insert(id, clock);
+        machine.most_fences = machine.most_fences.max(machine.fences.len());
+        Ok(Fence(id))
+    }
+
+    fn query(&self, fence: Fence) -> Done<bool> {
+        let mut machine = self.call("query")?;
+        let clock = machine.fences[&fence.0].clone();
+        let passed = clock.iter().all(|(&stream, &tick)| covers(&machine.ran, stream, tick));
+        if passed {
+            machine.see(&clock);
+        }
+        Ok(passed)
+    }
+
+    fn wait(&self, fence: Fence, _: Duration) -> Done<bool> {
+        let mut machine = self.call("wait")?;
+        let clock = machine.fences[&fence.0].clone();
+        let passed = clock
+            .iter()
+            .all(|(stream, &tick)| !machine.stalled.contains(stream) || covers(&machine.ran, *stream, tick));
+        if passed {
+            machine.see(&clock);
+        }
+        Ok(passed)
+    }
+
+    fn stream_wait(&self, stream: Stream, fence: Fence) -> Done {
+        assert!(self.properties.capabilities.contains(Capabilities::STREAM_WAIT));
+        let mut machine = self.call("stream_wait")?;
+        let clock = machine.fences[&fence.0].clone();
+        raise(machine.clocks.entry(stream.handle).or_default(), &clock);
+        Ok(())
+    }
+
+    fn discard(&self, fence: Fence) {
+        assert!(self.machine().fences.remove(&fence.0).is_some(), "a fence was discarded twice");
+    }
+}

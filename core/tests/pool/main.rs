@@ -1,0 +1,14 @@
+//! The pool and the placer, against a strict model of a device that shares no code with them.
+
+mod budgets;
+mod capture;
+mod device;
+mod growth;
+mod misuse;
+mod placer;
+mod program;
+mod random;
+mod rig;
+mod streams;
+mod suspend;
+mod threads;

@@ -1,0 +1,108 @@
+//! Placement alone.
+
+use std::collections::BTreeMap;
+
+use couloir_core::{Block, Placer, Range, Refusal};
+
+use super::rig::{GIB, MIB, SystemTables};
+
+fn placer(unit: u64, range: Range) -> Placer {
+    let mut placer = Placer::new(unit, &SystemTables);
+    placer.add_range(range).unwrap();
+    placer
+}
+
+#[test]
+fn random_sizes_and_alignments_leave_the_range_whole() {
+    for seed in 0..40 {
+        let mut rng = fastrand::Rng::with_seed(seed);
+        let unit = 1 << rng.u32(..10);
+        let range = Range::new(rng.u64(..1 << 20) * unit, 64 * MIB);
+        let mut placer = placer(unit, range);
+        let mut live: BTreeMap<u64, (Block, u64)> = BTreeMap::new();
+        for step in 0..2000 {
+            let probe = range.addr + rng.u64(..range.len);
+            let below = live.range(..=probe).next_back().map(|(_, &entry)| entry);
+            let (size, align) = (1 + (rng.u64(..4 * MIB) >> rng.u32(..20)), 1 << rng.u32(..=21));
+            let placed = match (rng.u8(..10), below) {
+                (0..2, Some((block, _))) => placer.free(live.remove(&block.addr()).unwrap().0).map(|()| None),
+                (2..4, Some((block, _))) => {
+                    placer.free_address(live.remove(&block.addr()).unwrap().0.addr()).map(|()| None)
+                }
+                (4, Some((block, _))) => {
+                    placer.resize(block, size).map(|()| live.remove(&block.addr()).map(|_| (block, 1)))
+                }
+                (5, _) if seed % 2 == 0 => {
+                    let around =
+                        below.filter(|(block, size)| probe < block.addr() + size.next_multiple_of(unit));
+                    assert_eq!(placer.block_containing(probe), around.map(|(block, _)| block));
+                    Ok(None)
+                }
+                (6, _) if placer.largest_available() > 0 => {
+                    let largest = placer.allocate(placer.largest_available(), 1).unwrap();
+                    placer.free(largest).map(|()| None)
+                }
+                _ => placer.allocate_addressed(size, align).map(|block| Some((block, align))),
+            };
+            if let Some((block, align)) =
+                placed.or_else(|refusal| (refusal == Refusal::NoRoom).then_some(None).ok_or(refusal)).unwrap()
+            {
+                let before = live.range(..block.addr() + size).next_back();
+                assert!(
+                    before.is_none_or(|(addr, (_, size))| addr + size <= block.addr()),
+                    "overlap, seed {seed}"
+                );
+                assert!(block.addr() % align.max(unit) == 0 && range.covers(Range::new(block.addr(), size)));
+                live.insert(block.addr(), (block, size));
+            }
+            if step % 50 == 0 {
+                placer.check().unwrap();
+                assert_eq!(
+                    placer.used(),
+                    live.values().map(|(_, size)| size.next_multiple_of(unit)).sum::<u64>()
+                );
+            }
+        }
+        live.into_values().for_each(|(block, _)| placer.free(block).unwrap());
+        assert_eq!(placer.allocate(range.len, 1).unwrap().addr(), range.addr);
+    }
+}
+
+#[test]
+fn a_block_finds_the_hole_that_its_twin_left() {
+    let mut placer = placer(512, Range::new(0, GIB));
+    let size = 10 * MIB + 512;
+    let (twin, _neighbour) = (placer.allocate(size, 1).unwrap(), placer.allocate(1, 1).unwrap());
+    placer.free(twin).unwrap();
+    assert_eq!(placer.allocate(size, 1).unwrap().addr(), twin.addr());
+}
+
+#[test]
+fn sizes_around_powers_of_two_neither_overlap_nor_wrap_at_the_top_of_the_address_space() {
+    let start = u64::MAX - (1 << 40) + 1;
+    let mut placer = placer(1, Range::new(start, 1 << 40));
+    let mut next = start;
+    for size in
+        [24, 31, 32, 36].into_iter().flat_map(|power| [(1 << power) - 1, 1 << power, (1 << power) + 1])
+    {
+        assert_eq!(placer.allocate(size, 1).unwrap().addr(), next);
+        next += size;
+    }
+    assert_eq!(placer.allocate(1, 1 << 41), Err(Refusal::NoRoom));
+    assert_eq!(placer.largest_available(), u64::MAX - next);
+    assert_eq!(placer.allocate(u64::MAX - next + 1, 1), Err(Refusal::NoRoom));
+    assert_eq!(placer.allocate(u64::MAX - next, 1).unwrap().addr(), next);
+    placer.check().unwrap();
+}
+
+#[test]
+fn ranges_that_wrap_overlap_or_hold_nothing_are_refused() {
+    let mut placer = placer(64, Range::new(4096, 4096));
+    for range in [(u64::MAX - 127, 256), (0, 4160), (8128, 640), (5000, 640), (0, 1 << 20), (1, 126), (0, 0)]
+    {
+        let range = Range::new(range.0, range.1);
+        assert_eq!(placer.add_range(range), Err(Refusal::BadRange(range)));
+    }
+    placer.add_range(Range::new(0, 4096)).unwrap();
+    assert_eq!((placer.capacity(), placer.largest_available()), (8192, 4096));
+}

@@ -1,0 +1,327 @@
+//! Runs a list of actions, spelt in bytes, on a pool whose every option the same bytes choose.
+
+use std::collections::BTreeSet;
+
+use couloir_core::{
+    After, Block, Capabilities, Error, Extent, ExtentKind, MemoryKind, Platform, PoolConfig, Range, Refusal,
+    Request, Stream,
+};
+
+use super::device::{Device, Injected};
+use super::rig::{Family, MODES, Rig};
+
+/// Small pages keep the model quick.
+const PAGE: u64 = 64 << 10;
+const CAPACITY: u64 = 96 * PAGE;
+const STREAMS: u64 = 7;
+const FIXED: [Range; 2] =
+    [Range::new(1 << 32, CAPACITY / 2), Range::new((1 << 32) + CAPACITY / 2, CAPACITY / 2)];
+
+struct Bytes<'a>(&'a [u8]);
+
+impl Bytes<'_> {
+    fn below(&mut self, bound: u64) -> u64 {
+        let (taken, rest) = self.0.split_at(self.0.len().min(if bound > 256 { 3 } else { 1 }));
+        self.0 = rest;
+        taken.iter().fold(0, |value, &byte| value << 8 | u64::from(byte)) % bound
+    }
+
+    fn one_in(&mut self, odds: u64) -> bool {
+        self.below(odds) == odds - 1
+    }
+
+    fn size(&mut self) -> u64 {
+        match self.below(8) {
+            0..3 => 1 + self.below(PAGE / 8),
+            3 => (1 + self.below(6)) * PAGE,
+            4..7 => 1 + self.below(4 * PAGE),
+            _ => 1 + self.below(CAPACITY / 3),
+        }
+    }
+}
+
+struct Live {
+    block: Block,
+    size: u64,
+    stream: Option<Stream>,
+    addressed: bool,
+}
+
+struct Program<'a> {
+    rig: Rig,
+    bytes: Bytes<'a>,
+    live: Vec<Live>,
+    freed: Vec<Block>,
+    streams: u64,
+    /// Whether the pool promises that whatever fits is served.
+    promises: bool,
+}
+
+/// What a run did, so that a test can tell that the interesting paths were reached.
+pub(crate) fn run(kind: MemoryKind, bytes: &[u8]) -> couloir_core::Stats {
+    let mut bytes = Bytes(bytes);
+    let limited = bytes.one_in(2) || kind == MemoryKind::Fixed;
+    let mut device = Device::new(kind, if limited { u64::MAX } else { CAPACITY });
+    let properties = &mut device.properties;
+    for (capability, odds) in
+        [(Capabilities::MOVE, 4), (Capabilities::STREAM_WAIT, 4), (Capabilities::FENCES, 8)]
+    {
+        properties.capabilities.set(capability, !bytes.one_in(odds));
+    }
+    properties.capabilities.set(Capabilities::RUNS, bytes.one_in(3));
+    properties.capabilities.set(Capabilities::CPU_ACCESS, bytes.one_in(6));
+    properties.alignment = [64, 512, 1][bytes.below(3) as usize];
+    properties.tail_padding = 32 * bytes.below(2);
+    properties.page_size = PAGE >> bytes.below(2);
+    properties.reservation = [1 << 30, CAPACITY / 4][bytes.below(2) as usize];
+    device.page = PAGE;
+    if kind == MemoryKind::Segments && bytes.one_in(4) {
+        device.machine().skew = 8;
+    }
+
+    let mut config = PoolConfig::new(MODES[bytes.below(2) as usize]);
+    config.page_size = Some(PAGE);
+    config.device_waits = !bytes.one_in(5);
+    config.idle_budget = bytes.one_in(5).then_some(8 * PAGE);
+    config.pending_budget = bytes.one_in(3).then_some(4 * PAGE);
+    let rig = Rig::on(&device, config, &Family::new(limited.then_some(CAPACITY), 0));
+    if kind == MemoryKind::Fixed {
+        FIXED.into_iter().for_each(|range| rig.pool.add_range(range).unwrap());
+    }
+    let streams = 1 + bytes.below(STREAMS);
+    let mut program = Program {
+        rig,
+        bytes,
+        live: Vec::new(),
+        freed: Vec::new(),
+        streams,
+        promises: kind == MemoryKind::Pages,
+    };
+    while !program.bytes.0.is_empty() {
+        program.step();
+        program.compare();
+    }
+    program.finish()
+}
+
+/// The value, or `None` for a failure that was injected.
+fn unless_injected<T>(result: Result<T, Error<Injected>>) -> Option<T> {
+    match result {
+        Err(Error::Backend(_)) => None,
+        result => Some(result.unwrap()),
+    }
+}
+
+impl Program<'_> {
+    fn stream(&mut self) -> Stream {
+        Stream::new(self.bytes.below(self.streams))
+    }
+
+    fn pick(&mut self) -> Option<usize> {
+        (!self.live.is_empty()).then(|| self.bytes.below(self.live.len() as u64) as usize)
+    }
+
+    fn launch(&self, stream: Stream, live: &Live) {
+        if self.rig.can(Capabilities::FENCES) {
+            self.rig.device.machine().launch(stream.handle, live.block.addr(), live.size);
+        }
+    }
+
+    fn step(&mut self) {
+        let (pool, stream) = (self.rig.pool.clone(), self.stream());
+        match (self.bytes.below(64), self.pick()) {
+            (0..20, Some(index)) => self.free(index),
+            (20..25, Some(index)) => {
+                pool.use_on(self.live[index].block, stream).unwrap();
+                self.launch(stream, &self.live[index]);
+            }
+            (25..28, Some(index)) => self.resize(index),
+            (28, Some(index)) => {
+                let Live { block, size, .. } = self.live[index];
+                let info = pool.block_containing(block.addr() + self.bytes.below(size)).unwrap();
+                assert_eq!((info.block, info.size), (block, size));
+            }
+            (29, _) => self
+                .freed
+                .iter()
+                .for_each(|&stale| assert_eq!(pool.free(stale), Err(Refusal::StaleHandle(stale.addr())))),
+            (30..33, _) => self.rig.device.machine().run(stream.handle),
+            (33, _) => {
+                self.rig.device.machine().synchronize(stream.handle);
+                pool.stream_finished(stream);
+            }
+            (34, _) if self.bytes.one_in(2) => {
+                (0..STREAMS).for_each(|stream| self.rig.device.machine().synchronize(stream));
+                pool.all_streams_finished();
+                assert_eq!(pool.stats().pending_bytes, 0);
+            }
+            (35, _) => {
+                let keep = self.bytes.below(8) * PAGE;
+                if unless_injected(pool.trim(keep)).is_some() {
+                    assert!(pool.stats().idle_bytes <= keep);
+                }
+            }
+            (36, _) => {
+                let failing = self.rig.calls() + self.bytes.below(12) as usize;
+                self.rig.device.machine().failing_call = Some(failing);
+            }
+            (37, _) if unless_injected(pool.retire_stream(stream)).is_some() => {
+                // The handle now stands for a new stream, which has nothing to do with the old one's blocks.
+                self.live.iter_mut().for_each(|live| live.stream = live.stream.filter(|&own| own != stream));
+            }
+            (38, _) if self.promises && self.bytes.one_in(2) => self.sleep(),
+            (39, _) if self.rig.device.machine().skew == 0 => {
+                let largest = pool.largest_available();
+                let block = (largest > 0).then(|| unless_injected(self.rig.try_allocate(largest))).flatten();
+                block.into_iter().for_each(|block| self.rig.free(block));
+            }
+            _ => self.allocate(stream),
+        }
+    }
+
+    fn allocate(&mut self, stream: Stream) {
+        let (size, addressed) = (self.bytes.size(), self.bytes.one_in(2));
+        let stream = (!self.bytes.one_in(6)).then_some(stream);
+        let align = if self.bytes.one_in(5) { 1 << self.bytes.below(19) } else { 1 };
+        let mut request = Request::new(size).on(stream).align(align).addressed(addressed);
+        if let Some(old) = self.freed.last().filter(|_| self.bytes.one_in(8)) {
+            request = request.hint(old.addr());
+        }
+        match self.rig.try_allocate(request) {
+            Err(Error::OutOfMemory(_)) => {
+                let needed =
+                    self.touched_pages() + (size + self.rig.device.properties.tail_padding).div_ceil(PAGE);
+                assert!(!self.promises || needed * PAGE > CAPACITY, "{size} bytes would have fitted");
+            }
+            result => {
+                let Some(block) = unless_injected(result) else { return };
+                assert_eq!(block.addr() % align, 0);
+                let live = Live { block, size, stream, addressed };
+                // A block that is never worked on must still not let go of its earlier owners' work.
+                stream
+                    .filter(|_| !self.bytes.one_in(4))
+                    .into_iter()
+                    .for_each(|stream| self.launch(stream, &live));
+                self.live.push(live);
+            }
+        }
+    }
+
+    fn free(&mut self, index: usize) {
+        let live = self.live.swap_remove(index);
+        let mut after = After::OwnStream;
+        if self.bytes.one_in(4) {
+            let (other, own) = (self.stream(), live.stream.map(|own| own.handle));
+            let mut machine = self.rig.device.machine();
+            let worked_on = own.filter(|&own| machine.has_worked_on(own, live.block.addr()));
+            if self.bytes.one_in(2) {
+                worked_on.into_iter().for_each(|own| machine.synchronize(own));
+                after = After::Nothing;
+            } else {
+                worked_on.into_iter().for_each(|own| machine.order(other.handle, own));
+                drop(machine);
+                self.launch(other, &live);
+                after = After::Stream(other);
+            }
+        }
+        self.rig.disown(live.block);
+        match live.addressed {
+            true => self.rig.pool.free_address(live.block.addr(), after).unwrap(),
+            false => self.rig.pool.free_after(live.block, after).unwrap(),
+        }
+        self.freed.push(live.block);
+        self.freed.drain(..self.freed.len().saturating_sub(8));
+    }
+
+    fn resize(&mut self, index: usize) {
+        let Live { block, size: old, stream, .. } = self.live[index];
+        let (size, start) = (self.bytes.size(), block.addr());
+        let (old_end, end) =
+            [old, size].map(|size| start + size + self.rig.device.properties.tail_padding).into();
+        self.rig.device.machine().live.insert(start, end.min(old_end));
+        let slack_end = self
+            .extents()
+            .iter()
+            .find(|extent| extent.range.addr == start && extent.kind != ExtentKind::Region)
+            .unwrap()
+            .range
+            .end();
+        let resized = match self.rig.pool.resize(block, size) {
+            Err(Error::OutOfMemory(_) | Error::Refused(Refusal::NoRoom)) if size > old => false,
+            result => unless_injected(result).is_some(),
+        };
+        if resized && end > slack_end {
+            // A lane whose stream was retired may have gone to another, which then orders the block.
+            let stream = stream.or(self.rig.pool.info(block).unwrap().stream);
+            self.rig.hand_out(slack_end, end, stream);
+            self.rig.device.machine().live.remove(&slack_end);
+        }
+        self.rig.device.machine().live.insert(start, if resized { end } else { old_end });
+        self.live[index].size = if resized { size } else { old };
+    }
+
+    fn sleep(&mut self) {
+        let live = std::mem::take(&mut self.rig.device.machine().live);
+        if unless_injected(self.rig.pool.suspend(|_| Ok(()))).is_some() {
+            assert_eq!(self.rig.device.machine().used, 0);
+        }
+        self.rig.pool.check().unwrap();
+        while self.rig.pool.is_suspended() {
+            unless_injected(self.rig.pool.resume(|_| Ok(())));
+        }
+        self.rig.device.machine().live = live;
+    }
+
+    fn extents(&self) -> Vec<Extent> {
+        let mut extents = vec![Extent::default(); self.rig.pool.walk(0, &mut []).extents];
+        self.rig.pool.walk(0, &mut extents);
+        extents
+    }
+
+    /// By the pool's own extents, since a block that shrank may have kept its length.
+    fn touched_pages(&self) -> u64 {
+        let blocks = self.extents().into_iter().filter(|extent| matches!(extent.kind, ExtentKind::Live(_)));
+        let pages = blocks.flat_map(|extent| extent.range.addr / PAGE..extent.range.end().div_ceil(PAGE));
+        pages.collect::<BTreeSet<_>>().len() as u64
+    }
+
+    fn compare(&self) {
+        self.rig.pool.check().unwrap();
+        let (stats, extents) = (self.rig.pool.stats(), self.extents());
+        assert_eq!(stats.live_bytes, self.live.iter().map(|live| live.size).sum::<u64>());
+        assert_eq!(stats.live_blocks, self.live.len() as u64);
+        let bytes = |kind| {
+            extents.iter().filter(|extent| extent.kind == kind).map(|extent| extent.range.len).sum::<u64>()
+        };
+        assert_eq!(bytes(ExtentKind::Pending), stats.pending_bytes);
+        let backed = bytes(ExtentKind::Free) + stats.pending_bytes + stats.block_bytes;
+        assert_eq!(backed + bytes(ExtentKind::Unbacked), bytes(ExtentKind::Region));
+        assert!(
+            stats.peak_held_bytes <= CAPACITY && stats.held_bytes == self.rig.pool.platform().budget().held()
+        );
+        let machine = self.rig.device.machine();
+        assert!(machine.skew != 0 || backed == stats.held_bytes);
+        if self.rig.device.properties.kind != MemoryKind::Fixed {
+            assert_eq!(stats.held_bytes, machine.used);
+            assert!(machine.live.iter().all(|(&start, &end)| machine.is_backed(start, end)));
+        }
+    }
+
+    fn finish(mut self) -> couloir_core::Stats {
+        self.rig.device.machine().failing_call = None;
+        while !self.live.is_empty() {
+            self.free(0);
+        }
+        let stats = self.rig.pool.stats();
+        if self.rig.device.properties.kind == MemoryKind::Fixed {
+            let whole = FIXED
+                .map(|range| self.rig.allocate(range.len - self.rig.device.properties.tail_padding).addr());
+            assert_eq!(BTreeSet::from(whole), FIXED.iter().map(|range| range.addr).collect());
+        } else {
+            self.rig.pool.trim(0).unwrap();
+            assert_eq!(self.rig.held(), 0);
+        }
+        self.rig.finish();
+        stats
+    }
+}

@@ -1,0 +1,37 @@
+//! Seeded random programs. `COULOIR_SEEDS` raises their number.
+
+use couloir_core::{MemoryKind, Stats};
+
+use super::program;
+
+fn run_seeds(kind: MemoryKind) -> Vec<Stats> {
+    let seeds = std::env::var("COULOIR_SEEDS").map_or(150, |seeds| seeds.parse().unwrap());
+    let run = |seed| {
+        let mut bytes = [0; 4000];
+        fastrand::Rng::with_seed(seed).fill(&mut bytes);
+        std::panic::catch_unwind(|| program::run(kind, &bytes))
+            .unwrap_or_else(|_| panic!("seed {seed} failed"))
+    };
+    let runs: Vec<_> = (0..seeds).map(run).collect();
+    for counter in
+        [|stats: &Stats| stats.failures, |stats: &Stats| stats.host_waits, |stats: &Stats| stats.device_waits]
+    {
+        assert!(runs.iter().map(counter).sum::<u64>() > 100, "the programs hardly press the pool");
+    }
+    runs
+}
+
+#[test]
+fn random_programs_on_fixed_ranges() {
+    run_seeds(MemoryKind::Fixed);
+}
+
+#[test]
+fn random_programs_on_segments() {
+    run_seeds(MemoryKind::Segments);
+}
+
+#[test]
+fn random_programs_on_pages() {
+    assert!(run_seeds(MemoryKind::Pages).iter().map(|stats| stats.moves).sum::<u64>() > 1000);
+}

@@ -1,0 +1,192 @@
+//! A pool on the model device, used as an application would use it.
+
+use std::alloc::{GlobalAlloc, Layout, System};
+use std::ptr::NonNull;
+use std::sync::{Arc, Mutex, Weak};
+use std::time::Duration;
+
+use couloir_core::{
+    Block, Budget, Capabilities, Error, Event, MemoryKind, Mode, Platform, Pool, PoolConfig, Request,
+    Shortage, Sibling, Stream, TableSource,
+};
+
+use super::device::{Device, Injected};
+
+pub(crate) const MIB: u64 = 1 << 20;
+pub(crate) const GIB: u64 = 1 << 30;
+pub(crate) const PAGE: u64 = 2 * MIB;
+pub(crate) const MODES: [Mode; 2] = [Mode::Tight, Mode::Steady];
+pub(crate) const A: Stream = Stream::new(0);
+pub(crate) const B: Stream = Stream::new(1);
+pub(crate) const C: Stream = Stream::new(2);
+
+type Lock = spin::mutex::SpinMutex<()>;
+pub(crate) type TestPool = Pool<Device, Surroundings>;
+
+pub(crate) struct SystemTables;
+
+// SAFETY: it passes the calls on to the system allocator.
+unsafe impl TableSource for SystemTables {
+    fn allocate(&self, layout: Layout) -> Option<NonNull<u8>> {
+        assert!(layout.size() > 0);
+        // SAFETY: the size is not zero.
+        NonNull::new(unsafe { System.alloc(layout) })
+    }
+
+    unsafe fn deallocate(&self, ptr: NonNull<u8>, layout: Layout) {
+        // SAFETY: the caller passes what `allocate` returned.
+        unsafe { System.dealloc(ptr.as_ptr(), layout) }
+    }
+}
+
+/// A budget, and the pools that draw on it.
+pub(crate) struct Family {
+    pub(crate) budget: Budget<Lock>,
+    pools: Mutex<Vec<Weak<TestPool>>>,
+}
+
+impl Family {
+    pub(crate) fn new(limit: Option<u64>, headroom: u64) -> Arc<Self> {
+        Arc::new(Self { budget: Budget::new(limit, headroom), pools: Mutex::default() })
+    }
+}
+
+pub(crate) struct Surroundings {
+    family: Arc<Family>,
+    pub(crate) events: Mutex<Vec<Event>>,
+}
+
+impl Platform for Surroundings {
+    type Lock = Lock;
+
+    fn budget(&self) -> &Budget<Lock> {
+        &self.family.budget
+    }
+
+    fn for_each_sibling(&self, visit: &mut dyn FnMut(&dyn Sibling)) {
+        let pools = self.family.pools.lock().unwrap().clone();
+        let others =
+            pools.iter().filter_map(Weak::upgrade).filter(|pool| !std::ptr::eq(pool.platform(), self));
+        others.for_each(|pool| visit(&*pool));
+    }
+
+    fn pause(&self, time: Duration) -> bool {
+        std::thread::sleep(time);
+        true
+    }
+
+    fn emit(&self, event: Event) {
+        self.events.lock().unwrap().push(event);
+    }
+}
+
+/// Tells the device, just before the pool is dropped, that the blocks left live are no longer wanted.
+struct Teardown(Device);
+
+impl Drop for Teardown {
+    fn drop(&mut self) {
+        self.0.machine().live.clear();
+    }
+}
+
+#[derive(Clone)]
+pub(crate) struct Rig {
+    teardown: Arc<Teardown>,
+    pub(crate) pool: Arc<TestPool>,
+    pub(crate) device: Device,
+}
+
+impl Rig {
+    /// A pool with a limit, on a device that never runs out.
+    pub(crate) fn new(kind: MemoryKind, mode: Mode, limit: Option<u64>) -> Self {
+        Self::on(&Device::new(kind, u64::MAX), PoolConfig::new(mode), &Family::new(limit, 0))
+    }
+
+    pub(crate) fn paged(mode: Mode, limit: Option<u64>) -> Self {
+        Self::new(MemoryKind::Pages, mode, limit)
+    }
+
+    pub(crate) fn on(device: &Device, config: PoolConfig, family: &Arc<Family>) -> Self {
+        let device = Device::clone(device);
+        let surroundings = Surroundings { family: family.clone(), events: Mutex::default() };
+        let pool = Arc::new(Pool::new(device.clone(), surroundings, config, &SystemTables));
+        family.pools.lock().unwrap().push(Arc::downgrade(&pool));
+        Self { teardown: Arc::new(Teardown(device.clone())), pool, device }
+    }
+
+    pub(crate) fn can(&self, capability: Capabilities) -> bool {
+        self.device.properties.capabilities.contains(capability)
+    }
+
+    /// Allocates, and has the device check the block.
+    pub(crate) fn try_allocate(&self, request: impl Into<Request>) -> Result<Block, Error<Injected>> {
+        let request = request.into();
+        let block = self.pool.allocate(request)?;
+        assert_eq!(block.addr() % self.device.properties.alignment, 0);
+        self.hand_out(
+            block.addr(),
+            block.addr() + request.size() + self.device.properties.tail_padding,
+            request.stream(),
+        );
+        Ok(block)
+    }
+
+    pub(crate) fn hand_out(&self, start: u64, end: u64, stream: Option<Stream>) {
+        let stream = stream.filter(|_| !self.can(Capabilities::CPU_ACCESS));
+        let mut machine = self.device.machine();
+        machine.hand_out(start, end, stream.map(|stream| stream.handle));
+        assert!(
+            self.device.properties.kind == MemoryKind::Fixed || machine.is_backed(start, end),
+            "not backed"
+        );
+    }
+
+    pub(crate) fn allocate(&self, request: impl Into<Request>) -> Block {
+        self.try_allocate(request).unwrap()
+    }
+
+    /// Allocates on `stream` and queues work on the block there.
+    pub(crate) fn busy(&self, size: u64, stream: Stream) -> Block {
+        let block = self.allocate(Request::new(size).on(stream));
+        self.device.machine().launch(stream.handle, block.addr(), size);
+        block
+    }
+
+    /// Queues work on the block on another stream, and tells the pool.
+    pub(crate) fn share(&self, block: Block, stream: Stream) {
+        let size = self.pool.info(block).unwrap().size;
+        self.device.machine().launch(stream.handle, block.addr(), size);
+        self.pool.use_on(block, stream).unwrap();
+    }
+
+    pub(crate) fn disown(&self, block: Block) {
+        assert!(self.device.machine().live.remove(&block.addr()).is_some());
+    }
+
+    pub(crate) fn free(&self, block: Block) {
+        self.disown(block);
+        self.pool.free(block).unwrap();
+    }
+
+    pub(crate) fn shortage(&self, request: impl Into<Request>) -> Shortage {
+        match self.try_allocate(request) {
+            Err(Error::OutOfMemory(figures)) => figures.cause,
+            other => panic!("expected to run out of memory, and got {other:?}"),
+        }
+    }
+
+    pub(crate) fn held(&self) -> u64 {
+        self.pool.stats().held_bytes
+    }
+
+    pub(crate) fn calls(&self) -> usize {
+        self.device.machine().calls.len()
+    }
+
+    /// Checks the pool, drops it, and checks that the device got everything back.
+    pub(crate) fn finish(self) {
+        self.pool.check().unwrap();
+        drop((self.teardown, self.pool));
+        self.device.machine().assert_empty();
+    }
+}

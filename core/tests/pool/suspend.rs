@@ -1,0 +1,76 @@
+//! Suspend and resume.
+
+use couloir_core::{Error, MemoryKind, Mode, PoolConfig, Range, Refusal};
+
+use super::device::{Device, Injected};
+use super::rig::{A, Family, MIB, PAGE, Rig};
+
+/// Suspends, and returns the runs that were offered for saving.
+fn suspend(rig: &Rig) -> Vec<Range> {
+    rig.device.machine().live.clear();
+    let mut runs = Vec::new();
+    let save = |run| {
+        runs.push(run);
+        Ok(())
+    };
+    rig.pool.suspend(save).unwrap();
+    runs
+}
+
+#[test]
+fn a_suspended_pool_makes_way_for_another_and_returns_at_the_same_addresses() {
+    let (device, family) = (Device::new(MemoryKind::Pages, 20 * PAGE), Family::new(None, 0));
+    let [sleeper, other] = [(); 2].map(|()| Rig::on(&device, PoolConfig::new(Mode::Steady), &family));
+    let [weights, cache, idle] = [10 * PAGE, 4 * PAGE, 3 * PAGE].map(|size| sleeper.busy(size, A));
+    sleeper.free(idle);
+    assert_eq!(suspend(&sleeper), [Range::new(weights.addr(), 14 * PAGE)]);
+    assert_eq!((device.machine().used, sleeper.held()), (0, 0));
+    assert_eq!(sleeper.try_allocate(1), Err(Refusal::Suspended.into()));
+
+    let large = other.allocate(15 * PAGE);
+    assert!(matches!(sleeper.pool.resume(|_| Ok(())), Err(Error::OutOfMemory(_))));
+    assert_eq!((sleeper.pool.is_suspended(), sleeper.held()), (true, 0));
+    other.free(large);
+    sleeper.pool.free(cache).unwrap();
+    sleeper.pool.resume(|_| Ok(())).unwrap();
+    assert_eq!(sleeper.held(), 10 * PAGE, "what was freed meanwhile does not come back");
+    assert!(device.machine().is_backed(weights.addr(), weights.addr() + 10 * PAGE));
+    drop(other);
+    sleeper.finish();
+}
+
+#[test]
+fn a_graphs_freed_temporaries_come_back_too() {
+    let rig = Rig::paged(Mode::Steady, None);
+    rig.pool.begin_capture(A, rig.pool.create_private_set().unwrap()).unwrap();
+    let temporary = rig.busy(3 * PAGE, A);
+    rig.free(temporary);
+    assert_eq!(rig.pool.suspend(|_| Ok(())), Err(Refusal::Capturing.into()));
+    rig.pool.end_capture(A).unwrap();
+    suspend(&rig);
+    rig.pool.resume(|_| Ok(())).unwrap();
+    assert!(rig.device.machine().is_backed(temporary.addr(), temporary.addr() + 3 * PAGE));
+    rig.finish();
+}
+
+#[test]
+fn a_refused_or_unsaved_suspend_leaves_the_pool_running() {
+    let rig = Rig::paged(Mode::Steady, None);
+    let block = rig.busy(MIB, A);
+    rig.pool.pin(block).unwrap();
+    assert_eq!(rig.pool.suspend(|_| Ok(())), Err(Refusal::Pinned.into()));
+    rig.pool.unpin(block).unwrap();
+    assert_eq!(rig.pool.suspend(|_| Err(Injected("save"))), Err(Error::Backend(Injected("save"))));
+    assert_eq!(rig.pool.resume(|_| Ok(())), Err(Refusal::NotSuspended.into()));
+    let _more = rig.allocate(MIB);
+    let segments = Rig::new(MemoryKind::Segments, Mode::Steady, None);
+    assert!(matches!(segments.pool.suspend(|_| Ok(())), Err(Error::Refused(Refusal::Unsupported(_)))));
+}
+
+#[test]
+fn a_suspended_pool_can_be_dropped() {
+    let rig = Rig::paged(Mode::Steady, None);
+    let _block = rig.busy(5 * PAGE, A);
+    suspend(&rig);
+    rig.finish();
+}
