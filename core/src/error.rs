@@ -91,6 +91,36 @@ pub enum Refusal {
     /// Queued work did not finish within the pool's timeout.
     #[error("timed out waiting for queued work")]
     TimedOut,
+    /// The arena's blocks would take more than its quota.
+    #[error("the arena would need {needed} bytes, and its quota is {quota}")]
+    QuotaExceeded {
+        /// The quota.
+        quota: u64,
+        /// What the blocks would take with this one.
+        needed: u64,
+    },
+    /// The arena has been reset or rewound to before the mark, or the mark is another arena's.
+    #[error("the mark is stale, or belongs to another arena")]
+    StaleMark,
+    /// No block has the key.
+    #[error("no block has this key")]
+    UnknownKey,
+    /// The key is known, and its block is smaller than asked.
+    #[error("the key's block has {size} bytes, and {requested} were asked for")]
+    KeyTooSmall {
+        /// The block's size.
+        size: u64,
+        /// The size asked for.
+        requested: u64,
+    },
+    /// The key is known, and its block is not aligned as asked.
+    #[error("the key's block at {addr:#x} is not aligned to {align}")]
+    KeyMisaligned {
+        /// The block's address.
+        addr: u64,
+        /// The alignment asked for.
+        align: u64,
+    },
     /// The pool was closed.
     #[error("the pool is closed")]
     Closed,

@@ -3,13 +3,17 @@
 //!
 //! - [`Placer`] hands out blocks from fixed address ranges, in bounded time.
 //! - [`Pool`] adds pages, streams, a budget and a lock, over a [`Backend`] that supplies memory and fences.
+//! - [`Arena`] and [`Keyed`] draw on a pool, for blocks that are freed together and blocks that are shared by name.
 #![no_std]
 
+mod arena;
 mod backend;
 mod budget;
 mod config;
 mod error;
+mod handle;
 mod heap;
+mod keyed;
 mod placement;
 mod platform;
 mod pool;
@@ -19,12 +23,14 @@ mod stats;
 mod streams;
 mod table;
 
+pub use arena::{Arena, ArenaBlock, ArenaConfig, ArenaStats, Mark};
 pub use backend::{
     Backend, Capabilities, Fault, Fence, MemoryInfo, MemoryKind, MoveFault, Properties, Stream,
 };
 pub use budget::Budget;
 pub use config::{After, Mode, PoolConfig, Request};
 pub use error::{Bytes, Corruption, Error, OutOfMemory, Refusal, Shortage};
+pub use handle::PoolHandle;
 #[cfg(feature = "critical-section")]
 pub use heap::CriticalSection;
 #[cfg(all(feature = "spin", target_has_atomic = "8"))]
@@ -32,6 +38,7 @@ pub use heap::Spin;
 #[doc(hidden)]
 pub use heap::parts as heap_parts;
 pub use heap::{Heap, HeapLock, HeapStats};
+pub use keyed::{KeyInfo, Keyed};
 pub use placement::{Block, BlockInfo, Extent, ExtentKind, Placer};
 pub use platform::{Event, EventKind, Platform, Sibling, Standalone};
 pub use pool::{Pool, Walk};

@@ -11,15 +11,16 @@ mod driver;
 mod error;
 #[allow(dead_code)]
 mod fork;
-mod heap;
 #[cfg(feature = "gmem")]
 pub mod gmem;
+mod heap;
 mod host;
 #[cfg(feature = "acl")]
 mod library;
 #[allow(dead_code)]
 mod pool;
 mod record;
+mod session;
 mod size;
 mod snapshot;
 mod sync;
@@ -27,14 +28,15 @@ mod sync;
 pub use budget::Budget;
 pub use config::{BackendKind, Config};
 pub use couloir_core::{
-    After, Block, BlockInfo, Corruption, Extent, ExtentKind, Mode, OutOfMemory, PrivateSet, Range, Refusal,
-    Request, Shortage, Stats, Stream, round_down, round_up,
+    After, ArenaConfig, ArenaStats, Block, BlockInfo, Corruption, Extent, ExtentKind, KeyInfo, Mark, Mode,
+    OutOfMemory, PrivateSet, Range, Refusal, Request, Shortage, Stats, Stream, round_down, round_up,
 };
 pub use error::{DriverError, Error, Result};
 pub use heap::{HostHeap, HostHeapStats};
 #[cfg(feature = "acl")]
 pub use library::LoadError;
 pub use pool::{Buffer, Contents, Pin, Pool, Slice, SliceMut};
+pub use session::{Arena, BlockMut, HostArena, Keyed};
 pub use size::{ParseSizeError, format_size, parse_size};
 
 pub(crate) use crate::driver::Driver;

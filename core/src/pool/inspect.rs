@@ -34,6 +34,11 @@ impl<B: Backend, P: Platform> Pool<B, P> {
         Ok(self.started()?.properties)
     }
 
+    /// Refuses if the pool is closed, or was lost in a fork.
+    pub fn ensure_open(&self) -> Result<(), Refusal> {
+        self.state.lock().ensure_open()
+    }
+
     /// What is known of a live block.
     pub fn info(&self, block: Block) -> Result<BlockInfo, Refusal> {
         self.resolve(block).map(|(state, id)| state.info(id))

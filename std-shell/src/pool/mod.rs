@@ -8,6 +8,7 @@ mod sleep;
 
 use std::fmt;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 pub use buffer::{Buffer, Slice, SliceMut};
 use couloir_core::{Corruption, Extent, Mode, PrivateSet, Properties, Request, Stats, Stream};
@@ -97,7 +98,9 @@ impl Pool {
     /// Waits for queued work and gives everything back, live blocks included. Later calls are refused. It is
     /// itself refused while memory is borrowed or pinned, or a capture is under way.
     pub fn close(&self) -> Result<()> {
-        self.core().close()?;
+        let closed = self.core().close();
+        self.0.gone.fetch_or(self.core().ensure_open().is_err(), Ordering::Relaxed);
+        closed?;
         // A recording that failed has said so, and the pool is closed all the same.
         let _ = self.stop_recording();
         Ok(())
@@ -165,6 +168,17 @@ impl Pool {
     #[inline]
     pub(crate) fn core(&self) -> &CorePool {
         &self.0.core
+    }
+
+    /// Whether the pool is closed, or was lost in a fork. It takes no lock.
+    #[inline]
+    pub(crate) fn is_gone(&self) -> bool {
+        self.0.gone.load(Ordering::Relaxed)
+    }
+
+    #[inline]
+    pub(crate) fn ensure_not_gone(&self) -> Result<()> {
+        if self.is_gone() { Ok(self.core().ensure_open()?) } else { Ok(()) }
     }
 
     pub(crate) fn driver(&self) -> &dyn Driver {

@@ -1,5 +1,6 @@
 //! What the core's pool gets from the OS: a lock, siblings, sleep, a recorder and fork handling.
 
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
@@ -51,6 +52,8 @@ pub(crate) struct Shared {
     pub(super) properties: Properties,
     /// Only ever tried, never waited for, so a fork need not take it.
     pub(super) saved: Mutex<Saved>,
+    /// Set once the pool is closed, or lost in a fork, for callers that hand out memory without its lock.
+    pub(super) gone: AtomicBool,
     link: Link,
 }
 
@@ -61,7 +64,7 @@ impl Shared {
         let shared = Arc::new_cyclic(|this| {
             let platform = Hosted { budget, recorder: Mutex::new(None), this: this.clone() };
             let core = CorePool::new(AnyDriver(driver), platform, config, &OsTables);
-            Self { core, properties, saved: Mutex::default(), link: Link::new() }
+            Self { core, properties, saved: Mutex::default(), gone: false.into(), link: Link::new() }
         });
         // SAFETY: the value stays in its `Arc`, and leaves the registry first thing when it is dropped.
         unsafe { shared.link.join(&*shared) };
@@ -85,7 +88,9 @@ impl Member for Shared {
             match rank {
                 Rank::Shell => self.core.platform().recorder.force_unlock(),
                 Rank::Pool if in_child => {
-                    self.core.after_fork_in_child(self.core.backend().0.survives_fork())
+                    let survives = self.core.backend().0.survives_fork();
+                    self.gone.fetch_or(!survives, Ordering::Relaxed);
+                    self.core.after_fork_in_child(survives);
                 }
                 Rank::Pool => self.core.after_fork_in_parent(),
                 _ => {}

@@ -1,0 +1,89 @@
+//! An arena that collections can live in.
+
+use std::alloc::Layout;
+use std::ptr::{self, NonNull};
+
+use allocator_api2::alloc::{AllocError, Allocator};
+use couloir_core::{ArenaConfig, ArenaStats, Mark, Refusal};
+
+use super::Arena;
+use crate::{Pool, Result};
+
+/// An [`Arena`] of host memory whose reference is an `allocator-api2` allocator. The pool refuses to close or
+/// suspend until the arena is reset or dropped.
+///
+/// ```
+/// let mut arena = couloir::Pool::host()?.host_arena(couloir::ArenaConfig::new())?;
+/// let mut tokens = allocator_api2::vec::Vec::new_in(&arena);
+/// tokens.extend(0..1000_u32);
+/// drop(tokens);
+/// arena.reset()?;
+/// # Ok::<(), couloir::Error>(())
+/// ```
+#[derive(Debug)]
+pub struct HostArena(Arena);
+
+impl Pool {
+    /// An empty arena for the CPU's own data, which takes no stream. Refused on device memory.
+    pub fn host_arena(&self, mut config: ArenaConfig) -> Result<HostArena> {
+        self.ensure_host_memory()?;
+        if config.stream.is_some() {
+            return Err(Refusal::BadConfig("a host arena is not ordered on a stream").into());
+        }
+        config.pinned = true;
+        self.arena(config).map(HostArena)
+    }
+}
+
+impl HostArena {
+    /// Marks the present point.
+    pub fn mark(&self) -> Result<Mark> {
+        self.0.mark()
+    }
+
+    /// Frees what was allocated since `mark`.
+    pub fn rewind(&mut self, mark: Mark) -> Result<()> {
+        self.0.rewind(mark)
+    }
+
+    /// Frees everything.
+    pub fn reset(&mut self) -> Result<()> {
+        self.0.reset()
+    }
+
+    /// What the arena has taken.
+    #[must_use]
+    pub fn stats(&self) -> ArenaStats {
+        self.0.stats()
+    }
+
+    #[cold]
+    fn allocate_slowly(&self, layout: Layout) -> Option<u64> {
+        match layout.size() {
+            0 => Some(layout.align() as u64),
+            size => self
+                .0
+                .core
+                .allocate_aligned(size as u64, layout.align() as u64)
+                .ok()
+                .map(|block| block.addr()),
+        }
+    }
+}
+
+// SAFETY: blocks are disjoint parts of pinned chunks of host memory. Freeing those needs `&mut HostArena`, which
+// cannot be had while any copy of this reference lives.
+unsafe impl Allocator for &HostArena {
+    #[inline]
+    fn allocate(&self, layout: Layout) -> Result<NonNull<[u8]>, AllocError> {
+        let addr = match self.0.core.bump(layout.size() as u64, layout.align() as u64) {
+            Some(block) => block.addr(),
+            None => self.allocate_slowly(layout).ok_or(AllocError)?,
+        };
+        let start = NonNull::new(ptr::with_exposed_provenance_mut(addr as usize)).ok_or(AllocError)?;
+        Ok(NonNull::slice_from_raw_parts(start, layout.size()))
+    }
+
+    #[inline]
+    unsafe fn deallocate(&self, _: NonNull<u8>, _: Layout) {}
+}
