@@ -1,0 +1,663 @@
+/* couloir: a memory manager for Huawei Ascend accelerators and their hosts. MIT OR Apache-2.0.
+ *
+ *     couloir_pool pool;
+ *     void *addr;
+ *     if (couloir_pool_open(NULL, &pool) || couloir_pool_allocate(pool, 1 << 20, 0, NULL, &addr))
+ *         fprintf(stderr, "%s\n", couloir_last_error());
+ *     ...
+ *     couloir_pool_free(pool, addr);
+ *     couloir_pool_destroy(pool);
+ *
+ * Errors. A call returns COULOIR_OK, which is 0, or the kind of failure; couloir_last_error() then explains it.
+ * A failure leaves live blocks intact, and sets a result to zero unless that is a struct with a struct_size. A
+ * double, foreign or interior free is an error, never corruption; but once an address has been handed out again,
+ * freeing it frees the new block. Nothing unwinds into the caller.
+ *
+ * Handles are small structs, passed by value; all zeros is the null handle. Each one that a call gives you is
+ * yours, to be passed once to the _destroy call of its type. A null, destroyed or made-up handle gives
+ * COULOIR_BAD_HANDLE, even while another thread is destroying it: a destroy waits for the calls in progress.
+ * Up to 4,194,303 can be open at once.
+ *
+ * Pointers. Strings, structs and buffers are borrowed for the call alone, unless it says otherwise. NULL gives
+ * COULOIR_INVALID_ARGUMENT, except where a call gives it a meaning. Any other pointer must be valid and aligned,
+ * a buffer as long as is said, and a stream or context alive: those cannot be checked. The two sides of a copy
+ * must not overlap, and nothing else may write to them meanwhile. The address of a block on a device is not a
+ * pointer that the CPU can follow.
+ *
+ * Threads. Any call can be made from any thread, at the same time as any other, and a block can be freed on
+ * another thread than its own. No call may be made from a signal handler, apart from a placer's. After fork(),
+ * host pools work in the child, and device pools give COULOIR_FORKED.
+ *
+ * Versions. Later versions only add calls, statuses, and fields at the end of structs that have a struct_size.
+ *
+ * Bare metal. A library built without its `std` feature has couloir_version, couloir_status_name and the
+ * couloir_placer calls. Define COULOIR_NO_STD to hide the rest. */
+
+#ifndef COULOIR_H
+#define COULOIR_H
+
+/* Generated from ffi-shell/src by ffi-shell/generate-header.sh. */
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+// A struct with its struct_size set and all else zero, which stands for the defaults. Start every struct that has a
+// struct_size this way, results too: `couloir_stats stats = COULOIR_INIT(couloir_stats);`
+#ifdef __cplusplus
+#define COULOIR_INIT(type) ([] { type value{}; value.struct_size = sizeof value; return value; }())
+#else
+#define COULOIR_INIT(type) {.struct_size = sizeof(type)}
+#endif
+
+// The bytes of buffer that are enough for a placer of at most `blocks` live blocks in `ranges` ranges.
+#define COULOIR_PLACER_BYTES(blocks, ranges) (6144 + 128 * (size_t)(blocks) + 384 * (size_t)(ranges))
+
+#ifndef COULOIR_NO_STD
+// From a callback: no memory or addresses are left. The pool makes room, or asks for less, and tries again.
+#define COULOIR_FAULT_EXHAUSTED -1000001
+
+// From a callback: it cannot do this. From `stream_wait` it makes the host wait instead.
+#define COULOIR_FAULT_UNSUPPORTED -1000002
+#endif
+
+// The most placers that can be open at once.
+#define COULOIR_MAX_PLACERS 64
+
+// `COULOIR_OK` or the kind of failure. Later versions may add kinds.
+typedef int32_t couloir_status;
+
+#ifndef COULOIR_NO_STD
+// What ran short when a call gave `COULOIR_OUT_OF_MEMORY`.
+typedef uint32_t couloir_shortage;
+
+// The memory that the pools of one device may hold between them. One that runs short takes the others' idle pages.
+typedef struct {
+    // Opaque; 0 is the null handle.
+    uint64_t id;
+} couloir_budget;
+
+// A source of memory that couloir can open by name.
+typedef uint32_t couloir_backend_kind;
+
+// When a pool moves idle pages.
+typedef uint32_t couloir_mode;
+
+// The settings of a pool. A field that is zero takes the environment variable named beside it, if that is set,
+// and otherwise its default.
+typedef struct {
+    // See `COULOIR_INIT`.
+    size_t struct_size;
+    // `COULOIR_BACKEND`. A backend that is named never falls back.
+    couloir_backend_kind backend;
+    // `COULOIR_MODE`.
+    couloir_mode mode;
+    // The device's number. Default: the calling thread's current device, or 0.
+    uint32_t device;
+    // Makes a `device` of 0 mean device 0, not the default.
+    bool has_device;
+    // Never make a stream wait on the device for another's freed memory; the host waits instead.
+    bool no_device_waits;
+    // Do not read the environment.
+    bool ignore_env;
+    // `COULOIR_LIMIT`: the most bytes that the pool may hold. Default: no limit.
+    uint64_t limit;
+    // Device memory to leave to others. It needs a backend that can tell how much is free.
+    uint64_t headroom;
+    // A budget to share with other pools, in place of `limit` and `headroom`.
+    couloir_budget budget;
+    // A power of two no smaller than the backend's page. Default: 2 MiB.
+    uint64_t page_size;
+    // Eager free: a free that leaves more idle bytes than this gives the excess back, as far as it can without
+    // waiting. 1 keeps none. Default: keep everything.
+    uint64_t idle_budget;
+    // With more than this pending on other streams, a steady pool waits for them instead of growing. Default: a
+    // quarter of the peak live bytes, and at least 256 MiB.
+    uint64_t pending_budget;
+    // The longest that one call waits for queued work or for other threads. Default: 30 s.
+    uint64_t timeout_ms;
+    // `COULOIR_ACL_LIB`: the path of the ACL library, in place of the search.
+    const char *acl_lib;
+    // `COULOIR_GMEM_LIB`: likewise for GMem.
+    const char *gmem_lib;
+    // `COULOIR_HCCL_LIB`: likewise for HCCL.
+    const char *hccl_lib;
+} couloir_config;
+
+// A thread-safe caching allocator for one device's or the host's memory.
+typedef struct {
+    // Opaque; 0 is the null handle.
+    uint64_t id;
+} couloir_pool;
+
+// What becomes of the bytes in a pool's blocks while it is suspended.
+typedef uint32_t couloir_contents;
+
+// A queue of device work, which stays the caller's. A pool learns of it when a call first names it, and may record
+// fences on it from any thread until `couloir_pool_retire_stream`. The host backend ignores streams.
+typedef struct {
+    // The driver's handle, such as an `aclrtStream`. NULL is the context's default stream.
+    void *handle;
+    // The `aclrtContext` that owns the stream, or NULL for the default context of the pool's device.
+    void *context;
+} couloir_stream;
+
+// A block's first address and the bytes that were asked for.
+typedef struct {
+    // Where it starts.
+    void *addr;
+    // How long it is, without rounding or padding.
+    uint64_t size;
+} couloir_block;
+
+// Keeps a block allocated and backed.
+typedef struct {
+    // Opaque; 0 is the null handle.
+    uint64_t id;
+} couloir_pin;
+
+// The memory that one or more captured graphs use, freed temporaries included. It belongs to one pool.
+typedef struct {
+    // Opaque; 0 is the null handle.
+    uint64_t id;
+} couloir_private_set;
+
+// A pool's counters at one moment.
+typedef struct {
+    // See `COULOIR_INIT`.
+    size_t struct_size;
+    // Bytes asked for and not freed.
+    uint64_t live_bytes;
+    // The most that `live_bytes` has been.
+    uint64_t peak_live_bytes;
+    // Bytes in live blocks, with rounding and padding.
+    uint64_t block_bytes;
+    // The most that `block_bytes` has been.
+    uint64_t peak_block_bytes;
+    // Bytes taken from the backend, or added as fixed ranges.
+    uint64_t held_bytes;
+    // The most that `held_bytes` has been.
+    uint64_t peak_held_bytes;
+    // Freed bytes whose work is not known to have finished.
+    uint64_t pending_bytes;
+    // Held bytes in pages or segments that no block touches, pending or not.
+    uint64_t idle_bytes;
+    // Blocks that are live.
+    uint64_t live_blocks;
+    // Blocks ever allocated.
+    uint64_t allocations;
+    // Bytes ever asked for, in blocks that were allocated.
+    uint64_t total_bytes;
+    // Allocations that ran out of memory.
+    uint64_t failures;
+    // Calls to the backend.
+    uint64_t driver_calls;
+    // Pages moved from under a hole to under a block.
+    uint64_t moves;
+    // The bytes in those pages.
+    uint64_t moved_bytes;
+    // Times that the host blocked on a fence.
+    uint64_t host_waits;
+    // Times that a stream was made to wait on another.
+    uint64_t device_waits;
+    // Fixed ranges, segments or reservations.
+    uint64_t regions;
+    // Bytes of bookkeeping.
+    uint64_t table_bytes;
+} couloir_stats;
+
+// How a backend supplies memory.
+typedef uint32_t couloir_memory_kind;
+
+// The fixed facts about a pool.
+typedef struct {
+    // See `COULOIR_INIT`.
+    size_t struct_size;
+    // "host", "acl", "gmem" or the name of a `couloir_backend`. The string is static.
+    const char *backend_name;
+    // Every block starts on a multiple of this.
+    uint64_t alignment;
+    // Bytes that every block owns beyond its size.
+    uint64_t tail_padding;
+    // The unit in which the pool takes memory and gives it back.
+    uint64_t page_size;
+    // How the backend supplies memory.
+    couloir_memory_kind kind;
+    // When the pool moves idle pages.
+    couloir_mode mode;
+    // Whether the CPU can use the pool's addresses as pointers.
+    bool is_host_memory;
+} couloir_properties;
+
+// Any device, as callbacks. Set those of your `kind`, and leave the rest NULL.
+//
+// Each gets `user` first, and returns 0, a `COULOIR_FAULT_` value, or an error code of its own, which the pool's
+// caller sees as `COULOIR_DRIVER_ERROR`. One that fails must have changed nothing. No address may be NULL.
+//
+// The pool holds no lock during a callback. So callbacks may block, may call couloir, even on the same pool, and
+// may run on several threads at once, though never on the same addresses or fence. They must not throw or
+// `longjmp`. The pool gives memory back only after it has seen the work on it finish.
+typedef struct {
+    // See `COULOIR_INIT`.
+    size_t struct_size;
+    // Passed to every callback. It must stay valid until `destroy` is called.
+    void *user;
+    // A short name for reports, which is copied. Default: "callbacks".
+    const char *name;
+    // How memory is supplied.
+    couloir_memory_kind kind;
+    // The CPU can use the addresses as pointers, so even its own stream reuses a block only once the work on it
+    // has finished.
+    bool is_host_memory;
+    // Newly mapped pages read as zero.
+    bool zeroed;
+    // `map` and `unmap` take a run of pages, all or nothing. Otherwise they get one page a call.
+    bool maps_runs;
+    // The memory and the callbacks still work in a forked child.
+    bool survives_fork;
+    // Every block starts on, and takes, a multiple of this power of two. Default: 64.
+    uint64_t alignment;
+    // Bytes that every block owns beyond its size.
+    uint64_t tail_padding;
+    // The smallest page, or the unit of segment sizes: a power of two. Default: 2 MiB.
+    uint64_t page_size;
+    // How many addresses to reserve at a time. Default: 64 GiB.
+    uint64_t reservation;
+    // The most that one reservation or segment can be. Default: no limit.
+    uint64_t largest_region;
+    // Segments: allocates `len` bytes.
+    int32_t (*allocate_segment)(void *user, uint64_t len, void **addr);
+    // Segments: frees one whole segment.
+    int32_t (*free_segment)(void *user, void *addr, uint64_t len);
+    // Pages: reserves `len` addresses, starting on a multiple of `page_size`.
+    int32_t (*reserve)(void *user, uint64_t len, void **addr);
+    // Pages: releases one whole reservation, in which nothing is mapped.
+    int32_t (*release)(void *user, void *addr, uint64_t len);
+    // Pages: puts memory behind reserved addresses.
+    int32_t (*map)(void *user, void *addr, uint64_t len);
+    // Pages: gives the memory back to the device, and keeps the addresses.
+    int32_t (*unmap)(void *user, void *addr, uint64_t len);
+    // Pages, optional: takes the memory from behind the page at `from` and puts it behind `to`; its contents do
+    // not matter. If it fails and cannot put the page back, it releases the page and sets `*source_lost`.
+    int32_t (*move_page)(void *user, void *from, void *to, uint64_t len, bool *source_lost);
+    // Fences: records one after the work queued on `stream` so far. Set `record`, `query` and `wait` together;
+    // without them the pool ignores streams.
+    int32_t (*record)(void *user, const couloir_stream *stream, uint64_t *fence);
+    // Fences: whether one has passed, without blocking.
+    int32_t (*query)(void *user, uint64_t fence, bool *passed);
+    // Fences: blocks until one has passed or the time is over.
+    int32_t (*wait)(void *user, uint64_t fence, uint64_t timeout_ms, bool *passed);
+    // Fences, optional: makes the work queued on `stream` from now on wait for one, without blocking the host.
+    int32_t (*stream_wait)(void *user, const couloir_stream *stream, uint64_t fence);
+    // Fences, optional: the pool is done with one, which may not have passed. A wait queued on it must still hold.
+    void (*discard)(void *user, uint64_t fence);
+    // Optional: waits for work that the pool was never told of, before a suspend or destroy unmaps live memory.
+    int32_t (*quiesce)(void *user);
+    // Optional: the device's free and total bytes, for headroom and error reports.
+    int32_t (*memory_info)(void *user, uint64_t *free_bytes, uint64_t *total_bytes);
+    // Optional, and not needed for host memory: copies from the device at once, without waiting for queued work.
+    int32_t (*read)(void *user, const void *addr, void *bytes, size_t len);
+    // Likewise, to the device. Saving a suspended pool's contents needs both.
+    int32_t (*write)(void *user, void *addr, const void *bytes, size_t len);
+    // Optional: the last callback, made once the pool and all that was made from it are destroyed. It is not
+    // made if opening the pool fails, nor in a forked child unless `survives_fork`.
+    void (*destroy)(void *user);
+} couloir_backend;
+#endif
+
+// Hands out blocks from fixed address ranges that it never reads or writes, with its bookkeeping in a buffer of
+// the caller's. It has no streams or pages, and needs no OS.
+//
+// Its calls never wait: one that overlaps another on the same placer, from a thread or an interrupt, gives
+// `COULOIR_BUSY`. To share a placer, put your own lock around it.
+typedef struct {
+    // Opaque; 0 is the null handle.
+    uint64_t id;
+} couloir_placer;
+
+// A placer's counters, in bytes with rounding.
+typedef struct {
+    // All its ranges.
+    uint64_t capacity;
+    // Its live blocks.
+    uint64_t used;
+    // The most that `used` has been.
+    uint64_t peak_used;
+    // The largest size that can be allocated now at the unit's alignment.
+    uint64_t largest_available;
+} couloir_placer_usage;
+
+// Success.
+#define COULOIR_OK 0
+
+// Everything was tried, and the request does not fit. `couloir_last_shortage` says what ran short.
+#define COULOIR_OUT_OF_MEMORY 1
+
+// A NULL pointer, a size of zero or one that overflows, a bad alignment, range, name or `struct_size`.
+#define COULOIR_INVALID_ARGUMENT 2
+
+// The handle is null, was destroyed, or was never made.
+#define COULOIR_BAD_HANDLE 3
+
+// The address is not that of a live block: a double, foreign or interior free.
+#define COULOIR_BAD_ADDRESS 4
+
+// A setting or environment variable cannot be honoured.
+#define COULOIR_BAD_CONFIG 5
+
+// No hole fits: in a placer, or for a resize in place.
+#define COULOIR_NO_ROOM 6
+
+// There is no room for more bookkeeping.
+#define COULOIR_TABLES_FULL 7
+
+// A pinned block is in the way.
+#define COULOIR_PINNED 8
+
+// The pool is suspended.
+#define COULOIR_SUSPENDED 9
+
+// The call would wait, query or unmap, which a graph capture forbids.
+#define COULOIR_CAPTURING 10
+
+// The call is out of turn, such as resuming what is not suspended or initialising twice.
+#define COULOIR_WRONG_STATE 11
+
+// Another call is in the middle of work that this one would disturb. It can be tried again.
+#define COULOIR_BUSY 12
+
+// Queued work did not finish in time.
+#define COULOIR_TIMED_OUT 13
+
+// The pool behind this object was destroyed.
+#define COULOIR_CLOSED 14
+
+// Device memory cannot be used in a forked child.
+#define COULOIR_FORKED 15
+
+// The backend, or this kind of memory, cannot do it.
+#define COULOIR_UNSUPPORTED 16
+
+// A driver, a callback or the OS failed. `couloir_last_driver_code` has its own code.
+#define COULOIR_DRIVER_ERROR 17
+
+// A driver's library could not be loaded.
+#define COULOIR_LOAD_ERROR 18
+
+// A copy would run past the end of a block.
+#define COULOIR_OUT_OF_BOUNDS 19
+
+// Nothing has this key or address.
+#define COULOIR_NOT_FOUND 20
+
+// A file could not be written.
+#define COULOIR_IO_ERROR 21
+
+// A bug in couloir, which was stopped before it reached the caller.
+#define COULOIR_INTERNAL_ERROR 22
+
+// A failure of another kind; the message explains it.
+#define COULOIR_FAILED 23
+
+#ifndef COULOIR_NO_STD
+// The failure was not a lack of memory.
+#define COULOIR_SHORTAGE_NONE 0
+
+// The pool's own limit was reached.
+#define COULOIR_SHORTAGE_LIMIT 1
+
+// The backend has no more memory, or only the headroom.
+#define COULOIR_SHORTAGE_DEVICE_FULL 2
+
+// Enough bytes are free, but not in one piece, and this backend cannot move them together.
+#define COULOIR_SHORTAGE_FRAGMENTATION 3
+
+// Enough bytes were freed, but the work that uses them has not finished.
+#define COULOIR_SHORTAGE_WORK_QUEUED 4
+
+// The backend has no more addresses to reserve.
+#define COULOIR_SHORTAGE_ADDRESSES 5
+
+// `COULOIR_BACKEND` if it is set; otherwise ACL if a device answers, and the host if ACL is not installed.
+#define COULOIR_BACKEND_DEFAULT 0
+
+// An Ascend device, through ACL.
+#define COULOIR_BACKEND_ACL 1
+
+// Memory that host and device share, through GMem.
+#define COULOIR_BACKEND_GMEM 2
+
+// This process's own memory.
+#define COULOIR_BACKEND_HOST 3
+
+// `COULOIR_MODE` if it is set; otherwise tight on the host and steady on a device.
+#define COULOIR_MODE_DEFAULT 0
+
+// Reuses and moves idle pages before it grows. Holds the least.
+#define COULOIR_MODE_TIGHT 1
+
+// Grows first, and moves pages only when the limit or the driver refuses. Makes the fewest driver calls.
+#define COULOIR_MODE_STEADY 2
+
+// They are lost: right for a cache that will be refilled.
+#define COULOIR_CONTENTS_DISCARD 0
+
+// They are copied to the host, and back on resuming.
+#define COULOIR_CONTENTS_SAVE 1
+
+// The caller adds ranges with `couloir_pool_add_range`.
+#define COULOIR_MEMORY_FIXED 1
+
+// Plain allocations, each given back whole.
+#define COULOIR_MEMORY_SEGMENTS 2
+
+// Pages behind reserved addresses. Only this kind can undo fragmentation, and be suspended.
+#define COULOIR_MEMORY_PAGES 3
+#endif
+
+#ifdef __cplusplus
+extern "C" {
+#endif // __cplusplus
+
+// The library's version, such as "0.1.0". The string is static.
+const char *couloir_version(void);
+
+// The name of a status, such as "COULOIR_BAD_HANDLE", or "unknown status". The string is static.
+const char *couloir_status_name(couloir_status status);
+
+#ifndef COULOIR_NO_STD
+// The explanation of the calling thread's last failure, in UTF-8, or "" if it has had none. Never NULL. The
+// text lasts until the thread's next failure or its exit; a success does not clear it.
+const char *couloir_last_error(void);
+
+// What ran short in the calling thread's last failure.
+couloir_shortage couloir_last_shortage(void);
+
+// The `aclError`, `errno` or callback result behind the calling thread's last failure, or 0.
+int64_t couloir_last_driver_code(void);
+
+// Makes a budget of `limit` bytes (0 for no limit), whose pools also stop growing when the device has only
+// `headroom` bytes free.
+couloir_status couloir_budget_create(uint64_t limit, uint64_t headroom, couloir_budget *budget);
+
+// What the budget's pools hold now.
+couloir_status couloir_budget_held(couloir_budget budget, uint64_t *bytes);
+
+// Destroys the handle. Pools that share the budget go on sharing it.
+couloir_status couloir_budget_destroy(couloir_budget budget);
+
+// Opens a pool, which holds no memory yet. `config` may be NULL for the defaults.
+couloir_status couloir_pool_open(const couloir_config *config, couloir_pool *pool);
+
+// Waits for queued work, gives everything back, live blocks included, and destroys the handle. What was made
+// from the pool gives `COULOIR_CLOSED` from then on, and must still be destroyed.
+//
+// It is refused while a block is pinned or a capture is under way. After any failure the handle is still valid,
+// and the call can be repeated. In a forked child it leaves a device's memory alone.
+couloir_status couloir_pool_destroy(couloir_pool pool);
+
+// Gives idle memory back until at most `keep` idle bytes remain, waiting for the work on it if need be.
+// `released`, which may be NULL, gets the bytes that went.
+couloir_status couloir_pool_trim(couloir_pool pool, uint64_t keep, uint64_t *released);
+
+// The limit of the pool's budget, or 0 if it has none.
+couloir_status couloir_pool_limit(couloir_pool pool, uint64_t *limit);
+
+// Changes the limit of the pool's budget; 0 removes it. Pools that hold more keep it, and do not grow.
+couloir_status couloir_pool_set_limit(couloir_pool pool, uint64_t limit);
+
+// Waits for all queued work, then gives every page back to the device and keeps the addresses. Blocks can still
+// be freed, but nothing may touch them until `couloir_pool_resume`.
+//
+// It is refused during a capture, while a block is pinned, and on a backend without virtual memory.
+couloir_status couloir_pool_suspend(couloir_pool pool, couloir_contents contents);
+
+// Puts pages behind every block again, at the same addresses. After a failure the pool is still suspended, with
+// all that was saved, and the call can be repeated.
+couloir_status couloir_pool_resume(couloir_pool pool);
+
+// Whether the pool has given its pages back.
+couloir_status couloir_pool_is_suspended(couloir_pool pool, bool *suspended);
+
+// Allocates `size` bytes, which is at least 1, with arbitrary contents. `align` is a power of two, or 0 for the
+// backend's alignment.
+//
+// Work queued on `stream` may use the block at once, and anybody else only after that stream's earlier work.
+// With a NULL `stream` it is ready for anybody.
+couloir_status couloir_pool_allocate(couloir_pool pool,
+                                     uint64_t size,
+                                     uint64_t align,
+                                     const couloir_stream *stream,
+                                     void **addr);
+
+// Allocates host memory that reads as zero, without touching fresh pages. `COULOIR_UNSUPPORTED` on a device.
+couloir_status couloir_pool_allocate_zeroed(couloir_pool pool, uint64_t size, uint64_t align, void **addr);
+
+// Frees the block that starts at `addr`, after the work queued so far on the stream that it was allocated on. It
+// does not wait. A NULL `addr` does nothing.
+couloir_status couloir_pool_free(couloir_pool pool, void *addr);
+
+// Frees a block after the work queued so far on `stream`, which the caller has ordered after its other work on
+// the block. A NULL `stream` says that this work is done. Streams named in `couloir_pool_use_on` still count.
+couloir_status couloir_pool_free_after(couloir_pool pool, void *addr, const couloir_stream *stream);
+
+// Changes the size of the block that starts at `addr` and keeps its address and contents, or gives
+// `COULOIR_NO_ROOM`.
+couloir_status couloir_pool_resize(couloir_pool pool, void *addr, uint64_t size);
+
+// Whether `addr` lies in memory or addresses that the pool holds, allocated or not.
+couloir_status couloir_pool_owns(couloir_pool pool, const void *addr, bool *owns);
+
+// The live block around `addr`: in O(1) for its first address, and otherwise O(log n).
+couloir_status couloir_pool_block_containing(couloir_pool pool, const void *addr, couloir_block *block);
+
+// Waits for the work on the block around `addr`, then copies `len` bytes from there to the host's `bytes`.
+couloir_status couloir_pool_read(couloir_pool pool, const void *addr, void *bytes, size_t len);
+
+// Waits for the work on the block around `addr`, then copies `len` bytes there from the host's `bytes`.
+couloir_status couloir_pool_write(couloir_pool pool, void *addr, const void *bytes, size_t len);
+
+// Keeps the block around `addr` from being freed or resized, and the pool from being suspended or destroyed,
+// until the pin is destroyed.
+couloir_status couloir_pool_pin(couloir_pool pool, const void *addr, couloir_pin *pin);
+
+// Removes a pin.
+couloir_status couloir_pin_destroy(couloir_pin pin);
+
+// Says that the block around `addr` is also used on `stream`. Its free then comes after the work queued there.
+couloir_status couloir_pool_use_on(couloir_pool pool, const void *addr, const couloir_stream *stream);
+
+// Tells the pool that all the work queued on `stream` so far has finished, which saves it a fence. That must be
+// true, also of work queued before a free that another thread makes during this call.
+couloir_status couloir_pool_stream_finished(couloir_pool pool, const couloir_stream *stream);
+
+// Like `couloir_pool_stream_finished`, for every stream.
+couloir_status couloir_pool_all_streams_finished(couloir_pool pool);
+
+// Waits for the work queued on `stream`, then forgets it. Call this before destroying a stream that the pool has
+// been told of.
+couloir_status couloir_pool_retire_stream(couloir_pool pool, const couloir_stream *stream);
+
+// Makes an empty private set for graph captures. Graphs may share one if they never run at the same time.
+couloir_status couloir_pool_create_private_set(couloir_pool pool, couloir_private_set *set);
+
+// From now on allocations on `stream` come from `set`, and nothing outside a capture into that set gets their
+// memory, even once they are freed. Call it before the driver's capture begins, and for each stream that joins.
+//
+// Until every capture has ended the pool makes no wait, query or unmap, so it can only grow: trim first if
+// memory is short.
+couloir_status couloir_pool_begin_capture(couloir_pool pool, const couloir_stream *stream, couloir_private_set set);
+
+// Ends the capture on `stream`, whether it succeeded or was abandoned. The set keeps its memory.
+couloir_status couloir_pool_end_capture(couloir_pool pool, const couloir_stream *stream);
+
+// Gives a set's memory to the rest of its pool, once its graphs will never be launched again, and destroys the
+// handle. It is refused during a capture.
+couloir_status couloir_private_set_destroy(couloir_private_set set);
+
+// Reads the counters, in constant time.
+couloir_status couloir_pool_stats(couloir_pool pool, couloir_stats *stats);
+
+// Lowers each peak to the present value.
+couloir_status couloir_pool_reset_peaks(couloir_pool pool);
+
+// A size that can be allocated now, if nothing else takes memory first.
+couloir_status couloir_pool_largest_available(couloir_pool pool, uint64_t *size);
+
+// Reads the fixed facts.
+couloir_status couloir_pool_properties(couloir_pool pool, couloir_properties *properties);
+
+// Checks every invariant of the bookkeeping, in O(n log n). A broken one is `COULOIR_INTERNAL_ERROR`.
+couloir_status couloir_pool_check(couloir_pool pool);
+
+// Opens a pool on the caller's backend, which is copied. `config` may be NULL; its choice of backend, device and
+// libraries does not apply.
+couloir_status couloir_pool_with_backend(const couloir_backend *backend,
+                                         const couloir_config *config,
+                                         couloir_pool *pool);
+
+// Adds memory to a pool of `COULOIR_MEMORY_FIXED`. Nothing else may use it until the pool is destroyed. Blocks
+// never span two ranges. For offsets that start at 0, use a `couloir_placer`.
+couloir_status couloir_pool_add_range(couloir_pool pool, void *addr, uint64_t len);
+#endif
+
+// Makes a placer with no ranges yet, and room for `blocks` live blocks in `ranges` ranges; within that, its
+// allocations and frees take bounded time. Blocks start on, and take, multiples of `unit`, a power of two of at
+// most 2^32.
+//
+// `buffer` has `len` bytes at any alignment, and is the placer's until it is destroyed. `COULOIR_PLACER_BYTES`
+// gives a `len` that is enough; one that is not gives `COULOIR_TABLES_FULL`.
+couloir_status couloir_placer_create(void *buffer,
+                                     size_t len,
+                                     uint64_t unit,
+                                     uint32_t blocks,
+                                     uint32_t ranges,
+                                     couloir_placer *placer);
+
+// Destroys the handle, with any live blocks. The buffer is the caller's again.
+couloir_status couloir_placer_destroy(couloir_placer placer);
+
+// Manages the whole units of this range too. It may start at 0. Blocks never span two ranges.
+couloir_status couloir_placer_add_range(couloir_placer placer, uint64_t addr, uint64_t len);
+
+// Allocates `size` bytes at a multiple of `align` (a power of two, or 0 for the unit), or gives `COULOIR_NO_ROOM`.
+// The price of bounded time: it can be refused while a hole less than 6.25% larger than the request exists.
+couloir_status couloir_placer_allocate(couloir_placer placer, uint64_t size, uint64_t align, uint64_t *addr);
+
+// Frees the block that starts at `addr`.
+couloir_status couloir_placer_free(couloir_placer placer, uint64_t addr);
+
+// Changes the size of the block that starts at `addr` and keeps its address, or gives `COULOIR_NO_ROOM`.
+couloir_status couloir_placer_resize(couloir_placer placer, uint64_t addr, uint64_t size);
+
+// Reads the counters, in bounded time.
+couloir_status couloir_placer_stats(couloir_placer placer, couloir_placer_usage *usage);
+
+// Checks every invariant of the bookkeeping, in O(n log n). A broken one is `COULOIR_INTERNAL_ERROR`.
+couloir_status couloir_placer_check(couloir_placer placer);
+
+#ifdef __cplusplus
+}  // extern "C"
+#endif  // __cplusplus
+
+#endif  /* COULOIR_H */

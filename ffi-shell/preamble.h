@@ -1,0 +1,34 @@
+/* couloir: a memory manager for Huawei Ascend accelerators and their hosts. MIT OR Apache-2.0.
+ *
+ *     couloir_pool pool;
+ *     void *addr;
+ *     if (couloir_pool_open(NULL, &pool) || couloir_pool_allocate(pool, 1 << 20, 0, NULL, &addr))
+ *         fprintf(stderr, "%s\n", couloir_last_error());
+ *     ...
+ *     couloir_pool_free(pool, addr);
+ *     couloir_pool_destroy(pool);
+ *
+ * Errors. A call returns COULOIR_OK, which is 0, or the kind of failure; couloir_last_error() then explains it.
+ * A failure leaves live blocks intact, and sets a result to zero unless that is a struct with a struct_size. A
+ * double, foreign or interior free is an error, never corruption; but once an address has been handed out again,
+ * freeing it frees the new block. Nothing unwinds into the caller.
+ *
+ * Handles are small structs, passed by value; all zeros is the null handle. Each one that a call gives you is
+ * yours, to be passed once to the _destroy call of its type. A null, destroyed or made-up handle gives
+ * COULOIR_BAD_HANDLE, even while another thread is destroying it: a destroy waits for the calls in progress.
+ * Up to 4,194,303 can be open at once.
+ *
+ * Pointers. Strings, structs and buffers are borrowed for the call alone, unless it says otherwise. NULL gives
+ * COULOIR_INVALID_ARGUMENT, except where a call gives it a meaning. Any other pointer must be valid and aligned,
+ * a buffer as long as is said, and a stream or context alive: those cannot be checked. The two sides of a copy
+ * must not overlap, and nothing else may write to them meanwhile. The address of a block on a device is not a
+ * pointer that the CPU can follow.
+ *
+ * Threads. Any call can be made from any thread, at the same time as any other, and a block can be freed on
+ * another thread than its own. No call may be made from a signal handler, apart from a placer's. After fork(),
+ * host pools work in the child, and device pools give COULOIR_FORKED.
+ *
+ * Versions. Later versions only add calls, statuses, and fields at the end of structs that have a struct_size.
+ *
+ * Bare metal. A library built without its `std` feature has couloir_version, couloir_status_name and the
+ * couloir_placer calls. Define COULOIR_NO_STD to hide the rest. */

@@ -1,0 +1,172 @@
+//! A pool's blocks, which C knows by their address.
+
+use core::ffi::c_void;
+use core::mem::MaybeUninit;
+use core::slice;
+
+use couloir::{After, Pin, Request};
+
+use crate::argument::{address, buffer, pointer};
+use crate::call::{answer, call};
+use crate::handle::{Handle, handle};
+use crate::pool::couloir_pool;
+use crate::status::couloir_status;
+use crate::streams::couloir_stream;
+
+/// A block's first address and the bytes that were asked for.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct couloir_block {
+    /// Where it starts.
+    pub addr: *mut c_void,
+    /// How long it is, without rounding or padding.
+    pub size: u64,
+}
+
+/// Keeps a block allocated and backed.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct couloir_pin {
+    /// Opaque; 0 is the null handle.
+    pub id: u64,
+}
+
+handle!(couloir_pin, Pin, "pin", Pin);
+
+#[inline]
+pub(crate) fn request(size: u64, align: u64, stream: Option<&couloir_stream>) -> Request {
+    Request::new(size).align(align.max(1)).on(stream.map(couloir_stream::id))
+}
+
+/// Allocates `size` bytes, which is at least 1, with arbitrary contents. `align` is a power of two, or 0 for the
+/// backend's alignment.
+///
+/// Work queued on `stream` may use the block at once, and anybody else only after that stream's earlier work.
+/// With a NULL `stream` it is ready for anybody.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn couloir_pool_allocate(
+    pool: couloir_pool,
+    size: u64,
+    align: u64,
+    stream: Option<&couloir_stream>,
+    addr: Option<&mut MaybeUninit<*mut c_void>>,
+) -> couloir_status {
+    answer(addr, || pool.with(|pool| Ok(pointer(pool.allocate(request(size, align, stream))?))))
+}
+
+/// Allocates host memory that reads as zero, without touching fresh pages. `COULOIR_UNSUPPORTED` on a device.
+#[unsafe(no_mangle)]
+pub extern "C" fn couloir_pool_allocate_zeroed(
+    pool: couloir_pool,
+    size: u64,
+    align: u64,
+    addr: Option<&mut MaybeUninit<*mut c_void>>,
+) -> couloir_status {
+    answer(addr, || pool.with(|pool| Ok(pointer(pool.allocate_zeroed(request(size, align, None))?))))
+}
+
+#[inline(always)]
+fn free(pool: couloir_pool, addr: *mut c_void, after: After) -> couloir_status {
+    call(|| {
+        pool.with(|pool| if addr.is_null() { Ok(()) } else { Ok(pool.free_after(address(addr), after)?) })
+    })
+}
+
+/// Frees the block that starts at `addr`, after the work queued so far on the stream that it was allocated on. It
+/// does not wait. A NULL `addr` does nothing.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn couloir_pool_free(pool: couloir_pool, addr: *mut c_void) -> couloir_status {
+    free(pool, addr, After::OwnStream)
+}
+
+/// Frees a block after the work queued so far on `stream`, which the caller has ordered after its other work on
+/// the block. A NULL `stream` says that this work is done. Streams named in `couloir_pool_use_on` still count.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn couloir_pool_free_after(
+    pool: couloir_pool,
+    addr: *mut c_void,
+    stream: Option<&couloir_stream>,
+) -> couloir_status {
+    free(pool, addr, stream.map_or(After::Nothing, |stream| After::Stream(stream.id())))
+}
+
+/// Changes the size of the block that starts at `addr` and keeps its address and contents, or gives
+/// `COULOIR_NO_ROOM`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn couloir_pool_resize(
+    pool: couloir_pool,
+    addr: *mut c_void,
+    size: u64,
+) -> couloir_status {
+    call(|| pool.with(|pool| Ok(pool.resize(address(addr), size)?)))
+}
+
+/// Whether `addr` lies in memory or addresses that the pool holds, allocated or not.
+#[unsafe(no_mangle)]
+pub extern "C" fn couloir_pool_owns(
+    pool: couloir_pool,
+    addr: *const c_void,
+    owns: Option<&mut MaybeUninit<bool>>,
+) -> couloir_status {
+    answer(owns, || pool.visit(|pool| pool.owns(address(addr))))
+}
+
+/// The live block around `addr`: in O(1) for its first address, and otherwise O(log n).
+#[unsafe(no_mangle)]
+pub extern "C" fn couloir_pool_block_containing(
+    pool: couloir_pool,
+    addr: *const c_void,
+    block: Option<&mut MaybeUninit<couloir_block>>,
+) -> couloir_status {
+    answer(block, || {
+        let info = pool.with(|pool| Ok(pool.block_containing(address(addr))?))?;
+        Ok(couloir_block { addr: pointer(info.block.addr()), size: info.size })
+    })
+}
+
+/// Waits for the work on the block around `addr`, then copies `len` bytes from there to the host's `bytes`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn couloir_pool_read(
+    pool: couloir_pool,
+    addr: *const c_void,
+    bytes: *mut c_void,
+    len: usize,
+) -> couloir_status {
+    call(|| {
+        let start = buffer(bytes, len)?;
+        // SAFETY: the caller lends `len` bytes, and keeps writers away from the source.
+        pool.with(|pool| Ok(unsafe { pool.read(address(addr), slice::from_raw_parts_mut(start, len)) }?))
+    })
+}
+
+/// Waits for the work on the block around `addr`, then copies `len` bytes there from the host's `bytes`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn couloir_pool_write(
+    pool: couloir_pool,
+    addr: *mut c_void,
+    bytes: *const c_void,
+    len: usize,
+) -> couloir_status {
+    call(|| {
+        let start = buffer(bytes, len)?;
+        // SAFETY: the caller lends `len` bytes, and keeps others away from the destination.
+        pool.with(|pool| Ok(unsafe { pool.write(address(addr), slice::from_raw_parts(start, len)) }?))
+    })
+}
+
+/// Keeps the block around `addr` from being freed or resized, and the pool from being suspended or destroyed,
+/// until the pin is destroyed.
+#[unsafe(no_mangle)]
+pub extern "C" fn couloir_pool_pin(
+    pool: couloir_pool,
+    addr: *const c_void,
+    pin: Option<&mut MaybeUninit<couloir_pin>>,
+) -> couloir_status {
+    answer(pin, || couloir_pin::create(pool.with(|pool| Ok(pool.pin(address(addr))?))?))
+}
+
+/// Removes a pin.
+#[unsafe(no_mangle)]
+pub extern "C" fn couloir_pin_destroy(pin: couloir_pin) -> couloir_status {
+    call(|| pin.destroy())
+}

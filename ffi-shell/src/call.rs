@@ -1,0 +1,76 @@
+//! The frame around every call: a `Result` becomes a status, and a panic stops here.
+
+use core::fmt::Display;
+use core::mem::MaybeUninit;
+
+use crate::status::{COULOIR_BAD_HANDLE, COULOIR_INVALID_ARGUMENT, COULOIR_OK, couloir_status};
+
+/// A failure whose message has already been recorded for the calling thread.
+#[derive(Debug)]
+pub(crate) struct Failed(pub(crate) couloir_status);
+
+pub(crate) type Outcome<T = ()> = Result<T, Failed>;
+
+impl Failed {
+    #[cold]
+    #[cfg_attr(not(feature = "std"), allow(unused_variables))]
+    pub(crate) fn new(status: couloir_status, message: impl Display) -> Self {
+        #[cfg(feature = "std")]
+        crate::last_error::record(&message);
+        Self(status)
+    }
+
+    #[cold]
+    pub(crate) fn invalid(message: impl Display) -> Self {
+        Self::new(COULOIR_INVALID_ARGUMENT, message)
+    }
+
+    #[cold]
+    pub(crate) fn null(argument: &str) -> Self {
+        Self::invalid(format_args!("{argument} is NULL"))
+    }
+
+    #[cold]
+    pub(crate) fn bad_handle(kind: &str, id: u64) -> Self {
+        let fault = if id == 0 { "is null" } else { "was destroyed, or never made" };
+        Self::new(COULOIR_BAD_HANDLE, format_args!("the {kind} handle {id:#x} {fault}"))
+    }
+}
+
+/// Runs the body of a call.
+#[inline(always)]
+pub(crate) fn call(body: impl FnOnce() -> Outcome) -> couloir_status {
+    #[cfg(not(target_os = "none"))]
+    let body = || std::panic::catch_unwind(core::panic::AssertUnwindSafe(body)).unwrap_or_else(panicked);
+    body().map_or_else(|failed| failed.0, |()| COULOIR_OK)
+}
+
+/// Runs the body of a call that has one result, which is zero after a failure.
+#[inline(always)]
+pub(crate) fn answer<T: Default>(
+    out: Option<&mut MaybeUninit<T>>,
+    body: impl FnOnce() -> Outcome<T>,
+) -> couloir_status {
+    call(|| {
+        let out = out.ok_or_else(|| Failed::null("the pointer for the result"))?.write(T::default());
+        *out = body()?;
+        Ok(())
+    })
+}
+
+/// Like [`answer`], for a result that the caller need not ask for.
+#[cfg(feature = "std")]
+pub(crate) fn answer_if_asked<T: Default>(
+    out: Option<&mut MaybeUninit<T>>,
+    body: impl FnOnce() -> Outcome<T>,
+) -> couloir_status {
+    answer(Some(out.unwrap_or(&mut MaybeUninit::uninit())), body)
+}
+
+#[cold]
+#[cfg(not(target_os = "none"))]
+fn panicked(payload: std::boxed::Box<dyn core::any::Any + Send>) -> Outcome {
+    let formatted = payload.downcast_ref::<std::string::String>().map(|text| text.as_str());
+    let text = formatted.or_else(|| payload.downcast_ref::<&str>().copied()).unwrap_or("no message");
+    Err(Failed::new(crate::status::COULOIR_INTERNAL_ERROR, format_args!("a bug in couloir: {text}")))
+}

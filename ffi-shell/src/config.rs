@@ -1,0 +1,164 @@
+//! The settings of a pool, and budgets.
+
+use core::ffi::c_char;
+use core::mem::MaybeUninit;
+use core::time::Duration;
+
+use couloir::{BackendKind, Budget, Config, Mode};
+
+use crate::argument::{Versioned, path, read_versioned, unless_zero};
+use crate::call::{Failed, Outcome, answer, call};
+use crate::handle::{Handle, handle};
+use crate::status::{COULOIR_BAD_CONFIG, couloir_status};
+
+/// A source of memory that couloir can open by name.
+pub type couloir_backend_kind = u32;
+
+/// `COULOIR_BACKEND` if it is set; otherwise ACL if a device answers, and the host if ACL is not installed.
+pub const COULOIR_BACKEND_DEFAULT: couloir_backend_kind = 0;
+/// An Ascend device, through ACL.
+pub const COULOIR_BACKEND_ACL: couloir_backend_kind = 1;
+/// Memory that host and device share, through GMem.
+pub const COULOIR_BACKEND_GMEM: couloir_backend_kind = 2;
+/// This process's own memory.
+pub const COULOIR_BACKEND_HOST: couloir_backend_kind = 3;
+
+/// When a pool moves idle pages.
+pub type couloir_mode = u32;
+
+/// `COULOIR_MODE` if it is set; otherwise tight on the host and steady on a device.
+pub const COULOIR_MODE_DEFAULT: couloir_mode = 0;
+/// Reuses and moves idle pages before it grows. Holds the least.
+pub const COULOIR_MODE_TIGHT: couloir_mode = 1;
+/// Grows first, and moves pages only when the limit or the driver refuses. Makes the fewest driver calls.
+pub const COULOIR_MODE_STEADY: couloir_mode = 2;
+
+/// The memory that the pools of one device may hold between them. One that runs short takes the others' idle pages.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct couloir_budget {
+    /// Opaque; 0 is the null handle.
+    pub id: u64,
+}
+
+handle!(couloir_budget, Budget, "budget", Budget);
+
+/// The settings of a pool. A field that is zero takes the environment variable named beside it, if that is set,
+/// and otherwise its default.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct couloir_config {
+    /// See `COULOIR_INIT`.
+    pub struct_size: usize,
+    /// `COULOIR_BACKEND`. A backend that is named never falls back.
+    pub backend: couloir_backend_kind,
+    /// `COULOIR_MODE`.
+    pub mode: couloir_mode,
+    /// The device's number. Default: the calling thread's current device, or 0.
+    pub device: u32,
+    /// Makes a `device` of 0 mean device 0, not the default.
+    pub has_device: bool,
+    /// Never make a stream wait on the device for another's freed memory; the host waits instead.
+    pub no_device_waits: bool,
+    /// Do not read the environment.
+    pub ignore_env: bool,
+    /// `COULOIR_LIMIT`: the most bytes that the pool may hold. Default: no limit.
+    pub limit: u64,
+    /// Device memory to leave to others. It needs a backend that can tell how much is free.
+    pub headroom: u64,
+    /// A budget to share with other pools, in place of `limit` and `headroom`.
+    pub budget: couloir_budget,
+    /// A power of two no smaller than the backend's page. Default: 2 MiB.
+    pub page_size: u64,
+    /// Eager free: a free that leaves more idle bytes than this gives the excess back, as far as it can without
+    /// waiting. 1 keeps none. Default: keep everything.
+    pub idle_budget: u64,
+    /// With more than this pending on other streams, a steady pool waits for them instead of growing. Default: a
+    /// quarter of the peak live bytes, and at least 256 MiB.
+    pub pending_budget: u64,
+    /// The longest that one call waits for queued work or for other threads. Default: 30 s.
+    pub timeout_ms: u64,
+    /// `COULOIR_ACL_LIB`: the path of the ACL library, in place of the search.
+    pub acl_lib: *const c_char,
+    /// `COULOIR_GMEM_LIB`: likewise for GMem.
+    pub gmem_lib: *const c_char,
+    /// `COULOIR_HCCL_LIB`: likewise for HCCL.
+    pub hccl_lib: *const c_char,
+}
+
+// SAFETY: it is plain data that starts with its size.
+unsafe impl Versioned for couloir_config {}
+
+/// The settings that C passes, or the defaults for NULL.
+///
+/// # Safety
+///
+/// `config` is null or as long as it says, and its strings are null or C strings.
+pub(crate) unsafe fn read_config(config: *const couloir_config) -> Outcome<Config> {
+    let mut ours = Config::default();
+    if config.is_null() {
+        return Ok(ours);
+    }
+    // SAFETY: the caller vouches for the struct.
+    let theirs = unsafe { read_versioned(config) }?;
+    ours.backend = match theirs.backend {
+        COULOIR_BACKEND_DEFAULT => None,
+        COULOIR_BACKEND_ACL => Some(BackendKind::Acl),
+        COULOIR_BACKEND_GMEM => Some(BackendKind::Gmem),
+        COULOIR_BACKEND_HOST => Some(BackendKind::Host),
+        other => return Err(bad_config(format_args!("{other} is not a couloir_backend_kind"))),
+    };
+    ours.mode = match theirs.mode {
+        COULOIR_MODE_DEFAULT => None,
+        COULOIR_MODE_TIGHT => Some(Mode::Tight),
+        COULOIR_MODE_STEADY => Some(Mode::Steady),
+        other => return Err(bad_config(format_args!("{other} is not a couloir_mode"))),
+    };
+    ours.device = (theirs.has_device || theirs.device != 0).then_some(theirs.device);
+    ours.device_waits = !theirs.no_device_waits;
+    ours.use_env = !theirs.ignore_env;
+    ours.limit = unless_zero(theirs.limit);
+    ours.headroom = theirs.headroom;
+    ours.budget = unless_zero(theirs.budget.id).map(|_| theirs.budget.visit(Budget::clone)).transpose()?;
+    ours.page_size = unless_zero(theirs.page_size);
+    ours.idle_budget = unless_zero(theirs.idle_budget);
+    ours.pending_budget = unless_zero(theirs.pending_budget);
+    ours.timeout = unless_zero(theirs.timeout_ms).map_or(ours.timeout, Duration::from_millis);
+    // SAFETY: the caller vouches for the strings.
+    unsafe {
+        ours.acl_lib = path(theirs.acl_lib);
+        ours.gmem_lib = path(theirs.gmem_lib);
+        ours.hccl_lib = path(theirs.hccl_lib);
+    }
+    Ok(ours)
+}
+
+pub(crate) fn bad_config(reason: impl core::fmt::Display) -> Failed {
+    Failed::new(COULOIR_BAD_CONFIG, format_args!("bad configuration: {reason}"))
+}
+
+/// Makes a budget of `limit` bytes (0 for no limit), whose pools also stop growing when the device has only
+/// `headroom` bytes free.
+#[unsafe(no_mangle)]
+pub extern "C" fn couloir_budget_create(
+    limit: u64,
+    headroom: u64,
+    budget: Option<&mut MaybeUninit<couloir_budget>>,
+) -> couloir_status {
+    answer(budget, || couloir_budget::create(Budget::new(unless_zero(limit), headroom)))
+}
+
+/// What the budget's pools hold now.
+#[unsafe(no_mangle)]
+pub extern "C" fn couloir_budget_held(
+    budget: couloir_budget,
+    bytes: Option<&mut MaybeUninit<u64>>,
+) -> couloir_status {
+    answer(bytes, || budget.visit(Budget::held))
+}
+
+/// Destroys the handle. Pools that share the budget go on sharing it.
+#[unsafe(no_mangle)]
+pub extern "C" fn couloir_budget_destroy(budget: couloir_budget) -> couloir_status {
+    call(|| budget.destroy())
+}

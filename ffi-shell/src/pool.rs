@@ -1,0 +1,142 @@
+//! Opening and destroying pools, their limit, and giving memory back.
+
+use core::mem::MaybeUninit;
+use core::ops::Deref;
+
+use couloir::{Contents, Error, Pool, Refusal};
+
+use crate::argument::unless_zero;
+use crate::call::{Failed, Outcome, answer, answer_if_asked, call};
+use crate::config::{couloir_config, read_config};
+use crate::handle::{Handle, handle};
+use crate::status::couloir_status;
+
+/// A thread-safe caching allocator for one device's or the host's memory.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct couloir_pool {
+    /// Opaque; 0 is the null handle.
+    pub id: u64,
+}
+
+/// A pool behind a handle.
+pub(crate) struct OpenPool {
+    pool: Pool,
+    /// Whether destroying the handle closes the pool.
+    owned: bool,
+}
+
+impl Deref for OpenPool {
+    type Target = Pool;
+
+    #[inline]
+    fn deref(&self) -> &Pool {
+        &self.pool
+    }
+}
+
+handle!(couloir_pool, Pool, "pool", OpenPool);
+
+impl couloir_pool {
+    /// A handle whose destruction closes `pool`.
+    pub(crate) fn owning(pool: Pool) -> Outcome<Self> {
+        Self::create(OpenPool { pool, owned: true })
+    }
+
+    /// A handle to a pool that belongs to something else.
+    #[allow(dead_code)]
+    pub(crate) fn viewing(pool: Pool) -> Outcome<Self> {
+        Self::create(OpenPool { pool, owned: false })
+    }
+}
+
+/// What becomes of the bytes in a pool's blocks while it is suspended.
+pub type couloir_contents = u32;
+
+/// They are lost: right for a cache that will be refilled.
+pub const COULOIR_CONTENTS_DISCARD: couloir_contents = 0;
+/// They are copied to the host, and back on resuming.
+pub const COULOIR_CONTENTS_SAVE: couloir_contents = 1;
+
+/// Opens a pool, which holds no memory yet. `config` may be NULL for the defaults.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn couloir_pool_open(
+    config: *const couloir_config,
+    pool: Option<&mut MaybeUninit<couloir_pool>>,
+) -> couloir_status {
+    // SAFETY: the caller vouches for the settings.
+    answer(pool, || couloir_pool::owning(Pool::open(&unsafe { read_config(config) }?)?))
+}
+
+/// Waits for queued work, gives everything back, live blocks included, and destroys the handle. What was made
+/// from the pool gives `COULOIR_CLOSED` from then on, and must still be destroyed.
+///
+/// It is refused while a block is pinned or a capture is under way. After any failure the handle is still valid,
+/// and the call can be repeated. In a forked child it leaves a device's memory alone.
+#[unsafe(no_mangle)]
+pub extern "C" fn couloir_pool_destroy(pool: couloir_pool) -> couloir_status {
+    call(|| {
+        pool.destroy_after(|open| match open.owned.then(|| open.close()) {
+            None | Some(Ok(()) | Err(Error::Refused(Refusal::Forked))) => Ok(()),
+            Some(Err(error)) => Err(error.into()),
+        })
+    })
+}
+
+/// Gives idle memory back until at most `keep` idle bytes remain, waiting for the work on it if need be.
+/// `released`, which may be NULL, gets the bytes that went.
+#[unsafe(no_mangle)]
+pub extern "C" fn couloir_pool_trim(
+    pool: couloir_pool,
+    keep: u64,
+    released: Option<&mut MaybeUninit<u64>>,
+) -> couloir_status {
+    answer_if_asked(released, || pool.with(|pool| Ok(pool.trim(keep)?)))
+}
+
+/// The limit of the pool's budget, or 0 if it has none.
+#[unsafe(no_mangle)]
+pub extern "C" fn couloir_pool_limit(
+    pool: couloir_pool,
+    limit: Option<&mut MaybeUninit<u64>>,
+) -> couloir_status {
+    answer(limit, || pool.visit(|pool| pool.budget().limit().unwrap_or(0)))
+}
+
+/// Changes the limit of the pool's budget; 0 removes it. Pools that hold more keep it, and do not grow.
+#[unsafe(no_mangle)]
+pub extern "C" fn couloir_pool_set_limit(pool: couloir_pool, limit: u64) -> couloir_status {
+    call(|| pool.visit(|pool| pool.budget().set_limit(unless_zero(limit))))
+}
+
+/// Waits for all queued work, then gives every page back to the device and keeps the addresses. Blocks can still
+/// be freed, but nothing may touch them until `couloir_pool_resume`.
+///
+/// It is refused during a capture, while a block is pinned, and on a backend without virtual memory.
+#[unsafe(no_mangle)]
+pub extern "C" fn couloir_pool_suspend(pool: couloir_pool, contents: couloir_contents) -> couloir_status {
+    call(|| {
+        let contents = match contents {
+            COULOIR_CONTENTS_DISCARD => Contents::Discard,
+            COULOIR_CONTENTS_SAVE => Contents::Save,
+            other => return Err(Failed::invalid(format_args!("{other} is not a couloir_contents"))),
+        };
+        pool.with(|pool| Ok(pool.suspend(contents)?))
+    })
+}
+
+/// Puts pages behind every block again, at the same addresses. After a failure the pool is still suspended, with
+/// all that was saved, and the call can be repeated.
+#[unsafe(no_mangle)]
+pub extern "C" fn couloir_pool_resume(pool: couloir_pool) -> couloir_status {
+    call(|| pool.with(|pool| Ok(pool.resume()?)))
+}
+
+/// Whether the pool has given its pages back.
+#[unsafe(no_mangle)]
+pub extern "C" fn couloir_pool_is_suspended(
+    pool: couloir_pool,
+    suspended: Option<&mut MaybeUninit<bool>>,
+) -> couloir_status {
+    answer(suspended, || pool.visit(|pool| pool.is_suspended()))
+}

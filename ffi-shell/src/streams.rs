@@ -1,0 +1,157 @@
+//! Streams, and graph capture.
+
+use core::ffi::c_void;
+use core::mem::MaybeUninit;
+
+use couloir::{Pool, PrivateSet, Stream};
+
+use crate::argument::{address, pointer};
+use crate::call::{Failed, Outcome, answer, call};
+use crate::handle::{Handle, handle};
+use crate::pool::couloir_pool;
+use crate::status::couloir_status;
+
+/// A queue of device work, which stays the caller's. A pool learns of it when a call first names it, and may record
+/// fences on it from any thread until `couloir_pool_retire_stream`. The host backend ignores streams.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct couloir_stream {
+    /// The driver's handle, such as an `aclrtStream`. NULL is the context's default stream.
+    pub handle: *mut c_void,
+    /// The `aclrtContext` that owns the stream, or NULL for the default context of the pool's device.
+    pub context: *mut c_void,
+}
+
+impl couloir_stream {
+    #[inline]
+    pub(crate) fn id(&self) -> Stream {
+        Stream { handle: address(self.handle), context: address(self.context) }
+    }
+
+    pub(crate) fn required(stream: Option<&Self>) -> Outcome<Stream> {
+        stream.map(Self::id).ok_or_else(|| Failed::null("stream"))
+    }
+}
+
+impl From<Stream> for couloir_stream {
+    fn from(stream: Stream) -> Self {
+        Self { handle: pointer(stream.handle), context: pointer(stream.context) }
+    }
+}
+
+/// The memory that one or more captured graphs use, freed temporaries included. It belongs to one pool.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct couloir_private_set {
+    /// Opaque; 0 is the null handle.
+    pub id: u64,
+}
+
+/// A set's own number means something only in its pool, so the handle remembers which that is.
+pub(crate) struct SetOfPool(PrivateSet, couloir_pool);
+
+handle!(couloir_private_set, PrivateSet, "private set", SetOfPool);
+
+impl SetOfPool {
+    fn in_pool(&self, pool: couloir_pool) -> Outcome<PrivateSet> {
+        if self.1.id == pool.id { Ok(self.0) } else { Err(couloir::Refusal::UnknownSet.into()) }
+    }
+}
+
+fn on_stream(
+    pool: couloir_pool,
+    stream: Option<&couloir_stream>,
+    body: impl FnOnce(&Pool, Stream) -> couloir::Result<()>,
+) -> couloir_status {
+    call(|| pool.with(|pool| Ok(body(pool, couloir_stream::required(stream)?)?)))
+}
+
+/// Says that the block around `addr` is also used on `stream`. Its free then comes after the work queued there.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn couloir_pool_use_on(
+    pool: couloir_pool,
+    addr: *const c_void,
+    stream: Option<&couloir_stream>,
+) -> couloir_status {
+    on_stream(pool, stream, |pool, stream| pool.use_on(address(addr), stream))
+}
+
+/// Tells the pool that all the work queued on `stream` so far has finished, which saves it a fence. That must be
+/// true, also of work queued before a free that another thread makes during this call.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn couloir_pool_stream_finished(
+    pool: couloir_pool,
+    stream: Option<&couloir_stream>,
+) -> couloir_status {
+    on_stream(pool, stream, |pool, stream| {
+        // SAFETY: the caller vouches that it has.
+        unsafe { pool.stream_finished(stream) };
+        Ok(())
+    })
+}
+
+/// Like `couloir_pool_stream_finished`, for every stream.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn couloir_pool_all_streams_finished(pool: couloir_pool) -> couloir_status {
+    // SAFETY: the caller vouches that they have.
+    call(|| pool.visit(|pool| unsafe { pool.all_streams_finished() }))
+}
+
+/// Waits for the work queued on `stream`, then forgets it. Call this before destroying a stream that the pool has
+/// been told of.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn couloir_pool_retire_stream(
+    pool: couloir_pool,
+    stream: Option<&couloir_stream>,
+) -> couloir_status {
+    on_stream(pool, stream, Pool::retire_stream)
+}
+
+/// Makes an empty private set for graph captures. Graphs may share one if they never run at the same time.
+#[unsafe(no_mangle)]
+pub extern "C" fn couloir_pool_create_private_set(
+    pool: couloir_pool,
+    set: Option<&mut MaybeUninit<couloir_private_set>>,
+) -> couloir_status {
+    answer(set, || {
+        couloir_private_set::create(SetOfPool(pool.with(|pool| Ok(pool.create_private_set()?))?, pool))
+    })
+}
+
+/// From now on allocations on `stream` come from `set`, and nothing outside a capture into that set gets their
+/// memory, even once they are freed. Call it before the driver's capture begins, and for each stream that joins.
+///
+/// Until every capture has ended the pool makes no wait, query or unmap, so it can only grow: trim first if
+/// memory is short.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn couloir_pool_begin_capture(
+    pool: couloir_pool,
+    stream: Option<&couloir_stream>,
+    set: couloir_private_set,
+) -> couloir_status {
+    call(|| {
+        let set = set.with(|set| set.in_pool(pool))?;
+        pool.with(|pool| Ok(pool.begin_capture(couloir_stream::required(stream)?, set)?))
+    })
+}
+
+/// Ends the capture on `stream`, whether it succeeded or was abandoned. The set keeps its memory.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn couloir_pool_end_capture(
+    pool: couloir_pool,
+    stream: Option<&couloir_stream>,
+) -> couloir_status {
+    on_stream(pool, stream, Pool::end_capture)
+}
+
+/// Gives a set's memory to the rest of its pool, once its graphs will never be launched again, and destroys the
+/// handle. It is refused during a capture.
+#[unsafe(no_mangle)]
+pub extern "C" fn couloir_private_set_destroy(set: couloir_private_set) -> couloir_status {
+    call(|| {
+        set.destroy_after(|&SetOfPool(set, pool)| {
+            // A set that outlives its pool has nothing left to give.
+            pool.with_if_open(|pool| Ok(pool.release_private_set(set)?)).unwrap_or(Ok(()))
+        })
+    })
+}
