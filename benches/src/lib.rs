@@ -1,3 +1,4 @@
 //! The workloads of the benchmarks, as plain functions, and the peers that they run on.
 
+pub mod engine;
 pub mod heap;
