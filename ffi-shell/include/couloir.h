@@ -619,6 +619,43 @@ couloir_status couloir_pool_with_backend(const couloir_backend *backend,
 // Adds memory to a pool of `COULOIR_MEMORY_FIXED`. Nothing else may use it until the pool is destroyed. Blocks
 // never span two ranges. For offsets that start at 0, use a `couloir_placer`.
 couloir_status couloir_pool_add_range(couloir_pool pool, void *addr, uint64_t len);
+
+// Sets what runs before couloir records a fence on an Ascend device or waits for one's work, in place of any earlier
+// hook. A framework that holds launches back on the host must drain its queue here, or a fence could miss a kernel.
+// `acl_lib` is as in `couloir_config`, and may be NULL.
+//
+// The hook runs on any thread, with none of couloir's locks held, for the rest of the process. Its `stream` has only
+// the handle, and is NULL when the whole device is meant. It must not throw. If it returns false, the call that
+// needed the fence gives `COULOIR_DRIVER_ERROR`.
+couloir_status couloir_acl_set_launch_hook(const char *acl_lib,
+                                           bool (*hook)(void *user, uint32_t device, const couloir_stream *stream),
+                                           void *user);
+
+// Makes a NumPy `PyDataMem_Handler` named "couloir" over a pool of host memory, to be wrapped in a capsule for
+// `PyDataMem_SetHandler`. It is never freed, since every array refers to its handler; the pool must not be destroyed
+// while an array is in it. When an allocation gives NULL, `couloir_last_error` says why.
+couloir_status couloir_numpy_handler(couloir_pool pool,
+                                     void **handler);
+
+// The `alloc_fn` of a torch_npu `NPUPluggableAllocator`, for where the Python package's shim cannot be built. It
+// adds the 32 bytes that kernels may touch past a tensor, and reads its settings from the environment.
+//
+// It cannot see torch_npu's launch queue, so it never moves or unmaps a page, and a freed block goes only to the
+// stream that it came from. `Tensor.record_stream` does not reach it. A `size` of 0 gives NULL; so does a failure,
+// which is also printed on standard error, since torch_npu does not check.
+void *couloir_torch_npu_alloc(size_t size, int device, void *stream);
+
+// The `free_fn` that goes with `couloir_torch_npu_alloc`. It has four arguments, though torch_npu's documentation
+// shows three. A NULL `addr` does nothing, and a bad one is reported on standard error.
+void couloir_torch_npu_free(void *addr, size_t size, int device, void *stream);
+
+// A handle to the pool behind `couloir_torch_npu_alloc` on a device, for its statistics, limit and recording.
+// Destroying the handle leaves the pool open.
+couloir_status couloir_torch_npu_pool(int device, couloir_pool *pool);
+
+// Reads a size such as "24GiB", "1.5 GB", "512m" or "4096", as `COULOIR_LIMIT` is read. Every unit is a power of
+// 1,024.
+couloir_status couloir_parse_size(const char *text, uint64_t *size);
 #endif
 
 // Makes a placer with no ranges yet, and room for `blocks` live blocks in `ranges` ranges; within that, its

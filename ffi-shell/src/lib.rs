@@ -33,6 +33,11 @@ pub mod stats;
 #[cfg(feature = "std")]
 pub mod backend;
 
+#[cfg(feature = "std")]
+pub mod frameworks;
+#[cfg(feature = "std")]
+pub mod size;
+
 pub mod placer;
 
 /// With no OS there is nothing to unwind with, so a broken invariant raises the CPU's fault.

@@ -1,0 +1,19 @@
+//! Sizes as people type them.
+
+use core::ffi::c_char;
+use core::mem::MaybeUninit;
+
+use crate::argument;
+use crate::call::{Failed, answer};
+use crate::status::couloir_status;
+
+/// Reads a size such as "24GiB", "1.5 GB", "512m" or "4096", as `COULOIR_LIMIT` is read. Every unit is a power of
+/// 1,024.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn couloir_parse_size(
+    text: *const c_char,
+    size: Option<&mut MaybeUninit<u64>>,
+) -> couloir_status {
+    // SAFETY: the caller vouches for the string.
+    answer(size, || couloir::parse_size(unsafe { argument::text(text, "text") }?).map_err(Failed::invalid))
+}
