@@ -14,6 +14,10 @@ use crate::layout::{Kind, Layout};
 use crate::trace::{Event, Trace};
 use blocks::{BlockId, Blocks};
 
+/// What to say beside the models' figures with no limit, when a trace uses blocks on several streams.
+pub const STREAM_CAVEAT: &str = "A trace has no clock, so a block used on a second stream is taken to be busy until the \
+    next step or wait. A real device finishes sooner, so with no limit the models can hold far more here than they would there.";
+
 /// An allocator that can be modelled.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Policy {

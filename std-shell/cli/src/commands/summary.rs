@@ -3,7 +3,7 @@
 use std::fmt;
 
 use couloir::{Stats, format_size as size};
-use couloir_cli::baseline::{Device, Outcome, Policy};
+use couloir_cli::baseline::{Device, Outcome, Policy, STREAM_CAVEAT};
 use couloir_cli::trace::Trace;
 use couloir_cli::words::{count, counted, percent, printable};
 use serde_json::{Map, json};
@@ -148,6 +148,10 @@ impl fmt::Display for Replay<'_> {
             let result = if self.backend == "dry" { "none overlapped" } else { "all kept their contents" };
             writeln!(f, "verified  {}, {result}", counted(stats.allocations, "block"))?;
         }
-        writeln!(f, "time      {:.3} s", self.seconds())
+        writeln!(f, "time      {:.3} s", self.seconds())?;
+        if summary.uses > 0 && summary.streams > 1 && self.device.limit.is_none() {
+            writeln!(f, "\n{STREAM_CAVEAT} Compare them with --limit.")?;
+        }
+        Ok(())
     }
 }

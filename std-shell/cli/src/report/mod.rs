@@ -8,7 +8,7 @@ use std::path::Path;
 
 use couloir::{Mode, format_size as size};
 
-use crate::baseline::Policy;
+use crate::baseline::{Policy, STREAM_CAVEAT};
 use crate::layout::Kind;
 use crate::trace::{Frame, Trace};
 use crate::words::{count, counted, percent, printable};
@@ -24,15 +24,15 @@ const HEAD: &str = r#"<!doctype html>
 
 /// The answer, in a sentence of plain text.
 pub fn answer(trace: &Trace, study: &Study) -> String {
-    let device = |subject| study.smallest_device(subject).unwrap_or(0);
-    let (ours, theirs) = (device(Subject::Couloir(Mode::Steady)), device(Subject::Model(Policy::Torch)));
-    let comparison = match theirs.abs_diff(ours) {
-        0 => "as does PyTorch's default allocator".to_owned(),
-        gap if theirs > ours => format!("{} less than PyTorch's default allocator needs", size(gap)),
-        gap => format!("{} more than PyTorch's default allocator needs", size(gap)),
-    };
-    let live = size(trace.summary.peak_live_bytes);
-    format!("This workload has {live} live at its peak, and couloir fits it in {}, {comparison}.", size(ours))
+    let device = |subject| size(study.smallest_device(subject).unwrap_or(0));
+    format!(
+        "This workload has {} live at its peak, and couloir fits it in {}, where PyTorch, as modelled, needs {} \
+         by default and {} with expandable segments.",
+        size(trace.summary.peak_live_bytes),
+        device(Subject::Couloir(Mode::Steady)),
+        device(Subject::Model(Policy::Torch)),
+        device(Subject::Model(Policy::TorchExpandable)),
+    )
 }
 
 /// The whole page.
@@ -123,10 +123,7 @@ impl Page<'_> {
             write!(html, ", device {}", snapshot.device)?;
         }
         let (events, streams) = (counted(summary.events, "event"), counted(summary.streams.into(), "stream"));
-        writeln!(
-            html,
-            " · {events} on {streams} · couloir's figures are replayed and its rivals' are modelled</p>"
-        )?;
+        writeln!(html, " · {events} on {streams}</p>")?;
         if let Some(failure) = trace.snapshot.as_ref().and_then(|snapshot| snapshot.failure) {
             writeln!(
                 html,
@@ -177,7 +174,11 @@ impl Page<'_> {
                 percent(self.trace.summary.peak_live_bytes, held)
             )?;
         }
-        self.end_table()
+        self.end_table()?;
+        if self.trace.summary.uses > 0 && self.trace.summary.streams > 1 {
+            writeln!(self.html, r#"<p class="alert">{STREAM_CAVEAT} Go by the smallest device.</p>"#)?;
+        }
+        Ok(())
     }
 
     fn timeline(&mut self) -> fmt::Result {
@@ -238,7 +239,10 @@ impl Page<'_> {
     fn holders(&mut self) -> fmt::Result {
         let (holders, peak) = (&self.study.holders, self.trace.summary.peak_live_bytes);
         let note = match holders.iter().any(|holder| holder.stack.is_some()) {
-            true => "Live blocks, grouped by the call stack that allocated them. Open a row for its frames.",
+            true => {
+                "Live blocks, grouped by the call stack that allocated them. Open a row for its frames. \
+                Blocks that have none are grouped by size."
+            }
             false => {
                 "Live blocks, grouped by size. A PyTorch snapshot with stack frames groups them by caller."
             }

@@ -84,6 +84,7 @@ impl Builder {
     pub(super) fn use_on(&mut self, id: &Name, stream: Name) -> Result<(), Refusal> {
         let &(slot, _) = self.live.get(id).ok_or(Refusal::NotLive)?;
         let stream = self.stream(stream)?;
+        self.summary.uses += 1;
         self.push(Event::Use { slot, stream })
     }
 

@@ -43,6 +43,8 @@ pub struct Summary {
     pub events: u64,
     /// `Alloc` events.
     pub allocations: u64,
+    /// `Use` events.
+    pub uses: u64,
     /// `Step` events.
     pub steps: u64,
     /// The most blocks that are live at once.

@@ -1,0 +1,8 @@
+# A pool's snapshot in PyTorch's own tools, and its recording in `couloir replay`.
+source "$(dirname "$0")/../lib.sh"
+
+conda_env torch python=3.11 pytorch-cpu 'torchvision=*=cpu*' pip pytest hypothesis ruff mypy
+"$TOOLS/torch/bin/ruff" check tests/report tests/snapshot
+cargo build -p couloir -p couloir-cli --example explain --bin couloir
+built=${CARGO_TARGET_DIR:-target}/debug
+"$TOOLS/torch/bin/python" tests/snapshot/check_with_pytorch.py "$built/examples/explain" "$built/couloir"
