@@ -228,3 +228,12 @@ pub fn run(policy: Policy, device: Device, trace: &Trace, passes: u32) -> io::Re
     }
     Ok(model.outcome())
 }
+
+/// Runs every model, each on a thread of its own.
+pub fn run_all(device: Device, trace: &Trace, passes: u32) -> io::Result<Vec<(Policy, Outcome)>> {
+    std::thread::scope(|scope| {
+        let threads =
+            Policy::ALL.map(|policy| scope.spawn(move || Ok((policy, run(policy, device, trace, passes)?))));
+        threads.into_iter().map(|thread| thread.join().expect("a model panicked")).collect()
+    })
+}

@@ -3,8 +3,9 @@
 use std::time::Instant;
 
 use clap::ValueEnum;
-use couloir::{BackendKind, Config, Mode, Pool, format_size, parse_size};
-use couloir_cli::baseline::{self, Device, Policy};
+use couloir::backend::Capabilities;
+use couloir::{BackendKind, Config, Mode, Pool, acl, format_size, parse_size};
+use couloir_cli::baseline::{self, Device};
 use couloir_cli::driver::{Driver, Stop, Verifier, dry_pool, numbered_streams};
 use couloir_cli::trace::Trace;
 use couloir_cli::words::count;
@@ -64,12 +65,18 @@ pub(crate) fn run(arguments: &Arguments) -> Result<(), Failure> {
     let config = arguments.config()?;
     let (trace, npu_padding) = arguments.input.read()?;
     let is_dry = arguments.backend == Backend::Dry;
-    if arguments.verify && arguments.backend == Backend::Host {
+    if arguments.verify && matches!(arguments.backend, Backend::Host | Backend::Gmem) {
         ensure_host_has_room(trace.summary.peak_live_bytes.min(config.limit.unwrap_or(u64::MAX)))?;
     }
     let pool = if is_dry { dry_pool(&config, npu_padding) } else { Pool::open(&config) };
     let pool = pool.map_err(Failure::of_input)?;
-    let streams = numbered_streams(&trace.summary);
+    let has_real_streams = !is_dry && pool.properties().capabilities.contains(Capabilities::FENCES);
+    let real_streams = has_real_streams.then(|| create_streams(&config, trace.summary.streams));
+    let real_streams = real_streams.transpose().map_err(Stop::from)?;
+    let streams = match &real_streams {
+        Some(streams) => streams.iter().map(acl::Stream::id).collect(),
+        None => numbered_streams(&trace.summary),
+    };
     let verifier = arguments
         .verify
         .then(|| if is_dry { Verifier::of_addresses() } else { Verifier::of_contents(&pool) });
@@ -95,8 +102,7 @@ pub(crate) fn run(arguments: &Arguments) -> Result<(), Failure> {
 
     bar.set_message("modelling the baselines");
     let device = Device { limit: config.limit, npu_padding };
-    let model = |policy| Ok((policy, baseline::run(policy, device, &trace, arguments.repeat)?));
-    let baselines = Policy::ALL.into_iter().map(model).collect::<Result<_, Stop>>()?;
+    let baselines = baseline::run_all(device, &trace, arguments.repeat).map_err(Stop::from)?;
     drop(bar);
 
     let replay = Replay {
@@ -134,6 +140,12 @@ impl Arguments {
         }
         Ok(config)
     }
+}
+
+fn create_streams(config: &Config, count: u32) -> couloir::Result<Vec<acl::Stream>> {
+    let runtime = acl::Runtime::load(config.acl_lib.as_deref())?;
+    let device = runtime.current_device()?;
+    (0..count).map(|_| runtime.create_stream(device)).collect()
 }
 
 /// One pass. An error says where it stopped.

@@ -117,7 +117,13 @@ impl Page<'_> {
             "<title>{name}: memory report</title>\n<style>\n{}</style>\n<main>",
             include_str!("style.css")
         )?;
-        writeln!(html, "<h1>{}</h1>", escape(&answer(trace, study)))?;
+        // A line must not break between a number and its unit.
+        let glue = |text: String, unit| text.replace(&format!(" {unit}"), &format!("&nbsp;{unit}"));
+        writeln!(
+            html,
+            "<h1>{}</h1>",
+            ["KiB", "MiB", "GiB", "TiB"].into_iter().fold(answer(trace, study), glue)
+        )?;
         write!(html, r#"<p class="note">{name}"#)?;
         if let Some(snapshot) = &trace.snapshot {
             write!(html, ", device {}", snapshot.device)?;

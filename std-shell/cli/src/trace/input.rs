@@ -61,6 +61,7 @@ pub(super) fn decompress<'a>(source: impl Read + 'a) -> Result<Input<'a>, Fault>
         input = Input::new(Inflate {
             decoder: MultiGzDecoder::new(input.take(u64::MAX)),
             produced: 0,
+            lines: 0,
             allowance: limits::GZIP_ALLOWANCE,
         })?;
     }
@@ -77,6 +78,7 @@ pub(super) fn decompress<'a>(source: impl Read + 'a) -> Result<Input<'a>, Fault>
 struct Inflate<'a> {
     decoder: MultiGzDecoder<io::Take<Input<'a>>>,
     produced: u64,
+    lines: u64,
     allowance: u64,
 }
 
@@ -89,11 +91,14 @@ impl Read for Inflate<'_> {
         }
         self.produced += count as u64;
         let consumed = u64::MAX - self.decoder.get_ref().limit();
-        if self.produced > self.allowance && self.produced / limits::GZIP_RATIO > consumed {
+        let ends = |end| memchr::memchr_iter(end, &buffer[..count]).count() as u64;
+        self.lines += ends(b'\n').max(ends(b'\r'));
+        let is_large = self.produced > self.allowance || self.lines > limits::GZIP_LINE_ALLOWANCE;
+        if is_large && self.produced / limits::GZIP_RATIO > consumed {
             return Err(io::Error::other(format!(
-                "the gzip data passes the limit of {} times its size beyond {}; if it is genuine, unpack it first",
+                "the gzip data has expanded to {}, past the limit of {} times its size; if it is genuine, unpack it first",
+                format_size(self.produced),
                 limits::GZIP_RATIO,
-                format_size(self.allowance),
             )));
         }
         Ok(count)

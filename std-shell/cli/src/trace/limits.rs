@@ -18,6 +18,8 @@ pub const LIVE_BYTES: u64 = 16 << 40;
 pub const STREAMS: usize = 65_536;
 /// Bytes that gzip data may expand to whatever its ratio: ten million rows of a repeating workload fit.
 pub const GZIP_ALLOWANCE: u64 = 512 << 20;
+/// The same allowance in lines, since short lines take longer than their bytes say.
+pub const GZIP_LINE_ALLOWANCE: u64 = 12_000_000;
 /// How many times gzip data may expand beyond that. Recorded traces expand about five times.
 pub const GZIP_RATIO: u64 = 100;
 /// The same allowance for a pickle, which is held in memory.

@@ -111,3 +111,30 @@ fn a_snapshot_shows_what_was_really_reserved() {
     let output = couloir("replay -", &[], begun_mid_run()).output;
     assert_says(output.lines().find(|line| line.starts_with("Real allocator")).unwrap(), "6.00 KiB");
 }
+
+#[test]
+fn the_device_backends_replay_on_real_streams_and_leave_nothing_behind() {
+    let trace = "op,id,bytes,stream\nalloc,0,9000001,0\nalloc,1,5,1\nuse,0,,1\nfree,0,,\nalloc,2,12000000,2\nstep,,,\n";
+    for backend in ["acl", "gmem"] {
+        let sim = couloir_sim::Sim::new(couloir_sim::Config::default());
+        let settings = sim.env();
+        let variables: Vec<_> =
+            settings.iter().map(|(name, value)| (&**name, value.to_str().unwrap())).collect();
+        let run = couloir(
+            &format!("replay - --backend {backend} --limit 16M --verify --repeat 2 --json"),
+            &variables,
+            trace,
+        );
+        assert_eq!((run.status, &*run.errors), (0, ""));
+        assert_eq!((&run.json()["backend"], &run.json()["verified"]), (&backend.into(), &true.into()));
+        let report = sim.child_report();
+        assert_eq!([report["aclrtCreateStream"], report["violations"], report["leaks"]], [3, 0, 0]);
+    }
+}
+
+#[test]
+fn a_named_backend_that_is_absent_does_not_fall_back() {
+    let run = couloir("replay - --backend acl", &[("COULOIR_ACL_LIB", "absent.so")], CLEAN);
+    assert_eq!((run.status, &*run.output), (2, ""));
+    assert_says(&run.errors, "absent.so");
+}

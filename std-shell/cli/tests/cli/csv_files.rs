@@ -184,4 +184,6 @@ fn input_past_a_limit_is_refused() {
 fn a_gzip_bomb_is_refused() {
     let member = gzip(format!("# {}\n", "x".repeat(1_000_000)));
     assert_says(&refusal([gzip(CLEAN), member.repeat(2000)].concat()), "100 times its size");
+    let short_lines = gzip(format!("step,,,{}", "\n".repeat(500_000)));
+    assert_says(&refusal([gzip(CLEAN), short_lines.repeat(30)].concat()), "100 times its size");
 }

@@ -70,7 +70,7 @@ fn the_page_opens_with_the_answer_and_keeps_names_as_text() {
     let run = couloir("report - -o -", &[], begun_mid_run());
     assert_says(
         &run.output,
-        "<main>\n<h1>This workload has 3.81 KiB live at its peak, and couloir fits it in 2.00 MiB",
+        "<main>\n<h1>This workload has 3.81&nbsp;KiB live at its peak, and couloir fits it in 2.00",
     );
     assert_says(&run.output, "ran out of memory: it asked for 8.79 KiB");
     assert_says(&run.output, &MARKUP.replace('<', "&lt;").replace('>', "&gt;"));
