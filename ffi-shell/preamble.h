@@ -25,8 +25,9 @@
  * pointer that the CPU can follow.
  *
  * Threads. Any call can be made from any thread, at the same time as any other, and a block can be freed on
- * another thread than its own. No call may be made from a signal handler, apart from a placer's. After fork(),
- * host pools work in the child, and device pools give COULOIR_FORKED.
+ * another thread than its own. Only an arena and a placer serve one call at a time, and give COULOIR_BUSY to a
+ * second. No call may be made from a signal handler, apart from a placer's. After fork(), host pools work in the
+ * child, and device pools give COULOIR_FORKED.
  *
  * Versions. Later versions only add calls, statuses, and fields at the end of structs that have a struct_size.
  *

@@ -25,8 +25,9 @@
  * pointer that the CPU can follow.
  *
  * Threads. Any call can be made from any thread, at the same time as any other, and a block can be freed on
- * another thread than its own. No call may be made from a signal handler, apart from a placer's. After fork(),
- * host pools work in the child, and device pools give COULOIR_FORKED.
+ * another thread than its own. Only an arena and a placer serve one call at a time, and give COULOIR_BUSY to a
+ * second. No call may be made from a signal handler, apart from a placer's. After fork(), host pools work in the
+ * child, and device pools give COULOIR_FORKED.
  *
  * Versions. Later versions only add calls, statuses, and fields at the end of structs that have a struct_size.
  *
@@ -59,6 +60,13 @@
 
 // From a callback: it cannot do this. From `stream_wait` it makes the host wait instead.
 #define COULOIR_FAULT_UNSUPPORTED -1000002
+
+// In place of a device's number: the block's own device if couloir knows the block, and otherwise the calling
+// thread's.
+#define COULOIR_ANY_DEVICE -1
+
+// The unit in which GMem backs and drops memory.
+#define COULOIR_GMEM_PAGE_SIZE 2097152
 #endif
 
 // The most placers that can be open at once.
@@ -122,6 +130,8 @@ typedef struct {
     const char *gmem_lib;
     // `COULOIR_HCCL_LIB`: likewise for HCCL.
     const char *hccl_lib;
+    // `COULOIR_TRACE`: a file to record to, as `couloir_pool_record` does.
+    const char *trace;
 } couloir_config;
 
 // A thread-safe caching allocator for one device's or the host's memory.
@@ -305,6 +315,71 @@ typedef struct {
 } couloir_backend;
 #endif
 
+// An arena's settings.
+typedef struct {
+    // See `COULOIR_INIT`.
+    size_t struct_size;
+    // The stream whose work uses the blocks. Without one, a reset says that the work on them is done.
+    const couloir_stream *stream;
+    // The most that the blocks may take, counting the alignment and padding between them. Default: no limit.
+    uint64_t quota;
+    // The size of the first chunk taken from the pool. Later ones double, up to 8 MiB. Default: 64 KiB.
+    uint64_t chunk_size;
+} couloir_arena_config;
+
+// A bump allocator for the blocks of one session or request, which are all freed together. It serves one call at
+// a time: one that overlaps another gives `COULOIR_BUSY`, so give each thread its own.
+typedef struct {
+    // Opaque; 0 is the null handle.
+    uint64_t id;
+} couloir_arena;
+
+// A point to rewind an arena to; it needs no destroying. It gives `COULOIR_BAD_HANDLE` once the arena has been
+// reset, or rewound to an earlier one.
+typedef struct {
+    // Opaque.
+    uint64_t parts[2];
+} couloir_mark;
+
+// What an arena has taken.
+typedef struct {
+    // See `COULOIR_INIT`.
+    size_t struct_size;
+    // Bytes in blocks, with their alignment and padding.
+    uint64_t used_bytes;
+    // Bytes in chunks.
+    uint64_t held_bytes;
+    // The number of chunks.
+    uint64_t chunks;
+} couloir_arena_usage;
+
+#ifndef COULOIR_NO_STD
+// A table of named blocks that their users share, such as a model's weights. Any `key_len` bytes are a key.
+typedef struct {
+    // Opaque; 0 is the null handle.
+    uint64_t id;
+} couloir_keyed;
+
+// The block under a key.
+typedef struct {
+    // Where it starts.
+    void *addr;
+    // The size that its first user asked for.
+    uint64_t size;
+    // Its users. One, after an acquire, means that the block is new.
+    uint64_t count;
+} couloir_key_info;
+
+// A kind of device memory.
+typedef uint32_t couloir_memory_type;
+
+// An ACL stream that any thread may use under any context, and that needs no retiring from pools.
+typedef struct {
+    // Opaque; 0 is the null handle.
+    uint64_t id;
+} couloir_acl_stream;
+#endif
+
 // Hands out blocks from fixed address ranges that it never reads or writes, with its bookkeeping in a buffer of
 // the caller's. It has no streams or pages, and needs no OS.
 //
@@ -333,7 +408,7 @@ typedef struct {
 // Everything was tried, and the request does not fit. `couloir_last_shortage` says what ran short.
 #define COULOIR_OUT_OF_MEMORY 1
 
-// A NULL pointer, a size of zero or one that overflows, a bad alignment, range, name or `struct_size`.
+// A NULL pointer, a size of zero or one that overflows, a bad alignment, range, device, name or `struct_size`.
 #define COULOIR_INVALID_ARGUMENT 2
 
 // The handle is null, was destroyed, or was never made.
@@ -387,11 +462,11 @@ typedef struct {
 // A copy would run past the end of a block.
 #define COULOIR_OUT_OF_BOUNDS 19
 
-// Nothing has this key or address.
+// Nothing has this key or name.
 #define COULOIR_NOT_FOUND 20
 
-// A file could not be written.
-#define COULOIR_IO_ERROR 21
+// An arena's blocks would take more than its quota.
+#define COULOIR_QUOTA_EXCEEDED 21
 
 // A bug in couloir, which was stopped before it reached the caller.
 #define COULOIR_INTERNAL_ERROR 22
@@ -453,6 +528,15 @@ typedef struct {
 
 // Pages behind reserved addresses. Only this kind can undo fragmentation, and be suspended.
 #define COULOIR_MEMORY_PAGES 3
+
+// The device's main memory, which is DDR on a chip without HBM. It alone can be paged.
+#define COULOIR_MEMORY_TYPE_HBM 0
+
+// Low-bandwidth memory.
+#define COULOIR_MEMORY_TYPE_DDR 1
+
+// Memory for copies between devices.
+#define COULOIR_MEMORY_TYPE_P2P 2
 #endif
 
 #ifdef __cplusplus
@@ -489,8 +573,9 @@ couloir_status couloir_budget_destroy(couloir_budget budget);
 // Opens a pool, which holds no memory yet. `config` may be NULL for the defaults.
 couloir_status couloir_pool_open(const couloir_config *config, couloir_pool *pool);
 
-// Waits for queued work, gives everything back, live blocks included, and destroys the handle. What was made
-// from the pool gives `COULOIR_CLOSED` from then on, and must still be destroyed.
+// Waits for queued work, gives everything back, live blocks included, and destroys the handle. Calls that race
+// with this may give `COULOIR_SUSPENDED` or `COULOIR_CLOSED`. Its arenas and keyed tables give
+// `COULOIR_CLOSED` from then on, and must still be destroyed.
 //
 // It is refused while a block is pinned or a capture is under way. After any failure the handle is still valid,
 // and the call can be repeated. In a forked child it leaves a device's memory alone.
@@ -619,7 +704,36 @@ couloir_status couloir_pool_with_backend(const couloir_backend *backend,
 // Adds memory to a pool of `COULOIR_MEMORY_FIXED`. Nothing else may use it until the pool is destroyed. Blocks
 // never span two ranges. For offsets that start at 0, use a `couloir_placer`.
 couloir_status couloir_pool_add_range(couloir_pool pool, void *addr, uint64_t len);
+#endif
 
+// Makes an empty arena on `pool`. `config` may be NULL for the defaults.
+couloir_status couloir_arena_create(couloir_pool pool, const couloir_arena_config *config, couloir_arena *arena);
+
+// Frees every block, after the work queued so far on their streams, and destroys the handle.
+couloir_status couloir_arena_destroy(couloir_arena arena);
+
+// Allocates `size` bytes. `align` is a power of two, which may be below the pool's alignment, or 0 for that.
+couloir_status couloir_arena_allocate(couloir_arena arena, uint64_t size, uint64_t align, void **addr);
+
+// Says that the blocks allocated so far are also used on `stream`.
+couloir_status couloir_arena_use_on(couloir_arena arena, const couloir_stream *stream);
+
+// Marks the present point.
+couloir_status couloir_arena_mark(couloir_arena arena, couloir_mark *mark);
+
+// Frees the blocks allocated since `mark`, after the work queued so far on their streams. The mark stays valid.
+couloir_status couloir_arena_rewind(couloir_arena arena, couloir_mark mark);
+
+// Frees every block, after the work queued so far on their streams.
+couloir_status couloir_arena_reset(couloir_arena arena);
+
+// Frees every block, with `stream` as in `couloir_pool_free_after`.
+couloir_status couloir_arena_reset_after(couloir_arena arena, const couloir_stream *stream);
+
+// Reads what the arena has taken.
+couloir_status couloir_arena_stats(couloir_arena arena, couloir_arena_usage *usage);
+
+#ifndef COULOIR_NO_STD
 // Sets what runs before couloir records a fence on an Ascend device or waits for one's work, in place of any earlier
 // hook. A framework that holds launches back on the host must drain its queue here, or a fence could miss a kernel.
 // `acl_lib` is as in `couloir_config`, and may be NULL.
@@ -656,6 +770,189 @@ couloir_status couloir_torch_npu_pool(int device, couloir_pool *pool);
 // Reads a size such as "24GiB", "1.5 GB", "512m" or "4096", as `COULOIR_LIMIT` is read. Every unit is a power of
 // 1,024.
 couloir_status couloir_parse_size(const char *text, uint64_t *size);
+
+// Makes an empty table on `pool`.
+couloir_status couloir_keyed_create(couloir_pool pool, couloir_keyed *keyed);
+
+// Frees every block, whatever its count, and destroys the handle.
+couloir_status couloir_keyed_destroy(couloir_keyed keyed);
+
+// Counts one more user of `key`, allocating its block if the key is new. A known key whose block is smaller, or
+// less aligned, than is asked gives `COULOIR_INVALID_ARGUMENT`. The block is ready for any stream; `stream`, which
+// may be NULL, is noted as one that uses it.
+couloir_status couloir_keyed_acquire(couloir_keyed keyed,
+                                     const char *key,
+                                     size_t key_len,
+                                     uint64_t size,
+                                     uint64_t align,
+                                     const couloir_stream *stream,
+                                     couloir_key_info *info);
+
+// Like `couloir_keyed_acquire`, and calls `load` to fill a new block before anybody else can have it. Others wait
+// for that, up to the pool's timeout. Unless `load` returns 0 the key stays unknown, and the call gives
+// `COULOIR_DRIVER_ERROR`.
+couloir_status couloir_keyed_acquire_with(couloir_keyed keyed,
+                                          const char *key,
+                                          size_t key_len,
+                                          uint64_t size,
+                                          uint64_t align,
+                                          const couloir_stream *stream,
+                                          int32_t (*load)(void *user, void *addr, uint64_t size),
+                                          void *user,
+                                          couloir_key_info *info);
+
+// Counts one user fewer. The last one frees the block, after the work queued on every stream that was named for
+// it, here or in an acquire. `stream` and `remaining` may be NULL. An unknown key gives `COULOIR_NOT_FOUND`.
+couloir_status couloir_keyed_release(couloir_keyed keyed,
+                                     const char *key,
+                                     size_t key_len,
+                                     const couloir_stream *stream,
+                                     uint64_t *remaining);
+
+// The block under `key`, or `COULOIR_NOT_FOUND`. The count does not change.
+couloir_status couloir_keyed_get(couloir_keyed keyed, const char *key, size_t key_len, couloir_key_info *info);
+
+// Starts recording to `path`, as a trace for `couloir replay` and `couloir report` that begins with the blocks
+// that are live now. The file is finished when recording stops, the pool is destroyed or the process exits.
+couloir_status couloir_pool_record(couloir_pool pool, const char *path);
+
+// Marks the end of an iteration in the recording, if there is one. A replay takes all streams to have finished
+// here; the pool itself does not.
+couloir_status couloir_pool_mark_step(couloir_pool pool);
+
+// Finishes the recording, if there is one. It fails if any write did; the file replays up to that point.
+couloir_status couloir_pool_stop_recording(couloir_pool pool);
+
+// Writes the pool's blocks and holes to `path`, as a snapshot that PyTorch's memory viewer reads.
+couloir_status couloir_pool_write_snapshot(couloir_pool pool, const char *path);
+
+// Loads ACL and sets up the process's caching allocator for all its devices, unless that has been done; `config`
+// is then ignored. The limit and headroom apply to each device. `config` may be NULL, and any other
+// `couloir_ascend` call does the same as that if it comes first. The allocator is never torn down.
+couloir_status couloir_ascend_register(const couloir_config *config);
+
+// The calling thread's device. A thread that has none is given device 0.
+couloir_status couloir_ascend_current_device(int32_t *device);
+
+// The device of the live block around `addr`.
+couloir_status couloir_ascend_device_of(const void *addr, int32_t *device);
+
+// Allocates `size` bytes, aligned to 64 and followed by the 32 bytes that kernels may touch. Any stream may use
+// them at once.
+couloir_status couloir_ascend_malloc(uint64_t size, int32_t device, void **addr);
+
+// Frees a block of any device; NULL does nothing. It must have no work left, except on the stream that it was
+// allocated on and those that it was declared to be used on.
+couloir_status couloir_ascend_free(void *addr);
+
+// Allocates `size` bytes of pinned host memory, aligned to 64.
+couloir_status couloir_ascend_malloc_host(uint64_t size, void **memory);
+
+// Frees pinned memory, after the copies that couloir has queued on it; NULL does nothing.
+couloir_status couloir_ascend_free_host(void *memory);
+
+// Gives all cached memory back to the driver; live blocks stay. `released`, which may be NULL, gets its bytes.
+couloir_status couloir_ascend_clear(uint64_t *released);
+
+// A new handle to the pool of one kind of memory on one device; `couloir_ascend_malloc` draws on that of HBM.
+// Destroying the handle leaves the pool as it is.
+couloir_status couloir_ascend_pool(int32_t device, couloir_memory_type memory, couloir_pool *pool);
+
+// Likewise, for a pool of main memory that can be suspended by itself, such as "weights" or "kv_cache". The same
+// name gives the same pool. It shares the device's budget.
+couloir_status couloir_ascend_named_pool(int32_t device, const char *name, couloir_pool *pool);
+
+// Likewise, for the pool of pinned host memory.
+couloir_status couloir_ascend_pinned_pool(couloir_pool *pool);
+
+// Copies `len` bytes from a device to the host, after the work that they may depend on, and waits for that.
+//
+// In all copies the source comes first, the reverse of `aclrtMemcpy`. A copy that would run past the end of one of
+// couloir's blocks gives `COULOIR_OUT_OF_BOUNDS`; other memory is taken on trust.
+couloir_status couloir_ascend_copy_to_host(const void *from, void *to, uint64_t len, int32_t device);
+
+// Copies `len` bytes from the host to a device, after the work that may be using them, and waits for that.
+couloir_status couloir_ascend_copy_to_device(const void *from, void *to, uint64_t len, int32_t device);
+
+// Copies `from_len` bytes to the start of `to_len` bytes, on one device or between two, after the work on both,
+// and waits for that.
+couloir_status couloir_ascend_copy_between(const void *from,
+                                           void *to,
+                                           uint64_t from_len,
+                                           uint64_t to_len,
+                                           int32_t from_device,
+                                           int32_t to_device);
+
+// Queues a copy from the host on `stream`, after the work on the streams that use either block. Neither block is
+// reused until it is done, and other memory must stay valid until then. Unless the host's side is pinned, the call
+// waits for the copy.
+couloir_status couloir_ascend_upload_on(const void *from, void *to, uint64_t len, couloir_acl_stream stream);
+
+// Likewise, to the host.
+couloir_status couloir_ascend_download_on(const void *from, void *to, uint64_t len, couloir_acl_stream stream);
+
+// Likewise, on one device or between two. Memory that is not couloir's is taken to be on the stream's device.
+couloir_status couloir_ascend_copy_on(const void *from, void *to, uint64_t len, couloir_acl_stream stream);
+
+// Makes a stream in the default context of `device`.
+couloir_status couloir_acl_stream_create(int32_t device, couloir_acl_stream *stream);
+
+// Wraps the caller's `aclrtStream` of the calling thread's current context; NULL is that context's default stream.
+// Both must outlive the handle.
+couloir_status couloir_acl_stream_adopt(void *raw, couloir_acl_stream *stream);
+
+// Waits for the stream's work, and destroys the handle and, unless it was adopted, the stream.
+couloir_status couloir_acl_stream_destroy(couloir_acl_stream stream);
+
+// The name by which the `couloir_pool` calls know this stream. Its `handle` is the `aclrtStream`, for launching
+// kernels; its `context` is not an `aclrtContext`. The name is harmless once the stream is gone.
+couloir_status couloir_acl_stream_id(couloir_acl_stream stream, couloir_stream *id);
+
+// Blocks until the work queued so far has finished.
+couloir_status couloir_acl_stream_synchronize(couloir_acl_stream stream);
+
+// Orders the later work of `stream` after the work queued on `other` so far. The host does not wait, unless the
+// two are on different devices.
+couloir_status couloir_acl_stream_wait_for(couloir_acl_stream stream, couloir_acl_stream other);
+
+// Allocates on the device of `stream`, in its order: work queued there may use the block at once.
+couloir_status couloir_ascend_malloc_on(uint64_t size, couloir_acl_stream stream, void **addr);
+
+// Frees a block after the work queued so far on `stream`, which the caller has ordered after its other work on
+// the block, and on the streams that it is used on. NULL does nothing.
+couloir_status couloir_ascend_free_on(void *addr, couloir_acl_stream stream);
+
+// Says that the block around `addr`, on a device or pinned, is also used on `stream`. Its free then comes after
+// the work queued there.
+couloir_status couloir_ascend_use_on(const void *addr, couloir_acl_stream stream);
+
+// Has ACL take the workspaces of operators on `stream` from the device's pool. `stream` is an `aclrtStream` of the
+// calling thread's current context; unregister it before destroying it. A repeat does nothing, and is cheap enough
+// to make before every operator.
+couloir_status couloir_lender_register(void *stream);
+
+// Takes the allocator of `stream` back, or gives `COULOIR_NOT_FOUND`. No operator may be in the middle of its
+// launch there; those already queued finish undisturbed.
+couloir_status couloir_lender_unregister(void *stream);
+
+// Gives, once, the failure with which a workspace of `stream` was last refused; ACL itself sees only a null block.
+// `COULOIR_OK` if there was none.
+couloir_status couloir_lender_take_error(void *stream);
+
+// Whether the `couloir_gmem` calls work: at the first of them, `MS_ENABLE_GMEM` was "1" or `COULOIR_BACKEND` was
+// "gmem", and GMem answered. Otherwise each of the others fails, and says why.
+couloir_status couloir_gmem_is_eager_free_enabled(bool *enabled);
+
+// Maps `size` bytes that host and device share, rounded up to whole pages, which take no memory until they are
+// touched. They are at `hint` if that is vacant and starts a page; it may be NULL. Nothing is ever mapped over.
+couloir_status couloir_gmem_map(uint64_t size, void *hint, couloir_block *mapping);
+
+// Unmaps a mapping, or whole pages of it. As with `munmap`, the range must be the caller's, and no longer in use.
+couloir_status couloir_gmem_unmap(void *addr, uint64_t size);
+
+// Eager free: drops the memory behind the whole pages inside a range of the caller's, and keeps their addresses.
+// It waits for no device work. `dropped`, which may be NULL, gets their bytes.
+couloir_status couloir_gmem_eager_free(void *addr, uint64_t size, uint64_t *dropped);
 #endif
 
 // Makes a placer with no ranges yet, and room for `blocks` live blocks in `ranges` ranges; within that, its

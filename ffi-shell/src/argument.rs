@@ -59,6 +59,14 @@ pub(crate) fn buffer(start: *const c_void, len: usize) -> Outcome<*mut u8> {
     }
 }
 
+/// # Safety
+///
+/// `start` is null or has `len` bytes that outlive `'a`.
+pub(crate) unsafe fn bytes<'a>(start: *const c_char, len: usize) -> Outcome<&'a [u8]> {
+    // SAFETY: the caller vouches for it.
+    Ok(unsafe { slice::from_raw_parts(buffer(start.cast(), len)?, len) })
+}
+
 /// A copy of `text` that lasts for ever. Each distinct text is stored once.
 pub(crate) fn static_text(text: &str) -> &'static CStr {
     struct Entry(CString, OnceLock<Box<Entry>>);

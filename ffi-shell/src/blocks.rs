@@ -87,7 +87,7 @@ pub unsafe extern "C" fn couloir_pool_free_after(
     addr: *mut c_void,
     stream: Option<&couloir_stream>,
 ) -> couloir_status {
-    free(pool, addr, stream.map_or(After::Nothing, |stream| After::Stream(stream.id())))
+    free(pool, addr, couloir_stream::after(stream))
 }
 
 /// Changes the size of the block that starts at `addr` and keeps its address and contents, or gives

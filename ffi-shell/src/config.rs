@@ -84,6 +84,8 @@ pub struct couloir_config {
     pub gmem_lib: *const c_char,
     /// `COULOIR_HCCL_LIB`: likewise for HCCL.
     pub hccl_lib: *const c_char,
+    /// `COULOIR_TRACE`: a file to record to, as `couloir_pool_record` does.
+    pub trace: *const c_char,
 }
 
 // SAFETY: it is plain data that starts with its size.
@@ -129,6 +131,7 @@ pub(crate) unsafe fn read_config(config: *const couloir_config) -> Outcome<Confi
         ours.acl_lib = path(theirs.acl_lib);
         ours.gmem_lib = path(theirs.gmem_lib);
         ours.hccl_lib = path(theirs.hccl_lib);
+        ours.trace = path(theirs.trace);
     }
     Ok(ours)
 }

@@ -33,10 +33,23 @@ pub mod stats;
 #[cfg(feature = "std")]
 pub mod backend;
 
+pub mod arena;
 #[cfg(feature = "std")]
 pub mod frameworks;
 #[cfg(feature = "std")]
 pub mod size;
+
+#[cfg(feature = "std")]
+pub mod keyed;
+
+#[cfg(feature = "std")]
+pub mod record;
+
+#[cfg(feature = "std")]
+pub mod ascend;
+
+#[cfg(feature = "std")]
+pub mod gmem;
 
 pub mod placer;
 

@@ -3,9 +3,11 @@
 use core::mem::MaybeUninit;
 use core::ops::Deref;
 
+use couloir::acl::Ascend;
 use couloir::{Contents, Error, Pool, Refusal};
 
 use crate::argument::unless_zero;
+use crate::ascend::trust_callers_streams;
 use crate::call::{Failed, Outcome, answer, answer_if_asked, call};
 use crate::config::{couloir_config, read_config};
 use crate::handle::{Handle, handle};
@@ -44,9 +46,26 @@ impl couloir_pool {
     }
 
     /// A handle to a pool that belongs to something else.
-    #[allow(dead_code)]
     pub(crate) fn viewing(pool: Pool) -> Outcome<Self> {
         Self::create(OpenPool { pool, owned: false })
+    }
+}
+
+/// Something made from a pool, which could hand out addresses without asking it.
+pub(crate) struct Dependent<T> {
+    value: T,
+    /// The handle whose destruction closes the pool, if there is one.
+    owner: Option<couloir_pool>,
+}
+
+impl<T> Dependent<T> {
+    pub(crate) fn new(pool: couloir_pool, make: impl FnOnce(&Pool) -> Outcome<T>) -> Outcome<Self> {
+        pool.with(|open| Ok(Self { value: make(open)?, owner: open.owned.then_some(pool) }))
+    }
+
+    #[inline]
+    pub(crate) fn usable(&self) -> Outcome<&T> {
+        if self.owner.is_none_or(Handle::is_open) { Ok(&self.value) } else { Err(Refusal::Closed.into()) }
     }
 }
 
@@ -64,12 +83,23 @@ pub unsafe extern "C" fn couloir_pool_open(
     config: *const couloir_config,
     pool: Option<&mut MaybeUninit<couloir_pool>>,
 ) -> couloir_status {
-    // SAFETY: the caller vouches for the settings.
-    answer(pool, || couloir_pool::owning(Pool::open(&unsafe { read_config(config) }?)?))
+    answer(pool, || {
+        // SAFETY: the caller vouches for the settings.
+        let config = unsafe { read_config(config) }?.resolved()?;
+        let pool = Pool::open(&config)?;
+        // GMem has streams too, if ACL is installed.
+        if pool.backend_name() != "host"
+            && let Ok(ascend) = Ascend::new(&config)
+        {
+            trust_callers_streams(&ascend);
+        }
+        couloir_pool::owning(pool)
+    })
 }
 
-/// Waits for queued work, gives everything back, live blocks included, and destroys the handle. What was made
-/// from the pool gives `COULOIR_CLOSED` from then on, and must still be destroyed.
+/// Waits for queued work, gives everything back, live blocks included, and destroys the handle. Calls that race
+/// with this may give `COULOIR_SUSPENDED` or `COULOIR_CLOSED`. Its arenas and keyed tables give
+/// `COULOIR_CLOSED` from then on, and must still be destroyed.
 ///
 /// It is refused while a block is pinned or a capture is under way. After any failure the handle is still valid,
 /// and the call can be repeated. In a forked child it leaves a device's memory alone.

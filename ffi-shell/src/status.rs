@@ -13,7 +13,7 @@ pub type couloir_status = i32;
 pub const COULOIR_OK: couloir_status = 0;
 /// Everything was tried, and the request does not fit. `couloir_last_shortage` says what ran short.
 pub const COULOIR_OUT_OF_MEMORY: couloir_status = 1;
-/// A NULL pointer, a size of zero or one that overflows, a bad alignment, range, name or `struct_size`.
+/// A NULL pointer, a size of zero or one that overflows, a bad alignment, range, device, name or `struct_size`.
 pub const COULOIR_INVALID_ARGUMENT: couloir_status = 2;
 /// The handle is null, was destroyed, or was never made.
 pub const COULOIR_BAD_HANDLE: couloir_status = 3;
@@ -49,10 +49,10 @@ pub const COULOIR_DRIVER_ERROR: couloir_status = 17;
 pub const COULOIR_LOAD_ERROR: couloir_status = 18;
 /// A copy would run past the end of a block.
 pub const COULOIR_OUT_OF_BOUNDS: couloir_status = 19;
-/// Nothing has this key or address.
+/// Nothing has this key or name.
 pub const COULOIR_NOT_FOUND: couloir_status = 20;
-/// A file could not be written.
-pub const COULOIR_IO_ERROR: couloir_status = 21;
+/// An arena's blocks would take more than its quota.
+pub const COULOIR_QUOTA_EXCEEDED: couloir_status = 21;
 /// A bug in couloir, which was stopped before it reached the caller.
 pub const COULOIR_INTERNAL_ERROR: couloir_status = 22;
 /// A failure of another kind; the message explains it.
@@ -80,7 +80,7 @@ pub extern "C" fn couloir_status_name(status: couloir_status) -> *const c_char {
         COULOIR_BAD_CONFIG COULOIR_NO_ROOM COULOIR_TABLES_FULL COULOIR_PINNED COULOIR_SUSPENDED
         COULOIR_CAPTURING COULOIR_WRONG_STATE COULOIR_BUSY COULOIR_TIMED_OUT COULOIR_CLOSED COULOIR_FORKED
         COULOIR_UNSUPPORTED COULOIR_DRIVER_ERROR COULOIR_LOAD_ERROR COULOIR_OUT_OF_BOUNDS COULOIR_NOT_FOUND
-        COULOIR_IO_ERROR COULOIR_INTERNAL_ERROR COULOIR_FAILED
+        COULOIR_QUOTA_EXCEEDED COULOIR_INTERNAL_ERROR COULOIR_FAILED
     }
 }
 
@@ -91,7 +91,10 @@ impl From<Refusal> for Failed {
             Refusal::ZeroSize | Refusal::TooLarge(_) | Refusal::BadAlignment(_) | Refusal::BadRange(_) => {
                 COULOIR_INVALID_ARGUMENT
             }
-            Refusal::StaleHandle(_) | Refusal::UnknownSet => COULOIR_BAD_HANDLE,
+            Refusal::KeyTooSmall { .. } | Refusal::KeyMisaligned { .. } => COULOIR_INVALID_ARGUMENT,
+            Refusal::UnknownKey => COULOIR_NOT_FOUND,
+            Refusal::QuotaExceeded { .. } => COULOIR_QUOTA_EXCEEDED,
+            Refusal::StaleHandle(_) | Refusal::UnknownSet | Refusal::StaleMark => COULOIR_BAD_HANDLE,
             Refusal::ForeignAddress(_)
             | Refusal::NotAllocated(_)
             | Refusal::InteriorAddress { .. }
@@ -123,6 +126,9 @@ impl From<couloir::Error> for Failed {
             Error::Refused(refusal) => return refusal.into(),
             Error::OutOfMemory(_) => COULOIR_OUT_OF_MEMORY,
             Error::Driver(_) => COULOIR_DRIVER_ERROR,
+            Error::Load(_) => COULOIR_LOAD_ERROR,
+            Error::NoSuchDevice { .. } => COULOIR_INVALID_ARGUMENT,
+            Error::WrongDevice { .. } => COULOIR_BAD_ADDRESS,
             Error::Setting { .. } => COULOIR_BAD_CONFIG,
             Error::OutOfBounds { .. } => COULOIR_OUT_OF_BOUNDS,
             _ => COULOIR_FAILED,

@@ -3,7 +3,7 @@
 use core::ffi::c_void;
 use core::mem::MaybeUninit;
 
-use couloir::{Pool, PrivateSet, Stream};
+use couloir::{After, Pool, PrivateSet, Stream};
 
 use crate::argument::{address, pointer};
 use crate::call::{Failed, Outcome, answer, call};
@@ -26,6 +26,12 @@ impl couloir_stream {
     #[inline]
     pub(crate) fn id(&self) -> Stream {
         Stream { handle: address(self.handle), context: address(self.context) }
+    }
+
+    /// No stream says that the work is done.
+    #[inline]
+    pub(crate) fn after(stream: Option<&Self>) -> After {
+        stream.map_or(After::Nothing, |stream| After::Stream(stream.id()))
     }
 
     pub(crate) fn required(stream: Option<&Self>) -> Outcome<Stream> {

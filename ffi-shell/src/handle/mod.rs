@@ -21,6 +21,9 @@ pub(crate) enum Kind {
     Budget,
     Pin,
     PrivateSet,
+    Arena,
+    Keyed,
+    AclStream,
 }
 
 /// A C handle to an `Object`.
@@ -41,6 +44,11 @@ pub(crate) unsafe trait Handle: Copy {
         let vacancy =
             table::claim().ok_or_else(|| Failed::new(COULOIR_TABLES_FULL, "too many handles are open"))?;
         Ok(Self::from_id(vacancy.fill(Self::KIND, Box::into_raw(Box::new(object)).cast())))
+    }
+
+    #[inline]
+    fn is_open(self) -> bool {
+        table::find(Self::KIND, self.id()).is_some()
     }
 
     /// Lends the object, which cannot be destroyed meanwhile.
