@@ -46,7 +46,7 @@ impl<P: Copy, R> Space<P, R> {
     }
 
     /// Whether a node is all there is in its region.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn fills_region(&self, id: Id) -> bool {
         let node = &self.nodes[id];
         self.nodes[node.prev].role == Role::EDGE && self.nodes[node.next].role == Role::EDGE

@@ -10,6 +10,8 @@ pub(crate) struct PageMap {
     base: u64,
     shift: u32,
     words: Table<u64>,
+    /// No page from this address on has ever been present. Most of a reservation lies there.
+    high_water: u64,
 }
 
 impl PageMap {
@@ -21,7 +23,7 @@ impl PageMap {
             usize::try_from((range.len >> shift).div_ceil(64)).map_err(|_| Refusal::TablesFull)?,
             0,
         )?;
-        Ok(Self { base: range.addr, shift, words })
+        Ok(Self { base: range.addr, shift, words, high_water: range.addr })
     }
 
     pub(crate) fn try_clone(&self) -> Result<Self, Refusal> {
@@ -55,6 +57,9 @@ impl PageMap {
     }
 
     pub(crate) fn set(&mut self, range: Range, present: bool) {
+        if present {
+            self.high_water = self.high_water.max(range.end());
+        }
         for (index, mask) in self.spans(range) {
             if let Some(word) = self.words.get_mut(index) {
                 *word = if present { *word | mask } else { *word & !mask };
@@ -73,7 +78,9 @@ impl PageMap {
     /// The first address in `range` whose page is `present`, or is not; else the end of `range`.
     pub(crate) fn seek(&self, range: Range, present: bool) -> u64 {
         let flip = if present { 0 } else { !0 };
-        let found = self.spans(range).find_map(|(index, mask)| {
+        let searched =
+            if present { Range::between(range.addr, range.end().min(self.high_water)) } else { range };
+        let found = self.spans(searched).find_map(|(index, mask)| {
             let hits = (self.word(index) ^ flip) & mask;
             (hits != 0).then(|| index as u64 * 64 + u64::from(hits.trailing_zeros()))
         });

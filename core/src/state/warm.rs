@@ -1,14 +1,14 @@
 //! The warm path: an allocation or a free that needs no backend, and whose work does not grow with its size.
 
 use super::{Extra, FIRST_PRIVATE_ZONE, Hole, Phase, State, Tenant};
-use crate::placement::Node;
+use crate::placement::{Node, Zone};
 use crate::streams::{MarkList, NO_STREAM, Slot, Stamp};
 use crate::table::{Id, NIL};
 use crate::{After, Block, Capabilities, MemoryKind, Range, Refusal, Request};
 
 impl State {
     /// Serves a plain request from the low end of a hole that is backed and ready, if one is at hand.
-    #[inline(always)]
+    #[inline(never)]
     pub(crate) fn allocate_warm(&mut self, request: &Request) -> Option<Block> {
         let plain =
             request.hint.is_none() && request.align.is_power_of_two() && request.align <= self.space.unit();
@@ -23,11 +23,12 @@ impl State {
             Some(stream) if self.can(Capabilities::FENCES) => self.timeline.lanes.find(stream)?,
             _ => NO_STREAM,
         };
-        let taker = self.taker(slot);
-        let id = self.space.best_fit(self.zone_for(len, slot), len, |node| {
-            let hole = node.extra.hole();
-            hole.backed >= len && self.timeline.is_clear_below(hole.marks, node.addr + len, taker)
-        })?;
+        // The best fit is nearly always ready, so the marks of the others are read only if it is not.
+        let (zone, taker) = (self.zone_for(len, slot), self.taker(slot));
+        let mut id = self.space.best_fit(zone, len, |node| node.extra.hole().backed >= len)?;
+        if !self.is_ready(&self.space.nodes[id], len, taker) {
+            id = self.best_ready_fit(zone, len, taker)?;
+        }
 
         let addr = self.space.nodes[id].addr;
         self.stats.idle_bytes -= self.idle_under(id, Range::new(addr, len));
@@ -37,6 +38,17 @@ impl State {
         node.extra = Hole { backed: hole.backed - len, ..hole }.into();
         let block = self.space.carve(id, len);
         Some(self.move_in(block, request, slot, inherits))
+    }
+
+    #[inline(always)]
+    fn is_ready(&self, hole: &Node<Extra>, len: u64, taker: Slot) -> bool {
+        self.timeline.is_clear_below(hole.extra.hole().marks, hole.addr + len, taker)
+    }
+
+    #[inline(never)]
+    fn best_ready_fit(&self, zone: Zone, len: u64, taker: Slot) -> Option<Id> {
+        self.space
+            .best_fit(zone, len, |node| node.extra.hole().backed >= len && self.is_ready(node, len, taker))
     }
 
     /// Makes a live block of a node that has just been taken from a hole.
@@ -68,14 +80,18 @@ impl State {
     /// Frees the live block `id`. It fails only before it has changed anything.
     #[inline(always)]
     pub(crate) fn free(&mut self, id: Id, after: After) -> Result<(), Refusal> {
-        let node = &self.space.nodes[id];
-        if node.extra.tenant().uses != NIL || after != After::OwnStream {
+        if self.space.nodes[id].extra.tenant().uses != NIL || after != After::OwnStream {
             return self.free_shared(id, after);
         }
-        let stamp = self.timeline.lanes.now(node.slot());
+        self.free_warm(id);
+        Ok(())
+    }
+
+    #[inline(never)]
+    fn free_warm(&mut self, id: Id) {
+        let stamp = self.timeline.lanes.now(self.space.nodes[id].slot());
         self.move_out(id);
         self.vacate(id, stamp);
-        Ok(())
     }
 
     #[inline(always)]

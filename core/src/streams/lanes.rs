@@ -77,6 +77,7 @@ impl Lane {
     }
 
     /// The closed bytes that `epoch` is counted in.
+    #[cold]
     fn closed_bytes(&mut self, epoch: u64) -> Option<&mut u64> {
         let mut closed = self.closed.iter_mut().take(self.closed_len);
         closed.find(|closed| closed.last_epoch >= epoch).map(|closed| &mut closed.bytes)
@@ -117,15 +118,18 @@ impl Lanes {
         &mut self.lanes[slot.into()]
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn find(&mut self, stream: Stream) -> Option<Slot> {
         match self.latest {
             Some((latest, slot)) if latest == stream => Some(slot),
-            _ => {
-                self.latest = Some(*self.by_stream.get(self.position(stream).ok()?)?);
-                self.latest.map(|(_, slot)| slot)
-            }
+            _ => self.look_up(stream),
         }
+    }
+
+    #[inline(never)]
+    fn look_up(&mut self, stream: Stream) -> Option<Slot> {
+        let (_, slot) = *self.latest.insert(*self.by_stream.get(self.position(stream).ok()?)?);
+        Some(slot)
     }
 
     fn position(&self, stream: Stream) -> Result<usize, usize> {
@@ -177,8 +181,12 @@ impl Lanes {
     /// Whether whatever `taker` does from now on comes after `stamp`.
     #[inline]
     pub(crate) fn precedes(&self, stamp: Stamp, taker: Slot) -> bool {
-        let covers = |wait: &Stamp| wait.slot == stamp.slot && wait.epoch >= stamp.epoch;
-        stamp.slot == taker || self.has_passed(stamp) || self.get(taker).waited.iter().any(covers)
+        stamp.slot == taker || self.has_passed(stamp) || self.has_waited(taker, stamp)
+    }
+
+    #[inline(never)]
+    fn has_waited(&self, taker: Slot, stamp: Stamp) -> bool {
+        self.get(taker).waited.iter().any(|wait| wait.slot == stamp.slot && wait.epoch >= stamp.epoch)
     }
 
     /// Notes that `taker` was made to wait for `stamp` on the device.
@@ -191,7 +199,7 @@ impl Lanes {
     }
 
     /// Counts `bytes` as pending behind a stamp that has not passed.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn add_pending(&mut self, stamp: Stamp, bytes: u64) {
         self.pending += bytes;
         let lane = self.get_mut(stamp.slot);
@@ -204,7 +212,7 @@ impl Lanes {
     }
 
     /// Takes `bytes` behind `stamp` out of the count. Returns whether they were still pending.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn remove_pending(&mut self, stamp: Stamp, bytes: u64) -> bool {
         let lane = self.get_mut(stamp.slot);
         if stamp.epoch <= lane.passed {

@@ -11,8 +11,8 @@ pub(crate) type Id = u32;
 /// Record 0 stands for "none". It exists, so that updating a missing neighbour needs no branch.
 pub(crate) const NIL: Id = 0;
 
-/// Records whose indexing links no panic. A stray index is a bug: it fails an assertion in debug builds, and
-/// otherwise reaches a scratch record.
+/// Records that are indexed by [`Id`]. A stray index would be a bug in this crate, and panics. On bare metal, where
+/// no panic may be linked into an allocation, it reaches a scratch record instead; that costs a tenth in speed.
 pub(crate) struct Records<T> {
     table: Table<T>,
     scratch: T,
@@ -41,9 +41,11 @@ impl<T> Deref for Records<T> {
 }
 
 #[cold]
-#[inline]
+#[inline(always)]
 fn stray() {
-    debug_assert!(false, "stray record index");
+    if cfg!(any(debug_assertions, not(target_os = "none"))) {
+        panic!("stray record index");
+    }
 }
 
 impl<T> Index<Id> for Records<T> {

@@ -1,0 +1,119 @@
+//! What the host backend does to the process, and how it copes with a kernel that allows less.
+
+use couloir::backend::Capabilities;
+use couloir::{Error, Pool, Shortage};
+
+use crate::process::{alone, is_resident, pages_in_statm, resident};
+use crate::{MIB, churn, host};
+
+fn can_move(pool: &Pool) -> bool {
+    pool.properties().capabilities.contains(Capabilities::MOVE)
+}
+
+/// Makes the pool put used idle pages under a new block. Returns whether they arrived with their memory.
+fn pages_arrive_resident(pool: &Pool) -> bool {
+    let (mut first, _second) = (pool.buffer(32 * MIB).unwrap(), pool.buffer(2 * MIB).unwrap());
+    first.slice_mut().unwrap().fill(1);
+    let source = first.addr();
+    drop(first);
+    let third = pool.buffer(34 * MIB).unwrap();
+    assert_eq!((pool.stats().moves, pool.stats().peak_held_bytes), (16, 36 * MIB));
+    assert!(!is_resident(source as *mut u8), "the source is empty, and still mapped");
+    is_resident(third.addr() as *mut u8)
+}
+
+#[test]
+fn a_trim_lowers_the_resident_size() {
+    alone(|| {
+        let (pool, start) = (host(), resident());
+        pool.buffer(256 * MIB).unwrap().slice_mut().unwrap().fill(1);
+        assert!(resident() as u64 > start as u64 + 250 * MIB);
+        assert_eq!(pool.trim(0), Ok(256 * MIB));
+        assert!((resident() as u64) < start as u64 + 8 * MIB);
+    });
+}
+
+#[test]
+fn a_moved_page_needs_no_new_fault() {
+    let pool = host();
+    assert_eq!(pages_arrive_resident(&pool), can_move(&pool));
+}
+
+#[test]
+fn a_kernel_that_cannot_leave_the_source_mapped_drops_pages_instead() {
+    /// Makes `mremap` with `MREMAP_DONTUNMAP` fail as it does before Linux 5.7.
+    fn pretend_to_be_old() -> bool {
+        use libc::{BPF_ABS, BPF_JEQ, BPF_JMP, BPF_JSET, BPF_LD, BPF_RET, BPF_W};
+        let step = |code: u32, k, jf| libc::sock_filter { code: code as u16, jt: 0, jf, k };
+        let (number, fourth_argument) = (0, 16 + 3 * 8);
+        let mut filter = [
+            step(BPF_LD | BPF_W | BPF_ABS, number, 0),
+            step(BPF_JMP | BPF_JEQ, libc::SYS_mremap as u32, 3),
+            step(BPF_LD | BPF_W | BPF_ABS, fourth_argument, 0),
+            step(BPF_JMP | BPF_JSET, libc::MREMAP_DONTUNMAP as u32, 1),
+            step(BPF_RET, libc::SECCOMP_RET_ERRNO | libc::EINVAL as u32, 0),
+            step(BPF_RET, libc::SECCOMP_RET_ALLOW, 0),
+        ];
+        let program = libc::sock_fprog { len: filter.len() as u16, filter: filter.as_mut_ptr() };
+        // SAFETY: the program outlives the call, and affects this thread only.
+        unsafe {
+            libc::prctl(libc::PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) == 0
+                && libc::prctl(libc::PR_SET_SECCOMP, libc::SECCOMP_MODE_FILTER, &program) == 0
+        }
+    }
+
+    alone(|| {
+        if !pretend_to_be_old() {
+            return println!("skipped: no seccomp here");
+        }
+        assert!(!can_move(&host()) && !pages_arrive_resident(&host()));
+        churn(&host(), 1, 40);
+    });
+}
+
+#[test]
+fn moves_stop_well_short_of_the_most_mappings_a_process_may_have() {
+    alone(|| {
+        let most: usize =
+            std::fs::read_to_string("/proc/sys/vm/max_map_count").unwrap().trim().parse().unwrap();
+        if most > 2_000_000 {
+            return println!("skipped: vm.max_map_count is too high to reach");
+        }
+        let (page, flags) = (rustix::param::page_size(), libc::MAP_PRIVATE | libc::MAP_ANONYMOUS);
+        // SAFETY: a new mapping is cut into pieces that cannot merge.
+        unsafe {
+            let base = libc::mmap(std::ptr::null_mut(), most * page, libc::PROT_NONE, flags, -1, 0);
+            for piece in 0..most / 3 {
+                assert_eq!(libc::mprotect(base.byte_add(2 * piece * page), page, libc::PROT_READ), 0);
+            }
+        }
+        assert!(!pages_arrive_resident(&host()));
+    });
+}
+
+#[test]
+fn a_capped_address_space_is_shared_with_the_rest_of_the_process_and_can_all_be_used() {
+    alone(|| {
+        let cap = pages_in_statm(0) as u64 + 1024 * MIB;
+        let limit = rustix::process::Rlimit { current: Some(cap), maximum: Some(cap) };
+        rustix::process::setrlimit(rustix::process::Resource::As, limit).unwrap();
+        let pool = host();
+        churn(&pool, 1, 40);
+        Vec::<u8>::new().try_reserve(600 * MIB as usize).unwrap();
+        for size in [500 * MIB, 700 * MIB, 900 * MIB] {
+            pool.buffer(size).unwrap().write(size - 1, b"x").unwrap();
+        }
+        assert!(
+            matches!(pool.buffer(2048 * MIB), Err(Error::OutOfMemory(figures)) if figures.cause == Shortage::Addresses)
+        );
+    });
+}
+
+#[test]
+fn more_than_the_machine_has_is_refused_rather_than_promised() {
+    let pool = host();
+    for size in [1 << 44, 1 << 60] {
+        assert!(matches!(pool.buffer(size), Err(Error::OutOfMemory(_))));
+    }
+    assert_eq!(pool.stats().held_bytes, 0);
+}
