@@ -24,8 +24,8 @@ pub struct PoolConfig {
     /// A power of two no smaller than the backend's page, which is the default. Larger pages take fewer driver
     /// calls and waste more.
     pub page_size: Option<u64>,
-    /// A free that leaves more idle bytes than this gives the excess back, as far as it can without waiting.
-    /// Default: keep everything.
+    /// A free, or word that a stream has finished, gives idle bytes above this back, as far as it can without
+    /// waiting. Default: keep everything.
     pub idle_budget: Option<u64>,
     /// With more than this pending on other streams, a `Steady` pool waits for them instead of growing.
     /// Default: a quarter of the peak live bytes, and at least 256 MiB.

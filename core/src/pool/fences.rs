@@ -21,6 +21,9 @@ impl<B: Backend, P: Platform> Pool<B, P> {
             state.timeline.lanes.finish(slot);
             state.sweep_deferred(NO_STREAM);
         }
+        let idle = state.stats.idle_bytes;
+        drop(state);
+        self.keep_idle_budget(idle);
     }
 
     /// Tells the pool that all the work queued so far, on every stream, has finished.
@@ -28,7 +31,9 @@ impl<B: Backend, P: Platform> Pool<B, P> {
         let mut state = self.state.lock();
         (1..state.timeline.lanes.end()).for_each(|slot| state.timeline.lanes.finish(slot));
         state.sweep_deferred(NO_STREAM);
+        let idle = state.stats.idle_bytes;
         self.unlock_and_emit(state, || EventKind::AllFinished);
+        self.keep_idle_budget(idle);
     }
 
     /// Waits for the work queued on `stream`, then forgets the stream. Call it before destroying a stream that the

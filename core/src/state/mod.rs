@@ -26,7 +26,7 @@ use crate::{
 };
 
 /// Blocks up to this size get addresses of their own, so that they do not pin the pages of large holes.
-pub(crate) const SMALL_BLOCK: u64 = 1 << 20;
+pub(crate) const SMALL_BLOCK: u64 = 512 << 10;
 pub(crate) const LARGE_ZONE: Zone = 0;
 pub(crate) const SMALL_ZONE: Zone = 1;
 /// This zone and those above it belong to private sets.
@@ -206,7 +206,7 @@ impl State {
         self.properties = Properties { page_size, ..backend };
         self.page_slack = page_size - backend.page_size;
         self.space.set_unit(backend.alignment);
-        self.small_block = if fixed { 0 } else { SMALL_BLOCK.min(page_size / 2) };
+        self.small_block = if fixed { 0 } else { SMALL_BLOCK.min(page_size / 4) };
         self.marks_per_block = if self.can(Capabilities::FENCES) { MARKS_PER_BLOCK } else { 0 };
         self.phase = Phase::Running;
         Ok(())

@@ -60,7 +60,7 @@ impl State {
         best
     }
 
-    /// The places worth weighing in `stretch`: its start, and flush with either end of each backed run.
+    /// The places worth weighing in `stretch`: flush with either end of it, or of a backed run in it.
     fn places(&self, want: &Want, stretch: Range, exhaustive: bool) -> impl Iterator<Item = Range> {
         let Want { len, align, .. } = *want;
         let first = stretch.addr.checked_add(gap_to(stretch.addr, align));
@@ -74,7 +74,7 @@ impl State {
                     run.end().saturating_sub(len) & !(align - 1),
                 ]
             });
-            core::iter::once(first).chain(flush).map(move |addr| Range::new(addr.max(first).min(last), len))
+            [first, last].into_iter().chain(flush).map(move |addr| Range::new(addr.max(first).min(last), len))
         })
     }
 

@@ -34,7 +34,8 @@ fn the_whole_limit_can_be_had_after_growing_to_a_quarter() {
 #[test]
 fn one_small_block_in_a_gibibyte_holds_one_page_after_a_trim() {
     let rig = Rig::paged(Mode::Steady, None);
-    let mut blocks: Vec<_> = (0..1024).flat_map(|_| [512, MIB - 512]).map(|size| rig.busy(size, A)).collect();
+    let mut blocks: Vec<_> =
+        (0..2048).flat_map(|_| [512, MIB / 2 - 512]).map(|size| rig.busy(size, A)).collect();
     let _kept = blocks.swap_remove(1000);
     blocks.into_iter().for_each(|block| rig.free(block));
     assert_eq!(rig.pool.trim(0), Ok(GIB - PAGE));
@@ -72,6 +73,9 @@ fn idle_bytes_above_their_budget_go_back_by_themselves() {
     assert_eq!(rig.held(), 4 * PAGE);
     rig.free(rig.busy(50 * PAGE, A));
     assert_eq!((rig.held(), rig.pool.stats().host_waits), (50 * PAGE, 0), "a free never waits");
+    rig.device.machine().synchronize(A.handle);
+    rig.pool.stream_finished(A);
+    assert_eq!(rig.held(), 4 * PAGE);
 }
 
 /// Frees ten pages in front of a block, then asks for twenty.
@@ -180,8 +184,8 @@ fn a_fixed_pool_finds_the_one_hole_that_fits_among_many_of_its_class() {
 fn small_blocks_use_the_pages_of_large_ones_only_as_a_last_resort() {
     let rig = Rig::paged(Mode::Steady, Some(3 * PAGE));
     let large = rig.allocate(PAGE + MIB);
-    let small = [MIB; 3].map(|size| rig.allocate(size).addr());
-    assert_eq!(small.map(|addr| addr == large.addr() + PAGE + MIB), [false, false, true]);
+    let small = [MIB / 2; 5].map(|size| rig.allocate(size).addr());
+    assert_eq!(small.map(|addr| addr == large.addr() + PAGE + MIB), [false, false, false, false, true]);
 }
 
 #[test]

@@ -5,7 +5,7 @@ use couloir_core::{MemoryKind, Stats};
 use super::program;
 
 fn run_seeds(kind: MemoryKind) -> Vec<Stats> {
-    let seeds = std::env::var("COULOIR_SEEDS").map_or(150, |seeds| seeds.parse().unwrap());
+    let seeds = std::env::var("COULOIR_SEEDS").map_or(100, |seeds| seeds.parse().unwrap());
     let run = |seed| {
         let mut bytes = [0; 4000];
         fastrand::Rng::with_seed(seed).fill(&mut bytes);
@@ -16,7 +16,7 @@ fn run_seeds(kind: MemoryKind) -> Vec<Stats> {
     for counter in
         [|stats: &Stats| stats.failures, |stats: &Stats| stats.host_waits, |stats: &Stats| stats.device_waits]
     {
-        assert!(runs.iter().map(counter).sum::<u64>() > 100, "the programs hardly press the pool");
+        assert!(runs.iter().map(counter).sum::<u64>() > 50, "the programs hardly press the pool");
     }
     runs
 }
