@@ -61,7 +61,7 @@ impl<const N: usize> Class<N> {
     #[inline(always)]
     pub(super) fn of(layout: Layout, largest: usize) -> Option<Self> {
         let last = layout.size().wrapping_sub(1) | (layout.align() - 1);
-        (last < largest.min(Self::LARGEST)).then(|| Self(BY_SIZE[entry(last)]))
+        if last < largest.min(Self::LARGEST) { BY_SIZE.get(entry(last)).copied().map(Self) } else { None }
     }
 
     pub(super) fn all() -> impl Iterator<Item = Self> {
