@@ -17,6 +17,7 @@ mod heap;
 mod host;
 #[cfg(feature = "acl")]
 mod library;
+pub mod manager;
 #[allow(dead_code)]
 mod pool;
 mod record;

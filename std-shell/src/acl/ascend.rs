@@ -2,7 +2,7 @@
 
 use std::cell::Cell;
 use std::fmt;
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock, Weak};
 
 use couloir_core::{After, Mode, Refusal, Request};
 
@@ -34,6 +34,8 @@ pub(super) struct Shared {
     config: Config,
     devices: Box<[DevicePools]>,
     pinned: Slot,
+    /// Pools that others own, and that must hear of the streams that go.
+    unlisted: Mutex<Vec<Weak<crate::pool::Shared>>>,
 }
 
 struct DevicePools {
@@ -73,7 +75,13 @@ impl Ascend {
             named: Mutex::default(),
         };
         let devices = (0..runtime.device_count()).map(pools).collect();
-        let shared = Arc::new(Shared { runtime, config, devices, pinned: Slot::default() });
+        let shared = Arc::new(Shared {
+            runtime,
+            config,
+            devices,
+            pinned: Slot::default(),
+            unlisted: Mutex::default(),
+        });
         runtime.watch_streams(&shared);
         Ok(Self(shared))
     }
@@ -235,6 +243,36 @@ impl Ascend {
         Err(Refusal::ForeignAddress(addr).into())
     }
 
+    /// A new pool that this allocator never allocates from, so that its owner can close it.
+    pub(crate) fn unlisted_pool(
+        &self,
+        device: u32,
+        memory: MemoryType,
+        plain: bool,
+        config: &Config,
+    ) -> Result<Pool> {
+        let open = if plain { AclBackend::segments } else { AclBackend::device };
+        Pool::with_driver(open(self.runtime(), device, memory)?, config)
+    }
+
+    /// Like [`unlisted_pool`](Self::unlisted_pool), on the budget of the pinned pool.
+    pub(crate) fn unlisted_pinned_pool(&self, device: u32, config: &Config) -> Result<Pool> {
+        let config = Config {
+            mode: Some(Mode::Steady),
+            budget: Some(self.pinned_pool()?.budget().clone()),
+            idle_budget: Some(PINNED_IDLE_BUDGET),
+            ..config.clone()
+        };
+        Pool::with_driver(AclBackend::pinned(self.runtime(), device)?, &config)
+    }
+
+    /// Has `pool` forget each stream that is dropped, as this allocator's own pools do.
+    pub(crate) fn retire_streams_from(&self, pool: &Pool) {
+        let mut unlisted = lock(&self.0.unlisted);
+        unlisted.retain(|known| known.strong_count() > 0);
+        unlisted.push(pool.downgrade());
+    }
+
     pub(super) fn open_pools(&self, device: u32) -> Vec<Pool> {
         self.0.devices.get(device as usize).map(DevicePools::open).unwrap_or_default()
     }
@@ -252,7 +290,7 @@ impl Ascend {
     }
 
     /// Waits for all the work of a device, unless that would spoil a capture.
-    pub(super) fn wait_for_device(&self, device: u32) -> Result<()> {
+    pub(crate) fn wait_for_device(&self, device: u32) -> Result<()> {
         let state = self.runtime().device(device)?;
         if self.open_pools(device).iter().any(|pool| pool.core().is_capturing()) {
             return Err(Refusal::Capturing.into());
@@ -287,6 +325,8 @@ impl Shared {
             // A pool that refuses keeps a name that now counts as finished, which does no harm.
             let _ = pool.core().forget_stream(stream);
         }
+        let unlisted = lock(&self.unlisted).clone();
+        unlisted.iter().filter_map(Weak::upgrade).for_each(|pool| _ = pool.core.forget_stream(stream));
     }
 }
 

@@ -181,6 +181,11 @@ impl Pool {
         if self.is_gone() { Ok(self.core().ensure_open()?) } else { Ok(()) }
     }
 
+    #[cfg(feature = "acl")]
+    pub(crate) fn downgrade(&self) -> std::sync::Weak<Shared> {
+        Arc::downgrade(&self.0)
+    }
+
     pub(crate) fn driver(&self) -> &dyn Driver {
         &*self.core().backend().0
     }

@@ -65,6 +65,12 @@ impl Arena {
         Ok(BlockMut { pool, addr, size })
     }
 
+    /// Allocates only if that needs no call to the pool.
+    #[inline]
+    pub(crate) fn bump(&self, size: u64) -> Option<u64> {
+        (!self.pool().is_gone()).then(|| self.core.bump(size, self.alignment))?.map(|block| block.addr())
+    }
+
     #[cold]
     fn allocate_slowly(&self, size: u64, align: u64) -> Result<u64> {
         self.pool().ensure_not_gone()?;

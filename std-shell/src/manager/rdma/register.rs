@@ -1,0 +1,191 @@
+//! Opening memory to remote peers, and keeping it in place for as long as they can reach it.
+
+use std::any::Any;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+
+use couloir_core::{Range, Refusal};
+
+use super::RdmaPoolAllocator;
+use crate::manager::epoch::Epoch;
+use crate::manager::{Error, Result};
+use crate::{Pool, fork};
+
+/// Memory that is opened to remote peers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Region {
+    /// Its addresses.
+    pub range: Range,
+    /// Its device, or `None` if the CPU can use the addresses as pointers.
+    pub device: Option<u32>,
+}
+
+/// A network library that gives remote peers access to memory. Report its own codes as [`Error::Transport`].
+pub trait Transport: Send + Sync {
+    /// Registers all of `regions`, or none.
+    ///
+    /// # Safety
+    ///
+    /// The regions must stay mapped, and not be borrowed, until `deregister` has succeeded for them.
+    unsafe fn register(&self, regions: &[Region]) -> Result<()>;
+
+    /// Ends all remote access to the regions of one `register` call. If it fails, as it does by default, the
+    /// manager never frees them.
+    fn deregister(&self, regions: &[Region]) -> Result<()> {
+        let _ = regions;
+        Err(Refusal::Unsupported("the transport cannot deregister memory").into())
+    }
+}
+
+/// One successful call to a transport.
+struct Registration {
+    /// `None` is the built-in one.
+    chosen: Option<Arc<dyn Transport>>,
+    transport: Arc<dyn Transport>,
+    regions: Vec<Region>,
+    /// What keeps the regions in place.
+    holds: Vec<Box<dyn Any + Send>>,
+    generation: u64,
+}
+
+#[derive(Default)]
+pub(in crate::manager) struct Registrations(Vec<Registration>);
+
+impl Registrations {
+    fn ranges_of(&self, chosen: Option<&Arc<dyn Transport>>) -> Vec<Range> {
+        let identity = |transport: Option<&Arc<dyn Transport>>| transport.map(|arc| Arc::as_ptr(arc).addr());
+        let same = self.0.iter().filter(|known| identity(known.chosen.as_ref()) == identity(chosen));
+        same.flat_map(|known| known.regions.iter().map(|region| region.range)).collect()
+    }
+}
+
+impl RdmaPoolAllocator {
+    pub(in crate::manager) fn register(
+        &self,
+        ranges: &[Range],
+        device: u32,
+        chosen: Option<Arc<dyn Transport>>,
+        allow_foreign: bool,
+    ) -> Result<()> {
+        let (epoch, (_, rdma)) = (self.0.epoch(), self.open(device)?);
+        let _turn = epoch.enter()?;
+        rdma.pool.ensure_not_gone()?;
+        let mut taken = epoch.registrations.lock().ranges_of(chosen.as_ref());
+        let pool_is_new = !taken.contains(&rdma.range);
+        taken.extend(pool_is_new.then_some(rdma.range));
+        check_apart(ranges, taken)?;
+        let held = ranges.iter().map(|&range| epoch.hold(range, allow_foreign));
+        let (mut regions, mut holds): (Vec<_>, Vec<_>) = held.collect::<Result<_>>()?;
+        if pool_is_new {
+            regions.push(region(&rdma.pool, rdma.range, device));
+            holds.push(Box::new(rdma.backing.clone()));
+        }
+        if regions.is_empty() {
+            return Ok(());
+        }
+        let transport = chosen.clone().map_or_else(|| built_in(epoch), Ok)?;
+        // SAFETY: `holds` keeps the regions in place until they are deregistered, and is leaked otherwise. No safe
+        // call borrows them. For foreign ones, our caller vouches.
+        unsafe { transport.register(&regions) }?;
+        rdma.exposed.store(true, Ordering::Relaxed);
+        let generation = fork::generation();
+        epoch.registrations.lock().0.push(Registration { chosen, transport, regions, holds, generation });
+        Ok(())
+    }
+}
+
+#[cfg(feature = "hccl")]
+fn built_in(epoch: &Epoch) -> Result<Arc<dyn Transport>> {
+    Ok(Arc::new(super::hccl::Hccl::load(epoch.machine.config.hccl_lib.clone())?))
+}
+
+#[cfg(not(feature = "hccl"))]
+fn built_in(_: &Epoch) -> Result<Arc<dyn Transport>> {
+    Err(Refusal::Unsupported("this build has no `hccl` feature: set a transport").into())
+}
+
+fn region(pool: &Pool, range: Range, device: u32) -> Region {
+    Region { range, device: (!pool.is_host_memory()).then_some(device) }
+}
+
+/// Refuses a range that is null, empty or wraps, or that overlaps another or one that is `taken`.
+fn check_apart(ranges: &[Range], taken: Vec<Range>) -> Result<()> {
+    let malformed =
+        |range: &&Range| range.addr == 0 || range.len == 0 || range.addr.checked_add(range.len).is_none();
+    if let Some(&range) = ranges.iter().find(malformed) {
+        return Err(Error::BadRange { range, reason: "it is null, empty or wraps" });
+    }
+    let mut all = taken;
+    all.extend(ranges);
+    all.sort_unstable_by_key(|range| range.addr);
+    all.windows(2).find(|pair| pair[0].end() > pair[1].addr).map_or(Ok(()), |pair| {
+        let range = if ranges.contains(&pair[1]) { pair[1] } else { pair[0] };
+        Err(Error::BadRange { range, reason: "it overlaps the RDMA pool or another registered range" })
+    })
+}
+
+fn is_mapped(range: Range) -> bool {
+    let pages = range.widen_to(crate::host::os_page());
+    let Some((Ok(addr), Ok(len))) =
+        pages.map(|pages| (usize::try_from(pages.addr), usize::try_from(pages.len)))
+    else {
+        return false;
+    };
+    // SAFETY: an asynchronous `msync` changes nothing, and fails if any page is not mapped.
+    unsafe { libc::msync(std::ptr::without_provenance_mut(addr), len, libc::MS_ASYNC) == 0 }
+}
+
+impl Epoch {
+    /// Finds who owns `range`, and returns something that keeps it in place.
+    fn hold(&self, range: Range, allow_foreign: bool) -> Result<(Region, Box<dyn Any + Send>)> {
+        let refuse = |reason| Err(Error::BadRange { range, reason });
+        if let Some((whole, hold)) = self.variables.hold(range.addr) {
+            let region = Region { range, device: None };
+            return if whole.covers(range) {
+                Ok((region, hold))
+            } else {
+                refuse("it runs past its variable")
+            };
+        }
+        let hosts = self.hosts.iter().filter_map(|slot| Some((&slot.get()?.pool, 0)));
+        let mut pools = self.places().map(|place| (&place.pool, place.device)).chain(hosts);
+        let Some((pool, device)) = pools.find(|(pool, _)| pool.owns(range.addr)) else {
+            return match (allow_foreign, is_mapped(range)) {
+                (true, true) => Ok((Region { range, device: None }, Box::new(()))),
+                (false, true) => refuse("it is not a variable or a block of this manager"),
+                (_, false) => refuse("it is not mapped"),
+            };
+        };
+        match pool.block_containing(range.addr) {
+            Ok(live) if !live.addressed => refuse("it belongs to a key, a session or a buffer"),
+            Ok(live) if Range::new(live.block.addr(), live.size).covers(range) => {
+                Ok((region(pool, range, device), Box::new(pool.pin_block(live.block)?)))
+            }
+            _ => refuse("it is not inside one live block"),
+        }
+    }
+
+    /// Ends every registration, and lists those that have to stay.
+    pub(in crate::manager) fn deregister_all(&self) -> Vec<(String, Error)> {
+        let registrations = std::mem::take(&mut self.registrations.lock().0);
+        let (mut kept, mut exposed) = (Vec::new(), Vec::new());
+        // Those of a forked child's parent are not the child's to end.
+        for known in registrations.into_iter().rev().filter(|known| known.generation == fork::generation()) {
+            if let Err(error) = known.transport.deregister(&known.regions) {
+                for Region { range, .. } in &known.regions {
+                    kept.push((
+                        format!("{} registered bytes at {:#x}", range.len, range.addr),
+                        error.clone(),
+                    ));
+                    exposed.push(*range);
+                }
+                std::mem::forget(known.holds);
+            }
+        }
+        for rdma in self.places().filter_map(|place| place.rdma.get()) {
+            rdma.exposed.store(exposed.contains(&rdma.range), Ordering::Relaxed);
+        }
+        kept
+    }
+}

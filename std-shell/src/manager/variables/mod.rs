@@ -1,0 +1,205 @@
+//! Shared host variables: tensors in POSIX shared memory that processes find by name.
+
+mod mapping;
+mod names;
+mod object;
+mod tensor;
+
+use std::any::Any;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use couloir_core::{Range, Refusal};
+use mapping::Mapping;
+pub use mapping::Variable;
+pub(super) use names::default_job;
+use object::Object;
+pub use tensor::{DataType, TensorInfo};
+
+use super::epoch::{Epoch, Map};
+use super::error::shortened;
+use super::locks::Guarded;
+use super::machine::Machine;
+use super::{Error, Result};
+
+/// How a variable is named and mapped.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct VariableOptions {
+    /// The device to map it for. Default: the [current](super::MemManager::current_device) one.
+    pub device: Option<u32>,
+    /// Maps it for no device, which every chip and kernel allows.
+    pub host_only: bool,
+    /// Uses GraphEngine's name for the object, which has no user or job in it, to share it with a GraphEngine
+    /// process. Such an object is never removed or reclaimed.
+    pub ge_name: bool,
+}
+
+pub(super) struct Variables {
+    pub(super) job: String,
+    timeout: Duration,
+    has_reclaimed: AtomicBool,
+    table: Guarded<Map<String, Entry>>,
+}
+
+/// The fields are dropped in this order, which is the one that they need.
+struct Entry {
+    #[cfg(feature = "acl")]
+    on_device: Option<(u32, crate::acl::HostRegistration)>,
+    mapping: Arc<Mapping>,
+    object: Option<Object>,
+    handle: Variable,
+    /// Has a clone for each registration with a transport.
+    exposure: Arc<()>,
+}
+
+/// The bytes that GraphEngine puts after a tensor on this chip.
+#[cfg_attr(not(feature = "acl"), allow(unused_variables))]
+pub(super) fn chip_padding(machine: &Machine) -> u64 {
+    #[cfg(feature = "acl")]
+    if machine
+        .ascend
+        .as_ref()
+        .and_then(|ascend| ascend.runtime().chip())
+        .is_some_and(|chip| chip.starts_with("Ascend950"))
+    {
+        return 0;
+    }
+    32
+}
+
+impl Variables {
+    pub(super) fn new(job: String, timeout: Duration) -> Self {
+        Self { job, timeout, has_reclaimed: AtomicBool::new(false), table: Guarded::default() }
+    }
+
+    /// Makes or joins a variable of `size` bytes; without a size, only joins.
+    pub(super) fn open(
+        &self,
+        epoch: &Epoch,
+        name: &str,
+        size: Option<u64>,
+        options: VariableOptions,
+    ) -> Result<Variable> {
+        let _turn = epoch.enter()?;
+        if self.table.lock().contains_key(name) {
+            return Err(Error::VariableExists(shortened(name.as_bytes())));
+        }
+        if let Some(device) = options.device {
+            epoch.machine.budget(device)?;
+        }
+        if !self.has_reclaimed.swap(true, Ordering::Relaxed) {
+            object::reclaim();
+        }
+        let object = if options.ge_name {
+            Object::open_uncounted(names::graph_engine(name), size)?
+                .ok_or_else(|| unknown(name, "GraphEngine's names"))?
+        } else {
+            let opened = Object::open(names::scoped(&self.job, name), size, self.timeout)?;
+            opened.ok_or_else(|| unknown(name, &format!("job {:?}", shortened(self.job.as_bytes()))))?
+        };
+        let mapping = Arc::new(Mapping::new(object.fd(), object.size)?);
+        let device_addr = (!options.host_only).then(|| mapping.range().addr);
+        let entry = Entry {
+            #[cfg(feature = "acl")]
+            on_device: None,
+            handle: Variable { mapping: Arc::downgrade(&mapping), device_addr, is_new: object.is_new },
+            mapping,
+            object: Some(object),
+            exposure: Arc::new(()),
+        };
+        #[cfg(feature = "acl")]
+        let entry = entry.mapped_for_device(&epoch.machine, options)?;
+        let handle = entry.handle.clone();
+        self.table.lock().insert(name.to_owned(), entry);
+        Ok(handle)
+    }
+
+    pub(super) fn get(&self, name: &str) -> Result<Variable> {
+        self.table
+            .lock()
+            .get(name)
+            .map(|entry| entry.handle.clone())
+            .ok_or_else(|| unknown(name, "this manager"))
+    }
+
+    pub(super) fn list(&self) -> Vec<(String, u64)> {
+        self.table.lock().iter().map(|(name, entry)| (name.clone(), entry.mapping.range().len)).collect()
+    }
+
+    /// The variable around `addr`, and something that keeps it mapped and refuses its free.
+    pub(super) fn hold(&self, addr: u64) -> Option<(Range, Box<dyn Any + Send>)> {
+        let table = self.table.lock();
+        let entry = table.values().find(|entry| entry.mapping.range().contains(addr))?;
+        Some((entry.mapping.range(), Box::new((entry.mapping.clone(), entry.exposure.clone()))))
+    }
+
+    pub(super) fn free(&self, machine: &Machine, name: &str) -> Result<()> {
+        let (name, entry) =
+            self.table.lock().remove_entry(name).ok_or_else(|| unknown(name, "this manager"))?;
+        let is_exposed = Arc::strong_count(&entry.exposure) > 1;
+        let idle = if is_exposed { Err(Refusal::Pinned.into()) } else { entry.wait_for_device(machine) };
+        match idle {
+            Ok(()) => entry.mapping.freed.store(true, Ordering::Relaxed),
+            Err(_) => _ = self.table.lock().insert(name, entry),
+        }
+        idle
+    }
+
+    /// Frees every variable, and lists those that a device may still be using, which stay mapped.
+    pub(super) fn free_all(&self, machine: &Machine) -> Vec<(String, Error)> {
+        let table = std::mem::take(&mut *self.table.lock());
+        let mut kept = Vec::new();
+        for (name, mut entry) in table {
+            entry.mapping.freed.store(true, Ordering::Relaxed);
+            if let Err(error) = entry.wait_for_device(machine) {
+                kept.push((format!("variable {:?}", shortened(name.as_bytes())), error));
+                entry.object = None;
+                std::mem::forget(entry);
+            }
+        }
+        kept
+    }
+
+    /// Stops counting as a user of any variable, and keeps them mapped for threads that are still running.
+    pub(super) fn leave_names(&self) {
+        let _dropped_unlocked: Vec<_> =
+            self.table.lock().values_mut().map(|entry| entry.object.take()).collect();
+    }
+}
+
+fn unknown(name: &str, scope: &str) -> Error {
+    Error::UnknownVariable { name: shortened(name.as_bytes()), scope: scope.to_owned() }
+}
+
+impl Entry {
+    #[cfg(feature = "acl")]
+    fn mapped_for_device(mut self, machine: &Machine, options: VariableOptions) -> Result<Self> {
+        let Some(ascend) = machine.ascend.as_ref().filter(|_| !options.host_only) else { return Ok(self) };
+        let device = options.device.map_or_else(|| machine.current_device(), Ok)?;
+        // SAFETY: the entry drops the registration before the mapping.
+        let registered =
+            unsafe { ascend.runtime().register_host(device, self.mapping.start, self.mapping.range().len) };
+        let registration = registered.map_err(|error| match error {
+            crate::Error::Driver(error) if error.call == "aclrtHostRegister" => Error::CannotRegister(error),
+            error => error.into(),
+        })?;
+        self.handle.device_addr = Some(registration.device_address());
+        self.on_device = Some((device, registration));
+        Ok(self)
+    }
+
+    #[cfg_attr(not(feature = "acl"), allow(unused_variables))]
+    fn wait_for_device(&self, machine: &Machine) -> Result<()> {
+        #[cfg(feature = "acl")]
+        if let (Some(ascend), Some((device, _))) = (&machine.ascend, &self.on_device) {
+            // A forked child has no device, and so no work on it.
+            return match ascend.wait_for_device(*device) {
+                Err(crate::Error::Refused(Refusal::Forked)) => Ok(()),
+                waited => Ok(waited?),
+            };
+        }
+        Ok(())
+    }
+}
