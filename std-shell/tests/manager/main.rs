@@ -1,0 +1,9 @@
+//! The memory manager, its sessions, RDMA pools and shared variables, on the host and on the simulator.
+
+mod allocators;
+mod hooks;
+mod lifecycle;
+mod rdma;
+mod sessions;
+mod support;
+mod variables;
