@@ -6,7 +6,7 @@ use std::io::{self, Write};
 use std::process::ExitCode;
 
 use clap::Parser;
-use commands::{replay, report};
+use commands::{doctor, replay, report};
 
 /// A memory manager for Huawei Ascend accelerators and their hosts.
 #[derive(Parser)]
@@ -17,12 +17,15 @@ enum Command {
     Replay(replay::Arguments),
     /// Draw where the memory of a trace or a PyTorch memory snapshot goes, as one HTML file
     Report(report::Arguments),
+    /// Say which drivers and devices are here, test couloir on them, and time the drivers' calls
+    Doctor(doctor::Arguments),
 }
 
 fn main() -> ExitCode {
     let outcome = match Command::parse() {
         Command::Replay(arguments) => replay::run(&arguments),
         Command::Report(arguments) => report::run(&arguments),
+        Command::Doctor(arguments) => doctor::run(&arguments),
     };
     let Err(failure) = outcome else { return ExitCode::SUCCESS };
     let _ = writeln!(io::stderr(), "couloir: {}", failure.message);

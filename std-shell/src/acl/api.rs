@@ -244,7 +244,7 @@ impl Api {
             return Err(code::error(call, code::FORKED, "ACL cannot be used in a forked child"));
         }
         let Some(function) = function else {
-            return Err(code::error(call, code::NOT_SUPPORTED, "this release of ACL lacks the call"));
+            return Err(code::missing(call));
         };
         match self.timer.time(call, function).into() {
             0 => Ok(()),

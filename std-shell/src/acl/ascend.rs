@@ -42,6 +42,7 @@ struct DevicePools {
     budget: Budget,
     slots: [Slot; 4],
     named: Mutex<Vec<(Box<str>, Pool)>>,
+    copy_stream: OnceLock<Stream>,
 }
 
 /// A pool that is opened on first use.
@@ -73,6 +74,7 @@ impl Ascend {
             budget: config.budget.clone().unwrap_or_else(|| Budget::new(config.limit, config.headroom)),
             slots: Default::default(),
             named: Mutex::default(),
+            copy_stream: OnceLock::new(),
         };
         let devices = (0..runtime.device_count()).map(pools).collect();
         let shared = Arc::new(Shared {
@@ -287,6 +289,13 @@ impl Ascend {
 
     pub(super) fn config(&self) -> &Config {
         &self.0.config
+    }
+
+    /// The stream on which a device's blocking copies to its peers run.
+    pub(super) fn copy_stream(&self, device: u32) -> Result<&Stream> {
+        let cell = &self.pools_of(device)?.copy_stream;
+        cell.get()
+            .map_or_else(|| self.runtime().create_stream(device).map(|new| cell.get_or_init(|| new)), Ok)
     }
 
     /// Waits for all the work of a device, unless that would spoil a capture.

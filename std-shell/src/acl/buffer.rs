@@ -10,7 +10,7 @@ use couloir_core::{Refusal, Request};
 
 use super::copy::join_users;
 use super::stream::Mark;
-use super::{Ascend, MemoryType, Stream};
+use super::{Ascend, MemoryType, Runtime, Stream};
 use crate::{Buffer, Error, Pin, Result};
 
 /// `len` values on a device. Dropping it frees the memory after the work on every stream that has used it.
@@ -27,6 +27,7 @@ pub struct PinnedBuffer<T> {
     /// Keeps the pool from closing under a slice. It comes first, since a pinned block cannot be freed.
     _pin: Pin,
     buffer: Buffer,
+    runtime: Runtime,
     len: usize,
     values: PhantomData<T>,
 }
@@ -70,7 +71,8 @@ impl Ascend {
 
     fn stale_pinned_buffer<T: Pod>(&self, len: usize) -> Result<PinnedBuffer<T>> {
         let buffer = self.pinned_pool()?.buffer(request::<T>(len)?)?;
-        Ok(PinnedBuffer { _pin: buffer.pool().pin_block(buffer.block())?, buffer, len, values: PhantomData })
+        let pin = buffer.pool().pin_block(buffer.block())?;
+        Ok(PinnedBuffer { _pin: pin, buffer, runtime: self.runtime(), len, values: PhantomData })
     }
 }
 
@@ -167,6 +169,7 @@ impl<T: Pod> DeviceBuffer<T> {
             return Err(Refusal::Capturing.into());
         }
         // The host buffer may be another allocator's, which the copy would not tell.
+        stream.check_runtime(host.runtime)?;
         host.buffer.use_on(stream.id())?;
         queue(host.start().cast())?;
         Ok(Transfer { done: stream.mark()?, host, timeout: self.ascend.config().timeout })

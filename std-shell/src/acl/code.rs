@@ -7,7 +7,7 @@ use crate::DriverError;
 pub(super) const REPEAT_INITIALIZE: i64 = 100_002;
 pub(super) const CONTEXT_NULL: i64 = 107_002;
 pub(super) const INVALID_HANDLE: i64 = 107_017;
-pub(super) const NOT_SUPPORTED: i64 = 207_000;
+const NOT_SUPPORTED: i64 = 207_000;
 pub(super) const NO_DEVICE: i64 = 207_004;
 pub(super) const FAILURE: i64 = 500_001;
 /// Ours, for a call that was withheld from the driver.
@@ -16,6 +16,10 @@ pub(super) const FORKED: i64 = -1;
 /// An error that couloir found itself, in the driver's terms.
 pub(super) fn error(call: &'static str, code: i64, message: &str) -> DriverError {
     DriverError { call, code, name: name(code), message: Some(message.into()) }
+}
+
+pub(super) fn missing(call: &'static str) -> DriverError {
+    error(call, NOT_SUPPORTED, "this release of ACL lacks the call")
 }
 
 pub(super) fn is_out_of_memory(error: &DriverError) -> bool {

@@ -143,10 +143,11 @@ impl Ascend {
             // ACL copies virtual memory between devices only on a stream.
             // SAFETY: passed on from the caller.
             (Some(source), Some(target)) if source.id != target.id && unsafe { connect(source, to) } => {
-                let stream = self.runtime().create_stream(source.id)?;
-                // SAFETY: as above, and the stream is waited for, if only by its drop.
-                unsafe { launch(from, to, &stream) }?;
-                stream.synchronize()
+                let stream = self.copy_stream(source.id)?;
+                // SAFETY: as above, and the stream is waited for.
+                unsafe { launch(from, to, stream) }?;
+                // The pools know nothing of this copy, so a passing fault must not leave it running.
+                stream.synchronize().or_else(|_| stream.synchronize())
             }
             // SAFETY: passed on from the caller.
             _ => Ok(unsafe { copy_blocking(from, to) }?),

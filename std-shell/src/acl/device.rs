@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::ffi::c_void;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, Mutex, OnceLock};
 
 use couloir_core::MemoryInfo;
@@ -129,7 +130,9 @@ impl Device {
 
     pub(super) fn drain_launches(&self, stream: Option<Handle>) -> Result<(), DriverError> {
         let hook = lock(&self.launch_hook).clone();
-        if hook.is_none_or(|hook| hook(self.id, stream.map(|stream| stream as *mut c_void))) {
+        let drain = |hook: LaunchHook| hook(self.id, stream.map(|stream| stream as *mut c_void));
+        // A panic must not cut a pool's slow path short.
+        if catch_unwind(AssertUnwindSafe(|| hook.is_none_or(drain))).unwrap_or(false) {
             return Ok(());
         }
         Err(code::error("the launch hook", code::FAILURE, "the framework could not drain its launch queue"))

@@ -144,7 +144,7 @@ unsafe fn describe_and_register(api: &Api, stream: Handle, object: *const Object
 }
 
 impl Object {
-    /// Nothing may unwind into ACL, not even from a logger or a launch hook.
+    /// Nothing may unwind into ACL, not even from a logger.
     fn attempt<T>(&self, call: impl FnOnce() -> Result<T, Error>) -> Option<T> {
         let keep = |error: Error| {
             log::error!("the allocator lent to ACL failed: {error}");

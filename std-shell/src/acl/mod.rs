@@ -59,9 +59,9 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-/// Gives a second try to a call that cannot be rolled back.
+/// Gives three tries to a call that cannot be rolled back.
 fn insist(mut call: impl FnMut() -> Result<(), DriverError>) -> Result<(), DriverError> {
-    call().or_else(|_| call())
+    call().or_else(|_| call()).or_else(|_| call())
 }
 
 /// Insists on a call whose failure has nobody to go to, and says whether it worked.

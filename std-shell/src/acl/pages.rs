@@ -29,6 +29,11 @@ struct Mapping {
 
 /// Takes one page through every call, since a library can have the symbols and its driver lack the feature.
 pub(super) fn probe(device: &Device) -> Result<u64, DriverError> {
+    // The trial could not undo itself without these.
+    let releases = ["aclrtUnmapMem", "aclrtFreePhysical", "aclrtReleaseMemAddress"];
+    if let Some(call) = releases.into_iter().find(|call| device.api.missing.contains(call)) {
+        return Err(code::missing(call));
+    }
     let mut size = 0;
     let answered =
         device.api.granularity(&mut PhysicalProperties::huge_pages(device.id), 0, &mut size).is_ok();

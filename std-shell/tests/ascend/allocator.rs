@@ -193,7 +193,7 @@ fn pinned_memory_is_split_bounded_and_taken_in_several_regions() {
 
     blocks.into_iter().for_each(|block| rig.ascend.free_host(block).unwrap());
     rig.sim.reset_counts();
-    (0..24).for_each(|_| drop(rig.ascend.malloc_host(2 * MIB).unwrap()));
+    (0..24).for_each(|_| assert!(rig.ascend.malloc_host(2 * MIB).is_ok()));
     assert_eq!(rig.sim.calls(), 0);
     rig.finish();
 }

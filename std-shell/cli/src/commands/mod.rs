@@ -1,5 +1,6 @@
 //! The commands, and what they share: their input, their output and their exit status.
 
+pub(crate) mod doctor;
 pub(crate) mod replay;
 pub(crate) mod report;
 mod summary;

@@ -1,5 +1,6 @@
 //! Tests of the `couloir` program and its parts.
 
+mod ascend;
 mod baselines;
 mod commands;
 mod csv_files;

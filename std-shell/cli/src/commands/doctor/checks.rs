@@ -1,0 +1,151 @@
+//! The self-tests. Each makes a pool of its own and takes a few pages, so they can run beside other work.
+
+use couloir::acl::{Ascend, GraphMemory, MemoryType};
+use couloir::backend::{Capabilities, MemoryKind};
+use couloir::{Buffer, Config, Contents, Mode, Pool};
+
+pub(super) enum Verdict {
+    Passed,
+    Skipped(&'static str),
+}
+
+pub(super) type Outcome = Result<Verdict, Box<dyn std::error::Error>>;
+type Check = fn(&Config) -> Outcome;
+
+pub(super) const OF_ANY_POOL: [(&str, Check); 5] = [
+    ("allocate", allocate),
+    ("copy", copy),
+    ("move a page", move_page),
+    ("eager free", eager_free),
+    ("suspend and resume", suspend),
+];
+
+/// Spans two pages of 2 MiB, with its tail.
+const BLOCK: u64 = (4 << 20) - 64;
+
+fn ensure(holds: bool, otherwise: &'static str) -> Outcome {
+    if holds { Ok(Verdict::Passed) } else { Err(otherwise.into()) }
+}
+
+/// Bytes that differ from page to page and from seed to seed.
+fn pattern(len: u64, seed: u64) -> Vec<u8> {
+    (0..len).map(|index| ((index + seed) % 251) as u8).collect()
+}
+
+fn filled(pool: &Pool, len: u64, seed: u64) -> couloir::Result<Buffer> {
+    let mut buffer = pool.buffer(len)?;
+    buffer.write(0, &pattern(len, seed)).map(|()| buffer)
+}
+
+fn ensure_holds(buffer: &Buffer, seed: u64) -> Outcome {
+    let mut found = vec![0; buffer.size() as usize];
+    buffer.read(0, &mut found)?;
+    ensure(found == pattern(buffer.size(), seed), "a block does not hold what was written to it")
+}
+
+/// Closes the pool, so that a failure to give memory back is reported too.
+fn closing(pool: &Pool, verdict: Verdict) -> Outcome {
+    Ok(pool.close().map(|()| verdict)?)
+}
+
+fn allocate(config: &Config) -> Outcome {
+    let pool = Pool::open(config)?;
+    let round = || [1, 4096, BLOCK].map(|size| pool.buffer(size)).into_iter().collect::<Result<Vec<_>, _>>();
+    ensure(round()?.iter().all(|buffer| buffer.addr() % 64 == 0), "a block is not aligned")?;
+    let calls = pool.stats().driver_calls;
+    round()?;
+    closing(&pool, ensure(pool.stats().driver_calls == calls, "freed memory was not reused")?)
+}
+
+fn copy(config: &Config) -> Outcome {
+    let pool = Pool::open(config)?;
+    let (small, large) = (filled(&pool, 77, 1)?, filled(&pool, BLOCK, 2)?);
+    closing(&pool, ensure_holds(&small, 1).and(ensure_holds(&large, 2))?)
+}
+
+fn move_page(config: &Config) -> Outcome {
+    let mut config = config.clone();
+    config.mode = Some(Mode::Tight);
+    let pool = Pool::open(&config)?;
+    if !pool.properties().capabilities.contains(Capabilities::MOVE) {
+        return Ok(Verdict::Skipped("this memory cannot move"));
+    }
+    let (freed, kept) = (filled(&pool, BLOCK, 1)?, filled(&pool, BLOCK, 2)?);
+    drop(freed);
+    let larger = filled(&pool, 2 * BLOCK, 3)?;
+    ensure(pool.stats().moves > 0, "the pool grew, and left idle pages where they were")?;
+    closing(&pool, ensure_holds(&kept, 2).and(ensure_holds(&larger, 3))?)
+}
+
+fn eager_free(config: &Config) -> Outcome {
+    let pool = Pool::open(config)?;
+    let kept = filled(&pool, 512, 1)?;
+    drop(filled(&pool, 8 * BLOCK, 2)?);
+    ensure(pool.trim(0)? >= 7 * BLOCK, "idle memory was not given back")?;
+    closing(&pool, ensure_holds(&filled(&pool, BLOCK, 3)?, 3).and(ensure_holds(&kept, 1))?)
+}
+
+fn suspend(config: &Config) -> Outcome {
+    let pool = Pool::open(config)?;
+    if pool.properties().kind != MemoryKind::Pages {
+        return Ok(Verdict::Skipped("it needs virtual memory"));
+    }
+    let buffer = filled(&pool, BLOCK, 1)?;
+    pool.suspend(Contents::Save)?;
+    ensure(pool.stats().held_bytes == 0, "a suspended pool still holds memory")?;
+    pool.resume()?;
+    closing(&pool, ensure_holds(&buffer, 1)?)
+}
+
+/// Uploads on one stream and downloads on another, with only a fence between them.
+pub(super) fn fence(config: &Config, device: u32) -> Outcome {
+    let ascend = Ascend::new(config)?;
+    let (first, second) = (ascend.runtime().create_stream(device)?, ascend.runtime().create_stream(device)?);
+    let mut buffer = ascend.device_buffer(BLOCK as usize, &first)?;
+    // The later rounds record the same events again.
+    for seed in 0..3 {
+        let sent = pattern(BLOCK, seed);
+        let (from, to) = (ascend.pinned_copy(&sent)?, ascend.pinned_buffer(sent.len())?);
+        let upload = buffer.upload(from, &first)?;
+        ensure(*buffer.download(to, &second)?.wait()? == sent, "a stream ran ahead of its fence")?;
+        ensure(upload.is_done()?, "a fence that has passed reads as pending")?;
+    }
+    Ok(Verdict::Passed)
+}
+
+/// Captures two copies through a temporary, for which the pool has to grow, and replays them.
+pub(super) fn capture(config: &Config, device: u32) -> Outcome {
+    let ascend = Ascend::new(config)?;
+    if ascend.runtime().missing_calls().contains(&"aclmdlRICaptureBegin") {
+        return Ok(Verdict::Skipped("this release cannot capture graphs"));
+    }
+    let stream = ascend.runtime().create_stream(device)?;
+    let buffer = || ascend.device_buffer::<u8>(4096, &stream);
+    let (mut input, mut output) = (buffer()?, buffer()?);
+    let capture = match GraphMemory::new(ascend.pool(device, MemoryType::Hbm)?)?.capture(&stream) {
+        Err(couloir::Error::Driver(error)) if error.name.ends_with("NOT_SUPPORT") => {
+            return Ok(Verdict::Skipped("this device cannot capture graphs"));
+        }
+        capture => capture?,
+    };
+    let mut temporary = buffer()?;
+    temporary.copy_from(&input, &stream)?;
+    output.copy_from(&temporary, &stream)?;
+    drop(temporary);
+    let graph = capture.finish()?;
+    input.write(&pattern(4096, 1))?;
+    // SAFETY: the input and output outlive the graph, whose drop waits for it.
+    unsafe { graph.launch(&stream) }?;
+    ensure(output.to_vec()? == pattern(4096, 1), "a graph did not repeat its copies")
+}
+
+pub(super) fn copy_between(config: &Config, device: u32, peer: u32) -> Outcome {
+    let ascend = Ascend::new(config)?;
+    let (here, there) = (ascend.runtime().create_stream(device)?, ascend.runtime().create_stream(peer)?);
+    let sent = pattern(BLOCK, 1);
+    let (mut from, mut to) =
+        (ascend.device_buffer(sent.len(), &here)?, ascend.device_buffer(sent.len(), &there)?);
+    from.write(&sent)?;
+    to.copy_from(&from, &here)?;
+    ensure(to.to_vec()? == sent, "the other device did not get the bytes")
+}

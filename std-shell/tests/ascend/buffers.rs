@@ -1,0 +1,86 @@
+use std::time::Duration;
+
+use couloir::acl::DeviceAllocator;
+use couloir::{Contents, Error, Refusal};
+
+use crate::support::*;
+
+#[test]
+fn values_pass_through_three_streams_and_two_devices() {
+    let rig = Rig::new();
+    let ((copier, _), (adder, kernels), (remote, _)) = (rig.stream(0), rig.stream(0), rig.stream(1));
+    let mut input = rig.ascend.device_buffer::<f32>(3, &copier).unwrap();
+    let sum = rig.ascend.device_buffer::<f32>(3, &adder).unwrap();
+    let mut far = rig.ascend.device_buffer::<f32>(3, &remote).unwrap();
+    input.upload(rig.ascend.pinned_copy(&[1.0, 2.0, 3.0]).unwrap(), &copier).unwrap();
+    let term = input.addr_on(&adder).unwrap();
+    kernels.add(sum.addr_on(&adder).unwrap(), term, term, 3);
+    far.copy_from(&sum, &remote).unwrap();
+    assert!(matches!(sum.addr_on(&remote), Err(Error::WrongDevice { .. })));
+    drop((input, sum));
+
+    let back = far.download(rig.ascend.pinned_buffer(3).unwrap(), &remote).unwrap().wait().unwrap();
+    assert_eq!((&*back, far.to_vec().unwrap()), (&[2.0, 4.0, 6.0][..], vec![2.0, 4.0, 6.0]));
+    drop((back, far, copier, adder, remote));
+    rig.finish();
+}
+
+#[test]
+fn memory_under_a_copy_is_not_reused_however_the_transfer_ends() {
+    let rig = Rig::with(Sim::new(Machine::default()), |config| config.timeout = Duration::from_millis(10));
+    let (stream, kernels) = rig.stream(0);
+    let mut buffers = [(); 3].map(|()| rig.ascend.device_buffer::<u8>(4096, &stream).unwrap());
+    kernels.stall();
+    let [dropped, forgotten, timed_out] = (buffers.each_mut())
+        .map(|buffer| buffer.upload(rig.ascend.pinned_copy(&[7; 4096]).unwrap(), &stream).unwrap());
+    assert_eq!(dropped.is_done(), Ok(false));
+    drop(dropped);
+    std::mem::forget(forgotten);
+    assert_eq!(refusal(timed_out.wait()), Refusal::TimedOut);
+
+    let _scribbled = [(); 8].map(|()| rig.ascend.pinned_copy(&[9_u8; 4096]).unwrap());
+    kernels.release();
+    buffers.iter().for_each(|buffer| assert_eq!(buffer.to_vec().unwrap(), [7; 4096]));
+    rig.sim.assert_no_violations();
+}
+
+#[test]
+fn sizes_are_checked_and_pinned_buffers_start_as_zeros() {
+    let rig = Rig::new();
+    let (stream, _) = rig.stream(0);
+    drop(rig.ascend.pinned_copy(&[u32::MAX; 5]).unwrap());
+    let host = rig.ascend.pinned_buffer::<u32>(5).unwrap();
+    assert_eq!(*host, [0; 5]);
+    let mut buffer = rig.ascend.device_buffer::<u32>(4, &stream).unwrap();
+    assert!(matches!(buffer.upload(host, &stream), Err(Error::OutOfBounds { len: 20, size: 16, .. })));
+    assert!(matches!(buffer.write(&[0; 5]), Err(Error::OutOfBounds { .. })));
+    assert!(matches!(refusal(rig.ascend.device_buffer::<u64>(usize::MAX, &stream)), Refusal::TooLarge(_)));
+
+    let empty = rig.ascend.device_buffer::<u32>(0, &stream).unwrap();
+    assert!(
+        empty.download(rig.ascend.pinned_buffer(0).unwrap(), &stream).unwrap().wait().unwrap().is_empty()
+    );
+    drop((buffer, empty, stream));
+    rig.finish();
+}
+
+#[test]
+fn no_safe_call_takes_memory_from_under_a_buffer() {
+    let (rig, other) = (Rig::new(), Rig::new());
+    let (stream, _) = rig.stream(0);
+    let mut buffer = rig.ascend.device_buffer::<u8>(64, &stream).unwrap();
+    let mut host = rig.ascend.pinned_buffer::<u8>(64).unwrap();
+    assert!(matches!(refusal(rig.ascend.free(buffer.addr_on(&stream).unwrap())), Refusal::OwnedByHandle(_)));
+    assert!(rig.ascend.free_host(host.as_mut_ptr()).is_err());
+    assert_eq!(refusal(rig.ascend.pinned_pool().unwrap().close()), Refusal::Pinned);
+    assert!(matches!(refusal(buffer.addr_on(&other.stream(0).0)), Refusal::Unsupported(_)));
+    let foreign = other.ascend.pinned_buffer(1).unwrap();
+    assert!(matches!(refusal(buffer.download(foreign, &stream)), Refusal::Unsupported(_)));
+
+    rig.pool(0).suspend(Contents::Discard).unwrap();
+    assert_eq!(refusal(buffer.upload(host, &stream)), Refusal::Suspended);
+    rig.pool(0).close().unwrap();
+    assert_eq!(refusal(buffer.download(rig.ascend.pinned_buffer(1).unwrap(), &stream)), Refusal::Closed);
+    drop((buffer, stream));
+    rig.finish();
+}
