@@ -37,7 +37,10 @@ impl fmt::Display for LoadError {
         for (path, reason) in self.attempts() {
             write!(f, "\n  {}: {reason}", path.display())?;
         }
-        write!(f, "\nSource the toolkit's set_env.sh, or set {} to the library's path.", self.variable)
+        if self.attempts.len() > 1 {
+            f.write_str("\nThe toolkit's set_env.sh puts its libraries on the loader's path.")?;
+        }
+        write!(f, "\n{} overrides the search.", self.variable)
     }
 }
 

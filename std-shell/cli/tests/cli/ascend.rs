@@ -12,7 +12,7 @@ use crate::support::{MIB, assert_says, efficiency, mean, recorded, single_stream
 
 /// A replay's counters, the peak of physical memory, and the ACL calls of its last pass.
 fn replay(trace: &Trace, machine: Machine, mode: Mode, passes: u32) -> (Stats, u64, u64) {
-    let sim = Sim::new(machine.patience(u32::MAX.into()));
+    let sim = Sim::new(machine);
     let mut config = Config::default();
     (config.backend, config.mode, config.use_env) = (Some(BackendKind::Acl), Some(mode), false);
     config.acl_lib = Some(sim.acl_path().into());
@@ -21,23 +21,21 @@ fn replay(trace: &Trace, machine: Machine, mode: Mode, passes: u32) -> (Stats, u
     let streams: Vec<_> = (0..trace.summary.streams).map(|_| runtime.create_stream(0).unwrap()).collect();
     let mut driver =
         Driver::new(pool.clone(), streams.iter().map(|stream| stream.id()).collect(), &trace.summary, None);
-    let work: Vec<_> = streams.iter().map(|stream| sim.adopt_stream(stream.as_raw() as u64)).collect();
+    // An idle stream passes each fence at once. Where waits are counted, each allocation is followed by a kernel.
+    let is_patient = sim.config().patience == u64::MAX;
+    let busy = is_patient.then(|| (sim.adopt_stream(streams[0].as_raw() as u64), sim.malloc(8)));
     for _ in 0..passes {
         sim.reset_counts();
         for event in trace.events().map(Result::unwrap) {
-            // Each stream is kept busy, so that a fence passes only when it is waited for, or at a step.
-            match event {
-                Event::Alloc { stream, .. } | Event::Use { stream, .. } => {
-                    if work[stream as usize].queued() == 0 {
-                        work[stream as usize].wait_for(&work[stream as usize]);
-                    }
-                }
-                Event::Step => work.iter().for_each(couloir_sim::Stream::sync),
-                Event::Free { .. } => {}
-            }
             driver.apply(event).unwrap_or_else(|stop| panic!("{}: {stop}", trace.name));
+            match (&busy, event) {
+                (Some((kernels, word)), Event::Alloc { .. }) if kernels.queued() == 0 => {
+                    kernels.fill(*word, 8, 0)
+                }
+                (Some((kernels, _)), Event::Step) => kernels.sync(),
+                _ => {}
+            }
         }
-        work.iter().for_each(couloir_sim::Stream::sync);
         driver.end_pass().unwrap();
     }
     let figures = (pool.stats(), sim.physical(0).peak, sim.calls());
@@ -88,7 +86,8 @@ fn steady_matches_expandable_segments_and_then_makes_no_call() {
 fn every_trace_completes_on_a_device_with_two_percent_to_spare() {
     let mut host_waits = 0;
     for trace in recorded() {
-        let (stats, ..) = replay(trace, Machine::default().capacity(snug_limit(trace)), Mode::Steady, 1);
+        let (stats, ..) =
+            replay(trace, Machine::default().capacity(snug_limit(trace)).patience(u64::MAX), Mode::Steady, 1);
         if trace.summary.streams == 1 {
             assert!(moved_percent(&stats) <= 5.0, "{}: moved {:.2}%", trace.name, moved_percent(&stats));
             host_waits += stats.host_waits;
