@@ -114,6 +114,8 @@ unsafe fn copy(from: *const u8, to: *mut u8, length: usize) {
 /// page in the wrong place is caught too.
 fn marks(block: Block, page: u64) -> impl Iterator<Item = (u64, [u8; 8], usize)> {
     let pages = (page - block.addr % page..block.bytes).step_by(page as usize);
+    // Marks at one place in every page would all compete for the same few cache sets.
+    let pages = pages.map(move |start| start + (((block.addr + start) >> page.ilog2() << 6) & (page - 1)));
     [0, block.bytes - 1].into_iter().chain(pages).map(move |offset| {
         // Marks lie on whole words of the block, so two that meet agree.
         let offset = offset.next_multiple_of(WORD).min((block.bytes - 1) / WORD * WORD);

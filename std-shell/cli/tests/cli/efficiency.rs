@@ -7,7 +7,7 @@ use couloir_cli::driver::{Driver, Verifier, numbered_streams};
 use couloir_cli::dry::Dry;
 use couloir_cli::trace::{Event, Trace};
 
-use crate::support::{MIB, assert_says, efficiency, events, mean, read, recorded, single_stream, snug_limit};
+use crate::support::{MIB, efficiency, events, mean, recorded, single_stream, snug_limit};
 
 fn pool(kind: MemoryKind, mode: Mode, limit: Option<u64>) -> Pool {
     let mut config = Config::default();
@@ -107,23 +107,4 @@ fn segments_alone_hold_less_than_torch() {
     let ours = mean(recorded().iter().map(segments));
     let theirs = mean(recorded().iter().map(|trace| model_efficiency(Policy::Torch, trace)));
     assert!(ours > theirs, "{ours:.2}% against {theirs:.2}%");
-}
-
-#[test]
-fn verifying_notices_a_change_in_any_page_or_at_either_end() {
-    const BYTES: u64 = 300_003;
-    let trace = read(format!("op,id,bytes\nalloc,0,{BYTES}\nfree,0,\n"));
-    for offset in [0, 1 << 16, 3 << 16, BYTES - 1] {
-        let pool = Pool::host().unwrap();
-        let verifier = Some(Verifier::of_contents(&pool));
-        let mut driver =
-            Driver::new(pool.clone(), numbered_streams(&trace.summary), &trace.summary, verifier);
-        driver.apply(events(&trace)[0]).unwrap();
-        let block =
-            pool.walk().into_iter().find(|extent| matches!(extent.kind, couloir::ExtentKind::Live(_)));
-        let byte = std::ptr::with_exposed_provenance_mut::<u8>((block.unwrap().range.addr + offset) as usize);
-        // SAFETY: the byte is in a live block of host memory.
-        unsafe { *byte ^= 1 };
-        assert_says(&driver.apply(events(&trace)[1]).unwrap_err().to_string(), "changed at offset");
-    }
 }

@@ -11,3 +11,4 @@ mod recording;
 mod report;
 mod snapshots;
 mod support;
+mod verifying;
