@@ -14,6 +14,9 @@ use crate::trace::{Event, Snapshot, Summary, Trace};
 const POINTS: u64 = 900;
 /// The smallest device is found to within one page.
 const PAGE: u64 = 2 << 20;
+/// The most devices, and about the most events, to try below the first device that is found.
+const PROBES: u64 = 200;
+const PROBE_EVENTS: u64 = 10_000_000;
 const HOLDERS: usize = 12;
 
 /// Whose memory a row of the report shows.
@@ -186,11 +189,9 @@ impl Bench<'_> {
         }
     }
 
-    /// Searches upward from the peak of live bytes, since an allocator that completes on one device can fail
-    /// on a larger one, where it releases its cache at a worse moment.
     fn smallest_device(&self) -> Result<u64, Stop> {
-        let mut fails = self.trace.summary.peak_live_bytes.div_ceil(PAGE) - 1;
-        let mut stride = (fails / 256).max(1);
+        let too_small = self.trace.summary.peak_live_bytes.div_ceil(PAGE) - 1;
+        let (mut fails, mut stride) = (too_small, (too_small / 256).max(1));
         while !self.completes(fails + stride)? {
             fails += stride;
             stride *= 2;
@@ -198,12 +199,27 @@ impl Bench<'_> {
                 return Err(Stop::OutOfMemory("the trace completes on no device".into()));
             }
         }
-        let mut completes = fails + stride;
+        let found = self.bisect(fails, fails + stride)?;
+
+        // An allocator can fail on one device and complete on a smaller one, where it releases its cache at a
+        // better moment. So try evenly spaced sizes below, as many as the trace's length leaves time for.
+        let probes = (PROBE_EVENTS / self.trace.summary.events).clamp(1, PROBES);
+        let stride = (found - too_small).div_ceil(probes);
+        for pages in (too_small + stride..found).step_by(stride as usize) {
+            if self.completes(pages)? {
+                return Ok(self.bisect(pages - stride, pages)? * PAGE);
+            }
+        }
+        Ok(found * PAGE)
+    }
+
+    /// A number of pages that completes, where one less fails.
+    fn bisect(&self, mut fails: u64, mut completes: u64) -> Result<u64, Stop> {
         while completes - fails > 1 {
             let middle = fails.midpoint(completes);
             *(if self.completes(middle)? { &mut completes } else { &mut fails }) = middle;
         }
-        Ok(completes * PAGE)
+        Ok(completes)
     }
 }
 
