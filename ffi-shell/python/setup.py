@@ -1,0 +1,59 @@
+"""Builds libcouloir_ffi.so with cargo, and puts it and its header in the package."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+from setuptools import Extension, setup
+from setuptools.command.bdist_wheel import bdist_wheel
+from setuptools.command.build_ext import build_ext
+
+HERE = Path(__file__).resolve().parent
+WORKSPACE = HERE.parents[1]
+LIBRARY = "libcouloir_ffi.so"
+
+
+def workspace_version() -> str:
+    manifest = WORKSPACE / "Cargo.toml"
+    found = manifest.is_file() and re.search(r'^version = "(.+)"', manifest.read_text(), re.MULTILINE)
+    if not found:
+        raise SystemExit("couloir is built in its checkout: run `pip install ./ffi-shell/python` there")
+    return found[1]
+
+
+def build_library() -> Path:
+    cargo = shutil.which(os.environ.get("CARGO", "cargo"))
+    if cargo is None:
+        raise SystemExit("building couloir needs Rust, and `cargo` is not on the PATH: see https://rustup.rs")
+    command = [cargo, "build", "--release", "-p", "couloir-ffi", "--message-format=json-render-diagnostics"]
+    built = subprocess.run(command, cwd=WORKSPACE, stdout=subprocess.PIPE, text=True, check=True)
+    files = (Path(name) for line in built.stdout.splitlines() for name in json.loads(line).get("filenames", []))
+    return next(file for file in files if file.name == LIBRARY)
+
+
+class BuildWithCargo(build_ext):  # type: ignore[misc]
+    def run(self) -> None:
+        package = (HERE / "src" if self.inplace else Path(self.build_lib)) / "couloir"
+        (package / "shims").mkdir(parents=True, exist_ok=True)
+        shutil.copy(build_library(), package)
+        shutil.copy(HERE.parent / "include" / "couloir.h", package / "shims")
+
+    def get_ext_filename(self, fullname: str) -> str:
+        return fullname.replace(".", os.sep) + ".so"
+
+
+class WheelForAnyPython(bdist_wheel):  # type: ignore[misc]
+    """The library is loaded through ctypes, so the wheel depends on the platform alone."""
+
+    def get_tag(self) -> tuple[str, str, str]:
+        return "py3", "none", super().get_tag()[2]
+
+
+setup(
+    version=workspace_version(),
+    ext_modules=[Extension("couloir.libcouloir_ffi", sources=[])],
+    cmdclass={"build_ext": BuildWithCargo, "bdist_wheel": WheelForAnyPython},
+)

@@ -1,0 +1,48 @@
+"""A memory manager for Huawei Ascend accelerators and their hosts.
+
+`couloir.torch.install()`, `couloir.numpy.install()` and `couloir.torch_npu.install()` put a framework on it.
+The functions here watch and steer the pools behind them.
+"""
+
+import importlib
+from typing import TYPE_CHECKING
+
+from . import _native
+from ._installation import Installation
+from ._memory import empty_cache, get_limit, memory_stats, reset_peak_memory_stats, set_limit
+from ._native import Error
+from ._recording import Recording, dump_snapshot, mark_step, record
+
+__all__ = [
+    "Error",
+    "Installation",
+    "Recording",
+    "dump_snapshot",
+    "empty_cache",
+    "get_limit",
+    "library_path",
+    "mark_step",
+    "memory_stats",
+    "record",
+    "reset_peak_memory_stats",
+    "set_limit",
+]
+__version__: str = _native.library.couloir_version().decode()
+
+
+def library_path() -> str:
+    """The path of the libcouloir_ffi.so that this package carries."""
+    return str(_native.LIBRARY)
+
+
+if TYPE_CHECKING:
+    from . import numpy as numpy
+    from . import torch as torch
+    from . import torch_npu as torch_npu
+else:
+
+    def __getattr__(name: str) -> object:
+        # Each of these imports its framework, so it waits until it is wanted.
+        if name in ("numpy", "torch", "torch_npu"):
+            return importlib.import_module(f".{name}", __name__)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

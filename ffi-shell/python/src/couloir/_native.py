@@ -1,0 +1,156 @@
+"""libcouloir_ffi, through ctypes. couloir.h is the contract of each call."""
+
+import ctypes
+import math
+import operator
+import os
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import TypeVar
+
+LIBRARY = Path(__file__).with_name("libcouloir_ffi.so")
+# The shims find the library's symbols here, so a cached shim does not depend on where the package is.
+library = ctypes.CDLL(str(LIBRARY), ctypes.RTLD_GLOBAL)
+library.couloir_version.restype = library.couloir_last_error.restype = ctypes.c_char_p
+library.couloir_last_driver_code.restype = ctypes.c_int64
+
+StrPath = str | os.PathLike[str]
+T = TypeVar("T")
+
+_OUT_OF_MEMORY, _INVALID_ARGUMENT, _BAD_CONFIG, _DRIVER_ERROR, _IO_ERROR = 1, 2, 5, 17, 21
+_BACKEND_HOST = 3
+
+
+class Error(RuntimeError):
+    """A call into couloir failed. Live memory is intact."""
+
+    __module__ = "couloir"
+
+
+def last_error() -> str:
+    return str(library.couloir_last_error().decode(errors="replace"))
+
+
+def check(status: int) -> None:
+    if status != 0:
+        kinds = {_OUT_OF_MEMORY: MemoryError, _INVALID_ARGUMENT: ValueError, _BAD_CONFIG: ValueError}
+        raise kinds.get(status, Error)(last_error())
+
+
+def once(make: Callable[[], T]) -> Callable[[], T]:
+    """Like functools.cache, but racing threads get the same value. A failure is tried again."""
+    made: list[T] = []
+    locks: dict[int, threading.Lock] = {}
+
+    def get() -> T:
+        if not made:
+            # A forked child must not wait for a thread that it does not have.
+            with locks.setdefault(os.getpid(), threading.Lock()):
+                made.extend([] if made else [make()])
+        return made[0]
+
+    return get
+
+
+def _c_string(text: bytes) -> bytes:
+    if b"\0" in text:
+        raise ValueError("embedded null byte")
+    return text
+
+
+def parse_limit(limit: float | str | None) -> int:
+    """The bytes in a limit, or 0 for none."""
+    if limit is None:
+        return 0
+    if isinstance(limit, bool) or (isinstance(limit, float) and not 1 < limit < math.inf):
+        raise TypeError(f"a limit is a number of bytes, a text such as '24GiB', or None, not {limit!r}")
+    text = (
+        limit if isinstance(limit, str) else str(int(limit) if isinstance(limit, float) else operator.index(limit))
+    )
+    size = ctypes.c_uint64()
+    check(library.couloir_parse_size(_c_string(text.encode()), ctypes.byref(size)))
+    if size.value == 0:
+        raise ValueError("a limit of 0 bytes would refuse everything: None means no limit")
+    return size.value
+
+
+class Handle(ctypes.Structure):
+    _fields_ = (("id", ctypes.c_uint64),)
+
+
+class Config(ctypes.Structure):
+    # Zero is each setting's default, and the library accepts a longer struct than its own.
+    _fields_ = (("struct_size", ctypes.c_size_t), ("backend", ctypes.c_uint32), ("rest", ctypes.c_char * 500))
+
+
+class Stats(ctypes.Structure):
+    _fields_ = tuple(
+        (name, ctypes.c_uint64)
+        for name in """
+            struct_size live_bytes peak_live_bytes block_bytes peak_block_bytes held_bytes peak_held_bytes
+            pending_bytes idle_bytes live_blocks allocations total_bytes failures driver_calls moves moved_bytes
+            host_waits device_waits regions table_bytes
+        """.split()  # noqa: SIM905
+    )
+
+
+class Pool:
+    """A pool that lives as long as the process."""
+
+    def __init__(self, handle: Handle, check: Callable[[int], None] = check) -> None:
+        self.handle, self._check = handle, check
+
+    def call(self, name: str, *arguments: object) -> None:
+        self._check(getattr(library, f"couloir_pool_{name}")(self.handle, *arguments))
+
+    def number(self, name: str, *arguments: object) -> int:
+        result = ctypes.c_uint64()
+        self.call(name, *arguments, ctypes.byref(result))
+        return result.value
+
+    def call_on_file(self, name: str, *paths: StrPath) -> None:
+        """For a call whose only dealings with the OS are with a file."""
+        encoded = [_c_string(os.fsencode(path)) for path in paths]
+        status = getattr(library, f"couloir_pool_{name}")(self.handle, *encoded)
+        if status in (_DRIVER_ERROR, _IO_ERROR):
+            raise OSError(library.couloir_last_driver_code(), last_error())
+        self._check(status)
+
+    def is_suspended(self) -> bool:
+        result = ctypes.c_bool()
+        self.call("is_suspended", ctypes.byref(result))
+        return result.value
+
+    def stats(self) -> Stats:
+        stats = Stats(ctypes.sizeof(Stats))
+        self.call("stats", ctypes.byref(stats))
+        return stats
+
+    def set_limit(self, limit: float | str | None) -> None:
+        size = parse_limit(limit)
+        self.call("set_limit", ctypes.c_uint64(size))
+        # The limit only stops growth, so idle pages above it would still be handed out.
+        stats = self.stats()
+        if 0 < size < stats.held_bytes:
+            self.trim(keep=max(0, stats.idle_bytes - (stats.held_bytes - size)))
+
+    def trim(self, keep: int) -> int:
+        return 0 if self.is_suspended() else self.number("trim", ctypes.c_uint64(keep))
+
+    def numpy_handler(self) -> int | None:
+        handler = ctypes.c_void_p()
+        check(library.couloir_numpy_handler(self.handle, ctypes.byref(handler)))
+        return handler.value
+
+
+@once
+def host_pool() -> Pool:
+    """The pool that NumPy and PyTorch share, whatever COULOIR_BACKEND says. Its settings are the environment's."""
+    config, handle = Config(ctypes.sizeof(Config), _BACKEND_HOST), Handle()
+    check(library.couloir_pool_open(ctypes.byref(config), ctypes.byref(handle)))
+    open_host_pools.append(Pool(handle))
+    return open_host_pools[0]
+
+
+open_host_pools: list[Pool] = []

@@ -1,0 +1,38 @@
+"""Which pool a `device` argument means."""
+
+import sys
+from types import ModuleType
+
+from . import _native
+
+# "cpu", "npu", "npu:1", an NPU's number, a torch.device, or a pool from couloir.torch_npu.mem_pool().
+Device = object
+
+
+def _npu() -> ModuleType | None:
+    return sys.modules.get(f"{__package__}.torch_npu")
+
+
+def find(device: Device) -> _native.Pool:
+    npu = _npu()
+    if device is None:
+        device = "npu" if npu and npu._is_installed() else "cpu"
+    if isinstance(pool := getattr(device, "_couloir_pool", None), _native.Pool):
+        return pool
+    kind, colon, index = (f"npu:{device}" if type(device) is int else str(device)).partition(":")
+    if kind not in ("cpu", "npu") or (colon and not (index.isascii() and index.isdigit() and len(index) < 4)):
+        raise ValueError(f"expected 'cpu', 'npu', 'npu:N' or a pool from mem_pool(), not {device!r}")
+    if kind == "cpu":
+        return _native.host_pool()
+    if not (npu and npu._is_installed()):
+        raise _native.Error("couloir does not manage this device: call couloir.torch_npu.install() first")
+    pool = npu._process_pool(int(index) if index else None)
+    assert isinstance(pool, _native.Pool)
+    return pool
+
+
+def one_or_all(device: Device) -> list[_native.Pool]:
+    if device is not None:
+        return [find(device)]
+    npu = _npu()
+    return _native.open_host_pools + (npu._open_pools() if npu else [])

@@ -1,0 +1,80 @@
+// torch_npu's launch queue, which hides kernels from a fence until it is drained, and the errors that come of it.
+//
+// A drain releases and retakes the GIL, so no lock of the shim's is held over a call that can cause one. The shim's
+// tables are never destroyed, since tensors are freed until the very end of the process.
+#pragma once
+
+#include <c10/core/DeviceGuard.h>
+#include <sys/prctl.h>
+#include <torch_npu/csrc/core/npu/NPUStream.h>
+
+#include <cstdio>
+#include <cstring>
+#include <exception>
+#include <map>
+#include <mutex>
+#include <optional>
+#include <utility>
+
+#include "couloir.h"
+
+namespace {
+
+using c10_npu::NPUStream;
+
+std::mutex streams_lock;
+auto &known_streams = *new std::map<aclrtStream, NPUStream>;
+
+// torch_npu reports a failed launch only once, so what a drain catches has to reach the user.
+thread_local std::exception_ptr launch_failure;
+
+void check(couloir_status status) {
+    if (C10_LIKELY(status == COULOIR_OK)) return;
+    if (launch_failure) std::rethrow_exception(std::exchange(launch_failure, nullptr));
+    if (status == COULOIR_OUT_OF_MEMORY)
+        C10_THROW_ERROR(OutOfMemoryError, c10::str("NPU out of memory. couloir: ", couloir_last_error()));
+    C10_THROW_ERROR(Error, c10::str("couloir: ", couloir_last_error()));
+}
+
+// For destructors, and for callers that expect no exception.
+void complain_unless_ok(couloir_status status) {
+    if (status != COULOIR_OK) std::fprintf(stderr, "couloir under torch_npu: %s\n", couloir_last_error());
+}
+
+c10::Device npu(int device) { return {c10::DeviceType::PrivateUse1, static_cast<c10::DeviceIndex>(device)}; }
+
+// Returns the stream's handle, without draining, and keeps the way back from it.
+aclrtStream remember(NPUStream stream) {
+    aclrtStream handle = stream.stream(false);
+    std::lock_guard<std::mutex> guard(streams_lock);
+    known_streams.insert_or_assign(handle, stream);
+    return handle;
+}
+
+std::optional<NPUStream> recall(aclrtStream handle) {
+    std::lock_guard<std::mutex> guard(streams_lock);
+    auto found = known_streams.find(handle);
+    return found == known_streams.end() ? std::nullopt : std::make_optional(found->second);
+}
+
+bool is_launch_thread() {
+    char name[16] = "";
+    prctl(PR_GET_NAME, name);
+    return std::strcmp(name, "acl_thread") == 0;
+}
+
+// couloir calls this, with none of its locks held, before each fence. Returning false makes that fence fail.
+bool drain_launch_queue(void *, uint32_t device, const couloir_stream *stream) noexcept {
+    if (is_launch_thread()) return false;  // It would wait for itself.
+    try {
+        // torch_npu drains the queue of the current device, whichever the stream's is.
+        c10::DeviceGuard guard(npu(static_cast<int>(device)));
+        if (auto known = stream ? recall(stream->handle) : std::nullopt) return known->stream() != nullptr;
+        return c10_npu::npuSynchronizeDevice(true);
+    } catch (...) {
+        launch_failure = std::current_exception();
+        return false;
+    }
+}
+
+}  // namespace

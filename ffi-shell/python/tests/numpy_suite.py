@@ -1,0 +1,15 @@
+"""Runs modules of NumPy's own test suite with couloir installed. The arguments are passed to pytest."""
+
+import os
+import sys
+
+import pytest
+
+import couloir.numpy
+
+couloir.numpy.install()
+status = pytest.main(["-c", os.devnull, "-p", "no:cacheprovider", "-m", "not slow", "--pyargs", *sys.argv[1:]])
+stats = couloir.memory_stats()
+print(f"{stats['allocation.all.allocated']:,} blocks came from couloir")
+couloir._native.host_pool().call("check")
+sys.exit(status or stats["allocation.all.allocated"] == 0)

@@ -1,0 +1,141 @@
+import gc
+import os
+import pickle
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from numpy._core.multiarray import get_handler_name
+
+import couloir
+import couloir.numpy
+
+MIB = 1 << 20
+
+
+def live_bytes():
+    gc.collect()
+    return couloir.memory_stats()["requested_bytes.all.current"]
+
+
+def handler_of_a_new_thread():
+    with ThreadPoolExecutor(1) as executor:
+        return executor.submit(lambda: get_handler_name(np.ones(3))).result()
+
+
+def test_a_with_block_takes_new_arrays_and_leaves_the_others():
+    before = np.arange(1000)
+    with couloir.numpy.install():
+        inside = np.arange(1000)
+        before.resize(2000, refcheck=False)
+    after = np.arange(1000)
+    assert [get_handler_name(a) for a in (before, inside, after)] == [
+        "default_allocator",
+        "couloir",
+        "default_allocator",
+    ]
+
+    held = live_bytes()
+    assert inside.sum() == before.sum()
+    del inside
+    assert live_bytes() == held - 8000
+
+
+def test_installs_nest_and_can_be_undone_twice():
+    outer = couloir.numpy.install()
+    with couloir.numpy.install() as inner:
+        pass
+    inner.uninstall()
+    assert get_handler_name() == handler_of_a_new_thread() == "couloir"
+    outer.uninstall()
+    assert get_handler_name() == handler_of_a_new_thread() == "default_allocator"
+    assert threading.getprofile() is None
+
+
+def test_new_threads_get_the_handler_and_keep_their_profiler():
+    def profiler(*_):
+        pass
+
+    threading.setprofile(profiler)
+    try:
+        with couloir.numpy.install(), ThreadPoolExecutor(1) as executor:
+            assert executor.submit(lambda: (get_handler_name(), sys.getprofile())).result() == ("couloir", profiler)
+        assert threading.getprofile() is profiler
+    finally:
+        threading.setprofile(None)
+
+
+@pytest.mark.parametrize("size", [0, 1, 4097, MIB + 1, 9 * MIB])
+def test_zeros_are_zero_in_memory_that_was_used(size):
+    with couloir.numpy.install():
+        np.full(size + 64, 0xFF, np.uint8)
+        zeros = np.zeros(size, np.uint8)
+    assert not zeros.any()
+    assert zeros.ctypes.data % 64 == 0
+
+
+@settings(max_examples=60, deadline=None, derandomize=True, database=None)
+@given(st.lists(st.tuples(st.integers(0, 2), st.integers(0, 200) | st.integers(0, 600_000)), max_size=12))
+def test_resizing_keeps_the_contents_of_an_array_and_its_neighbours(resizes):
+    with couloir.numpy.install():
+        arrays = [np.arange(10) + index for index in range(3)]
+    for index, size in resizes:
+        kept = min(size, len(arrays[index]))
+        arrays[index].resize(size, refcheck=False)
+        assert not arrays[index][kept:].any()
+        arrays[index][kept:] = np.arange(kept, size) + index
+        assert all(np.array_equal(array, np.arange(len(array)) + i) for i, array in enumerate(arrays))
+
+
+def test_out_of_memory_is_a_memory_error_with_the_reason():
+    with couloir.numpy.install(limit="64MiB"):
+        kept = np.ones(MIB)
+        with pytest.raises(MemoryError, match=r"shape \(16777216,\).*couloir: .* the limit is reached") as caught:
+            np.ones(16 * MIB)
+        with pytest.raises(MemoryError):
+            kept.resize(16 * MIB, refcheck=False)
+    assert kept.sum() == MIB
+    assert str(pickle.loads(pickle.dumps(caught.value))) == str(caught.value)
+
+
+def test_only_couloirs_failures_get_its_reason():
+    with couloir.numpy.install(), pytest.raises(MemoryError, match="couloir: "):
+        np.empty(1 << 60, np.uint8)
+    with pytest.raises(MemoryError) as caught:
+        np.empty(1 << 60, np.uint8)
+    assert "couloir" not in str(caught.value)
+
+
+def test_arrays_can_be_made_and_freed_on_different_threads():
+    start = live_bytes()
+    with couloir.numpy.install(), ThreadPoolExecutor(4) as executor:
+        arrays = list(executor.map(lambda n: np.full(n * 997, n), range(200)))
+        assert sum(executor.map(lambda _: arrays.pop().size, range(100))) == 997 * sum(range(100, 200))
+    assert all((array == n).all() for n, array in enumerate(arrays))
+    arrays.clear()
+    assert live_bytes() == start
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_a_forked_child_has_its_own_copy():
+    with couloir.numpy.install():
+        shared = np.ones(MIB)
+        if (child := os.fork()) == 0:
+            shared += np.ones(MIB)
+            os._exit(int(shared.sum() != 2 * MIB))
+    assert os.waitpid(child, 0)[1] == 0
+    assert shared.sum() == MIB
+
+
+def test_arrays_can_outlive_the_package_at_exit(python):
+    result = python("""
+        import builtins, couloir, numpy, sys
+        couloir.numpy.install()
+        builtins.kept = sys.kept = [numpy.ones(n) for n in (0, 5, 1 << 20)]
+        sys.kept.append(sys.kept)
+    """)
+    assert result.stderr == ""
