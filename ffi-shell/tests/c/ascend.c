@@ -1,0 +1,114 @@
+/* Ascend devices and GMem, on the simulator. */
+#include "simulator.h"
+
+static void a_named_backend_that_is_missing_does_not_fall_back(void) {
+    couloir_config config = COULOIR_INIT(couloir_config);
+    config.backend = COULOIR_BACKEND_ACL;
+    config.acl_lib = "no/such/libascendcl.so";
+    couloir_pool pool;
+    GIVES(COULOIR_LOAD_ERROR, couloir_pool_open(&config, &pool));
+    SAYS("no/such/libascendcl.so");
+}
+
+static void the_callers_streams_never_race_on_a_reused_block(void) {
+    couloir_pool pool = open_pool(COULOIR_BACKEND_DEFAULT, 8 * MIB);
+    couloir_stream streams[2] = {{new_stream(), NULL}, {new_stream(), NULL}};
+    for (uint64_t i = 0; i < 20; i++) {
+        const couloir_stream *stream = &streams[i % 2];
+        void *block = allocate(pool, 6 * MIB, stream);
+        CHECK(!couloirSimFill(stream->handle, block, 6 * MIB, i) && !couloirSimCheck(stream->handle, block, 6 * MIB, i));
+        OK(couloir_pool_free(pool, block));
+    }
+    CHECK(stats_of(pool).device_waits > 0 && gauge("physical", 0) > 0);
+    for (int i = 0; i < 2; i++) {
+        OK(couloir_pool_retire_stream(pool, &streams[i]));
+        CHECK(!aclrtDestroyStream(streams[i].handle));
+    }
+    OK(couloir_pool_destroy(pool));
+    CHECK(gauge("physical", 0) == 0);
+}
+
+static void queued_copies_carry_bytes_across_streams_and_devices(void) {
+    couloir_acl_stream near, far;
+    char *host;
+    void *on_near, *on_far;
+    int32_t device;
+    OK(couloir_acl_stream_create(0, &near));
+    OK(couloir_acl_stream_create(1, &far));
+    OK(couloir_ascend_malloc_host(16, (void **)&host));
+    OK(couloir_ascend_malloc_on(8, near, &on_near));
+    OK(couloir_ascend_malloc_on(8, far, &on_far));
+    CHECK(!couloir_ascend_device_of(on_far, &device) && device == 1);
+
+    strcpy(host, "couloir");
+    OK(couloir_ascend_upload_on(host, on_near, 8, near));
+    OK(couloir_acl_stream_wait_for(far, near));
+    OK(couloir_ascend_copy_on(on_near, on_far, 8, far));
+    OK(couloir_ascend_download_on(on_far, host + 8, 8, far));
+    GIVES(COULOIR_OUT_OF_BOUNDS, couloir_ascend_download_on(on_far, host + 8, 9, far));
+    OK(couloir_ascend_use_on(on_near, far));
+    OK(couloir_ascend_free_on(on_near, near));
+    OK(couloir_ascend_free_on(on_far, far));
+    OK(couloir_acl_stream_synchronize(far));
+    CHECK(!strcmp(host + 8, "couloir"));
+
+    OK(couloir_ascend_free_host(host));
+    OK(couloir_acl_stream_destroy(near));
+    OK(couloir_acl_stream_destroy(far));
+    GIVES(COULOIR_BAD_HANDLE, couloir_ascend_malloc_on(8, far, &on_far));
+    GIVES(COULOIR_INVALID_ARGUMENT, couloir_ascend_malloc(8, 2, &on_far));
+    GIVES(COULOIR_INVALID_ARGUMENT, couloir_ascend_malloc(8, -2, &on_far));
+    OK(couloir_ascend_clear(NULL));
+    CHECK(gauge("physical", 0) == 0 && gauge("physical", 1) == 0 && gauge("pinned", 0) == 0);
+}
+
+static void a_named_pool_sleeps_and_outlives_its_handles(void) {
+    couloir_pool weights;
+    char back[8];
+    OK(couloir_ascend_named_pool(1, "weights", &weights));
+    void *block = allocate(weights, 3 * MIB, NULL);
+    OK(couloir_pool_write(weights, block, "couloir", 8));
+    OK(couloir_pool_suspend(weights, COULOIR_CONTENTS_SAVE));
+    CHECK(gauge("physical", 1) == 0);
+    OK(couloir_pool_destroy(weights));
+
+    OK(couloir_ascend_named_pool(1, "weights", &weights));
+    OK(couloir_pool_resume(weights));
+    CHECK(!couloir_ascend_copy_to_host(block, back, 8, COULOIR_ANY_DEVICE) && !strcmp(back, "couloir"));
+    OK(couloir_ascend_free(block));
+    OK(couloir_pool_destroy(weights));
+}
+
+static void a_refused_workspace_is_explained(void) {
+    void *stream = new_stream();
+    couloir_pool pool;
+    OK(couloir_ascend_pool(0, COULOIR_MEMORY_TYPE_HBM, &pool));
+    OK(couloir_pool_set_limit(pool, 2 * MIB));
+    OK(couloir_lender_register(stream));
+    CHECK(couloirSimRunOperator(stream, 4 * MIB, NULL, NULL));
+    GIVES(COULOIR_OUT_OF_MEMORY, couloir_lender_take_error(stream));
+    OK(couloir_lender_take_error(stream));
+    OK(couloir_lender_unregister(stream));
+    GIVES(COULOIR_NOT_FOUND, couloir_lender_unregister(stream));
+    OK(couloir_pool_destroy(pool));
+    CHECK(!aclrtDestroyStream(stream));
+}
+
+static void gmem_says_why_it_is_off(void) {
+    bool enabled;
+    couloir_block mapping;
+    CHECK(!couloir_gmem_is_eager_free_enabled(&enabled) && !enabled);
+    CHECK(couloir_gmem_map(MIB, NULL, &mapping) && !mapping.addr);
+    SAYS("MS_ENABLE_GMEM");
+}
+
+int main(void) {
+    CHECK(!aclrtSetDevice(0));
+    RUN(a_named_backend_that_is_missing_does_not_fall_back);
+    RUN(the_callers_streams_never_race_on_a_reused_block);
+    RUN(queued_copies_carry_bytes_across_streams_and_devices);
+    RUN(a_named_pool_sleeps_and_outlives_its_handles);
+    RUN(a_refused_workspace_is_explained);
+    RUN(gmem_says_why_it_is_off);
+    CHECK(gauge("violations", 0) == 0);
+}
