@@ -67,6 +67,13 @@
 
 // The unit in which GMem backs and drops memory.
 #define COULOIR_GMEM_PAGE_SIZE 2097152
+
+// Maps a variable for no device, which every chip and kernel allows.
+#define COULOIR_VARIABLE_HOST_ONLY 1
+
+// Uses GraphEngine's name for the shared-memory object, which has no user or job in it, to share it with a
+// GraphEngine process. Such an object is never removed.
+#define COULOIR_VARIABLE_GE_NAME 2
 #endif
 
 // The most placers that can be open at once.
@@ -152,11 +159,11 @@ typedef struct {
     void *context;
 } couloir_stream;
 
-// A block's first address and the bytes that were asked for.
+// A block, a mapping or another run of addresses.
 typedef struct {
     // Where it starts.
     void *addr;
-    // How long it is, without rounding or padding.
+    // How long it is. For a pool's block, the bytes that were asked for.
     uint64_t size;
 } couloir_block;
 
@@ -378,6 +385,97 @@ typedef struct {
     // Opaque; 0 is the null handle.
     uint64_t id;
 } couloir_acl_stream;
+
+// The memory of a process's devices, by type, as GraphEngine's `MemManager` has it. The plain, keyed, caching and
+// session blocks of one type and device share one pool.
+//
+// In its calls `device` selects the device, and `COULOIR_ANY_DEVICE` is the calling thread's. A `purpose` is what
+// `couloir_manager_usage` lists a block under, and may be NULL. Until it is initialized, and after it is
+// finalized, its calls give `COULOIR_WRONG_STATE`.
+typedef struct {
+    // Opaque; 0 is the null handle.
+    uint64_t id;
+} couloir_manager;
+
+// GraphEngine's `rtMemType_t`; <couloir/ge.hpp> names them all. Any value can be passed, and is checked.
+typedef uint32_t couloir_mem_type;
+
+// Live memory that has one owner and purpose.
+typedef struct {
+    // The size of this struct in the library's version.
+    size_t struct_size;
+    // All of it on one line, with its key, session or name.
+    const char *description;
+    // What it is for.
+    const char *purpose;
+    // The type that it was asked for under.
+    couloir_mem_type memory;
+    // Its device, or `COULOIR_ANY_DEVICE` for ordinary or shared host memory.
+    int32_t device;
+    // Its size. The blocks of an RDMA pool are counted in the pool's holding too.
+    uint64_t bytes;
+    // The number of blocks or chunks.
+    uint64_t blocks;
+} couloir_holding;
+
+// An embedder's hooks into a manager's life, and its own source of memory. Each may be NULL. They run on any
+// thread and must not throw; one that calls back to initialize, finalize or open something gets `COULOIR_BUSY`.
+typedef struct {
+    // See `COULOIR_INIT`.
+    size_t struct_size;
+    // Passed to the hooks. It must stay valid until they are replaced and the manager has been finalized.
+    void *user;
+    // Called before `count` types can be used. Anything but 0 fails the call that caused it.
+    int32_t (*initialize)(void *user, const couloir_mem_type *types, size_t count);
+    // Called once for each type and device, when it is first used. Its blocks are then cut from the segments of the
+    // allocator that this returns; NULL leaves them on the driver.
+    void *(*create_allocator)(void *user, uint32_t device, couloir_mem_type memory);
+    // Needed with `create_allocator`: a segment of that device and type, or NULL if there is no room.
+    void *(*allocate_segment)(void *allocator, uint64_t size);
+    // Needed with `create_allocator`: takes back a segment whose work has finished.
+    void (*free_segment)(void *allocator, void *addr, uint64_t size);
+    // Optional with `create_allocator`: the manager is done with that allocator.
+    void (*destroy_allocator)(void *allocator);
+    // Called after a device's idle memory has gone back.
+    void (*release_resource)(void *user, uint32_t device);
+    // Called last, when the manager is finalized.
+    void (*finalize)(void *user);
+} couloir_allocator_manager;
+
+// Memory that is opened to remote peers.
+typedef struct {
+    // Where it starts.
+    void *addr;
+    // How long it is.
+    uint64_t size;
+    // Its device, or `COULOIR_ANY_DEVICE` if the CPU can use the addresses as pointers.
+    int32_t device;
+} couloir_region;
+
+// A network library that gives remote peers access to memory. Its callbacks return 0 or a code of their own.
+typedef struct {
+    // See `COULOIR_INIT`.
+    size_t struct_size;
+    // Passed to the callbacks. It must stay valid until they are replaced and the manager has been finalized.
+    void *user;
+    // Registers all of the regions, or none.
+    int32_t (*register_regions)(void *user, const couloir_region *regions, size_t count);
+    // Optional: ends all remote access to the regions of one `register_regions` call. Unless it succeeds, the
+    // manager never frees them.
+    int32_t (*deregister_regions)(void *user, const couloir_region *regions, size_t count);
+} couloir_transport;
+
+// A host variable that processes share. Other processes and the device can change its bytes at any time.
+typedef struct {
+    // The address by which the host reaches it.
+    void *addr;
+    // The address by which the device reaches it, or NULL if it is host-only.
+    void *device_addr;
+    // Its size, with GraphEngine's padding.
+    uint64_t size;
+    // Whether this manager made it, rather than attached to it.
+    bool is_new;
+} couloir_variable;
 #endif
 
 // Hands out blocks from fixed address ranges that it never reads or writes, with its bookkeeping in a buffer of
@@ -537,6 +635,21 @@ typedef struct {
 
 // Memory for copies between devices.
 #define COULOIR_MEMORY_TYPE_P2P 2
+
+// The device's main memory.
+#define COULOIR_RT_MEMORY_HBM 2
+
+// Main memory; for the RDMA pool, another name for HBM.
+#define COULOIR_RT_MEMORY_RDMA_HBM 3
+
+// Low-bandwidth device memory.
+#define COULOIR_RT_MEMORY_DDR 4
+
+// Memory for copies between devices.
+#define COULOIR_RT_MEMORY_P2P_DDR 17
+
+// Pinned host memory.
+#define COULOIR_RT_MEMORY_HOST 129
 #endif
 
 #ifdef __cplusplus
@@ -559,6 +672,9 @@ couloir_shortage couloir_last_shortage(void);
 
 // The `aclError`, `errno` or callback result behind the calling thread's last failure, or 0.
 int64_t couloir_last_driver_code(void);
+
+// After a failed `couloir_manager` call, the nearest of GraphEngine's `Status` values.
+uint32_t couloir_last_ge_status(void);
 
 // Makes a budget of `limit` bytes (0 for no limit), whose pools also stop growing when the device has only
 // `headroom` bytes free.
@@ -953,6 +1069,213 @@ couloir_status couloir_gmem_unmap(void *addr, uint64_t size);
 // Eager free: drops the memory behind the whole pages inside a range of the caller's, and keeps their addresses.
 // It waits for no device work. `dropped`, which may be NULL, gets their bytes.
 couloir_status couloir_gmem_eager_free(void *addr, uint64_t size, uint64_t *dropped);
+
+// Makes a manager of the caller's own, which is not initialized yet.
+couloir_status couloir_manager_create(couloir_manager *manager);
+
+// A new handle to the process's manager. Unless it is configured, it shares each device's budget with the
+// `couloir_ascend` calls.
+couloir_status couloir_manager_instance(couloir_manager *manager);
+
+// Destroys the handle, and finalizes the manager unless it is the process's.
+couloir_status couloir_manager_destroy(couloir_manager manager);
+
+// Replaces the settings, which is refused while the manager is initialized. The limit and headroom apply to each
+// device. Processes of one user share variables only within a `job`; NULL takes `COULOIR_JOB`, `JOB_ID`,
+// `SLURM_JOB_ID` or else the process group. `config` may be NULL too.
+couloir_status couloir_manager_configure(couloir_manager manager, const couloir_config *config, const char *job);
+
+// Chooses the backend and makes `count` types usable. It takes no device memory. A later call adds its types.
+couloir_status couloir_manager_initialize(couloir_manager manager, const couloir_mem_type *types, size_t count);
+
+// Ends remote access, waits for queued work and frees everything, live blocks included. It can be repeated, and the
+// manager can be initialized again. `kept`, which may be NULL, gets the number of things that it would not have
+// been safe to free, such as memory that a transport cannot deregister.
+couloir_status couloir_manager_finalize(couloir_manager manager, size_t *kept);
+
+// Gives the idle memory of `device` back. Nothing that has a user is freed.
+couloir_status couloir_manager_release_resource(couloir_manager manager, int32_t device);
+
+// A new handle to the pool of a type on `device`, for its counters, copies and streams. Destroying the handle leaves
+// the pool as it is; finalizing the manager closes it.
+couloir_status couloir_manager_pool(couloir_manager manager,
+                                    couloir_mem_type memory,
+                                    int32_t device,
+                                    couloir_pool *pool);
+
+// Calls `visit` on each holding, largest first, in O(blocks). The holding is lent for that call alone.
+couloir_status couloir_manager_usage(couloir_manager manager,
+                                     void (*visit)(void *user, const couloir_holding *holding),
+                                     void *user);
+
+// Allocates a plain block, which is ready for any stream.
+couloir_status couloir_manager_malloc_memory(couloir_manager manager,
+                                             couloir_mem_type memory,
+                                             const char *purpose,
+                                             uint64_t size,
+                                             int32_t device,
+                                             void **addr);
+
+// Frees a plain or caching block, after the work on the stream that it was allocated on. Any other address, NULL
+// too, gives `COULOIR_BAD_ADDRESS`.
+couloir_status couloir_manager_free_memory(couloir_manager manager,
+                                           couloir_mem_type memory,
+                                           void *addr,
+                                           int32_t device);
+
+// Counts one more user of `key`, allocating its block if the key is new to this type and device. A known key whose
+// block is smaller than `size` gives `COULOIR_INVALID_ARGUMENT`.
+couloir_status couloir_manager_malloc_keyed(couloir_manager manager,
+                                            couloir_mem_type memory,
+                                            const char *purpose,
+                                            const char *key,
+                                            size_t key_len,
+                                            uint64_t size,
+                                            int32_t device,
+                                            couloir_key_info *info);
+
+// Counts one user of `key` fewer, or gives `COULOIR_NOT_FOUND`. The last one frees the block.
+couloir_status couloir_manager_free_keyed(couloir_manager manager,
+                                          couloir_mem_type memory,
+                                          const char *key,
+                                          size_t key_len,
+                                          int32_t device);
+
+// The address of the block under `key`, or `COULOIR_NOT_FOUND`. The count does not change.
+couloir_status couloir_manager_get_memory_addr(couloir_manager manager,
+                                               couloir_mem_type memory,
+                                               const char *key,
+                                               size_t key_len,
+                                               int32_t device,
+                                               void **addr);
+
+// Allocates a caching block in the order of `stream`, at `hint` if that is free and ready. Both may be NULL.
+couloir_status couloir_manager_caching_malloc(couloir_manager manager,
+                                              couloir_mem_type memory,
+                                              uint64_t size,
+                                              const void *hint,
+                                              const couloir_stream *stream,
+                                              int32_t device,
+                                              void **addr);
+
+// Gives the idle memory of a type on `device` back, after the work queued on `stream` unless that is NULL.
+// `released`, which may be NULL, gets the bytes that went.
+couloir_status couloir_manager_try_free_blocks(couloir_manager manager,
+                                               couloir_mem_type memory,
+                                               const couloir_stream *stream,
+                                               int32_t device,
+                                               uint64_t *released);
+
+// Allocates ordinary host memory, aligned to 64. The type only picks the allocator.
+couloir_status couloir_manager_host_malloc(couloir_manager manager,
+                                           couloir_mem_type memory,
+                                           uint64_t size,
+                                           void **addr);
+
+// Keeps a share in the caller's buffer until its address is freed or adopted again, or the manager is finalized.
+// `release` is then called, on any thread. If this call fails, it is called at once.
+couloir_status couloir_manager_host_adopt(couloir_manager manager,
+                                          couloir_mem_type memory,
+                                          const void *addr,
+                                          uint64_t size,
+                                          void (*release)(void *user),
+                                          void *user);
+
+// Frees a host block, or drops the share in an adopted buffer.
+couloir_status couloir_manager_host_free(couloir_manager manager, couloir_mem_type memory, const void *addr);
+
+// Opens a session with a stream, a quota or another chunk size. Other sessions need no opening.
+couloir_status couloir_manager_session_open(couloir_manager manager,
+                                            couloir_mem_type memory,
+                                            uint64_t session,
+                                            const couloir_arena_config *config,
+                                            int32_t device);
+
+// Allocates a block that lives until its session is freed.
+couloir_status couloir_manager_session_malloc(couloir_manager manager,
+                                              couloir_mem_type memory,
+                                              uint64_t size,
+                                              uint64_t session,
+                                              int32_t device,
+                                              void **addr);
+
+// Frees a session's blocks of one type on `device`, after the work on their streams, or gives `COULOIR_NOT_FOUND`.
+couloir_status couloir_manager_session_free(couloir_manager manager,
+                                            couloir_mem_type memory,
+                                            uint64_t session,
+                                            int32_t device);
+
+// Frees a session's blocks of every type on `device`. An unknown session is no error.
+couloir_status couloir_manager_free_session_memory(couloir_manager manager, uint64_t session, int32_t device);
+
+// Registers a copy of `hooks` in place of any others; NULL clears them. If the manager is initialized they are told
+// so now, and supply only the types and devices that have not been used yet.
+couloir_status couloir_manager_register_allocator_manager(couloir_manager manager,
+                                                          const couloir_allocator_manager *hooks);
+
+// Makes a copy of `transport` that of later registrations. NULL, the default, is HCCL.
+couloir_status couloir_manager_set_transport(couloir_manager manager, const couloir_transport *transport);
+
+// Makes the RDMA pool of a type on `device`, of `size` bytes rounded up to 512. It never grows or moves, and lives
+// until the manager is finalized.
+couloir_status couloir_manager_init_rdma_pool(couloir_manager manager,
+                                              uint64_t size,
+                                              couloir_mem_type memory,
+                                              int32_t device);
+
+// The base and the size of an RDMA pool.
+couloir_status couloir_manager_rdma_range(couloir_manager manager,
+                                          couloir_mem_type memory,
+                                          int32_t device,
+                                          couloir_block *range);
+
+// Allocates a block of an RDMA pool, aligned to 512.
+couloir_status couloir_manager_rdma_malloc(couloir_manager manager,
+                                           couloir_mem_type memory,
+                                           uint64_t size,
+                                           int32_t device,
+                                           void **addr);
+
+// Frees a block of an RDMA pool. Remote peers must be done with it.
+couloir_status couloir_manager_rdma_free(couloir_manager manager,
+                                         couloir_mem_type memory,
+                                         void *addr,
+                                         int32_t device);
+
+// Opens `count` ranges, and the RDMA pool of a type on `device`, to remote peers until the manager is finalized.
+// They must not overlap one another or an earlier one. A block of the manager's that a range lies in cannot be
+// freed from then on; other host memory must stay mapped. After a failure nothing new is registered.
+couloir_status couloir_manager_rdma_remote_register(couloir_manager manager,
+                                                    const couloir_block *ranges,
+                                                    size_t count,
+                                                    couloir_mem_type memory,
+                                                    int32_t device);
+
+// Makes a shared variable of zeros for a tensor of `rank` dimensions, or attaches to the one that another process of
+// this user and job has under the same name and size. `data_type` is GraphEngine's `DataType`, and `flags` any of
+// `COULOIR_VARIABLE_`. It lives until it is freed or the manager is finalized.
+couloir_status couloir_manager_malloc_shared_memory(couloir_manager manager,
+                                                    const char *name,
+                                                    const int64_t *dims,
+                                                    size_t rank,
+                                                    uint32_t data_type,
+                                                    int32_t device,
+                                                    uint32_t flags,
+                                                    couloir_variable *variable);
+
+// Attaches to a variable that another process has, whatever its size, or gives `COULOIR_NOT_FOUND`.
+couloir_status couloir_manager_attach_shared_memory(couloir_manager manager,
+                                                    const char *name,
+                                                    int32_t device,
+                                                    uint32_t flags,
+                                                    couloir_variable *variable);
+
+// A variable that this manager has made or attached to, or `COULOIR_NOT_FOUND`.
+couloir_status couloir_manager_variable(couloir_manager manager, const char *name, couloir_variable *variable);
+
+// Waits for the variable's device, and detaches from it. Its last user removes it. It is refused while the variable
+// is registered for remote access.
+couloir_status couloir_manager_free_shared_memory(couloir_manager manager, const char *name);
 #endif
 
 // Makes a placer with no ranges yet, and room for `blocks` live blocks in `ranges` ranges; within that, its

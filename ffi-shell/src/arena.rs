@@ -49,6 +49,22 @@ pub struct couloir_arena_config {
 // SAFETY: it is plain data that starts with its size.
 unsafe impl Versioned for couloir_arena_config {}
 
+/// # Safety
+///
+/// `config` is null or as long as it says, and its stream is null or valid.
+pub(crate) unsafe fn read_arena_config(config: *const couloir_arena_config) -> Outcome<ArenaConfig> {
+    let mut ours = ArenaConfig::new();
+    if !config.is_null() {
+        // SAFETY: the caller vouches for the struct.
+        let theirs = unsafe { read_versioned(config) }?;
+        // SAFETY: and for its stream.
+        ours.stream = unsafe { theirs.stream.as_ref() }.map(couloir_stream::id);
+        ours.quota = unless_zero(theirs.quota);
+        ours.chunk_size = unless_zero(theirs.chunk_size).unwrap_or(ours.chunk_size);
+    }
+    Ok(ours)
+}
+
 /// What an arena has taken.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default)]
@@ -83,15 +99,8 @@ pub unsafe extern "C" fn couloir_arena_create(
     arena: Option<&mut MaybeUninit<couloir_arena>>,
 ) -> couloir_status {
     answer(arena, || {
-        let mut ours = ArenaConfig::new();
-        if !config.is_null() {
-            // SAFETY: the caller vouches for the struct.
-            let theirs = unsafe { read_versioned(config) }?;
-            // SAFETY: and for its stream.
-            ours.stream = unsafe { theirs.stream.as_ref() }.map(couloir_stream::id);
-            ours.quota = unless_zero(theirs.quota);
-            ours.chunk_size = unless_zero(theirs.chunk_size).unwrap_or(ours.chunk_size);
-        }
+        // SAFETY: the caller vouches for the settings.
+        let ours = unsafe { read_arena_config(config) }?;
         couloir_arena::create(Dependent::new(pool, |pool| Ok(pool.arena(ours)?.into()))?)
     })
 }

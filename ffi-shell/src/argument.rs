@@ -61,10 +61,19 @@ pub(crate) fn buffer(start: *const c_void, len: usize) -> Outcome<*mut u8> {
 
 /// # Safety
 ///
+/// `start` is null or has `count` items that outlive `'a`.
+pub(crate) unsafe fn items<'a, T>(start: *const T, count: usize) -> Outcome<&'a [T]> {
+    buffer(start.cast(), count.saturating_mul(size_of::<T>()))?;
+    // SAFETY: the caller vouches for it.
+    Ok(if count == 0 { &[] } else { unsafe { slice::from_raw_parts(start, count) } })
+}
+
+/// # Safety
+///
 /// `start` is null or has `len` bytes that outlive `'a`.
 pub(crate) unsafe fn bytes<'a>(start: *const c_char, len: usize) -> Outcome<&'a [u8]> {
     // SAFETY: the caller vouches for it.
-    Ok(unsafe { slice::from_raw_parts(buffer(start.cast(), len)?, len) })
+    unsafe { items(start.cast(), len) }
 }
 
 /// A copy of `text` that lasts for ever. Each distinct text is stored once.

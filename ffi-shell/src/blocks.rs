@@ -4,7 +4,7 @@ use core::ffi::c_void;
 use core::mem::MaybeUninit;
 use core::slice;
 
-use couloir::{After, Pin, Request};
+use couloir::{After, Pin, Range, Request};
 
 use crate::argument::{address, buffer, pointer};
 use crate::call::{answer, call};
@@ -13,14 +13,20 @@ use crate::pool::couloir_pool;
 use crate::status::couloir_status;
 use crate::streams::couloir_stream;
 
-/// A block's first address and the bytes that were asked for.
+/// A block, a mapping or another run of addresses.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default)]
 pub struct couloir_block {
     /// Where it starts.
     pub addr: *mut c_void,
-    /// How long it is, without rounding or padding.
+    /// How long it is. For a pool's block, the bytes that were asked for.
     pub size: u64,
+}
+
+impl From<Range> for couloir_block {
+    fn from(range: Range) -> Self {
+        Self { addr: pointer(range.addr), size: range.len }
+    }
 }
 
 /// Keeps a block allocated and backed.

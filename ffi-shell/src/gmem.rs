@@ -5,7 +5,7 @@ use core::mem::MaybeUninit;
 
 use couloir::gmem::Adapter;
 
-use crate::argument::{address, pointer, unless_zero};
+use crate::argument::{address, unless_zero};
 use crate::blocks::couloir_block;
 use crate::call::{answer, answer_if_asked, call};
 use crate::status::couloir_status;
@@ -32,10 +32,7 @@ pub extern "C" fn couloir_gmem_map(
     hint: *mut c_void,
     mapping: Option<&mut MaybeUninit<couloir_block>>,
 ) -> couloir_status {
-    answer(mapping, || {
-        let range = Adapter::global().map(size, unless_zero(address(hint)))?.into_raw();
-        Ok(couloir_block { addr: pointer(range.addr), size: range.len })
-    })
+    answer(mapping, || Ok(Adapter::global().map(size, unless_zero(address(hint)))?.into_raw().into()))
 }
 
 /// Unmaps a mapping, or whole pages of it. As with `munmap`, the range must be the caller's, and no longer in use.

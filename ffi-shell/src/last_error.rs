@@ -24,6 +24,8 @@ pub const COULOIR_SHORTAGE_WORK_QUEUED: couloir_shortage = 4;
 pub const COULOIR_SHORTAGE_ADDRESSES: couloir_shortage = 5;
 
 const MESSAGE_BYTES: usize = 2048;
+/// A manager call that fails before it reaches the manager had a bad argument.
+const GE_PARAM_INVALID: u32 = 0x5010_0001;
 
 /// A C string that drops what does not fit.
 struct Message {
@@ -44,6 +46,7 @@ impl Write for Message {
 std::thread_local! {
     static MESSAGE: RefCell<Message> = const { RefCell::new(Message { bytes: [0; MESSAGE_BYTES], len: 0 }) };
     static SHORTAGE: Cell<couloir_shortage> = const { Cell::new(COULOIR_SHORTAGE_NONE) };
+    static GE_STATUS: Cell<u32> = const { Cell::new(0) };
     static DRIVER_CODE: Cell<i64> = const { Cell::new(0) };
 }
 
@@ -54,6 +57,11 @@ pub(crate) fn record(text: &dyn Display) {
     MESSAGE.set(message);
     SHORTAGE.set(COULOIR_SHORTAGE_NONE);
     DRIVER_CODE.set(0);
+    GE_STATUS.set(GE_PARAM_INVALID);
+}
+
+pub(crate) fn set_ge_status(status: u32) {
+    GE_STATUS.set(status);
 }
 
 pub(crate) fn add_details(error: &Error) {
@@ -87,4 +95,10 @@ pub extern "C" fn couloir_last_shortage() -> couloir_shortage {
 #[unsafe(no_mangle)]
 pub extern "C" fn couloir_last_driver_code() -> i64 {
     DRIVER_CODE.get()
+}
+
+/// After a failed `couloir_manager` call, the nearest of GraphEngine's `Status` values.
+#[unsafe(no_mangle)]
+pub extern "C" fn couloir_last_ge_status() -> u32 {
+    GE_STATUS.get()
 }

@@ -51,6 +51,9 @@ pub mod ascend;
 #[cfg(feature = "std")]
 pub mod gmem;
 
+#[cfg(feature = "std")]
+pub mod manager;
+
 pub mod placer;
 
 /// With no OS there is nothing to unwind with, so a broken invariant raises the CPU's fault.

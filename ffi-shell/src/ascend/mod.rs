@@ -36,7 +36,7 @@ pub(crate) fn trust_callers_streams(ascend: &Ascend) {
 }
 
 #[inline]
-fn named_device(device: i32) -> Outcome<Option<u32>> {
+pub(crate) fn named_device(device: i32) -> Outcome<Option<u32>> {
     match device {
         COULOIR_ANY_DEVICE => Ok(None),
         0.. => Ok(Some(device.unsigned_abs())),

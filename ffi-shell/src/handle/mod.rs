@@ -24,6 +24,7 @@ pub(crate) enum Kind {
     Arena,
     Keyed,
     AclStream,
+    Manager,
 }
 
 /// A C handle to an `Object`.
