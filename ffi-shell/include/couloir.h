@@ -389,8 +389,8 @@ typedef struct {
 // The memory of a process's devices, by type, as GraphEngine's `MemManager` has it. The plain, keyed, caching and
 // session blocks of one type and device share one pool.
 //
-// In its calls `device` selects the device, and `COULOIR_ANY_DEVICE` is the calling thread's. A `purpose` is what
-// `couloir_manager_usage` lists a block under, and may be NULL. Until it is initialized, and after it is
+// In its calls `device` selects the device, and `COULOIR_ANY_DEVICE` is the calling thread's, or in a free the
+// block's own. A `purpose` is what `couloir_manager_usage` lists a block under, and may be NULL. Until it is initialized, and after it is
 // finalized, its calls give `COULOIR_WRONG_STATE`.
 typedef struct {
     // Opaque; 0 is the null handle.

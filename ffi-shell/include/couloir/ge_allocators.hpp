@@ -74,13 +74,20 @@ class MemoryAllocator : detail::OfType {
   }
 };
 
-// As in GraphEngine a freed block can be handed out at once, so keep its work on one stream, or wait for it.
+// Freeing a block from Malloc says that the work on it is done: its pages may then be moved. A block that is freed
+// while work on it is queued must come from MallocOn.
 class CachingAllocator : detail::OfType {
  public:
   using OfType::OfType;
 
   uint8_t *Malloc(size_t size, uint8_t *org_ptr = nullptr, uint32_t device_id = kCurrentDevice) const {
     return detail::AddressFrom(couloir_manager_caching_malloc, manager_, type_, size ? size : 1, org_ptr, nullptr,
+                               Device(device_id));
+  }
+
+  // Not in GraphEngine: a block in the order of `stream`, as from couloir_pool_allocate.
+  uint8_t *MallocOn(size_t size, const couloir_stream &stream, uint32_t device_id = kCurrentDevice) const {
+    return detail::AddressFrom(couloir_manager_caching_malloc, manager_, type_, size ? size : 1, nullptr, &stream,
                                Device(device_id));
   }
 

@@ -59,7 +59,7 @@ pub unsafe extern "C" fn couloir_manager_free_memory(
 ) -> couloir_status {
     call(|| {
         manager
-            .on(device, |manager, device| Ok(manager.free_memory(MemType(memory), address(addr), device)?))
+            .on_block(device, |manager, device| manager.free_memory(MemType(memory), address(addr), device))
     })
 }
 

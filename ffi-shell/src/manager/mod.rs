@@ -12,8 +12,8 @@ use std::ffi::CString;
 use std::string::ToString;
 use std::vec::Vec;
 
-use couloir::Config;
-use couloir::manager::{ManagerConfig, MemManager, MemType, MemoryAllocator};
+use couloir::manager::{self, ManagerConfig, MemManager, MemType, MemoryAllocator};
+use couloir::{Config, Error};
 
 use crate::argument::{items, text};
 use crate::ascend::{COULOIR_ANY_DEVICE, named_device};
@@ -40,8 +40,8 @@ pub const COULOIR_RT_MEMORY_HOST: couloir_mem_type = 0x81;
 /// The memory of a process's devices, by type, as GraphEngine's `MemManager` has it. The plain, keyed, caching and
 /// session blocks of one type and device share one pool.
 ///
-/// In its calls `device` selects the device, and `COULOIR_ANY_DEVICE` is the calling thread's. A `purpose` is what
-/// `couloir_manager_usage` lists a block under, and may be NULL. Until it is initialized, and after it is
+/// In its calls `device` selects the device, and `COULOIR_ANY_DEVICE` is the calling thread's, or in a free the
+/// block's own. A `purpose` is what `couloir_manager_usage` lists a block under, and may be NULL. Until it is initialized, and after it is
 /// finalized, its calls give `COULOIR_WRONG_STATE`.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default)]
@@ -69,6 +69,19 @@ impl couloir_manager {
     fn on<T>(self, device: i32, body: impl FnOnce(&MemManager, u32) -> Outcome<T>) -> Outcome<T> {
         self.with(|manager| {
             body(manager, named_device(device)?.map_or_else(|| manager.current_device(), Ok)?)
+        })
+    }
+
+    /// Like [`on`](Self::on), where any device means that of the block.
+    #[inline(always)]
+    fn on_block(self, device: i32, body: impl Fn(&MemManager, u32) -> manager::Result<()>) -> Outcome {
+        self.on(device, |manager, first| match body(manager, first) {
+            Err(manager::Error::Pool(Error::WrongDevice { device: owner, .. }))
+                if device == COULOIR_ANY_DEVICE =>
+            {
+                Ok(body(manager, owner)?)
+            }
+            result => Ok(result?),
         })
     }
 }

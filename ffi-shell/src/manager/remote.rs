@@ -69,8 +69,8 @@ pub unsafe extern "C" fn couloir_manager_rdma_free(
     device: i32,
 ) -> couloir_status {
     call(|| {
-        manager.on(device, |manager, device| {
-            Ok(manager.rdma_pool_instance(MemType(memory))?.free(address(addr), device)?)
+        manager.on_block(device, |manager, device| {
+            manager.rdma_pool_instance(MemType(memory))?.free(address(addr), device)
         })
     })
 }

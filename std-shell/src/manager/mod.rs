@@ -220,6 +220,13 @@ impl MemManager {
         Ok(self.epoch()?.machine.config.backend.unwrap_or(BackendKind::Host))
     }
 
+    /// The ACL library in use, if the manager is initialized and has one.
+    #[cfg(feature = "acl")]
+    #[must_use]
+    pub fn runtime(&self) -> Option<crate::acl::Runtime> {
+        self.epoch().ok()?.machine.ascend.as_ref().map(crate::acl::Ascend::runtime)
+    }
+
     /// How many devices there are. Without ACL there are 16, each with a pool and a limit of its own.
     pub fn device_count(&self) -> Result<u32> {
         Ok(self.epoch()?.machine.device_count())

@@ -1,0 +1,44 @@
+# The C and C++ API as a user gets it: installed, found by pkg-config and CMake, and on bare metal.
+source "$(dirname "$0")/../lib.sh"
+
+apt_install g++ make cmake pkg-config binutils gcc-aarch64-linux-gnu qemu-user
+export CBINDGEN=$TOOLS/cbindgen/bin/cbindgen
+[ -x "$CBINDGEN" ] || cargo install --quiet cbindgen --version 0.29.4 --locked --debug --root "$TOOLS/cbindgen"
+target=$(realpath -m "${CARGO_TARGET_DIR:-target}")
+work=$(mktemp -d)
+trap 'rm -rf "$work"' EXIT
+strict=(-Wall -Wextra -Werror -pedantic)
+
+echo "--- the header and the exported symbols have not drifted"
+ffi-shell/generate-header.sh | diff -u ffi-shell/include/couloir.h -
+ffi-shell/install.sh --prefix "$work/prefix"
+exported() { nm --defined-only "$@" | awk 'NF == 3 { print $3 }' | LC_ALL=C sort; }
+exported --dynamic "$work/prefix/lib/libcouloir_ffi.so" | diff -u ffi-shell/symbols.txt -
+exported --extern-only "$work/prefix/lib/libcouloir_ffi.a" | diff -u ffi-shell/symbols.txt -
+sed -n 's/^[a-z][^(]*\b\(couloir_[a-z_]*\)(.*/\1/p' ffi-shell/include/couloir.h | LC_ALL=C sort | diff -u ffi-shell/symbols.txt -
+
+echo "--- programs outside the checkout"
+cp -r examples/c examples/cpp "$work"
+(
+    cd "$work"
+    export PKG_CONFIG_PATH=$work/prefix/lib/pkgconfig
+    cc -std=c99 "${strict[@]}" c/pool.c $(pkg-config --cflags --libs couloir) -o shared
+    LD_LIBRARY_PATH=prefix/lib ./shared
+    cc -std=c99 "${strict[@]}" c/pool.c $(pkg-config --static --cflags --libs couloir | sed 's/-lcouloir_ffi/-l:libcouloir_ffi.a/') -o static
+    ./static
+    cmake -S cpp -B build -DCMAKE_PREFIX_PATH="$work/prefix" -DCMAKE_CXX_FLAGS="${strict[*]}" >/dev/null
+    cmake --build build >/dev/null
+    build/containers
+    build/graph_engine
+)
+
+cargo build --locked -p couloir-sim-acl -p couloir-sim-gmem -p couloir-sim-hccl
+ffi-shell/tests/run.sh "$work/prefix/lib" "$target/debug"
+
+echo "--- bare metal"
+cargo_for aarch64-unknown-none core rustc --locked --release -p couloir-ffi --no-default-features --crate-type staticlib -- -D warnings
+aarch64-linux-gnu-gcc -std=c11 "${strict[@]}" -O1 -ffreestanding -nostdlib -static -Wl,--gc-sections -DCOULOIR_NO_STD \
+    -Iffi-shell/include ffi-shell/tests/c/{start-aarch64.S,placer.c} \
+    "$target/aarch64-unknown-none/release/libcouloir_ffi.a" -o "$work/firmware"
+qemu-aarch64 "$work/firmware"
+size "$work/firmware"

@@ -1,0 +1,16 @@
+//! Seeded lists of actions on the C API.
+#![cfg(feature = "std")]
+
+mod device;
+mod interpreter;
+
+#[test]
+fn any_calls_in_any_order_keep_blocks_apart_and_leak_nothing() {
+    let mut blocks = 0;
+    for seed in 0..100 {
+        let mut input = vec![0; 2000];
+        fastrand::Rng::with_seed(seed).fill(&mut input);
+        blocks += interpreter::run(&input);
+    }
+    assert!(blocks > 1500, "only {blocks} allocations succeeded");
+}
