@@ -40,6 +40,8 @@ pub use error::{Error, OutOfMemory, Result};
 pub use hooks::{Allocator, AllocatorManager, MemoryManager};
 pub use lifecycle::ManagerConfig;
 use locks::{Gate, Guarded};
+#[cfg(feature = "hccl")]
+pub use rdma::find_hccl;
 pub use rdma::{RdmaPoolAllocator, Region, Transport};
 pub use teardown::Finalized;
 use types::Kind;

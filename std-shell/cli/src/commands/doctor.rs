@@ -52,6 +52,11 @@ pub(crate) fn run(arguments: &Arguments) -> Result<(), Failure> {
         Err(error) => report.unavailable(&error, is_needed(BackendKind::Gmem))?,
     }
 
+    // Only RDMA registration needs HCCL, and another transport can do that.
+    print("\nHCCL\n")?;
+    let hccl = couloir::manager::find_hccl(&Config::default());
+    fact("library", &hccl.map_or_else(|error| error.to_string(), |path| path.display().to_string()))?;
+
     match report.failed {
         0 => print(&format!("\nAll {} checks passed.\n", report.passed)),
         failed => Err(Failure::of_run(format!("{failed} of {} checks failed", failed + report.passed))),

@@ -124,6 +124,7 @@ fn doctor_tests_each_device_and_times_the_calls() {
         "copy to device 1",
         "aclrtMapMem",
         "gmemFreeEager",
+        "libhccl",
         "All 25",
     ] {
         assert_says(&run.output, part);

@@ -27,13 +27,25 @@ struct MemRegisterAddr {
 
 pub(super) struct Hccl(unsafe extern "C" fn(*const MemRegisterAddr, u32) -> i32);
 
+/// Loads the HCCL library that RDMA registration would use, and gives the path or name that opened it.
+pub fn find_hccl(config: &crate::Config) -> crate::Result<PathBuf> {
+    Hccl::locate(config.resolved()?.hccl_lib).map(|(_, path)| path)
+}
+
 impl Hccl {
     pub(super) fn load(named: Option<PathBuf>) -> crate::Result<Self> {
+        Self::locate(named).map(|(hccl, _)| hccl)
+    }
+
+    fn locate(named: Option<PathBuf>) -> crate::Result<(Self, PathBuf)> {
         Ok(SEARCH.open(
             named,
             || toolkit_candidates(&["libhccl.so"]),
-            // SAFETY: that is the function's type.
-            |symbols, _| unsafe { symbols.get(CALL) }.map(Self).ok_or_else(|| format!("it has no {CALL}")),
+            |symbols, path| {
+                // SAFETY: that is the function's type.
+                let call = unsafe { symbols.get(CALL) }.ok_or_else(|| format!("it has no {CALL}"))?;
+                Ok((Self(call), path.to_owned()))
+            },
         )?)
     }
 

@@ -7,6 +7,8 @@ mod register;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use couloir_core::{After, Range, Refusal, Request, round_up};
+#[cfg(feature = "hccl")]
+pub use hccl::find_hccl;
 pub(super) use register::Registrations;
 pub use register::{Region, Transport};
 
