@@ -180,7 +180,7 @@ pub(super) fn join_users(pool: &Pool, info: &BlockInfo, stream: &Stream) -> Resu
     }
     // A graph cannot wait for work outside it. Whoever launches it orders that.
     if !others.is_empty() && !stream.is_capturing()? {
-        others.into_iter().try_for_each(|other| stream.wait_for_id(other))?;
+        others.into_iter().try_for_each(|other| stream.follow(other))?;
     }
     Ok(pool.core().use_on(info.block, stream.id())?)
 }

@@ -74,7 +74,7 @@ impl Fences {
         Ok(Fence(name))
     }
 
-    fn is_capturing(&self, stream: Stream) -> Result<bool, DriverError> {
+    pub(super) fn is_capturing(&self, stream: Stream) -> Result<bool, DriverError> {
         Queue::find(self.runtime, self.home, stream)?.map_or(Ok(false), |queue| queue.is_capturing())
     }
 
@@ -140,16 +140,14 @@ impl Fences {
 
     pub(crate) fn stream_wait(&self, stream: Stream, fence: Fence) -> Result<(), Fault<DriverError>> {
         let fence = self.resolve(fence)?.ok_or(Fault::Unsupported)?;
-        let (Some(event), Some(queue)) = (self.event(fence), Queue::find(self.runtime, self.home, stream)?)
-        else {
-            return Ok(());
-        };
+        let Some(event) = self.event(fence) else { return Ok(()) };
+        // A closed stream's own fences pass at once, so the host has to wait in its place.
+        let queue = Queue::find(self.runtime, self.home, stream)?.ok_or(Fault::Unsupported)?;
         if event.context.device.id != queue.context.device.id {
             return Err(Fault::Unsupported);
         }
         // SAFETY: as in `query`, and `run` keeps the stream alive.
-        queue.run(|api, stream| unsafe { api.stream_wait(stream, event.handle) })?;
-        Ok(())
+        queue.run(|api, stream| unsafe { api.stream_wait(stream, event.handle) })?.ok_or(Fault::Unsupported)
     }
 
     /// A wait that is already queued keeps the record that it saw, so even a pending event can be reused.

@@ -1,6 +1,6 @@
 //! Lends a pool to ACL, which takes the workspaces of single operators and dynamic models from it.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::ffi::c_void;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, Mutex, OnceLock};
@@ -28,6 +28,8 @@ struct Loan {
 struct Object {
     pool: Pool,
     stream: crate::Stream,
+    /// The blocks that own a reference. ACL may free one through another object of the same pool.
+    lent: Mutex<HashSet<u64>>,
     last_error: Mutex<Option<Error>>,
 }
 
@@ -54,7 +56,12 @@ impl Lender {
         if loans.contains_key(&handle) {
             return Ok(());
         }
-        let object = Arc::new(Object { pool, stream: stream.id(), last_error: Mutex::default() });
+        let object = Arc::new(Object {
+            pool,
+            stream: stream.id(),
+            lent: Mutex::default(),
+            last_error: Mutex::default(),
+        });
         // SAFETY: the loan keeps the object alive until it has been unregistered.
         unsafe { describe_and_register(self.ascend.runtime().api(), handle, Arc::as_ptr(&object)) }?;
         loans.insert(handle, Loan { stream: stream.clone(), object });
@@ -173,8 +180,10 @@ unsafe extern "C" fn advise(object: *mut c_void, size: usize, hint: *mut c_void)
     let Some(addr) = this.attempt(|| this.pool.allocate(request)) else {
         return ptr::null_mut();
     };
-    // SAFETY: the pointer comes from a live `Arc`.
-    unsafe { Arc::increment_strong_count(object) };
+    if lock(&this.lent).insert(addr) {
+        // SAFETY: the pointer comes from a live `Arc`.
+        unsafe { Arc::increment_strong_count(object) };
+    }
     addr as usize as *mut c_void
 }
 
@@ -184,8 +193,12 @@ unsafe extern "C" fn free(object: *mut c_void, block: *mut c_void) {
     let object = object.cast_const().cast::<Object>();
     // SAFETY: its loan or the block keeps it alive.
     let this = unsafe { &*object };
-    // Its kernel may still be running, so the free is ordered on the block's stream.
-    if !block.is_null() && this.attempt(|| this.pool.free(block as u64)).is_some() {
+    let owns_reference = lock(&this.lent).remove(&(block as u64));
+    if !block.is_null() {
+        // Its kernel may still be running, so the free is ordered on the block's stream.
+        this.attempt(|| this.pool.free(block as u64));
+    }
+    if owns_reference {
         // SAFETY: this is the reference that the block took.
         unsafe { Arc::decrement_strong_count(object) };
     }

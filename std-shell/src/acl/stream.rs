@@ -97,7 +97,7 @@ impl Stream {
         self.wait_for_id(other.id())
     }
 
-    pub(super) fn wait_for_id(&self, other: crate::Stream) -> Result<(), Error> {
+    fn wait_for_id(&self, other: crate::Stream) -> Result<(), Error> {
         if other == self.id() {
             return Ok(());
         }
@@ -112,6 +112,15 @@ impl Stream {
     pub(super) fn is_capturing(&self) -> Result<bool, Error> {
         self.0.runtime.check_process()?;
         Ok(self.0.queue.is_capturing()?)
+    }
+
+    /// Orders this stream, which is not capturing, after `other`, without being drawn into a capture there.
+    pub(super) fn follow(&self, other: crate::Stream) -> Result<(), Error> {
+        if self.0.fences.is_capturing(other)? {
+            Err(Refusal::Capturing.into())
+        } else {
+            self.wait_for_id(other)
+        }
     }
 
     pub(super) fn runtime(&self) -> Runtime {

@@ -89,3 +89,15 @@ fn a_runtime_that_cannot_capture_leaves_the_pool_as_it_was() {
     drop(stream);
     rig.finish();
 }
+
+#[test]
+fn a_copy_on_another_stream_is_not_drawn_into_a_capture() {
+    let rig = Rig::new();
+    let ((captured, _), (other, _)) = (rig.stream(0), rig.stream(0));
+    let buffer = rig.ascend.device_buffer::<u8>(8, &captured).unwrap();
+    let host = rig.ascend.pinned_buffer(8).unwrap();
+    let capture = GraphMemory::new(rig.pool(0)).unwrap().capture(&captured).unwrap();
+    assert_eq!(refusal(buffer.download(host, &other)), Refusal::Capturing);
+    drop((capture.finish().unwrap(), buffer, captured, other));
+    rig.finish();
+}

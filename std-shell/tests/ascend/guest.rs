@@ -208,3 +208,16 @@ fn host_memory_is_registered_where_the_chip_can() {
         rig.finish();
     }
 }
+
+#[test]
+fn a_dropped_stream_cannot_take_memory_that_another_still_uses() {
+    let rig = Rig::on(Machine::default().capacity(8 * MIB));
+    let ((busy, kernels), stale) = (rig.stream(0), rig.stream(0).0.id());
+    let addr = rig.ascend.malloc_on(7 * MIB, &busy).unwrap();
+    kernels.fill(addr, 7 * MIB, 1);
+    rig.ascend.free(addr).unwrap();
+    rig.pool(0).allocate(Request::new(7 * MIB).on(stale)).unwrap();
+    assert_eq!(kernels.queued(), 0);
+    drop(busy);
+    rig.finish();
+}

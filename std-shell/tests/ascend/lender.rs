@@ -108,3 +108,31 @@ fn a_stream_that_takes_an_old_ones_address_gets_its_own_allocator() {
         rig.finish();
     }
 }
+
+#[test]
+fn a_block_may_be_freed_through_a_later_registration() {
+    let rig = Rig::new();
+    let (lender, (stream, kernels)) = (Lender::new(&rig.ascend), rig.stream(0));
+    let register = || {
+        lender.register(&stream).unwrap();
+        let mut found = [0_usize; 4];
+        let [descriptor, object, alloc, free] = found.each_mut().map(|out| std::ptr::from_mut(out) as u64);
+        let arguments = [kernels.address(), descriptor, object, alloc, free, 0, 0];
+        // SAFETY: each output is a word or null, and the two that are cast are those callbacks.
+        unsafe {
+            assert_eq!(rig.sim.raw("aclrtAllocatorGetByStream", &arguments), 0);
+            let alloc = std::mem::transmute::<usize, unsafe extern "C" fn(usize, usize) -> usize>(found[2]);
+            (found[1], alloc, std::mem::transmute::<usize, unsafe extern "C" fn(usize, usize)>(found[3]))
+        }
+    };
+    let (first, alloc, free) = register();
+    // SAFETY: each object is registered when it is called, or is the source of the block.
+    unsafe {
+        let [late, moved] = [(); 2].map(|()| alloc(first, 64));
+        lender.unregister(stream.as_raw()).unwrap();
+        free(first, late);
+        free(register().0, moved);
+    }
+    kernels.run_operator(64, None).unwrap();
+    assert_eq!((rig.pool(0).stats().live_blocks, lender.take_error(stream.as_raw())), (0, None));
+}
