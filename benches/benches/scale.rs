@@ -20,7 +20,8 @@ impl Churn {
     fn run(&mut self) {
         const AT_ONCE: usize = 100;
         for _ in 0..STEPS / AT_ONCE as u64 {
-            let freed: Vec<_> = (0..AT_ONCE).map(|_| self.blocks.swap_remove(self.rng.usize(..self.blocks.len()))).collect();
+            let freed: Vec<_> =
+                (0..AT_ONCE).map(|_| self.blocks.swap_remove(self.rng.usize(..self.blocks.len()))).collect();
             freed.iter().for_each(|&(addr, _)| self.pool.free(addr));
             self.blocks.extend(freed.iter().map(|&(_, size)| (self.pool.allocate(size, 0), size)));
         }
@@ -59,6 +60,9 @@ fn main() -> ExitCode {
         eprintln!("counting failed: is valgrind installed?");
         return ExitCode::FAILURE;
     };
-    println!("instructions an operation: {few:.0} with 10,000 blocks, {many:.0} with a million in 1 TiB: {:.2} ×", many / few);
+    println!(
+        "instructions an operation: {few:.0} with 10,000 blocks, {many:.0} with a million in 1 TiB: {:.2} ×",
+        many / few
+    );
     ExitCode::SUCCESS
 }

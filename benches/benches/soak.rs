@@ -49,20 +49,30 @@ fn main() -> ExitCode {
         std::thread::scope(|scope| {
             for thread in 0..THREADS {
                 let (pool, streams) = if thread % 2 == 0 { (&host, &[][..]) } else { (device, &streams[..]) };
-                scope.spawn(move || churn(pool, streams, round * THREADS + thread, OPERATIONS / ROUNDS / THREADS));
+                scope.spawn(move || {
+                    churn(pool, streams, round * THREADS + thread, OPERATIONS / ROUNDS / THREADS)
+                });
             }
         });
         host.check().and(device.check()).expect("the invariants");
         sim.assert_no_violations();
         sim.reset_counts();
-        let [resident, tables, events] =
-            [status_bytes("VmRSS:"), host.stats().table_bytes + device.stats().table_bytes, sim.events(0).now];
+        let [resident, tables, events] = [
+            status_bytes("VmRSS:"),
+            host.stats().table_bytes + device.stats().table_bytes,
+            sim.events(0).now,
+        ];
         let done = (round + 1) * OPERATIONS / ROUNDS / 1_000_000;
-        println!("{done:>3} million: resident {}, tables {}, {events} events", format_size(resident), format_size(tables));
+        println!(
+            "{done:>3} million: resident {}, tables {}, {events} events",
+            format_size(resident),
+            format_size(tables)
+        );
         history.push([resident, tables, events]);
     }
     let (early, late) = history.split_at(history.len() / 2);
-    let most = |rounds: &[[u64; 3]], figure: usize| rounds.iter().map(|round| round[figure]).max().unwrap_or(0);
+    let most =
+        |rounds: &[[u64; 3]], figure: usize| rounds.iter().map(|round| round[figure]).max().unwrap_or(0);
     // A random workload may yet find a slightly higher peak; a leak would double the figure.
     let is_flat = (0..3).all(|figure| most(late, figure) <= most(early, figure) * 5 / 4);
     if is_flat { ExitCode::SUCCESS } else { ExitCode::FAILURE }

@@ -146,6 +146,8 @@ pub enum Shortage {
     WorkQueued,
     /// The backend has no more addresses to reserve.
     Addresses,
+    /// The block is larger than the backend can ever supply in one piece.
+    BlockTooLarge,
 }
 
 /// An allocation that failed for lack of memory, with the pool's figures at that moment.
@@ -180,6 +182,7 @@ impl fmt::Display for OutOfMemory {
             Shortage::Fragmentation => "the free memory is fragmented",
             Shortage::WorkQueued => "freed memory is still in use by queued work",
             Shortage::Addresses => "no more addresses can be reserved",
+            Shortage::BlockTooLarge => "that is more than this machine can supply in one block",
         };
         write!(f, "out of memory for {}: {cause} (", Bytes(self.requested))?;
         write!(f, "live {}, held {}, pending {}", Bytes(self.live), Bytes(self.held), Bytes(self.pending))?;

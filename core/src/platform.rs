@@ -32,9 +32,9 @@ pub trait Platform {
 
 /// A pool, as the other pools of its budget see it.
 pub trait Sibling {
-    /// Gives about `bytes` of idle memory back to the backend, and returns how much went. If `patient`, it
-    /// also waits for queued work.
-    fn give_way(&self, bytes: u64, patient: bool) -> u64;
+    /// Gives about `bytes` of idle memory back to the backend, and returns how much went. While `patient` it also
+    /// waits for queued work; a timeout clears that.
+    fn give_way(&self, bytes: u64, patient: &mut bool) -> u64;
 }
 
 /// The [`Platform`] of a pool that has its budget to itself, under the lock `L`.

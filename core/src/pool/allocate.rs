@@ -52,7 +52,7 @@ impl<B: Backend, P: Platform> Pool<B, P> {
             };
             patient = errand.patient;
             errand.give_back_growth();
-            let is_final = matches!(stop, Stop::Error(_)) || self.platform.budget().ran_alone(errand.ticket);
+            let is_final = matches!(stop, Stop::Error(_)) || errand.ran_alone();
             drop(errand);
             if !is_final && retries_left > 0 {
                 // Starting only when alone keeps two threads from each holding half of what the other needs.

@@ -36,7 +36,8 @@ impl<E> From<Fault<E>> for Stop<E> {
 /// out-of-memory, suspend or capture.
 pub(super) struct Errand<'a, B: Backend, P: Platform> {
     pub(super) pool: &'a Pool<B, P>,
-    pub(super) ticket: Ticket,
+    /// `None` if the budget need not know of it.
+    ticket: Option<Ticket>,
     pub(super) progress: Progress,
     /// Whether it may block the host. One timeout ends that, so that a call waits out only one.
     pub(super) patient: bool,
@@ -48,11 +49,18 @@ pub(super) struct Errand<'a, B: Backend, P: Platform> {
 
 impl<B: Backend, P: Platform> Pool<B, P> {
     /// Begins an errand and releases the lock. If `alone`, only while no other is under way in the budget.
-    pub(super) fn errand(&self, mut state: Guard<'_, P>, alone: bool) -> Option<Errand<'_, B, P>> {
+    pub(super) fn errand(&self, state: Guard<'_, P>, alone: bool) -> Option<Errand<'_, B, P>> {
         let ticket = self.platform.budget().enter(alone)?;
+        let mut errand = self.local_errand(state);
+        errand.ticket = Some(ticket);
+        Some(errand)
+    }
+
+    /// Begins an errand that has no memory in transit, or that a sibling's errand already stands for.
+    pub(super) fn local_errand(&self, mut state: Guard<'_, P>) -> Errand<'_, B, P> {
         state.errands += 1;
         let progress = Progress::new(Effort::Relaxed);
-        Some(Errand { pool: self, ticket, progress, patient: true, grown: 0, fresh: Range::default() })
+        Errand { pool: self, ticket: None, progress, patient: true, grown: 0, fresh: Range::default() }
     }
 
     /// Runs `work` as an errand, and releases the lock first.
@@ -119,10 +127,19 @@ fn diagnose(state: &State, shortage: Shortage, requested: u64) -> Shortage {
     let enough = requested > 0 && free >= requested.saturating_add(state.properties.tail_padding);
     match (enough, state.pending_bytes()) {
         // A capture may not touch the memory that is free outside its set.
-        _ if state.captures > 0 || shortage == Shortage::Addresses => shortage,
+        _ if state.captures > 0 || matches!(shortage, Shortage::Addresses | Shortage::BlockTooLarge) => {
+            shortage
+        }
         (false, _) => shortage,
         (true, 0) => Shortage::Fragmentation,
         (true, _) => Shortage::WorkQueued,
+    }
+}
+
+impl<B: Backend, P: Platform> Errand<'_, B, P> {
+    /// Whether no other errand in the budget overlapped with this one, so that what it found is final.
+    pub(super) fn ran_alone(&self) -> bool {
+        self.ticket.is_none_or(|ticket| self.pool.platform.budget().ran_alone(ticket))
     }
 }
 
@@ -130,6 +147,8 @@ impl<B: Backend, P: Platform> Drop for Errand<'_, B, P> {
     fn drop(&mut self) {
         let mut state = self.pool.state.lock();
         state.errands = state.errands.saturating_sub(1);
-        self.pool.platform.budget().leave();
+        if self.ticket.is_some() {
+            self.pool.platform.budget().leave();
+        }
     }
 }

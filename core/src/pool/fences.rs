@@ -4,7 +4,7 @@
 
 use super::Pool;
 use super::errand::{Errand, Outcome, Stop};
-use crate::state::Effort;
+use crate::state::{Backoff, Effort};
 use crate::streams::{NO_STREAM, Slot, Stamp};
 use crate::{Backend, Block, Capabilities, Error, EventKind, Fault, Fence, Platform, Refusal, Stream};
 
@@ -21,6 +21,7 @@ impl<B: Backend, P: Platform> Pool<B, P> {
             state.timeline.lanes.finish(slot);
             state.sweep_deferred(NO_STREAM);
         }
+        state.shedding = Backoff::NONE;
         let idle = state.stats.idle_bytes;
         drop(state);
         self.keep_idle_budget(idle);
@@ -31,6 +32,7 @@ impl<B: Backend, P: Platform> Pool<B, P> {
         let mut state = self.state.lock();
         (1..state.timeline.lanes.end()).for_each(|slot| state.timeline.lanes.finish(slot));
         state.sweep_deferred(NO_STREAM);
+        state.shedding = Backoff::NONE;
         let idle = state.stats.idle_bytes;
         self.unlock_and_emit(state, || EventKind::AllFinished);
         self.keep_idle_budget(idle);
@@ -79,8 +81,7 @@ impl<B: Backend, P: Platform> Pool<B, P> {
         state.ensure_open()?;
         let Some(slot) = state.timeline.lanes.find(stream) else { return Ok(()) };
         state.ensure_no_capture()?;
-        // No memory is in transit, so this is not an errand that others need wait for.
-        drop(state);
+        let _keeps_captures_out = self.local_errand(state);
         match self.block_on(slot) {
             Ok(finished) => finished.then_some(()).ok_or(Refusal::TimedOut.into()),
             Err(stop) => Err(self.explain(stop, 0)),

@@ -82,8 +82,9 @@ impl<B: Backend, P: Platform> Pool<B, P> {
         unsafe { self.state.force_unlock() }
     }
 
-    /// Undoes [`before_fork`](Self::before_fork) in the child. Unless the memory `survives`, the pool refuses
-    /// every call from now on and never calls its backend again.
+    /// Undoes [`before_fork`](Self::before_fork) in the child. Unless the memory `survives`, or if another
+    /// thread was suspending, resuming or closing the pool, it refuses every call from now on and never calls its
+    /// backend again.
     ///
     /// # Safety
     ///
@@ -93,7 +94,7 @@ impl<B: Backend, P: Platform> Pool<B, P> {
         let mut state = unsafe { self.state.make_guard_unchecked() };
         // The other threads are gone. What they had claimed stays so, which is safe.
         state.errands = 0;
-        if !survives {
+        if !survives || state.phase == Phase::Changing {
             state.phase = Phase::Forked;
         }
     }
@@ -101,8 +102,9 @@ impl<B: Backend, P: Platform> Pool<B, P> {
 
 impl<B: Backend, P: Platform> Drop for Pool<B, P> {
     fn drop(&mut self) {
-        // Nobody is left to unpin.
-        self.state.get_mut().pins = 0;
+        // Nobody is left to unpin, or to end a capture. If the driver is still capturing, its waits fail.
+        let state = self.state.get_mut();
+        (state.pins, state.captures) = (0, 0);
         // A passing fault gets a second try. Memory whose work may still be running is leaked, never unmapped.
         if let Err(Error::Backend(_)) = self.close() {
             let _ = self.close();

@@ -31,7 +31,7 @@ impl<B: Backend, P: Platform> Errand<'_, B, P> {
         let least = round_up(want.len.saturating_add(slack), properties.page_size);
         let Some(least) = least.filter(|&least| least <= properties.largest_region) else {
             self.ensure_affordable(want.len)?;
-            return Err(Stop::Short(Shortage::Addresses));
+            return Err(Stop::Short(Shortage::BlockTooLarge));
         };
         let grant = match properties.kind {
             MemoryKind::Pages => self.reserve(least, want, &properties)?,

@@ -36,40 +36,36 @@ impl<B: Backend, P: Platform> Pool<B, P> {
         }
     }
 
+    /// The free itself has succeeded, so errors are dropped. A backend that keeps failing will fail an allocation
+    /// or a trim too.
     #[cold]
     #[inline(never)]
     fn shed_above(&self, keep: u64) {
-        // The free itself has succeeded. A backend that keeps failing will fail an allocation or a trim too.
-        self.opportunistically(false, |errand| errand.release_above(keep));
-    }
-
-    fn opportunistically(
-        &self,
-        patient: bool,
-        work: impl FnOnce(&mut Errand<'_, B, P>) -> Outcome<u64, B>,
-    ) -> u64 {
-        let state = self.state.lock();
-        let has_any = state.stats.idle_bytes > 0 || state.pending_bytes() > 0;
-        if !has_any || state.phase != Phase::Running || state.captures > 0 {
-            return 0;
+        let mut state = self.state.lock();
+        if !state.can_give_back() || !state.shedding.is_due() {
+            return;
         }
-        let Some(mut errand) = self.errand(state, false) else { return 0 };
-        errand.patient = patient;
-        work(&mut errand).unwrap_or(0)
+        let Some(mut errand) = self.errand(state, false) else { return };
+        errand.patient = false;
+        let released = errand.release_above(keep).unwrap_or(0);
+        self.state.lock().shedding.note(released > 0);
     }
 }
 
 impl<B: Backend, P: Platform> Sibling for Pool<B, P> {
-    fn give_way(&self, bytes: u64, patient: bool) -> u64 {
-        self.opportunistically(patient, |errand| {
-            errand.progress = Progress::new(Effort::Pressed);
-            let released = errand.release_idle(bytes)?;
-            if released > 0 {
-                return Ok(released);
-            }
-            errand.settle_deferred()?;
-            errand.release_idle(bytes)
-        })
+    fn give_way(&self, bytes: u64, patient: &mut bool) -> u64 {
+        let state = self.state.lock();
+        if !state.can_give_back() {
+            return 0;
+        }
+        let mut errand = self.local_errand(state);
+        (errand.progress, errand.patient) = (Progress::new(Effort::Pressed), *patient);
+        let released = errand.release_idle(bytes).and_then(|released| match released {
+            0 => errand.settle_deferred().and_then(|()| errand.release_idle(bytes)),
+            released => Ok(released),
+        });
+        *patient = errand.patient;
+        released.unwrap_or(0)
     }
 }
 
@@ -138,18 +134,18 @@ impl<'a, B: Backend, P: Platform> Errand<'a, B, P> {
     }
 
     /// Has the other pools of the budget give `bytes` back, first without waiting. Returns whether any did.
-    pub(super) fn ask_siblings(&self, bytes: u64) -> bool {
-        if self.pool.state.lock().captures > 0 {
-            return false;
-        }
-        [false, true].into_iter().filter(|&patient| self.patient || !patient).any(|patient| {
+    pub(super) fn ask_siblings(&mut self, bytes: u64) -> bool {
+        let pool = self.pool;
+        let ask = |patient: &mut bool| {
             let mut given = 0;
-            self.pool.platform.for_each_sibling(&mut |sibling| {
+            pool.platform.for_each_sibling(&mut |sibling| {
                 if given < bytes {
                     given += sibling.give_way(bytes - given, patient);
                 }
             });
             given > 0
-        })
+        };
+        let capturing = pool.state.lock().captures > 0;
+        !capturing && (ask(&mut false) || self.patient && ask(&mut self.patient))
     }
 }

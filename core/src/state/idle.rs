@@ -1,6 +1,6 @@
 //! Finding idle memory to move or give back. It is derived from the holes, so frees keep no page records.
 
-use super::{FIRST_PRIVATE_ZONE, LARGE_ZONE, SMALL_ZONE, State};
+use super::{FIRST_PRIVATE_ZONE, LARGE_ZONE, Phase, SMALL_ZONE, State};
 use crate::placement::Role;
 use crate::streams::{NO_STREAM, Slot};
 use crate::table::{Id, NIL};
@@ -16,7 +16,34 @@ pub(crate) enum Idle {
     Behind(Slot),
 }
 
+/// Spaces out the searches that keep an idle budget, while all that they find is still pending.
+pub(crate) struct Backoff {
+    skips: u32,
+    left: u32,
+}
+
+impl Backoff {
+    pub(crate) const NONE: Self = Self { skips: 0, left: 0 };
+    const MOST_SKIPS: u32 = 1024;
+
+    pub(crate) fn is_due(&mut self) -> bool {
+        self.left.checked_sub(1).inspect(|&left| self.left = left).is_none()
+    }
+
+    pub(crate) fn note(&mut self, fruitful: bool) {
+        self.skips = if fruitful { 0 } else { (2 * self.skips + 1).min(Self::MOST_SKIPS) };
+        self.left = self.skips;
+    }
+}
+
 impl State {
+    /// Whether there may be memory to give back, and it is allowed now.
+    pub(crate) fn can_give_back(&self) -> bool {
+        (self.stats.idle_bytes > 0 || self.pending_bytes() > 0)
+            && self.phase == Phase::Running
+            && self.captures == 0
+    }
+
     /// Idle pages, at most `most` bytes rounded up to a page; or an idle segment of any size.
     pub(crate) fn find_idle(&mut self, most: u64) -> Option<Idle> {
         if self.stats.idle_bytes == 0 {

@@ -12,7 +12,7 @@ mod spot;
 mod walk;
 mod warm;
 
-pub(crate) use idle::Idle;
+pub(crate) use idle::{Backoff, Idle};
 pub(crate) use page_map::PageMap;
 pub(crate) use plan::{Effort, Progress, Step, Want};
 pub use sets::PrivateSet;
@@ -141,6 +141,7 @@ pub(crate) struct State {
     deferred_bytes: u64,
     /// Where the last long search for idle pages stopped.
     rover: Id,
+    pub(crate) shedding: Backoff,
     sets: Table<sets::Entry>,
     /// Streams that are capturing.
     pub(crate) captures: u32,
@@ -169,6 +170,7 @@ impl State {
             deferred_blocks: 0,
             deferred_bytes: 0,
             rover: NIL,
+            shedding: Backoff::NONE,
             sets: Table::new(source),
             captures: 0,
             pins: 0,

@@ -160,7 +160,7 @@ impl State {
 
         let search = Search { waiting: false, exhaustive: desperate, newest: progress.newest };
         let ready = self.best_spot(want, search);
-        let lacking = ready.map_or(u64::MAX, |spot| spot.missing);
+        let lacking = ready.map_or(u64::MAX, |spot| spot.cost);
         let foreign = self.pending_bytes()
             - self.timeline.lanes.now(want.taker).map_or(0, |now| self.timeline.lanes.get(now.slot).pending);
         if lacking > 0 && foreign > 0 && may_wait {
@@ -176,7 +176,7 @@ impl State {
                     return Ok(Step::Follow(lane));
                 }
                 let waiting = self.best_spot(want, Search { waiting: true, ..search });
-                if let Some(Spot { hole, range, missing }) = waiting.filter(|spot| spot.missing < lacking)
+                if let Some(Spot { hole, range, missing, .. }) = waiting.filter(|spot| spot.cost < lacking)
                     && progress.orders_left > 0
                 {
                     return Ok(Step::Prepare { hole, range, missing });
@@ -186,7 +186,7 @@ impl State {
         Ok(ready.map_or(Step::Extend, Self::step_to))
     }
 
-    fn step_to(Spot { hole, range, missing }: Spot) -> Step {
+    fn step_to(Spot { hole, range, missing, .. }: Spot) -> Step {
         if missing == 0 { Step::Occupy { hole, range } } else { Step::Prepare { hole, range, missing } }
     }
 
@@ -206,7 +206,7 @@ impl State {
         }
         let other =
             self.find_spot(want, if want.zone == SMALL_ZONE { LARGE_ZONE } else { SMALL_ZONE }, search);
-        own.into_iter().chain(other).min_by_key(|spot| spot.missing)
+        own.into_iter().chain(other).min_by_key(|spot| spot.cost)
     }
 
     /// Claims all that [`Step::Prepare`] needs.

@@ -20,6 +20,8 @@ pub(super) struct Spot {
     pub(super) range: Range,
     /// The bytes of pages that it needs and that are not backed.
     pub(super) missing: u64,
+    /// What places are ranked by: zero if nothing is missing.
+    pub(super) cost: u64,
 }
 
 #[derive(Clone, Copy)]
@@ -48,8 +50,14 @@ impl State {
             for stretch in self.timeline.clear_stretches(node.range(), marks, want.taker) {
                 for range in self.places(want, stretch, search.exhaustive) {
                     let missing = self.missing(range);
-                    if best.is_none_or(|best| missing < best.missing) {
-                        best = Some(Spot { hole, range, missing });
+                    // Idle pages that the place covers cannot be moved to it, so at the limit they count too.
+                    let cost = if search.exhaustive && missing > 0 {
+                        self.pages_under(node, range).len
+                    } else {
+                        missing
+                    };
+                    if best.is_none_or(|best| cost < best.cost) {
+                        best = Some(Spot { hole, range, missing, cost });
                     }
                     if missing == 0 {
                         return best;
@@ -87,6 +95,7 @@ impl State {
                 .timeline
                 .clear_stretches(node.range(), node.extra.hole().marks, want.taker)
                 .any(|clear| clear.covers(range));
-        ready.then(|| Spot { hole, range, missing: self.missing(range) })
+        let missing = ready.then(|| self.missing(range))?;
+        Some(Spot { hole, range, missing, cost: missing })
     }
 }

@@ -77,3 +77,11 @@ fn captures_and_sets_refuse_misuse() {
     assert_eq!(rig.pool.begin_capture(A, set), Err(Refusal::UnknownSet.into()));
     assert_eq!(rig.pool.release_private_set(set), Err(Refusal::UnknownSet.into()));
 }
+
+#[test]
+fn a_pool_that_is_dropped_in_an_abandoned_capture_leaks_nothing() {
+    let rig = Rig::paged(Mode::Steady, None);
+    rig.pool.begin_capture(A, rig.pool.create_private_set().unwrap()).unwrap();
+    rig.free(rig.busy(3 * PAGE, A));
+    rig.finish();
+}

@@ -1,6 +1,8 @@
 //! Growing, moving pages and giving them back.
 
-use couloir_core::{Capabilities, Error, MemoryKind, Mode, PoolConfig, Range, Refusal, Request, Shortage};
+use couloir_core::{
+    Capabilities, Error, MemoryKind, Mode, Platform, PoolConfig, Range, Refusal, Request, Shortage,
+};
 
 use super::device::Device;
 use super::rig::{A, Family, GIB, MIB, MODES, PAGE, Rig};
@@ -278,4 +280,30 @@ fn failing_any_one_driver_call_loses_nothing() {
             }
         }
     }
+}
+
+#[test]
+fn at_the_limit_the_place_that_touches_the_fewest_new_pages_is_taken() {
+    for mode in MODES {
+        let rig = Rig::paged(mode, Some(5 * PAGE));
+        let [aligned, _fence, _ends_mid_page] = [2 * PAGE, PAGE, PAGE + MIB].map(|size| rig.allocate(size));
+        rig.free(aligned);
+        rig.pool.trim(PAGE).unwrap();
+        rig.pool.platform().budget().set_limit(Some(4 * PAGE));
+        // Either place lacks one page, but only the one after the last block leaves the idle page free to move.
+        assert_eq!(rig.allocate(3 * MIB).addr(), aligned.addr() + 4 * PAGE + MIB);
+    }
+}
+
+#[test]
+fn an_idle_budget_does_not_poll_on_every_free_while_the_device_is_behind() {
+    let mut config = PoolConfig::new(Mode::Steady);
+    config.idle_budget = Some(0);
+    let rig = Rig::on(&Device::new(MemoryKind::Pages, u64::MAX), config, &Family::new(None, 0));
+    let blocks: Vec<_> = (0..3000).map(|_| rig.busy(PAGE, A)).collect();
+    blocks.into_iter().for_each(|block| rig.free(block));
+    assert!(rig.device.machine().count("query") < 20);
+    rig.device.machine().run(A.handle);
+    (0..1100).for_each(|_| rig.free(rig.allocate(Request::new(PAGE).on(A))));
+    assert!(rig.held() <= PAGE);
 }

@@ -124,3 +124,19 @@ fn threads_and_pools_under_one_tight_budget_never_fail_while_their_blocks_fit() 
         rigs.iter().for_each(|rig| rig.pool.check().unwrap());
     }
 }
+
+#[test]
+fn a_capture_begins_only_after_another_threads_wait_is_over() {
+    let rig = Rig::paged(Mode::Steady, None);
+    let (block, set) = (rig.busy(MIB, A), rig.pool.create_private_set().unwrap());
+    let barrier = gate(&rig, "record");
+    thread::scope(|scope| {
+        scope.spawn(|| rig.pool.wait_for_block(block).unwrap());
+        barrier.wait();
+        let capture =
+            scope.spawn(|| rig.pool.begin_capture(A, set).map(|()| rig.device.machine().count("wait")));
+        thread::sleep(std::time::Duration::from_millis(20));
+        barrier.wait();
+        assert_eq!(capture.join().unwrap(), Ok(1));
+    });
+}

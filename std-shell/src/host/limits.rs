@@ -1,7 +1,6 @@
 //! What the kernel and the process's limits allow. Nothing here allocates.
 
 use std::ffi::CStr;
-use std::mem::MaybeUninit;
 
 /// Addresses reserved at a time when they cost nothing.
 const AMPLE_RESERVATION: u64 = if usize::BITS >= 64 { 64 << 30 } else { 256 << 20 };
@@ -33,17 +32,11 @@ pub(super) fn reservation() -> u64 {
     wanted.min(cap(libc::RLIMIT_AS)).min(cap(libc::RLIMIT_DATA))
 }
 
-/// Whether memory and swap together come to `len` bytes.
-pub(super) fn could_back(len: u64) -> bool {
-    const ANY_MACHINE: u64 = 256 << 20;
-    let mut info = MaybeUninit::<libc::sysinfo>::zeroed();
-    // SAFETY: `info` is valid to write.
-    if len <= ANY_MACHINE || unsafe { libc::sysinfo(info.as_mut_ptr()) } != 0 {
-        return true;
-    }
-    // SAFETY: the call filled it in.
-    let info = unsafe { info.assume_init() };
-    u128::from(len) <= (u128::from(info.totalram) + u128::from(info.totalswap)) * u128::from(info.mem_unit)
+/// The largest block worth promising: like `malloc`, no more than memory and swap together.
+pub(super) fn largest_block() -> u64 {
+    let info = rustix::system::sysinfo();
+    let total = (u128::from(info.totalram) + u128::from(info.totalswap)) * u128::from(info.mem_unit);
+    total.min(isize::MAX as u128 / 2) as u64
 }
 
 /// The mappings that this process has, and may have.

@@ -73,7 +73,7 @@ impl Backend for HostBackend {
         properties.alignment = self.alignment;
         properties.page_size = self.page();
         properties.reservation = limits::reservation();
-        properties.largest_region = isize::MAX as u64 / 2;
+        properties.largest_region = limits::largest_block();
         properties
     }
 
@@ -97,9 +97,9 @@ impl Backend for HostBackend {
         Ok(unsafe { unmap_addresses(reservation) }?)
     }
 
-    fn map(&self, pages: Range) -> Result<(), Fault<DriverError>> {
-        // The first touch does the work. Like `malloc`, refuse only what could never be touched.
-        if limits::could_back(pages.len) { Ok(()) } else { Err(Fault::Exhausted) }
+    fn map(&self, _: Range) -> Result<(), Fault<DriverError>> {
+        // The first touch does the work.
+        Ok(())
     }
 
     fn unmap(&self, pages: Range) -> Result<(), Fault<DriverError>> {

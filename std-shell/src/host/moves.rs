@@ -59,11 +59,41 @@ fn may_split_mappings() -> bool {
 ///
 /// # Safety
 ///
-/// Both must be whole pages of host reservations that nothing else uses meanwhile. One page is always one mapping;
-/// an older kernel, given several, fails after it has unmapped the destination.
+/// Both must be whole pages of host reservations that nothing else uses meanwhile.
 pub(crate) unsafe fn remap(from: Range, to: u64) -> bool {
     // SAFETY: the caller's promise.
-    are_possible() && may_split_mappings() && unsafe { move_leaving_source(from, to) }
+    if !(are_possible() && may_split_mappings() && unsafe { is_one_mapping(from) }) {
+        return false;
+    }
+    // SAFETY: the caller's promise.
+    let moved = unsafe { move_leaving_source(from, to) };
+    if !moved {
+        // Under strict overcommit the kernel can give up after it has unmapped the destination. This fills the
+        // gap if there is one, and otherwise fails.
+        let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE | libc::MAP_FIXED_NOREPLACE;
+        // SAFETY: it replaces nothing, on any kernel that can move pages.
+        unsafe {
+            libc::mmap(pointer(to), from.len as usize, libc::PROT_READ | libc::PROT_WRITE, flags, -1, 0)
+        };
+    }
+    moved
+}
+
+/// An earlier owner's `madvise` or `mbind` may have split the page. Asked to move several mappings, most kernels
+/// unmap the destination and only then fail; asked to grow them in place, they fail harmlessly with `EFAULT`.
+///
+/// # Safety
+///
+/// `page` must be mapped, and ours.
+unsafe fn is_one_mapping(page: Range) -> bool {
+    let longer = Range::new(page.addr, page.len + os_page());
+    // SAFETY: without `MREMAP_MAYMOVE` it can only add free addresses after the page, which are then given back.
+    unsafe {
+        if libc::mremap(pointer(page.addr), page.len as usize, longer.len as usize, 0) == libc::MAP_FAILED {
+            return std::io::Error::last_os_error().raw_os_error() != Some(libc::EFAULT);
+        }
+        unmap_addresses(Range::between(page.end(), longer.end())).is_ok()
+    }
 }
 
 /// # Safety

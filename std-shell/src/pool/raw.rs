@@ -19,11 +19,13 @@ impl Pool {
         // With no stream, no earlier owner's work can still be writing to it.
         let request = request.into().on(None).addressed(true);
         let (block, zeros) = self.core().allocate_noting_zeros(request)?;
-        let _pin = self.pin_block(block)?;
-        for (start, end) in [(block.addr(), zeros.addr), (zeros.end(), block.addr() + request.size())] {
+        let _pin = self.pin_block(block).inspect_err(|_| _ = self.core().free(block))?;
+        // A stale address in another thread's hands could have shrunk it before the pin.
+        let limit = block.addr() + self.core().info(block)?.size.min(request.size());
+        for (start, end) in [(block.addr(), zeros.addr), (zeros.end(), limit)] {
             let dirty = std::ptr::with_exposed_provenance_mut::<u8>(start as usize);
             // SAFETY: this is host memory in a pinned block that nobody has been told of.
-            unsafe { dirty.write_bytes(0, (end - start) as usize) };
+            unsafe { dirty.write_bytes(0, end.min(limit).saturating_sub(start) as usize) };
         }
         Ok(block.addr())
     }

@@ -115,5 +115,19 @@ fn more_than_the_machine_has_is_refused_rather_than_promised() {
     for size in [1 << 44, 1 << 60] {
         assert!(matches!(pool.buffer(size), Err(Error::OutOfMemory(_))));
     }
-    assert_eq!(pool.stats().held_bytes, 0);
+    assert_eq!((pool.stats().held_bytes, pool.stats().regions), (0, 0));
+    pool.buffer(pool.largest_available()).unwrap();
+}
+
+#[test]
+fn a_page_that_its_last_owner_split_in_two_is_still_replaced_safely() {
+    let pool = host();
+    let (mut first, _second) = (pool.buffer(4 * MIB).unwrap(), pool.buffer(2 * MIB).unwrap());
+    first.slice_mut().unwrap().fill(1);
+    // SAFETY: advice on the buffer's own memory, as an RDMA library gives it.
+    assert_eq!(unsafe { libc::madvise(first.addr() as *mut _, 64 << 10, libc::MADV_DONTFORK) }, 0);
+    drop(first);
+    let mut third = pool.buffer(6 * MIB).unwrap();
+    assert!(!is_resident(third.addr() as *mut u8), "the split page was dropped, not moved");
+    third.slice_mut().unwrap().fill(2);
 }
