@@ -591,6 +591,9 @@ typedef struct {
 // The backend has no more addresses to reserve.
 #define COULOIR_SHORTAGE_ADDRESSES 5
 
+// The block is larger than the backend can ever supply in one piece.
+#define COULOIR_SHORTAGE_BLOCK_TOO_LARGE 6
+
 // `COULOIR_BACKEND` if it is set; otherwise ACL if a device answers, and the host if ACL is not installed.
 #define COULOIR_BACKEND_DEFAULT 0
 

@@ -22,6 +22,8 @@ pub const COULOIR_SHORTAGE_FRAGMENTATION: couloir_shortage = 3;
 pub const COULOIR_SHORTAGE_WORK_QUEUED: couloir_shortage = 4;
 /// The backend has no more addresses to reserve.
 pub const COULOIR_SHORTAGE_ADDRESSES: couloir_shortage = 5;
+/// The block is larger than the backend can ever supply in one piece.
+pub const COULOIR_SHORTAGE_BLOCK_TOO_LARGE: couloir_shortage = 6;
 
 const MESSAGE_BYTES: usize = 2048;
 /// A manager call that fails before it reaches the manager had a bad argument.
@@ -72,6 +74,7 @@ pub(crate) fn add_details(error: &Error) {
             Shortage::Fragmentation => COULOIR_SHORTAGE_FRAGMENTATION,
             Shortage::WorkQueued => COULOIR_SHORTAGE_WORK_QUEUED,
             Shortage::Addresses => COULOIR_SHORTAGE_ADDRESSES,
+            Shortage::BlockTooLarge => COULOIR_SHORTAGE_BLOCK_TOO_LARGE,
             _ => COULOIR_SHORTAGE_DEVICE_FULL,
         }),
         _ => {}

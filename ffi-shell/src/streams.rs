@@ -110,7 +110,8 @@ pub unsafe extern "C" fn couloir_pool_retire_stream(
     pool: couloir_pool,
     stream: Option<&couloir_stream>,
 ) -> couloir_status {
-    on_stream(pool, stream, Pool::retire_stream)
+    // SAFETY: the caller is about to destroy the stream, so it queues nothing more there.
+    on_stream(pool, stream, |pool, stream| unsafe { pool.retire_stream(stream) })
 }
 
 /// Makes an empty private set for graph captures. Graphs may share one if they never run at the same time.

@@ -67,7 +67,11 @@ impl Pool {
 
     /// Waits for the work queued on `stream`, then forgets the stream. Call it before destroying a stream that
     /// the pool has been told of.
-    pub fn retire_stream(&self, stream: Stream) -> Result<()> {
+    ///
+    /// # Safety
+    ///
+    /// Nothing may queue work on the pool's memory on this stream during the call: the pool would forget that too.
+    pub unsafe fn retire_stream(&self, stream: Stream) -> Result<()> {
         Ok(self.core().retire_stream(stream)?)
     }
 

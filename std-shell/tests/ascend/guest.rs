@@ -71,7 +71,8 @@ fn fences_are_recorded_under_the_streams_own_context() {
         theirs.fill(addr, 4 * MIB, 1);
         rig.pool(0).free(addr).unwrap();
         assert!(rig.pool(0).trim(0).unwrap() > 0);
-        rig.pool(0).retire_stream(id).unwrap();
+        // SAFETY: no other thread uses the stream.
+        unsafe { rig.pool(0).retire_stream(id) }.unwrap();
         drop(adopted);
 
         assert_eq!(rig.sim.current_device(), Some(1));
