@@ -10,9 +10,6 @@ pub(super) const CLASSES: usize = 68;
 /// The slot size of the last class.
 pub(super) const LARGEST_SLOT: usize = 64 << 10;
 
-/// Up to here the look-up table has an entry for every 8 bytes, and beyond for every 128.
-const FINE: usize = 1024;
-
 const SIZES: [u32; CLASSES] = {
     let mut sizes = [0; CLASSES];
     let (mut class, mut size) = (0, 0u32);
@@ -30,23 +27,21 @@ const SIZES: [u32; CLASSES] = {
     sizes
 };
 
-const BY_SIZE: [u8; entry(LARGEST_SLOT)] = {
-    let mut table = [0; entry(LARGEST_SLOT)];
-    let (mut class, mut last) = (0, 0);
-    while last < LARGEST_SLOT {
-        if last >= SIZES[class] as usize {
+/// The class of every 8 bytes. Firmware links only the short table.
+const SHORT_TABLE: [u8; 1024 / 8] = table();
+const FULL_TABLE: [u8; LARGEST_SLOT / 8] = table();
+
+const fn table<const LEN: usize>() -> [u8; LEN] {
+    let mut table = [0; LEN];
+    let (mut class, mut entry) = (0, 0);
+    while entry < LEN {
+        if entry * 8 >= SIZES[class] as usize {
             class += 1;
         }
-        table[entry(last)] = class as u8;
-        last += 8;
+        table[entry] = class as u8;
+        entry += 1;
     }
     table
-};
-
-#[inline(always)]
-const fn entry(last: usize) -> usize {
-    let (shift, skipped) = if last < FINE { (3, 0) } else { (7, (FINE >> 3) - (FINE >> 7)) };
-    (last >> shift) + skipped
 }
 
 /// One of the first `N` size classes.
@@ -55,13 +50,14 @@ pub(super) struct Class<const N: usize>(u8);
 
 impl<const N: usize> Class<N> {
     /// The slot size of the last of them.
-    pub(super) const LARGEST: usize = SIZES[N - 1] as usize;
+    const LARGEST: usize = SIZES[N - 1] as usize;
+    const TABLE: &[u8] = if Self::LARGEST <= 8 * SHORT_TABLE.len() { &SHORT_TABLE } else { &FULL_TABLE };
 
     /// The class that serves `layout`, unless it is empty or needs a slot above `largest` bytes.
     #[inline(always)]
     pub(super) fn of(layout: Layout, largest: usize) -> Option<Self> {
         let last = layout.size().wrapping_sub(1) | (layout.align() - 1);
-        if last < largest.min(Self::LARGEST) { BY_SIZE.get(entry(last)).copied().map(Self) } else { None }
+        if last < largest.min(Self::LARGEST) { Self::TABLE.get(last / 8).copied().map(Self) } else { None }
     }
 
     pub(super) fn all() -> impl Iterator<Item = Self> {

@@ -15,8 +15,10 @@ const SLOTS_PER_SLAB: usize = 16;
 const USUAL_SLAB: usize = 64 << 10;
 /// In a heap of limited size a slab is at most this fraction, so that one for each class is a small part of it.
 const SLABS_PER_HEAP: u64 = 256;
-/// A refill asks for at most this many bytes, within these counts.
+/// A batch is at most this many bytes, within these counts.
 const BATCH_BYTES: usize = 32 << 10;
+/// Linking new slots writes to them, so a refill takes no more than will still be in the CPU's cache when used.
+const REFILL_BYTES: usize = 8 << 10;
 const BATCH_SLOTS: (usize, usize) = (4, 256);
 
 /// Which sizes come from slabs, and how large those are.
@@ -43,6 +45,8 @@ impl Geometry {
 
     #[inline(always)]
     pub(super) fn class_of(self, layout: Layout) -> Option<Class> {
+        // SAFETY: `new` sees to it.
+        unsafe { core::hint::assert_unchecked(self.largest_slot <= LARGEST_SLOT) };
         Class::of(layout, self.largest_slot)
     }
 
@@ -62,7 +66,12 @@ impl<B: HeapBackend, P: Platform> ThreadedHeap<B, P> {
     /// Fills an empty bin and takes a slot from it.
     pub(super) fn refill(&self, cache: &mut Cache, shard: u8, class: Class) -> Option<NonNull<u8>> {
         let batch = cache.widen(class, self.geometry.largest_batch(class));
-        let (slots, count) = self.take(shard, class, batch, 2 * batch)?;
+        let (slots, count) = self.take(
+            shard,
+            class,
+            batch.min(class.slots_in(REFILL_BYTES).max(BATCH_SLOTS.0) as u32),
+            2 * batch,
+        )?;
         cache.fill(class, slots, count);
         cache.pop(class)
     }
