@@ -3,14 +3,17 @@
 #[path = "../../../core/tests/heap/actions.rs"]
 mod actions;
 mod memory;
+#[path = "../support/process.rs"]
+mod process;
 mod threads;
 
 use std::alloc::{GlobalAlloc, Layout};
-use std::process::Command;
+
 use std::ptr::NonNull;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 
 use couloir::HostHeap;
+use process::alone;
 
 #[global_allocator]
 static HEAP: HostHeap = HostHeap::new();
@@ -43,19 +46,6 @@ impl Drop for Block<'_> {
 
 fn fill(heap: &HostHeap, size: usize) -> Vec<Block<'_>> {
     std::iter::from_fn(|| Block::new(heap, size)).collect()
-}
-
-/// Runs the calling test in a process of its own, where other tests do not disturb what it measures.
-fn alone(test: impl FnOnce()) {
-    const MARK: &str = "COULOIR_TEST_ALONE";
-    if std::env::var_os(MARK).is_some() {
-        return test();
-    }
-    let mut child = Command::new(std::env::current_exe().unwrap());
-    let output =
-        child.args(["--exact", std::thread::current().name().unwrap()]).env(MARK, "1").output().unwrap();
-    let report = String::from_utf8_lossy(&output.stdout);
-    assert!(output.status.success() && report.contains("1 passed"), "{}: {report}", output.status);
 }
 
 fn run_model(heap: &HostHeap, seed: u64, largest_power: u8) {

@@ -5,23 +5,8 @@ use std::hint::black_box;
 
 use couloir::HostHeap;
 
+use crate::process::{is_resident, pages_in_statm, resident};
 use crate::{Block, HEAP, MIB, alone};
-
-fn pages_in_statm(field: usize) -> usize {
-    let statm = std::fs::read_to_string("/proc/self/statm").unwrap();
-    statm.split(' ').nth(field).unwrap().parse::<usize>().unwrap() * rustix::param::page_size()
-}
-
-fn resident() -> usize {
-    pages_in_statm(1)
-}
-
-fn is_resident(page: *mut u8) -> bool {
-    let mut state = 0;
-    // SAFETY: one page is asked about, and one byte written.
-    assert_eq!(unsafe { libc::mincore(page.cast(), 1, &mut state) }, 0);
-    state & 1 == 1
-}
 
 #[test]
 fn the_resident_size_falls_after_a_peak_and_is_back_at_the_start_after_a_trim() {
