@@ -46,6 +46,15 @@ pub(in crate::manager) fn default_job(use_env: bool) -> String {
 mod tests {
     #[test]
     fn graph_engine_names_match_its_own() {
-        assert_eq!(super::graph_engine("weights"), "Ascend_11297559339605424702");
+        // Each is what libstdc++ gives.
+        for (name, hash) in [
+            ("weights", 11297559339605424702_u64),
+            ("", 6142509188972423790),
+            ("embedding", 10515549668812557799),
+            ("12345678", 10113836418918046885),
+            ("model/layer_12/权重", 4947269240014380986),
+        ] {
+            assert_eq!(super::graph_engine(name), format!("Ascend_{hash}"));
+        }
     }
 }

@@ -1,0 +1,25 @@
+# The model server on the host and on simulated devices, and an RDMA pool over UCX.
+source "$(dirname "$0")/../lib.sh"
+
+COULOIR_BACKEND=host cargo run --locked --quiet -p couloir-examples --example model_server
+
+cargo build --locked --quiet -p couloir-sim-acl -p couloir-sim-hccl
+libraries=${CARGO_TARGET_DIR:-$ROOT/target}/debug
+for profile in 910b 310p; do
+    echo "--- model_server on $profile"
+    output=$(COULOIR_SIM_PROFILE=$profile COULOIR_ACL_LIB=$libraries/libascendcl.so COULOIR_HCCL_LIB=$libraries/libhccl.so \
+        cargo run --locked --quiet -p couloir-examples --example model_server 2>&1) || { echo "$output"; exit 1; }
+    echo "$output"
+    grep -q 'Acl backend' <<<"$output"
+    if grep -q '^simulator:' <<<"$output"; then exit 1; fi
+done
+
+echo "--- ucx"
+apt_install libucx-dev
+export CARGO_TARGET_DIR=${CARGO_TARGET_DIR:-$ROOT/target}/ucx
+cd examples/ucx
+# The workspace's versions, without a second lock file to keep in step.
+cp ../../Cargo.lock .
+cargo fmt --check
+cargo clippy --quiet -- -D warnings
+cargo run --quiet
