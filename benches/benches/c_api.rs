@@ -111,11 +111,15 @@ fn managers(library: &Library, config: &couloir_config) {
     host.backend = Some(BackendKind::Host);
     let (manager, hbm, mut c_manager, mut addr) = (MemManager::new(host), MemType::HBM, 0, null_mut());
     manager.initialize(&[hbm]).unwrap();
+    // The library cannot fold its arguments into constants, so Rust may not either.
+    let (hbm, purpose, device) = black_box((hbm, "tensor", 0));
     couloir_manager_create(&mut c_manager);
     couloir_manager_configure(c_manager, config, null());
     couloir_manager_initialize(c_manager, &hbm.0, 1);
     let rust = |index| {
-        manager.free_memory(hbm, manager.malloc_memory(hbm, "tensor", size(index), 0).unwrap(), 0).unwrap()
+        manager
+            .free_memory(hbm, manager.malloc_memory(hbm, purpose, size(index), device).unwrap(), device)
+            .unwrap()
     };
     compare("manager: malloc, free", 2, rust, |index| {
         couloir_manager_malloc_memory(c_manager, hbm.0, c"tensor".as_ptr(), size(index), 0, &mut addr);

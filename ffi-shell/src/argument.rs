@@ -50,6 +50,7 @@ pub(crate) unsafe fn path(path: *const c_char) -> Option<PathBuf> {
 }
 
 /// The start of a caller's buffer of `len` bytes, which may be NULL only if it is empty.
+#[inline]
 pub(crate) fn buffer(start: *const c_void, len: usize) -> Outcome<*mut u8> {
     match len {
         0 => Ok(ptr::dangling_mut()),

@@ -72,9 +72,9 @@ pub extern "C" fn couloir_pool_allocate_zeroed(
 }
 
 #[inline(always)]
-fn free(pool: couloir_pool, addr: *mut c_void, after: After) -> couloir_status {
+fn free(pool: couloir_pool, addr: *mut c_void, after: impl FnOnce() -> After) -> couloir_status {
     call(|| {
-        pool.with(|pool| if addr.is_null() { Ok(()) } else { Ok(pool.free_after(address(addr), after)?) })
+        pool.with(|pool| if addr.is_null() { Ok(()) } else { Ok(pool.free_after(address(addr), after())?) })
     })
 }
 
@@ -82,7 +82,7 @@ fn free(pool: couloir_pool, addr: *mut c_void, after: After) -> couloir_status {
 /// does not wait. A NULL `addr` does nothing.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn couloir_pool_free(pool: couloir_pool, addr: *mut c_void) -> couloir_status {
-    free(pool, addr, After::OwnStream)
+    free(pool, addr, || After::OwnStream)
 }
 
 /// Frees a block after the work queued so far on `stream`, which the caller has ordered after its other work on
@@ -93,7 +93,7 @@ pub unsafe extern "C" fn couloir_pool_free_after(
     addr: *mut c_void,
     stream: Option<&couloir_stream>,
 ) -> couloir_status {
-    free(pool, addr, couloir_stream::after(stream))
+    free(pool, addr, || couloir_stream::after(stream))
 }
 
 /// Changes the size of the block that starts at `addr` and keeps its address and contents, or gives

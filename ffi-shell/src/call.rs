@@ -60,6 +60,7 @@ pub(crate) fn answer<T: Default>(
 
 /// Like [`answer`], for a result that the caller need not ask for.
 #[cfg(feature = "std")]
+#[inline(always)]
 pub(crate) fn answer_if_asked<T: Default>(
     out: Option<&mut MaybeUninit<T>>,
     body: impl FnOnce() -> Outcome<T>,

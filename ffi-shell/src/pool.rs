@@ -10,7 +10,7 @@ use crate::argument::unless_zero;
 use crate::ascend::trust_callers_streams;
 use crate::call::{Failed, Outcome, answer, answer_if_asked, call};
 use crate::config::{couloir_config, read_config};
-use crate::handle::{Handle, handle};
+use crate::handle::{Handle, Watch, handle};
 use crate::status::couloir_status;
 
 /// A thread-safe caching allocator for one device's or the host's memory.
@@ -55,17 +55,21 @@ impl couloir_pool {
 pub(crate) struct Dependent<T> {
     value: T,
     /// The handle whose destruction closes the pool, if there is one.
-    owner: Option<couloir_pool>,
+    owner: Option<Watch>,
 }
 
 impl<T> Dependent<T> {
     pub(crate) fn new(pool: couloir_pool, make: impl FnOnce(&Pool) -> Outcome<T>) -> Outcome<Self> {
-        pool.with(|open| Ok(Self { value: make(open)?, owner: open.owned.then_some(pool) }))
+        pool.with(|open| Ok(Self { value: make(open)?, owner: Watch::of(pool.id).filter(|_| open.owned) }))
     }
 
     #[inline]
     pub(crate) fn usable(&self) -> Outcome<&T> {
-        if self.owner.is_none_or(Handle::is_open) { Ok(&self.value) } else { Err(Refusal::Closed.into()) }
+        if self.owner.as_ref().is_none_or(Watch::is_open) {
+            Ok(&self.value)
+        } else {
+            Err(Refusal::Closed.into())
+        }
     }
 }
 

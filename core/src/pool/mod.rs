@@ -84,13 +84,13 @@ impl<B: Backend, P: Platform> Pool<B, P> {
     }
 
     /// Allocates a block.
-    #[inline]
+    #[inline(always)]
     pub fn allocate(&self, request: impl Into<Request>) -> Result<Block, Error<B::Error>> {
         self.allocate_noting_zeros(request).map(|(block, _)| block)
     }
 
     /// Allocates a block, and also returns a part of it, often empty, that is known to read as zero.
-    #[inline]
+    #[inline(always)]
     pub fn allocate_noting_zeros(
         &self,
         request: impl Into<Request>,
@@ -125,7 +125,7 @@ impl<B: Backend, P: Platform> Pool<B, P> {
     }
 
     /// Frees the [addressed](Request::addressed) block that starts at `addr`.
-    #[inline]
+    #[inline(always)]
     pub fn free_address(&self, addr: u64, after: After) -> Result<(), Refusal> {
         let mut state = self.state.lock();
         state.ensure_open()?;

@@ -27,6 +27,14 @@ struct Hazard {
 
 /// The list only grows, to the most threads and nested calls that there have been at once.
 static FIRST: AtomicPtr<Hazard> = AtomicPtr::new(ptr::null_mut());
+const SHORTCUT_BITS: u32 = 10;
+/// A thread's hazard by a hash of the thread, since thread-local storage costs a shared library a function call. It
+/// is only a guess, checked against the owner, and is filled in only if the destroyer fences for all.
+static SHORTCUTS: [AtomicPtr<Hazard>; 1 << SHORTCUT_BITS] =
+    [const { AtomicPtr::new((&raw const NOBODYS).cast_mut()) }; 1 << SHORTCUT_BITS];
+static NOBODYS: Hazard =
+    Hazard { id: AtomicU64::new(0), owner: AtomicUsize::new(0), next: AtomicPtr::new(ptr::null_mut()) };
+
 static SET_UP: AtomicBool = AtomicBool::new(false);
 static DESTROYER_FENCES_ALL: AtomicBool = AtomicBool::new(false);
 
@@ -43,8 +51,25 @@ std::thread_local! {
     static AT_EXIT: ReturnAtExit = const { ReturnAtExit };
 }
 
+/// A number that no other live thread has.
+#[inline(always)]
 fn this_thread() -> usize {
-    OWN.with(|own| ptr::from_ref(own).addr())
+    let thread: usize;
+    // SAFETY: each of these only reads the thread pointer.
+    unsafe {
+        #[cfg(target_arch = "x86_64")]
+        core::arch::asm!("mov {}, fs:0", out(reg) thread, options(nostack, readonly, pure, preserves_flags));
+        #[cfg(target_arch = "aarch64")]
+        core::arch::asm!("mrs {}, tpidr_el0", out(reg) thread, options(nostack, nomem, pure, preserves_flags));
+        #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
+        (thread = libc::pthread_self() as usize);
+    }
+    thread
+}
+
+#[inline(always)]
+fn shortcut(thread: usize) -> &'static AtomicPtr<Hazard> {
+    &SHORTCUTS[thread.wrapping_mul(0x9E37_79B9_7F4A_7C15) >> (usize::BITS - SHORTCUT_BITS)]
 }
 
 fn hazards() -> impl Iterator<Item = &'static Hazard> {
@@ -63,15 +88,35 @@ pub(super) struct Announcement {
 impl Announcement {
     #[inline(always)]
     pub(super) fn of(id: u64) -> Self {
+        let thread = this_thread();
+        // SAFETY: a shortcut always points to a hazard, and those are never freed.
+        let hazard = unsafe { &*shortcut(thread).load(Acquire) };
+        if hazard.owner.load(Relaxed) != thread || hazard.id.load(Relaxed) != 0 {
+            return Self::with_no_shortcut(id);
+        }
+        hazard.id.store(id, Release);
+        compiler_fence(SeqCst);
+        Self { hazard, borrowed: false }
+    }
+
+    #[cold]
+    fn with_no_shortcut(id: u64) -> Self {
         let announcement = match OWN.get() {
             Some(hazard) if hazard.id.load(Relaxed) == 0 => Self { hazard, borrowed: false },
             _ => Self::with_another_hazard(),
         };
         announcement.hazard.id.store(id, Release);
-        if DESTROYER_FENCES_ALL.load(Relaxed) {
-            compiler_fence(SeqCst);
-        } else {
+        if !DESTROYER_FENCES_ALL.load(SeqCst) {
             fence(SeqCst);
+            return announcement;
+        }
+        compiler_fence(SeqCst);
+        let place = shortcut(this_thread());
+        // SAFETY: as above.
+        let holder = unsafe { &*place.load(Acquire) }.owner.load(Relaxed);
+        // Two threads that took a shortcut from each other would both be slow.
+        if !announcement.borrowed && (holder == 0 || !ptr::eq(shortcut(holder), place)) {
+            place.store(ptr::from_ref(announcement.hazard).cast_mut(), Release);
         }
         announcement
     }

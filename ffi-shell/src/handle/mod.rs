@@ -10,6 +10,7 @@ mod table;
 use std::boxed::Box;
 
 use hazard::Announcement;
+pub(crate) use table::Watch;
 
 use crate::call::{Failed, Outcome};
 use crate::status::{COULOIR_BUSY, COULOIR_TABLES_FULL};
@@ -45,11 +46,6 @@ pub(crate) unsafe trait Handle: Copy {
         let vacancy =
             table::claim().ok_or_else(|| Failed::new(COULOIR_TABLES_FULL, "too many handles are open"))?;
         Ok(Self::from_id(vacancy.fill(Self::KIND, Box::into_raw(Box::new(object)).cast())))
-    }
-
-    #[inline]
-    fn is_open(self) -> bool {
-        table::find(Self::KIND, self.id()).is_some()
     }
 
     /// Lends the object, which cannot be destroyed meanwhile.

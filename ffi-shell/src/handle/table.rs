@@ -44,7 +44,7 @@ fn slot(id: u64) -> Option<&'static Slot> {
 
 #[inline]
 fn slot_of(kind: Kind, id: u64) -> Option<&'static Slot> {
-    slot(id).filter(|_| (id >> INDEX_BITS) % (1 << KIND_BITS) == kind as u64)
+    if (id >> INDEX_BITS) % (1 << KIND_BITS) == kind as u64 { slot(id) } else { None }
 }
 
 fn with_top(stack: u64, index: u64) -> u64 {
@@ -54,6 +54,20 @@ fn with_top(stack: u64, index: u64) -> u64 {
 #[inline]
 pub(super) fn find(kind: Kind, id: u64) -> Option<NonNull<()>> {
     NonNull::new(slot_of(kind, id).filter(|slot| slot.id.load(Acquire) == id)?.object.load(Relaxed))
+}
+
+/// Tells, without a look-up, whether a handle that was open still is.
+pub(crate) struct Watch(&'static AtomicU64, u64);
+
+impl Watch {
+    pub(crate) fn of(id: u64) -> Option<Self> {
+        slot(id).map(|slot| Self(&slot.id, id))
+    }
+
+    #[inline]
+    pub(crate) fn is_open(&self) -> bool {
+        self.0.load(Relaxed) == self.1
+    }
 }
 
 /// Of the threads that remove one handle, only one gets its object.

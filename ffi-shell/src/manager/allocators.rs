@@ -24,9 +24,16 @@ use crate::streams::couloir_stream;
 /// `purpose` is null or a C string that outlives `'a`.
 #[inline]
 unsafe fn label<'a>(purpose: *const c_char) -> Cow<'a, str> {
-    // SAFETY: the caller vouches for it.
-    let purpose = if purpose.is_null() { c"" } else { unsafe { CStr::from_ptr(purpose) } };
-    purpose.to_str().map_or_else(|_| purpose.to_string_lossy(), Cow::Borrowed)
+    let start = if purpose.is_null() { c"".as_ptr() } else { purpose }.cast::<u8>();
+    // SAFETY: no byte after the NUL is read, and ASCII is UTF-8.
+    unsafe {
+        // Purposes are short, and one pass over them is quicker than measuring and then validating.
+        let ascii = (0..).take_while(|&index| (*start.add(index)).cast_signed() > 0).count();
+        match *start.add(ascii) {
+            0 => Cow::Borrowed(str::from_utf8_unchecked(core::slice::from_raw_parts(start, ascii))),
+            _ => CStr::from_ptr(start.cast()).to_string_lossy(),
+        }
+    }
 }
 
 /// Allocates a plain block, which is ready for any stream.

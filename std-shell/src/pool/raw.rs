@@ -8,7 +8,7 @@ use crate::{Error, Result};
 
 impl Pool {
     /// Allocates a block and returns its address. It lives until it is [freed](Self::free).
-    #[inline]
+    #[inline(always)]
     pub fn allocate(&self, request: impl Into<Request>) -> Result<u64> {
         Ok(self.core().allocate(request.into().addressed(true))?.addr())
     }
@@ -31,13 +31,13 @@ impl Pool {
     }
 
     /// Frees the block at `addr`, after the work queued so far on its stream.
-    #[inline]
+    #[inline(always)]
     pub fn free(&self, addr: u64) -> Result<()> {
         self.free_after(addr, After::OwnStream)
     }
 
     /// Frees the block at `addr`, after the work that `after` names.
-    #[inline]
+    #[inline(always)]
     pub fn free_after(&self, addr: u64, after: After) -> Result<()> {
         Ok(self.core().free_address(addr, after)?)
     }
