@@ -173,7 +173,8 @@ typedef struct {
     uint64_t id;
 } couloir_pin;
 
-// The memory that one or more captured graphs use, freed temporaries included. It belongs to one pool.
+// The memory that one or more captured graphs use, freed temporaries included. It works only with the pool
+// handle that made it.
 typedef struct {
     // Opaque; 0 is the null handle.
     uint64_t id;
@@ -389,9 +390,9 @@ typedef struct {
 // The memory of a process's devices, by type, as GraphEngine's `MemManager` has it. The plain, keyed, caching and
 // session blocks of one type and device share one pool.
 //
-// In its calls `device` selects the device, and `COULOIR_ANY_DEVICE` is the calling thread's, or in a free the
-// block's own. A `purpose` is what `couloir_manager_usage` lists a block under, and may be NULL. Until it is initialized, and after it is
-// finalized, its calls give `COULOIR_WRONG_STATE`.
+// In its calls `device` selects the device; `COULOIR_ANY_DEVICE` is the calling thread's, or in a free the block's
+// own. A `purpose` is what `couloir_manager_usage` lists a block under, and may be NULL. Until it is initialized,
+// and after it is finalized, its calls give `COULOIR_WRONG_STATE`.
 typedef struct {
     // Opaque; 0 is the null handle.
     uint64_t id;

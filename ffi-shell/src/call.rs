@@ -75,3 +75,25 @@ fn panicked(payload: std::boxed::Box<dyn core::any::Any + Send>) -> Outcome {
     let text = formatted.or_else(|| payload.downcast_ref::<&str>().copied()).unwrap_or("no message");
     Err(Failed::new(crate::status::COULOIR_INTERNAL_ERROR, format_args!("a bug in couloir: {text}")))
 }
+
+#[cfg(all(test, feature = "std"))]
+mod tests {
+    use core::ffi::CStr;
+
+    use super::*;
+    use crate::config::{couloir_budget, couloir_budget_destroy};
+    use crate::handle::Handle;
+    use crate::last_error::couloir_last_error;
+    use crate::status::COULOIR_INTERNAL_ERROR;
+
+    #[test]
+    fn a_panic_becomes_a_status_and_lets_go_of_its_handle() {
+        let budget = couloir_budget::create(couloir::Budget::new(None, 0)).unwrap();
+        let status = call(|| budget.with(|budget| panic!("{}", "é".repeat(5000 + budget.held() as usize))));
+        // SAFETY: the message is a C string that lasts until this thread's next failure.
+        let message = unsafe { CStr::from_ptr(couloir_last_error()) }.to_str().unwrap();
+        assert_eq!(status, COULOIR_INTERNAL_ERROR);
+        assert!(message.starts_with("a bug in couloir: éé") && message.len() < 2048);
+        assert_eq!(couloir_budget_destroy(budget), COULOIR_OK);
+    }
+}

@@ -3,7 +3,7 @@
 use core::ffi::c_void;
 use core::mem::MaybeUninit;
 
-use couloir::{After, Pool, PrivateSet, Stream};
+use couloir::{After, Error, Pool, PrivateSet, Refusal, Stream};
 
 use crate::argument::{address, pointer};
 use crate::call::{Failed, Outcome, answer, call};
@@ -45,7 +45,8 @@ impl From<Stream> for couloir_stream {
     }
 }
 
-/// The memory that one or more captured graphs use, freed temporaries included. It belongs to one pool.
+/// The memory that one or more captured graphs use, freed temporaries included. It works only with the pool
+/// handle that made it.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default)]
 pub struct couloir_private_set {
@@ -54,13 +55,17 @@ pub struct couloir_private_set {
 }
 
 /// A set's own number means something only in its pool, so the handle remembers which that is.
-pub(crate) struct SetOfPool(PrivateSet, couloir_pool);
+pub(crate) struct SetOfPool {
+    set: PrivateSet,
+    made_through: couloir_pool,
+    pool: Pool,
+}
 
 handle!(couloir_private_set, PrivateSet, "private set", SetOfPool);
 
 impl SetOfPool {
     fn in_pool(&self, pool: couloir_pool) -> Outcome<PrivateSet> {
-        if self.1.id == pool.id { Ok(self.0) } else { Err(couloir::Refusal::UnknownSet.into()) }
+        if self.made_through.id == pool.id { Ok(self.set) } else { Err(Refusal::UnknownSet.into()) }
     }
 }
 
@@ -121,7 +126,12 @@ pub extern "C" fn couloir_pool_create_private_set(
     set: Option<&mut MaybeUninit<couloir_private_set>>,
 ) -> couloir_status {
     answer(set, || {
-        couloir_private_set::create(SetOfPool(pool.with(|pool| Ok(pool.create_private_set()?))?, pool))
+        let open = pool.visit(|open| Pool::clone(open))?;
+        couloir_private_set::create(SetOfPool {
+            set: open.create_private_set()?,
+            made_through: pool,
+            pool: open,
+        })
     })
 }
 
@@ -156,9 +166,10 @@ pub unsafe extern "C" fn couloir_pool_end_capture(
 #[unsafe(no_mangle)]
 pub extern "C" fn couloir_private_set_destroy(set: couloir_private_set) -> couloir_status {
     call(|| {
-        set.destroy_after(|&SetOfPool(set, pool)| {
+        set.destroy_after(|owned| match owned.pool.release_private_set(owned.set) {
             // A set that outlives its pool has nothing left to give.
-            pool.with_if_open(|pool| Ok(pool.release_private_set(set)?)).unwrap_or(Ok(()))
+            Ok(()) | Err(Error::Refused(Refusal::Closed | Refusal::Forked)) => Ok(()),
+            Err(error) => Err(error.into()),
         })
     })
 }

@@ -51,16 +51,10 @@ pub(crate) unsafe trait Handle: Copy {
     /// Lends the object, which cannot be destroyed meanwhile.
     #[inline(always)]
     fn with<T>(self, body: impl FnOnce(&Self::Object) -> Outcome<T>) -> Outcome<T> {
-        self.with_if_open(body).unwrap_or_else(|| Err(self.bad()))
-    }
-
-    /// Like [`with`](Self::with), where a stale handle is no failure.
-    #[inline(always)]
-    fn with_if_open<T>(self, body: impl FnOnce(&Self::Object) -> T) -> Option<T> {
         let _announcement = Announcement::of(self.id());
-        let object = table::find(Self::KIND, self.id())?;
+        let object = table::find(Self::KIND, self.id()).ok_or_else(|| self.bad())?;
         // SAFETY: the kind gives the type, and `destroy` waits for the announcement to end.
-        Some(body(unsafe { object.cast().as_ref() }))
+        body(unsafe { object.cast().as_ref() })
     }
 
     /// Like [`with`](Self::with), for a body that cannot fail.

@@ -40,9 +40,9 @@ pub const COULOIR_RT_MEMORY_HOST: couloir_mem_type = 0x81;
 /// The memory of a process's devices, by type, as GraphEngine's `MemManager` has it. The plain, keyed, caching and
 /// session blocks of one type and device share one pool.
 ///
-/// In its calls `device` selects the device, and `COULOIR_ANY_DEVICE` is the calling thread's, or in a free the
-/// block's own. A `purpose` is what `couloir_manager_usage` lists a block under, and may be NULL. Until it is initialized, and after it is
-/// finalized, its calls give `COULOIR_WRONG_STATE`.
+/// In its calls `device` selects the device; `COULOIR_ANY_DEVICE` is the calling thread's, or in a free the block's
+/// own. A `purpose` is what `couloir_manager_usage` lists a block under, and may be NULL. Until it is initialized,
+/// and after it is finalized, its calls give `COULOIR_WRONG_STATE`.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default)]
 pub struct couloir_manager {

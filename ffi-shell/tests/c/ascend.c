@@ -16,7 +16,8 @@ static void the_callers_streams_never_race_on_a_reused_block(void) {
     for (uint64_t i = 0; i < 20; i++) {
         const couloir_stream *stream = &streams[i % 2];
         void *block = allocate(pool, 6 * MIB, stream);
-        CHECK(!couloirSimFill(stream->handle, block, 6 * MIB, i) && !couloirSimCheck(stream->handle, block, 6 * MIB, i));
+        CHECK(!couloirSimFill(stream->handle, block, 6 * MIB, i));
+        CHECK(!couloirSimCheck(stream->handle, block, 6 * MIB, i));
         OK(couloir_pool_free(pool, block));
     }
     CHECK(stats_of(pool).device_waits > 0 && gauge("physical", 0) > 0);
