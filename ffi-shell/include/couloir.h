@@ -321,7 +321,6 @@ typedef struct {
     // made if opening the pool fails, nor in a forked child unless `survives_fork`.
     void (*destroy)(void *user);
 } couloir_backend;
-#endif
 
 // An arena's settings.
 typedef struct {
@@ -361,7 +360,6 @@ typedef struct {
     uint64_t chunks;
 } couloir_arena_usage;
 
-#ifndef COULOIR_NO_STD
 // A table of named blocks that their users share, such as a model's weights. Any `key_len` bytes are a key.
 typedef struct {
     // Opaque; 0 is the null handle.
@@ -824,7 +822,6 @@ couloir_status couloir_pool_with_backend(const couloir_backend *backend,
 // Adds memory to a pool of `COULOIR_MEMORY_FIXED`. Nothing else may use it until the pool is destroyed. Blocks
 // never span two ranges. For offsets that start at 0, use a `couloir_placer`.
 couloir_status couloir_pool_add_range(couloir_pool pool, void *addr, uint64_t len);
-#endif
 
 // Makes an empty arena on `pool`. `config` may be NULL for the defaults.
 couloir_status couloir_arena_create(couloir_pool pool, const couloir_arena_config *config, couloir_arena *arena);
@@ -853,7 +850,6 @@ couloir_status couloir_arena_reset_after(couloir_arena arena, const couloir_stre
 // Reads what the arena has taken.
 couloir_status couloir_arena_stats(couloir_arena arena, couloir_arena_usage *usage);
 
-#ifndef COULOIR_NO_STD
 // Sets what runs before couloir records a fence on an Ascend device or waits for one's work, in place of any earlier
 // hook. A framework that holds launches back on the host must drain its queue here, or a fence could miss a kernel.
 // `acl_lib` is as in `couloir_config`, and may be NULL.

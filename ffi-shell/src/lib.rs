@@ -33,6 +33,7 @@ pub mod stats;
 #[cfg(feature = "std")]
 pub mod backend;
 
+#[cfg(feature = "std")]
 pub mod arena;
 #[cfg(feature = "std")]
 pub mod frameworks;
