@@ -10,7 +10,7 @@ use crate::{After, Block, Capabilities, Error, PoolHandle, Refusal, Request, Str
 /// Chunks double up to this size, which bounds what an arena holds and does not use.
 const LARGEST_CHUNK: u64 = 8 << 20;
 /// A smaller unused end of a chunk is not worth a call to the pool.
-const SMALLEST_OFFCUT: u64 = 4096;
+const SMALLEST_OFFCUT: u64 = 32 << 10;
 
 /// An arena's settings. Start from [`ArenaConfig::new`] and set what differs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -197,7 +197,10 @@ impl<H: PoolHandle> Arena<H> {
             return None;
         }
         let before = self.last.get() | (align - 1);
-        let last = before.checked_add(size + self.padding).filter(|&last| last <= self.limit.get())?;
+        let (last, wrapped) = before.overflowing_add(size + self.padding);
+        if wrapped || last > self.limit.get() {
+            return None;
+        }
         self.last.set(last);
         Some(ArenaBlock { addr: before + 1, size, arena: PhantomData })
     }

@@ -30,7 +30,7 @@ pub(super) struct Epoch {
     pub(super) variables: Variables,
     pub(super) registrations: Guarded<Registrations>,
     pub(super) hooks: Guarded<Hooks>,
-    gate: Gate,
+    pub(super) gate: Gate,
 }
 
 #[derive(Clone, Default)]

@@ -6,7 +6,7 @@ use couloir_core::Refusal;
 use once_cell::race::OnceBox;
 
 use super::epoch::{Epoch, Shard};
-use super::locks::Guarded;
+use super::locks::{Guarded, Turn};
 use super::machine::Machine;
 use super::types::Kind;
 use super::{
@@ -71,7 +71,7 @@ impl MemManager {
 
     /// Replaces the settings. Refused while the manager is initialized.
     pub fn configure(&self, config: impl Into<ManagerConfig>) -> Result<()> {
-        let _turn = self.gate.enter()?;
+        let _turn = self.enter()?;
         if self.is_initialized() {
             return Err(Refusal::BadConfig("the manager is initialized: finalize it first").into());
         }
@@ -86,7 +86,7 @@ impl MemManager {
         let mut kinds = types.iter().map(|&memory| Kind::of(memory)).collect::<Result<Vec<_>>>()?;
         kinds.sort_by_key(|kind| kind.index());
         kinds.dedup();
-        let _turn = self.gate.enter()?;
+        let _turn = self.enter()?;
         let Settings { config, hooks, .. } = self.settings.lock().clone();
         let running = self.epoch().ok();
         let epoch = running.clone().map_or_else(|| new_epoch(config), Ok)?;
@@ -111,7 +111,7 @@ impl MemManager {
     /// gives errors from now on, and the manager can be initialized again. It can be repeated, and fails only when
     /// a hook calls it.
     pub fn finalize(&self) -> Result<Finalized> {
-        let _turn = self.gate.enter()?;
+        let _turn = self.enter()?;
         let Ok(epoch) = self.epoch() else { return Ok(Finalized::default()) };
         epoch.close()?;
         self.publish(None);
@@ -122,12 +122,21 @@ impl MemManager {
     /// initialized they are told so now, and supply only the types and devices that have not been used yet. Hooks
     /// that have been initialized are finalized with the manager, even if they are replaced.
     pub fn register_allocator_manager(&self, hooks: Option<Arc<dyn AllocatorManager>>) -> Result<()> {
-        let _turn = self.gate.enter()?;
+        let _turn = self.enter()?;
         if let Ok(epoch) = self.epoch() {
             start(&epoch, hooks.clone(), &epoch.types())?;
         }
         let _dropped_unlocked = std::mem::replace(&mut self.settings.lock().hooks, hooks);
         Ok(())
+    }
+
+    /// The manager's gate comes before the epoch's, so a hook that is called inside the second must not wait for it.
+    fn enter(&self) -> Result<Turn<'_>, Refusal> {
+        if self.epoch().is_ok_and(|epoch| epoch.gate.is_held_here()) {
+            Err(Refusal::Busy)
+        } else {
+            self.gate.enter()
+        }
     }
 
     fn publish(&self, epoch: Option<&Arc<Epoch>>) {

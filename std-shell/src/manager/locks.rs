@@ -67,11 +67,21 @@ pub(super) struct Gate(AtomicU64);
 
 pub(super) struct Turn<'a>(&'a Gate);
 
+/// The process's generation, from 1, above the thread's id.
+fn this_thread() -> u64 {
+    (crate::fork::watch() + 1) << 32
+        | u64::from(rustix::thread::gettid().as_raw_nonzero().get().cast_unsigned())
+}
+
 impl Gate {
+    pub(super) fn is_held_here(&self) -> bool {
+        self.0.load(Ordering::Relaxed) == this_thread()
+    }
+
     /// Refuses a thread that is inside already, as when a hook calls back.
     pub(super) fn enter(&self) -> Result<Turn<'_>, Refusal> {
-        let process = crate::fork::watch() + 1;
-        let me = process << 32 | u64::from(rustix::thread::gettid().as_raw_nonzero().get().cast_unsigned());
+        let me = this_thread();
+        let process = me >> 32;
         let vacant = |holder: u64| (holder >> 32 != process).then_some(me);
         loop {
             match self.0.fetch_update(Ordering::Acquire, Ordering::Relaxed, vacant) {

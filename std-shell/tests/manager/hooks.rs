@@ -128,6 +128,10 @@ fn a_hook_that_calls_back_is_refused_and_does_not_hang() {
     impl AllocatorManager for CallsBack {
         fn create_allocator(&self, device: u32, memory: MemType) -> Option<Arc<dyn Allocator>> {
             let manager = self.0.upgrade()?;
+            // Meanwhile another thread begins to finalize, and waits for this call.
+            let rival = manager.clone();
+            std::thread::spawn(move || rival.finalize());
+            std::thread::sleep(std::time::Duration::from_millis(20));
             self.1.get_or_init(|| {
                 [refusal(manager.malloc_memory(memory, "", 1, device)), refusal(manager.finalize())]
             });
@@ -138,6 +142,6 @@ fn a_hook_that_calls_back_is_refused_and_does_not_hang() {
     let manager = Arc::new(on_host());
     let hooks = Arc::new(CallsBack(Arc::downgrade(&manager), OnceLock::new()));
     manager.register_allocator_manager(Some(hooks.clone())).unwrap();
-    manager.malloc_memory(HBM, "", 1, 0).unwrap();
+    let _ = manager.malloc_memory(HBM, "", 1, 0);
     assert_eq!(hooks.1.get(), Some(&[Refusal::Busy; 2]));
 }

@@ -170,3 +170,25 @@ fn a_missing_hccl_is_named_and_leaves_the_pool_free_to_go() {
     );
     finish(&sim, manager);
 }
+
+#[test]
+fn a_transport_that_panics_leaves_registered_memory_in_place() {
+    struct Panics;
+
+    impl Transport for Panics {
+        unsafe fn register(&self, _: &[Region]) -> Result<()> {
+            Ok(())
+        }
+
+        fn deregister(&self, _: &[Region]) -> Result<()> {
+            panic!("the transport is broken");
+        }
+    }
+
+    let (sim, manager, pool) = with_pool();
+    manager.set_transport(Some(Arc::new(Panics)));
+    manager.rdma_remote_register(&[], HBM, 0).unwrap();
+    assert!(std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| manager.finalize())).is_err());
+    drop(manager);
+    assert!(sim.is_mapped(pool.addr));
+}

@@ -1,6 +1,7 @@
 //! Opening memory to remote peers, and keeping it in place for as long as they can reach it.
 
 use std::any::Any;
+use std::mem::ManuallyDrop;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
@@ -44,8 +45,8 @@ struct Registration {
     chosen: Option<Arc<dyn Transport>>,
     transport: Arc<dyn Transport>,
     regions: Vec<Region>,
-    /// What keeps the regions in place.
-    holds: Vec<Box<dyn Any + Send>>,
+    /// What keeps the regions in place. Only a successful `deregister` lets go of it, so a panic cannot.
+    holds: ManuallyDrop<Vec<Box<dyn Any + Send>>>,
     generation: u64,
 }
 
@@ -85,10 +86,16 @@ impl RdmaPoolAllocator {
             return Ok(());
         }
         let transport = chosen.clone().map_or_else(|| built_in(epoch), Ok)?;
+        // A transport that panics may have registered some of them.
+        let holds = ManuallyDrop::new(holds);
+        let was_exposed = rdma.exposed.swap(true, Ordering::Relaxed);
         // SAFETY: `holds` keeps the regions in place until they are deregistered, and is leaked otherwise. No safe
         // call borrows them. For foreign ones, our caller vouches.
-        unsafe { transport.register(&regions) }?;
-        rdma.exposed.store(true, Ordering::Relaxed);
+        if let Err(error) = unsafe { transport.register(&regions) } {
+            rdma.exposed.store(was_exposed, Ordering::Relaxed);
+            drop(ManuallyDrop::into_inner(holds));
+            return Err(error);
+        }
         let generation = fork::generation();
         epoch.registrations.lock().0.push(Registration { chosen, transport, regions, holds, generation });
         Ok(())
@@ -157,34 +164,43 @@ impl Epoch {
                 (_, false) => refuse("it is not mapped"),
             };
         };
-        match pool.block_containing(range.addr) {
-            Ok(live) if !live.addressed => refuse("it belongs to a key, a session or a buffer"),
-            Ok(live) if Range::new(live.block.addr(), live.size).covers(range) => {
-                Ok((region(pool, range, device), Box::new(pool.pin_block(live.block)?)))
-            }
-            _ => refuse("it is not inside one live block"),
+        let Ok(live) = pool.block_containing(range.addr) else {
+            return refuse("it is not inside one live block");
+        };
+        if !live.addressed {
+            return refuse("it belongs to a key, a session or a buffer");
         }
+        // Until it is pinned, another thread can resize it.
+        let pin = pool.pin_block(live.block)?;
+        if !Range::new(live.block.addr(), pool.core().info(live.block)?.size).covers(range) {
+            return refuse("it is not inside one live block");
+        }
+        Ok((region(pool, range, device), Box::new(pin)))
     }
 
     /// Ends every registration, and lists those that have to stay.
     pub(in crate::manager) fn deregister_all(&self) -> Vec<(String, Error)> {
         let registrations = std::mem::take(&mut self.registrations.lock().0);
-        let (mut kept, mut exposed) = (Vec::new(), Vec::new());
-        // Those of a forked child's parent are not the child's to end.
-        for known in registrations.into_iter().rev().filter(|known| known.generation == fork::generation()) {
-            if let Err(error) = known.transport.deregister(&known.regions) {
-                for Region { range, .. } in &known.regions {
-                    kept.push((
-                        format!("{} registered bytes at {:#x}", range.len, range.addr),
-                        error.clone(),
-                    ));
-                    exposed.push(*range);
-                }
-                std::mem::forget(known.holds);
+        let (mut kept, mut exposed, mut ended) = (Vec::new(), Vec::new(), Vec::new());
+        for known in registrations.into_iter().rev() {
+            // Those of a forked child's parent are not the child's to end.
+            let is_inherited = known.generation != fork::generation();
+            let outcome = if is_inherited { Ok(()) } else { known.transport.deregister(&known.regions) };
+            let ranges = known.regions.iter().map(|region| region.range);
+            let Err(error) = outcome else {
+                ended.extend(ranges);
+                drop(ManuallyDrop::into_inner(known.holds));
+                continue;
+            };
+            for range in ranges {
+                kept.push((format!("{} registered bytes at {:#x}", range.len, range.addr), error.clone()));
+                exposed.push(range);
             }
         }
         for rdma in self.places().filter_map(|place| place.rdma.get()) {
-            rdma.exposed.store(exposed.contains(&rdma.range), Ordering::Relaxed);
+            if ended.contains(&rdma.range) && !exposed.contains(&rdma.range) {
+                rdma.exposed.store(false, Ordering::Relaxed);
+            }
         }
         kept
     }

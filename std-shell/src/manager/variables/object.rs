@@ -169,8 +169,11 @@ impl File {
     /// Gives an empty object its size, or removes it.
     fn make(&self, size: u64) -> Result<()> {
         // A strict umask must not lock this user's other processes out.
-        let made =
-            rustix::fs::fchmod(&self.fd, PRIVATE).map_err(failed("fchmod")).and_then(|()| self.fill(size));
+        let made = rustix::fs::fchmod(&self.fd, PRIVATE)
+            .map_err(failed("fchmod"))
+            // GraphEngine's names have no door, so nobody may see a size on the way to the final one.
+            .and_then(|()| rustix::fs::ftruncate(&self.fd, size).map_err(failed("ftruncate")))
+            .and_then(|()| self.fill(size));
         made.inspect_err(|_| _ = self.remove())
     }
 
