@@ -17,7 +17,7 @@ pub enum Sizes {
 
 impl Sizes {
     /// Draws a layout.
-    #[inline]
+    #[inline(always)]
     pub fn draw(self, rng: &mut Rng) -> Layout {
         let size = match self {
             Self::Uniform(limit) => rng.usize(1..limit),
