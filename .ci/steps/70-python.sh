@@ -27,7 +27,8 @@ python=$scratch/full/bin/python
 release=$("$python" -c 'from importlib.metadata import version; print(*version("torch").split(".")[:2], sep=".")')
 export TORCH_NPU_DIR=$TOOLS/torch-npu-$release/torch_npu COULOIR_CACHE_DIR=$scratch/shims
 [ -d "$TORCH_NPU_DIR" ] ||
-    "$tools/pip" install -q --no-deps --no-compile --target "${TORCH_NPU_DIR%/*}" "torch-npu<=$release.99"
+    "$tools/pip" install -q --no-deps --no-compile --root-user-action ignore --target "${TORCH_NPU_DIR%/*}" \
+        "torch-npu<=$release.99"
 
 "$python" -m pytest -q -p no:cacheprovider "$package/tests"
 for example in "$examples"/*.py; do "$python" "$example"; done

@@ -76,11 +76,26 @@ def pipeline(steps: int) -> Steps:
     return (step() for _ in range(steps))
 
 
+def tiny_arrays(steps: int) -> Steps:
+    """Arithmetic on arrays of three numbers, for which NumPy has a cache of its own."""
+    import numpy as np
+
+    def step() -> Any:
+        position, speed = np.ones(3), np.zeros(3)
+        for _ in range(20_000):
+            speed = speed - position * 0.01
+            position = position + speed * 0.01
+        return position
+
+    return (step() for _ in range(steps))
+
+
 # Each workload's framework, and its number of steps.
 WORKLOADS: dict[str, tuple[Callable[[int], Steps], str, int]] = {
     "mobilenet": (mobilenet, "torch", 12),
     "transformer": (transformer, "torch", 6),
-    "pipeline": (pipeline, "numpy", 8),
+    "pipeline": (pipeline, "numpy", 6),
+    "tiny_arrays": (tiny_arrays, "numpy", 8),
 }
 
 

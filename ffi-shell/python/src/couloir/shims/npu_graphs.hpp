@@ -51,7 +51,9 @@ void release_finished_sets() {
     auto sets = std::exchange(finished_sets, {});
     guard.unlock();
     for (couloir_private_set set : sets) {
-        if (couloir_private_set_destroy(set) == COULOIR_OK) continue;
+        couloir_status status = couloir_private_set_destroy(set);
+        if (status == COULOIR_OK) continue;
+        if (status != COULOIR_CAPTURING) complain_unless_ok(status);
         std::lock_guard<std::mutex> again(graphs_lock);
         finished_sets.push_back(set);
     }

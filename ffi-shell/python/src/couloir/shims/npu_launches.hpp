@@ -14,6 +14,7 @@
 #include <map>
 #include <mutex>
 #include <optional>
+#include <string>
 #include <utility>
 
 #include "couloir.h"
@@ -36,9 +37,25 @@ void check(couloir_status status) {
     C10_THROW_ERROR(Error, c10::str("couloir: ", couloir_last_error()));
 }
 
+// The text of such a failure, once; otherwise NULL.
+const char *take_launch_failure() {
+    thread_local std::string text;
+    try {
+        if (launch_failure) std::rethrow_exception(std::exchange(launch_failure, nullptr));
+        return nullptr;
+    } catch (const std::exception &error) {
+        text = error.what();
+    } catch (...) {
+        text = "a launch failed";
+    }
+    return text.c_str();
+}
+
 // For destructors, and for callers that expect no exception.
 void complain_unless_ok(couloir_status status) {
-    if (status != COULOIR_OK) std::fprintf(stderr, "couloir under torch_npu: %s\n", couloir_last_error());
+    if (status == COULOIR_OK) return;
+    const char *failure = take_launch_failure();
+    std::fprintf(stderr, "couloir under torch_npu: %s\n", failure != nullptr ? failure : couloir_last_error());
 }
 
 c10::Device npu(int device) { return {c10::DeviceType::PrivateUse1, static_cast<c10::DeviceIndex>(device)}; }

@@ -3,8 +3,6 @@
 
 #include <torch_npu/csrc/core/npu/NPUCachingAllocator.h>
 
-#include <string>
-
 #include "npu_graphs.hpp"
 
 extern "C" {
@@ -17,19 +15,7 @@ uint64_t couloir_npu_opened_pool(int slot, int device) { return opened_pool(slot
 
 void couloir_npu_set_first_limit(int slot, uint64_t limit) { first_limits[slot] = limit; }
 
-// The text of a launch failure that a call from Python ran into, once; otherwise NULL.
-const char *couloir_npu_take_launch_failure() {
-    thread_local std::string text;
-    try {
-        if (launch_failure) std::rethrow_exception(std::exchange(launch_failure, nullptr));
-        return nullptr;
-    } catch (const std::exception &error) {
-        text = error.what();
-    } catch (...) {
-        text = "a launch failed";
-    }
-    return text.c_str();
-}
+const char *couloir_npu_take_launch_failure() { return take_launch_failure(); }
 
 // For torch_npu, in the whole process
 
