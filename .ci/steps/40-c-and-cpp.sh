@@ -32,8 +32,8 @@ cp -r examples/c examples/cpp "$work"
     build/graph_engine
 )
 
-cargo build --locked -p couloir-sim-acl -p couloir-sim-gmem -p couloir-sim-hccl
-ffi-shell/tests/run.sh "$work/prefix/lib" "$target/debug"
+tests/sim/install.sh "$work/sim"
+ffi-shell/tests/run.sh "$work/prefix/lib" "$work/sim"
 
 echo "--- bare metal"
 cargo_for aarch64-unknown-none core rustc --locked --release -p couloir-ffi --no-default-features --crate-type staticlib -- -D warnings

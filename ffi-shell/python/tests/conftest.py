@@ -38,8 +38,10 @@ def cargo_built():
 
 
 @pytest.fixture(scope="session")
-def simulator(cargo_built):
-    return cargo_built("couloir-sim-acl", "libascendcl.so")
+def simulator(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("sim")
+    subprocess.run([WORKSPACE / "tests/sim/install.sh", folder], check=True)
+    return folder / "libascendcl.so"
 
 
 @pytest.fixture(autouse=True)

@@ -17,8 +17,10 @@ const RTLD_NOLOAD: i32 = 4;
 #[link(kind = "link-arg", name = "-rdynamic", modifiers = "+verbatim")]
 unsafe extern "C" {}
 
-/// Where cargo put a library when it built this crate's dependencies.
+/// Where cargo put a library when it built this crate's dependencies. It has another name there: `cargo run` puts
+/// that folder on the library path, where the real name would pass for the vendor's library.
 fn built(file: &str) -> PathBuf {
+    let file = &file.replacen("lib", "libsimulated_", 1);
     let beside_the_test = std::env::current_exe().ok().map(|test| test.with_file_name(file));
     let in_deps = Path::new(env!("OUT_DIR")).ancestors().map(|dir| dir.join("deps").join(file));
     let found = in_deps.chain(beside_the_test).find(|path| path.exists());
