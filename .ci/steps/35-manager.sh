@@ -3,8 +3,8 @@ source "$(dirname "$0")/../lib.sh"
 
 COULOIR_BACKEND=host cargo run --locked --quiet -p couloir-examples --example model_server
 
-cargo build --locked --quiet -p couloir-sim-acl -p couloir-sim-hccl
-libraries=${CARGO_TARGET_DIR:-$ROOT/target}/debug
+libraries=$(realpath -m "${CARGO_TARGET_DIR:-target}/sim")
+tests/sim/install.sh "$libraries"
 for profile in 910b 310p; do
     echo "--- model_server on $profile"
     output=$(COULOIR_SIM_PROFILE=$profile COULOIR_ACL_LIB=$libraries/libascendcl.so COULOIR_HCCL_LIB=$libraries/libhccl.so \

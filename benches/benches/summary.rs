@@ -39,7 +39,10 @@ fn in_turns(mut ours: impl FnMut() -> f64, mut theirs: impl FnMut() -> f64) -> [
 
 /// Measures nanoseconds a step in rounds of about `ROUND`, given the time for a number of steps.
 fn paced(mut time_for: impl FnMut(u64) -> Duration) -> impl FnMut() -> f64 {
-    let steps = (4..).map(|power| 1 << power).find(|&steps| time_for(steps).min(time_for(steps)) >= ROUND).unwrap_or(1);
+    let steps = (4..)
+        .map(|power| 1 << power)
+        .find(|&steps| time_for(steps).min(time_for(steps)) >= ROUND)
+        .unwrap_or(1);
     move || time_for(steps).as_nanos() as f64 / steps as f64
 }
 
@@ -71,11 +74,16 @@ fn traces<C: Contender>(name: &str, passes: &[Pass]) {
     let measure = |pass: &Pass| {
         let (mut ours, mut theirs) = (Replay::<C>::warm(pass), Replay::<Offset>::warm(pass));
         let means = in_turns(|| nanos(|| ours.run(pass)), || nanos(|| theirs.run(pass)));
-        [means.map(|time| time / pass.events.len() as f64), [tail_of(&mut ours, pass), tail_of(&mut theirs, pass)]]
+        [
+            means.map(|time| time / pass.events.len() as f64),
+            [tail_of(&mut ours, pass), tail_of(&mut theirs, pass)],
+        ]
     };
     let figures: Vec<_> = passes.iter().map(measure).collect();
     let mean = |kind: usize| {
-        [0, 1].map(|side| (figures.iter().map(|trace| trace[kind][side].ln()).sum::<f64>() / figures.len() as f64).exp())
+        [0, 1].map(|side| {
+            (figures.iter().map(|trace| trace[kind][side].ln()).sum::<f64>() / figures.len() as f64).exp()
+        })
     };
     row(name, Offset::NAME, mean(0), Some(mean(1)));
 }
@@ -101,14 +109,22 @@ fn host_heap() {
         let means = in_turns(paced(|steps| ours(&HEAP, steps)), paced(|steps| theirs(&MiMalloc, steps)));
         // Only a lone thread's steps can be timed one by one without changing the workload.
         let lone = [("one_thread", Mix::SMALL), ("one_thread_to_64k_realloc", Mix::OCTAVES)];
-        let tails = lone.iter().find(|(lone, _)| *lone == name).map(|&(_, mix)| churns(&HEAP, &MiMalloc, mix)[1]);
+        let tails =
+            lone.iter().find(|(lone, _)| *lone == name).map(|&(_, mix)| churns(&HEAP, &MiMalloc, mix)[1]);
         row(&format!("`HostHeap`: {name}"), "mimalloc", means, tails);
     }
     let programs = [env!("CARGO_BIN_EXE_json_couloir"), env!("CARGO_BIN_EXE_json_mimalloc")];
     let runs: Vec<_> = (0..7).map(|_| programs.map(JsonRun::of)).collect();
-    let median = |of: fn(&JsonRun) -> f64| [0, 1].map(|side| quantile(runs.iter().map(|run| of(&run[side])).collect(), 0.5));
+    let median = |of: fn(&JsonRun) -> f64| {
+        [0, 1].map(|side| quantile(runs.iter().map(|run| of(&run[side])).collect(), 0.5))
+    };
     row("`HostHeap`: the JSON program, ms", "mimalloc", median(|run| run.time.as_secs_f64() * 1e3), None);
-    row("its peak resident size, MiB", "mimalloc", median(|run| run.peak_resident as f64 / f64::from(1 << 20)), None);
+    row(
+        "its peak resident size, MiB",
+        "mimalloc",
+        median(|run| run.peak_resident as f64 / f64::from(1 << 20)),
+        None,
+    );
 }
 
 fn sessions() {
@@ -119,13 +135,18 @@ fn sessions() {
 
     let [many, few] = [10_000, 10].map(|count| {
         let ((manager, keys), mut next) = (with_keys(count), (0..count).cycle());
-        move || _ = black_box(manager.get_memory_addr(MemType::HBM, keys[next.next().unwrap_or(0)].as_bytes(), 0))
+        move || {
+            _ = black_box(manager.get_memory_addr(MemType::HBM, keys[next.next().unwrap_or(0)].as_bytes(), 0))
+        }
     });
     let [means, tails] = steps(many, few);
     row("a key among 10,000", "among 10", means, Some(tails));
 
     let manager = manager();
-    let [two, one] = in_turns(paced(|steps| on_devices(&manager, 2, steps)), paced(|steps| on_devices(&manager, 1, steps)));
+    let [two, one] = in_turns(
+        paced(|steps| on_devices(&manager, 2, steps)),
+        paced(|steps| on_devices(&manager, 1, steps)),
+    );
     row("two threads on two devices", "one thread", [two / 2.0, one], None);
 }
 

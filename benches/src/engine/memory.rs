@@ -30,8 +30,11 @@ fn measure(path: &Path) -> (bool, [Vec<f64>; 3]) {
         stats.map_or(f64::NAN, |stats| 100.0 * stats.moved_bytes as f64 / stats.total_bytes as f64)
     };
 
-    let mut roomy: Vec<_> = study.findings.iter().map(|finding| share(Some(finding.peak_held_bytes))).collect();
-    roomy.push(share(replay(&trace, MemoryKind::Segments, Mode::Steady, None).map(|stats| stats.peak_held_bytes)));
+    let mut roomy: Vec<_> =
+        study.findings.iter().map(|finding| share(Some(finding.peak_held_bytes))).collect();
+    roomy.push(share(
+        replay(&trace, MemoryKind::Segments, Mode::Steady, None).map(|stats| stats.peak_held_bytes),
+    ));
     roomy.extend([fill::<Placement>(&pass), fill::<Offset>(&pass)].map(|fill| 100.0 * fill));
     let smallest = study.findings.iter().map(|finding| share(finding.smallest_device)).collect();
 
