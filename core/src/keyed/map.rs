@@ -8,11 +8,37 @@ use crate::{Refusal, TableSource};
 /// The index of no entry.
 const NONE: u32 = u32::MAX;
 
+/// A key of the usual length lies in its entry, which saves a look-up among many keys a cache miss.
+enum Key {
+    Short(heapless::Vec<u8, 46, u8>),
+    Long(Table<u8>),
+}
+
+impl Key {
+    fn new(bytes: &[u8], source: &'static dyn TableSource) -> Result<Self, Refusal> {
+        if let Ok(short) = heapless::Vec::from_slice(bytes) {
+            return Ok(Self::Short(short));
+        }
+        let mut long = Table::new(source);
+        long.extend_to(bytes.len(), 0)?;
+        long.iter_mut().zip(bytes).for_each(|(to, from)| *to = *from);
+        Ok(Self::Long(long))
+    }
+
+    #[inline]
+    fn bytes(&self) -> &[u8] {
+        match self {
+            Self::Short(bytes) => bytes,
+            Self::Long(bytes) => bytes,
+        }
+    }
+}
+
 struct Entry<V> {
     hash: u32,
     /// The next entry of the same bucket.
     next: u32,
-    key: Table<u8>,
+    key: Key,
     value: V,
 }
 
@@ -46,7 +72,7 @@ impl<V> Map<V> {
     }
 
     pub(super) fn iter(&self) -> impl Iterator<Item = (&[u8], &V)> {
-        self.entries.iter().map(|entry| (&*entry.key, &entry.value))
+        self.entries.iter().map(|entry| (entry.key.bytes(), &entry.value))
     }
 
     #[inline]
@@ -66,9 +92,7 @@ impl<V> Map<V> {
             self.buckets.fill(NONE);
             (0..len as u32).for_each(|index| self.link(index));
         }
-        let mut copy = Table::new(self.entries.source());
-        copy.extend_to(key.bytes.len(), 0)?;
-        copy.iter_mut().zip(key.bytes).for_each(|(to, from)| *to = *from);
+        let copy = Key::new(key.bytes, self.entries.source())?;
         self.entries.push(Entry { hash: key.hash, next: NONE, key: copy, value })?;
         self.link(len as u32);
         Ok(())
@@ -102,7 +126,7 @@ impl<V> Map<V> {
 
     #[inline]
     fn find(&self, key: Hashed<'_>) -> Option<u32> {
-        let matches = |entry: &Entry<V>| entry.hash == key.hash && *entry.key == *key.bytes;
+        let matches = |entry: &Entry<V>| entry.hash == key.hash && entry.key.bytes() == key.bytes;
         self.chain(key.hash).find(|(_, entry)| matches(entry)).map(|(index, _)| index)
     }
 

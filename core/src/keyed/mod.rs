@@ -48,7 +48,7 @@ pub struct Keyed<H: PoolHandle> {
 }
 
 impl<H: PoolHandle> Keyed<H> {
-    /// An empty table. It keeps each key, and about 110 bytes beside it, in `tables`.
+    /// An empty table. It keeps about 120 bytes for each key in `tables`, and the key too if that is over 46.
     pub const fn new(pool: H, tables: &'static dyn TableSource) -> Self {
         Self { keys: Mutex::new(Map::new(tables)), pool }
     }
