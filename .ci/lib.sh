@@ -8,6 +8,14 @@ TOOLS=${COULOIR_CI_TOOLS:-${XDG_CACHE_HOME:-$HOME/.cache}/couloir-ci}
 mkdir -p "$TOOLS"
 cd "$ROOT"
 
+TARGET=$(realpath -m "${CARGO_TARGET_DIR:-target}")
+
+# Builds the program and the examples into $TARGET/debug. Building one package would change the features of its
+# dependencies, and so build them all again after the tests.
+debug_build() {
+    cargo test --workspace --locked --quiet --no-run
+}
+
 # apt_install PACKAGE...: installs those that are missing.
 apt_install() {
     local missing=() package sudo=()

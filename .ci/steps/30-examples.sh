@@ -1,7 +1,10 @@
-# Runs every example with no arguments.
+# The README's first command, then every example with no arguments.
 source "$(dirname "$0")/../lib.sh"
 
+cargo run --release -- replay benches/traces/bert_serve.csv.gz --backend host --verify
+
+debug_build
 for example in $(sed -n '/^\[\[example\]\]/{n;s/^name = "\(.*\)"/\1/p}' examples/Cargo.toml); do
     echo "--- $example"
-    cargo run --locked --quiet -p couloir-examples --example "$example"
+    "$TARGET/debug/examples/$example"
 done

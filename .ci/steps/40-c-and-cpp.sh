@@ -4,7 +4,6 @@ source "$(dirname "$0")/../lib.sh"
 apt_install g++ make cmake pkg-config binutils gcc-aarch64-linux-gnu qemu-user
 export CBINDGEN=$TOOLS/cbindgen/bin/cbindgen
 [ -x "$CBINDGEN" ] || cargo install --quiet cbindgen --version 0.29.4 --locked --debug --root "$TOOLS/cbindgen"
-target=$(realpath -m "${CARGO_TARGET_DIR:-target}")
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 strict=(-Wall -Wextra -Werror -pedantic)
@@ -39,6 +38,6 @@ echo "--- bare metal"
 cargo_for aarch64-unknown-none core rustc --locked --release -p couloir-ffi --no-default-features --crate-type staticlib -- -D warnings
 aarch64-linux-gnu-gcc -std=c11 "${strict[@]}" -O1 -ffreestanding -nostdlib -static -Wl,--gc-sections -DCOULOIR_NO_STD \
     -Iffi-shell/include ffi-shell/tests/c/{start-aarch64.S,placer.c} \
-    "$target/aarch64-unknown-none/release/libcouloir_ffi.a" -o "$work/firmware"
+    "$TARGET/aarch64-unknown-none/release/libcouloir_ffi.a" -o "$work/firmware"
 qemu-aarch64 "$work/firmware"
 size "$work/firmware"

@@ -2,6 +2,5 @@
 source "$(dirname "$0")/../lib.sh"
 
 apt_install chromium fonts-dejavu-core python3
-cargo build -p couloir-cli --bin couloir
-target=${CARGO_TARGET_DIR:-target}
-python3 tests/report/check_in_browser.py "$target/debug/couloir" "$target/report"
+debug_build
+python3 tests/report/check_in_browser.py "$TARGET/debug/couloir" "$TARGET/report"

@@ -2,7 +2,6 @@
 source "$(dirname "$0")/../lib.sh"
 
 conda_env torch python=3.11 pytorch-cpu 'torchvision=*=cpu*' pip pytest hypothesis ruff mypy
-"$TOOLS/torch/bin/ruff" check tests/report tests/snapshot
-cargo build -p couloir -p couloir-cli --example explain --bin couloir
-built=${CARGO_TARGET_DIR:-target}/debug
-"$TOOLS/torch/bin/python" tests/snapshot/check_with_pytorch.py "$built/examples/explain" "$built/couloir"
+"$TOOLS/torch/bin/ruff" check tests/api tests/report tests/snapshot
+debug_build
+"$TOOLS/torch/bin/python" tests/snapshot/check_with_pytorch.py "$TARGET/debug/examples/explain" "$TARGET/debug/couloir"

@@ -16,7 +16,7 @@ alone couloir acl gmem hccl
 
 RUSTDOCFLAGS="-D warnings" cargo doc --locked --quiet --no-deps -p couloir-core -p couloir
 for crate in couloir_core couloir; do
-    listing=$(python3 tests/api/list_api.py "${CARGO_TARGET_DIR:-target}/doc/$crate")
+    listing=$(python3 tests/api/list_api.py "$TARGET/doc/$crate")
     [ -z "${UPDATE_API:-}" ] || echo "$listing" >"tests/api/$crate.txt"
     echo "$listing" | diff -u "tests/api/$crate.txt" -
 done

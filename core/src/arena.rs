@@ -20,7 +20,7 @@ pub struct ArenaConfig {
     pub stream: Option<Stream>,
     /// The most that the blocks may take, counting the alignment and padding between them. Default: no limit.
     pub quota: Option<u64>,
-    /// The size of the first chunk. Later ones double, up to 8 MiB. Default: 64 KiB.
+    /// The size of the first chunk. Later ones double, up to 8 MiB. Default: 256 KiB.
     pub chunk_size: u64,
     /// The [tag](Request::tag) of the chunks.
     pub tag: u16,
@@ -32,7 +32,7 @@ impl ArenaConfig {
     /// The defaults.
     #[must_use]
     pub const fn new() -> Self {
-        Self { stream: None, quota: None, chunk_size: 64 << 10, tag: 0, pinned: false }
+        Self { stream: None, quota: None, chunk_size: 256 << 10, tag: 0, pinned: false }
     }
 }
 

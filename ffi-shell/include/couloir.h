@@ -330,7 +330,7 @@ typedef struct {
     const couloir_stream *stream;
     // The most that the blocks may take, counting the alignment and padding between them. Default: no limit.
     uint64_t quota;
-    // The size of the first chunk taken from the pool. Later ones double, up to 8 MiB. Default: 64 KiB.
+    // The size of the first chunk taken from the pool. Later ones double, up to 8 MiB. Default: 256 KiB.
     uint64_t chunk_size;
 } couloir_arena_config;
 

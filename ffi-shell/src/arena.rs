@@ -42,7 +42,7 @@ pub struct couloir_arena_config {
     pub stream: *const couloir_stream,
     /// The most that the blocks may take, counting the alignment and padding between them. Default: no limit.
     pub quota: u64,
-    /// The size of the first chunk taken from the pool. Later ones double, up to 8 MiB. Default: 64 KiB.
+    /// The size of the first chunk taken from the pool. Later ones double, up to 8 MiB. Default: 256 KiB.
     pub chunk_size: u64,
 }
 

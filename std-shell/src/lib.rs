@@ -3,13 +3,15 @@
 //! A [`Pool`] caches memory from a device or from the host. Wherever the driver has virtual memory, an allocation
 //! succeeds if the pages that live blocks touch fit. Policy lives in [`couloir_core`], which needs no `std`.
 
+#[cfg(not(target_os = "linux"))]
+compile_error!("couloir needs Linux; couloir-core builds anywhere");
+
 #[cfg(feature = "acl")]
 pub mod acl;
 mod budget;
 mod config;
 mod driver;
 mod error;
-#[allow(dead_code)]
 mod fork;
 #[cfg(feature = "gmem")]
 pub mod gmem;
@@ -18,7 +20,6 @@ mod host;
 #[cfg(feature = "acl")]
 mod library;
 pub mod manager;
-#[allow(dead_code)]
 mod pool;
 mod record;
 mod session;
@@ -50,3 +51,9 @@ pub mod backend {
 
     pub use crate::driver::Driver;
 }
+
+/// The manual's snippets, compiled and run.
+#[cfg(doctest)]
+#[doc = include_str!("../../README.md")]
+#[doc = include_str!("../../docs/pool.md")]
+struct Manual;

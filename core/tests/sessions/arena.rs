@@ -99,7 +99,7 @@ fn releasing_costs_a_free_for_each_chunk() {
     let (pool, tables) = pool(1 << 30);
     let arena = Arena::new(&pool, ArenaConfig::new(), tables).unwrap();
     (0..100_000).for_each(|_| assert!(arena.allocate(32).is_ok()));
-    assert_eq!((arena.stats().chunks, pool.stats().allocations), (8, 8));
+    assert_eq!((arena.stats().chunks, pool.stats().allocations), (6, 6));
 }
 
 #[test]

@@ -31,8 +31,8 @@ def cargo_built():
     """Builds a package of the workspace, and gives the path of one of its files."""
 
     def build(package, file):
-        subprocess.run(["cargo", "build", "-q", "-p", package], cwd=WORKSPACE, check=True)
-        return WORKSPACE / os.environ.get("CARGO_TARGET_DIR", "target") / "debug" / file
+        subprocess.run(["cargo", "build", "-q", "--release", "-p", package], cwd=WORKSPACE, check=True)
+        return WORKSPACE / os.environ.get("CARGO_TARGET_DIR", "target") / "release" / file
 
     return build
 

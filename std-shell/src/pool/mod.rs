@@ -12,7 +12,6 @@ use std::sync::atomic::Ordering;
 
 pub use buffer::{Buffer, Slice, SliceMut};
 use couloir_core::{Corruption, Extent, Mode, PrivateSet, Properties, Request, Stats, Stream};
-#[allow(unused_imports)]
 pub(crate) use platform::{CorePool, Shared};
 pub use raw::Pin;
 pub use sleep::Contents;
