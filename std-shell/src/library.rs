@@ -60,6 +60,7 @@ impl Search {
     }
 
     /// An error for a driver that is absent, as `path` shows without any library being opened.
+    #[cfg(feature = "gmem")]
     pub(crate) fn absent(self, path: &Path, reason: String) -> LoadError {
         let attempts = vec![(path.to_owned(), reason)];
         LoadError { driver: self.driver, variable: self.variable, attempts, installed: false }

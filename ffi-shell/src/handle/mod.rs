@@ -71,8 +71,10 @@ pub(crate) unsafe trait Handle: Copy {
     /// Like [`destroy`](Self::destroy), unless `prepare` fails.
     fn destroy_after(self, prepare: impl FnOnce(&Self::Object) -> Outcome) -> Outcome {
         if hazard::is_announced_here(self.id()) {
-            let message = format_args!("a {} cannot be destroyed from inside its own call", Self::NAME);
-            return Err(Failed::new(COULOIR_BUSY, message));
+            return Err(Failed::new(
+                COULOIR_BUSY,
+                format_args!("a {} cannot be destroyed from inside its own call", Self::NAME),
+            ));
         }
         self.with(prepare)?;
         let (object, vacancy) = table::remove(Self::KIND, self.id()).ok_or_else(|| self.bad())?;
