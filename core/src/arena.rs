@@ -9,6 +9,8 @@ use crate::{After, Block, Capabilities, Error, PoolHandle, Refusal, Request, Str
 
 /// Chunks double up to this size, which bounds what an arena holds and does not use.
 const LARGEST_CHUNK: u64 = 8 << 20;
+/// Up to this size, a block that wraps round the address space cannot end above where it began, at any alignment.
+const LARGEST_BUMP: u64 = 1 << 62;
 /// A smaller unused end of a chunk is not worth a call to the pool.
 const SMALLEST_OFFCUT: u64 = 32 << 10;
 
@@ -193,12 +195,14 @@ impl<H: PoolHandle> Arena<H> {
     /// Allocates only if that needs no call to the pool.
     #[inline(always)]
     pub fn bump(&self, size: u64, align: u64) -> Option<ArenaBlock<'_>> {
-        if size.cast_signed() <= 0 || !align.is_power_of_two() {
+        if size.wrapping_sub(1) >= LARGEST_BUMP || !align.is_power_of_two() {
             return None;
         }
-        let before = self.last.get() | (align - 1);
-        let (last, wrapped) = before.overflowing_add(size + self.padding);
-        if wrapped || last > self.limit.get() {
+        // Comparing with the old cursor, not the carry, keeps its load a plain one, which a CPU forwards twice as fast.
+        let previous = self.last.get();
+        let before = previous | (align - 1);
+        let last = before.wrapping_add(size + self.padding);
+        if last <= previous || last > self.limit.get() {
             return None;
         }
         self.last.set(last);
