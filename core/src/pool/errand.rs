@@ -124,15 +124,16 @@ impl<B: Backend, P: Platform> Pool<B, P> {
 /// Blames the pool's own free memory only if there is enough of it.
 fn diagnose(state: &State, shortage: Shortage, requested: u64) -> Shortage {
     let free = state.stats.held_bytes.saturating_sub(state.stats.block_bytes);
-    let enough = requested > 0 && free >= requested.saturating_add(state.properties.tail_padding);
-    match (enough, state.pending_bytes()) {
+    // Idle pages would have been moved, so they are not to blame.
+    let scattered = free.saturating_sub(if state.is_paged() { state.stats.idle_bytes } else { 0 });
+    let needed = requested.saturating_add(state.properties.tail_padding);
+    match (shortage, state.pending_bytes()) {
+        (Shortage::Addresses | Shortage::BlockTooLarge, _) => shortage,
         // A capture may not touch the memory that is free outside its set.
-        _ if state.captures > 0 || matches!(shortage, Shortage::Addresses | Shortage::BlockTooLarge) => {
-            shortage
-        }
-        (false, _) => shortage,
-        (true, 0) => Shortage::Fragmentation,
-        (true, _) => Shortage::WorkQueued,
+        _ if state.captures > 0 || requested == 0 => shortage,
+        (_, 0) if scattered >= needed => Shortage::Fragmentation,
+        (_, 1..) if free >= needed => Shortage::WorkQueued,
+        _ => shortage,
     }
 }
 

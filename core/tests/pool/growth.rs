@@ -173,6 +173,15 @@ fn fragmentation_is_named_where_pages_cannot_help() {
 }
 
 #[test]
+fn a_request_that_misses_the_limit_by_parts_of_pages_is_not_called_fragmentation() {
+    let rig = Rig::paged(Mode::Steady, Some(10 * PAGE));
+    let _small = rig.allocate(1);
+    rig.free(rig.allocate(9 * PAGE));
+    let _large = rig.allocate(PAGE + 1);
+    assert_eq!(rig.shortage(8 * PAGE + MIB), Shortage::Limit);
+}
+
+#[test]
 fn a_fixed_pool_finds_the_one_hole_that_fits_among_many_of_its_class() {
     let rig = Rig::new(MemoryKind::Fixed, Mode::Steady, None);
     let sizes = [MIB + 64].into_iter().chain([MIB; 100]);
