@@ -6,4 +6,6 @@ mod device;
 #[path = "../../ffi-shell/tests/actions/interpreter.rs"]
 mod interpreter;
 
-libfuzzer_sys::fuzz_target!(|input: &[u8]| _ = interpreter::run(input));
+libfuzzer_sys::fuzz_target!(|input: &[u8]| {
+    interpreter::run(input);
+});

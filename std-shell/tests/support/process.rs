@@ -8,10 +8,7 @@ pub(crate) fn alone(test: impl FnOnce()) {
     if std::env::var_os(MARK).is_some() {
         return test();
     }
-    // Under an emulator, this program can be started only as cargo started it.
-    let runner = std::env::var("COULOIR_TEST_RUNNER").unwrap_or_default();
-    let mut child = Command::new("env");
-    child.args(runner.split_whitespace()).arg(std::env::current_exe().unwrap());
+    let mut child = Command::new(std::env::current_exe().unwrap());
     let output =
         child.args(["--exact", std::thread::current().name().unwrap()]).env(MARK, "1").output().unwrap();
     let report = String::from_utf8_lossy(&output.stdout);
