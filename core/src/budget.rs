@@ -12,7 +12,6 @@ struct Ledger {
     limit: u64,
     headroom: u64,
     held: u64,
-    peak_held: u64,
     /// Slow paths under way, which may hold memory in transit.
     errands: u32,
     /// Slow paths ever begun.
@@ -34,7 +33,7 @@ impl<L: RawMutex> Budget<L> {
             Some(limit) => limit,
             None => u64::MAX,
         };
-        Self(Mutex::new(Ledger { limit, headroom, held: 0, peak_held: 0, errands: 0, begun: 0 }))
+        Self(Mutex::new(Ledger { limit, headroom, held: 0, errands: 0, begun: 0 }))
     }
 
     /// The most that the pools may hold.
@@ -55,11 +54,6 @@ impl<L: RawMutex> Budget<L> {
     /// What the pools hold now.
     pub fn held(&self) -> u64 {
         self.0.lock().held
-    }
-
-    /// The most that the pools have held, or been about to, at one time.
-    pub fn peak_held(&self) -> u64 {
-        self.0.lock().peak_held
     }
 
     /// Takes the lock and keeps it, so that a forked child gets a consistent copy. Call it after
@@ -93,7 +87,6 @@ impl<L: RawMutex> Budget<L> {
         let fits = bytes.min(ledger.limit.saturating_sub(ledger.held));
         let granted = fits - fits.checked_rem(step).unwrap_or(0);
         ledger.held += granted;
-        ledger.peak_held = ledger.peak_held.max(ledger.held);
         granted
     }
 
