@@ -1,6 +1,6 @@
 //! Records a workload for `couloir report`, and writes a snapshot for PyTorch's memory viewer.
 //!
-//! `cargo run -p couloir --example explain -- trace.csv snapshot.pickle`
+//! `cargo run -p couloir-examples --example explain -- trace.csv snapshot.pickle`
 
 use couloir::Pool;
 

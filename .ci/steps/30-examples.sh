@@ -1,10 +1,10 @@
-# The README's first command, then every example with no arguments.
+# The README's first command, then every example that takes no arguments.
 source "$(dirname "$0")/../lib.sh"
 
 cargo run --release -- replay benches/traces/bert_serve.csv.gz --backend host --verify
 
 debug_build
-for example in $(sed -n '/^\[\[example\]\]/{n;s/^name = "\(.*\)"/\1/p}' examples/Cargo.toml); do
+for example in $(sed -n '/^\[\[example\]\]/{n;s/^name = "\(.*\)"/\1/p}' examples/Cargo.toml | grep -vx explain); do
     echo "--- $example"
     "$TARGET/debug/examples/$example"
 done

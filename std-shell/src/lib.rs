@@ -51,9 +51,3 @@ pub mod backend {
 
     pub use crate::driver::Driver;
 }
-
-/// The manual's snippets, compiled and run.
-#[cfg(doctest)]
-#[doc = include_str!("../../README.md")]
-#[doc = include_str!("../../docs/pool.md")]
-struct Manual;

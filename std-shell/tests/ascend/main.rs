@@ -3,6 +3,8 @@
 mod allocator;
 mod buffers;
 mod capture;
+#[path = "../../../tests/support/child.rs"]
+mod child;
 mod copies;
 mod failures;
 mod gmem;

@@ -1,8 +1,8 @@
-use std::process::Command;
-
 use couloir::acl::{Ascend, DeviceAllocator, MemoryType, Stream};
 use couloir::{Config, Error, Pool, Refusal, Result, Shortage};
 pub(crate) use couloir_sim::{Config as Machine, Profile, Sim};
+
+pub(crate) use crate::child::in_child;
 
 pub(crate) const MIB: u64 = 1 << 20;
 pub(crate) const GIB: u64 = 1 << 30;
@@ -95,19 +95,4 @@ pub(crate) fn shortage<T: std::fmt::Debug>(result: Result<T>) -> Shortage {
         Err(Error::OutOfMemory(figures)) => figures.cause,
         other => panic!("expected to run out of memory, got {other:?}"),
     }
-}
-
-/// Runs the calling test again in a process that has only the environment that `set_up` gives it. Returns
-/// `true` there, and `false` here once it has passed there.
-#[track_caller]
-pub(crate) fn in_child(set_up: impl FnOnce(&mut Command) -> &mut Command) -> bool {
-    if std::env::var_os("IS_TEST_CHILD").is_some() {
-        return true;
-    }
-    let mut command = Command::new(std::env::current_exe().unwrap());
-    command.args(["--exact", std::thread::current().name().unwrap()]).env_clear().env("IS_TEST_CHILD", "1");
-    let output = set_up(&mut command).output().unwrap();
-    let text = String::from_utf8_lossy(&output.stdout);
-    assert!(output.status.success() && text.contains("1 passed"), "{text}{}", output.stderr.escape_ascii());
-    false
 }

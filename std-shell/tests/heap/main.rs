@@ -2,9 +2,11 @@
 
 #[path = "../../../core/tests/heap/actions.rs"]
 mod actions;
+#[path = "../../../tests/support/child.rs"]
+mod child;
 mod memory;
-#[path = "../support/process.rs"]
-mod process;
+#[path = "../../../tests/support/residence.rs"]
+mod residence;
 mod threads;
 
 use std::alloc::{GlobalAlloc, Layout};
@@ -12,8 +14,8 @@ use std::alloc::{GlobalAlloc, Layout};
 use std::ptr::NonNull;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 
+use child::alone;
 use couloir::HostHeap;
-use process::alone;
 
 #[global_allocator]
 static HEAP: HostHeap = HostHeap::new();

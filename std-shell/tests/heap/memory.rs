@@ -5,7 +5,7 @@ use std::hint::black_box;
 
 use couloir::HostHeap;
 
-use crate::process::{is_resident, pages_in_statm, resident};
+use crate::residence::{addresses_in_use, is_resident, resident};
 use crate::{Block, HEAP, MIB, alone};
 
 #[test]
@@ -86,8 +86,8 @@ fn dropped_heaps_and_finished_threads_leave_no_mappings() {
             thread.join().unwrap();
         };
         round();
-        let addresses = pages_in_statm(0);
+        let addresses = addresses_in_use();
         (0..100).for_each(|_| round());
-        assert!(pages_in_statm(0) < addresses + 100 * 4096);
+        assert!(addresses_in_use() < addresses + 100 * 4096);
     });
 }

@@ -3,7 +3,8 @@
 use couloir::backend::Capabilities;
 use couloir::{Error, Pool, Shortage};
 
-use crate::process::{alone, is_resident, pages_in_statm, resident};
+use crate::child::{alone, is_emulated};
+use crate::residence::{addresses_in_use, is_resident, resident};
 use crate::{MIB, churn, host};
 
 fn can_move(pool: &Pool) -> bool {
@@ -94,7 +95,10 @@ fn moves_stop_well_short_of_the_most_mappings_a_process_may_have() {
 #[test]
 fn a_capped_address_space_is_shared_with_the_rest_of_the_process_and_can_all_be_used() {
     alone(|| {
-        let cap = pages_in_statm(0) as u64 + 1024 * MIB;
+        if is_emulated() {
+            return println!("skipped: an emulator ignores this limit, which would bind it too");
+        }
+        let cap = addresses_in_use() as u64 + 1024 * MIB;
         let limit = rustix::process::Rlimit { current: Some(cap), maximum: Some(cap) };
         rustix::process::setrlimit(rustix::process::Resource::As, limit).unwrap();
         let pool = host();

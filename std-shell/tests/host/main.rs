@@ -1,11 +1,13 @@
 //! The pool on real host memory.
 
+#[path = "../../../tests/support/child.rs"]
+mod child;
 mod kernel;
-#[path = "../support/process.rs"]
-mod process;
+#[path = "../../../tests/support/residence.rs"]
+mod residence;
 
+use child::alone;
 use couloir::{BackendKind, Budget, Config, Contents, Error, Mode, Pool, Refusal, Request};
-use process::alone;
 
 const MIB: u64 = 1 << 20;
 

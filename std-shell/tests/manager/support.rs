@@ -1,6 +1,6 @@
 use std::fmt::Debug;
 use std::io::{BufRead, BufReader};
-use std::process::{Child, Command, Stdio};
+use std::process::{Child, Stdio};
 use std::sync::atomic::{AtomicU32, Ordering};
 
 use couloir::manager::{Error, ManagerConfig, MemManager, MemType, OutOfMemory, Result};
@@ -96,8 +96,8 @@ pub(crate) fn hand_over() {
 
 impl Peer {
     pub(crate) fn start(job: &str) -> Self {
-        let mut command = Command::new(std::env::current_exe().unwrap());
-        command.args(["--exact", std::thread::current().name().unwrap(), "--nocapture"]);
+        let mut command = crate::child::this_test();
+        command.arg("--nocapture");
         command.envs([("TEST_IS_PEER", "1"), ("COULOIR_JOB", job), ("COULOIR_BACKEND", "host")]);
         let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
         let mut lines = BufReader::new(child.stdout.as_mut().unwrap()).lines();

@@ -1,7 +1,6 @@
 //! The program, as a user runs it.
 
 use std::io::{Seek, Write};
-use std::process::Command;
 
 use serde_json::Value;
 
@@ -25,7 +24,7 @@ impl Run {
 pub(crate) fn couloir(arguments: &str, variables: &[(&str, &str)], input: impl AsRef<[u8]>) -> Run {
     let mut file = tempfile::tempfile().unwrap();
     file.write_all(input.as_ref()).and_then(|()| file.rewind()).unwrap();
-    let mut command = Command::new(env!("CARGO_BIN_EXE_couloir"));
+    let mut command = crate::child::command(env!("CARGO_BIN_EXE_couloir"));
     for name in ["COULOIR_MODE", "COULOIR_LIMIT", "COULOIR_TRACE"] {
         command.env_remove(name);
     }

@@ -2,6 +2,8 @@
 
 mod ascend;
 mod baselines;
+#[path = "../../../../tests/support/child.rs"]
+mod child;
 mod commands;
 mod csv_files;
 mod efficiency;

@@ -2,7 +2,7 @@
 
 use std::fs;
 use std::path::{Path, PathBuf};
-use std::process::{Command, Output};
+use std::process::Output;
 
 use couloir::{Config, Pool, Request, Stream};
 use couloir_cli::driver::dry_pool;
@@ -156,12 +156,8 @@ fn recording_process() {
 /// How the process ended, and the traces that it left, the named one first.
 fn record_in_process(ending: &str) -> (Output, Vec<Trace>) {
     let (directory, path) = scratch();
-    let mut command = Command::new(std::env::current_exe().unwrap());
-    command
-        .args(["--ignored", "--exact", "recording::recording_process"])
-        .env(ENDING, ending)
-        .env("COULOIR_TRACE", &path);
-    let output = command.output().unwrap();
+    let mut command = crate::child::test_named("recording::recording_process");
+    let output = command.env(ENDING, ending).env("COULOIR_TRACE", &path).output().unwrap();
     let others =
         fs::read_dir(&directory).unwrap().map(|entry| entry.unwrap().path()).filter(|other| *other != path);
     (output, std::iter::once(path.clone()).chain(others).map(|path| Trace::open(path).unwrap()).collect())

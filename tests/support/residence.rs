@@ -1,0 +1,23 @@
+//! The memory of this process, as the kernel sees it.
+
+/// In KiB and not in pages, whose size an emulator may misstate.
+fn status(field: &str) -> usize {
+    let status = std::fs::read_to_string("/proc/self/status").unwrap();
+    let value = status.lines().find_map(|line| line.strip_prefix(field)?.strip_suffix("kB")).unwrap();
+    value.trim().parse::<usize>().unwrap() << 10
+}
+
+pub(crate) fn addresses_in_use() -> usize {
+    status("VmSize:")
+}
+
+pub(crate) fn resident() -> usize {
+    status("VmRSS:")
+}
+
+pub(crate) fn is_resident(page: *mut u8) -> bool {
+    let mut state = 0;
+    // SAFETY: one page is asked about, and one byte written.
+    assert_eq!(unsafe { libc::mincore(page.cast(), 1, &mut state) }, 0);
+    state & 1 == 1
+}
