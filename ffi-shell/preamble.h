@@ -29,7 +29,8 @@
  * second. No call may be made from a signal handler, apart from a placer's. After fork(), host pools work in the
  * child, and device pools give COULOIR_FORKED.
  *
- * Versions. Later versions only add calls, statuses, and fields at the end of structs that have a struct_size.
+ * Versions. Later versions only add calls, statuses, fields at the end of structs that have a struct_size,
+ * and meanings for reserved fields.
  *
  * Bare metal. A library built without its `std` feature has couloir_version, couloir_status_name and the
  * couloir_placer calls. Define COULOIR_NO_STD to hide the rest. */

@@ -27,6 +27,7 @@ pub struct ArenaConfig {
     /// The [tag](Request::tag) of the chunks.
     pub tag: u16,
     /// Whether the chunks are [pinned](crate::Pool::pin), so that the pool cannot close or suspend under them.
+    #[doc(hidden)]
     pub pinned: bool,
 }
 
@@ -79,11 +80,13 @@ pub struct Mark {
 impl Mark {
     /// The mark as plain integers, for passing through C.
     #[must_use]
+    #[doc(hidden)]
     pub const fn to_parts(self) -> [u64; 2] {
         [self.serial, self.last]
     }
 
     /// The mark with these [parts](Self::to_parts). It is checked where it is used.
+    #[doc(hidden)]
     pub const fn from_parts([serial, last]: [u64; 2]) -> Self {
         Self { serial, last }
     }
@@ -194,6 +197,7 @@ impl<H: PoolHandle> Arena<H> {
 
     /// Allocates only if that needs no call to the pool.
     #[inline(always)]
+    #[doc(hidden)]
     pub fn bump(&self, size: u64, align: u64) -> Option<ArenaBlock<'_>> {
         if size.wrapping_sub(1) >= LARGEST_BUMP || !align.is_power_of_two() {
             return None;
@@ -281,6 +285,7 @@ impl<H: PoolHandle> Arena<H> {
 
     /// The handle of the pool.
     #[inline]
+    #[doc(hidden)]
     pub fn handle(&self) -> &H {
         &self.pool
     }

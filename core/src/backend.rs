@@ -98,11 +98,20 @@ pub struct Fence(pub u64);
 
 /// A backend's view of its device.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct MemoryInfo {
     /// Bytes that nobody holds.
     pub free: u64,
     /// The capacity.
     pub total: u64,
+}
+
+impl MemoryInfo {
+    /// A device on which `free` of `total` bytes are free.
+    #[must_use]
+    pub const fn new(free: u64, total: u64) -> Self {
+        Self { free, total }
+    }
 }
 
 /// How a backend call failed.
@@ -125,11 +134,19 @@ impl<E> From<E> for Fault<E> {
 
 /// A failed move, after which the destination is not backed.
 #[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct MoveFault<E> {
     /// What went wrong.
     pub fault: Fault<E>,
     /// Whether the page could not be put back, and was released instead.
     pub source_lost: bool,
+}
+
+impl<E> MoveFault<E> {
+    /// A move that failed with `fault`.
+    pub const fn new(fault: Fault<E>, source_lost: bool) -> Self {
+        Self { fault, source_lost }
+    }
 }
 
 /// Supplies memory and fences to a pool. Implement the calls of your [`MemoryKind`] and [`Capabilities`].
@@ -184,7 +201,7 @@ pub trait Backend {
 
     /// Pages: takes the memory from behind the one page `from` and puts it behind `to`. Its contents do not matter.
     fn move_page(&self, from: Range, to: u64) -> Result<(), MoveFault<Self::Error>> {
-        Err(MoveFault { fault: Fault::Unsupported, source_lost: false })
+        Err(MoveFault::new(Fault::Unsupported, false))
     }
 
     /// Records a fence after all the work queued on `stream` so far.

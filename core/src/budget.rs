@@ -58,6 +58,7 @@ impl<L: RawMutex> Budget<L> {
 
     /// Takes the lock and keeps it, so that a forked child gets a consistent copy. Call it after
     /// [`Pool::before_fork`](crate::Pool::before_fork) on every pool.
+    #[doc(hidden)]
     pub fn before_fork(&self) {
         core::mem::forget(self.0.lock());
     }
@@ -67,6 +68,7 @@ impl<L: RawMutex> Budget<L> {
     /// # Safety
     ///
     /// This thread must have called `before_fork`, and not yet undone it.
+    #[doc(hidden)]
     pub unsafe fn after_fork(&self, in_child: bool) {
         // SAFETY: the caller holds the lock, and its guard was forgotten.
         let mut ledger = unsafe { self.0.make_guard_unchecked() };

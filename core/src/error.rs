@@ -159,11 +159,11 @@ pub struct OutOfMemory {
     /// The bytes asked for.
     pub requested: u64,
     /// Bytes in this pool's live blocks.
-    pub live: u64,
+    pub live_bytes: u64,
     /// Bytes that this pool holds from the backend.
-    pub held: u64,
+    pub held_bytes: u64,
     /// Freed bytes whose work is not known to have finished.
-    pub pending: u64,
+    pub pending_bytes: u64,
     /// Bytes that the other pools of the budget hold.
     pub held_by_siblings: u64,
     /// The budget's limit.
@@ -185,7 +185,13 @@ impl fmt::Display for OutOfMemory {
             Shortage::BlockTooLarge => "that is more than this machine can supply in one block",
         };
         write!(f, "out of memory for {}: {cause} (", Bytes(self.requested))?;
-        write!(f, "live {}, held {}, pending {}", Bytes(self.live), Bytes(self.held), Bytes(self.pending))?;
+        write!(
+            f,
+            "live {}, held {}, pending {}",
+            Bytes(self.live_bytes),
+            Bytes(self.held_bytes),
+            Bytes(self.pending_bytes)
+        )?;
         let siblings = Some(self.held_by_siblings).filter(|&held| held > 0);
         for (name, bytes) in
             [("other pools", siblings), ("limit", self.limit), ("device free", self.device_free)]

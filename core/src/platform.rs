@@ -30,10 +30,11 @@ pub trait Platform {
     fn emit(&self, event: Event) {}
 }
 
-/// A pool, as the other pools of its budget see it.
-pub trait Sibling {
+/// A pool, as the other pools of its budget see it. Only [`Pool`](crate::Pool) implements it.
+pub trait Sibling: crate::handle::Sealed {
     /// Gives about `bytes` of idle memory back to the backend, and returns how much went. While `patient` it also
     /// waits for queued work; a timeout clears that.
+    #[doc(hidden)]
     fn give_way(&self, bytes: u64, patient: &mut bool) -> u64;
 }
 

@@ -25,7 +25,7 @@ pub struct Stats {
     /// Blocks ever allocated.
     pub allocations: u64,
     /// Bytes ever asked for, in blocks that were allocated.
-    pub total_bytes: u64,
+    pub cumulative_bytes: u64,
     /// Allocations that ran out of memory.
     pub failures: u64,
     /// Calls to the backend.
@@ -56,7 +56,7 @@ impl Stats {
         idle_bytes: 0,
         live_blocks: 0,
         allocations: 0,
-        total_bytes: 0,
+        cumulative_bytes: 0,
         failures: 0,
         driver_calls: 0,
         moves: 0,
@@ -79,7 +79,7 @@ impl Stats {
 
     #[inline]
     pub(crate) fn add_live(&mut self, size: u64, len: u64) {
-        self.total_bytes = self.total_bytes.wrapping_add(size);
+        self.cumulative_bytes = self.cumulative_bytes.wrapping_add(size);
         self.live_bytes += size;
         self.block_bytes += len;
         self.peak_live_bytes = self.peak_live_bytes.max(self.live_bytes);

@@ -22,7 +22,7 @@ fn main() -> ExitCode {
     let size = |bytes| format_size(bytes as u64);
     let stats = HEAP.stats();
     HEAP.trim();
-    let [peak, done, trimmed] = [stats.peak_held, stats.held, HEAP.stats().held].map(size);
+    let [peak, done, trimmed] = [stats.peak_held_bytes, stats.held_bytes, HEAP.stats().held_bytes].map(size);
     eprintln!("the heap held {peak} at its peak, {done} when the work was done, and {trimmed} after a trim");
     if succeeded { ExitCode::SUCCESS } else { ExitCode::FAILURE }
 }

@@ -81,10 +81,16 @@ fn read_table(manager: &MemManager) -> Result {
 
 /// Counts one more user of the weights. Only the first loads them.
 fn use_weights(manager: &MemManager, device: u32) -> Result {
-    manager.mem_instance(HBM)?.load_keyed("weights", WEIGHTS, 64 * MIB, device, |block| -> Result {
-        println!("loading the weights");
-        Ok(block.write(0, &[GAIN; ROW])?)
-    })?;
+    manager.mem_instance(HBM)?.malloc_keyed_with(
+        "weights",
+        WEIGHTS,
+        64 * MIB,
+        device,
+        |block| -> Result {
+            println!("loading the weights");
+            Ok(block.write(0, &[GAIN; ROW])?)
+        },
+    )?;
     Ok(())
 }
 

@@ -165,7 +165,7 @@ typedef struct {
     void *addr;
     // How long it is. For a pool's block, the bytes that were asked for.
     uint64_t size;
-} couloir_block;
+} couloir_range;
 
 // Keeps a block allocated and backed.
 typedef struct {
@@ -205,7 +205,7 @@ typedef struct {
     // Blocks ever allocated.
     uint64_t allocations;
     // Bytes ever asked for, in blocks that were allocated.
-    uint64_t total_bytes;
+    uint64_t cumulative_bytes;
     // Allocations that ran out of memory.
     uint64_t failures;
     // Calls to the backend.
@@ -397,7 +397,7 @@ typedef struct {
 } couloir_manager;
 
 // GraphEngine's `rtMemType_t`; <couloir/ge.hpp> names them all. Any value can be passed, and is checked.
-typedef uint32_t couloir_mem_type;
+typedef uint32_t couloir_rt_mem_type;
 
 // Live memory that has one owner and purpose.
 typedef struct {
@@ -408,7 +408,7 @@ typedef struct {
     // What it is for.
     const char *purpose;
     // The type that it was asked for under.
-    couloir_mem_type memory;
+    couloir_rt_mem_type memory;
     // Its device, or `COULOIR_ANY_DEVICE` for ordinary or shared host memory.
     int32_t device;
     // Its size. The blocks of an RDMA pool are counted in the pool's holding too.
@@ -425,10 +425,10 @@ typedef struct {
     // Passed to the hooks. It must stay valid until they are replaced and the manager has been finalized.
     void *user;
     // Called before `count` types can be used. Anything but 0 fails the call that caused it.
-    int32_t (*initialize)(void *user, const couloir_mem_type *types, size_t count);
+    int32_t (*initialize)(void *user, const couloir_rt_mem_type *types, size_t count);
     // Called once for each type and device, when it is first used. Its blocks are then cut from the segments of the
     // allocator that this returns; NULL leaves them on the driver.
-    void *(*create_allocator)(void *user, uint32_t device, couloir_mem_type memory);
+    void *(*create_allocator)(void *user, uint32_t device, couloir_rt_mem_type memory);
     // Needed with `create_allocator`: a segment of that device and type, or NULL if there is no room.
     void *(*allocate_segment)(void *allocator, uint64_t size);
     // Needed with `create_allocator`: takes back a segment whose work has finished.
@@ -621,13 +621,13 @@ typedef struct {
 #define COULOIR_CONTENTS_SAVE 1
 
 // The caller adds ranges with `couloir_pool_add_range`.
-#define COULOIR_MEMORY_FIXED 1
+#define COULOIR_MEMORY_KIND_FIXED 1
 
 // Plain allocations, each given back whole.
-#define COULOIR_MEMORY_SEGMENTS 2
+#define COULOIR_MEMORY_KIND_SEGMENTS 2
 
 // Pages behind reserved addresses. Only this kind can undo fragmentation, and be suspended.
-#define COULOIR_MEMORY_PAGES 3
+#define COULOIR_MEMORY_KIND_PAGES 3
 
 // The device's main memory, which is DDR on a chip without HBM. It alone can be paged.
 #define COULOIR_MEMORY_TYPE_HBM 0
@@ -752,7 +752,7 @@ couloir_status couloir_pool_resize(couloir_pool pool, void *addr, uint64_t size)
 couloir_status couloir_pool_owns(couloir_pool pool, const void *addr, bool *owns);
 
 // The live block around `addr`: in O(1) for its first address, and otherwise O(log n).
-couloir_status couloir_pool_block_containing(couloir_pool pool, const void *addr, couloir_block *block);
+couloir_status couloir_pool_block_containing(couloir_pool pool, const void *addr, couloir_range *block);
 
 // Waits for the work on the block around `addr`, then copies `len` bytes from there to the host's `bytes`.
 couloir_status couloir_pool_read(couloir_pool pool, const void *addr, void *bytes, size_t len);
@@ -819,7 +819,7 @@ couloir_status couloir_pool_with_backend(const couloir_backend *backend,
                                          const couloir_config *config,
                                          couloir_pool *pool);
 
-// Adds memory to a pool of `COULOIR_MEMORY_FIXED`. Nothing else may use it until the pool is destroyed. Blocks
+// Adds memory to a pool of `COULOIR_MEMORY_KIND_FIXED`. Nothing else may use it until the pool is destroyed. Blocks
 // never span two ranges. For offsets that start at 0, use a `couloir_placer`.
 couloir_status couloir_pool_add_range(couloir_pool pool, void *addr, uint64_t len);
 
@@ -1061,7 +1061,7 @@ couloir_status couloir_gmem_is_eager_free_enabled(bool *enabled);
 
 // Maps `size` bytes that host and device share, rounded up to whole pages, which take no memory until they are
 // touched. They are at `hint` if that is vacant and starts a page; it may be NULL. Nothing is ever mapped over.
-couloir_status couloir_gmem_map(uint64_t size, void *hint, couloir_block *mapping);
+couloir_status couloir_gmem_map(uint64_t size, void *hint, couloir_range *mapping);
 
 // Unmaps a mapping, or whole pages of it. As with `munmap`, the range must be the caller's, and no longer in use.
 couloir_status couloir_gmem_unmap(void *addr, uint64_t size);
@@ -1086,7 +1086,7 @@ couloir_status couloir_manager_destroy(couloir_manager manager);
 couloir_status couloir_manager_configure(couloir_manager manager, const couloir_config *config, const char *job);
 
 // Chooses the backend and makes `count` types usable. It takes no device memory. A later call adds its types.
-couloir_status couloir_manager_initialize(couloir_manager manager, const couloir_mem_type *types, size_t count);
+couloir_status couloir_manager_initialize(couloir_manager manager, const couloir_rt_mem_type *types, size_t count);
 
 // Ends remote access, waits for queued work and frees everything, live blocks included. It can be repeated, and the
 // manager can be initialized again. `kept`, which may be NULL, gets the number of things that it would not have
@@ -1099,7 +1099,7 @@ couloir_status couloir_manager_release_resource(couloir_manager manager, int32_t
 // A new handle to the pool of a type on `device`, for its counters, copies and streams. Destroying the handle leaves
 // the pool as it is; finalizing the manager closes it.
 couloir_status couloir_manager_pool(couloir_manager manager,
-                                    couloir_mem_type memory,
+                                    couloir_rt_mem_type memory,
                                     int32_t device,
                                     couloir_pool *pool);
 
@@ -1110,7 +1110,7 @@ couloir_status couloir_manager_usage(couloir_manager manager,
 
 // Allocates a plain block, which is ready for any stream.
 couloir_status couloir_manager_malloc_memory(couloir_manager manager,
-                                             couloir_mem_type memory,
+                                             couloir_rt_mem_type memory,
                                              const char *purpose,
                                              uint64_t size,
                                              int32_t device,
@@ -1119,14 +1119,14 @@ couloir_status couloir_manager_malloc_memory(couloir_manager manager,
 // Frees a plain or caching block, after the work on the stream that it was allocated on. Any other address, NULL
 // too, gives `COULOIR_BAD_ADDRESS`.
 couloir_status couloir_manager_free_memory(couloir_manager manager,
-                                           couloir_mem_type memory,
+                                           couloir_rt_mem_type memory,
                                            void *addr,
                                            int32_t device);
 
 // Counts one more user of `key`, allocating its block if the key is new to this type and device. A known key whose
 // block is smaller than `size` gives `COULOIR_INVALID_ARGUMENT`.
 couloir_status couloir_manager_malloc_keyed(couloir_manager manager,
-                                            couloir_mem_type memory,
+                                            couloir_rt_mem_type memory,
                                             const char *purpose,
                                             const char *key,
                                             size_t key_len,
@@ -1136,14 +1136,14 @@ couloir_status couloir_manager_malloc_keyed(couloir_manager manager,
 
 // Counts one user of `key` fewer, or gives `COULOIR_NOT_FOUND`. The last one frees the block.
 couloir_status couloir_manager_free_keyed(couloir_manager manager,
-                                          couloir_mem_type memory,
+                                          couloir_rt_mem_type memory,
                                           const char *key,
                                           size_t key_len,
                                           int32_t device);
 
 // The address of the block under `key`, or `COULOIR_NOT_FOUND`. The count does not change.
 couloir_status couloir_manager_get_memory_addr(couloir_manager manager,
-                                               couloir_mem_type memory,
+                                               couloir_rt_mem_type memory,
                                                const char *key,
                                                size_t key_len,
                                                int32_t device,
@@ -1151,7 +1151,7 @@ couloir_status couloir_manager_get_memory_addr(couloir_manager manager,
 
 // Allocates a caching block in the order of `stream`, at `hint` if that is free and ready. Both may be NULL.
 couloir_status couloir_manager_caching_malloc(couloir_manager manager,
-                                              couloir_mem_type memory,
+                                              couloir_rt_mem_type memory,
                                               uint64_t size,
                                               const void *hint,
                                               const couloir_stream *stream,
@@ -1161,39 +1161,39 @@ couloir_status couloir_manager_caching_malloc(couloir_manager manager,
 // Gives the idle memory of a type on `device` back, after the work queued on `stream` unless that is NULL.
 // `released`, which may be NULL, gets the bytes that went.
 couloir_status couloir_manager_try_free_blocks(couloir_manager manager,
-                                               couloir_mem_type memory,
+                                               couloir_rt_mem_type memory,
                                                const couloir_stream *stream,
                                                int32_t device,
                                                uint64_t *released);
 
 // Allocates ordinary host memory, aligned to 64. The type only picks the allocator.
 couloir_status couloir_manager_host_malloc(couloir_manager manager,
-                                           couloir_mem_type memory,
+                                           couloir_rt_mem_type memory,
                                            uint64_t size,
                                            void **addr);
 
 // Keeps a share in the caller's buffer until its address is freed or adopted again, or the manager is finalized.
 // `release` is then called, on any thread. If this call fails, it is called at once.
 couloir_status couloir_manager_host_adopt(couloir_manager manager,
-                                          couloir_mem_type memory,
+                                          couloir_rt_mem_type memory,
                                           const void *addr,
                                           uint64_t size,
                                           void (*release)(void *user),
                                           void *user);
 
 // Frees a host block, or drops the share in an adopted buffer.
-couloir_status couloir_manager_host_free(couloir_manager manager, couloir_mem_type memory, const void *addr);
+couloir_status couloir_manager_host_free(couloir_manager manager, couloir_rt_mem_type memory, const void *addr);
 
 // Opens a session with a stream, a quota or another chunk size. Other sessions need no opening.
 couloir_status couloir_manager_session_open(couloir_manager manager,
-                                            couloir_mem_type memory,
+                                            couloir_rt_mem_type memory,
                                             uint64_t session,
                                             const couloir_arena_config *config,
                                             int32_t device);
 
 // Allocates a block that lives until its session is freed.
 couloir_status couloir_manager_session_malloc(couloir_manager manager,
-                                              couloir_mem_type memory,
+                                              couloir_rt_mem_type memory,
                                               uint64_t size,
                                               uint64_t session,
                                               int32_t device,
@@ -1201,7 +1201,7 @@ couloir_status couloir_manager_session_malloc(couloir_manager manager,
 
 // Frees a session's blocks of one type on `device`, after the work on their streams, or gives `COULOIR_NOT_FOUND`.
 couloir_status couloir_manager_session_free(couloir_manager manager,
-                                            couloir_mem_type memory,
+                                            couloir_rt_mem_type memory,
                                             uint64_t session,
                                             int32_t device);
 
@@ -1220,25 +1220,25 @@ couloir_status couloir_manager_set_transport(couloir_manager manager, const coul
 // until the manager is finalized.
 couloir_status couloir_manager_init_rdma_pool(couloir_manager manager,
                                               uint64_t size,
-                                              couloir_mem_type memory,
+                                              couloir_rt_mem_type memory,
                                               int32_t device);
 
 // The base and the size of an RDMA pool.
 couloir_status couloir_manager_rdma_range(couloir_manager manager,
-                                          couloir_mem_type memory,
+                                          couloir_rt_mem_type memory,
                                           int32_t device,
-                                          couloir_block *range);
+                                          couloir_range *range);
 
 // Allocates a block of an RDMA pool, aligned to 512.
 couloir_status couloir_manager_rdma_malloc(couloir_manager manager,
-                                           couloir_mem_type memory,
+                                           couloir_rt_mem_type memory,
                                            uint64_t size,
                                            int32_t device,
                                            void **addr);
 
 // Frees a block of an RDMA pool. Remote peers must be done with it.
 couloir_status couloir_manager_rdma_free(couloir_manager manager,
-                                         couloir_mem_type memory,
+                                         couloir_rt_mem_type memory,
                                          void *addr,
                                          int32_t device);
 
@@ -1246,9 +1246,9 @@ couloir_status couloir_manager_rdma_free(couloir_manager manager,
 // They must not overlap one another or an earlier one. A block of the manager's that a range lies in cannot be
 // freed from then on; other host memory must stay mapped. After a failure nothing new is registered.
 couloir_status couloir_manager_rdma_remote_register(couloir_manager manager,
-                                                    const couloir_block *ranges,
+                                                    const couloir_range *ranges,
                                                     size_t count,
-                                                    couloir_mem_type memory,
+                                                    couloir_rt_mem_type memory,
                                                     int32_t device);
 
 // Makes a shared variable of zeros for a tensor of `rank` dimensions, or attaches to the one that another process of

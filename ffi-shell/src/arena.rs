@@ -88,7 +88,7 @@ unsafe impl Versioned for couloir_arena_usage {}
 #[derive(Clone, Copy, Debug, Default)]
 pub struct couloir_mark {
     /// Opaque.
-    pub parts: [u64; 2],
+    pub parts: [u64; 4],
 }
 
 /// Makes an empty arena on `pool`. `config` may be NULL for the defaults.
@@ -142,13 +142,16 @@ pub extern "C" fn couloir_arena_mark(
     arena: couloir_arena,
     mark: Option<&mut MaybeUninit<couloir_mark>>,
 ) -> couloir_status {
-    answer(mark, || arena.alone(|arena| Ok(couloir_mark { parts: arena.mark()?.to_parts() })))
+    answer(mark, || {
+        let [first, second] = arena.alone(|arena| Ok(arena.mark()?.to_parts()))?;
+        Ok(couloir_mark { parts: [first, second, 0, 0] })
+    })
 }
 
 /// Frees the blocks allocated since `mark`, after the work queued so far on their streams. The mark stays valid.
 #[unsafe(no_mangle)]
 pub extern "C" fn couloir_arena_rewind(arena: couloir_arena, mark: couloir_mark) -> couloir_status {
-    call(|| arena.alone(|arena| Ok(arena.rewind(Mark::from_parts(mark.parts))?)))
+    call(|| arena.alone(|arena| Ok(arena.rewind(Mark::from_parts([mark.parts[0], mark.parts[1]]))?)))
 }
 
 /// Frees every block, after the work queued so far on their streams.

@@ -16,16 +16,16 @@ use crate::streams::couloir_stream;
 /// A block, a mapping or another run of addresses.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default)]
-pub struct couloir_block {
+pub struct couloir_range {
     /// Where it starts.
     pub addr: *mut c_void,
     /// How long it is. For a pool's block, the bytes that were asked for.
-    pub size: u64,
+    pub len: u64,
 }
 
-impl From<Range> for couloir_block {
+impl From<Range> for couloir_range {
     fn from(range: Range) -> Self {
-        Self { addr: pointer(range.addr), size: range.len }
+        Self { addr: pointer(range.addr), len: range.len }
     }
 }
 
@@ -122,11 +122,11 @@ pub extern "C" fn couloir_pool_owns(
 pub extern "C" fn couloir_pool_block_containing(
     pool: couloir_pool,
     addr: *const c_void,
-    block: Option<&mut MaybeUninit<couloir_block>>,
+    block: Option<&mut MaybeUninit<couloir_range>>,
 ) -> couloir_status {
     answer(block, || {
         let info = pool.with(|pool| Ok(pool.block_containing(address(addr))?))?;
-        Ok(couloir_block { addr: pointer(info.block.addr()), size: info.size })
+        Ok(couloir_range { addr: pointer(info.block.addr()), len: info.size })
     })
 }
 

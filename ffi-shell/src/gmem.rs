@@ -6,7 +6,7 @@ use core::mem::MaybeUninit;
 use couloir::gmem::Adapter;
 
 use crate::argument::{address, unless_zero};
-use crate::blocks::couloir_block;
+use crate::blocks::couloir_range;
 use crate::call::{answer, answer_if_asked, call};
 use crate::status::couloir_status;
 
@@ -30,7 +30,7 @@ pub extern "C" fn couloir_gmem_is_eager_free_enabled(
 pub extern "C" fn couloir_gmem_map(
     size: u64,
     hint: *mut c_void,
-    mapping: Option<&mut MaybeUninit<couloir_block>>,
+    mapping: Option<&mut MaybeUninit<couloir_range>>,
 ) -> couloir_status {
     answer(mapping, || Ok(Adapter::global().map(size, unless_zero(address(hint)))?.into_raw().into()))
 }

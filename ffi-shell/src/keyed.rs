@@ -33,11 +33,13 @@ pub struct couloir_key_info {
     pub size: u64,
     /// Its users. One, after an acquire, means that the block is new.
     pub count: u64,
+    /// Zero; later versions may give it a meaning.
+    pub reserved: [u64; 2],
 }
 
 impl From<KeyInfo> for couloir_key_info {
     fn from(info: KeyInfo) -> Self {
-        Self { addr: pointer(info.addr()), size: info.size, count: info.count }
+        Self { addr: pointer(info.addr()), size: info.size, count: info.count, reserved: [0; 2] }
     }
 }
 

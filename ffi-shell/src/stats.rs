@@ -40,7 +40,7 @@ pub struct couloir_stats {
     /// Blocks ever allocated.
     pub allocations: u64,
     /// Bytes ever asked for, in blocks that were allocated.
-    pub total_bytes: u64,
+    pub cumulative_bytes: u64,
     /// Allocations that ran out of memory.
     pub failures: u64,
     /// Calls to the backend.
@@ -76,7 +76,7 @@ impl From<Stats> for couloir_stats {
             idle_bytes: stats.idle_bytes,
             live_blocks: stats.live_blocks,
             allocations: stats.allocations,
-            total_bytes: stats.total_bytes,
+            cumulative_bytes: stats.cumulative_bytes,
             failures: stats.failures,
             driver_calls: stats.driver_calls,
             moves: stats.moves,
@@ -109,6 +109,8 @@ pub struct couloir_properties {
     pub mode: couloir_mode,
     /// Whether the CPU can use the pool's addresses as pointers.
     pub is_host_memory: bool,
+    /// Zero; later versions may give it a meaning.
+    pub reserved: [u8; 7],
 }
 
 // SAFETY: it is plain data that starts with its size.
@@ -152,6 +154,7 @@ pub unsafe extern "C" fn couloir_pool_properties(
             kind: kind_to_c(pool.properties().kind),
             mode: if pool.mode() == Mode::Tight { COULOIR_MODE_TIGHT } else { COULOIR_MODE_STEADY },
             is_host_memory: pool.is_host_memory(),
+            reserved: [0; 7],
         })?;
         // SAFETY: the caller passes a struct as long as it says.
         unsafe { write_versioned(properties, facts) }

@@ -105,6 +105,7 @@ impl Default for Config {
 
 impl Config {
     /// These settings with the environment's filled in, so that it is not read again.
+    #[doc(hidden)]
     pub fn resolved(&self) -> Result<Self> {
         let mut config = Self { use_env: false, ..self.clone() };
         if !self.use_env {

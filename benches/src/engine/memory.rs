@@ -27,7 +27,7 @@ fn measure(path: &Path) -> (bool, [Vec<f64>; 3]) {
     let live = trace.summary.peak_live_bytes;
     let share = |held: Option<u64>| held.map_or(f64::NAN, |held| 100.0 * live as f64 / held as f64);
     let moved = |stats: Option<Stats>| {
-        stats.map_or(f64::NAN, |stats| 100.0 * stats.moved_bytes as f64 / stats.total_bytes as f64)
+        stats.map_or(f64::NAN, |stats| 100.0 * stats.moved_bytes as f64 / stats.cumulative_bytes as f64)
     };
 
     let mut roomy: Vec<_> =

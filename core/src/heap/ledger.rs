@@ -296,6 +296,6 @@ unsafe fn placer_in(home: Range, records: u32) -> Result<ManuallyDrop<Placer>, R
         shelf.as_ref()
     };
     let mut placer = ManuallyDrop::new(Placer::new(UNIT, shelf));
-    placer.reserve(records)?;
+    placer.reserve_records(records)?;
     Ok(placer)
 }

@@ -46,7 +46,32 @@ impl<L: RawMutex> sealed::Exclusive for L {
 
 /// A spin lock, for targets that have compare-and-swap. An interrupt handler must use the `try_` calls with it.
 #[cfg(all(feature = "spin", target_has_atomic = "8"))]
-pub type Spin = spin::mutex::SpinMutex<()>;
+#[derive(Debug)]
+pub struct Spin(spin::mutex::SpinMutex<()>);
+
+// SAFETY: every call goes to a lock that keeps the same contract.
+#[cfg(all(feature = "spin", target_has_atomic = "8"))]
+unsafe impl RawMutex for Spin {
+    const INIT: Self = Self(RawMutex::INIT);
+
+    type GuardMarker = lock_api::GuardSend;
+
+    #[inline]
+    fn lock(&self) {
+        RawMutex::lock(&self.0);
+    }
+
+    #[inline]
+    fn try_lock(&self) -> bool {
+        RawMutex::try_lock(&self.0)
+    }
+
+    #[inline]
+    unsafe fn unlock(&self) {
+        // SAFETY: the caller holds the lock.
+        unsafe { self.0.unlock() }
+    }
+}
 
 /// The platform's critical section, which masks interrupts, so that their handlers can allocate too.
 ///

@@ -27,19 +27,19 @@ const LARGEST_BATCH: usize = 32;
 #[non_exhaustive]
 pub struct HeapStats {
     /// All the regions.
-    pub capacity: usize,
+    pub capacity_bytes: usize,
     /// Asked for and not freed.
-    pub live: usize,
-    /// The most that `live` has been.
-    pub peak_live: usize,
+    pub live_bytes: usize,
+    /// The most that `live_bytes` has been.
+    pub peak_live_bytes: usize,
     /// In blocks, slabs and bookkeeping.
-    pub used: usize,
-    /// The part of `used` that is the placement tables.
-    pub bookkeeping: usize,
-    /// In holes, which can serve any size: `capacity - used`.
-    pub free: usize,
+    pub used_bytes: usize,
+    /// The part of `used_bytes` that is the placement tables.
+    pub table_bytes: usize,
+    /// In holes, which can serve any size.
+    pub free_bytes: usize,
     /// The largest block that can be allocated now, at an alignment of up to 16.
-    pub largest_free: usize,
+    pub largest_available: usize,
 }
 
 /// The slabs of one class.
@@ -165,13 +165,13 @@ impl State {
         let placer = ledger.placer();
         let (capacity, used) = (placer.capacity() as usize, placer.used() as usize);
         HeapStats {
-            capacity,
-            live,
-            peak_live,
-            used,
-            bookkeeping: ledger.table_bytes() as usize,
-            free: capacity - used,
-            largest_free: placer.largest_available().min(isize::MAX as u64 - 15) as usize,
+            capacity_bytes: capacity,
+            live_bytes: live,
+            peak_live_bytes: peak_live,
+            used_bytes: used,
+            table_bytes: ledger.table_bytes() as usize,
+            free_bytes: capacity - used,
+            largest_available: placer.largest_available().min(isize::MAX as u64 - 15) as usize,
         }
     }
 

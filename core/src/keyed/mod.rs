@@ -90,7 +90,12 @@ impl<H: PoolHandle> Keyed<H> {
 
     /// Counts one user fewer, and returns how many remain. The last one frees the block, after the work queued on
     /// every stream that was named in an acquire or a release.
-    pub fn release(&self, key: impl AsRef<[u8]>, after: After) -> Result<u64, Refusal> {
+    pub fn release(&self, key: impl AsRef<[u8]>) -> Result<u64, Refusal> {
+        self.release_after(key, After::OwnStream)
+    }
+
+    /// Like [`release`](Self::release), for a user whose work on the block is what `after` names.
+    pub fn release_after(&self, key: impl AsRef<[u8]>, after: After) -> Result<u64, Refusal> {
         let key = Hashed::new(key.as_ref());
         if let After::Stream(stream) = after {
             let known = self.settled(key)?.get_mut(key).and_then(|slot| *slot);
@@ -124,11 +129,13 @@ impl<H: PoolHandle> Keyed<H> {
 
     /// The handle of the pool.
     #[inline]
+    #[doc(hidden)]
     pub fn handle(&self) -> &H {
         &self.pool
     }
 
     /// Takes the lock and keeps it, so that a forked child gets a consistent copy.
+    #[doc(hidden)]
     pub fn before_fork(&self) {
         core::mem::forget(self.keys.lock());
     }
@@ -138,6 +145,7 @@ impl<H: PoolHandle> Keyed<H> {
     /// # Safety
     ///
     /// This thread must have called `before_fork`, and not yet undone it.
+    #[doc(hidden)]
     pub unsafe fn after_fork(&self) {
         // SAFETY: the caller holds the lock, and its guard was forgotten.
         unsafe { self.keys.force_unlock() }

@@ -6,7 +6,7 @@ use super::{Node, Placer};
 use crate::table::Id;
 
 impl Placer {
-    /// All that a source must supply, if it reuses nothing, for one `reserve(records)` on a new placer, followed
+    /// All that a source must supply, if it reuses nothing, for one `reserve_records` on a new placer, followed
     /// by `ranges` ranges and any addressed blocks.
     pub(crate) fn table_bytes_for(records: u32, ranges: u32) -> u64 {
         const ALIGNMENT_GAPS: u64 = 32;

@@ -9,13 +9,13 @@ use crate::{Corruption, Range, Refusal, TableSource};
 /// Hands out blocks from address ranges that it never reads or writes.
 ///
 /// Allocating, freeing and resizing by handle take bounded time, apart from growing the tables, which
-/// [`reserve`](Self::reserve) does up front. The price of the bound: a request is compared with only four holes
+/// [`reserve_records`](Self::reserve_records) does up front. The price of the bound: a request is compared with only four holes
 /// of its own size class, so it can be refused while a hole less than 6.25% larger than it exists.
 ///
 /// ```
 /// use couloir_core::{LentTables, Placer, Range};
 ///
-/// static TABLES: LentTables<spin::Mutex<()>> = LentTables::new();
+/// static TABLES: LentTables<couloir_core::Spin> = LentTables::new();
 /// TABLES.lend(Box::leak(Box::new_uninit_slice(8192)))?;
 ///
 /// let mut placer = Placer::new(512, &TABLES);
@@ -50,7 +50,7 @@ impl Placer {
     }
 
     /// Makes room for `records` more blocks and holes. `n` blocks in `r` ranges never need more than `2 * (n + r)`.
-    pub fn reserve(&mut self, records: u32) -> Result<(), Refusal> {
+    pub fn reserve_records(&mut self, records: u32) -> Result<(), Refusal> {
         self.space.grow(records, true)
     }
 

@@ -40,6 +40,7 @@ impl<B: Backend, P: Platform> Pool<B, P> {
     }
 
     /// Whether a capture is under way on any stream.
+    #[doc(hidden)]
     pub fn is_capturing(&self) -> bool {
         self.state.lock().captures > 0
     }

@@ -111,9 +111,9 @@ impl<B: Backend, P: Platform> Pool<B, P> {
         Error::OutOfMemory(OutOfMemory {
             cause: diagnose(&state, shortage, requested),
             requested,
-            live: stats.live_bytes,
-            held: stats.held_bytes,
-            pending: stats.pending_bytes,
+            live_bytes: stats.live_bytes,
+            held_bytes: stats.held_bytes,
+            pending_bytes: stats.pending_bytes,
             held_by_siblings: budget.held().saturating_sub(stats.held_bytes),
             limit: budget.limit(),
             device_free,

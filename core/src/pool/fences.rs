@@ -46,6 +46,7 @@ impl<B: Backend, P: Platform> Pool<B, P> {
     }
 
     /// Forgets a stream whose work is known to have finished, without touching it.
+    #[doc(hidden)]
     pub fn forget_stream(&self, stream: Stream) -> Result<(), Refusal> {
         let mut state = self.state.lock();
         state.ensure_open()?;
@@ -74,6 +75,22 @@ impl<B: Backend, P: Platform> Pool<B, P> {
             self.wait_for_stream(stream)?;
             previous = next;
         }
+    }
+
+    /// Waits for the work queued so far on `stream`, which the pool need not know, and does not remember.
+    #[doc(hidden)]
+    pub fn synchronize(&self, stream: Stream) -> Result<(), Error<B::Error>> {
+        let mut state = self.started()?;
+        state.ensure_open()?;
+        if state.timeline.lanes.find(stream).is_some() || !state.can(Capabilities::FENCES) {
+            drop(state);
+            return self.wait_for_stream(stream);
+        }
+        state.ensure_no_capture()?;
+        let _keeps_captures_out = self.local_errand(state);
+        let finished =
+            self.driver().record(stream).map_err(Stop::from).and_then(|fence| self.wait_out(fence));
+        finished.map_err(|stop| self.explain(stop, 0))?.then_some(()).ok_or(Refusal::TimedOut.into())
     }
 
     fn wait_for_stream(&self, stream: Stream) -> Result<(), Error<B::Error>> {
@@ -151,14 +168,18 @@ impl<B: Backend, P: Platform> Pool<B, P> {
     /// Blocks until a lane's work so far has finished (`true`) or the timeout is over.
     fn block_on(&self, slot: Slot) -> Outcome<bool, B> {
         let Some((fence, stamp)) = self.record(slot)? else { return Ok(true) };
-        self.state.lock().stats.host_waits += 1;
-        let passed = self.driver().wait(fence, self.config.timeout);
-        self.backend.discard(fence);
-        let passed = passed?;
+        let passed = self.wait_out(fence)?;
         if passed {
             self.pass(stamp);
         }
         Ok(passed)
+    }
+
+    fn wait_out(&self, fence: Fence) -> Outcome<bool, B> {
+        self.state.lock().stats.host_waits += 1;
+        let passed = self.driver().wait(fence, self.config.timeout);
+        self.backend.discard(fence);
+        Ok(passed?)
     }
 }
 

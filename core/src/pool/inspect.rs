@@ -35,6 +35,7 @@ impl<B: Backend, P: Platform> Pool<B, P> {
     }
 
     /// Refuses if the pool is closed, or was lost in a fork.
+    #[doc(hidden)]
     pub fn ensure_open(&self) -> Result<(), Refusal> {
         self.state.lock().ensure_open()
     }
@@ -72,6 +73,7 @@ impl<B: Backend, P: Platform> Pool<B, P> {
     }
 
     /// The `index`th stream that may be working on a block: first its own, then those it is used on.
+    #[doc(hidden)]
     pub fn user_of(&self, block: Block, index: usize) -> Result<Option<Stream>, Refusal> {
         self.resolve(block).map(|(state, id)| state.users(id).nth(index))
     }

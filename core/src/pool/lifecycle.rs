@@ -68,6 +68,7 @@ impl<B: Backend, P: Platform> Pool<B, P> {
     }
 
     /// Takes the lock and keeps it, so that a forked child gets a consistent copy.
+    #[doc(hidden)]
     pub fn before_fork(&self) {
         core::mem::forget(self.state.lock());
     }
@@ -77,6 +78,7 @@ impl<B: Backend, P: Platform> Pool<B, P> {
     /// # Safety
     ///
     /// This thread must have called `before_fork`, and not yet undone it.
+    #[doc(hidden)]
     pub unsafe fn after_fork_in_parent(&self) {
         // SAFETY: the caller holds the lock, and its guard was forgotten.
         unsafe { self.state.force_unlock() }
@@ -89,6 +91,7 @@ impl<B: Backend, P: Platform> Pool<B, P> {
     /// # Safety
     ///
     /// This thread must have called `before_fork`, and not yet undone it.
+    #[doc(hidden)]
     pub unsafe fn after_fork_in_child(&self, survives: bool) {
         // SAFETY: the caller holds the lock, and its guard was forgotten.
         let mut state = unsafe { self.state.make_guard_unchecked() };

@@ -91,6 +91,7 @@ impl<B: Backend, P: Platform> Pool<B, P> {
 
     /// Allocates a block, and also returns a part of it, often empty, that is known to read as zero.
     #[inline(always)]
+    #[doc(hidden)]
     pub fn allocate_noting_zeros(
         &self,
         request: impl Into<Request>,

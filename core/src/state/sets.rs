@@ -10,20 +10,6 @@ use crate::{MemoryKind, Refusal, Stream};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct PrivateSet(u64);
 
-impl PrivateSet {
-    /// The handle as a plain integer, for passing through C. It is never 0.
-    #[must_use]
-    pub const fn id(self) -> u64 {
-        self.0
-    }
-
-    /// The handle with this [`id`](Self::id). It is checked where it is used.
-    #[must_use]
-    pub const fn from_id(id: u64) -> Self {
-        Self(id)
-    }
-}
-
 /// The set that a private zone now belongs to, and whether that is still open.
 pub(super) struct Entry {
     set: PrivateSet,

@@ -57,15 +57,19 @@ pub(crate) fn run(input: &[u8]) {
         1 => drop(heap.reserve(number as u32 >> 9)),
         2 | 3 => allocate_the_largest(&heap),
         4 => heap.check().unwrap(),
-        _ => assert!(number % 16 > 6 || heap.stats().live == model.live),
+        _ => assert!(number % 16 > 6 || heap.stats().live_bytes == model.live),
     });
     let stats = heap.stats();
-    assert_eq!((stats.live, stats.used), (0, stats.bookkeeping), "every slab and block went back");
+    assert_eq!(
+        (stats.live_bytes, stats.used_bytes),
+        (0, stats.table_bytes),
+        "every slab and block went back"
+    );
     heap.check().unwrap();
 }
 
 fn allocate_the_largest(heap: &Heap<Spin>) {
-    let layout = Layout::from_size_align(heap.stats().largest_free, 16).unwrap();
+    let layout = Layout::from_size_align(heap.stats().largest_available, 16).unwrap();
     if layout.size() > 0 {
         let block = heap.try_allocate(layout).expect("the largest free size can be allocated");
         // SAFETY: just allocated.

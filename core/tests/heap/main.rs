@@ -57,10 +57,10 @@ fn tiny_and_misaligned_regions_are_refused_or_used_within_their_bounds() {
         let heap = Heap::<Spin>::new();
         let mut regions = [len, 4096, len, 1].map(|len| Region::new(len, misalignment));
         for (index, region) in regions.iter_mut().enumerate() {
-            let before = heap.stats().capacity;
+            let before = heap.stats().capacity_bytes;
             // SAFETY: the regions outlive the last use.
             let lent = unsafe { region.lend(&heap) };
-            assert_eq!(lent.is_ok(), heap.stats().capacity > before);
+            assert_eq!(lent.is_ok(), heap.stats().capacity_bytes > before);
             assert!(index != 1 || lent.is_ok(), "4 KiB are enough");
             assert!(index != 3 || lent.is_err(), "one byte is not");
             let blocks = fill(&heap, || layout(16, 1));
@@ -100,7 +100,7 @@ fn overlapping_null_and_wrapping_regions_are_refused() {
 #[test]
 fn the_whole_range_is_there_again_after_random_sizes_and_alignments() {
     let (heap, mut rng) = (heap_of::<Spin>(32 * MIB), Rng::with_seed(1));
-    let whole = heap.stats().largest_free;
+    let whole = heap.stats().largest_available;
     assert!(whole > 32 * MIB - 8192);
     for (size_powers, align_powers) in [(20, 22), (12, 5), (9, 22), (11, 1)] {
         let mut blocks = fill(&heap, || {
@@ -120,7 +120,7 @@ fn nine_tenths_of_the_region_are_live_at_the_first_failure() {
     let (heap, mut rng) = (heap_of::<Spin>(16 * MIB), Rng::with_seed(2));
     for largest in [512, 1024, 4096, 64 << 10] {
         let blocks = fill(&heap, || layout(rng.usize(1..largest), 8));
-        assert!(heap.stats().live > 16 * MIB / 10 * 9, "below {largest}: {:?}", heap.stats());
+        assert!(heap.stats().live_bytes > 16 * MIB / 10 * 9, "below {largest}: {:?}", heap.stats());
         free_all(&heap, blocks);
     }
 }
@@ -133,7 +133,7 @@ fn small_blocks_fit_in_holes_that_are_too_small_for_a_slab() {
     let small = fill(&heap, || layout(400, 8));
     assert!(small.len() >= blocks.len() / 2, "each hole serves a block");
     free_all(&heap, small);
-    assert_eq!(heap.stats().live, blocks.len() / 2 * 2048);
+    assert_eq!(heap.stats().live_bytes, blocks.len() / 2 * 2048);
 }
 
 #[test]
@@ -192,13 +192,13 @@ fn a_large_block_shrinks_even_in_a_full_heap() {
 fn reserved_tables_stay_put() {
     let heap = heap_of::<Spin>(4 * MIB);
     heap.reserve(1000).unwrap();
-    let bookkeeping = heap.stats().bookkeeping;
+    let bookkeeping = heap.stats().table_bytes;
     let blocks: Blocks =
         (0..1000).map(|_| (heap.try_allocate(layout(600, 2048)).unwrap(), layout(600, 2048))).collect();
-    assert_eq!(heap.stats().bookkeeping, bookkeeping);
+    assert_eq!(heap.stats().table_bytes, bookkeeping);
     free_all(&heap, blocks);
-    assert_eq!(heap.stats().bookkeeping, bookkeeping);
-    assert_eq!(heap.stats().peak_live, 600_000);
+    assert_eq!(heap.stats().table_bytes, bookkeeping);
+    assert_eq!(heap.stats().peak_live_bytes, 600_000);
     assert_eq!(heap.reserve(u32::MAX), Err(Refusal::TablesFull));
 }
 
@@ -209,7 +209,7 @@ fn collections_allocate_through_the_allocator_trait() {
     numbers.extend(0..10_000u32);
     numbers.truncate(3);
     numbers.shrink_to_fit();
-    assert_eq!((&*numbers, heap.stats().live), (&[0, 1, 2][..], 12));
+    assert_eq!((&*numbers, heap.stats().live_bytes), (&[0, 1, 2][..], 12));
     assert!(numbers.try_reserve(MIB).is_err());
 
     let empty = heap.allocate(layout(0, 64)).unwrap();
@@ -220,7 +220,7 @@ fn collections_allocate_through_the_allocator_trait() {
         assert!(realigned.addr().get().is_multiple_of(4096) && realigned.as_ref() == [0; 100]);
         heap.shrink(realigned.cast(), layout(100, 4096), layout(0, 1)).unwrap();
     }
-    assert_eq!(heap.stats().live, 12);
+    assert_eq!(heap.stats().live_bytes, 12);
 }
 
 #[test]
@@ -232,7 +232,7 @@ fn threads_share_a_heap() {
             scope.spawn(move || actions::Model::run(heap, &random_bytes(seed, 50_000), 14, |_, _| ()));
         }
     });
-    assert_eq!(heap.stats().live, 0);
+    assert_eq!(heap.stats().live_bytes, 0);
     heap.check().unwrap();
 }
 
@@ -247,7 +247,7 @@ fn an_interrupt_inside_a_call_is_refused_instead_of_hanging() {
     // SAFETY: it forwards to a real lock.
     unsafe impl lock_api::RawMutex for Interrupted {
         #[allow(clippy::declare_interior_mutable_const)]
-        const INIT: Self = Self(Spin::new(()));
+        const INIT: Self = Self(Spin::INIT);
         type GuardMarker = lock_api::GuardSend;
 
         fn lock(&self) {

@@ -222,7 +222,7 @@ impl Backend for Device {
 
     fn memory_info(&self) -> Option<MemoryInfo> {
         let machine = self.machine();
-        Some(MemoryInfo { free: machine.capacity.saturating_sub(machine.used), total: machine.capacity })
+        Some(MemoryInfo::new(machine.capacity.saturating_sub(machine.used), machine.capacity))
     }
 
     fn allocate_segment(&self, len: u64) -> Done<u64> {
@@ -286,7 +286,7 @@ impl Backend for Device {
             if source_lost {
                 machine.take_away(from);
             }
-            MoveFault { fault, source_lost }
+            MoveFault::new(fault, source_lost)
         })?;
         machine.take_away(from);
         machine.assert_reserved(Range::new(to, from.len));

@@ -22,7 +22,7 @@ fn random_use_agrees_with_a_hash_map() {
                 *count -= 1;
                 *count
             });
-            assert_eq!(keyed.release(&key, After::Nothing), expected);
+            assert_eq!(keyed.release_after(&key, After::Nothing), expected);
             model.retain(|_, (_, count)| *count > 0);
         }
         assert_eq!(keyed.get(&key).map(|known| (known.addr(), known.count)), model.get(&key).copied());
@@ -60,7 +60,7 @@ fn a_refused_free_keeps_the_key() {
     let keyed = Keyed::new(&pool, tables);
     let known = keyed.acquire("w", 100).unwrap();
     pool.pin(known.block).unwrap();
-    assert_eq!(keyed.release("w", After::Nothing), Err(Refusal::Pinned));
+    assert_eq!(keyed.release_after("w", After::Nothing), Err(Refusal::Pinned));
     assert_eq!(keyed.get("w"), Some(known));
 }
 
@@ -71,6 +71,6 @@ fn full_bookkeeping_is_an_error_that_loses_nothing() {
     let stored = (0_u32..).take_while(|key| keyed.acquire(key.to_le_bytes(), 64).is_ok()).count();
     assert!(stored >= 100, "{stored}");
     assert_eq!(keyed.acquire([0; 70_000], 64), Err(Refusal::TablesFull.into()));
-    (0..stored as u32).for_each(|key| assert_eq!(keyed.release(key.to_le_bytes(), After::Nothing), Ok(0)));
+    (0..stored as u32).for_each(|key| assert_eq!(keyed.release(key.to_le_bytes()), Ok(0)));
     assert_eq!(pool.stats().live_blocks, 0);
 }

@@ -63,11 +63,11 @@ inline couloir_allocator_manager HooksOf(gert::memory::AllocatorManager *manager
   using Manager = gert::memory::AllocatorManager;
   couloir_allocator_manager hooks = COULOIR_INIT(couloir_allocator_manager);
   hooks.user = manager;
-  hooks.initialize = [](void *user, const couloir_mem_type *types, size_t count) {
+  hooks.initialize = [](void *user, const couloir_rt_mem_type *types, size_t count) {
     return static_cast<int32_t>(
         Caught(FAILED, [&] { return static_cast<Manager *>(user)->Initialize({types, types + count}); }));
   };
-  hooks.create_allocator = [](void *user, uint32_t device, couloir_mem_type type) {
+  hooks.create_allocator = [](void *user, uint32_t device, couloir_rt_mem_type type) {
     return Caught<void *>(nullptr, [&] {
       Allocator *allocator = static_cast<Manager *>(user)->CreateAllocator(device, type);
       return allocator ? new Segments(*allocator) : nullptr;
@@ -237,7 +237,7 @@ inline Status InitRdmaPool(size_t size, rtMemType_t mem_type = RT_MEMORY_HBM) {
 }
 
 inline Status RdmaRemoteRegister(const std::vector<HostVarInfo> &var_info, rtMemType_t mem_type = RT_MEMORY_HBM) {
-  std::vector<couloir_block> ranges;
+  std::vector<couloir_range> ranges;
   for (const HostVarInfo &var : var_info) ranges.push_back({reinterpret_cast<void *>(var.base_addr), var.var_size});
   const couloir_status status = couloir_manager_rdma_remote_register(MemManager::Instance().handle(), ranges.data(),
                                                                      ranges.size(), mem_type, COULOIR_ANY_DEVICE);

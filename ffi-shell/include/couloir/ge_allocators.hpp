@@ -126,15 +126,15 @@ class RdmaPoolAllocator : detail::OfType {
   }
 
   Status GetBaseAddr(uint64_t &base_addr, uint64_t &mem_size) const {
-    couloir_block range;
+    couloir_range range;
     if (couloir_manager_rdma_range(manager_, type_, COULOIR_ANY_DEVICE, &range)) return INTERNAL_ERROR;
     base_addr = reinterpret_cast<uintptr_t>(range.addr);
-    mem_size = range.size;
+    mem_size = range.len;
     return SUCCESS;
   }
 
   uint8_t *GetRdmaBaseAddr(uint32_t device_id = kCurrentDevice) const {
-    couloir_block range;
+    couloir_range range;
     couloir_manager_rdma_range(manager_, type_, Device(device_id), &range);
     return static_cast<uint8_t *>(range.addr);
   }

@@ -210,10 +210,10 @@ class AscendGmemAdapter {
 
   // The size mapped, or 0.
   size_t AllocDeviceMem(size_t size, DeviceMemPtr *addr) const {
-    couloir_block mapping{};
+    couloir_range mapping{};
     couloir_gmem_map(size, nullptr, addr ? &mapping : nullptr);
     if (addr) *addr = mapping.addr;
-    return mapping.size;
+    return mapping.len;
   }
 
   // The bytes in the whole pages that were dropped, or 0.
@@ -225,7 +225,7 @@ class AscendGmemAdapter {
 
   // `addr` is only a hint. Null if it fails.
   uint8_t *MmapMemory(size_t size, void *addr) const {
-    couloir_block mapping;
+    couloir_range mapping;
     couloir_gmem_map(size, addr, &mapping);
     return static_cast<uint8_t *>(mapping.addr);
   }

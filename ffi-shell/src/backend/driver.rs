@@ -11,8 +11,8 @@ use couloir::backend::{
 use couloir::{DriverError, Range, Stream};
 
 use super::{
-    COULOIR_FAULT_EXHAUSTED, COULOIR_FAULT_UNSUPPORTED, COULOIR_MEMORY_FIXED, COULOIR_MEMORY_PAGES,
-    COULOIR_MEMORY_SEGMENTS, couloir_backend,
+    COULOIR_FAULT_EXHAUSTED, COULOIR_FAULT_UNSUPPORTED, COULOIR_MEMORY_KIND_FIXED, COULOIR_MEMORY_KIND_PAGES,
+    COULOIR_MEMORY_KIND_SEGMENTS, couloir_backend,
 };
 use crate::argument::{address, pointer, static_text, text, unless_zero};
 use crate::call::Outcome;
@@ -76,11 +76,11 @@ fn kind_of(table: &couloir_backend) -> Outcome<MemoryKind> {
     let pages =
         table.reserve.is_some() && [table.release, table.map, table.unmap].iter().all(Option::is_some);
     match table.kind {
-        COULOIR_MEMORY_FIXED => Ok(MemoryKind::Fixed),
-        COULOIR_MEMORY_SEGMENTS if segments => Ok(MemoryKind::Segments),
-        COULOIR_MEMORY_SEGMENTS => Err(bad_config("segments need allocate_segment and free_segment")),
-        COULOIR_MEMORY_PAGES if pages => Ok(MemoryKind::Pages),
-        COULOIR_MEMORY_PAGES => Err(bad_config("pages need reserve, release, map and unmap")),
+        COULOIR_MEMORY_KIND_FIXED => Ok(MemoryKind::Fixed),
+        COULOIR_MEMORY_KIND_SEGMENTS if segments => Ok(MemoryKind::Segments),
+        COULOIR_MEMORY_KIND_SEGMENTS => Err(bad_config("segments need allocate_segment and free_segment")),
+        COULOIR_MEMORY_KIND_PAGES if pages => Ok(MemoryKind::Pages),
+        COULOIR_MEMORY_KIND_PAGES => Err(bad_config("pages need reserve, release, map and unmap")),
         other => Err(bad_config(format_args!("{other} is not a couloir_memory_kind"))),
     }
 }
@@ -135,7 +135,7 @@ impl Backend for Callbacks {
     }
 
     fn memory_info(&self) -> Option<MemoryInfo> {
-        let mut info = MemoryInfo { free: 0, total: 0 };
+        let mut info = MemoryInfo::new(0, 0);
         callback!(self.memory_info(&mut info.free, &mut info.total)).ok().map(|()| info)
     }
 
@@ -170,7 +170,7 @@ impl Backend for Callbacks {
     fn move_page(&self, from: Range, to: u64) -> Result<(), MoveFault<DriverError>> {
         let mut source_lost = false;
         callback!(self.move_page(pointer(from.addr), pointer(to), from.len, &mut source_lost))
-            .map_err(|fault| MoveFault { fault, source_lost })
+            .map_err(|fault| MoveFault::new(fault, source_lost))
     }
 
     fn record(&self, stream: Stream) -> Done<Fence> {

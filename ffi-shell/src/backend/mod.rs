@@ -21,11 +21,11 @@ use crate::streams::couloir_stream;
 pub type couloir_memory_kind = u32;
 
 /// The caller adds ranges with `couloir_pool_add_range`.
-pub const COULOIR_MEMORY_FIXED: couloir_memory_kind = 1;
+pub const COULOIR_MEMORY_KIND_FIXED: couloir_memory_kind = 1;
 /// Plain allocations, each given back whole.
-pub const COULOIR_MEMORY_SEGMENTS: couloir_memory_kind = 2;
+pub const COULOIR_MEMORY_KIND_SEGMENTS: couloir_memory_kind = 2;
 /// Pages behind reserved addresses. Only this kind can undo fragmentation, and be suspended.
-pub const COULOIR_MEMORY_PAGES: couloir_memory_kind = 3;
+pub const COULOIR_MEMORY_KIND_PAGES: couloir_memory_kind = 3;
 
 /// From a callback: no memory or addresses are left. The pool makes room, or asks for less, and tries again.
 pub const COULOIR_FAULT_EXHAUSTED: i32 = -1000001;
@@ -34,9 +34,9 @@ pub const COULOIR_FAULT_UNSUPPORTED: i32 = -1000002;
 
 pub(crate) fn kind_to_c(kind: MemoryKind) -> couloir_memory_kind {
     match kind {
-        MemoryKind::Fixed => COULOIR_MEMORY_FIXED,
-        MemoryKind::Segments => COULOIR_MEMORY_SEGMENTS,
-        _ => COULOIR_MEMORY_PAGES,
+        MemoryKind::Fixed => COULOIR_MEMORY_KIND_FIXED,
+        MemoryKind::Segments => COULOIR_MEMORY_KIND_SEGMENTS,
+        _ => COULOIR_MEMORY_KIND_PAGES,
     }
 }
 
@@ -157,7 +157,7 @@ pub unsafe extern "C" fn couloir_pool_with_backend(
     })
 }
 
-/// Adds memory to a pool of `COULOIR_MEMORY_FIXED`. Nothing else may use it until the pool is destroyed. Blocks
+/// Adds memory to a pool of `COULOIR_MEMORY_KIND_FIXED`. Nothing else may use it until the pool is destroyed. Blocks
 /// never span two ranges. For offsets that start at 0, use a `couloir_placer`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn couloir_pool_add_range(

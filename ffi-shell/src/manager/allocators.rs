@@ -7,7 +7,7 @@ use std::borrow::Cow;
 use couloir::manager::{MemType, MemoryManager};
 use couloir::{ArenaConfig, Range};
 
-use super::{couloir_manager, couloir_mem_type, plain};
+use super::{couloir_manager, couloir_rt_mem_type, plain};
 use crate::arena::{couloir_arena_config, read_arena_config};
 use crate::argument::{address, bytes, pointer};
 use crate::blocks::request;
@@ -40,7 +40,7 @@ unsafe fn label<'a>(purpose: *const c_char) -> Cow<'a, str> {
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn couloir_manager_malloc_memory(
     manager: couloir_manager,
-    memory: couloir_mem_type,
+    memory: couloir_rt_mem_type,
     purpose: *const c_char,
     size: u64,
     device: i32,
@@ -60,7 +60,7 @@ pub unsafe extern "C" fn couloir_manager_malloc_memory(
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn couloir_manager_free_memory(
     manager: couloir_manager,
-    memory: couloir_mem_type,
+    memory: couloir_rt_mem_type,
     addr: *mut c_void,
     device: i32,
 ) -> couloir_status {
@@ -75,7 +75,7 @@ pub unsafe extern "C" fn couloir_manager_free_memory(
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn couloir_manager_malloc_keyed(
     manager: couloir_manager,
-    memory: couloir_mem_type,
+    memory: couloir_rt_mem_type,
     purpose: *const c_char,
     key: *const c_char,
     key_len: usize,
@@ -96,7 +96,7 @@ pub unsafe extern "C" fn couloir_manager_malloc_keyed(
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn couloir_manager_free_keyed(
     manager: couloir_manager,
-    memory: couloir_mem_type,
+    memory: couloir_rt_mem_type,
     key: *const c_char,
     key_len: usize,
     device: i32,
@@ -112,7 +112,7 @@ pub unsafe extern "C" fn couloir_manager_free_keyed(
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn couloir_manager_get_memory_addr(
     manager: couloir_manager,
-    memory: couloir_mem_type,
+    memory: couloir_rt_mem_type,
     key: *const c_char,
     key_len: usize,
     device: i32,
@@ -131,7 +131,7 @@ pub unsafe extern "C" fn couloir_manager_get_memory_addr(
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn couloir_manager_caching_malloc(
     manager: couloir_manager,
-    memory: couloir_mem_type,
+    memory: couloir_rt_mem_type,
     size: u64,
     hint: *const c_void,
     stream: Option<&couloir_stream>,
@@ -152,7 +152,7 @@ pub unsafe extern "C" fn couloir_manager_caching_malloc(
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn couloir_manager_try_free_blocks(
     manager: couloir_manager,
-    memory: couloir_mem_type,
+    memory: couloir_rt_mem_type,
     stream: Option<&couloir_stream>,
     device: i32,
     released: Option<&mut MaybeUninit<u64>>,
@@ -172,7 +172,7 @@ pub unsafe extern "C" fn couloir_manager_try_free_blocks(
 #[unsafe(no_mangle)]
 pub extern "C" fn couloir_manager_host_malloc(
     manager: couloir_manager,
-    memory: couloir_mem_type,
+    memory: couloir_rt_mem_type,
     size: u64,
     addr: Option<&mut MaybeUninit<*mut c_void>>,
 ) -> couloir_status {
@@ -196,7 +196,7 @@ impl Drop for Share {
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn couloir_manager_host_adopt(
     manager: couloir_manager,
-    memory: couloir_mem_type,
+    memory: couloir_rt_mem_type,
     addr: *const c_void,
     size: u64,
     release: Option<unsafe extern "C" fn(user: *mut c_void)>,
@@ -214,7 +214,7 @@ pub unsafe extern "C" fn couloir_manager_host_adopt(
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn couloir_manager_host_free(
     manager: couloir_manager,
-    memory: couloir_mem_type,
+    memory: couloir_rt_mem_type,
     addr: *const c_void,
 ) -> couloir_status {
     call(|| manager.with(|manager| Ok(manager.host_mem_instance(MemType(memory))?.free(address(addr))?)))
@@ -224,7 +224,7 @@ pub unsafe extern "C" fn couloir_manager_host_free(
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn couloir_manager_session_open(
     manager: couloir_manager,
-    memory: couloir_mem_type,
+    memory: couloir_rt_mem_type,
     session: u64,
     config: *const couloir_arena_config,
     device: i32,
@@ -242,7 +242,7 @@ pub unsafe extern "C" fn couloir_manager_session_open(
 #[unsafe(no_mangle)]
 pub extern "C" fn couloir_manager_session_malloc(
     manager: couloir_manager,
-    memory: couloir_mem_type,
+    memory: couloir_rt_mem_type,
     size: u64,
     session: u64,
     device: i32,
@@ -259,7 +259,7 @@ pub extern "C" fn couloir_manager_session_malloc(
 #[unsafe(no_mangle)]
 pub extern "C" fn couloir_manager_session_free(
     manager: couloir_manager,
-    memory: couloir_mem_type,
+    memory: couloir_rt_mem_type,
     session: u64,
     device: i32,
 ) -> couloir_status {

@@ -7,7 +7,7 @@ use std::vec::Vec;
 use couloir::manager::{Allocator, AllocatorManager, Error, MemType, Region, Transport};
 use couloir::{DriverError, Refusal};
 
-use super::{couloir_manager, couloir_mem_type};
+use super::{couloir_manager, couloir_rt_mem_type};
 use crate::argument::{Versioned, address, pointer, read_versioned, unless_zero};
 use crate::ascend::COULOIR_ANY_DEVICE;
 use crate::call::{Failed, call};
@@ -25,12 +25,14 @@ pub struct couloir_allocator_manager {
     /// Passed to the hooks. It must stay valid until they are replaced and the manager has been finalized.
     pub user: *mut c_void,
     /// Called before `count` types can be used. Anything but 0 fails the call that caused it.
-    pub initialize:
-        Option<unsafe extern "C" fn(user: *mut c_void, types: *const couloir_mem_type, count: usize) -> i32>,
+    pub initialize: Option<
+        unsafe extern "C" fn(user: *mut c_void, types: *const couloir_rt_mem_type, count: usize) -> i32,
+    >,
     /// Called once for each type and device, when it is first used. Its blocks are then cut from the segments of the
     /// allocator that this returns; NULL leaves them on the driver.
-    pub create_allocator:
-        Option<unsafe extern "C" fn(user: *mut c_void, device: u32, memory: couloir_mem_type) -> *mut c_void>,
+    pub create_allocator: Option<
+        unsafe extern "C" fn(user: *mut c_void, device: u32, memory: couloir_rt_mem_type) -> *mut c_void,
+    >,
     /// Needed with `create_allocator`: a segment of that device and type, or NULL if there is no room.
     pub allocate_segment: Option<unsafe extern "C" fn(allocator: *mut c_void, size: u64) -> *mut c_void>,
     /// Needed with `create_allocator`: takes back a segment whose work has finished.
@@ -53,7 +55,7 @@ pub struct couloir_region {
     /// Where it starts.
     pub addr: *mut c_void,
     /// How long it is.
-    pub size: u64,
+    pub len: u64,
     /// Its device, or `COULOIR_ANY_DEVICE` if the CPU can use the addresses as pointers.
     pub device: i32,
 }
@@ -153,7 +155,7 @@ impl Vouched<couloir_transport> {
         let callback = callback.ok_or(Refusal::Unsupported("the transport cannot deregister memory"))?;
         let to_c = |region: &Region| couloir_region {
             addr: pointer(region.range.addr),
-            size: region.range.len,
+            len: region.range.len,
             device: region.device.map_or(COULOIR_ANY_DEVICE, u32::cast_signed),
         };
         let regions: Vec<_> = regions.iter().map(to_c).collect();

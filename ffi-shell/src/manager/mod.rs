@@ -24,18 +24,18 @@ use crate::pool::couloir_pool;
 use crate::status::couloir_status;
 
 /// GraphEngine's `rtMemType_t`; <couloir/ge.hpp> names them all. Any value can be passed, and is checked.
-pub type couloir_mem_type = u32;
+pub type couloir_rt_mem_type = u32;
 
 /// The device's main memory.
-pub const COULOIR_RT_MEMORY_HBM: couloir_mem_type = 0x2;
+pub const COULOIR_RT_MEMORY_HBM: couloir_rt_mem_type = 0x2;
 /// Main memory; for the RDMA pool, another name for HBM.
-pub const COULOIR_RT_MEMORY_RDMA_HBM: couloir_mem_type = 0x3;
+pub const COULOIR_RT_MEMORY_RDMA_HBM: couloir_rt_mem_type = 0x3;
 /// Low-bandwidth device memory.
-pub const COULOIR_RT_MEMORY_DDR: couloir_mem_type = 0x4;
+pub const COULOIR_RT_MEMORY_DDR: couloir_rt_mem_type = 0x4;
 /// Memory for copies between devices.
-pub const COULOIR_RT_MEMORY_P2P_DDR: couloir_mem_type = 0x11;
+pub const COULOIR_RT_MEMORY_P2P_DDR: couloir_rt_mem_type = 0x11;
 /// Pinned host memory.
-pub const COULOIR_RT_MEMORY_HOST: couloir_mem_type = 0x81;
+pub const COULOIR_RT_MEMORY_HOST: couloir_rt_mem_type = 0x81;
 
 /// The memory of a process's devices, by type, as GraphEngine's `MemManager` has it. The plain, keyed, caching and
 /// session blocks of one type and device share one pool.
@@ -131,7 +131,7 @@ pub unsafe extern "C" fn couloir_manager_configure(
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn couloir_manager_initialize(
     manager: couloir_manager,
-    types: *const couloir_mem_type,
+    types: *const couloir_rt_mem_type,
     count: usize,
 ) -> couloir_status {
     call(|| {
@@ -168,7 +168,7 @@ pub extern "C" fn couloir_manager_release_resource(manager: couloir_manager, dev
 #[unsafe(no_mangle)]
 pub extern "C" fn couloir_manager_pool(
     manager: couloir_manager,
-    memory: couloir_mem_type,
+    memory: couloir_rt_mem_type,
     device: i32,
     pool: Option<&mut MaybeUninit<couloir_pool>>,
 ) -> couloir_status {
@@ -177,7 +177,7 @@ pub extern "C" fn couloir_manager_pool(
     })
 }
 
-fn plain(manager: &MemManager, memory: couloir_mem_type) -> Outcome<MemoryAllocator> {
+fn plain(manager: &MemManager, memory: couloir_rt_mem_type) -> Outcome<MemoryAllocator> {
     Ok(manager.mem_instance(MemType(memory))?)
 }
 
@@ -192,7 +192,7 @@ pub struct couloir_holding {
     /// What it is for.
     pub purpose: *const c_char,
     /// The type that it was asked for under.
-    pub memory: couloir_mem_type,
+    pub memory: couloir_rt_mem_type,
     /// Its device, or `COULOIR_ANY_DEVICE` for ordinary or shared host memory.
     pub device: i32,
     /// Its size. The blocks of an RDMA pool are counted in the pool's holding too.

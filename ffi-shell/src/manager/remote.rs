@@ -7,10 +7,10 @@ use std::vec::Vec;
 use couloir::Range;
 use couloir::manager::{DataType, MemType, MemoryManager, TensorInfo, Variable, VariableOptions};
 
-use super::{couloir_manager, couloir_mem_type};
+use super::{couloir_manager, couloir_rt_mem_type};
 use crate::argument::{address, items, pointer, text};
 use crate::ascend::named_device;
-use crate::blocks::couloir_block;
+use crate::blocks::couloir_range;
 use crate::call::{Failed, Outcome, answer, call};
 use crate::handle::Handle;
 use crate::status::couloir_status;
@@ -21,7 +21,7 @@ use crate::status::couloir_status;
 pub extern "C" fn couloir_manager_init_rdma_pool(
     manager: couloir_manager,
     size: u64,
-    memory: couloir_mem_type,
+    memory: couloir_rt_mem_type,
     device: i32,
 ) -> couloir_status {
     call(|| {
@@ -33,9 +33,9 @@ pub extern "C" fn couloir_manager_init_rdma_pool(
 #[unsafe(no_mangle)]
 pub extern "C" fn couloir_manager_rdma_range(
     manager: couloir_manager,
-    memory: couloir_mem_type,
+    memory: couloir_rt_mem_type,
     device: i32,
-    range: Option<&mut MaybeUninit<couloir_block>>,
+    range: Option<&mut MaybeUninit<couloir_range>>,
 ) -> couloir_status {
     answer(range, || {
         manager.on(device, |manager, device| {
@@ -48,7 +48,7 @@ pub extern "C" fn couloir_manager_rdma_range(
 #[unsafe(no_mangle)]
 pub extern "C" fn couloir_manager_rdma_malloc(
     manager: couloir_manager,
-    memory: couloir_mem_type,
+    memory: couloir_rt_mem_type,
     size: u64,
     device: i32,
     addr: Option<&mut MaybeUninit<*mut c_void>>,
@@ -64,7 +64,7 @@ pub extern "C" fn couloir_manager_rdma_malloc(
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn couloir_manager_rdma_free(
     manager: couloir_manager,
-    memory: couloir_mem_type,
+    memory: couloir_rt_mem_type,
     addr: *mut c_void,
     device: i32,
 ) -> couloir_status {
@@ -81,15 +81,15 @@ pub unsafe extern "C" fn couloir_manager_rdma_free(
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn couloir_manager_rdma_remote_register(
     manager: couloir_manager,
-    ranges: *const couloir_block,
+    ranges: *const couloir_range,
     count: usize,
-    memory: couloir_mem_type,
+    memory: couloir_rt_mem_type,
     device: i32,
 ) -> couloir_status {
     call(|| {
         // SAFETY: the caller lends the list.
         let ranges = unsafe { items(ranges, count) }?;
-        let ranges: Vec<_> = ranges.iter().map(|range| Range::new(address(range.addr), range.size)).collect();
+        let ranges: Vec<_> = ranges.iter().map(|range| Range::new(address(range.addr), range.len)).collect();
         manager.on(device, |manager, device| {
             // SAFETY: the caller keeps its own memory mapped.
             Ok(unsafe { manager.rdma_remote_register_foreign(&ranges, MemType(memory), device) }?)
@@ -115,6 +115,8 @@ pub struct couloir_variable {
     pub size: u64,
     /// Whether this manager made it, rather than attached to it.
     pub is_new: bool,
+    /// Zero; later versions may give it a meaning.
+    pub reserved: [u8; 23],
 }
 
 fn describe(variable: &Variable) -> Outcome<couloir_variable> {
@@ -125,6 +127,7 @@ fn describe(variable: &Variable) -> Outcome<couloir_variable> {
         device_addr,
         size: range.len,
         is_new: variable.is_new(),
+        reserved: [0; 23],
     })
 }
 

@@ -37,6 +37,8 @@ pub struct couloir_placer_usage {
     pub peak_used: u64,
     /// The largest size that can be allocated now at the unit's alignment.
     pub largest_available: u64,
+    /// Zero; later versions may give it a meaning.
+    pub reserved: [u64; 4],
 }
 
 /// The slot's lock already keeps other calls out, so this one is never contended.
@@ -56,7 +58,7 @@ fn build(buffer: &'static mut [MaybeUninit<u8>], unit: u64, records: u32) -> Out
     let tables = &*header.tables.write(Tables::new());
     tables.lend(rest).map_err(|_| Refusal::TablesFull)?;
     let placer = header.placer.write(Placer::new(unit, tables));
-    placer.reserve(records)?;
+    placer.reserve_records(records)?;
     Ok(placer)
 }
 
@@ -146,6 +148,7 @@ pub extern "C" fn couloir_placer_stats(
                 used: placer.used(),
                 peak_used: placer.peak_used(),
                 largest_available: placer.largest_available(),
+                reserved: [0; 4],
             })
         })
     })

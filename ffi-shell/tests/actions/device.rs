@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use std::ffi::c_void;
 use std::ptr::without_provenance_mut;
 
-use couloir_ffi::backend::{COULOIR_FAULT_EXHAUSTED, COULOIR_MEMORY_PAGES, couloir_backend};
+use couloir_ffi::backend::{COULOIR_FAULT_EXHAUSTED, COULOIR_MEMORY_KIND_PAGES, couloir_backend};
 use couloir_ffi::streams::couloir_stream;
 
 pub(crate) const PAGE: u64 = 4096;
@@ -98,7 +98,7 @@ extern "C" fn destroy(_: *mut c_void) {
 pub(crate) fn backend() -> couloir_backend {
     couloir_backend {
         struct_size: size_of::<couloir_backend>(),
-        kind: COULOIR_MEMORY_PAGES,
+        kind: COULOIR_MEMORY_KIND_PAGES,
         page_size: PAGE,
         reservation: 1 << 22,
         reserve: Some(reserve),

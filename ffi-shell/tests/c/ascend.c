@@ -97,7 +97,7 @@ static void a_refused_workspace_is_explained(void) {
 
 static void gmem_says_why_it_is_off(void) {
     bool enabled;
-    couloir_block mapping;
+    couloir_range mapping;
     CHECK(!couloir_gmem_is_eager_free_enabled(&enabled) && !enabled);
     CHECK(couloir_gmem_map(MIB, NULL, &mapping) && !mapping.addr);
     SAYS("MS_ENABLE_GMEM");

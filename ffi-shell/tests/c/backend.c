@@ -81,7 +81,7 @@ static const couloir_stream first = {(void *)1, &device}, second = {(void *)2, &
 static couloir_backend paged(uint64_t capacity) {
     device = (struct device){.capacity = capacity};
     return (couloir_backend){
-        .struct_size = sizeof(couloir_backend), .user = &device, .name = "toy", .kind = COULOIR_MEMORY_PAGES,
+        .struct_size = sizeof(couloir_backend), .user = &device, .name = "toy", .kind = COULOIR_MEMORY_KIND_PAGES,
         .reserve = reserve, .release = release, .map = map, .unmap = unmap, .move_page = move_page,
         .record = record, .query = query, .wait = wait_for, .stream_wait = stream_wait, .discard = discard,
         .destroy = destroy,
@@ -179,7 +179,7 @@ static void an_incomplete_backend_is_refused(void) {
     backends[0].unmap = NULL;
     backends[1].query = NULL;
     backends[2].kind = 0;
-    backends[3].kind = COULOIR_MEMORY_SEGMENTS;
+    backends[3].kind = COULOIR_MEMORY_KIND_SEGMENTS;
     backends[4].page_size = 3000;
     couloir_pool pool;
     for (int i = 0; i < 5; i++) GIVES(COULOIR_BAD_CONFIG, couloir_pool_with_backend(&backends[i], NULL, &pool));
@@ -200,7 +200,7 @@ static int32_t free_segment(void *user, void *addr, uint64_t len) {
 
 static void segments_and_fixed_ranges_of_host_memory_can_be_written(void) {
     couloir_backend backend = COULOIR_INIT(couloir_backend);
-    backend.kind = COULOIR_MEMORY_SEGMENTS;
+    backend.kind = COULOIR_MEMORY_KIND_SEGMENTS;
     backend.is_host_memory = true;
     backend.allocate_segment = allocate_segment;
     backend.free_segment = free_segment;
@@ -212,7 +212,7 @@ static void segments_and_fixed_ranges_of_host_memory_can_be_written(void) {
     static char range[4096];
     backend.user = range;
     couloir_pool pools[2] = {open_on(backend)};
-    backend.kind = COULOIR_MEMORY_FIXED;
+    backend.kind = COULOIR_MEMORY_KIND_FIXED;
     pools[1] = open_on(backend);
     GIVES(COULOIR_UNSUPPORTED, couloir_pool_add_range(pools[0], range, sizeof range));
     OK(couloir_pool_add_range(pools[1], range, sizeof range));

@@ -12,9 +12,9 @@ static couloir_manager start(uint64_t limit) {
     OK(couloir_manager_create(&manager));
     OK(couloir_manager_configure(manager, &config, NULL));
     GIVES(COULOIR_WRONG_STATE, couloir_manager_malloc_memory(manager, HBM, NULL, 1, 0, &addr));
-    GIVES(COULOIR_INVALID_ARGUMENT, couloir_manager_initialize(manager, (couloir_mem_type[]){0x55}, 1));
+    GIVES(COULOIR_INVALID_ARGUMENT, couloir_manager_initialize(manager, (couloir_rt_mem_type[]){0x55}, 1));
     GIVES(COULOIR_INVALID_ARGUMENT, couloir_manager_initialize(manager, NULL, 1));
-    OK(couloir_manager_initialize(manager, (couloir_mem_type[]){HBM}, 1));
+    OK(couloir_manager_initialize(manager, (couloir_rt_mem_type[]){HBM}, 1));
     return manager;
 }
 
@@ -68,12 +68,12 @@ static void two_managers_share_a_variable(void) {
 }
 
 static int32_t open_regions(void *user, const couloir_region *regions, size_t count) {
-    for (size_t i = 0; i < count; i++) *(uint64_t *)user += regions[i].size;
+    for (size_t i = 0; i < count; i++) *(uint64_t *)user += regions[i].len;
     return 0;
 }
 
 static int32_t close_regions(void *user, const couloir_region *regions, size_t count) {
-    for (size_t i = 0; i < count; i++) *(uint64_t *)user -= regions[i].size;
+    for (size_t i = 0; i < count; i++) *(uint64_t *)user -= regions[i].len;
     return 0;
 }
 
@@ -82,10 +82,10 @@ static void a_transport_has_its_regions_until_the_manager_is_finalized(void) {
     uint64_t exposed = 0;
     size_t kept;
     couloir_transport transport = {sizeof transport, &exposed, open_regions, close_regions};
-    couloir_block block = {NULL, KIB};
+    couloir_range block = {NULL, KIB};
     OK(couloir_manager_set_transport(manager, &transport));
     OK(couloir_manager_init_rdma_pool(manager, MIB, HBM, 0));
-    OK(couloir_manager_host_malloc(manager, HBM, block.size, &block.addr));
+    OK(couloir_manager_host_malloc(manager, HBM, block.len, &block.addr));
     CHECK(!couloir_manager_rdma_remote_register(manager, &block, 1, HBM, 0) && exposed == MIB + KIB);
     GIVES(COULOIR_PINNED, couloir_manager_host_free(manager, HBM, block.addr));
     CHECK(!couloir_manager_finalize(manager, &kept) && !kept && !exposed);

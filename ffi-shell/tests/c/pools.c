@@ -18,10 +18,10 @@ static void blocks_are_counted_and_given_back(void) {
     OK(couloir_pool_resize(pool, block, 5 * MIB));
     CHECK(block[3 * MIB - 1] == 7 && stats_of(pool).live_bytes == 5 * MIB);
 
-    couloir_block around;
+    couloir_range around;
     bool owns;
     OK(couloir_pool_block_containing(pool, block + MIB, &around));
-    CHECK(around.addr == block && around.size == 5 * MIB);
+    CHECK(around.addr == block && around.len == 5 * MIB);
     CHECK(!couloir_pool_owns(pool, block + 1, &owns) && owns);
     CHECK(!couloir_pool_owns(pool, &owns, &owns) && !owns);
 

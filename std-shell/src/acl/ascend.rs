@@ -12,8 +12,6 @@ use crate::{Budget, Config, Error, Pool, Result};
 
 /// Pinned memory is taken from the whole machine, so little of it is kept idle.
 const PINNED_IDLE_BUDGET: u64 = 1 << 30;
-/// The slot after those of the memory types: main memory, in plain allocations.
-const PLAIN_HBM: usize = 3;
 
 static GLOBAL: OnceLock<Ascend> = OnceLock::new();
 
@@ -40,7 +38,7 @@ pub(super) struct Shared {
 
 struct DevicePools {
     budget: Budget,
-    slots: [Slot; 4],
+    slots: [Slot; 3],
     named: Mutex<Vec<(Box<str>, Pool)>>,
     copy_stream: OnceLock<Stream>,
 }
@@ -103,12 +101,6 @@ impl Ascend {
         }
     }
 
-    /// The process's allocator, if it has been set up.
-    #[must_use]
-    pub fn registered() -> Option<&'static Self> {
-        GLOBAL.get()
-    }
-
     /// The library that it runs on.
     #[inline]
     #[must_use]
@@ -127,15 +119,6 @@ impl Ascend {
         let slot = &self.pools_of(device)?.slots[memory as usize];
         let open = || self.open(device, AclBackend::device(self.runtime(), device, memory)?);
         slot.pool.get().map_or_else(|| slot.open(self.runtime(), open), Ok)
-    }
-
-    /// As [`Ascend::pool`], but always of plain `aclrtMalloc` memory, which is what RDMA needs.
-    pub fn plain_pool(&self, device: u32, memory: MemoryType) -> Result<&Pool> {
-        if memory != MemoryType::Hbm {
-            return self.pool(device, memory);
-        }
-        let open = || self.open(device, AclBackend::segments(self.runtime(), device, memory)?);
-        self.pools_of(device)?.slots[PLAIN_HBM].open(self.runtime(), open)
     }
 
     /// A pool of main memory that can be [suspended](Pool::suspend) by itself, such as `"weights"` or

@@ -90,7 +90,7 @@ impl Device {
         let (mut free, mut total) = (0, 0);
         let attribute = if memory == MemoryType::Ddr { 0 } else { 1 };
         self.run(|api| api.memory_info(attribute, &mut free, &mut total))?;
-        Ok(MemoryInfo { free: free as u64, total: total as u64 })
+        Ok(MemoryInfo::new(free as u64, total as u64))
     }
 
     /// Waits for all work, under each context that we know of: ACL's wait covers only the current one.

@@ -45,9 +45,11 @@ pub(crate) use backend::open_pool;
 pub use buffer::{DeviceBuffer, PinnedBuffer, Transfer};
 pub use graph::{Capture, Graph, GraphMemory};
 pub use lender::Lender;
+#[doc(hidden)]
 pub use registration::HostRegistration;
 pub use runtime::Runtime;
 pub use stream::Stream;
+#[doc(hidden)]
 pub use timing::CallTime;
 #[cfg(feature = "gmem")]
 pub(crate) use {backend::TAIL, fences::Fences};

@@ -81,11 +81,11 @@ pub(super) unsafe fn unmap(device: &Device, addr: u64) -> Result<(), DriverError
 /// Nothing may use the page `from` any more.
 pub(super) unsafe fn move_page(device: &Device, from: Range, to: u64) -> Result<(), MoveFault<DriverError>> {
     // SAFETY: passed on from the caller.
-    let page = unsafe { detach(device, from.addr) }
-        .map_err(|error| MoveFault { fault: Fault::Failed(error), source_lost: false })?;
+    let page =
+        unsafe { detach(device, from.addr) }.map_err(|error| MoveFault::new(Fault::Failed(error), false))?;
     attach(device, page, Range::new(to, from.len)).map_err(|error| {
         let source_lost = attach(device, page, from).inspect_err(|_| free(device, page)).is_err();
-        MoveFault { fault: code::allocation_fault(error), source_lost }
+        MoveFault::new(code::allocation_fault(error), source_lost)
     })
 }
 

@@ -23,6 +23,7 @@ impl Runtime {
     ///
     /// # Safety
     /// The memory must stay mapped until the registration is dropped.
+    #[doc(hidden)]
     pub unsafe fn register_host(
         self,
         device: u32,
@@ -40,7 +41,7 @@ impl Runtime {
 impl HostRegistration {
     /// The address by which the device, and only the device, reaches the memory.
     #[must_use]
-    pub fn device_address(&self) -> u64 {
+    pub fn device_addr(&self) -> u64 {
         self.on_device as u64
     }
 }

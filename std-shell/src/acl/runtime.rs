@@ -103,6 +103,7 @@ impl Runtime {
 
     /// The optional calls that this release lacks.
     #[must_use]
+    #[doc(hidden)]
     pub fn missing_calls(self) -> &'static [&'static str] {
         &self.api().missing
     }
@@ -138,6 +139,7 @@ impl Runtime {
     ///
     /// # Errors
     /// The call that failed. Pools on such a device use segments.
+    #[doc(hidden)]
     pub fn probe_virtual_memory(self, device: u32) -> Result<u64, Error> {
         let device = self.device(device)?;
         device.default_context()?;
@@ -175,6 +177,7 @@ impl Runtime {
     }
 
     /// Runs `work`, and times each ACL call that couloir makes meanwhile, on any thread.
+    #[doc(hidden)]
     pub fn time_calls<T>(self, work: impl FnOnce() -> T) -> (T, Vec<CallTime>) {
         self.api().timer.during(work)
     }

@@ -25,10 +25,10 @@ use once_cell::race::OnceNonZeroUsize;
 ///
 /// fn main() {
 ///     let bytes = vec![1u8; 100 << 20];
-///     assert!(HEAP.stats().used >= bytes.len());
+///     assert!(HEAP.stats().used_bytes >= bytes.len());
 ///     drop(bytes);
 ///     HEAP.trim();
-///     assert!(HEAP.stats().held < 16 << 20);
+///     assert!(HEAP.stats().held_bytes < 16 << 20);
 /// }
 /// ```
 pub struct HostHeap {
@@ -54,11 +54,11 @@ unsafe impl Sync for HostHeap {}
 #[non_exhaustive]
 pub struct HostHeapStats {
     /// In large blocks and slabs, the free slots of those slabs included.
-    pub used: usize,
+    pub used_bytes: usize,
     /// In the pages taken from the system, or in the given mapping. This is what a limit counts.
-    pub held: usize,
-    /// The most that `held` has been.
-    pub peak_held: usize,
+    pub held_bytes: usize,
+    /// The most that `held_bytes` has been.
+    pub peak_held_bytes: usize,
 }
 
 impl HostHeap {
@@ -113,9 +113,9 @@ impl HostHeap {
         let stats =
             self.engine().map(|engine| unsafe { engine.as_ref() }.heap.pool().stats()).unwrap_or_default();
         HostHeapStats {
-            used: stats.block_bytes as usize,
-            held: stats.held_bytes as usize,
-            peak_held: stats.peak_held_bytes as usize,
+            used_bytes: stats.block_bytes as usize,
+            held_bytes: stats.held_bytes as usize,
+            peak_held_bytes: stats.peak_held_bytes as usize,
         }
     }
 

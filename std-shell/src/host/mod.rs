@@ -115,7 +115,7 @@ impl Backend for HostBackend {
             return Ok(());
         }
         // Dropping the page and faulting another in is slower, and comes to the same.
-        self.unmap(from).map_err(|fault| MoveFault { fault, source_lost: false })
+        self.unmap(from).map_err(|fault| MoveFault::new(fault, false))
     }
 }
 

@@ -62,7 +62,7 @@ impl MemoryManager for MemManager {
     }
 
     fn get_memory_addr(&self, memory: MemType, key: &[u8], device: u32) -> Result<u64> {
-        Ok(super::MemoryAllocator(self.handle(memory, device)?).get(key, device)?.addr())
+        Ok(super::MemoryAllocator(self.handle(memory, device)?).get_keyed(key, device)?.addr())
     }
 
     fn get_memory_base(&self, memory: MemType, key: &[u8], device: u32) -> Result<u64> {

@@ -41,6 +41,7 @@ pub use hooks::{Allocator, AllocatorManager, MemoryManager};
 pub use lifecycle::ManagerConfig;
 use locks::{Gate, Guarded};
 #[cfg(feature = "hccl")]
+#[doc(hidden)]
 pub use rdma::find_hccl;
 pub use rdma::{RdmaPoolAllocator, Region, Transport};
 pub use teardown::Finalized;

@@ -73,7 +73,7 @@ impl Keyed {
     /// Like [`release`](Self::release), for a user whose work on the block is what `after` names.
     pub fn release_after(&self, key: impl AsRef<[u8]>, after: After) -> Result<u64> {
         self.pool().ensure_not_gone()?;
-        Ok(self.0.core.release(key, after)?)
+        Ok(self.0.core.release_after(key, after)?)
     }
 
     /// The block under `key`. The count does not change.

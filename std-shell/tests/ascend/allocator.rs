@@ -155,14 +155,13 @@ fn idle_pages_move_so_that_what_fits_succeeds() {
 #[test]
 fn the_pools_of_a_device_share_one_limit() {
     let rig = Rig::with(Sim::new(Machine::default()), |config| config.limit = Some(32 * MIB));
-    let plain = rig.ascend.plain_pool(0, MemoryType::Hbm).unwrap();
-    assert_eq!(plain.properties().kind, MemoryKind::Segments);
-    let others = [MemoryType::Ddr, MemoryType::P2p].map(|memory| rig.ascend.pool(0, memory).unwrap());
-    for pool in others.into_iter().chain([plain, rig.pool(0)]) {
+    let [ddr, p2p] = [MemoryType::Ddr, MemoryType::P2p].map(|memory| rig.ascend.pool(0, memory).unwrap());
+    assert_eq!(ddr.properties().kind, MemoryKind::Segments);
+    for pool in [ddr, p2p, rig.pool(0)] {
         pool.free(pool.allocate(30 * MIB).unwrap()).unwrap();
     }
     rig.ascend.malloc(30 * MIB, Some(0)).unwrap();
-    assert_eq!(shortage(plain.allocate(30 * MIB)), Shortage::Limit);
+    assert_eq!(shortage(ddr.allocate(30 * MIB)), Shortage::Limit);
     rig.ascend.malloc(30 * MIB, Some(1)).unwrap();
     rig.finish();
 }

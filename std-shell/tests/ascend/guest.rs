@@ -199,7 +199,7 @@ fn host_memory_is_registered_where_the_chip_can() {
         match unsafe { rig.ascend.runtime().register_host(0, memory, 4096) } {
             Ok(registration) if can => {
                 let (stream, kernels) = rig.stream(0);
-                kernels.fill(registration.device_address(), 4096, u64::MAX);
+                kernels.fill(registration.device_addr(), 4096, u64::MAX);
                 stream.synchronize().unwrap();
                 assert!(page.slice().unwrap().iter().all(|&byte| byte == 0xff));
             }

@@ -39,7 +39,7 @@ fn without_acl_the_default_is_the_host_and_naming_it_lists_the_search() {
     for tried in ["libacl_rt.so: not found", "/no/toolkit/lib64/libascendcl.so", "/usr/local/Ascend/cann"] {
         assert!(error.to_string().contains(tried), "{error}");
     }
-    assert!(Ascend::global().is_err() && Ascend::registered().is_none());
+    assert!(Ascend::global().is_err());
 }
 
 #[test]

@@ -54,7 +54,7 @@ fn run_model(heap: &HostHeap, seed: u64, largest_power: u8) {
     let mut bytes = vec![0; 2000 * actions::ACTION_BYTES];
     fastrand::Rng::with_seed(seed).fill(&mut bytes);
     actions::Model::run(heap, &bytes, largest_power, |model, number| {
-        assert!(heap.stats().used >= model.live);
+        assert!(heap.stats().used_bytes >= model.live);
         if number % 8 == 0 {
             heap.trim();
         }
@@ -79,7 +79,10 @@ fn random_actions_agree_with_the_model() {
         run_model(&heap, seed, largest_power);
         heap.trim();
         let stats = heap.stats();
-        assert!(stats.used == 0 && stats.held == 0 && stats.peak_held <= limit, "{stats:?}");
+        assert!(
+            stats.used_bytes == 0 && stats.held_bytes == 0 && stats.peak_held_bytes <= limit,
+            "{stats:?}"
+        );
     }
 }
 
@@ -107,7 +110,7 @@ fn a_limit_holds_and_its_memory_serves_any_size_in_turn() {
             let live = fill(&heap, size).len() * size;
             assert!(live > limit / 4 * 3 && live <= limit, "{live} of {limit} bytes in blocks of {size}");
         }
-        assert!(heap.stats().peak_held <= limit);
+        assert!(heap.stats().peak_held_bytes <= limit);
     }
     assert!(Block::new(&HostHeap::with_limit(0), 1).is_none());
 }
@@ -167,5 +170,5 @@ fn collections_use_several_heaps_at_once() {
     let heaps = [HostHeap::new(), HostHeap::with_limit(4 * MIB)];
     let boxes: Vec<_> = (0..10_000).map(|n| allocator_api2::boxed::Box::new_in(n, &heaps[n % 2])).collect();
     assert!(boxes.iter().map(|boxed| **boxed).eq(0..10_000));
-    assert!(heaps.iter().all(|heap| heap.stats().used >= 5000 * size_of::<usize>()));
+    assert!(heaps.iter().all(|heap| heap.stats().used_bytes >= 5000 * size_of::<usize>()));
 }

@@ -19,7 +19,7 @@ fn threads_allocate_while_others_empty_their_caches() {
         }
     });
     heap.trim();
-    assert_eq!(heap.stats().used, 0);
+    assert_eq!(heap.stats().used_bytes, 0);
 }
 
 #[test]
@@ -33,7 +33,7 @@ fn blocks_freed_by_another_thread_are_used_again() {
         }
         drop(sender);
     });
-    assert!(heap.stats().peak_held <= 16 * MIB, "of 200 MB passed on: {:?}", heap.stats());
+    assert!(heap.stats().peak_held_bytes <= 16 * MIB, "of 200 MB passed on: {:?}", heap.stats());
 }
 
 #[test]
@@ -69,7 +69,7 @@ fn a_thread_that_exits_strands_nothing_even_if_its_destructors_allocate() {
     let outlived: Vec<_> = (0..50).map(|_| thread::spawn(work)).collect();
     let outlived: Vec<_> = outlived.into_iter().map(|thread| thread.join().unwrap()).collect();
     thread::spawn(move || drop(outlived)).join().unwrap();
-    assert_eq!((OWN.stats().used, DESTRUCTORS_RUN.load(SeqCst)), (0, 100));
+    assert_eq!((OWN.stats().used_bytes, DESTRUCTORS_RUN.load(SeqCst)), (0, 100));
 }
 
 #[test]

@@ -33,13 +33,13 @@ fn threads_that_race_for_a_key_load_it_once_in_room_for_one_copy() {
             std::thread::sleep(std::time::Duration::from_millis(20));
             block.write(0, b"loaded").map_err(Error::from)
         };
-        plain.load_keyed("weights", "", 50 * MIB, 0, load).unwrap();
+        plain.malloc_keyed_with("weights", "", 50 * MIB, 0, load).unwrap();
         let mut seen = [0; 6];
         plain.read_keyed("", 0, &mut seen, 0).unwrap();
         assert_eq!(&seen, b"loaded");
     };
     std::thread::scope(|scope| (0..4).for_each(|_| drop(scope.spawn(use_weights))));
-    assert_eq!((loads.into_inner(), plain.get("", 0).unwrap().count), (1, 4));
+    assert_eq!((loads.into_inner(), plain.get_keyed("", 0).unwrap().count), (1, 4));
     drop(plain);
     finish(&sim, manager);
 }

@@ -108,7 +108,7 @@ fn handles_that_outlive_finalize_give_errors_even_after_a_new_start() {
     assert_eq!(manager.malloc_memory(HBM, "", 1, 0), Err(Error::NotInitialized));
     use_everything(&manager).unwrap();
     let errors = [
-        plain.get("k", 0).err(),
+        plain.get_keyed("k", 0).err(),
         caching.malloc(1, 0).err(),
         rdma.malloc(1, 0).err(),
         host.malloc(1).err(),

@@ -95,7 +95,7 @@ impl Trial<'_> {
 
 fn measure(blocks: &mut [Option<Block>]) -> Worst {
     let mut placer = Placer::new(UNIT, &TABLES);
-    placer.reserve(2 * (blocks.len() as u32 + 2)).unwrap();
+    placer.reserve_records(2 * (blocks.len() as u32 + 2)).unwrap();
     placer.add_range(Range::new(GIB, 64 * GIB)).unwrap();
     let table_bytes = placer.table_bytes();
     let mut trial = Trial { placer, blocks, worst: Worst::default() };

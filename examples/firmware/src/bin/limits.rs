@@ -18,7 +18,7 @@ fn sizes_around(powers: &[u32]) -> impl Iterator<Item = u64> {
 fn device_blocks_never_overlap_or_wrap() {
     for start in [4 * GIB - 4 * KIB, 0u64.wrapping_sub(32 * GIB)] {
         let (mut placer, range) = (Placer::new(16, &TABLES), Range::new(start, 32 * GIB));
-        placer.reserve(32).unwrap();
+        placer.reserve_records(32).unwrap();
         placer.add_range(range).unwrap();
         let mut end = start;
         for size in sizes_around(&[24, 31, 32]) {
@@ -40,13 +40,13 @@ fn heap_blocks_never_overlap_or_wrap() {
     // SAFETY: only the first 16 MiB are memory. That is enough here: this heap keeps its tables at the start and
     // does not touch large blocks, and neither does this test.
     let heap = unsafe { Heap::<Spin>::with_region(PSRAM as *mut u8, PSRAM.wrapping_neg()) };
-    let capacity = heap.stats().capacity;
+    let capacity = heap.stats().capacity_bytes;
     assert_eq!(capacity, PSRAM.wrapping_neg() - 16);
 
     let layouts = sizes_around(&[24, 31]).filter_map(|size| Layout::from_size_align(size as usize, 1).ok());
     for layout in layouts {
         let block = heap.try_allocate(layout).unwrap();
-        let rest = Layout::from_size_align(heap.stats().largest_free, 16).unwrap();
+        let rest = Layout::from_size_align(heap.stats().largest_available, 16).unwrap();
         let above = heap.try_allocate(rest).unwrap();
         assert!(above.addr().get() - block.addr().get() >= layout.size());
         assert!(above.addr().get().checked_add(rest.size()).is_some());
@@ -60,14 +60,14 @@ fn heap_blocks_never_overlap_or_wrap() {
             heap.dealloc(above.as_ptr(), rest);
         }
     }
-    assert_eq!(heap.stats().peak_live + heap.stats().bookkeeping + 1, capacity);
+    assert_eq!(heap.stats().peak_live_bytes + heap.stats().table_bytes + 1, capacity);
     heap.check().unwrap();
 }
 
 fn full_tables_refuse_and_lose_nothing() {
     static FEW: StaticTables<4096> = StaticTables::new();
     let mut placer = Placer::new(512, &FEW);
-    placer.reserve(40).unwrap();
+    placer.reserve_records(40).unwrap();
     placer.add_range(Range::new(0, GIB)).unwrap();
     let blocks: [_; 64] = core::array::from_fn(|_| placer.allocate(KIB, 1));
     assert_eq!((blocks[37].map(drop), blocks[38]), (Ok(()), Err(Refusal::TablesFull)));

@@ -14,7 +14,7 @@ fn run() -> Result<bool, Refusal> {
     // `black_box` keeps the compiler from dropping the paths that these arguments do not take.
     let mut placer = ManuallyDrop::new(Placer::new(black_box(512), &TABLES));
     let placer = black_box(&mut *placer);
-    placer.reserve(black_box(100))?;
+    placer.reserve_records(black_box(100))?;
     placer.add_range(black_box(Range::new(GIB, 64 * GIB)))?;
     let block = black_box(&mut *placer).allocate(black_box(3 * GIB), black_box(MIB))?;
     black_box(&mut *placer).free(black_box(block))?;

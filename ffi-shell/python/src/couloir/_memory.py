@@ -24,8 +24,8 @@ def memory_stats(device: Device = None) -> dict[str, int]:
         "requested_bytes": {
             "current": stats.live_bytes,
             "peak": stats.peak_live_bytes,
-            "allocated": stats.total_bytes,
-            "freed": stats.total_bytes - stats.live_bytes,
+            "allocated": stats.cumulative_bytes,
+            "freed": stats.cumulative_bytes - stats.live_bytes,
         },
         "allocated_bytes": block_bytes,
         "active_bytes": block_bytes,

@@ -127,7 +127,7 @@ impl fmt::Display for Replay<'_> {
         writeln!(f, "{}\n", if self.device.npu_padding { ", with the NPU's 32-byte pad" } else { "" })?;
         self.table(f)?;
 
-        let share = percent(stats.moved_bytes, stats.total_bytes);
+        let share = percent(stats.moved_bytes, stats.cumulative_bytes);
         writeln!(f, "\nmoved     {} of idle pages, {share} of the bytes allocated", size(stats.moved_bytes))?;
         writeln!(
             f,

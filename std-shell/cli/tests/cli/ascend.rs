@@ -49,7 +49,7 @@ fn roomy() -> Machine {
 }
 
 fn moved_percent(stats: &Stats) -> f64 {
-    100.0 * stats.moved_bytes as f64 / stats.total_bytes as f64
+    100.0 * stats.moved_bytes as f64 / stats.cumulative_bytes as f64
 }
 
 fn model(policy: Policy, trace: &Trace) -> f64 {

@@ -26,7 +26,7 @@ fn replay(pool: &Pool, trace: &Trace) -> Stats {
 }
 
 fn moved_percent(stats: &Stats) -> f64 {
-    100.0 * stats.moved_bytes as f64 / stats.total_bytes as f64
+    100.0 * stats.moved_bytes as f64 / stats.cumulative_bytes as f64
 }
 
 fn model_efficiency(policy: Policy, trace: &Trace) -> f64 {

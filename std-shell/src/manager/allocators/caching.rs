@@ -1,11 +1,10 @@
 //! Short-lived blocks, in stream order.
 
-use couloir_core::{After, Capabilities, Fault, Refusal, Request, Stream};
+use couloir_core::{After, Request, Stream};
 
+use crate::manager::Result;
 use crate::manager::epoch::Handle;
 use crate::manager::usage::Tag;
-use crate::manager::{Error, Result};
-use crate::{DriverError, Pool};
 
 /// The caching allocator of one type. Give a [`Request`] a stream if the block is freed while work on it is queued.
 #[derive(Clone, Debug)]
@@ -43,26 +42,7 @@ impl CachingAllocator {
 
     /// Waits for the work queued on `stream`, then does as [`try_free_blocks`](Self::try_free_blocks).
     pub fn free_blocks_after_synchronize(&self, stream: Stream, device: u32) -> Result<u64> {
-        synchronize(&self.0.place(device)?.pool, stream)?;
+        self.0.place(device)?.pool.core().synchronize(stream).map_err(crate::Error::from)?;
         self.try_free_blocks(device)
     }
-}
-
-/// The pool itself waits only for streams that it has been told of.
-fn synchronize(pool: &Pool, stream: Stream) -> Result<()> {
-    if !pool.properties().capabilities.contains(Capabilities::FENCES) {
-        return Ok(());
-    }
-    let failed = |fault: Fault<DriverError>| match fault {
-        Fault::Failed(error) => Error::from(error),
-        _ => Refusal::Unsupported("waiting for this stream").into(),
-    };
-    pool.ensure_not_gone()?;
-    if pool.core().is_capturing() {
-        return Err(Refusal::Capturing.into());
-    }
-    let fence = pool.driver().record(stream).map_err(failed)?;
-    let passed = pool.driver().wait(fence, pool.core().config().timeout);
-    pool.driver().discard(fence);
-    passed.map_err(failed)?.then_some(()).ok_or(Refusal::TimedOut.into())
 }

@@ -29,12 +29,12 @@ impl MemoryAllocator {
         request: impl Into<Request>,
         device: u32,
     ) -> Result<KeyInfo> {
-        self.load_keyed(purpose, key, request, device, |_| Ok(()))
+        self.malloc_keyed_with(purpose, key, request, device, |_| Ok(()))
     }
 
     /// Like [`malloc_keyed`](Self::malloc_keyed), and calls `load` to fill a new block before anybody else can have
     /// it; see [`Keyed::acquire_with`].
-    pub fn load_keyed<E: From<crate::manager::Error>>(
+    pub fn malloc_keyed_with<E: From<crate::manager::Error>>(
         &self,
         purpose: &str,
         key: impl AsRef<[u8]>,
@@ -62,7 +62,7 @@ impl MemoryAllocator {
     }
 
     /// The block under `key`. The count does not change.
-    pub fn get(&self, key: impl AsRef<[u8]>, device: u32) -> Result<KeyInfo> {
+    pub fn get_keyed(&self, key: impl AsRef<[u8]>, device: u32) -> Result<KeyInfo> {
         self.with_keys(device, |keyed| keyed.get(key))
     }
 

@@ -185,7 +185,7 @@ impl Entry {
             crate::Error::Driver(error) if error.call == "aclrtHostRegister" => Error::CannotRegister(error),
             error => error.into(),
         })?;
-        self.handle.device_addr = Some(registration.device_address());
+        self.handle.device_addr = Some(registration.device_addr());
         self.on_device = Some((device, registration));
         Ok(self)
     }

@@ -78,7 +78,7 @@ fn run_session(rng: &mut Rng, name: &str, size: u64) {
     ranges.into_iter().for_each(shadow::surrender);
     arena.reset().unwrap();
     assert_eq!(arena.stats().held_bytes, 0);
-    assert_eq!(WEIGHTS.release(name, After::Nothing), Ok(weights.count - 1));
+    assert_eq!(WEIGHTS.release_after(name, After::Nothing), Ok(weights.count - 1));
 }
 
 /// Spends long enough inside a spin-locked heap for the interrupt to land there.
@@ -127,7 +127,7 @@ fn main() -> ! {
     assert_eq!(stats.held_bytes, POOL.backend().mapped_bytes());
 
     blocks.into_iter().for_each(Owned::free);
-    assert_eq!(WEIGHTS.release(MODELS[0].0, After::Nothing), Ok(0));
+    assert_eq!(WEIGHTS.release_after(MODELS[0].0, After::Nothing), Ok(0));
     assert!(WEIGHTS.is_empty() && POOL.backend().mapped_bytes() <= IDLE_BUDGET);
     POOL.trim(0).unwrap();
     assert_eq!(POOL.backend().mapped_bytes(), 0);

@@ -60,7 +60,7 @@ couloir_pool process_pool(int device) {
 uint64_t to_whole_units(size_t size) { return size > INT64_MAX ? size : (size + TAIL + UNIT - 1) / UNIT * UNIT - TAIL; }
 
 // Finds the block around an address, on whichever device it is. Tensors from other sources have none.
-couloir_pool owner_of(const void *data, int likely_device, couloir_block *block) {
+couloir_pool owner_of(const void *data, int likely_device, couloir_range *block) {
     for (int turn = 0; turn < DEVICES; ++turn) {
         couloir_pool pool = opened_pool(WHOLE_PROCESS, (likely_device + turn) % DEVICES);
         if (pool.id != 0 && couloir_pool_block_containing(pool, data, block) == COULOIR_OK) return pool;

@@ -37,7 +37,7 @@ void *couloir_npu_alloc(size_t size, int device, aclrtStream handle) {
 void couloir_npu_free(void *data, size_t, int device, aclrtStream) { free_block(WHOLE_PROCESS, data, device); }
 
 void couloir_npu_record_stream(void *data, NPUStream user) {
-    couloir_block block{};
+    couloir_range block{};
     couloir_pool pool = owner_of(data, user.device_index(), &block);
     if (pool.id == 0) return;
     couloir_stream stream{remember(user), nullptr};
@@ -50,9 +50,9 @@ void couloir_npu_record_stream(void *data, NPUStream user) {
 }
 
 void *couloir_npu_base_alloc(void *data, size_t *size) {
-    couloir_block block{};
+    couloir_range block{};
     TORCH_CHECK(owner_of(data, 0, &block).id != 0, "couloir: ", data, " is not in a live block");
-    if (size != nullptr) *size = block.size;
+    if (size != nullptr) *size = block.len;
     return block.addr;
 }
 
@@ -94,7 +94,7 @@ c10_npu::NPUCachingAllocator::DeviceStats couloir_npu_stats(c10::DeviceIndex dev
     set(stats.allocation, ours.live_blocks, 0, ours.allocations);
     set(stats.active, ours.live_blocks, 0, ours.allocations);
     set(stats.segment, ours.regions, 0, 0);
-    set(stats.requested_bytes, ours.live_bytes, ours.peak_live_bytes, ours.total_bytes);
+    set(stats.requested_bytes, ours.live_bytes, ours.peak_live_bytes, ours.cumulative_bytes);
     set(stats.allocated_bytes, ours.block_bytes, ours.peak_block_bytes, 0);
     set(stats.active_bytes, ours.block_bytes, ours.peak_block_bytes, 0);
     set(stats.reserved_bytes, ours.held_bytes, ours.peak_held_bytes, 0);
