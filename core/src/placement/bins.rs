@@ -6,7 +6,7 @@ use crate::table::{Id, NIL};
 const STEP_BITS: u32 = 4;
 /// Enough for 2^35 units. The last class also takes everything larger.
 pub(super) const CLASSES: usize = 512;
-const WORD: usize = u32::BITS as usize;
+const WORD: usize = usize::BITS as usize;
 const WORDS: usize = CLASSES / WORD;
 
 /// The class of a size in units, rounding down. Below 32 units each size has its own.
@@ -20,9 +20,9 @@ pub(crate) fn class_of(units: u64) -> usize {
 #[derive(Clone, Copy)]
 pub(super) struct Bins {
     /// Bit `w` is set if and only if `occupied[w]` is not zero.
-    summary: u32,
+    summary: usize,
     /// A class's bit is set if and only if its head is not `NIL`.
-    occupied: [u32; WORDS],
+    occupied: [usize; WORDS],
     heads: [Id; CLASSES],
 }
 
@@ -35,7 +35,7 @@ impl Bins {
     }
 
     /// Puts a hole first in its class, and returns the one that was.
-    #[inline]
+    #[cfg_attr(target_pointer_width = "64", inline(always))]
     pub(super) fn push(&mut self, class: usize, hole: Id) -> Id {
         let class = class % CLASSES;
         self.occupied[class / WORD] |= 1 << (class % WORD);
@@ -44,17 +44,19 @@ impl Bins {
     }
 
     /// Replaces the first hole of a class with the one after it.
-    #[inline]
+    #[cfg_attr(target_pointer_width = "64", inline(always))]
     pub(super) fn pop(&mut self, class: usize, next: Id) {
         let class = class % CLASSES;
         self.heads[class] = next;
-        let word = &mut self.occupied[class / WORD];
-        *word &= !(u32::from(next == NIL) << (class % WORD));
-        self.summary &= !(u32::from(*word == 0) << (class / WORD));
+        if next == NIL {
+            let word = &mut self.occupied[class / WORD];
+            *word ^= 1 << (class % WORD);
+            self.summary ^= usize::from(*word == 0) << (class / WORD);
+        }
     }
 
     /// The lowest class at or above `class` that has a hole.
-    #[inline]
+    #[cfg_attr(target_pointer_width = "64", inline(always))]
     pub(super) fn at_or_above(&self, class: usize) -> Option<usize> {
         let here = self.occupied.get(class / WORD)? >> (class % WORD);
         if here != 0 {

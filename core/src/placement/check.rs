@@ -39,9 +39,9 @@ impl<P: Copy, R> Space<P, R> {
             prev = id;
         }
         require(cursor == region_end && regions.next().is_none(), "nodes tile their region")?;
-        let vacant = self.chain(self.first_vacant).take(most).count();
+        let vacant = self.chain(self.vacancies.first).take(most).count();
         require(
-            vacant == self.vacant as usize && nodes + vacant == most.saturating_sub(1),
+            vacant == self.vacancies.count as usize && nodes + vacant == most.saturating_sub(1),
             "no record is lost",
         )?;
         require(self.count_filed()? == holes, "every hole is filed")

@@ -26,7 +26,7 @@ impl Placer {
 
     #[inline]
     pub(crate) fn spare_records(&self) -> u32 {
-        self.space.vacant
+        self.space.vacancies.count
     }
 
     /// The length of the hole that a request for `size` bytes would be cut from.

@@ -75,7 +75,7 @@ impl<P: Copy, R> Space<P, R> {
     }
 
     /// Lists an owned block under its address. Needs [`Space::reserve_listing`] first.
-    #[inline]
+    #[cfg_attr(target_pointer_width = "64", inline(always))]
     pub(crate) fn list(&mut self, id: Id) {
         let node = &mut self.nodes[id];
         node.role = Role::LISTED;
@@ -90,7 +90,7 @@ impl<P: Copy, R> Space<P, R> {
     }
 
     /// Makes the listed block at `addr` an owned one, and returns it.
-    #[inline]
+    #[cfg_attr(target_pointer_width = "64", inline(always))]
     pub(crate) fn unlist(&mut self, addr: u64) -> Option<Id> {
         let bucket = self.listing.bucket(addr, self.unit_shift);
         let head = self.listing.buckets.get_mut(bucket)?;

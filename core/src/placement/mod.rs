@@ -14,6 +14,7 @@
 
 mod bins;
 mod check;
+mod editor;
 mod housing;
 mod listing;
 mod node;

@@ -116,10 +116,10 @@ impl Placer {
             }
             self.space.reserve(1)?;
             self.take(next, len - old);
-            self.space.fuse(id);
+            self.space.edit().fuse(id);
         } else if len < old {
             self.space.reserve(1)?;
-            let tail = self.space.split(id, len);
+            let tail = self.space.edit().split(id, len);
             self.give_back(tail);
         }
         Ok(())
@@ -190,7 +190,7 @@ impl Placer {
         }
         let hole = self.find(len, len, 1).ok_or(Refusal::NoRoom)?;
         // An exact fit needs no record, so the reported largest size succeeds even with full tables.
-        if self.space.vacant == 0 && self.space.nodes[hole].len > len {
+        if self.space.vacancies.count == 0 && self.space.nodes[hole].len > len {
             self.space.reserve(1)?;
         }
         Ok(self.take(hole, len))
@@ -211,10 +211,10 @@ impl Placer {
         let hole = found.ok_or(Refusal::NoRoom)?;
         self.space.reserve(2)?;
         let gap = gap_to(self.space.nodes[hole].addr, align);
-        let front = (gap > 0).then(|| self.space.carve(hole, gap));
+        let front = (gap > 0).then(|| self.space.edit().carve(hole, gap));
         let block = self.take(hole, len);
         if let Some(front) = front {
-            self.space.release(front, (), |_, (), ()| ());
+            self.space.edit().release(front, ());
         }
         Ok(block)
     }
@@ -223,13 +223,13 @@ impl Placer {
     fn take(&mut self, hole: Id, len: u64) -> Id {
         self.used += len;
         self.peak = self.peak.max(self.used);
-        self.space.carve(hole, len)
+        self.space.edit().carve(hole, len)
     }
 
     #[inline]
     pub(crate) fn give_back(&mut self, id: Id) {
         self.used -= self.space.nodes[id].len;
         self.space.revoke(id);
-        self.space.release(id, (), |_, (), ()| ());
+        self.space.edit().release(id, ());
     }
 }

@@ -31,11 +31,13 @@ impl<P: Copy, R> Space<P, R> {
         self.add_zone(zone)?;
         self.regions.reserve(self.regions.len() + 1)?;
         self.reserve(2)?;
-        let edge = self.insert_between(self.nodes[next].prev, next, range.addr, 0, zone);
+        let prev = self.nodes[next].prev;
+        let edge = self.edit().insert_between(prev, next, range.addr, 0, zone);
         self.nodes[edge].role = Role::EDGE;
-        let hole = self.insert_between(edge, next, range.addr, range.len, zone);
+        let hole = self.edit().insert_between(edge, next, range.addr, range.len, zone);
         self.nodes[hole].extra = extra;
-        self.file(hole, self.class_of(range.len));
+        let class = self.class_of(range.len);
+        self.edit().file(hole, class);
         self.regions.insert(index, Region { range, edge, data })?;
         Ok(hole)
     }
@@ -55,8 +57,8 @@ impl<P: Copy, R> Space<P, R> {
     /// Forgets the region that the claimed node `id` fills.
     pub(crate) fn remove_region(&mut self, id: Id) -> Option<Region<R>> {
         let region = self.regions.remove(self.region_index(self.nodes[id].addr)?)?;
-        self.remove(id);
-        self.remove(region.edge);
+        self.edit().remove(id);
+        self.edit().remove(region.edge);
         Some(region)
     }
 

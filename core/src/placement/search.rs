@@ -23,18 +23,19 @@ impl<P: Copy, R> Space<P, R> {
         for _ in 0..CLASSES_TRIED {
             class = bins.at_or_above(class)?;
             let mut id = bins.head(class);
-            let (mut best, mut best_key) = (NIL, (u64::MAX, u64::MAX));
+            let mut best: Option<(Id, &Node<P>)> = None;
             for _ in 0..HOLES_PER_CLASS {
                 let hole = &self.nodes[id];
-                if hole.len >= len && (hole.len, hole.addr) < best_key && accept(hole) {
-                    (best, best_key) = (id, (hole.len, hole.addr));
+                let is_better = |(_, best): (Id, &Node<P>)| (hole.len, hole.addr) < (best.len, best.addr);
+                if hole.len >= len && best.is_none_or(is_better) && accept(hole) {
+                    best = Some((id, hole));
                 }
                 id = hole.link;
                 if id == NIL {
                     break;
                 }
             }
-            if best != NIL {
+            if let Some((best, _)) = best {
                 return Some(best);
             }
             class += 1;

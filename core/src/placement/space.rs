@@ -1,10 +1,11 @@
-//! Splitting and merging: the operations that change which addresses are free. Each is O(1).
+//! The tables of placement, and the handles that point into them.
 
 use super::bins::{Bins, class_of};
+use super::editor::{Editor, Vacancies};
 use super::listing::Listing;
 use super::regions::Region;
 use super::tree::Tree;
-use super::{Block, Node, Role, Zone};
+use super::{Block, Node, Role};
 use crate::table::{Id, NIL, Records, Table};
 use crate::{Refusal, TableSource};
 
@@ -18,8 +19,7 @@ pub(crate) struct Space<P, R> {
     pub(crate) regions: Table<Region<R>>,
     pub(super) listing: Listing<P>,
     pub(super) tree: Tree,
-    pub(super) first_vacant: Id,
-    pub(super) vacant: u32,
+    pub(super) vacancies: Vacancies,
     /// Every address and length is a multiple of two to this power.
     pub(super) unit_shift: u32,
     pub(super) blank: P,
@@ -33,8 +33,7 @@ impl<P: Copy, R> Space<P, R> {
             regions: Table::new(source),
             listing: Listing::new(source),
             tree: Tree::new(source),
-            first_vacant: NIL,
-            vacant: 0,
+            vacancies: Vacancies { first: NIL, count: 0 },
             unit_shift,
             blank,
         }
@@ -52,7 +51,7 @@ impl<P: Copy, R> Space<P, R> {
 
     #[inline]
     pub(crate) fn has_vacant(&self) -> bool {
-        self.vacant > 0
+        self.vacancies.count > 0
     }
 
     /// The length of a block of `size` bytes followed by `padding`.
@@ -74,18 +73,18 @@ impl<P: Copy, R> Space<P, R> {
     /// Makes sure that `count` nodes can be made.
     #[inline]
     pub(crate) fn reserve(&mut self, count: u32) -> Result<(), Refusal> {
-        if self.vacant >= count { Ok(()) } else { self.grow(count, false) }
+        if self.vacancies.count >= count { Ok(()) } else { self.grow(count, false) }
     }
 
     #[cold]
     pub(crate) fn grow(&mut self, count: u32, exact: bool) -> Result<(), Refusal> {
         let known = self.nodes.len().max(1);
-        let wanted = known.saturating_add(count.saturating_sub(self.vacant) as usize);
+        let wanted = known.saturating_add(count.saturating_sub(self.vacancies.count) as usize);
         self.nodes.grow(wanted, exact, Node::blank(Role::VACANT, self.blank))?;
         self.nodes[NIL].role = Role::EDGE;
         for id in (known as Id..self.nodes.len() as Id).rev() {
-            self.nodes[id].link = core::mem::replace(&mut self.first_vacant, id);
-            self.vacant += 1;
+            self.nodes[id].link = core::mem::replace(&mut self.vacancies.first, id);
+            self.vacancies.count += 1;
         }
         self.tree.cover(self.nodes.len());
         self.listing.cover(&mut self.nodes, self.unit_shift);
@@ -130,138 +129,16 @@ impl<P: Copy, R> Space<P, R> {
         }
     }
 
-    /// Takes `len` bytes from the low end of `hole`, as an owned block. Whatever is left keeps the hole's id,
-    /// so that a large hole usually stays where it is in its class. Needs one node.
-    #[cfg_attr(target_pointer_width = "64", inline(always))]
-    pub(crate) fn carve(&mut self, hole: Id, len: u64) -> Id {
-        let Node { addr, len: whole, prev, zone, .. } = self.nodes[hole];
-        if whole == len {
-            self.unfile(hole);
-            self.nodes[hole].role = Role::OWNED;
-            return hole;
-        }
-        let rest = &mut self.nodes[hole];
-        (rest.addr, rest.len) = (addr + len, whole - len);
-        self.refile(hole);
-        self.insert_between(prev, hole, addr, len, zone)
+    /// The holes just below and just above a node.
+    #[inline(always)]
+    pub(crate) fn holes_beside(&self, id: Id) -> [Option<&Node<P>>; 2] {
+        let (node, hole) = (&self.nodes[id], |id| Some(&self.nodes[id]).filter(|node| node.role.is_hole()));
+        [hole(node.prev), hole(node.next)]
     }
 
-    /// Cuts a block after `len` bytes, and returns the rest as another owned block. Needs one node.
-    pub(crate) fn split(&mut self, block: Id, len: u64) -> Id {
-        let Node { addr, len: whole, next, zone, .. } = self.nodes[block];
-        self.nodes[block].len = len;
-        self.insert_between(block, next, addr + len, whole - len, zone)
-    }
-
-    /// Adds the block after `block` to it.
-    pub(crate) fn fuse(&mut self, block: Id) {
-        let next = self.nodes[block].next;
-        self.nodes[block].len += self.nodes[next].len;
-        self.remove(next);
-    }
-
-    /// Turns a node that is in no list into a hole holding `extra`, merges it with its neighbours, and returns
-    /// the result. `join` gets the length and contents of a lower hole, and the contents of the one above it.
-    #[cfg_attr(target_pointer_width = "64", inline(always))]
-    pub(crate) fn release(&mut self, id: Id, mut extra: P, mut join: impl FnMut(u64, P, P) -> P) -> Id {
-        let Node { mut addr, mut len, prev, next, .. } = self.nodes[id];
-        let mut merged = id;
-        let above = &self.nodes[next];
-        if above.role.is_hole() {
-            extra = join(len, extra, above.extra);
-            len += above.len;
-            self.remove(id);
-            merged = next;
-        }
-        let below = &self.nodes[prev];
-        if below.role.is_hole() {
-            extra = join(below.len, below.extra, extra);
-            (addr, len) = (below.addr, len + below.len);
-            if merged == next {
-                self.unfile(prev);
-                self.remove(prev);
-            } else {
-                self.remove(id);
-                merged = prev;
-            }
-        }
-        let node = &mut self.nodes[merged];
-        (node.addr, node.len, node.extra) = (addr, len, extra);
-        if merged == id {
-            self.file(id, self.class_of(len));
-        } else {
-            self.refile(merged);
-        }
-        merged
-    }
-
-    /// Moves a node to another zone.
-    pub(crate) fn rezone(&mut self, id: Id, zone: Zone) {
-        let role = self.nodes[id].role;
-        if role.is_hole() {
-            self.unfile(id);
-        }
-        self.nodes[id].zone = zone;
-        if role.is_hole() {
-            self.file(id, role.0.into());
-        }
-    }
-
-    #[cfg_attr(target_pointer_width = "64", inline(always))]
-    pub(super) fn insert_between(&mut self, prev: Id, next: Id, addr: u64, len: u64, zone: Zone) -> Id {
-        let id = self.first_vacant;
-        debug_assert!(id != NIL, "no node was reserved");
-        let node = &mut self.nodes[id];
-        self.first_vacant = node.link;
-        self.vacant -= 1;
-        (node.addr, node.len, node.prev, node.next) = (addr, len, prev, next);
-        (node.role, node.zone) = (Role::OWNED, zone);
-        self.nodes[prev].next = id;
-        self.nodes[next].prev = id;
-        self.tree.insert(id, prev, next);
-        id
-    }
-
-    #[cfg_attr(target_pointer_width = "64", inline(always))]
-    pub(super) fn remove(&mut self, id: Id) {
-        let node = &mut self.nodes[id];
-        let (prev, next) = (node.prev, node.next);
-        node.role = Role::VACANT;
-        node.link = core::mem::replace(&mut self.first_vacant, id);
-        self.vacant += 1;
-        self.nodes[prev].next = next;
-        self.nodes[next].prev = prev;
-        self.tree.remove(id);
-    }
-
-    #[cfg_attr(target_pointer_width = "64", inline(always))]
-    pub(super) fn file(&mut self, hole: Id, class: usize) {
-        let node = &mut self.nodes[hole];
-        let Some(bins) = self.zones.get_mut(usize::from(node.zone)) else { return };
-        let link = bins.push(class, hole);
-        (node.role, node.back, node.link) = (Role(class as u16), NIL, link);
-        self.nodes[link].back = hole;
-    }
-
-    #[cfg_attr(target_pointer_width = "64", inline(always))]
-    pub(super) fn unfile(&mut self, hole: Id) {
-        let Node { back, link, role, zone, .. } = self.nodes[hole];
-        self.nodes[link].back = back;
-        if back != NIL {
-            self.nodes[back].link = link;
-        } else if let Some(bins) = self.zones.get_mut(usize::from(zone)) {
-            bins.pop(role.0.into(), link);
-        }
-    }
-
-    /// Files a hole whose length has changed.
-    #[cfg_attr(target_pointer_width = "64", inline(always))]
-    fn refile(&mut self, hole: Id) {
-        let node = &self.nodes[hole];
-        let class = self.class_of(node.len);
-        if class != usize::from(node.role.0) {
-            self.unfile(hole);
-            self.file(hole, class);
-        }
+    #[inline(always)]
+    pub(crate) fn edit(&mut self) -> Editor<'_, P> {
+        let Self { nodes, zones, tree, vacancies, unit_shift, .. } = self;
+        Editor { nodes: nodes.borrow_mut(), zones, tree, vacancies, unit_shift: *unit_shift }
     }
 }

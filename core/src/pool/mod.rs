@@ -119,10 +119,12 @@ impl<B: Backend, P: Platform> Pool<B, P> {
     /// Frees a block, after the work that `after` names.
     #[inline]
     pub fn free_after(&self, block: Block, after: After) -> Result<(), Refusal> {
-        let state = self.state.lock();
+        let mut state = self.state.lock();
         state.ensure_open()?;
         let id = state.space.resolve(block)?;
-        self.free_node(state, id, block.addr, after)
+        state.free(id, after)?;
+        self.conclude_free(state, block.addr);
+        Ok(())
     }
 
     /// Frees the [addressed](Request::addressed) block that starts at `addr`.
@@ -130,8 +132,10 @@ impl<B: Backend, P: Platform> Pool<B, P> {
     pub fn free_address(&self, addr: u64, after: After) -> Result<(), Refusal> {
         let mut state = self.state.lock();
         state.ensure_open()?;
-        let id = state.space.listed(addr).ok_or_else(|| state.space.why_unlisted(addr))?;
-        self.free_node(state, id, addr, after)
+        let id = state.space.unlist(addr).ok_or_else(|| state.space.why_unlisted(addr))?;
+        state.free(id, after).inspect_err(|_| state.space.list(id))?;
+        self.conclude_free(state, addr);
+        Ok(())
     }
 
     /// Says that a block is also used on `stream`. Its free then comes after the work queued there by that time.
@@ -164,12 +168,10 @@ impl<B: Backend, P: Platform> Pool<B, P> {
     }
 
     #[inline(always)]
-    fn free_node(&self, mut state: Guard<'_, P>, id: Id, addr: u64, after: After) -> Result<(), Refusal> {
-        state.free(id, after)?;
+    fn conclude_free(&self, state: Guard<'_, P>, addr: u64) {
         let idle = state.stats.idle_bytes;
         self.unlock_and_emit(state, || EventKind::Freed { addr });
         self.keep_idle_budget(idle);
-        Ok(())
     }
 
     fn resolve(&self, block: Block) -> Result<(Guard<'_, P>, Id), Refusal> {

@@ -62,8 +62,8 @@ impl State {
         let (marks, marks_above) = self.timeline.split(marks, range.end());
         let (gap, above) = (range.addr - whole.addr, Range::between(range.end(), whole.end()));
 
-        let below = (gap > 0).then(|| self.space.carve(hole, gap));
-        let claim = self.space.carve(hole, range.len);
+        let below = (gap > 0).then(|| self.space.edit().carve(hole, gap));
+        let claim = self.space.edit().carve(hole, range.len);
         let node = &mut self.space.nodes[claim];
         (node.role, node.extra) = (Role::CLAIMED, Hole { backed: 0, marks }.into());
         if above.len > 0 {

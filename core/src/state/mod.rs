@@ -241,11 +241,12 @@ impl State {
     /// Refuses unless blocks can be freed.
     #[inline]
     pub(crate) fn ensure_open(&self) -> Result<(), Refusal> {
-        match self.phase {
-            Phase::Closed => Err(Refusal::Closed),
-            Phase::Forked => Err(Refusal::Forked),
-            _ => Ok(()),
-        }
+        if matches!(self.phase, Phase::Closed | Phase::Forked) { Err(self.why_not_open()) } else { Ok(()) }
+    }
+
+    #[cold]
+    fn why_not_open(&self) -> Refusal {
+        if self.phase == Phase::Closed { Refusal::Closed } else { Refusal::Forked }
     }
 
     pub(crate) fn ensure_no_capture(&self) -> Result<(), Refusal> {

@@ -108,7 +108,7 @@ impl State {
         // Other streams may still be using the tail of a block with uses, so that keeps its length.
         if len < node.len && node.extra.tenant().uses == NIL {
             self.reserve_cut()?;
-            let tail = self.space.split(id, len);
+            let tail = self.space.edit().split(id, len);
             self.stats.remove_live(0, node.len - len);
             self.vacate(tail, self.timeline.lanes.now(slot));
         }
@@ -161,8 +161,7 @@ impl State {
         let search = Search { waiting: false, exhaustive: desperate, newest: progress.newest };
         let ready = self.best_spot(want, search);
         let lacking = ready.map_or(u64::MAX, |spot| spot.cost);
-        let foreign = self.pending_bytes()
-            - self.timeline.lanes.now(want.taker).map_or(0, |now| self.timeline.lanes.get(now.slot).pending);
+        let foreign = self.timeline.lanes.pending_for(want.taker) + self.deferred_bytes;
         if lacking > 0 && foreign > 0 && may_wait {
             if !core::mem::replace(&mut progress.polled, true) {
                 return Ok(Step::Poll);
@@ -230,8 +229,11 @@ impl State {
         node.role = Role::OWNED;
         let inherits = self.timeline.consume(&mut node.extra.hole().marks, range.end());
         debug_assert!(!inherits || want.taker != NO_STREAM);
-        let Some(block) = extended else { return Ok(self.move_in(id, &want.request, want.slot, inherits)) };
-        self.space.fuse(block);
+        let Some(block) = extended else {
+            self.move_in(id, &want.request, want.slot, inherits);
+            return Ok(self.space.handle(id));
+        };
+        self.space.edit().fuse(block);
         self.stats.add_live(0, range.len);
         self.set_size(block, want.request.size, inherits.then(|| self.inheritance(want.slot, true)));
         Ok(self.space.handle(block))

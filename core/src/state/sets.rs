@@ -81,7 +81,7 @@ impl State {
         while let Some(id) = next {
             let node = self.space.nodes[id];
             if node.zone == set.0 as Zone {
-                self.space.rezone(id, LARGE_ZONE);
+                self.space.edit().rezone(id, LARGE_ZONE);
                 if node.role.is_hole() {
                     self.stats.idle_bytes += self.idle_counted(id, node.range());
                 }

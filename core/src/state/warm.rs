@@ -8,27 +8,34 @@ use crate::{After, Block, Capabilities, MemoryKind, Range, Refusal, Request};
 
 impl State {
     /// Serves a plain request from the low end of a hole that is backed and ready, if one is at hand.
-    #[inline(never)]
+    #[inline(always)]
     pub(crate) fn allocate_warm(&mut self, request: &Request) -> Option<Block> {
-        let plain =
-            request.hint.is_none() && request.align.is_power_of_two() && request.align <= self.space.unit();
-        let has_records = self.space.has_vacant()
-            && self.timeline.vacant >= (self.stats.live_blocks + 1) * self.marks_per_block
+        // Inlined, most of these tests fold away.
+        let plain = request.hint.is_none()
+            && (request.align == 1 || request.align.is_power_of_two() && request.align <= self.space.unit())
             && (!request.addressed || self.space.can_list());
-        if !(plain && has_records && self.phase == Phase::Running) {
-            return None;
-        }
-        let len = self.space.len_for(request.size, self.properties.tail_padding).ok()?;
         let slot = match request.stream {
             Some(stream) if self.can(Capabilities::FENCES) => self.timeline.lanes.find(stream)?,
             _ => NO_STREAM,
         };
-        // The best fit is nearly always ready, so the marks of the others are read only if it is not.
-        let (zone, taker) = (self.zone_for(len, slot), self.taker(slot));
-        let mut id = self.space.best_fit(zone, len, |node| node.extra.hole().backed >= len)?;
-        if !self.is_ready(&self.space.nodes[id], len, taker) {
-            id = self.best_ready_fit(zone, len, taker)?;
+        let id = plain.then(|| self.take_warm(request.size, slot, request.tag, request.addressed))??;
+        Some(self.space.handle(id))
+    }
+
+    #[inline(never)]
+    fn take_warm(&mut self, size: u64, slot: Slot, tag: u16, addressed: bool) -> Option<Id> {
+        let has_records = self.space.has_vacant()
+            && self.timeline.vacant >= (self.stats.live_blocks + 1) * self.marks_per_block;
+        if !has_records || self.phase != Phase::Running {
+            return None;
         }
+        let len = self.space.len_for(size, self.properties.tail_padding).ok()?;
+        let (zone, taker) = (self.zone_for(len, slot), self.taker(slot));
+        let id = if self.timeline.lanes.pending_for(taker) == 0 {
+            self.space.best_fit(zone, len, |node| node.extra.hole().backed >= len)?
+        } else {
+            self.best_ready_fit(zone, len, taker)?
+        };
 
         let addr = self.space.nodes[id].addr;
         self.stats.idle_bytes -= self.idle_under(id, Range::new(addr, len));
@@ -36,24 +43,22 @@ impl State {
         let mut hole = node.extra.hole();
         let inherits = self.timeline.consume(&mut hole.marks, addr + len);
         node.extra = Hole { backed: hole.backed - len, ..hole }.into();
-        let block = self.space.carve(id, len);
-        Some(self.move_in(block, request, slot, inherits))
-    }
-
-    #[inline(always)]
-    fn is_ready(&self, hole: &Node<Extra>, len: u64, taker: Slot) -> bool {
-        self.timeline.is_clear_below(hole.extra.hole().marks, hole.addr + len, taker)
+        let block = self.space.edit().carve(id, len);
+        self.move_in(block, &Request { tag, addressed, ..Request::new(size) }, slot, inherits);
+        Some(block)
     }
 
     #[inline(never)]
     fn best_ready_fit(&self, zone: Zone, len: u64, taker: Slot) -> Option<Id> {
-        self.space
-            .best_fit(zone, len, |node| node.extra.hole().backed >= len && self.is_ready(node, len, taker))
+        self.space.best_fit(zone, len, |node| {
+            let hole = node.extra.hole();
+            hole.backed >= len && self.timeline.is_clear_below(hole.marks, node.addr + len, taker)
+        })
     }
 
     /// Makes a live block of a node that has just been taken from a hole.
     #[inline(always)]
-    pub(super) fn move_in(&mut self, id: Id, request: &Request, slot: Slot, inherits: bool) -> Block {
+    pub(super) fn move_in(&mut self, id: Id, request: &Request, slot: Slot, inherits: bool) {
         let inherited = self.inheritance(slot, inherits);
         let node = &mut self.space.nodes[id];
         node.extra = Tenant { size: request.size, uses: NIL, inherited }.into();
@@ -64,7 +69,6 @@ impl State {
         if request.addressed {
             self.space.list(id);
         }
-        self.space.handle(id)
     }
 
     /// The value for [`Tenant::inherited`].
@@ -106,19 +110,36 @@ impl State {
     #[inline(always)]
     pub(super) fn vacate(&mut self, id: Id, stamp: Option<Stamp>) {
         let range = self.space.nodes[id].range();
-        let marks = stamp.map_or(MarkList::EMPTY, |stamp| self.timeline.mark(range, stamp));
-        let merged = self.merge(id, Hole { backed: range.len, marks });
+        let (backed, [below, above]) = self.beside(id, range.len);
+        let marks = match stamp {
+            Some(stamp) => self.timeline.join_around(below, range, stamp, above),
+            None => self.timeline.join(below, above),
+        };
+        let merged = self.space.edit().release(id, Hole { backed, marks }.into());
         self.stats.idle_bytes += self.idle_under(merged, range);
     }
 
-    #[inline(always)]
     pub(super) fn merge(&mut self, id: Id, hole: Hole) -> Id {
-        let timeline = &mut self.timeline;
-        self.space.release(id, hole.into(), |low_len, low: Extra, high: Extra| {
-            let (low, high) = (low.hole(), high.hole());
-            let backed = if low.backed == low_len { low_len + high.backed } else { low.backed };
-            Hole { backed, marks: timeline.join(low.marks, high.marks) }.into()
-        })
+        let (backed, [below, above]) = self.beside(id, hole.backed);
+        let marks = self.timeline.join(hole.marks, above);
+        let marks = self.timeline.join(below, marks);
+        self.space.edit().release(id, Hole { backed, marks }.into())
+    }
+
+    /// How far the hole that a node merges into will be backed, if the node is for `backed` bytes; and the marks
+    /// of the holes below and above it.
+    #[inline(always)]
+    fn beside(&self, id: Id, mut backed: u64) -> (u64, [MarkList; 2]) {
+        let ([below, above], mut marks) = (self.space.holes_beside(id), [MarkList::EMPTY; 2]);
+        if let Some(above) = above.map(|node| node.extra.hole()) {
+            backed += if backed == self.space.nodes[id].len { above.backed } else { 0 };
+            marks[1] = above.marks;
+        }
+        if let Some((len, below)) = below.map(|node| (node.len, node.extra.hole())) {
+            backed = below.backed + if below.backed == len { backed } else { 0 };
+            marks[0] = below.marks;
+        }
+        (backed, marks)
     }
 
     /// The whole pages of `hole` that `part` of it touches.

@@ -173,6 +173,12 @@ impl Lanes {
         (lane.epoch > lane.passed).then_some(Stamp { slot, epoch: lane.epoch })
     }
 
+    /// The marked bytes that may keep `taker` out: those of the other lanes.
+    #[inline]
+    pub(crate) fn pending_for(&self, taker: Slot) -> u64 {
+        self.pending - if taker == NO_STREAM { 0 } else { self.get(taker).pending }
+    }
+
     #[inline]
     pub(crate) fn has_passed(&self, stamp: Stamp) -> bool {
         stamp.epoch <= self.get(stamp.slot).passed

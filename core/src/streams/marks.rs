@@ -98,12 +98,35 @@ impl Timeline {
         self.vacant += 1;
     }
 
-    /// Marks `range` as pending behind a stamp that has not passed.
-    #[inline]
-    pub(crate) fn mark(&mut self, range: Range, stamp: Stamp) -> MarkList {
+    /// Marks `range` as pending behind a stamp that has not passed, and joins that to the marks of the holes on
+    /// either side. A stream that frees next to its own last free only lengthens a mark.
+    #[inline(always)]
+    pub(crate) fn join_around(
+        &mut self,
+        low: MarkList,
+        range: Range,
+        stamp: Stamp,
+        high: MarkList,
+    ) -> MarkList {
         self.lanes.add_pending(stamp, range.len);
+        let (start, end) = (range.addr, range.addr + range.len);
+        if high.first != NIL
+            && let above = &mut self.marks[high.first]
+            && (above.start, above.stamp()) == (end, stamp)
+        {
+            above.start = start;
+            return self.join(low, high);
+        }
+        if low.first != NIL
+            && let below = &mut self.marks[low.last]
+            && (below.end, below.stamp()) == (start, stamp)
+        {
+            below.end = end;
+            return self.join(low, high);
+        }
         let id = self.make(range, stamp, NIL);
-        MarkList { first: id, last: id }
+        let high = self.join(MarkList { first: id, last: id }, high);
+        self.join(low, high)
     }
 
     /// The marks of two neighbouring holes, as one list. Where they meet, two marks become one if they can.
@@ -131,7 +154,7 @@ impl Timeline {
     }
 
     /// Whether `taker` may have everything below `end`. It looks at a bounded number of marks, and says no beyond.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn is_clear_below(&self, list: MarkList, end: u64, taker: Slot) -> bool {
         let mut id = list.first;
         for _ in 0..WARM_MARKS {

@@ -8,7 +8,7 @@ use core::ops::{Deref, DerefMut};
 use core::ptr::{self, NonNull};
 
 pub use lent::LentTables;
-pub(crate) use records::{Id, NIL, Records};
+pub(crate) use records::{Id, NIL, Records, RecordsMut};
 
 use crate::Refusal;
 

@@ -69,3 +69,27 @@ impl<T> IndexMut<Id> for Records<T> {
         })
     }
 }
+
+/// Borrowed [`Records`]. As a local it keeps the table's address and length in registers, where the compiler
+/// would load them again, and repeat each bounds check, after every store to a record.
+pub(crate) struct RecordsMut<'a, T> {
+    records: &'a mut [T],
+    scratch: &'a mut T,
+}
+
+impl<T> Records<T> {
+    #[inline(always)]
+    pub(crate) fn borrow_mut(&mut self) -> RecordsMut<'_, T> {
+        RecordsMut { records: &mut self.table, scratch: &mut self.scratch }
+    }
+}
+
+impl<T> RecordsMut<'_, T> {
+    #[inline(always)]
+    pub(crate) fn at(&mut self, id: Id) -> &mut T {
+        self.records.get_mut(id as usize).unwrap_or_else(|| {
+            stray();
+            self.scratch
+        })
+    }
+}

@@ -118,7 +118,7 @@ fn a_thousand_forks_while_other_threads_allocate() {
             }
         };
         let threads = [1, 2].map(|seed| thread::spawn(move || busy(seed)));
-        for round in 0..1000 {
+        for round in 0..if crate::child::is_emulated() { 16 } else { 1000 } {
             // SAFETY: the child only allocates and exits. The alarm ends it if it hangs.
             unsafe {
                 let child = libc::fork();

@@ -26,8 +26,12 @@ fn pages_arrive_resident(pool: &Pool) -> bool {
 #[test]
 fn a_trim_lowers_the_resident_size() {
     alone(|| {
-        let (pool, start) = (host(), resident());
-        pool.buffer(256 * MIB).unwrap().slice_mut().unwrap().fill(1);
+        let pool = host();
+        let mut buffer = pool.buffer(256 * MIB).unwrap();
+        // An emulator's record of the reservation is resident from here on.
+        let start = resident();
+        buffer.slice_mut().unwrap().fill(1);
+        drop(buffer);
         assert!(resident() as u64 > start as u64 + 250 * MIB);
         assert_eq!(pool.trim(0), Ok(256 * MIB));
         assert!((resident() as u64) < start as u64 + 8 * MIB);

@@ -1,0 +1,12 @@
+# The suite on Arm Linux with 64 KiB OS pages, which most Ascend hosts are, under QEMU.
+source "$(dirname "$0")/../lib.sh"
+
+apt_install qemu-user gcc-aarch64-linux-gnu libc6-dev-arm64-cross
+export CARGO_TARGET_DIR=$TARGET/aarch64 CARGO_PROFILE_DEV_DEBUG=false
+export CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER=aarch64-linux-gnu-gcc
+export CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_RUNNER="qemu-aarch64 -p 65536 -L /usr/aarch64-linux-gnu"
+# Making a backtrace crashes QEMU, and so hides which test failed.
+export RUST_BACKTRACE=0 COULOIR_SEEDS=30
+
+cargo_for aarch64-unknown-linux-gnu std test --locked --tests --no-fail-fast \
+    -p couloir-core -p couloir -p couloir-cli -p couloir-ffi -- --quiet

@@ -1,0 +1,170 @@
+//! Splitting and merging: the operations that change which addresses are free. Each is O(1).
+
+use super::bins::{Bins, class_of};
+use super::tree::Tree;
+use super::{Node, Role, Zone};
+use crate::table::{Id, NIL, RecordsMut};
+
+/// The list of unused records.
+pub(super) struct Vacancies {
+    pub(super) first: Id,
+    pub(super) count: u32,
+}
+
+/// A [`Space`](super::Space), borrowed for one change.
+pub(crate) struct Editor<'a, P> {
+    pub(super) nodes: RecordsMut<'a, Node<P>>,
+    pub(super) zones: &'a mut [Bins],
+    pub(super) tree: &'a mut Tree,
+    pub(super) vacancies: &'a mut Vacancies,
+    pub(super) unit_shift: u32,
+}
+
+impl<P: Copy> Editor<'_, P> {
+    /// Takes `len` bytes from the low end of `hole`, as an owned block. Whatever is left keeps the hole's id,
+    /// so that a large hole usually stays where it is in its class. Needs one node.
+    #[cfg_attr(target_pointer_width = "64", inline(always))]
+    pub(crate) fn carve(&mut self, hole: Id, len: u64) -> Id {
+        let Node { addr, len: whole, prev, zone, .. } = *self.nodes.at(hole);
+        if whole == len {
+            self.unfile(hole);
+            self.nodes.at(hole).role = Role::OWNED;
+            return hole;
+        }
+        let rest = self.nodes.at(hole);
+        (rest.addr, rest.len) = (addr + len, whole - len);
+        self.refile(hole);
+        self.insert_between(prev, hole, addr, len, zone)
+    }
+
+    /// Cuts a block after `len` bytes, and returns the rest as another owned block. Needs one node.
+    pub(crate) fn split(&mut self, block: Id, len: u64) -> Id {
+        let Node { addr, len: whole, next, zone, .. } = *self.nodes.at(block);
+        self.nodes.at(block).len = len;
+        self.insert_between(block, next, addr + len, whole - len, zone)
+    }
+
+    /// Adds the block after `block` to it.
+    pub(crate) fn fuse(&mut self, block: Id) {
+        let next = self.nodes.at(block).next;
+        let more = self.nodes.at(next).len;
+        self.nodes.at(block).len += more;
+        self.remove(next);
+    }
+
+    /// Merges a node that is in no list with the holes beside it, into one hole that holds `extra`, and returns that.
+    #[cfg_attr(target_pointer_width = "64", inline(always))]
+    pub(crate) fn release(&mut self, id: Id, extra: P) -> Id {
+        let Node { mut addr, mut len, prev, next, .. } = *self.nodes.at(id);
+        let mut merged = id;
+        let above = self.nodes.at(next);
+        if above.role.is_hole() {
+            len += above.len;
+            self.remove(id);
+            merged = next;
+        }
+        let below = self.nodes.at(prev);
+        if below.role.is_hole() {
+            (addr, len) = (below.addr, len + below.len);
+            if merged == next {
+                self.unfile(prev);
+                self.remove(prev);
+            } else {
+                self.remove(id);
+                merged = prev;
+            }
+        }
+        let node = self.nodes.at(merged);
+        (node.addr, node.len, node.extra) = (addr, len, extra);
+        if merged == id {
+            self.file(id, class_of(len >> self.unit_shift));
+        } else {
+            self.refile(merged);
+        }
+        merged
+    }
+
+    /// Moves a node to another zone.
+    pub(crate) fn rezone(&mut self, id: Id, zone: Zone) {
+        let role = self.nodes.at(id).role;
+        if role.is_hole() {
+            self.unfile(id);
+        }
+        self.nodes.at(id).zone = zone;
+        if role.is_hole() {
+            self.file(id, role.0.into());
+        }
+    }
+
+    #[cfg_attr(target_pointer_width = "64", inline(always))]
+    pub(super) fn insert_between(&mut self, prev: Id, next: Id, addr: u64, len: u64, zone: Zone) -> Id {
+        let id = self.vacancies.first;
+        debug_assert!(id != NIL, "no node was reserved");
+        let node = self.nodes.at(id);
+        self.vacancies.first = node.link;
+        self.vacancies.count -= 1;
+        (node.addr, node.len, node.prev, node.next) = (addr, len, prev, next);
+        (node.role, node.zone) = (Role::OWNED, zone);
+        self.nodes.at(prev).next = id;
+        self.nodes.at(next).prev = id;
+        self.tree.insert(id, prev, next);
+        id
+    }
+
+    #[cfg_attr(target_pointer_width = "64", inline(always))]
+    pub(super) fn remove(&mut self, id: Id) {
+        let node = self.nodes.at(id);
+        let (prev, next) = (node.prev, node.next);
+        node.role = Role::VACANT;
+        node.link = core::mem::replace(&mut self.vacancies.first, id);
+        self.vacancies.count += 1;
+        self.nodes.at(prev).next = next;
+        self.nodes.at(next).prev = prev;
+        self.tree.remove(id);
+    }
+
+    #[cfg_attr(target_pointer_width = "64", inline(always))]
+    pub(super) fn file(&mut self, hole: Id, class: usize) {
+        if let Some(bins) = self.zones.get_mut(usize::from(self.nodes.at(hole).zone)) {
+            link(&mut self.nodes, bins, hole, class);
+        }
+    }
+
+    #[cfg_attr(target_pointer_width = "64", inline(always))]
+    fn unfile(&mut self, hole: Id) {
+        if let Some(bins) = self.zones.get_mut(usize::from(self.nodes.at(hole).zone)) {
+            unlink(&mut self.nodes, bins, hole);
+        }
+    }
+
+    /// Files a hole whose length has changed.
+    #[cfg_attr(target_pointer_width = "64", inline(always))]
+    fn refile(&mut self, hole: Id) {
+        let Node { len, role, zone, .. } = *self.nodes.at(hole);
+        let class = class_of(len >> self.unit_shift);
+        if class != usize::from(role.0)
+            && let Some(bins) = self.zones.get_mut(usize::from(zone))
+        {
+            unlink(&mut self.nodes, bins, hole);
+            link(&mut self.nodes, bins, hole, class);
+        }
+    }
+}
+
+#[cfg_attr(target_pointer_width = "64", inline(always))]
+fn link<P>(nodes: &mut RecordsMut<'_, Node<P>>, bins: &mut Bins, hole: Id, class: usize) {
+    let (node, link) = (nodes.at(hole), bins.push(class, hole));
+    (node.role, node.back, node.link) = (Role(class as u16), NIL, link);
+    nodes.at(link).back = hole;
+}
+
+#[cfg_attr(target_pointer_width = "64", inline(always))]
+fn unlink<P>(nodes: &mut RecordsMut<'_, Node<P>>, bins: &mut Bins, hole: Id) {
+    let Node { back, link, role, .. } = *nodes.at(hole);
+    nodes.at(link).back = back;
+    if back == NIL {
+        bins.pop(role.0.into(), link);
+    } else {
+        nodes.at(back).link = link;
+    }
+}
