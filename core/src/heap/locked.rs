@@ -29,7 +29,7 @@ use crate::{Corruption, Refusal};
 ///
 /// fn main() {
 ///     let squares: Vec<u64> = (0..1000).map(|n| n * n).collect();
-///     assert!(HEAP.stats().live >= size_of_val(&*squares));
+///     assert!(HEAP.stats().live_bytes >= size_of_val(&*squares));
 /// }
 /// ```
 pub struct Heap<L: HeapLock> {

@@ -125,10 +125,15 @@ fn doctor_tests_each_device_and_times_the_calls() {
         "aclrtMapMem",
         "gmemFreeEager",
         "libhccl",
-        "All 25",
     ] {
         assert_says(&run.output, part);
     }
+    let host_moves = couloir::Pool::host()
+        .unwrap()
+        .properties()
+        .capabilities
+        .contains(couloir::backend::Capabilities::MOVE);
+    assert_says(&run.output, if host_moves { "All 25" } else { "All 24" });
     let report = sim.child_report();
     assert_eq!((report["violations"], report["leaks"]), (0, 0));
 

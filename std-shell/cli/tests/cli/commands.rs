@@ -53,6 +53,9 @@ fn the_host_backend_keeps_contents_and_stays_near_the_live_bytes() {
     let trace = std::fs::read(recorded_path("mobilenet_edge")).unwrap();
     let json = couloir("replay - --backend host --verify --json", &[], trace).json();
     assert_eq!((&json["verified"], &json["mode"]), (&true.into(), &"tight".into()));
+    if crate::child::is_emulated() {
+        return println!("skipped: the resident size is the emulator's");
+    }
     let (live, resident) = (574_105_360, json["peak_resident_bytes"].as_u64().unwrap());
     assert!((live..live * 103 / 100 + 64 * MIB).contains(&resident), "{resident}");
 }
