@@ -102,7 +102,7 @@ pub unsafe extern "C" fn couloir_pool_open(
 }
 
 /// Waits for queued work, gives everything back, live blocks included, and destroys the handle. Calls that race
-/// with this may give `COULOIR_SUSPENDED` or `COULOIR_CLOSED`. Its arenas and keyed tables give
+/// with this may give `COULOIR_CLOSED`. Its arenas and keyed tables give
 /// `COULOIR_CLOSED` from then on, and must still be destroyed.
 ///
 /// It is refused while a block is pinned or a capture is under way. After any failure the handle is still valid,

@@ -122,6 +122,7 @@ impl<H: PoolHandle> Keyed<H> {
     }
 
     /// Calls `visit` on each key, in no order. The table is locked meanwhile, so `visit` must not use it.
+    #[doc(hidden)]
     pub fn for_each(&self, mut visit: impl FnMut(&[u8], KeyInfo)) {
         let keys = self.keys.lock();
         keys.iter().filter_map(|(key, slot)| Some((key, (*slot)?))).for_each(|(key, info)| visit(key, info));

@@ -15,11 +15,11 @@ impl<B: Backend, P: Platform> Pool<B, P> {
         let before = state.phase;
         match before {
             Phase::Forked => return Err(Refusal::Forked.into()),
-            Phase::Changing => return Err(Refusal::Busy.into()),
+            Phase::Changing | Phase::Closing => return Err(Refusal::Busy.into()),
             Phase::Closed => drop(state),
             _ => {
                 state.ensure_releasable()?;
-                state.phase = Phase::Changing;
+                state.phase = Phase::Closing;
                 drop(state);
                 let drained = self.await_quiet().map_err(Error::from).and_then(|state| {
                     let in_use =
@@ -97,7 +97,7 @@ impl<B: Backend, P: Platform> Pool<B, P> {
         let mut state = unsafe { self.state.make_guard_unchecked() };
         // The other threads are gone. What they had claimed stays so, which is safe.
         state.errands = 0;
-        if !survives || state.phase == Phase::Changing {
+        if !survives || matches!(state.phase, Phase::Changing | Phase::Closing) {
             state.phase = Phase::Forked;
         }
     }

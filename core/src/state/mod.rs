@@ -115,8 +115,10 @@ pub(crate) enum Phase {
     /// The backend's properties have not been read yet.
     New,
     Running,
-    /// A suspend, resume or close is under way.
+    /// A suspend or resume is under way.
     Changing,
+    /// Until its work has finished, blocks can still be freed.
+    Closing,
     Suspended,
     Closed,
     Forked,
@@ -231,10 +233,10 @@ impl State {
     /// Refuses unless blocks can be allocated.
     pub(crate) fn ensure_running(&self) -> Result<(), Refusal> {
         self.ensure_open()?;
-        if matches!(self.phase, Phase::Changing | Phase::Suspended) {
-            Err(Refusal::Suspended)
-        } else {
-            Ok(())
+        match self.phase {
+            Phase::Changing | Phase::Suspended => Err(Refusal::Suspended),
+            Phase::Closing => Err(Refusal::Closed),
+            _ => Ok(()),
         }
     }
 

@@ -1,8 +1,13 @@
 //! Seeded lists of actions on the C API.
 #![cfg(feature = "std")]
 
+#[path = "../../../tests/support/child.rs"]
+mod child;
 mod device;
 mod interpreter;
+mod races;
+#[path = "../../../tests/support/seccomp.rs"]
+mod seccomp;
 
 #[test]
 fn any_calls_in_any_order_keep_blocks_apart_and_leak_nothing() {

@@ -46,30 +46,10 @@ fn a_moved_page_needs_no_new_fault() {
 
 #[test]
 fn a_kernel_that_cannot_leave_the_source_mapped_drops_pages_instead() {
-    /// Makes `mremap` with `MREMAP_DONTUNMAP` fail as it does before Linux 5.7.
-    fn pretend_to_be_old() -> bool {
-        use libc::{BPF_ABS, BPF_JEQ, BPF_JMP, BPF_JSET, BPF_LD, BPF_RET, BPF_W};
-        let step = |code: u32, k, jf| libc::sock_filter { code: code as u16, jt: 0, jf, k };
-        let (number, fourth_argument) = (0, 16 + 3 * 8);
-        let mut filter = [
-            step(BPF_LD | BPF_W | BPF_ABS, number, 0),
-            step(BPF_JMP | BPF_JEQ, libc::SYS_mremap as u32, 3),
-            step(BPF_LD | BPF_W | BPF_ABS, fourth_argument, 0),
-            step(BPF_JMP | BPF_JSET, libc::MREMAP_DONTUNMAP as u32, 1),
-            step(BPF_RET, libc::SECCOMP_RET_ERRNO | libc::EINVAL as u32, 0),
-            step(BPF_RET, libc::SECCOMP_RET_ALLOW, 0),
-        ];
-        let program = libc::sock_fprog { len: filter.len() as u16, filter: filter.as_mut_ptr() };
-        // SAFETY: the program outlives the call, and affects this thread only.
-        unsafe {
-            libc::prctl(libc::PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) == 0
-                && libc::prctl(libc::PR_SET_SECCOMP, libc::SECCOMP_MODE_FILTER, &program) == 0
-        }
-    }
-
     alone(|| {
-        if !pretend_to_be_old() {
-            return println!("skipped: no seccomp here");
+        // As before Linux 5.7.
+        if !crate::seccomp::forbid(libc::SYS_mremap, Some(libc::MREMAP_DONTUNMAP as u32)) {
+            return;
         }
         assert!(!can_move(&host()) && !pages_arrive_resident(&host()));
         churn(&host(), 1, 40);

@@ -5,6 +5,8 @@ mod child;
 mod kernel;
 #[path = "../../../tests/support/residence.rs"]
 mod residence;
+#[path = "../../../tests/support/seccomp.rs"]
+mod seccomp;
 
 use child::alone;
 use couloir::{BackendKind, Budget, Config, Contents, Error, Mode, Pool, Refusal, Request};
