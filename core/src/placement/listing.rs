@@ -108,3 +108,20 @@ impl<P: Copy, R> Space<P, R> {
         None
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use crate::{Placer, Range};
+
+    #[test]
+    fn chains_stay_short_as_the_table_grows_whatever_the_stride() {
+        for stride in [512, 3 * 512, 2 << 20, 1 << 30] {
+            let mut placer = Placer::new(512, crate::table::plenty());
+            placer.add_range(Range::new(1 << 44, 1 << 44)).unwrap();
+            (0..3000).for_each(|_| _ = placer.allocate_addressed(stride, 1).unwrap());
+            let space = &placer.space;
+            let longest = space.listing.buckets.iter().map(|&head| space.chain(head).count()).max().unwrap();
+            assert!(space.can_list() && longest <= 8, "{longest} in a chain, at a stride of {stride}");
+        }
+    }
+}

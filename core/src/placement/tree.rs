@@ -151,3 +151,29 @@ impl Tree {
         self.branches[child].parent = parent;
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{Placer, Range};
+
+    /// Also checks that priorities fall on the way down, which is what keeps a treap shallow.
+    fn depth(tree: &Tree, id: Id) -> u32 {
+        let children = tree.branches[id].children.into_iter().filter(|&child| child != NIL);
+        let checked = children.inspect(|&child| assert!(id == NIL || priority(child) < priority(id)));
+        1 + checked.map(|child| depth(tree, child)).max().unwrap_or(0)
+    }
+
+    #[test]
+    fn the_tree_is_kept_up_and_stays_shallow_when_blocks_come_and_go_in_address_order() {
+        let mut placer = Placer::new(1, crate::table::plenty());
+        placer.add_range(Range::new(0, 1 << 20)).unwrap();
+        assert!(!placer.space.tree.is_built() && placer.block_containing(0).is_none());
+        let blocks: [_; 4096] = core::array::from_fn(|_| placer.allocate(1, 1).unwrap());
+        for stage in 0..3 {
+            assert!(placer.space.tree.is_built());
+            assert!((10..40).contains(&depth(&placer.space.tree, NIL)));
+            blocks.iter().skip(stage).step_by(4).for_each(|&block| placer.free(block).unwrap());
+        }
+    }
+}

@@ -266,3 +266,60 @@ impl Lanes {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn enrolled<const N: usize>() -> (Lanes, [Slot; N]) {
+        let mut lanes = Lanes::new(crate::table::plenty());
+        let slots = core::array::from_fn(|handle| lanes.enrol(Stream::new(handle as u64)).unwrap());
+        (lanes, slots)
+    }
+
+    #[test]
+    fn epochs_pass_one_by_one_and_those_beyond_the_count_pass_with_the_newest() {
+        let (mut lanes, [slot]) = enrolled();
+        let stamps = [1, 2, 4, 8, 16, 32].map(|bytes| {
+            lanes.add_pending(lanes.now(slot).unwrap(), bytes);
+            lanes.close(slot)
+        });
+        lanes.add_pending(stamps[1], 100);
+        assert!(lanes.remove_pending(stamps[2], 3));
+        for (stamp, pending) in stamps.into_iter().zip([159, 57, 56, 56, 56, 0]) {
+            assert!(!lanes.has_passed(stamp) && lanes.get(slot).is_awaited());
+            lanes.pass(stamp);
+            assert_eq!((lanes.pending_for(NO_STREAM), lanes.pending_for(slot)), (pending, 0));
+        }
+        assert!(!lanes.remove_pending(stamps[5], 32) && !lanes.get(slot).is_awaited());
+    }
+
+    #[test]
+    fn a_wait_covers_earlier_work_of_that_lane_for_the_waiter_alone() {
+        let (mut lanes, [taker, giver, other]) = enrolled();
+        let [early, waited, late] = [(); 3].map(|()| lanes.close(giver));
+        let unrelated = lanes.close(other);
+        lanes.note_wait(taker, waited);
+        lanes.note_wait(taker, early);
+        assert_eq!(
+            [early, waited, late, unrelated].map(|stamp| lanes.precedes(stamp, taker)),
+            [true, true, false, false]
+        );
+        assert!(!lanes.precedes(early, other));
+        lanes.note_wait(taker, unrelated);
+        assert!(lanes.precedes(unrelated, taker) && lanes.precedes(waited, taker));
+
+        lanes.vacate(taker);
+        assert_eq!((lanes.now(taker), lanes.find(Stream::new(0))), (None, None));
+        assert_eq!(lanes.enrol(Stream::new(9)), Ok(taker));
+        assert!(!lanes.precedes(early, taker), "a new stream has waited for nothing");
+    }
+
+    #[test]
+    fn a_lane_is_not_given_out_while_a_thread_still_uses_its_old_stream() {
+        let (mut lanes, [slot]) = enrolled();
+        lanes.get_mut(slot).visitors = 1;
+        lanes.vacate(slot);
+        assert_ne!(lanes.enrol(Stream::new(1)), Ok(slot));
+    }
+}

@@ -261,3 +261,34 @@ impl Timeline {
         stretches.filter(|stretch| stretch.len > 0)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Stream;
+
+    #[test]
+    fn neighbouring_frees_of_one_epoch_share_a_mark_and_passed_marks_are_dropped() {
+        let mut timeline = Timeline::new(crate::table::plenty());
+        timeline.reserve(8, true).unwrap();
+        let [own, other] = [0, 1].map(|handle| timeline.lanes.enrol(Stream::new(handle)).unwrap());
+        let (stamp, none) = (timeline.lanes.now(own).unwrap(), MarkList::EMPTY);
+        let at = |addr| Range::new(addr, 10);
+        let low = timeline.join_around(none, at(10), stamp, none);
+        let low = timeline.join_around(low, at(20), stamp, none);
+        let high = timeline.join_around(none, at(50), stamp, none);
+        let high = timeline.join_around(none, at(40), stamp, high);
+        assert_eq!(timeline.vacant, 6);
+        let list = timeline.join_around(low, at(30), stamp, high);
+        assert_eq!((timeline.vacant, timeline.lanes.pending), (7, 50));
+        assert_eq!([10, 11].map(|end| timeline.is_clear_below(list, end, other)), [true, false]);
+        assert!(timeline.is_clear_below(list, 100, own) && timeline.is_clear_below(none, 100, other));
+        assert!(timeline.clear_stretches(Range::new(0, 60), list, other).eq([at(0)]));
+
+        timeline.lanes.finish(own);
+        let mut list = timeline.join_around(list, at(60), timeline.lanes.now(own).unwrap(), none);
+        assert_eq!(timeline.vacant, 7);
+        assert_eq!([60, 65, 70, 80].map(|end| timeline.consume(&mut list, end)), [false, true, true, false]);
+        assert_eq!((timeline.vacant, timeline.lanes.pending), (8, 0));
+    }
+}

@@ -59,3 +59,12 @@ unsafe impl<L: RawMutex + Sync> TableSource for LentTables<L> {
         unsafe { self.0.lock().deallocate(ptr, layout) }
     }
 }
+
+/// A source for one test.
+#[cfg(test)]
+pub(crate) fn plenty() -> &'static dyn TableSource {
+    extern crate std;
+    let tables = std::boxed::Box::leak(std::boxed::Box::new(LentTables::<spin::Mutex<()>>::new()));
+    tables.lend(std::boxed::Box::leak(std::boxed::Box::new_uninit_slice(4 << 20))).unwrap();
+    tables
+}

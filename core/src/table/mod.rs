@@ -8,6 +8,8 @@ use core::ops::{Deref, DerefMut};
 use core::ptr::{self, NonNull};
 
 pub use lent::LentTables;
+#[cfg(test)]
+pub(crate) use lent::plenty;
 pub(crate) use records::{Id, NIL, Records, RecordsMut};
 
 use crate::Refusal;

@@ -11,4 +11,5 @@ mod random;
 mod rig;
 mod streams;
 mod suspend;
+mod tables;
 mod threads;

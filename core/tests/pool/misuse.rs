@@ -42,6 +42,10 @@ fn double_foreign_and_interior_frees_are_told_apart() {
     assert_eq!(free(owned.addr()), Refusal::OwnedByHandle(owned.addr()));
     assert_eq!((free(0), free(u64::MAX)), (Refusal::ForeignAddress(0), Refusal::ForeignAddress(u64::MAX)));
 
+    rig.pool.pin(listed).unwrap();
+    assert_eq!([free(listed.addr()), free(listed.addr())], [Refusal::Pinned; 2]);
+    rig.pool.unpin(listed).unwrap();
+
     assert_eq!(rig.allocate(MIB).addr(), freed.addr());
     for stale in [
         freed,
@@ -52,6 +56,8 @@ fn double_foreign_and_interior_frees_are_told_apart() {
         assert_eq!(rig.pool.free(stale), Err(Refusal::StaleHandle(stale.addr())));
     }
     assert_eq!(rig.pool.stats().live_blocks, 3);
+    let reborn = rig.pool.block_containing(freed.addr()).unwrap().block;
+    assert_eq!([freed, reborn].map(|block| Block::from_parts(block.addr(), block.id())), [freed, reborn]);
     rig.finish();
 }
 

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use couloir_core::{Block, Placer, Range, Refusal};
+use couloir_core::{Block, ExtentKind, Placer, Range, Refusal};
 
 use super::rig::{GIB, MIB, SystemTables};
 
@@ -105,4 +105,62 @@ fn ranges_that_wrap_overlap_or_hold_nothing_are_refused() {
     }
     placer.add_range(Range::new(0, 4096)).unwrap();
     assert_eq!((placer.capacity(), placer.largest_available()), (8192, 4096));
+}
+
+/// A full placer but for holes of these lengths, in this order and one unit apart. Returns their addresses too.
+fn with_holes(lengths: &[u64], freed_in_order: impl Iterator<Item = usize>) -> (Placer, Vec<u64>) {
+    let mut placer = placer(1, Range::new(0, lengths.iter().map(|len| len + 1).sum()));
+    let holes: Vec<_> =
+        lengths.iter().map(|&len| [len, 1].map(|len| placer.allocate(len, 1).unwrap())[0]).collect();
+    freed_in_order.for_each(|index| placer.free(holes[index]).unwrap());
+    (placer, holes.iter().map(|hole| hole.addr()).collect())
+}
+
+#[test]
+fn the_smallest_hole_that_fits_is_taken_and_the_lowest_of_equals() {
+    // The first four share a class, the next two another, and the last is far above.
+    let lengths = [1040, 1030, 1025, 1030, 1100, 1090, 9000];
+    for seed in 0..20 {
+        for (size, expected) in [(1, 2), (1025, 2), (1026, 1), (1031, 0), (1041, 5), (1091, 4), (1101, 6)] {
+            let mut order: Vec<_> = (0..lengths.len()).collect();
+            fastrand::Rng::with_seed(seed).shuffle(&mut order);
+            let (mut placer, holes) = with_holes(&lengths, order.into_iter());
+            assert_eq!(placer.largest_available(), 9000);
+            assert_eq!(placer.allocate(size, 1).unwrap().addr(), holes[expected], "{size} bytes");
+        }
+    }
+}
+
+#[test]
+fn an_aligned_block_takes_a_hole_that_just_holds_it_however_many_smaller_ones_do_not() {
+    let mut lengths = vec![1 << 20];
+    // Each of these is in a class of its own, and none reaches a multiple of the alignment.
+    lengths.extend((0..12).map(|class| 100 + 10 * class));
+    let taken: u64 = lengths[1..].iter().map(|len| len + 1).sum();
+    lengths.extend([(1 << 20) - taken - 1, (1 << 20) - 1 + 100]);
+    let (mut placer, holes) = with_holes(&lengths, (1..13).chain([14]));
+    assert_eq!(holes[14] % (1 << 20), 1);
+    assert_eq!(placer.allocate(101, 1 << 20), Err(Refusal::NoRoom));
+    assert_eq!(placer.allocate(100, 1 << 20).unwrap().addr(), 3 << 20);
+}
+
+#[test]
+fn a_block_grows_to_the_end_of_the_hole_after_it_and_no_further() {
+    let mut placer = placer(64, Range::new(0, 640));
+    let [block, gap, last] = [128, 192, 320].map(|size| placer.allocate(size, 1).unwrap());
+    assert_eq!(placer.resize(block, 129), Err(Refusal::NoRoom));
+    placer.free(gap).unwrap();
+    assert_eq!(placer.resize(block, 321), Err(Refusal::NoRoom));
+    for (size, len) in [(128, 128), (129, 192), (320, 320), (1, 64)] {
+        placer.resize(block, size).unwrap();
+        assert_eq!((placer.size_of(block), placer.used(), placer.peak_used()), (Ok(len), len + 320, 640));
+        placer.check().unwrap();
+    }
+    let listed = placer.allocate_addressed(1, 1).unwrap();
+    assert_eq!([listed, last].map(|block| placer.block_at(block.addr())), [Some(listed), None]);
+    let walked = placer.walk().map(|extent| match extent.kind {
+        ExtentKind::Live(info) => (extent.range.len, if info.addressed { "listed" } else { "owned" }),
+        kind => (extent.range.len, if kind == ExtentKind::Region { "region" } else { "hole" }),
+    });
+    assert!(walked.eq([(640, "region"), (64, "owned"), (64, "listed"), (192, "hole"), (320, "owned")]));
 }

@@ -140,3 +140,20 @@ fn a_capture_begins_only_after_another_threads_wait_is_over() {
         assert_eq!(capture.join().unwrap(), Ok(1));
     });
 }
+
+#[test]
+fn a_call_that_races_a_close_is_told_so() {
+    let rig = Rig::paged(Mode::Steady, None);
+    rig.free(rig.busy(MIB, A));
+    let barrier = gate(&rig, "record");
+    thread::scope(|scope| {
+        scope.spawn(|| rig.pool.close().unwrap());
+        barrier.wait();
+        let raced = (rig.try_allocate(1), rig.pool.close());
+        barrier.wait();
+        assert_eq!(
+            raced,
+            (Err(couloir_core::Refusal::Closed.into()), Err(couloir_core::Refusal::Busy.into()))
+        );
+    });
+}
