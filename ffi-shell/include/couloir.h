@@ -29,7 +29,8 @@
  * second. No call may be made from a signal handler, apart from a placer's. After fork(), host pools work in the
  * child, and device pools give COULOIR_FORKED.
  *
- * Versions. Later versions only add calls, statuses, and fields at the end of structs that have a struct_size.
+ * Versions. Later versions only add calls, statuses, fields at the end of structs that have a struct_size,
+ * and meanings for reserved fields.
  *
  * Bare metal. A library built without its `std` feature has couloir_version, couloir_status_name and the
  * couloir_placer calls. Define COULOIR_NO_STD to hide the rest. */
@@ -164,7 +165,7 @@ typedef struct {
     // Where it starts.
     void *addr;
     // How long it is. For a pool's block, the bytes that were asked for.
-    uint64_t size;
+    uint64_t len;
 } couloir_range;
 
 // Keeps a block allocated and backed.
@@ -245,6 +246,8 @@ typedef struct {
     couloir_mode mode;
     // Whether the CPU can use the pool's addresses as pointers.
     bool is_host_memory;
+    // Zero; later versions may give it a meaning.
+    uint8_t reserved[7];
 } couloir_properties;
 
 // Any device, as callbacks. Set those of your `kind`, and leave the rest NULL.
@@ -345,7 +348,7 @@ typedef struct {
 // reset, or rewound to an earlier one.
 typedef struct {
     // Opaque.
-    uint64_t parts[2];
+    uint64_t parts[4];
 } couloir_mark;
 
 // What an arena has taken.
@@ -374,6 +377,8 @@ typedef struct {
     uint64_t size;
     // Its users. One, after an acquire, means that the block is new.
     uint64_t count;
+    // Zero; later versions may give it a meaning.
+    uint64_t reserved[2];
 } couloir_key_info;
 
 // A kind of device memory.
@@ -446,7 +451,7 @@ typedef struct {
     // Where it starts.
     void *addr;
     // How long it is.
-    uint64_t size;
+    uint64_t len;
     // Its device, or `COULOIR_ANY_DEVICE` if the CPU can use the addresses as pointers.
     int32_t device;
 } couloir_region;
@@ -474,6 +479,8 @@ typedef struct {
     uint64_t size;
     // Whether this manager made it, rather than attached to it.
     bool is_new;
+    // Zero; later versions may give it a meaning.
+    uint8_t reserved[23];
 } couloir_variable;
 #endif
 
@@ -497,6 +504,8 @@ typedef struct {
     uint64_t peak_used;
     // The largest size that can be allocated now at the unit's alignment.
     uint64_t largest_available;
+    // Zero; later versions may give it a meaning.
+    uint64_t reserved[4];
 } couloir_placer_usage;
 
 // Success.
@@ -692,7 +701,7 @@ couloir_status couloir_budget_destroy(couloir_budget budget);
 couloir_status couloir_pool_open(const couloir_config *config, couloir_pool *pool);
 
 // Waits for queued work, gives everything back, live blocks included, and destroys the handle. Calls that race
-// with this may give `COULOIR_SUSPENDED` or `COULOIR_CLOSED`. Its arenas and keyed tables give
+// with this may give `COULOIR_BUSY` or `COULOIR_CLOSED`. Its arenas and keyed tables give
 // `COULOIR_CLOSED` from then on, and must still be destroyed.
 //
 // It is refused while a block is pinned or a capture is under way. After any failure the handle is still valid,

@@ -8,8 +8,8 @@ use couloir::{Arena, ArenaConfig, Mark};
 use crate::argument::{Versioned, pointer, read_versioned, unless_zero, write_versioned};
 use crate::call::{Failed, Outcome, answer, call};
 use crate::handle::{Handle, handle};
-use crate::pool::{Dependent, couloir_pool};
-use crate::status::{COULOIR_BUSY, couloir_status};
+use crate::pool::couloir_pool;
+use crate::status::{COULOIR_BUSY, COULOIR_OK, couloir_status};
 use crate::streams::couloir_stream;
 
 /// A bump allocator for the blocks of one session or request, which are all freed together. It serves one call at
@@ -22,13 +22,16 @@ pub struct couloir_arena {
 }
 
 // The lock is only ever tried, so neither a callback nor a forked child can hang on it.
-handle!(couloir_arena, Arena, "arena", Dependent<spin::Mutex<Arena>>);
+handle!(couloir_arena, Arena, "arena", spin::Mutex<Arena>);
 
 impl couloir_arena {
-    #[inline(always)]
     fn alone<T>(self, body: impl FnOnce(&mut Arena) -> Outcome<T>) -> Outcome<T> {
         let busy = || Failed::new(COULOIR_BUSY, "another call is using the arena");
-        self.with(|arena| body(&mut *arena.usable()?.try_lock().ok_or_else(busy)?))
+        self.with(|arena| {
+            let mut arena = arena.try_lock().ok_or_else(busy)?;
+            arena.pool().ensure_not_gone()?;
+            body(&mut arena)
+        })
     }
 }
 
@@ -101,7 +104,7 @@ pub unsafe extern "C" fn couloir_arena_create(
     answer(arena, || {
         // SAFETY: the caller vouches for the settings.
         let ours = unsafe { read_arena_config(config) }?;
-        couloir_arena::create(Dependent::new(pool, |pool| Ok(pool.arena(ours)?.into()))?)
+        couloir_arena::create(pool.with(|pool| Ok(pool.arena(ours)?.into()))?)
     })
 }
 
@@ -114,6 +117,22 @@ pub extern "C" fn couloir_arena_destroy(arena: couloir_arena) -> couloir_status 
 /// Allocates `size` bytes. `align` is a power of two, which may be below the pool's alignment, or 0 for that.
 #[unsafe(no_mangle)]
 pub extern "C" fn couloir_arena_allocate(
+    arena: couloir_arena,
+    size: u64,
+    align: u64,
+    addr: Option<&mut MaybeUninit<*mut c_void>>,
+) -> couloir_status {
+    // A bump is a few instructions, so the frame that can report a failure would be most of the call.
+    let Some(addr) = addr else { return allocate_slowly(arena, size, align, None) };
+    let Some(bumped) = arena.if_at_hand(|arena| arena.try_lock()?.bump(size, unless_zero(align))) else {
+        return allocate_slowly(arena, size, align, Some(addr));
+    };
+    addr.write(pointer(bumped));
+    COULOIR_OK
+}
+
+#[inline(never)]
+extern "C" fn allocate_slowly(
     arena: couloir_arena,
     size: u64,
     align: u64,

@@ -9,7 +9,7 @@ use crate::argument::{bytes, pointer};
 use crate::blocks::request;
 use crate::call::{Failed, answer, answer_if_asked, call};
 use crate::handle::{Handle, handle};
-use crate::pool::{Dependent, couloir_pool};
+use crate::pool::couloir_pool;
 use crate::status::couloir_status;
 use crate::streams::couloir_stream;
 
@@ -21,7 +21,7 @@ pub struct couloir_keyed {
     pub id: u64,
 }
 
-handle!(couloir_keyed, Keyed, "keyed table", Dependent<Keyed>);
+handle!(couloir_keyed, Keyed, "keyed table", Keyed);
 
 /// The block under a key.
 #[repr(C)]
@@ -49,7 +49,7 @@ pub extern "C" fn couloir_keyed_create(
     pool: couloir_pool,
     keyed: Option<&mut MaybeUninit<couloir_keyed>>,
 ) -> couloir_status {
-    answer(keyed, || couloir_keyed::create(Dependent::new(pool, |pool| Ok(pool.keyed()))?))
+    answer(keyed, || couloir_keyed::create(pool.visit(|pool| pool.keyed())?))
 }
 
 /// Frees every block, whatever its count, and destroys the handle.
@@ -74,7 +74,7 @@ pub unsafe extern "C" fn couloir_keyed_acquire(
     answer(info, || {
         // SAFETY: the caller lends the key.
         let key = unsafe { bytes(key, key_len) }?;
-        keyed.with(|keyed| Ok(keyed.usable()?.acquire(key, request(size, align, stream))?.into()))
+        keyed.with(|keyed| Ok(keyed.acquire(key, request(size, align, stream))?.into()))
     })
 }
 
@@ -97,7 +97,7 @@ pub unsafe extern "C" fn couloir_keyed_acquire_with(
         // SAFETY: the caller lends the key.
         let (key, load) = (unsafe { bytes(key, key_len) }?, load.ok_or_else(|| Failed::null("load"))?);
         let acquired = keyed.with(|keyed| {
-            Ok(keyed.usable()?.acquire_with(key, request(size, align, stream), |block| {
+            Ok(keyed.acquire_with(key, request(size, align, stream), |block| {
                 // SAFETY: the caller vouches for the callback, and nobody else has the block yet.
                 match unsafe { load(user, pointer(block.addr()), size) } {
                     0 => Ok(()),
@@ -123,7 +123,7 @@ pub unsafe extern "C" fn couloir_keyed_release(
         // SAFETY: the caller lends the key.
         let key = unsafe { bytes(key, key_len) }?;
         let after = stream.map_or_else(Default::default, |_| couloir_stream::after(stream));
-        keyed.with(|keyed| Ok(keyed.usable()?.release_after(key, after)?))
+        keyed.with(|keyed| Ok(keyed.release_after(key, after)?))
     })
 }
 
@@ -136,5 +136,5 @@ pub unsafe extern "C" fn couloir_keyed_get(
     info: Option<&mut MaybeUninit<couloir_key_info>>,
 ) -> couloir_status {
     // SAFETY: the caller lends the key.
-    answer(info, || keyed.with(|keyed| Ok(keyed.usable()?.get(unsafe { bytes(key, key_len) }?)?.into())))
+    answer(info, || keyed.with(|keyed| Ok(keyed.get(unsafe { bytes(key, key_len) }?)?.into())))
 }

@@ -10,7 +10,7 @@ use crate::argument::unless_zero;
 use crate::ascend::trust_callers_streams;
 use crate::call::{Failed, Outcome, answer, answer_if_asked, call};
 use crate::config::{couloir_config, read_config};
-use crate::handle::{Handle, Watch, handle};
+use crate::handle::{Handle, handle};
 use crate::status::couloir_status;
 
 /// A thread-safe caching allocator for one device's or the host's memory.
@@ -51,28 +51,6 @@ impl couloir_pool {
     }
 }
 
-/// Something made from a pool, which could hand out addresses without asking it.
-pub(crate) struct Dependent<T> {
-    value: T,
-    /// The handle whose destruction closes the pool, if there is one.
-    owner: Option<Watch>,
-}
-
-impl<T> Dependent<T> {
-    pub(crate) fn new(pool: couloir_pool, make: impl FnOnce(&Pool) -> Outcome<T>) -> Outcome<Self> {
-        pool.with(|open| Ok(Self { value: make(open)?, owner: Watch::of(pool.id).filter(|_| open.owned) }))
-    }
-
-    #[inline]
-    pub(crate) fn usable(&self) -> Outcome<&T> {
-        if self.owner.as_ref().is_none_or(Watch::is_open) {
-            Ok(&self.value)
-        } else {
-            Err(Refusal::Closed.into())
-        }
-    }
-}
-
 /// What becomes of the bytes in a pool's blocks while it is suspended.
 pub type couloir_contents = u32;
 
@@ -102,7 +80,7 @@ pub unsafe extern "C" fn couloir_pool_open(
 }
 
 /// Waits for queued work, gives everything back, live blocks included, and destroys the handle. Calls that race
-/// with this may give `COULOIR_CLOSED`. Its arenas and keyed tables give
+/// with this may give `COULOIR_BUSY` or `COULOIR_CLOSED`. Its arenas and keyed tables give
 /// `COULOIR_CLOSED` from then on, and must still be destroyed.
 ///
 /// It is refused while a block is pinned or a capture is under way. After any failure the handle is still valid,

@@ -69,3 +69,32 @@ impl<P: Copy, R> Space<P, R> {
         Ok(filed)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::placement::Node;
+    use crate::{Placer, Range};
+
+    #[test]
+    fn damage_to_any_field_of_a_block_or_hole_is_found() {
+        let damages: [fn(&mut Node<()>); 7] = [
+            |node| node.addr += 64,
+            |node| node.len += 64,
+            |node| node.prev = NIL,
+            |node| node.next = NIL,
+            |node| node.zone = 1,
+            |node| node.role = Role::VACANT,
+            |node| node.role = Role::OWNED,
+        ];
+        for (damage, victim) in damages.iter().flat_map(|damage| [(damage, 1), (damage, 2)]) {
+            let mut placer = Placer::new(64, crate::table::plenty());
+            placer.add_range(Range::new(0, 1 << 20)).unwrap();
+            let blocks = [(); 4].map(|()| placer.allocate_addressed(64, 1).unwrap());
+            placer.free(blocks[1]).unwrap();
+            placer.check().unwrap();
+            damage(&mut placer.space.nodes[blocks[victim].node]);
+            assert!(placer.check().is_err());
+        }
+    }
+}

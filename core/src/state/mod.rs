@@ -235,7 +235,8 @@ impl State {
         self.ensure_open()?;
         match self.phase {
             Phase::Changing | Phase::Suspended => Err(Refusal::Suspended),
-            Phase::Closing => Err(Refusal::Closed),
+            // Not `Closed`, which callers take as final: the close can still fail.
+            Phase::Closing => Err(Refusal::Busy),
             _ => Ok(()),
         }
     }

@@ -164,3 +164,29 @@ impl State {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::state::LARGE_ZONE;
+    use crate::{Mode, PoolConfig, Properties, Stream};
+
+    /// The slow path gives the same blocks, so nothing else would notice if this one gave up.
+    #[test]
+    fn a_stream_gets_its_own_frees_here_even_while_another_has_some_pending() {
+        let (mut state, mut properties) =
+            (State::new(crate::table::plenty()), Properties::new(MemoryKind::Fixed));
+        properties.capabilities = Capabilities::FENCES;
+        state.start(properties, &PoolConfig::new(Mode::Steady)).unwrap();
+        state.add_region(Range::new(0, 4096), LARGE_ZONE).unwrap();
+        state.reserve_blocks(4).and_then(|()| state.space.reserve_listing()).unwrap();
+        let requests = [0, 1].map(|handle| Request::new(1024).on(Stream::new(handle)).addressed(true));
+        requests.iter().for_each(|request| _ = state.enrol(request.stream).unwrap());
+        let blocks = [0, 0, 1, 1].map(|index| state.allocate_warm(&requests[index]).unwrap());
+        for block in [blocks[0], blocks[2]] {
+            state.free(block.node, After::OwnStream).unwrap();
+        }
+        assert_eq!(state.allocate_warm(&Request::new(1)), None);
+        assert_eq!([1, 0].map(|index| state.allocate_warm(&requests[index]).unwrap().addr), [2048, 0]);
+    }
+}

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use couloir_core::{Block, ExtentKind, Placer, Range, Refusal};
+use couloir_core::{Block, ExtentKind, LentTables, Placer, Range, Refusal, Spin};
 
 use super::rig::{GIB, MIB, SystemTables};
 
@@ -163,4 +163,16 @@ fn a_block_grows_to_the_end_of_the_hole_after_it_and_no_further() {
         kind => (extent.range.len, if kind == ExtentKind::Region { "region" } else { "hole" }),
     });
     assert!(walked.eq([(640, "region"), (64, "owned"), (64, "listed"), (192, "hole"), (320, "owned")]));
+}
+
+#[test]
+fn full_tables_still_serve_what_needs_no_record() {
+    let tables: &LentTables<Spin> = Box::leak(Box::default());
+    tables.lend(Box::leak(Box::new_uninit_slice(4096))).unwrap();
+    let mut placer = Placer::new(64, tables);
+    placer.add_range(Range::new(0, MIB)).unwrap();
+    let last = std::iter::from_fn(|| placer.allocate(64, 1).ok()).last().unwrap();
+    assert_eq!((placer.allocate(64, 1), placer.resize(last, 64)), (Err(Refusal::TablesFull), Ok(())));
+    let _rest = placer.allocate(placer.largest_available(), 64).unwrap();
+    assert_eq!(placer.used(), MIB);
 }

@@ -88,15 +88,20 @@ pub(super) struct Announcement {
 impl Announcement {
     #[inline(always)]
     pub(super) fn of(id: u64) -> Self {
+        Self::by_shortcut(id).unwrap_or_else(|| Self::with_no_shortcut(id))
+    }
+
+    #[inline(always)]
+    pub(super) fn by_shortcut(id: u64) -> Option<Self> {
         let thread = this_thread();
         // SAFETY: a shortcut always points to a hazard, and those are never freed.
         let hazard = unsafe { &*shortcut(thread).load(Acquire) };
         if hazard.owner.load(Relaxed) != thread || hazard.id.load(Relaxed) != 0 {
-            return Self::with_no_shortcut(id);
+            return None;
         }
         hazard.id.store(id, Release);
         compiler_fence(SeqCst);
-        Self { hazard, borrowed: false }
+        Some(Self { hazard, borrowed: false })
     }
 
     #[cold]

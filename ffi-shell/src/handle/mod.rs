@@ -10,7 +10,6 @@ mod table;
 use std::boxed::Box;
 
 use hazard::Announcement;
-pub(crate) use table::Watch;
 
 use crate::call::{Failed, Outcome};
 use crate::status::{COULOIR_BUSY, COULOIR_TABLES_FULL};
@@ -55,6 +54,14 @@ pub(crate) unsafe trait Handle: Copy {
         let object = table::find(Self::KIND, self.id()).ok_or_else(|| self.bad())?;
         // SAFETY: the kind gives the type, and `destroy` waits for the announcement to end.
         body(unsafe { object.cast().as_ref() })
+    }
+
+    /// Like [`with`](Self::with) in the usual case, and otherwise `None`. It calls nothing, so it needs no frame.
+    #[inline(always)]
+    fn if_at_hand<T>(self, body: impl FnOnce(&Self::Object) -> Option<T>) -> Option<T> {
+        let _announcement = Announcement::by_shortcut(self.id())?;
+        // SAFETY: as in `with`.
+        body(unsafe { table::find(Self::KIND, self.id())?.cast().as_ref() })
     }
 
     /// Like [`with`](Self::with), for a body that cannot fail.

@@ -14,7 +14,7 @@ const INDEX_MASK: u64 = (1 << INDEX_BITS) - 1;
 const CHUNK_SLOTS: usize = 1024;
 const CHUNK_COUNT: usize = (1 << INDEX_BITS) / CHUNK_SLOTS;
 
-#[derive(Default)]
+#[repr(align(32))]
 struct Slot {
     /// Zero while the slot is vacant.
     id: AtomicU64,
@@ -24,7 +24,19 @@ struct Slot {
 
 type Chunk = [Slot; CHUNK_SLOTS];
 
-/// Chunks are made on demand, and never freed.
+const fn vacant_chunk() -> Chunk {
+    [const {
+        Slot {
+            id: AtomicU64::new(0),
+            object: AtomicPtr::new(ptr::null_mut()),
+            next_vacant: AtomicU64::new(0),
+        }
+    }; CHUNK_SLOTS]
+}
+
+/// Most programs need no other, and reach this one without following a pointer.
+static FIRST_CHUNK: Chunk = vacant_chunk();
+/// The later ones are made on demand, and never freed. Entry 0 is not used.
 static CHUNKS: [AtomicPtr<Chunk>; CHUNK_COUNT] = [const { AtomicPtr::new(ptr::null_mut()) }; CHUNK_COUNT];
 /// The last index that has ever been used. Index 0 is not, and ends the stack.
 static LAST_USED: AtomicU64 = AtomicU64::new(0);
@@ -38,41 +50,33 @@ pub(super) struct Vacancy(&'static Slot, u64);
 #[inline]
 fn slot(id: u64) -> Option<&'static Slot> {
     let index = (id & INDEX_MASK) as usize;
+    if let Some(slot) = FIRST_CHUNK.get(index) {
+        return Some(slot);
+    }
     // SAFETY: a chunk is complete before it is published, and never freed.
     unsafe { CHUNKS[index / CHUNK_SLOTS].load(Acquire).as_ref() }.map(|chunk| &chunk[index % CHUNK_SLOTS])
 }
 
-#[inline]
-fn slot_of(kind: Kind, id: u64) -> Option<&'static Slot> {
-    if (id >> INDEX_BITS) % (1 << KIND_BITS) == kind as u64 { slot(id) } else { None }
+#[inline(always)]
+fn is_of(kind: Kind, id: u64) -> bool {
+    (id >> INDEX_BITS) % (1 << KIND_BITS) == kind as u64
 }
 
 fn with_top(stack: u64, index: u64) -> u64 {
     (stack | INDEX_MASK).wrapping_add(1) | index
 }
 
-#[inline]
+#[inline(always)]
 pub(super) fn find(kind: Kind, id: u64) -> Option<NonNull<()>> {
-    NonNull::new(slot_of(kind, id).filter(|slot| slot.id.load(Acquire) == id)?.object.load(Relaxed))
-}
-
-/// Tells, without a look-up, whether a handle that was open still is.
-pub(crate) struct Watch(&'static AtomicU64, u64);
-
-impl Watch {
-    pub(crate) fn of(id: u64) -> Option<Self> {
-        slot(id).map(|slot| Self(&slot.id, id))
-    }
-
-    #[inline]
-    pub(crate) fn is_open(&self) -> bool {
-        self.0.load(Relaxed) == self.1
-    }
+    // A slot that holds the id is the right one, so the rest of the index can wait.
+    let holds = |slot: &&Slot| slot.id.load(Acquire) == id;
+    let likely = is_of(kind, id).then(|| &FIRST_CHUNK[id as usize % CHUNK_SLOTS])?;
+    NonNull::new(Some(likely).filter(holds).or_else(|| slot(id).filter(holds))?.object.load(Relaxed))
 }
 
 /// Of the threads that remove one handle, only one gets its object.
 pub(super) fn remove(kind: Kind, id: u64) -> Option<(NonNull<()>, Vacancy)> {
-    let slot = slot_of(kind, id)?;
+    let slot = slot(id).filter(|_| is_of(kind, id))?;
     slot.id.compare_exchange(id, 0, AcqRel, Relaxed).ok()?;
     Some((NonNull::new(slot.object.load(Relaxed))?, Vacancy(slot, id & INDEX_MASK)))
 }
@@ -90,7 +94,7 @@ fn unused_index() -> Option<u64> {
     let index =
         LAST_USED.fetch_update(Relaxed, Relaxed, |last| (last < INDEX_MASK).then_some(last + 1)).ok()? + 1;
     if slot(index).is_none() {
-        let chunk = Box::into_raw(Box::new(core::array::from_fn(|_| Slot::default())));
+        let chunk = Box::into_raw(Box::new(vacant_chunk()));
         let place = &CHUNKS[index as usize / CHUNK_SLOTS];
         if place.compare_exchange(ptr::null_mut(), chunk, AcqRel, Acquire).is_err() {
             // SAFETY: another thread's chunk was published, and nobody has seen this one.

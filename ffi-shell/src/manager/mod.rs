@@ -68,21 +68,35 @@ impl couloir_manager {
     #[inline(always)]
     fn on<T>(self, device: i32, body: impl FnOnce(&MemManager, u32) -> Outcome<T>) -> Outcome<T> {
         self.with(|manager| {
-            body(manager, named_device(device)?.map_or_else(|| manager.current_device(), Ok)?)
+            body(manager, u32::try_from(device).or_else(|_| unnamed_device(manager, device))?)
         })
     }
 
     /// Like [`on`](Self::on), where any device means that of the block.
     #[inline(always)]
     fn on_block(self, device: i32, body: impl Fn(&MemManager, u32) -> manager::Result<()>) -> Outcome {
-        self.on(device, |manager, first| match body(manager, first) {
-            Err(manager::Error::Pool(Error::WrongDevice { device: owner, .. }))
-                if device == COULOIR_ANY_DEVICE =>
-            {
-                Ok(body(manager, owner)?)
-            }
-            result => Ok(result?),
+        self.with(|manager| match u32::try_from(device) {
+            Ok(named) => Ok(body(manager, named)?),
+            Err(_) => on_any_device(manager, device, body),
         })
+    }
+}
+
+#[inline(never)]
+fn unnamed_device(manager: &MemManager, device: i32) -> Outcome<u32> {
+    named_device(device)?;
+    Ok(manager.current_device()?)
+}
+
+#[inline(never)]
+fn on_any_device(
+    manager: &MemManager,
+    device: i32,
+    body: impl Fn(&MemManager, u32) -> manager::Result<()>,
+) -> Outcome {
+    match body(manager, unnamed_device(manager, device)?) {
+        Err(manager::Error::Pool(Error::WrongDevice { device: owner, .. })) => Ok(body(manager, owner)?),
+        result => Ok(result?),
     }
 }
 

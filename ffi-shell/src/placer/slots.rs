@@ -37,13 +37,24 @@ impl Drop for Locked {
 #[inline]
 fn lock(id: u64) -> Outcome<Locked> {
     let state = (id >> 32) as u32;
-    let slot = SLOTS.get(id as u32 as usize).filter(|_| state & (OPEN | LOCKED) == OPEN);
-    match slot.map(|slot| (slot, slot.state.compare_exchange(state, state | LOCKED, Acquire, Relaxed))) {
-        Some((slot, Ok(_))) => Ok(Locked(slot, state)),
-        Some((_, Err(found))) if found == state | LOCKED => {
-            Err(Failed::new(COULOIR_BUSY, "another call is using the placer"))
+    match SLOTS.get(id as u32 as usize) {
+        Some(slot) if state & (OPEN | LOCKED) == OPEN => {
+            match slot.state.compare_exchange(state, state | LOCKED, Acquire, Relaxed) {
+                Ok(_) => Ok(Locked(slot, state)),
+                Err(found) => Err(refuse(id, found == state | LOCKED)),
+            }
         }
-        _ => Err(Failed::bad_handle("placer", id)),
+        _ => Err(refuse(id, false)),
+    }
+}
+
+#[cold]
+#[inline(never)]
+fn refuse(id: u64, busy: bool) -> Failed {
+    if busy {
+        Failed::new(COULOIR_BUSY, "another call is using the placer")
+    } else {
+        Failed::bad_handle("placer", id)
     }
 }
 

@@ -4,8 +4,8 @@
 #[path = "../../../tests/support/child.rs"]
 mod child;
 mod device;
+mod handles;
 mod interpreter;
-mod races;
 #[path = "../../../tests/support/seccomp.rs"]
 mod seccomp;
 

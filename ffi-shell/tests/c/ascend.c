@@ -63,6 +63,31 @@ static void queued_copies_carry_bytes_across_streams_and_devices(void) {
     CHECK(gauge("physical", 0) == 0 && gauge("physical", 1) == 0 && gauge("pinned", 0) == 0);
 }
 
+static void an_arena_is_freed_after_the_streams_that_are_named(void) {
+    couloir_acl_stream stream;
+    couloir_stream id;
+    couloir_pool pinned;
+    couloir_arena arena;
+    void *block;
+    OK(couloir_acl_stream_create(0, &stream));
+    OK(couloir_acl_stream_id(stream, &id));
+    OK(couloir_ascend_pinned_pool(&pinned));
+    OK(couloir_arena_create(pinned, NULL, &arena));
+    for (int said_at_reset = 0; said_at_reset < 2; said_at_reset++) {
+        OK(couloir_arena_allocate(arena, 8, 0, &block));
+        CHECK(gauge("pinned", 0) > 0);
+        if (!said_at_reset) OK(couloir_arena_use_on(arena, &id));
+        OK(couloir_arena_reset_after(arena, said_at_reset ? &id : NULL));
+        CHECK(stats_of(pinned).live_bytes == 0 && stats_of(pinned).pending_bytes > 0);
+        OK(couloir_pool_stream_finished(pinned, &id));
+        CHECK(stats_of(pinned).pending_bytes == 0);
+    }
+    OK(couloir_arena_destroy(arena));
+    OK(couloir_pool_trim(pinned, 0, NULL));
+    OK(couloir_pool_destroy(pinned));
+    OK(couloir_acl_stream_destroy(stream));
+}
+
 static void a_named_pool_sleeps_and_outlives_its_handles(void) {
     couloir_pool weights;
     char back[8];
@@ -108,6 +133,7 @@ int main(void) {
     RUN(a_named_backend_that_is_missing_does_not_fall_back);
     RUN(the_callers_streams_never_race_on_a_reused_block);
     RUN(queued_copies_carry_bytes_across_streams_and_devices);
+    RUN(an_arena_is_freed_after_the_streams_that_are_named);
     RUN(a_named_pool_sleeps_and_outlives_its_handles);
     RUN(a_refused_workspace_is_explained);
     RUN(gmem_says_why_it_is_off);

@@ -293,7 +293,11 @@ impl Ascend {
     #[inline]
     fn pools_of(&self, device: u32) -> Result<&DevicePools> {
         let count = self.0.devices.len() as u32;
-        self.0.devices.get(device as usize).ok_or(Error::NoSuchDevice { device, count })
+        // `ok_or` would build and drop an error in every warm call.
+        let Some(pools) = self.0.devices.get(device as usize) else {
+            return Err(Error::NoSuchDevice { device, count });
+        };
+        Ok(pools)
     }
 
     fn open(&self, device: u32, backend: AclBackend) -> Result<Pool> {

@@ -36,10 +36,12 @@ pub trait MemoryManager: Send + Sync {
 }
 
 impl MemoryManager for MemManager {
+    #[inline]
     fn malloc_memory(&self, memory: MemType, purpose: &str, size: u64, device: u32) -> Result<u64> {
         self.handle(memory, device)?.malloc(purpose, size.into(), device)
     }
 
+    #[inline]
     fn free_memory(&self, memory: MemType, addr: u64, device: u32) -> Result<()> {
         self.handle(memory, device)?.free(addr, crate::After::OwnStream, device)
     }

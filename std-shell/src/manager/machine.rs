@@ -65,7 +65,9 @@ impl Machine {
     }
 
     pub(super) fn budget(&self, device: u32) -> Result<&Budget> {
-        self.budgets.get(device as usize).ok_or(Error::NoSuchDevice { device, count: self.device_count() })
+        self.budgets
+            .get(device as usize)
+            .ok_or_else(|| Error::NoSuchDevice { device, count: self.device_count() })
     }
 
     /// A new pool on the device's budget. A `plain` one is for the RDMA pool: it has no virtual memory on ACL.

@@ -247,7 +247,10 @@ impl MemManager {
 
     #[inline]
     fn shard(&self, device: u32) -> Result<Arc<Shard>> {
-        self.shards[device as usize % SHARDS].lock().clone().ok_or(Error::NotInitialized)
+        let Some(shard) = self.shards[device as usize % SHARDS].lock().clone() else {
+            return Err(Error::NotInitialized);
+        };
+        Ok(shard)
     }
 
     fn epoch(&self) -> Result<Arc<Epoch>> {

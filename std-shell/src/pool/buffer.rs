@@ -1,5 +1,6 @@
 //! A block that frees itself.
 
+use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut};
 
 use couloir_core::{Block, Request, Stream};
@@ -72,25 +73,15 @@ impl Buffer {
     /// The bytes of a buffer in host memory, once the work on its streams has finished. The pool refuses to
     /// suspend or close while they are borrowed.
     pub fn slice(&self) -> Result<Slice<'_>> {
-        let (bytes, pin) = self.borrow()?;
-        // SAFETY: the pin keeps the memory backed, and `&self` keeps writers away.
-        Ok(Slice { bytes: unsafe { &*bytes }, _pin: pin })
+        self.pool.ensure_host_memory()?;
+        let start = std::ptr::with_exposed_provenance_mut(self.addr() as usize);
+        let bytes = std::ptr::slice_from_raw_parts_mut(start, self.size as usize);
+        Ok(Slice { bytes, _pin: self.pool.access(self.block, self.size, 0, 0)?, buffer: PhantomData })
     }
 
     /// Like [`slice`](Self::slice), for writing.
     pub fn slice_mut(&mut self) -> Result<SliceMut<'_>> {
-        let (bytes, pin) = self.borrow()?;
-        // SAFETY: the pin keeps the memory backed, and `&mut self` keeps everybody else away.
-        Ok(SliceMut { bytes: unsafe { &mut *bytes }, _pin: pin })
-    }
-
-    fn borrow(&self) -> Result<(*mut [u8], Pin)> {
-        self.pool.ensure_host_memory()?;
-        let start = std::ptr::with_exposed_provenance_mut(self.addr() as usize);
-        Ok((
-            std::ptr::slice_from_raw_parts_mut(start, self.size as usize),
-            self.pool.access(self.block, self.size, 0, 0)?,
-        ))
+        self.slice().map(SliceMut)
     }
 
     #[inline]
@@ -112,22 +103,27 @@ impl Drop for Buffer {
 /// The borrowed bytes of a [`Buffer`].
 #[derive(Debug)]
 pub struct Slice<'a> {
-    bytes: &'a [u8],
+    /// Not a reference, which would have to outlive the pin in a function that takes the slice and drops it.
+    bytes: *mut [u8],
     _pin: Pin,
+    buffer: PhantomData<&'a Buffer>,
 }
+
+// SAFETY: it stands for a reference to bytes.
+unsafe impl Send for Slice<'_> {}
+// SAFETY: as above.
+unsafe impl Sync for Slice<'_> {}
 
 /// The mutably borrowed bytes of a [`Buffer`].
 #[derive(Debug)]
-pub struct SliceMut<'a> {
-    bytes: &'a mut [u8],
-    _pin: Pin,
-}
+pub struct SliceMut<'a>(Slice<'a>);
 
 impl Deref for Slice<'_> {
     type Target = [u8];
 
     fn deref(&self) -> &[u8] {
-        self.bytes
+        // SAFETY: the pin keeps the memory backed, and the borrow of the buffer keeps writers away.
+        unsafe { &*self.bytes }
     }
 }
 
@@ -135,12 +131,13 @@ impl Deref for SliceMut<'_> {
     type Target = [u8];
 
     fn deref(&self) -> &[u8] {
-        self.bytes
+        &self.0
     }
 }
 
 impl DerefMut for SliceMut<'_> {
     fn deref_mut(&mut self) -> &mut [u8] {
-        self.bytes
+        // SAFETY: the pin keeps the memory backed, and `slice_mut` borrowed the buffer exclusively.
+        unsafe { &mut *self.0.bytes }
     }
 }

@@ -179,8 +179,9 @@ impl Pool {
         self.0.gone.load(Ordering::Relaxed)
     }
 
+    #[doc(hidden)]
     #[inline]
-    pub(crate) fn ensure_not_gone(&self) -> Result<()> {
+    pub fn ensure_not_gone(&self) -> Result<()> {
         if self.is_gone() { Ok(self.core().ensure_open()?) } else { Ok(()) }
     }
 

@@ -66,9 +66,11 @@ impl Arena {
     }
 
     /// Allocates only if that needs no call to the pool.
-    #[inline]
-    pub(crate) fn bump(&self, size: u64) -> Option<u64> {
-        (!self.pool().is_gone()).then(|| self.core.bump(size, self.alignment))?.map(|block| block.addr())
+    #[doc(hidden)]
+    #[inline(always)]
+    pub fn bump(&self, size: u64, align: Option<u64>) -> Option<u64> {
+        let bump = || self.core.bump(size, align.unwrap_or(self.alignment));
+        (!self.pool().is_gone()).then(bump)?.map(|block| block.addr())
     }
 
     #[cold]

@@ -43,11 +43,13 @@ impl HostArena {
 
     /// Frees what was allocated since `mark`.
     pub fn rewind(&mut self, mark: Mark) -> Result<()> {
+        initialise_freed_bytes();
         self.0.rewind(mark)
     }
 
     /// Frees everything.
     pub fn reset(&mut self) -> Result<()> {
+        initialise_freed_bytes();
         self.0.reset()
     }
 
@@ -69,6 +71,20 @@ impl HostArena {
                 .map(|block| block.addr()),
         }
     }
+}
+
+impl Drop for HostArena {
+    fn drop(&mut self) {
+        initialise_freed_bytes();
+    }
+}
+
+/// Collections leave padding and other uninitialised bytes behind, which the pool's next user may read as `u8`.
+#[inline]
+fn initialise_freed_bytes() {
+    // SAFETY: to the compiler this may write any exposed memory, so it stands for code that fills the freed blocks
+    // with arbitrary bytes. The bytes that the hardware holds there are as good as any, so it need do nothing.
+    unsafe { std::arch::asm!("", options(nostack, preserves_flags)) };
 }
 
 // SAFETY: blocks are disjoint parts of pinned chunks of host memory. Freeing those needs `&mut HostArena`, which

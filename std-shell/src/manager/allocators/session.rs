@@ -28,7 +28,7 @@ impl SessionScopeMemAllocator {
     pub fn malloc(&self, size: u64, session: u64, device: u32) -> Result<u64> {
         let place = self.0.place(device)?;
         if let Some(Slot::Here(arena)) = place.sessions.0.lock().get(&session)
-            && let Some(addr) = arena.bump(size)
+            && let Some(addr) = arena.bump(size, None)
         {
             return Ok(addr);
         }
