@@ -16,8 +16,9 @@ debug_build() {
     cargo test --workspace --locked --quiet --no-run
 }
 
-# apt_install PACKAGE...: installs those that are missing.
-apt_install() {
+# apt_install PACKAGE...: installs those that are missing. Steps run side by side, so installing takes a lock.
+apt_install() (
+    exec 9>"$TOOLS/apt.lock" && flock 9
     local missing=() package sudo=()
     for package in "$@"; do
         dpkg-query -W -f '${Status}' "$package" 2>/dev/null | grep -q 'ok installed' || missing+=("$package")
@@ -27,17 +28,18 @@ apt_install() {
     "${sudo[@]}" apt-get update -qq
     "${sudo[@]}" env DEBIAN_FRONTEND=noninteractive apt-get -o DPkg::Lock::Timeout=300 install -y -qq \
         --no-install-recommends "${missing[@]}" >/dev/null
-}
+)
 
 # conda_env NAME SPEC...: makes $TOOLS/NAME from conda-forge, once.
-conda_env() {
+conda_env() (
+    exec 9>"$TOOLS/conda.lock" && flock 9
     local dir=$TOOLS/$1
     shift
     [ "$(cat "$dir/.specs" 2>/dev/null)" = "$*" ] && return
     rm -rf "$dir"
     micromamba create -q -y -p "$dir" -c conda-forge "$@" >/dev/null
     echo "$*" >"$dir/.specs"
-}
+)
 
 # cargo_build_std CRATES COMMAND ARG...: runs cargo with the standard library built from source.
 cargo_build_std() {

@@ -4,7 +4,8 @@ source "$(dirname "$0")/../lib.sh"
 cargo run --release -- replay benches/traces/bert_serve.csv.gz --backend host --verify
 
 debug_build
-for example in $(sed -n '/^\[\[example\]\]/{n;s/^name = "\(.*\)"/\1/p}' examples/Cargo.toml | grep -vx explain); do
+examples=$(sed -n '/^\[\[example\]\]/{n;s/^name = "\(.*\)"/\1/p}' examples/Cargo.toml | grep -vx explain)
+for example in $examples; do
     echo "--- $example"
     "$TARGET/debug/examples/$example"
 done

@@ -35,7 +35,7 @@ try_out() {
 
 # A copy, so that changes not yet committed are tried too.
 mkdir "$work/repository"
-git ls-files -z --cached --others --exclude-standard | tar --null -T - -c | tar -x -C "$work/repository"
+git ls-files -z --cached --others --exclude-standard | tar --ignore-failed-read --null -T - -c | tar -x -C "$work/repository"
 cd "$work/repository"
 git init --quiet
 git add --all

@@ -8,5 +8,7 @@ export CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_RUNNER="qemu-aarch64 -p 65536 -L /
 # Making a backtrace crashes QEMU, and so hides which test failed.
 export RUST_BACKTRACE=0 COULOIR_SEEDS=30
 
+# These replay all the recorded traces on simulated memory, which is arithmetic alone and takes QEMU minutes.
+replays=(efficiency:: ascend::tight_ ascend::steady_ ascend::every_trace ascend::a_runtime_without baselines::few baselines::the_models)
 cargo_for aarch64-unknown-linux-gnu std test --locked --tests --no-fail-fast \
-    -p couloir-core -p couloir -p couloir-cli -p couloir-ffi -- --quiet
+    -p couloir-core -p couloir -p couloir-cli -p couloir-ffi -- --quiet "${replays[@]/#/--skip=}"
