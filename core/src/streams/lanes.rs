@@ -292,6 +292,8 @@ mod tests {
             assert_eq!((lanes.pending_for(NO_STREAM), lanes.pending_for(slot)), (pending, 0));
         }
         assert!(!lanes.remove_pending(stamps[5], 32) && !lanes.get(slot).is_awaited());
+        lanes.get_mut(slot).deferred = 1;
+        assert!(lanes.get(slot).is_awaited(), "a deferred block has no pending bytes");
     }
 
     #[test]

@@ -284,11 +284,14 @@ mod tests {
         assert_eq!([10, 11].map(|end| timeline.is_clear_below(list, end, other)), [true, false]);
         assert!(timeline.is_clear_below(list, 100, own) && timeline.is_clear_below(none, 100, other));
         assert!(timeline.clear_stretches(Range::new(0, 60), list, other).eq([at(0)]));
+        assert_eq!(timeline.clear_stretches(Range::new(10, 50), list, other).count(), 0);
+        timeline.reserve(9, true).unwrap();
+        assert_eq!(timeline.vacant, 9);
 
         timeline.lanes.finish(own);
         let mut list = timeline.join_around(list, at(60), timeline.lanes.now(own).unwrap(), none);
-        assert_eq!(timeline.vacant, 7);
+        assert_eq!(timeline.vacant, 9);
         assert_eq!([60, 65, 70, 80].map(|end| timeline.consume(&mut list, end)), [false, true, true, false]);
-        assert_eq!((timeline.vacant, timeline.lanes.pending), (8, 0));
+        assert_eq!((timeline.vacant, timeline.lanes.pending), (10, 0));
     }
 }
