@@ -1,5 +1,5 @@
 //! 100 million operations on four threads, over a host pool and a simulated device's. It fails unless the resident
-//! size, the tables and the number of events have stopped growing by halfway.
+//! size and the tables have stopped growing by halfway, and the events stay as few as can be in use at once.
 
 use std::process::ExitCode;
 
@@ -74,6 +74,11 @@ fn main() -> ExitCode {
     let most =
         |rounds: &[[u64; 3]], figure: usize| rounds.iter().map(|round| round[figure]).max().unwrap_or(0);
     // A random workload may yet find a slightly higher peak; a leak would double the figure.
-    let is_flat = (0..3).all(|figure| most(late, figure) <= most(early, figure) * 5 / 4);
-    if is_flat { ExitCode::SUCCESS } else { ExitCode::FAILURE }
+    let is_flat = (0..2).all(|figure| most(late, figure) <= most(early, figure) * 5 / 4);
+    // The pool keeps a fence for each stream, and each thread may be waiting on another.
+    if is_flat && most(&history, 2) <= streams.len() as u64 + THREADS / 2 {
+        ExitCode::SUCCESS
+    } else {
+        ExitCode::FAILURE
+    }
 }

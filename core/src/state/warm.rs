@@ -8,7 +8,7 @@ use crate::{After, Block, Capabilities, MemoryKind, Range, Refusal, Request};
 
 impl State {
     /// Serves a plain request from the low end of a hole that is backed and ready, if one is at hand.
-    #[inline(always)]
+    #[cfg_attr(target_pointer_width = "64", inline(always))]
     pub(crate) fn allocate_warm(&mut self, request: &Request) -> Option<Block> {
         // Inlined, most of these tests fold away.
         let plain = request.hint.is_none()
@@ -107,7 +107,7 @@ impl State {
     }
 
     /// Turns a block's addresses, which are all backed, into a hole that is pending behind `stamp`.
-    #[inline(always)]
+    #[cfg_attr(target_pointer_width = "64", inline(always))]
     pub(super) fn vacate(&mut self, id: Id, stamp: Option<Stamp>) {
         let range = self.space.nodes[id].range();
         let (backed, [below, above]) = self.beside(id, range.len);

@@ -100,7 +100,7 @@ impl Timeline {
 
     /// Marks `range` as pending behind a stamp that has not passed, and joins that to the marks of the holes on
     /// either side. A stream that frees next to its own last free only lengthens a mark.
-    #[inline(always)]
+    #[cfg_attr(target_pointer_width = "64", inline(always))]
     pub(crate) fn join_around(
         &mut self,
         low: MarkList,
@@ -130,7 +130,7 @@ impl Timeline {
     }
 
     /// The marks of two neighbouring holes, as one list. Where they meet, two marks become one if they can.
-    #[inline(always)]
+    #[cfg_attr(target_pointer_width = "64", inline(always))]
     pub(crate) fn join(&mut self, low: MarkList, high: MarkList) -> MarkList {
         if low.first == NIL {
             return high;
