@@ -125,14 +125,14 @@ impl<P: Copy> Editor<'_, P> {
 
     #[cfg_attr(target_pointer_width = "64", inline(always))]
     pub(super) fn file(&mut self, hole: Id, class: usize) {
-        if let Some(bins) = self.zones.get_mut(usize::from(self.nodes.at(hole).zone)) {
+        if let Some(bins) = self.zones.get_mut(zone_of(self.nodes.at(hole))) {
             link(&mut self.nodes, bins, hole, class);
         }
     }
 
     #[cfg_attr(target_pointer_width = "64", inline(always))]
     fn unfile(&mut self, hole: Id) {
-        if let Some(bins) = self.zones.get_mut(usize::from(self.nodes.at(hole).zone)) {
+        if let Some(bins) = self.zones.get_mut(zone_of(self.nodes.at(hole))) {
             unlink(&mut self.nodes, bins, hole);
         }
     }
@@ -140,15 +140,21 @@ impl<P: Copy> Editor<'_, P> {
     /// Files a hole whose length has changed.
     #[cfg_attr(target_pointer_width = "64", inline(always))]
     fn refile(&mut self, hole: Id) {
-        let Node { len, role, zone, .. } = *self.nodes.at(hole);
-        let class = class_of(len >> self.unit_shift);
-        if class != usize::from(role.0)
-            && let Some(bins) = self.zones.get_mut(usize::from(zone))
+        let node = self.nodes.at(hole);
+        let class = class_of(node.len >> self.unit_shift);
+        if class != usize::from(node.role.0)
+            && let Some(bins) = self.zones.get_mut(zone_of(node))
         {
             unlink(&mut self.nodes, bins, hole);
             link(&mut self.nodes, bins, hole, class);
         }
     }
+}
+
+/// A bare placer, which keeps nothing with its nodes, has one zone, and so need not look it up.
+#[inline(always)]
+fn zone_of<P>(node: &Node<P>) -> usize {
+    if size_of::<P>() == 0 { 0 } else { node.zone.into() }
 }
 
 #[cfg_attr(target_pointer_width = "64", inline(always))]
