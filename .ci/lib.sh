@@ -8,6 +8,8 @@ TOOLS=${COULOIR_CI_TOOLS:-${XDG_CACHE_HOME:-$HOME/.cache}/couloir-ci}
 mkdir -p "$TOOLS"
 cd "$ROOT"
 
+# Each build is made once and hardly debugged, and these take a third off it.
+export CARGO_INCREMENTAL=0 CARGO_PROFILE_DEV_DEBUG=false CARGO_PROFILE_DEV_LTO=off
 TARGET=$(realpath -m "${CARGO_TARGET_DIR:-target}")
 
 # Builds the program and the examples into $TARGET/debug. Building one package would change the features of its

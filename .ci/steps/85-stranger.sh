@@ -4,7 +4,7 @@ source "$(dirname "$0")/../lib.sh"
 
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
-export CARGO_TARGET_DIR=$TARGET/stranger CARGO_PROFILE_DEV_OPT_LEVEL=0 CARGO_PROFILE_DEV_DEBUG=false
+export CARGO_TARGET_DIR=$TARGET/stranger CARGO_PROFILE_DEV_OPT_LEVEL=0
 version=$(sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)
 
 # snippet N: the README's Nth block of Rust.

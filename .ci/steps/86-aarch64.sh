@@ -2,13 +2,14 @@
 source "$(dirname "$0")/../lib.sh"
 
 apt_install qemu-user gcc-aarch64-linux-gnu libc6-dev-arm64-cross
-export CARGO_TARGET_DIR=$TARGET/aarch64 CARGO_PROFILE_DEV_DEBUG=false
+export CARGO_TARGET_DIR=$TARGET/aarch64
 export CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER=aarch64-linux-gnu-gcc
 export CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_RUNNER="qemu-aarch64 -p 65536 -L /usr/aarch64-linux-gnu"
 # Making a backtrace crashes QEMU, and so hides which test failed.
 export RUST_BACKTRACE=0 COULOIR_SEEDS=30
 
-# These replay all the recorded traces on simulated memory, which is arithmetic alone and takes QEMU minutes.
-replays=(efficiency:: ascend::tight_ ascend::steady_ ascend::every_trace ascend::a_runtime_without baselines::few baselines::the_models)
+# These replay all the recorded traces, or read thousands of damaged ones: arithmetic alone, which takes QEMU minutes.
+replays=(efficiency:: ascend::tight_ ascend::steady_ ascend::every_trace ascend::a_runtime_without baselines::few
+    baselines::the_models mutations::)
 cargo_for aarch64-unknown-linux-gnu std test --locked --tests --no-fail-fast \
     -p couloir-core -p couloir -p couloir-cli -p couloir-ffi -- --quiet "${replays[@]/#/--skip=}"

@@ -1,7 +1,7 @@
 # The threaded tests of the libraries, under AddressSanitizer and ThreadSanitizer.
 source "$(dirname "$0")/../lib.sh"
 
-export CARGO_TARGET_DIR=$TARGET/sanitized CARGO_PROFILE_DEV_DEBUG=false CARGO_PROFILE_DEV_OPT_LEVEL=0
+export CARGO_TARGET_DIR=$TARGET/sanitized CARGO_PROFILE_DEV_OPT_LEVEL=0
 tests=(test --locked --tests --no-fail-fast --target "$(rustc --print host-tuple)" -p couloir-core -p couloir -p couloir-ffi)
 threaded=(thread handles:: random_programs_end users_that_come hold_up holds_up calls_back workspaces pile_up a_heap_over)
 # The sanitizers learn that addresses are reused from libc's `mmap` and `munmap`, which rustix would bypass.

@@ -2,6 +2,7 @@
 source "$(dirname "$0")/../lib.sh"
 
 apt_install qemu-system-arm binutils
+export CARGO_TARGET_DIR=$TARGET/firmware
 
 for target in aarch64-unknown-none thumbv6m-none-eabi; do
     CARGO_PROFILE_DEV_OPT_LEVEL=0 cargo_for "$target" core build --locked -p couloir-core
@@ -16,7 +17,7 @@ for program in agent bounds limits placer_size heap_size; do
 done
 
 code_bytes() {
-    size -A "${CARGO_TARGET_DIR:-target}/$board/release/$1" | awk '/^\.(text|rodata) / { sum += $2 } END { print sum }'
+    size -A "$CARGO_TARGET_DIR/$board/release/$1" | awk '/^\.(text|rodata) / { sum += $2 } END { print sum }'
 }
 for program in agent heap_size placer_size; do
     echo "$program: $(code_bytes $program) bytes of code and constants"
