@@ -204,7 +204,7 @@ static void *use_then_destroy(void *argument) {
         void *addr;
         couloir_status status = couloir_pool_allocate(pool, 256, 0, NULL, &addr);
         if (!status) status = couloir_pool_free(pool, addr);
-        CHECK(!status || status == COULOIR_BAD_HANDLE || status == COULOIR_CLOSED || status == COULOIR_SUSPENDED);
+        CHECK(!status || status == COULOIR_BAD_HANDLE || status == COULOIR_CLOSED || status == COULOIR_BUSY);
     }
     couloir_status status = couloir_pool_destroy(pool);
     CHECK(!status || status == COULOIR_BAD_HANDLE || status == COULOIR_BUSY);
