@@ -89,8 +89,8 @@ class Stats(ctypes.Structure):
         (name, ctypes.c_uint64)
         for name in """
             struct_size live_bytes peak_live_bytes block_bytes peak_block_bytes held_bytes peak_held_bytes
-            pending_bytes idle_bytes live_blocks allocations cumulative_bytes failures driver_calls moves moved_bytes
-            host_waits device_waits regions table_bytes
+            pending_bytes idle_bytes live_blocks allocations cumulative_bytes failures driver_calls moves
+            moved_bytes host_waits device_waits regions table_bytes
         """.split()  # noqa: SIM905
     )
 
