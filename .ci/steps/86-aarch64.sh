@@ -1,4 +1,5 @@
-# The suite on Arm Linux with 64 KiB OS pages, which most Ascend hosts are, under QEMU.
+# The libraries' tests on Arm Linux with 64 KiB OS pages, which most Ascend hosts are, under QEMU.
+# The program's tests take QEMU five minutes more: to run them too, pass `-p couloir-cli` to this script.
 source "$(dirname "$0")/../lib.sh"
 
 apt_install qemu-user gcc-aarch64-linux-gnu libc6-dev-arm64-cross
@@ -8,8 +9,5 @@ export CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_RUNNER="qemu-aarch64 -p 65536 -L /
 # Making a backtrace crashes QEMU, and so hides which test failed.
 export RUST_BACKTRACE=0 COULOIR_SEEDS=30
 
-# These replay all the recorded traces, or read thousands of damaged ones: arithmetic alone, which takes QEMU minutes.
-replays=(efficiency:: ascend::tight_ ascend::steady_ ascend::every_trace ascend::a_runtime_without baselines::few
-    baselines::the_models mutations::)
 cargo_for aarch64-unknown-linux-gnu std test --locked --tests --no-fail-fast \
-    -p couloir-core -p couloir -p couloir-cli -p couloir-ffi -- --quiet "${replays[@]/#/--skip=}"
+    -p couloir-core -p couloir -p couloir-ffi "$@" -- --quiet
