@@ -57,12 +57,11 @@ impl Arena {
     /// Allocates `size` bytes at a multiple of `align`, a power of two that may be below the pool's.
     #[inline]
     pub fn allocate_aligned(&self, size: u64, align: u64) -> Result<BlockMut<'_>> {
-        let pool = self.pool();
-        let addr = match (!pool.is_gone()).then(|| self.core.bump(size, align)).flatten() {
-            Some(block) => block.addr(),
+        let addr = match self.bump(size, Some(align)) {
+            Some(addr) => addr,
             None => self.allocate_slowly(size, align)?,
         };
-        Ok(BlockMut { pool, addr, size })
+        Ok(BlockMut { pool: self.pool(), addr, size })
     }
 
     /// Allocates only if that needs no call to the pool.
