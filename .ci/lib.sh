@@ -65,3 +65,11 @@ cargo_for() {
         cargo_build_std "$crates" "$command" --target "$target" "$@"
     fi
 }
+
+# cargo_tool NAME VERSION: builds a tool from crates.io, once, and puts it on the path.
+cargo_tool() {
+    local root=$TOOLS/$1-$2
+    [ -x "$root/bin/$1" ] ||
+        (cd "$TOOLS" && env -u CARGO_TARGET_DIR cargo install --quiet "$1" --version "$2" --locked --debug --root "$root")
+    PATH=$root/bin:$PATH
+}

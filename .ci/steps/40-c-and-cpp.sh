@@ -2,8 +2,7 @@
 source "$(dirname "$0")/../lib.sh"
 
 apt_install g++ make cmake pkg-config binutils gcc-aarch64-linux-gnu qemu-user
-export CBINDGEN=$TOOLS/cbindgen/bin/cbindgen
-[ -x "$CBINDGEN" ] || cargo install --quiet cbindgen --version 0.29.4 --locked --debug --root "$TOOLS/cbindgen"
+cargo_tool cbindgen 0.29.4
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 strict=(-Wall -Wextra -Werror -pedantic)

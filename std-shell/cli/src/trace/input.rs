@@ -1,8 +1,9 @@
 //! Tells what a file is from its content, and undoes its compression and text encoding.
 
-use std::io::{self, BufRead, BufReader, Cursor, Read};
+use std::io::{self, BufReader, Cursor, Read};
 
 use couloir::format_size;
+use encoding_rs_io::DecodeReaderBytesBuilder;
 use flate2::read::MultiGzDecoder;
 
 use super::{Fault, limits};
@@ -106,43 +107,13 @@ impl Read for Inflate<'_> {
 }
 
 /// The input without its byte-order mark, and in UTF-8 if it was in UTF-16.
-pub(super) fn text<'a>(mut input: Input<'a>) -> BufReader<Box<dyn Read + 'a>> {
-    type Unit = fn([u8; 2]) -> u16;
-    let (mark, unit): (u64, Option<Unit>) = match input.head() {
-        [0xef, 0xbb, 0xbf, ..] => (3, None),
-        [0xff, 0xfe, ..] => (2, Some(u16::from_le_bytes)),
-        [0xfe, 0xff, ..] => (2, Some(u16::from_be_bytes)),
-        [1..=255, 0, 1..=255, 0, ..] => (0, Some(u16::from_le_bytes)),
-        [0, 1..=255, 0, 1..=255, ..] => (0, Some(u16::from_be_bytes)),
-        _ => (0, None),
+pub(super) fn text<'a>(input: Input<'a>) -> BufReader<Box<dyn Read + 'a>> {
+    // Released versions read UTF-16 that has no mark, which the decoder cannot tell by itself.
+    let unmarked = match input.head() {
+        [1..=255, 0, 1..=255, 0, ..] => Some(encoding_rs::UTF_16LE),
+        [0, 1..=255, 0, 1..=255, ..] => Some(encoding_rs::UTF_16BE),
+        _ => None,
     };
-    input.0.get_mut().0.set_position(mark);
-    let text: Box<dyn Read> = match unit {
-        Some(unit) => Box::new(Utf16 { source: BufReader::new(input), unit, decoded: Cursor::default() }),
-        None => Box::new(input),
-    };
-    BufReader::with_capacity(1 << 16, text)
-}
-
-struct Utf16<'a> {
-    source: BufReader<Input<'a>>,
-    unit: fn([u8; 2]) -> u16,
-    decoded: Cursor<String>,
-}
-
-impl Read for Utf16<'_> {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        if self.decoded.fill_buf()?.is_empty() {
-            let mut bytes = Vec::new();
-            (&mut self.source).take(4096).read_to_end(&mut bytes)?;
-            let last = bytes.last_chunk().map_or(0, |&pair| (self.unit)(pair));
-            if (0xd800..0xdc00).contains(&last) {
-                // Keep a surrogate pair together.
-                (&mut self.source).take(2).read_to_end(&mut bytes)?;
-            }
-            let units: Vec<u16> = bytes.as_chunks().0.iter().map(|&pair| (self.unit)(pair)).collect();
-            self.decoded = Cursor::new(String::from_utf16_lossy(&units));
-        }
-        self.decoded.read(buffer)
-    }
+    let text = DecodeReaderBytesBuilder::new().encoding(unmarked).build(input);
+    BufReader::with_capacity(1 << 16, Box::new(text))
 }

@@ -20,14 +20,14 @@ fn limited(limit: u64) -> Device {
 }
 
 #[test]
+#[ignore = "needs recordings from real devices, in the folder that COULOIR_PUBLIC_TRACES names"]
 fn the_torch_model_reserves_what_real_devices_reserved() {
     for (name, npu_padding, bytes, segments) in [
         ("cuda_opt_federated.csv.gz", false, 1_897_922_560, 61),
         ("npu_resnet_train.csv.gz", true, 551_550_976, 52),
     ] {
-        let Some(path) = public(name) else { return };
         let outcome =
-            run(Policy::Torch, Device { limit: None, npu_padding }, &Trace::open(path).unwrap(), 1).unwrap();
+            run(Policy::Torch, Device { limit: None, npu_padding }, &public(name), 1).unwrap();
         assert_eq!((outcome.peak_held_bytes, outcome.driver_calls), (Some(bytes), segments), "{name}");
     }
 }

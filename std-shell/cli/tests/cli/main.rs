@@ -12,5 +12,6 @@ mod pickles;
 mod recording;
 mod report;
 mod snapshots;
+mod stored;
 mod support;
 mod verifying;

@@ -127,7 +127,7 @@ const ENDING: &str = "RECORDING_TEST_ENDING";
 #[test]
 #[ignore = "the tests below run it in a process of its own"]
 fn recording_process() {
-    let Ok(ending) = std::env::var(ENDING) else { return };
+    let ending = std::env::var(ENDING).expect("only another test can run this one");
     if ending == "file size limit" {
         let limit = rustix::process::Rlimit { current: Some(4096), maximum: Some(4096) };
         rustix::process::setrlimit(rustix::process::Resource::Fsize, limit).unwrap();

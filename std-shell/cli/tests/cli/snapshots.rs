@@ -125,14 +125,14 @@ fn a_bad_entry_is_named() {
 }
 
 #[test]
+#[ignore = "needs recordings from real devices, in the folder that COULOIR_PUBLIC_TRACES names"]
 fn real_snapshots_give_their_traces_and_what_was_reserved() {
     for (name, extension, padded, reserved) in [
         ("cuda_opt_federated", "pickle", false, 1_897_922_560),
         ("npu_resnet_train", "pkl", true, 551_550_976),
     ] {
-        let Some(path) = public(&format!("originals/{name}.{extension}")) else { return };
-        let trace = Trace::open(path).unwrap();
-        assert_eq!(events(&trace), events(&Trace::open(public(&format!("{name}.csv.gz")).unwrap()).unwrap()));
+        let trace = public(&format!("originals/{name}.{extension}"));
+        assert_eq!(events(&trace), events(&public(&format!("{name}.csv.gz"))));
         let real = trace.snapshot.unwrap();
         assert_eq!((real.npu_padding, real.peak_reserved_bytes), (padded, reserved), "{name}");
         assert_eq!(real.layout.totals()[0], trace.summary.peak_live_bytes);

@@ -7,7 +7,7 @@ use couloir_cli::trace::{Event, Trace};
 
 pub(crate) const MIB: u64 = 1 << 20;
 
-fn repository() -> PathBuf {
+pub(crate) fn repository() -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("../..")
 }
 
@@ -53,14 +53,10 @@ pub(crate) fn mean(values: impl Iterator<Item = f64>) -> f64 {
     values.iter().sum::<f64>() / values.len() as f64
 }
 
-/// A recording from a real device. These belong to others, and are kept beside the checkout.
-pub(crate) fn public(name: &str) -> Option<PathBuf> {
-    let path = repository().join("../shared/traces/public").join(name);
-    if !path.exists() {
-        eprintln!("skipped: {} is absent", path.display());
-        return None;
-    }
-    Some(path)
+/// A recording from a real device. These belong to others, so they are not in the repository.
+pub(crate) fn public(name: &str) -> Trace {
+    let folder = std::env::var_os("COULOIR_PUBLIC_TRACES").expect("COULOIR_PUBLIC_TRACES names no folder");
+    Trace::open(Path::new(&folder).join(name)).unwrap()
 }
 
 pub(crate) fn read(file: impl AsRef<[u8]>) -> Trace {
