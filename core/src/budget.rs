@@ -1,28 +1,30 @@
 //! The memory that the pools of one device may hold between them.
 
-use lock_api::{Mutex, RawMutex};
+use lock_api::RawMutex;
+
+use crate::lock::Mutex;
 
 /// A limit and a headroom, shared by the pools whose [`Platform`](crate::Platform) returns it.
 ///
 /// Its lock is taken last: alone, or under one pool's.
-pub struct Budget<L: RawMutex>(Mutex<L, Ledger>);
+pub struct Budget<L: RawMutex>(Mutex<L, Account>);
 
 #[derive(Clone, Copy)]
-struct Ledger {
+struct Account {
     limit: u64,
     headroom: u64,
     held: u64,
     /// Slow paths under way, which may hold memory in transit.
-    errands: u32,
+    slow_paths: u32,
     /// Slow paths ever begun.
     begun: u64,
 }
 
 /// Lets a slow path tell whether it ran alone.
 #[derive(Clone, Copy)]
-pub(crate) struct Ticket {
+pub(crate) struct SlowPathId {
     number: u64,
-    had_company: bool,
+    overlapped: bool,
 }
 
 impl<L: RawMutex> Budget<L> {
@@ -33,7 +35,7 @@ impl<L: RawMutex> Budget<L> {
             Some(limit) => limit,
             None => u64::MAX,
         };
-        Self(Mutex::new(Ledger { limit, headroom, held: 0, errands: 0, begun: 0 }))
+        Self(Mutex::new(Account { limit, headroom, held: 0, slow_paths: 0, begun: 0 }))
     }
 
     /// The most that the pools may hold.
@@ -71,49 +73,73 @@ impl<L: RawMutex> Budget<L> {
     #[doc(hidden)]
     pub unsafe fn after_fork(&self, in_child: bool) {
         // SAFETY: the caller holds the lock, and its guard was forgotten.
-        let mut ledger = unsafe { self.0.make_guard_unchecked() };
+        let mut account = unsafe { self.0.make_guard_unchecked() };
         if in_child {
             // The other threads are gone, so nothing is to be waited for.
-            ledger.errands = 0;
+            account.slow_paths = 0;
         }
     }
 
     pub(crate) fn room(&self) -> u64 {
-        let ledger = self.0.lock();
-        ledger.limit.saturating_sub(ledger.held)
+        let account = self.0.lock();
+        account.limit.saturating_sub(account.held)
     }
 
-    /// Charges as many whole `step`s of `bytes` as fit, and returns what it charged.
-    pub(crate) fn charge(&self, bytes: u64, step: u64) -> u64 {
-        let mut ledger = self.0.lock();
-        let fits = bytes.min(ledger.limit.saturating_sub(ledger.held));
-        let granted = fits - fits.checked_rem(step).unwrap_or(0);
-        ledger.held += granted;
-        granted
+    /// Charges as many whole `step`s of `bytes` as fit.
+    pub(crate) fn charge(&self, bytes: u64, step: u64) -> Charge<'_, L> {
+        let mut account = self.0.lock();
+        let fits = bytes.min(account.limit.saturating_sub(account.held));
+        let bytes = fits - fits.checked_rem(step).unwrap_or(0);
+        account.held += bytes;
+        Charge { budget: self, bytes }
     }
 
-    pub(crate) fn refund(&self, bytes: u64) {
-        self.0.lock().held -= bytes;
+    /// Takes over the charge for `bytes` that an earlier [`Charge::keep`] left standing.
+    pub(crate) fn take_charge(&self, bytes: u64) -> Charge<'_, L> {
+        Charge { budget: self, bytes }
     }
 
     /// Begins a slow path; if `alone`, only when no other is under way.
-    pub(crate) fn enter(&self, alone: bool) -> Option<Ticket> {
-        let mut ledger = self.0.lock();
-        let had_company = ledger.errands > 0;
-        if alone && had_company {
+    pub(crate) fn enter(&self, alone: bool) -> Option<SlowPathId> {
+        let mut account = self.0.lock();
+        let overlapped = account.slow_paths > 0;
+        if alone && overlapped {
             return None;
         }
-        ledger.errands += 1;
-        ledger.begun += 1;
-        Some(Ticket { number: ledger.begun, had_company })
+        account.slow_paths += 1;
+        account.begun += 1;
+        Some(SlowPathId { number: account.begun, overlapped })
     }
 
-    pub(crate) fn ran_alone(&self, ticket: Ticket) -> bool {
-        !ticket.had_company && self.0.lock().begun == ticket.number
+    pub(crate) fn ran_alone(&self, id: SlowPathId) -> bool {
+        !id.overlapped && self.0.lock().begun == id.number
     }
 
     pub(crate) fn leave(&self) {
-        let mut ledger = self.0.lock();
-        ledger.errands = ledger.errands.saturating_sub(1);
+        let mut account = self.0.lock();
+        account.slow_paths = account.slow_paths.saturating_sub(1);
+    }
+}
+
+/// Bytes that count against a budget while they are on their way from or to the backend. Dropping it refunds them.
+pub(crate) struct Charge<'a, L: RawMutex> {
+    budget: &'a Budget<L>,
+    bytes: u64,
+}
+
+impl<L: RawMutex> Charge<'_, L> {
+    pub(crate) fn bytes(&self) -> u64 {
+        self.bytes
+    }
+
+    /// Leaves `bytes` charged, since the pool now holds them.
+    pub(crate) fn keep(&mut self, bytes: u64) {
+        self.bytes -= bytes;
+    }
+}
+
+impl<L: RawMutex> Drop for Charge<'_, L> {
+    fn drop(&mut self) {
+        self.budget.0.lock().held -= self.bytes;
     }
 }

@@ -2,7 +2,7 @@
 
 use core::time::Duration;
 
-use crate::Stream;
+use crate::{MemoryKind, Properties, Refusal, Stream};
 
 /// When a pool moves idle pages.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -35,6 +35,16 @@ pub struct PoolConfig {
     pub device_waits: bool,
     /// The longest that one call waits on a fence or for other threads. Default: 30 s.
     pub timeout: Duration,
+    /// Every block starts on, and takes, a multiple of this power of two. Default: the backend's alignment, which
+    /// is also the least.
+    pub alignment: Option<u64>,
+    /// Whether blocks get the backend's [tail padding](crate::Properties::tail_padding). Turn it off only under an
+    /// allocator that pads its own blocks. Default: `true`.
+    pub tail_padding: bool,
+    /// For callers that hold launches back on the host, so that a fence could miss one. Each stream then reuses only
+    /// its own memory, and until it closes the pool never waits, moves or unmaps. Calls that would need to are
+    /// refused. Default: `false`.
+    pub isolate_streams: bool,
 }
 
 impl PoolConfig {
@@ -48,6 +58,32 @@ impl PoolConfig {
             pending_budget: None,
             device_waits: true,
             timeout: Duration::from_secs(30),
+            alignment: None,
+            tail_padding: true,
+            isolate_streams: false,
+        }
+    }
+
+    /// The properties of a pool with these settings on such a `backend`.
+    pub(crate) fn apply_to(&self, backend: Properties) -> Result<Properties, Refusal> {
+        let (page_size, fixed) =
+            (self.page_size.unwrap_or(backend.page_size), backend.kind == MemoryKind::Fixed);
+        let alignment = self.alignment.unwrap_or(1).max(backend.alignment);
+        let tail_padding = if self.tail_padding { backend.tail_padding } else { 0 };
+        let rules = [
+            (backend.alignment.is_power_of_two(), "the backend's alignment is not a power of two"),
+            (self.alignment.is_none_or(u64::is_power_of_two), "the alignment is not a power of two"),
+            (alignment.max(tail_padding) <= 1 << 32, "the alignment or tail padding is above 4 GiB"),
+            (page_size.is_power_of_two(), "the page size is not a power of two"),
+            (backend.page_size.is_power_of_two(), "the page size is not a power of two"),
+            (page_size >= backend.page_size, "the page size is below the backend's"),
+            (page_size <= backend.largest_region.min(1 << 40), "the page size is too large"),
+            (fixed || page_size >= alignment, "the page size is below the alignment"),
+            (!(fixed && self.isolate_streams), "streams cannot be isolated in fixed ranges"),
+        ];
+        match rules.iter().find(|(holds, _)| !holds) {
+            Some(&(_, broken)) => Err(Refusal::BadConfig(broken)),
+            None => Ok(Properties { page_size, alignment, tail_padding, ..backend }),
         }
     }
 }

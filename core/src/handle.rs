@@ -4,12 +4,6 @@ use core::ops::Deref;
 
 use crate::{Backend, Error, Platform, Pool};
 
-/// Keeps other crates from implementing a trait, which can then change.
-#[allow(unreachable_pub, reason = "it is a bound of a public trait")]
-pub trait Sealed {}
-
-impl<B: Backend, P: Platform> Sealed for Pool<B, P> {}
-
 /// Anything that derefs to a [`Pool`]: a reference, an `Arc` or a wrapper of your own.
 pub trait PoolHandle {
     /// The pool's backend.

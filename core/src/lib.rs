@@ -11,14 +11,17 @@ mod backend;
 mod budget;
 mod config;
 mod error;
+mod extent;
 mod handle;
 mod heap;
 mod keyed;
+mod lock;
+mod pages;
 mod placement;
+mod placer;
 mod platform;
 mod pool;
 mod range;
-mod state;
 mod stats;
 mod streams;
 mod table;
@@ -30,19 +33,20 @@ pub use backend::{
 pub use budget::Budget;
 pub use config::{After, Mode, PoolConfig, Request};
 pub use error::{Bytes, Corruption, Error, OutOfMemory, Refusal, Shortage};
+pub use extent::{BlockInfo, Extent, ExtentKind};
 pub use handle::PoolHandle;
-#[cfg(feature = "critical-section")]
-pub use heap::CriticalSection;
-#[cfg(all(feature = "spin", target_has_atomic = "8"))]
-pub use heap::Spin;
 #[doc(hidden)]
 pub use heap::parts as heap_parts;
 pub use heap::{Heap, HeapLock, HeapStats};
 pub use keyed::{KeyInfo, Keyed};
-pub use placement::{Block, BlockInfo, Extent, ExtentKind, Placer};
+#[cfg(feature = "critical-section")]
+pub use lock::masking::CriticalSection;
+#[cfg(all(feature = "spin", target_has_atomic = "8"))]
+pub use lock::spin::Spin;
+pub use placement::Block;
+pub use placer::Placer;
 pub use platform::{Event, EventKind, Platform, Sibling, Standalone};
-pub use pool::{Pool, Walk};
+pub use pool::{Pool, PrivateSet, Walk};
 pub use range::{Range, round_down, round_up};
-pub use state::PrivateSet;
 pub use stats::Stats;
 pub use table::{LentTables, TableSource};

@@ -4,7 +4,7 @@ use core::time::Duration;
 
 use lock_api::RawMutex;
 
-use crate::{Budget, Stream};
+use crate::{Budget, Refusal, Stream};
 
 /// A pool's lock, budget, siblings and observer. [`Standalone`] is ready-made.
 ///
@@ -30,12 +30,36 @@ pub trait Platform {
     fn emit(&self, event: Event) {}
 }
 
+/// Calls `attempt` until it gives something, letting other threads run in between, for as long as `timeout` and
+/// the platform allow.
+pub(crate) fn wait_until<T>(
+    platform: &impl Platform,
+    timeout: Duration,
+    mut attempt: impl FnMut() -> Option<T>,
+) -> Result<T, Refusal> {
+    const LONGEST_PAUSE: Duration = Duration::from_millis(2);
+    let (mut left, mut pause) = (timeout, Duration::from_micros(10));
+    loop {
+        if let Some(done) = attempt() {
+            return Ok(done);
+        }
+        if left.is_zero() || !platform.pause(pause) {
+            return Err(Refusal::Busy);
+        }
+        (left, pause) = (left.saturating_sub(pause), pause.saturating_mul(2).min(LONGEST_PAUSE));
+    }
+}
+
+/// Keeps other crates from implementing a trait, which can then change.
+#[allow(unreachable_pub, reason = "it is a bound of a public trait")]
+pub trait Sealed {}
+
 /// A pool, as the other pools of its budget see it. Only [`Pool`](crate::Pool) implements it.
-pub trait Sibling: crate::handle::Sealed {
-    /// Gives about `bytes` of idle memory back to the backend, and returns how much went. While `patient` it also
-    /// waits for queued work; a timeout clears that.
+pub trait Sibling: Sealed {
+    /// Gives about `bytes` of idle memory back to the backend, and returns how much went. It waits for queued
+    /// work only if `may_block`, and clears that if a wait times out.
     #[doc(hidden)]
-    fn give_way(&self, bytes: u64, patient: &mut bool) -> u64;
+    fn trim_for_sibling(&self, bytes: u64, may_block: &mut bool) -> u64;
 }
 
 /// The [`Platform`] of a pool that has its budget to itself, under the lock `L`.

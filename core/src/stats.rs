@@ -91,9 +91,4 @@ impl Stats {
         self.live_bytes -= size;
         self.block_bytes -= len;
     }
-
-    pub(crate) fn add_held(&mut self, bytes: u64) {
-        self.held_bytes += bytes;
-        self.peak_held_bytes = self.peak_held_bytes.max(self.held_bytes);
-    }
 }

@@ -9,21 +9,17 @@
 pub mod allocator;
 mod cache;
 mod classes;
-mod ledger;
+mod large_cache;
 mod lock;
 mod locked;
+mod self_hosted;
 mod slab;
-mod stash;
 mod state;
 mod threaded;
 
 use core::ptr::{NonNull, null_mut};
 
-#[cfg(feature = "critical-section")]
-pub use lock::CriticalSection;
 pub use lock::HeapLock;
-#[cfg(all(feature = "spin", target_has_atomic = "8"))]
-pub use lock::Spin;
 pub use locked::Heap;
 pub use state::HeapStats;
 

@@ -69,9 +69,9 @@ impl Run {
     ///
     /// The run must have been cut with the size of its slab.
     #[inline]
-    pub(super) unsafe fn home(&self) -> usize {
+    pub(super) unsafe fn shard(&self) -> usize {
         // SAFETY: the run keeps its slab alive, and this field never changes, so reading it needs no lock.
-        unsafe { (*self.slab).home.into() }
+        unsafe { (*self.slab).shard.into() }
     }
 }
 
@@ -88,7 +88,7 @@ struct Slab {
     capacity: u16,
     returned: u16,
     untouched: u16,
-    home: u8,
+    shard: u8,
 }
 
 /// How many slots a slab of `slab_size` bytes has.
@@ -118,7 +118,7 @@ impl Slabs {
         class: Class<N>,
         base: NonNull<u8>,
         size: usize,
-        home: u8,
+        shard: u8,
     ) {
         let (slab, slots) = (base.cast::<Slab>().as_ptr(), capacity(class, size));
         let header = Slab {
@@ -130,7 +130,7 @@ impl Slabs {
             capacity: slots as u16,
             returned: 0,
             untouched: slots as u16,
-            home,
+            shard,
         };
         // SAFETY: the memory is ours, and large and aligned enough for a header.
         unsafe {

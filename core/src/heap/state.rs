@@ -1,10 +1,10 @@
-//! A heap over lent regions, without its lock: cache, then slabs, then the ledger.
+//! A heap over lent regions, without its lock: cache, then slabs, then the placer.
 
 use core::alloc::Layout;
 use core::ptr::NonNull;
 
 use super::cache::Cache;
-use super::ledger::Ledger;
+use super::self_hosted::SelfHostedPlacer;
 use super::slab::{self, Slabs};
 use crate::{Corruption, Range, Refusal};
 
@@ -43,11 +43,11 @@ pub struct HeapStats {
 }
 
 /// The slabs of one class.
-struct Stock {
+struct ClassSlabs {
     slabs: Slabs,
     count: u32,
-    /// Live blocks of the class that the ledger holds directly, because no slab could be had.
-    strays: u32,
+    /// Live blocks of the class that the placer holds directly, because no slab could be had.
+    unslabbed: u32,
     /// The size of them all. It follows the heap's size whenever there are none.
     slab_size: u16,
     largest_batch: u16,
@@ -58,8 +58,8 @@ pub(super) struct State {
     live: usize,
     peak_live: usize,
 
-    stocks: [Stock; CLASSES],
-    ledger: Option<Ledger>,
+    classes: [ClassSlabs; CLASSES],
+    placer: Option<SelfHostedPlacer>,
     /// A region from a `const` context, where it could not be written to yet.
     promised: Option<(NonNull<u8>, usize)>,
 }
@@ -77,9 +77,10 @@ impl State {
             live: 0,
             peak_live: 0,
 
-            stocks: [const { Stock { slabs: Slabs::EMPTY, count: 0, strays: 0, slab_size: 0, largest_batch: 0 } };
-                CLASSES],
-            ledger: None,
+            classes: [const {
+                ClassSlabs { slabs: Slabs::EMPTY, count: 0, unslabbed: 0, slab_size: 0, largest_batch: 0 }
+            }; CLASSES],
+            placer: None,
             promised,
         }
     }
@@ -94,9 +95,9 @@ impl State {
         }
         // SAFETY: the caller's promise, and the provenance is exposed.
         unsafe {
-            match self.ledger() {
-                Some(ledger) => ledger.add_region(region),
-                None => Ledger::new(region).map(|ledger| self.ledger = Some(ledger)),
+            match self.placer() {
+                Some(placer) => placer.add_region(region),
+                None => SelfHostedPlacer::new(region).map(|placer| self.placer = Some(placer)),
             }
         }
     }
@@ -118,8 +119,9 @@ impl State {
     pub(super) unsafe fn free(&mut self, block: NonNull<u8>, layout: Layout) {
         self.live -= layout.size();
         match Class::of(layout, usize::MAX) {
-            Some(class) if self.stocks[class.index()].strays > 0 && self.free_stray(class, block) => {}
-            // SAFETY: a small block that is not a stray is a slot of its class.
+            Some(class) if self.classes[class.index()].unslabbed > 0 && self.free_unslabbed(class, block) => {
+            }
+            // SAFETY: a small block that the placer does not hold is a slot of its class.
             Some(class) => unsafe {
                 if !self.cache.push(class, block) {
                     self.flush_and_push(class, block);
@@ -130,17 +132,17 @@ impl State {
     }
 
     /// Gives a block of layout `old` the size of `new` where it is, if it can. A block that shrinks to a small size
-    /// is better off in a slab, so it stays only if `pressed`.
+    /// is better off in a slab, so it stays only if `must_stay`.
     #[inline]
-    pub(super) fn resize(&mut self, block: NonNull<u8>, old: Layout, new: Layout, pressed: bool) -> bool {
+    pub(super) fn resize(&mut self, block: NonNull<u8>, old: Layout, new: Layout, must_stay: bool) -> bool {
         let (from, to) = (Class::of(old, usize::MAX), Class::of(new, usize::MAX));
-        let Some(ledger) = self.ledger.as_mut() else { return false };
+        let Some(placer) = self.placer.as_mut() else { return false };
         let resized =
-            if from.is_some_and(|class| self.stocks[class.index()].strays == 0 || !ledger.holds(block)) {
+            if from.is_some_and(|class| self.classes[class.index()].unslabbed == 0 || !placer.holds(block)) {
                 from == to
-            } else if (to.is_none() || pressed) && ledger.resize(block, new.size()) {
-                from.inspect(|class| self.stocks[class.index()].strays -= 1);
-                to.inspect(|class| self.stocks[class.index()].strays += 1);
+            } else if (to.is_none() || must_stay) && placer.resize(block, new.size()) {
+                from.inspect(|class| self.classes[class.index()].unslabbed -= 1);
+                to.inspect(|class| self.classes[class.index()].unslabbed += 1);
                 true
             } else {
                 false
@@ -152,31 +154,31 @@ impl State {
     }
 
     pub(super) fn reserve(&mut self, blocks: u32) -> Result<(), Refusal> {
-        self.ledger().ok_or(Refusal::TablesFull)?.reserve(blocks)
+        self.placer().ok_or(Refusal::TablesFull)?.reserve(blocks)
     }
 
     pub(super) fn stats(&mut self) -> HeapStats {
         self.drain();
         let (live, peak_live) = (self.live, self.peak_live);
-        let Some(ledger) = self.ledger() else { return HeapStats::default() };
-        if ledger.is_empty() {
-            ledger.shrink();
+        let Some(placer) = self.placer() else { return HeapStats::default() };
+        if placer.is_empty() {
+            placer.shrink();
         }
-        let placer = ledger.placer();
+        let (table_bytes, placer) = (placer.table_bytes() as usize, placer.placer());
         let (capacity, used) = (placer.capacity() as usize, placer.used() as usize);
         HeapStats {
             capacity_bytes: capacity,
             live_bytes: live,
             peak_live_bytes: peak_live,
             used_bytes: used,
-            table_bytes: ledger.table_bytes() as usize,
+            table_bytes,
             free_bytes: capacity - used,
             largest_available: placer.largest_available().min(isize::MAX as u64 - 15) as usize,
         }
     }
 
     pub(super) fn check(&mut self) -> Result<(), Corruption> {
-        self.ledger().map_or(Ok(()), |ledger| ledger.check())
+        self.placer().map_or(Ok(()), |placer| placer.check())
     }
 
     #[inline(always)]
@@ -185,22 +187,22 @@ impl State {
         self.peak_live = self.peak_live.max(self.live);
     }
 
-    fn ledger(&mut self) -> Option<&mut Ledger> {
+    fn placer(&mut self) -> Option<&mut SelfHostedPlacer> {
         if let Some((start, len)) = self.promised.take() {
             // SAFETY: promised in `new`. A region too small to use leaves the heap empty.
             let _ = unsafe { self.add_region(start.as_ptr(), len) };
         }
-        self.ledger.as_mut()
+        self.placer.as_mut()
     }
 
     #[inline(never)]
     fn place(&mut self, size: usize, align: usize) -> Option<NonNull<u8>> {
-        self.ledger.as_mut()?.allocate(size, align)
+        self.placer.as_mut()?.allocate(size, align)
     }
 
     #[inline(never)]
     fn allocate_large(&mut self, layout: Layout) -> Option<NonNull<u8>> {
-        let reused = self.ledger.as_mut().and_then(|ledger| ledger.reuse(layout));
+        let reused = self.placer.as_mut().and_then(|placer| placer.reuse(layout));
         reused
             .or_else(|| self.place(layout.size(), layout.align()))
             .or_else(|| self.reclaim_and_place(layout))
@@ -209,64 +211,64 @@ impl State {
     #[cold]
     fn reclaim_and_place(&mut self, layout: Layout) -> Option<NonNull<u8>> {
         self.drain();
-        self.ledger()?.allocate(layout.size(), layout.align()).or_else(|| {
-            self.ledger()?.shrink();
+        self.placer()?.allocate(layout.size(), layout.align()).or_else(|| {
+            self.placer()?.shrink();
             self.place(layout.size(), layout.align())
         })
     }
 
     #[inline(never)]
     fn free_large(&mut self, block: NonNull<u8>) {
-        if let Some(ledger) = &mut self.ledger {
-            ledger.retire(block);
+        if let Some(placer) = &mut self.placer {
+            placer.cache_or_free(block);
         }
     }
 
-    /// Frees `block` if it is a stray.
+    /// Frees `block` if it lies in no slab.
     #[inline(never)]
-    fn free_stray(&mut self, class: Class, block: NonNull<u8>) -> bool {
+    fn free_unslabbed(&mut self, class: Class, block: NonNull<u8>) -> bool {
         let freed = self.release(block);
-        self.stocks[class.index()].strays -= u32::from(freed);
+        self.classes[class.index()].unslabbed -= u32::from(freed);
         freed
     }
 
     fn release(&mut self, block: NonNull<u8>) -> bool {
-        self.ledger.as_mut().is_some_and(|ledger| ledger.free(block))
+        self.placer.as_mut().is_some_and(|placer| placer.free(block))
     }
 
     #[inline(never)]
     fn allocate_small(&mut self, class: Class, layout: Layout) -> Option<NonNull<u8>> {
         self.refill(class).or_else(|| self.add_slab(class).and_then(|()| self.refill(class))).or_else(|| {
-            let stray = self.allocate_large(layout)?;
-            self.stocks[class.index()].strays += 1;
-            Some(stray)
+            let block = self.allocate_large(layout)?;
+            self.classes[class.index()].unslabbed += 1;
+            Some(block)
         })
     }
 
     fn refill(&mut self, class: Class) -> Option<NonNull<u8>> {
-        let stock = &mut self.stocks[class.index()];
-        let batch = self.cache.widen(class, stock.largest_batch.into());
-        // SAFETY: a stock has the slabs of its own class.
-        let (slots, count) = unsafe { stock.slabs.take(class, batch, batch) };
+        let of_class = &mut self.classes[class.index()];
+        let batch = self.cache.widen(class, of_class.largest_batch.into());
+        // SAFETY: these are the slabs of `class`.
+        let (slots, count) = unsafe { of_class.slabs.take(class, batch, batch) };
         self.cache.fill(class, slots, count);
         self.cache.pop(class)
     }
 
     fn add_slab(&mut self, class: Class) -> Option<()> {
-        let share = self.ledger()?.placer().capacity() / SLABS_PER_HEAP;
-        let stock = &mut self.stocks[class.index()];
-        if stock.count == 0 {
+        let share = self.placer()?.placer().capacity() / SLABS_PER_HEAP;
+        let of_class = &mut self.classes[class.index()];
+        if of_class.count == 0 {
             let ample = (class.size() * AMPLE_SLOTS).max(8 << 10) as u64;
-            stock.slab_size = 1 << share.min(ample).clamp(SMALLEST_SLAB, LARGEST_SLAB).ilog2();
+            of_class.slab_size = 1 << share.min(ample).clamp(SMALLEST_SLAB, LARGEST_SLAB).ilog2();
         }
-        let size = usize::from(stock.slab_size);
+        let size = usize::from(of_class.slab_size);
         let slots = Some(slab::capacity(class, size)).filter(|&slots| slots >= FEWEST_SLOTS)?;
         let base = self.place(size, size)?;
-        let stock = &mut self.stocks[class.index()];
-        stock.count += 1;
-        stock.largest_batch = slots.min(LARGEST_BATCH) as u16;
+        let of_class = &mut self.classes[class.index()];
+        of_class.count += 1;
+        of_class.largest_batch = slots.min(LARGEST_BATCH) as u16;
         // SAFETY: the block is new, aligned to its size, and has room for slots.
-        unsafe { stock.slabs.add(class, base, size, 0) };
+        unsafe { of_class.slabs.add(class, base, size, 0) };
         Some(())
     }
 
@@ -275,7 +277,7 @@ impl State {
     /// `slot` must be a slot of `class` that the caller gives up.
     #[inline(never)]
     unsafe fn flush_and_push(&mut self, class: Class, slot: NonNull<u8>) {
-        self.cache.widen(class, self.stocks[class.index()].largest_batch.into());
+        self.cache.widen(class, self.classes[class.index()].largest_batch.into());
         self.flush(class);
         // SAFETY: the caller's promise. An emptied bin has room.
         unsafe { self.cache.push(class, slot) };
@@ -283,19 +285,19 @@ impl State {
 
     fn flush(&mut self, class: Class) {
         let mut slots = self.cache.empty(class);
-        while let Some(run) = slots.pop_run(self.stocks[class.index()].slab_size.into()) {
-            let stock = &mut self.stocks[class.index()];
-            // SAFETY: cached slots come from the stock of their class, whose slabs all have this size.
-            if let Some(empty) = unsafe { stock.slabs.give(run) } {
-                stock.count -= 1;
+        while let Some(run) = slots.pop_run(self.classes[class.index()].slab_size.into()) {
+            let of_class = &mut self.classes[class.index()];
+            // SAFETY: cached slots come from the slabs of their class, which all have this size.
+            if let Some(empty) = unsafe { of_class.slabs.give(run) } {
+                of_class.count -= 1;
                 self.release(empty);
             }
         }
     }
 
-    /// Empties the cache and the stash, so that every slab with no live block goes back.
+    /// Empties both caches, so that every slab with no live block goes back.
     fn drain(&mut self) {
         Class::all().for_each(|class| self.flush(class));
-        self.ledger.iter_mut().for_each(Ledger::drain);
+        self.placer.iter_mut().for_each(SelfHostedPlacer::flush_cache);
     }
 }

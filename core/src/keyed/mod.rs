@@ -2,16 +2,11 @@
 
 mod map;
 
-use core::time::Duration;
-
-use lock_api::{Mutex, MutexGuard};
-
 use self::map::{Hashed, Map};
 use crate::handle::ErrorOf;
+use crate::lock::{Guard, Mutex};
+use crate::platform::wait_until;
 use crate::{After, Block, Platform, PoolHandle, Refusal, Request, TableSource};
-
-/// How often a thread looks at a key that another is loading or freeing.
-const POLL: Duration = Duration::from_micros(200);
 
 type Lock<H> = <<H as PoolHandle>::Platform as Platform>::Lock;
 /// A key has no block while one thread has claimed it, to call the pool without the lock.
@@ -78,7 +73,7 @@ impl<H: PoolHandle> Keyed<H> {
                 refused(refusal)
             });
         }
-        let mut claim = Claim { table: self, key, outcome: None, unused: None };
+        let mut claim = KeyClaim { table: self, key, outcome: None, unused: None };
         let block = pool.allocate(request.on(None).addressed(false))?;
         claim.unused = Some(block);
         request.stream.map_or(Ok(()), |stream| pool.use_on(block, stream)).map_err(refused)?;
@@ -98,7 +93,7 @@ impl<H: PoolHandle> Keyed<H> {
     pub fn release_after(&self, key: impl AsRef<[u8]>, after: After) -> Result<u64, Refusal> {
         let key = Hashed::new(key.as_ref());
         if let After::Stream(stream) = after {
-            let known = self.settled(key)?.get_mut(key).and_then(|slot| *slot);
+            let known = self.lock_when_unclaimed(key)?.get_mut(key).and_then(|entry| *entry);
             self.pool.pool().use_on(known.ok_or(Refusal::UnknownKey)?.block, stream)?;
         }
         self.count_down(key, after)
@@ -125,7 +120,9 @@ impl<H: PoolHandle> Keyed<H> {
     #[doc(hidden)]
     pub fn for_each(&self, mut visit: impl FnMut(&[u8], KeyInfo)) {
         let keys = self.keys.lock();
-        keys.iter().filter_map(|(key, slot)| Some((key, (*slot)?))).for_each(|(key, info)| visit(key, info));
+        keys.iter()
+            .filter_map(|(key, entry)| Some((key, (*entry)?)))
+            .for_each(|(key, info)| visit(key, info));
     }
 
     /// The handle of the pool.
@@ -153,24 +150,19 @@ impl<H: PoolHandle> Keyed<H> {
     }
 
     /// The lock, at a moment when nobody has claimed `key`.
-    fn settled(&self, key: Hashed<'_>) -> Result<MutexGuard<'_, Lock<H>, Keys>, Refusal> {
+    fn lock_when_unclaimed(&self, key: Hashed<'_>) -> Result<Guard<'_, Lock<H>, Keys>, Refusal> {
         let pool = self.pool.pool();
-        let mut left = pool.config().timeout;
-        loop {
+        wait_until(pool.platform(), pool.config().timeout, || {
             let mut keys = self.keys.lock();
-            if keys.get_mut(key).is_none_or(|slot| slot.is_some()) {
-                return Ok(keys);
-            }
-            drop(keys);
-            left = left.checked_sub(POLL).filter(|_| pool.platform().pause(POLL)).ok_or(Refusal::Busy)?;
-        }
+            keys.get_mut(key).is_none_or(|entry| entry.is_some()).then_some(keys)
+        })
     }
 
     fn share_or_claim(&self, key: Hashed<'_>, request: &Request) -> Result<Option<KeyInfo>, Refusal> {
         if !request.align.is_power_of_two() {
             return Err(Refusal::BadAlignment(request.align));
         }
-        let mut keys = self.settled(key)?;
+        let mut keys = self.lock_when_unclaimed(key)?;
         let Some(Some(known)) = keys.get_mut(key) else { return keys.insert(key, None).map(|()| None) };
         if request.size > known.size {
             return Err(Refusal::KeyTooSmall { size: known.size, requested: request.size });
@@ -183,15 +175,15 @@ impl<H: PoolHandle> Keyed<H> {
     }
 
     fn count_down(&self, key: Hashed<'_>, after: After) -> Result<u64, Refusal> {
-        let mut keys = self.settled(key)?;
-        let slot = keys.get_mut(key).ok_or(Refusal::UnknownKey)?;
-        if let Some(shared) = slot.as_mut().filter(|known| known.count > 1) {
+        let mut keys = self.lock_when_unclaimed(key)?;
+        let entry = keys.get_mut(key).ok_or(Refusal::UnknownKey)?;
+        if let Some(shared) = entry.as_mut().filter(|known| known.count > 1) {
             shared.count -= 1;
             return Ok(shared.count);
         }
-        let last = slot.take().ok_or(Refusal::UnknownKey)?;
+        let last = entry.take().ok_or(Refusal::UnknownKey)?;
         drop(keys);
-        let mut claim = Claim { table: self, key, outcome: Some(last), unused: None };
+        let mut claim = KeyClaim { table: self, key, outcome: Some(last), unused: None };
         self.pool.pool().free_after(last.block, after)?;
         claim.outcome = None;
         Ok(0)
@@ -201,14 +193,14 @@ impl<H: PoolHandle> Keyed<H> {
 impl<H: PoolHandle> Drop for Keyed<H> {
     fn drop(&mut self) {
         // A pinned block stays allocated, and a closed pool has nothing left to free.
-        for known in self.keys.get_mut().iter().filter_map(|(_, slot)| *slot) {
+        for known in self.keys.get_mut().iter().filter_map(|(_, entry)| *entry) {
             let _ = self.pool.pool().free(known.block);
         }
     }
 }
 
 /// Ends a thread's claim on a key, however the thread leaves.
-struct Claim<'a, H: PoolHandle> {
+struct KeyClaim<'a, H: PoolHandle> {
     table: &'a Keyed<H>,
     key: Hashed<'a>,
     /// What the key stands for afterwards, if it stays.
@@ -216,14 +208,14 @@ struct Claim<'a, H: PoolHandle> {
     unused: Option<Block>,
 }
 
-impl<H: PoolHandle> Drop for Claim<'_, H> {
+impl<H: PoolHandle> Drop for KeyClaim<'_, H> {
     fn drop(&mut self) {
         if let Some(block) = self.unused {
             let _ = self.table.pool.pool().free(block);
         }
         let mut keys = self.table.keys.lock();
         match keys.get_mut(self.key) {
-            Some(slot) if self.outcome.is_some() => *slot = self.outcome,
+            Some(entry) if self.outcome.is_some() => *entry = self.outcome,
             _ => keys.remove(self.key),
         }
     }

@@ -1,11 +1,12 @@
 //! The invariants of placement.
 
 use super::bins::CLASSES;
-use super::{Role, Space};
+use super::node::{NodeData, Role};
+use super::space::Space;
 use crate::error::{Corruption, require};
 use crate::table::NIL;
 
-impl<P: Copy, R> Space<P, R> {
+impl<D: NodeData> Space<D> {
     /// Checks every link and index, in O(n log n).
     pub(crate) fn check(&self) -> Result<(), Corruption> {
         let most = self.nodes.len();
@@ -25,10 +26,10 @@ impl<P: Copy, R> Space<P, R> {
                 require(node.addr == cursor && node.len > 0, "nodes tile their region")?;
                 require((node.addr | node.len) & (self.unit() - 1) == 0, "nodes are whole units")?;
                 require(!(node.role.is_hole() && before.role.is_hole()), "holes are merged")?;
-                let listed = self.listed(node.addr) == Some(id);
+                let indexed = self.indexed(node.addr) == Some(id);
                 require(
-                    listed == (node.role == Role::LISTED),
-                    "exactly the listed blocks are found by address",
+                    indexed == (node.role == Role::BY_ADDRESS),
+                    "exactly the addressed blocks are found by address",
                 )?;
                 let found = !self.tree.is_built() || self.tree.last_at_or_below(&self.nodes, node.addr) == id;
                 require(found, "the tree finds every node")?;
@@ -44,29 +45,29 @@ impl<P: Copy, R> Space<P, R> {
             vacant == self.vacancies.count as usize && nodes + vacant == most.saturating_sub(1),
             "no record is lost",
         )?;
-        require(self.count_filed()? == holes, "every hole is filed")
+        require(self.count_binned()? == holes, "every hole is in a bin")
     }
 
-    fn count_filed(&self) -> Result<usize, Corruption> {
-        let mut filed = 0;
+    fn count_binned(&self) -> Result<usize, Corruption> {
+        let mut binned = 0;
         for (zone, bins) in self.zones.iter().enumerate() {
             for class in 0..CLASSES {
                 let marked = bins.at_or_above(class) == Some(class);
                 require(marked == (bins.head(class) != NIL), "the bitmap marks the classes that have holes")?;
-                let mut back = NIL;
+                let mut before = NIL;
                 for id in self.chain(bins.head(class)).take(self.nodes.len()) {
                     let hole = &self.nodes[id];
                     let home = (usize::from(hole.zone), usize::from(hole.role.0), self.class_of(hole.len));
                     require(
-                        home == (zone, class, class) && hole.back == back,
-                        "a hole is filed in its class",
+                        home == (zone, class, class) && hole.data.prev_by_size() == before,
+                        "a hole is in the bin of its class",
                     )?;
-                    back = id;
-                    filed += 1;
+                    before = id;
+                    binned += 1;
                 }
             }
         }
-        Ok(filed)
+        Ok(binned)
     }
 }
 
@@ -78,7 +79,7 @@ mod tests {
 
     #[test]
     fn damage_to_any_field_of_a_block_or_hole_is_found() {
-        let damages: [fn(&mut Node<()>); 7] = [
+        let damages: [fn(&mut Node<u32>); 7] = [
             |node| node.addr += 64,
             |node| node.len += 64,
             |node| node.prev = NIL,

@@ -1,8 +1,8 @@
 //! Splitting and merging: the operations that change which addresses are free. Each is O(1).
 
 use super::bins::{Bins, class_of};
+use super::node::{Node, NodeData, Role, Zone};
 use super::tree::Tree;
-use super::{Node, Role, Zone};
 use crate::table::{Id, NIL, RecordsMut};
 
 /// The list of unused records.
@@ -12,28 +12,28 @@ pub(super) struct Vacancies {
 }
 
 /// A [`Space`](super::Space), borrowed for one change.
-pub(crate) struct Editor<'a, P> {
-    pub(super) nodes: RecordsMut<'a, Node<P>>,
+pub(crate) struct Editor<'a, D> {
+    pub(super) nodes: RecordsMut<'a, Node<D>>,
     pub(super) zones: &'a mut [Bins],
     pub(super) tree: &'a mut Tree,
     pub(super) vacancies: &'a mut Vacancies,
     pub(super) unit_shift: u32,
 }
 
-impl<P: Copy> Editor<'_, P> {
+impl<D: NodeData> Editor<'_, D> {
     /// Takes `len` bytes from the low end of `hole`, as an owned block. Whatever is left keeps the hole's id,
     /// so that a large hole usually stays where it is in its class. Needs one node.
     #[cfg_attr(target_pointer_width = "64", inline(always))]
     pub(crate) fn carve(&mut self, hole: Id, len: u64) -> Id {
         let Node { addr, len: whole, prev, zone, .. } = *self.nodes.at(hole);
         if whole == len {
-            self.unfile(hole);
+            self.bin_remove(hole);
             self.nodes.at(hole).role = Role::OWNED;
             return hole;
         }
         let rest = self.nodes.at(hole);
         (rest.addr, rest.len) = (addr + len, whole - len);
-        self.refile(hole);
+        self.rebin(hole);
         self.insert_between(prev, hole, addr, len, zone)
     }
 
@@ -52,9 +52,9 @@ impl<P: Copy> Editor<'_, P> {
         self.remove(next);
     }
 
-    /// Merges a node that is in no list with the holes beside it, into one hole that holds `extra`, and returns that.
+    /// Merges a node that is in no list with the holes beside it, and returns the hole that results.
     #[cfg_attr(target_pointer_width = "64", inline(always))]
-    pub(crate) fn release(&mut self, id: Id, extra: P) -> Id {
+    pub(crate) fn release(&mut self, id: Id) -> Id {
         let Node { mut addr, mut len, prev, next, .. } = *self.nodes.at(id);
         let mut merged = id;
         let above = self.nodes.at(next);
@@ -67,7 +67,7 @@ impl<P: Copy> Editor<'_, P> {
         if below.role.is_hole() {
             (addr, len) = (below.addr, len + below.len);
             if merged == next {
-                self.unfile(prev);
+                self.bin_remove(prev);
                 self.remove(prev);
             } else {
                 self.remove(id);
@@ -75,11 +75,11 @@ impl<P: Copy> Editor<'_, P> {
             }
         }
         let node = self.nodes.at(merged);
-        (node.addr, node.len, node.extra) = (addr, len, extra);
+        (node.addr, node.len) = (addr, len);
         if merged == id {
-            self.file(id, class_of(len >> self.unit_shift));
+            self.bin_insert(id, class_of(len >> self.unit_shift));
         } else {
-            self.refile(merged);
+            self.rebin(merged);
         }
         merged
     }
@@ -88,11 +88,11 @@ impl<P: Copy> Editor<'_, P> {
     pub(crate) fn rezone(&mut self, id: Id, zone: Zone) {
         let role = self.nodes.at(id).role;
         if role.is_hole() {
-            self.unfile(id);
+            self.bin_remove(id);
         }
         self.nodes.at(id).zone = zone;
         if role.is_hole() {
-            self.file(id, role.0.into());
+            self.bin_insert(id, role.0.into());
         }
     }
 
@@ -124,22 +124,22 @@ impl<P: Copy> Editor<'_, P> {
     }
 
     #[cfg_attr(target_pointer_width = "64", inline(always))]
-    pub(super) fn file(&mut self, hole: Id, class: usize) {
+    pub(super) fn bin_insert(&mut self, hole: Id, class: usize) {
         if let Some(bins) = self.zones.get_mut(zone_of(self.nodes.at(hole))) {
             link(&mut self.nodes, bins, hole, class);
         }
     }
 
     #[cfg_attr(target_pointer_width = "64", inline(always))]
-    fn unfile(&mut self, hole: Id) {
+    fn bin_remove(&mut self, hole: Id) {
         if let Some(bins) = self.zones.get_mut(zone_of(self.nodes.at(hole))) {
             unlink(&mut self.nodes, bins, hole);
         }
     }
 
-    /// Files a hole whose length has changed.
+    /// Moves a hole whose length has changed to the bin of its new class.
     #[cfg_attr(target_pointer_width = "64", inline(always))]
-    fn refile(&mut self, hole: Id) {
+    fn rebin(&mut self, hole: Id) {
         let node = self.nodes.at(hole);
         let class = class_of(node.len >> self.unit_shift);
         if class != usize::from(node.role.0)
@@ -151,26 +151,27 @@ impl<P: Copy> Editor<'_, P> {
     }
 }
 
-/// A bare placer, which keeps nothing with its nodes, has one zone, and so need not look it up.
 #[inline(always)]
-fn zone_of<P>(node: &Node<P>) -> usize {
-    if size_of::<P>() == 0 { 0 } else { node.zone.into() }
+fn zone_of<D: NodeData>(node: &Node<D>) -> usize {
+    if D::HAS_ZONES { node.zone.into() } else { 0 }
 }
 
 #[cfg_attr(target_pointer_width = "64", inline(always))]
-fn link<P>(nodes: &mut RecordsMut<'_, Node<P>>, bins: &mut Bins, hole: Id, class: usize) {
+fn link<D: NodeData>(nodes: &mut RecordsMut<'_, Node<D>>, bins: &mut Bins, hole: Id, class: usize) {
     let (node, link) = (nodes.at(hole), bins.push(class, hole));
-    (node.role, node.back, node.link) = (Role(class as u16), NIL, link);
-    nodes.at(link).back = hole;
+    (node.role, node.link) = (Role(class as u16), link);
+    node.data.set_prev_by_size(NIL);
+    nodes.at(link).data.set_prev_by_size(hole);
 }
 
 #[cfg_attr(target_pointer_width = "64", inline(always))]
-fn unlink<P>(nodes: &mut RecordsMut<'_, Node<P>>, bins: &mut Bins, hole: Id) {
-    let Node { back, link, role, .. } = *nodes.at(hole);
-    nodes.at(link).back = back;
-    if back == NIL {
+fn unlink<D: NodeData>(nodes: &mut RecordsMut<'_, Node<D>>, bins: &mut Bins, hole: Id) {
+    let node = nodes.at(hole);
+    let (before, link, role) = (node.data.prev_by_size(), node.link, node.role);
+    nodes.at(link).data.set_prev_by_size(before);
+    if before == NIL {
         bins.pop(role.0.into(), link);
     } else {
-        nodes.at(back).link = link;
+        nodes.at(before).link = link;
     }
 }

@@ -1,5 +1,5 @@
 //! Placement: which addresses a block gets. Integer arithmetic over records that live outside the managed
-//! ranges; it knows nothing of pages or streams.
+//! ranges; it knows nothing of pages, streams or heaps.
 //!
 //! ```text
 //!  by address   NIL ⇄ edge ⇄ block ⇄ hole ⇄ block ⇄ hole ⇄ edge ⇄ hole ⇄ block ⇄ NIL
@@ -12,20 +12,16 @@
 //! The hot operations are forced inline only on 64-bit targets: elsewhere code size matters more.
 #![forbid(unsafe_code)]
 
+mod address_index;
 mod bins;
 mod check;
 mod editor;
-mod housing;
-mod listing;
 mod node;
-mod placer;
-mod regions;
 mod search;
 mod space;
 mod tree;
 
 pub(crate) use bins::class_of;
-pub use node::{Block, BlockInfo, Extent, ExtentKind};
-pub(crate) use node::{Node, Role, Zone};
-pub use placer::Placer;
+pub use node::Block;
+pub(crate) use node::{Node, NodeData, Role, Zone};
 pub(crate) use space::Space;

@@ -1,9 +1,9 @@
-//! The record of one block or hole, and the views of it that callers get.
+//! The record of one block or hole, and the handle of a block.
 
 use crate::Range;
 use crate::table::{Id, NIL};
 
-/// A set of regions whose holes are filed together.
+/// A set of regions whose holes are searched together.
 pub(crate) type Zone = u16;
 
 /// What a node stands for. The values below those named are the size classes of holes.
@@ -13,16 +13,17 @@ pub(crate) struct Role(pub(super) u16);
 impl Role {
     /// A live block that only its handle can free.
     pub(crate) const OWNED: Self = Self(0x8000);
-    /// A live block that is also listed under its address.
-    pub(crate) const LISTED: Self = Self(0x8001);
-    /// Free addresses that a slow path has set aside while it calls the backend.
-    pub(crate) const CLAIMED: Self = Self(0x8002);
-    /// A freed block that several streams still use.
-    pub(crate) const DEFERRED: Self = Self(0x8003);
+    /// A live block that is also in the address index.
+    pub(crate) const BY_ADDRESS: Self = Self(0x8001);
     /// The marker before a region, which stops holes from merging across regions.
-    pub(crate) const EDGE: Self = Self(0x8004);
+    pub(crate) const EDGE: Self = Self(0x8002);
     /// An unused record.
-    pub(crate) const VACANT: Self = Self(0x8005);
+    pub(crate) const VACANT: Self = Self(0x8003);
+
+    /// Neither a hole nor a live block: the layer above has set it aside, for its own `reason`.
+    pub(crate) const fn set_aside(reason: u8) -> Self {
+        Self(0x8100 + reason as u16)
+    }
 
     #[inline]
     pub(crate) fn is_hole(self) -> bool {
@@ -31,42 +32,68 @@ impl Role {
 
     #[inline]
     pub(crate) fn is_live(self) -> bool {
-        self.0 | 1 == Self::LISTED.0
+        self.0 | 1 == Self::BY_ADDRESS.0
     }
 }
 
-/// A stretch of a region. `P` is what the layer above keeps with it.
+/// What the layer above keeps with each node. Only a hole needs a second link, so to keep records short that link is
+/// stored here too.
+pub(crate) trait NodeData: Copy {
+    const BLANK: Self;
+    /// Without zones, a hole's bins need no look-up.
+    const HAS_ZONES: bool;
+
+    /// The node before this one in its list by size.
+    fn prev_by_size(&self) -> Id;
+
+    fn set_prev_by_size(&mut self, id: Id);
+}
+
+/// A layer that keeps nothing of its own.
+impl NodeData for Id {
+    const BLANK: Self = NIL;
+    const HAS_ZONES: bool = false;
+
+    #[inline(always)]
+    fn prev_by_size(&self) -> Id {
+        *self
+    }
+
+    #[inline(always)]
+    fn set_prev_by_size(&mut self, id: Id) {
+        *self = id;
+    }
+}
+
+/// A stretch of a region.
 #[derive(Clone, Copy)]
-pub(crate) struct Node<P> {
+pub(crate) struct Node<D> {
     pub(crate) addr: u64,
     pub(crate) len: u64,
     /// The neighbours by address.
     pub(crate) prev: Id,
     pub(crate) next: Id,
-    /// In a hole, the hole before it in its class. Otherwise the layer above may use it.
-    pub(crate) back: u32,
-    /// The next node in this one's list: a class, a hash bucket, the deferred blocks or the vacant records.
+    /// The next node in the one list that this node's role puts it on.
     pub(crate) link: Id,
     /// Raised whenever a block that this record held is freed.
     pub(crate) generation: u32,
     pub(crate) role: Role,
     pub(crate) zone: Zone,
-    pub(crate) extra: P,
+    pub(crate) data: D,
 }
 
-impl<P> Node<P> {
-    pub(super) const fn blank(role: Role, extra: P) -> Self {
+impl<D: NodeData> Node<D> {
+    pub(super) const fn blank(role: Role) -> Self {
         Self {
             addr: 0,
             len: 0,
             prev: NIL,
             next: NIL,
-            back: NIL,
             link: NIL,
             generation: 0,
             role,
             zone: 0,
-            extra,
+            data: D::BLANK,
         }
     }
 
@@ -113,47 +140,4 @@ impl Block {
     pub const fn from_parts(addr: u64, id: u64) -> Self {
         Self { addr, node: id as u32, generation: (id >> 32) as u32 }
     }
-}
-
-/// What is known of a live block.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct BlockInfo {
-    /// Its handle.
-    pub block: Block,
-    /// The bytes asked for. A [`Placer`](crate::Placer) knows only the rounded size.
-    pub size: u64,
-    /// The stream it was allocated on.
-    pub stream: Option<crate::Stream>,
-    /// The tag it was allocated with.
-    pub tag: u16,
-    /// Whether it can be freed by its address alone.
-    pub addressed: bool,
-}
-
-/// One step of a walk over a managed range.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Extent {
-    /// The addresses, with any rounding and padding.
-    pub range: Range,
-    /// What they are used for.
-    pub kind: ExtentKind,
-}
-
-/// What an [`Extent`] is used for.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum ExtentKind {
-    /// Opens a fixed range, segment or reservation, which the extents up to the next `Region` tile.
-    Region,
-    /// A live block.
-    Live(BlockInfo),
-    /// Free, with memory behind it.
-    Free,
-    /// Freed, but queued work may still use it.
-    Pending,
-    /// Free addresses with no memory behind them.
-    #[default]
-    Unbacked,
 }

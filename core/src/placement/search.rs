@@ -3,7 +3,8 @@
 use core::iter::successors;
 
 use super::bins::CLASSES;
-use super::{Node, Space, Zone};
+use super::node::{Node, NodeData, Zone};
+use super::space::Space;
 use crate::table::{Id, NIL};
 
 /// Holes compared within one class.
@@ -11,22 +12,22 @@ const HOLES_PER_CLASS: usize = 4;
 /// Classes tried before a bounded search gives up.
 const CLASSES_TRIED: usize = 8;
 
-impl<P: Copy, R> Space<P, R> {
+impl<D: NodeData> Space<D> {
     /// Nearly the smallest hole of at least `len` bytes that `accept` takes, the lowest on ties, in bounded time.
     ///
     /// It starts in the request's own class. Rounding up to the next, as TLSF does, would miss the hole that a
     /// block of the same size has just left.
     #[cfg_attr(target_pointer_width = "64", inline(always))]
-    pub(crate) fn best_fit(&self, zone: Zone, len: u64, accept: impl Fn(&Node<P>) -> bool) -> Option<Id> {
+    pub(crate) fn best_fit(&self, zone: Zone, len: u64, accept: impl Fn(&Node<D>) -> bool) -> Option<Id> {
         let bins = self.zones.get(usize::from(zone))?;
         let mut class = self.class_of(len);
         for _ in 0..CLASSES_TRIED {
             class = bins.at_or_above(class)?;
             let mut id = bins.head(class);
-            let mut best: Option<(Id, &Node<P>)> = None;
+            let mut best: Option<(Id, &Node<D>)> = None;
             for _ in 0..HOLES_PER_CLASS {
                 let hole = &self.nodes[id];
-                let is_better = |(_, best): (Id, &Node<P>)| (hole.len, hole.addr) < (best.len, best.addr);
+                let is_better = |(_, best): (Id, &Node<D>)| (hole.len, hole.addr) < (best.len, best.addr);
                 if hole.len >= len && best.is_none_or(is_better) && accept(hole) {
                     best = Some((id, hole));
                 }
@@ -67,11 +68,5 @@ impl<P: Copy, R> Space<P, R> {
                 .map(|class| bins.head(class))
         });
         heads.flat_map(|head| self.chain(head)).filter(move |&id| self.nodes[id].len >= len)
-    }
-
-    /// The list that starts at `head`.
-    pub(crate) fn chain(&self, head: Id) -> impl Iterator<Item = Id> {
-        let present = |id: Id| (id != NIL).then_some(id);
-        successors(present(head), move |&id| present(self.nodes[id].link))
     }
 }

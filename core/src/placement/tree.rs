@@ -3,7 +3,7 @@
 //! A new node's neighbours are already known, so insertion needs no search. Like removal it takes fewer than
 //! two rotations on average, however many nodes there are. Priorities are a hash of the id and are not stored.
 
-use super::Node;
+use super::node::{Node, NodeData};
 use crate::TableSource;
 use crate::table::{Id, NIL, Records};
 
@@ -60,7 +60,7 @@ impl Tree {
     }
 
     /// Returns whether there was room.
-    pub(super) fn build<P>(&mut self, nodes: &Records<Node<P>>) -> bool {
+    pub(super) fn build<D: NodeData>(&mut self, nodes: &Records<Node<D>>) -> bool {
         self.upkeep = self.grow(nodes.len()).then_some(&UPKEEP);
         if self.is_built() {
             self.branches[NIL] = BARE;
@@ -118,7 +118,7 @@ impl Tree {
         }
     }
 
-    pub(super) fn last_at_or_below<P>(&self, nodes: &Records<Node<P>>, addr: u64) -> Id {
+    pub(super) fn last_at_or_below<D: NodeData>(&self, nodes: &Records<Node<D>>, addr: u64) -> Id {
         let (mut found, mut id) = (NIL, self.child(NIL, LOW));
         while id != NIL {
             let at_or_below = nodes[id].addr <= addr;

@@ -1,153 +1,199 @@
-//! The slow path of allocating and resizing: carrying out the plan, with rising effort.
+//! The slow path of allocating and resizing: carrying out the steps of [`plan`], with rising effort.
+//!
+//! [`serve`] → [`retry_if_contended`] → [`escalate`] → [`run_plan`] → [`wait_and_map`] → [`map_missing_pages`]
 
-use super::errand::{Errand, Outcome, Stop};
-use super::{Guard, Pool};
-use crate::state::{Effort, Progress, Step, Want};
+use super::parts::{Locked, Parts};
+use super::plan::{self, Progress, Step};
+use super::policy::{Effort, Policy};
+use super::search::{Candidate, ResolvedRequest};
+use super::slow::{Outcome, SlowPath, Stop, explain};
+use super::{capture, fences, moves, reclaim, regions, supply};
 use crate::table::Id;
-use crate::{Backend, Block, Capabilities, Error, EventKind, Platform, Range, Request, Shortage};
+use crate::{Backend, Block, Capabilities, Error, EventKind, Platform, Range, Refusal, Request, Shortage};
 
 /// Times that a request starts again because other threads had memory in transit when it ran short.
 const RETRIES: u32 = 8;
 
-type Served<E> = Result<(Block, Range), Error<E>>;
+/// A block, and a part of it that is known to read as zero.
+type Served<B> = Result<(Block, Range), Error<<B as Backend>::Error>>;
 
-impl<B: Backend, P: Platform> Pool<B, P> {
-    /// Changes a block's size and keeps its address and contents, or refuses with
-    /// [`Refusal::NoRoom`](crate::Refusal::NoRoom) if the addresses after it are not free and ready.
-    pub fn resize(&self, block: Block, size: u64) -> Result<(), Error<B::Error>> {
-        let mut state = self.started()?;
-        if let Some(want) = state.resize(block, size)? {
-            return self.serve(state, &want).map(drop);
-        }
-        let idle = state.stats.idle_bytes;
-        self.unlock_and_emit(state, || EventKind::Resized { addr: block.addr, size });
-        self.keep_idle_budget(idle);
-        Ok(())
+/// Serves a request that the warm path could not.
+#[cold]
+#[inline(never)]
+pub(super) fn allocate_slowly<B: Backend, P: Platform>(pool: &Parts<B, P>, request: Request) -> Served<B> {
+    let mut state = pool.lock_started()?;
+    let want = plan::resolve_request(&mut state, request)?;
+    serve(pool, state, &want)
+}
+
+/// Finishes at once if a wider search than the warm path's finds a place that lacks nothing.
+pub(super) fn serve<B: Backend, P: Platform>(
+    pool: &Parts<B, P>,
+    mut state: Locked<P>,
+    want: &ResolvedRequest,
+) -> Served<B> {
+    let policy = Policy::new(&pool.config, Effort::Normal);
+    if let Step::Occupy(place) = plan::next_step(&mut state, want, &policy, &mut { Progress::NONE })? {
+        let block = finish(pool, state, want, place.hole, place.range)?;
+        return Ok((block, Range::new(block.addr, 0)));
     }
+    retry_if_contended(pool, state, want).map_err(|stop| explain(pool, stop, want.request.size))
+}
 
-    #[cold]
-    #[inline(never)]
-    pub(super) fn allocate_slowly(&self, request: Request) -> Served<B::Error> {
-        let mut state = self.started()?;
-        let want = state.want(&request)?;
-        self.serve(state, &want)
-    }
-
-    fn serve(&self, mut state: Guard<'_, P>, want: &Want) -> Served<B::Error> {
-        if let Step::Occupy { hole, range } =
-            state.plan(want, &self.config, &mut Progress::new(Effort::Relaxed))?
-        {
-            let block = state.occupy(want, hole, range)?;
-            self.unlock_and_emit(state, || event_of(want, block));
-            return Ok((block, Range::new(block.addr, 0)));
+/// A shortage is final only if no other thread had memory in transit meanwhile.
+fn retry_if_contended<B: Backend, P: Platform>(
+    pool: &Parts<B, P>,
+    state: Locked<P>,
+    want: &ResolvedRequest,
+) -> Outcome<(Block, Range), B> {
+    let mut next = SlowPath::begin(pool, state, false);
+    let (mut stop, mut may_block) = (Stop::Short(Shortage::Limit), true);
+    for retries_left in (0..=RETRIES).rev() {
+        let Some(mut slow) = next.take() else { break };
+        slow.may_block = may_block;
+        stop = match escalate(&mut slow, want) {
+            Ok(block) => return Ok((block, known_zeros(&slow, Range::new(block.addr, want.request.size)))),
+            Err(stop) => stop,
+        };
+        // What it took goes back, so that an impossible request does not hoard the device.
+        may_block = core::mem::replace(&mut slow.may_block, false);
+        let grown = slow.grown;
+        let _ = reclaim::release_idle(&mut slow, grown);
+        let is_final = matches!(stop, Stop::Error(_)) || slow.ran_alone();
+        drop(slow);
+        if !is_final && retries_left > 0 {
+            // Starting only when alone keeps two threads from each holding half of what the other needs.
+            next = pool.wait_until(|state| SlowPath::begin(pool, state, true)).ok();
         }
-        let mut next = self.errand(state, false);
-        let (mut stop, mut patient) = (Stop::Short(Shortage::Limit), true);
-        for retries_left in (0..=RETRIES).rev() {
-            let Some(mut errand) = next.take() else { break };
-            errand.patient = patient;
-            stop = match errand.pursue(want) {
-                Ok(block) => return Ok((block, errand.zeros_in(Range::new(block.addr, want.request.size)))),
-                Err(stop) => stop,
-            };
-            patient = errand.patient;
-            errand.give_back_growth();
-            let is_final = matches!(stop, Stop::Error(_)) || errand.ran_alone();
-            drop(errand);
-            if !is_final && retries_left > 0 {
-                // Starting only when alone keeps two threads from each holding half of what the other needs.
-                next = self.await_others(|state| self.errand(state, true)).ok();
+    }
+    Err(stop)
+}
+
+/// Runs the plan at each effort in turn, for as long as it runs short.
+fn escalate<B: Backend, P: Platform>(slow: &mut SlowPath<B, P>, want: &ResolvedRequest) -> Outcome<Block, B> {
+    for effort in [Effort::Normal, Effort::Reclaim] {
+        match run_plan(slow, want, effort) {
+            Err(Stop::Short(_)) => {}
+            done => return done,
+        }
+    }
+    capture::release_abandoned(slow);
+    run_plan(slow, want, Effort::Exhaustive)
+}
+
+/// Asks for the next step under the lock, and takes it with the lock released, until the request has its block.
+fn run_plan<B: Backend, P: Platform>(
+    slow: &mut SlowPath<B, P>,
+    want: &ResolvedRequest,
+    effort: Effort,
+) -> Outcome<Block, B> {
+    let (pool, mut progress) = (slow.pool, Progress::NONE);
+    slow.set_effort(effort);
+    loop {
+        slow.fresh = Range::default();
+        let mut state = pool.lock();
+        let is_ordered = match plan::next_step(&mut state, want, &slow.policy, &mut progress)? {
+            Step::Occupy(place) => return Ok(finish(pool, state, want, place.hole, place.range)?),
+            Step::WaitAndMap(Candidate { hole, range, missing, .. }) => {
+                state.reserve_cut()?;
+                let claimed = state.pages.widen_over_gaps(range);
+                let claim = state.claim(hole, claimed);
+                drop(state);
+                let is_ready = wait_and_map(slow, want, claim, missing);
+                let mut state = pool.lock();
+                let hole = state.unclaim(claim);
+                if is_ready? {
+                    return Ok(finish(pool, state, want, hole, range)?);
+                }
+                false
             }
+            step => {
+                drop(state);
+                match step {
+                    Step::Poll => fences::poll(slow, want.reuser).map(|()| true)?,
+                    Step::WaitForStream(stream) => fences::order_after(slow, stream, want.reuser)?,
+                    Step::WaitForAll => fences::wait_for_all(slow, false).map(|_| true)?,
+                    _ => regions::add_region(slow, want, progress.newest.is_some()).map(|hole| {
+                        progress.newest = Some(hole);
+                        true
+                    })?,
+                }
+            }
+        };
+        if !is_ordered {
+            progress.waits_left = 0;
         }
-        Err(self.explain(stop, want.request.size))
     }
 }
 
-fn event_of(want: &Want, block: Block) -> EventKind {
-    let Request { size, stream, .. } = want.request;
-    match want.extends {
+/// Makes a claim ready for the request. Returns `false` if work on it did not finish, so that another must be found.
+fn wait_and_map<B: Backend, P: Platform>(
+    slow: &mut SlowPath<B, P>,
+    want: &ResolvedRequest,
+    claim: Id,
+    missing: u64,
+) -> Outcome<bool, B> {
+    supply::ensure_affordable(slow, missing)?;
+    // The claim's pending ranges cannot change, but a stream remembers only a few waits: so go through them once.
+    let mut from = 0;
+    loop {
+        let state = slow.pool.lock();
+        let node = state.space.nodes[claim];
+        let obstacles = state.pending.obstacles(&state.streams, node.hole().pending, want.reuser);
+        let next = { obstacles }.find(|pending| pending.range().addr >= from).copied();
+        drop(state);
+        let Some(pending) = next else { return map_missing_pages(slow, node.range()).map(|()| true) };
+        if !fences::order_after(slow, pending.point().stream(), want.reuser)? {
+            return Ok(false);
+        }
+        // A host wait is looked at again, since it may have passed only some of the stream's epochs.
+        if slow.pool.lock().streams.precedes(pending.point(), want.reuser) {
+            from = pending.range().end();
+        }
+    }
+}
+
+/// Puts a page behind each gap of a claimed range: a new one, an idle one, or one that a sibling pool gives up.
+fn map_missing_pages<B: Backend, P: Platform>(
+    slow: &mut SlowPath<B, P>,
+    mut claimed: Range,
+) -> Outcome<(), B> {
+    loop {
+        let Some(gap) = slow.pool.lock().pages.runs(claimed, false).next() else { return Ok(()) };
+        claimed = Range::between(gap.addr, claimed.end());
+        if slow.policy.reuses_before_growing && moves::move_idle_pages(slow, gap)? {
+            continue;
+        }
+        match supply::map(slow, gap) {
+            Err(Stop::Short(_))
+                if slow.policy.reclaims_pages
+                    && (moves::move_idle_pages(slow, gap)? || reclaim::ask_siblings(slow, gap.len)) => {}
+            mapped => mapped?,
+        }
+    }
+}
+
+/// Makes the block, releases the lock, and tells the observer.
+fn finish<B: Backend, P: Platform>(
+    pool: &Parts<B, P>,
+    mut state: Locked<P>,
+    want: &ResolvedRequest,
+    hole: Id,
+    range: Range,
+) -> Result<Block, Refusal> {
+    let (block, Request { size, stream, .. }) = (plan::occupy(&mut state, want, hole, range)?, want.request);
+    pool.unlock_and_emit(state, || match want.extends {
         Some(_) => EventKind::Resized { addr: block.addr, size },
         None => EventKind::Allocated { addr: block.addr, size, stream },
-    }
+    });
+    Ok(block)
 }
 
-impl<B: Backend, P: Platform> Errand<'_, B, P> {
-    fn pursue(&mut self, want: &Want) -> Outcome<Block, B> {
-        for effort in [Effort::Relaxed, Effort::Pressed] {
-            match self.attempt(want, effort) {
-                Err(Stop::Short(_)) => {}
-                done => return done,
-            }
-        }
-        self.attempt(want, Effort::Desperate)
-    }
-
-    fn attempt(&mut self, want: &Want, effort: Effort) -> Outcome<Block, B> {
-        let pool = self.pool;
-        self.progress = Progress::new(effort);
-        loop {
-            self.fresh = Range::default();
-            let mut state = pool.state.lock();
-            let (hole, range) = match state.plan(want, &pool.config, &mut self.progress)? {
-                Step::Occupy { hole, range } => (hole, range),
-                Step::Prepare { hole, range, missing } => {
-                    let claim = state.claim_spot(hole, range)?;
-                    drop(state);
-                    let prepared = self.prepare(want, claim, missing);
-                    state = pool.state.lock();
-                    let hole = state.unclaim(claim);
-                    if !prepared? {
-                        continue;
-                    }
-                    (hole, range)
-                }
-                step => {
-                    drop(state);
-                    self.carry_out(step, want)?;
-                    continue;
-                }
-            };
-            let block = state.occupy(want, hole, range)?;
-            pool.unlock_and_emit(state, || event_of(want, block));
-            return Ok(block);
-        }
-    }
-
-    fn carry_out(&mut self, step: Step, want: &Want) -> Outcome<(), B> {
-        match step {
-            Step::Poll => self.poll(want.taker),
-            Step::Follow(lane) => self.follow(lane, want.taker).map(drop),
-            Step::Settle => self.settle(false).map(drop),
-            _ => self.extend(want),
-        }
-    }
-
-    /// Makes a claim ready for the taker. Returns `false` if work on it did not finish, so another must be found.
-    fn prepare(&mut self, want: &Want, claim: Id, missing: u64) -> Outcome<bool, B> {
-        self.ensure_affordable(missing)?;
-        // The claim's marks cannot change, but a lane remembers only a few waits: so go through them once.
-        let mut from = 0;
-        loop {
-            let state = self.pool.state.lock();
-            let node = &state.space.nodes[claim];
-            let range = node.range();
-            let obstacles = state.timeline.obstacles(node.extra.hole().marks.first, want.taker);
-            let next = { obstacles }.find(|mark| mark.start >= from).copied();
-            drop(state);
-            let Some(mark) = next else { return self.back(range).map(|()| true) };
-            if !self.follow(mark.slot, want.taker)? {
-                return Ok(false);
-            }
-            // A host wait is looked at again, since it may have passed only some of the lane's epochs.
-            if self.pool.state.lock().timeline.lanes.precedes(mark.stamp(), want.taker) {
-                from = mark.end;
-            }
-        }
-    }
-
-    fn zeros_in(&self, block: Range) -> Range {
-        let zeros = Range::between(self.fresh.addr.max(block.addr), self.fresh.end().min(block.end()));
-        let known = zeros.len > 0 && self.pool.state.lock().can(Capabilities::ZEROED);
-        if known { zeros } else { Range::new(block.addr, 0) }
+fn known_zeros<B: Backend, P: Platform>(slow: &SlowPath<B, P>, block: Range) -> Range {
+    let zeros = Range::between(slow.fresh.addr.max(block.addr), slow.fresh.end().min(block.end()));
+    if zeros.len > 0 && slow.pool.lock().can(Capabilities::ZEROED) {
+        zeros
+    } else {
+        Range::new(block.addr, 0)
     }
 }

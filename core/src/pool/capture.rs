@@ -1,60 +1,73 @@
 //! Graph capture, during which the pool makes no wait, query or unmap.
 
-use super::Pool;
-use crate::{Backend, Error, Platform, PrivateSet, Refusal, Stream};
+use super::fences;
+use super::node::LARGE_ZONE;
+use super::parts::Parts;
+use super::sets::{PrivateSet, SetState};
+use super::slow::{Outcome, SlowPath};
+use crate::streams::NO_STREAM;
+use crate::{Backend, Error, Platform, Refusal, Stream};
 
-impl<B: Backend, P: Platform> Pool<B, P> {
-    /// Makes an empty private set. Graphs may share one if they never run at the same time.
-    pub fn create_private_set(&self) -> Result<PrivateSet, Refusal> {
-        let mut state = self.started()?;
-        state.ensure_open()?;
-        state.create_set()
-    }
-
-    /// From now on allocations on `stream` come from `set`, and nothing outside a capture into that set gets their
-    /// memory, even once they are freed. Call it before the driver's capture begins, and for each stream that joins.
-    ///
-    /// Until every capture has ended the pool can only grow: [`trim`](Self::trim) first if memory is short.
-    pub fn begin_capture(&self, stream: Stream, set: PrivateSet) -> Result<(), Error<B::Error>> {
-        let mut state = self.started()?;
-        state.ensure_running()?;
-        if state.set_has_holes(set)? && state.captures == 0 {
+pub(super) fn begin<B: Backend, P: Platform>(
+    pool: &Parts<B, P>,
+    stream: Stream,
+    set: PrivateSet,
+) -> Result<(), Error<B::Error>> {
+    let mut state = pool.lock_started()?;
+    state.ensure_running()?;
+    let zone = state.sets.zone_of(set)?;
+    let has_holes = state.space.largest_fit(zone) > 0;
+    if state.may_wait() && (has_holes || state.sets.find(SetState::Abandoned).is_some()) {
+        SlowPath::run(pool, state, |slow| {
+            release_abandoned(slow);
             // What an earlier graph freed can be reused only if it is seen to be ready now.
-            self.run(state, |errand| errand.settle(false))?;
-            state = self.state.lock();
-            state.ensure_running()?;
-        }
-        state.begin_capture(stream, set)?;
+            has_holes.then(|| fences::wait_for_all(slow, false)).transpose()
+        })?;
+        state = pool.lock();
+        state.ensure_running()?;
+    }
+    let (zone, index) = (state.sets.zone_of(set)?, state.register(Some(stream))?);
+    if index == NO_STREAM || pool.config.isolate_streams {
+        return Err(Refusal::Unsupported("a capture without streams, or with isolated ones").into());
+    }
+    if state.streams.private_zone(index).is_some() {
+        return Err(Refusal::Capturing.into());
+    }
+    state.streams.set_private_zone(index, Some(zone));
+    drop(state);
+    // A wait or unmap that another thread has begun must be over before the driver starts capturing.
+    Ok(pool.lock_when_quiet().map(drop).or_else(|busy| end(pool, stream).and(Err(busy)))?)
+}
+
+pub(super) fn end<B: Backend, P: Platform>(pool: &Parts<B, P>, stream: Stream) -> Result<(), Refusal> {
+    let mut state = pool.lock();
+    let index = state.streams.find(stream).filter(|_| state.is_capturing());
+    index.and_then(|index| state.streams.set_private_zone(index, None)).map(drop).ok_or(Refusal::NotCapturing)
+}
+
+/// Waits for the graphs of `set`, whose state is `from`, and gives its memory to the rest of the pool.
+pub(super) fn release<B: Backend, P: Platform>(
+    slow: &mut SlowPath<B, P>,
+    set: PrivateSet,
+    from: SetState,
+) -> Outcome<(), B> {
+    fences::drain(slow)?;
+    let mut state = slow.pool.lock();
+    state.ensure_may_wait()?;
+    state.space.add_zone(LARGE_ZONE)?;
+    let zone = state.sets.change(set, from, SetState::Released)?;
+    state.make_public(zone);
+    Ok(())
+}
+
+/// Releases the abandoned sets, as far as that works now. The rest wait for the next chance.
+pub(super) fn release_abandoned<B: Backend, P: Platform>(slow: &mut SlowPath<B, P>) {
+    loop {
+        let state = slow.pool.lock();
+        let next = state.sets.find(SetState::Abandoned).filter(|_| state.may_wait());
         drop(state);
-        // A wait or unmap that another thread has begun must be over before the driver starts capturing.
-        if let Err(busy) = self.await_quiet() {
-            self.end_capture(stream)?;
-            return Err(busy.into());
+        if next.is_none_or(|set| release(slow, set, SetState::Abandoned).is_err()) {
+            return;
         }
-        Ok(())
-    }
-
-    /// Ends the capture on `stream`, whether it succeeded or was abandoned. The set keeps its memory.
-    pub fn end_capture(&self, stream: Stream) -> Result<(), Refusal> {
-        self.state.lock().end_capture(stream)
-    }
-
-    /// Whether a capture is under way on any stream.
-    #[doc(hidden)]
-    pub fn is_capturing(&self) -> bool {
-        self.state.lock().captures > 0
-    }
-
-    /// Gives a set's memory to the rest of the pool, once its graphs will never be launched again. It waits for
-    /// launches that are still running, so it is refused during a capture. Blocks that are live stay so.
-    pub fn release_private_set(&self, set: PrivateSet) -> Result<(), Error<B::Error>> {
-        let mut state = self.started()?;
-        state.ensure_open()?;
-        state.ensure_no_capture()?;
-        state.set_has_holes(set)?;
-        self.run(state, |errand| errand.drain())?;
-        let mut state = self.state.lock();
-        state.ensure_no_capture()?;
-        Ok(state.release_set(set)?)
     }
 }

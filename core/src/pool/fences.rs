@@ -2,267 +2,196 @@
 //!
 //! One fence covers all of a stream's earlier frees, so none is recorded until memory is wanted.
 
-use super::Pool;
-use super::errand::{Errand, Outcome, Stop};
-use crate::state::{Backoff, Effort};
-use crate::streams::{NO_STREAM, Slot, Stamp};
-use crate::{Backend, Block, Capabilities, Error, EventKind, Fault, Fence, Platform, Refusal, Stream};
+use super::blocks::release_deferred;
+use super::parts::Parts;
+use super::slow::{Outcome, SlowPath, Stop, explain};
+use crate::streams::{NO_STREAM, StreamIndex, StreamPoint};
+use crate::{Backend, Capabilities, Error, Fault, Fence, Platform, Refusal, Stream};
 
-/// Lanes polled on a miss while memory is plentiful.
-const LANES_POLLED: usize = 8;
-/// Fences kept between polls, at one for each lane. A device has as few as 1,023 events for all its users.
-const FENCES_KEPT: u32 = 128;
-
-impl<B: Backend, P: Platform> Pool<B, P> {
-    /// Tells the pool that all the work queued on `stream` so far has finished.
-    pub fn stream_finished(&self, stream: Stream) {
-        let mut state = self.state.lock();
-        if let Some(slot) = state.timeline.lanes.find(stream) {
-            state.timeline.lanes.finish(slot);
-            state.sweep_deferred(NO_STREAM);
-        }
-        state.shedding = Backoff::NONE;
-        let idle = state.stats.idle_bytes;
+/// Looks at the fences of the streams that memory is waiting for, in turn, except `skip`.
+pub(super) fn poll<B: Backend, P: Platform>(slow: &mut SlowPath<B, P>, skip: StreamIndex) -> Outcome<(), B> {
+    let state = slow.pool.lock();
+    let (first, end) = (state.poll_cursor + 1, state.streams.indices().end);
+    drop(state);
+    let mut order = (first..end).chain(1..first.min(end));
+    for _ in 0..slow.policy.streams_polled {
+        let mut state = slow.pool.lock();
+        let next = order.find(|&stream| stream != skip && state.streams.is_awaited(stream));
+        let Some(stream) = next.filter(|_| state.may_wait()) else { break };
+        state.poll_cursor = stream;
         drop(state);
-        self.keep_idle_budget(idle);
+        unless_capturing(poll_stream(slow.pool, stream), ())?;
     }
-
-    /// Tells the pool that all the work queued so far, on every stream, has finished.
-    pub fn all_streams_finished(&self) {
-        let mut state = self.state.lock();
-        (1..state.timeline.lanes.end()).for_each(|slot| state.timeline.lanes.finish(slot));
-        state.sweep_deferred(NO_STREAM);
-        state.shedding = Backoff::NONE;
-        let idle = state.stats.idle_bytes;
-        self.unlock_and_emit(state, || EventKind::AllFinished);
-        self.keep_idle_budget(idle);
-    }
-
-    /// Waits for the work queued on `stream`, then forgets the stream. Call it before destroying a stream that the
-    /// pool has been told of. After an error the pool still knows the stream.
-    pub fn retire_stream(&self, stream: Stream) -> Result<(), Error<B::Error>> {
-        self.wait_for_stream(stream)?;
-        Ok(self.forget_stream(stream)?)
-    }
-
-    /// Forgets a stream whose work is known to have finished, without touching it.
-    #[doc(hidden)]
-    pub fn forget_stream(&self, stream: Stream) -> Result<(), Refusal> {
-        let mut state = self.state.lock();
-        state.ensure_open()?;
-        let Some(slot) = state.timeline.lanes.find(stream) else { return Ok(()) };
-        if state.timeline.lanes.get(slot).capture.is_some() {
-            return Err(Refusal::Capturing);
-        }
-        state.timeline.lanes.vacate(slot);
-        state.sweep_deferred(NO_STREAM);
-        drop(state);
-        // Another thread may be recording on the stream, which the caller is about to destroy.
-        self.await_others(|state| (state.timeline.lanes.get(slot).visitors == 0).then_some(()))?;
-        self.take_kept_fence(slot).into_iter().for_each(|(fence, _)| self.backend.discard(fence));
-        Ok(())
-    }
-
-    /// Waits for the work queued so far on a block's own stream and on those it is used on, as the host must
-    /// before it reads or writes the block.
-    pub fn wait_for_block(&self, block: Block) -> Result<(), Error<B::Error>> {
-        let mut previous = None;
-        loop {
-            let (state, id) = self.resolve(block)?;
-            let next = state.users(id).filter(|&stream| Some(stream) > previous).min();
-            drop(state);
-            let Some(stream) = next else { return Ok(()) };
-            self.wait_for_stream(stream)?;
-            previous = next;
-        }
-    }
-
-    /// Waits for the work queued so far on `stream`, which the pool need not know, and does not remember.
-    #[doc(hidden)]
-    pub fn synchronize(&self, stream: Stream) -> Result<(), Error<B::Error>> {
-        let mut state = self.started()?;
-        state.ensure_open()?;
-        if state.timeline.lanes.find(stream).is_some() || !state.can(Capabilities::FENCES) {
-            drop(state);
-            return self.wait_for_stream(stream);
-        }
-        state.ensure_no_capture()?;
-        let _keeps_captures_out = self.local_errand(state);
-        let finished =
-            self.driver().record(stream).map_err(Stop::from).and_then(|fence| self.wait_out(fence));
-        finished.map_err(|stop| self.explain(stop, 0))?.then_some(()).ok_or(Refusal::TimedOut.into())
-    }
-
-    fn wait_for_stream(&self, stream: Stream) -> Result<(), Error<B::Error>> {
-        let mut state = self.state.lock();
-        state.ensure_open()?;
-        let Some(slot) = state.timeline.lanes.find(stream) else { return Ok(()) };
-        state.ensure_no_capture()?;
-        let _keeps_captures_out = self.local_errand(state);
-        match self.block_on(slot) {
-            Ok(finished) => finished.then_some(()).ok_or(Refusal::TimedOut.into()),
-            Err(stop) => Err(self.explain(stop, 0)),
-        }
-    }
-
-    pub(super) fn take_kept_fence(&self, slot: Slot) -> Option<(Fence, u64)> {
-        let mut state = self.state.lock();
-        let kept = state.timeline.lanes.get_mut(slot).fence.take();
-        state.kept_fences -= u32::from(kept.is_some());
-        kept
-    }
-
-    /// Records a fence on a lane. `None` if its stream has been retired, so that all its work has finished.
-    fn record(&self, slot: Slot) -> Outcome<Option<(Fence, Stamp)>, B> {
-        let mut state = self.state.lock();
-        state.ensure_no_capture()?;
-        let Some(stream) = state.timeline.lanes.get(slot).stream else { return Ok(None) };
-        let stamp = state.timeline.lanes.close(slot);
-        state.timeline.lanes.get_mut(slot).visitors += 1;
-        drop(state);
-        let fence = self.driver().record(stream);
-        self.state.lock().timeline.lanes.get_mut(slot).visitors -= 1;
-        Ok(Some((fence?, stamp)))
-    }
-
-    fn pass(&self, stamp: Stamp) {
-        let mut state = self.state.lock();
-        state.timeline.lanes.pass(stamp);
-        state.sweep_deferred(NO_STREAM);
-    }
-
-    /// Returns whether the fence has passed. If not, it is kept for the next poll.
-    fn look_at(&self, fence: Fence, stamp: Stamp) -> Outcome<bool, B> {
-        let known = self.state.lock().timeline.lanes.has_passed(stamp);
-        let passed = if known { Ok(true) } else { self.driver().query(fence) };
-        let mut state = self.state.lock();
-        let has_room = state.kept_fences < FENCES_KEPT;
-        let lane = state.timeline.lanes.get_mut(stamp.slot);
-        if matches!(passed, Ok(false)) && has_room && lane.fence.is_none() && lane.stream.is_some() {
-            lane.fence = Some((fence, stamp.epoch));
-            state.kept_fences += 1;
-            return Ok(false);
-        }
-        drop(state);
-        self.backend.discard(fence);
-        let passed = passed?;
-        if passed {
-            self.pass(stamp);
-        }
-        Ok(passed)
-    }
-
-    fn poll_lane(&self, slot: Slot) -> Outcome<(), B> {
-        if let Some((fence, epoch)) = self.take_kept_fence(slot)
-            && !self.look_at(fence, Stamp { slot, epoch })?
-        {
-            return Ok(());
-        }
-        let awaited = self.state.lock().timeline.lanes.get(slot).is_awaited();
-        match if awaited { self.record(slot)? } else { None } {
-            Some((fence, stamp)) => self.look_at(fence, stamp).map(drop),
-            None => Ok(()),
-        }
-    }
-
-    /// Blocks until a lane's work so far has finished (`true`) or the timeout is over.
-    fn block_on(&self, slot: Slot) -> Outcome<bool, B> {
-        let Some((fence, stamp)) = self.record(slot)? else { return Ok(true) };
-        let passed = self.wait_out(fence)?;
-        if passed {
-            self.pass(stamp);
-        }
-        Ok(passed)
-    }
-
-    fn wait_out(&self, fence: Fence) -> Outcome<bool, B> {
-        self.state.lock().stats.host_waits += 1;
-        let passed = self.driver().wait(fence, self.config.timeout);
-        self.backend.discard(fence);
-        Ok(passed?)
-    }
+    release_deferred(&mut slow.pool.lock(), skip);
+    Ok(())
 }
 
-impl<B: Backend, P: Platform> Errand<'_, B, P> {
-    /// Looks at the fences of lanes that memory is waiting for, in turn, except `skip`.
-    pub(super) fn poll(&mut self, skip: Slot) -> Outcome<(), B> {
-        let (first, end) = {
-            let state = self.pool.state.lock();
-            (state.last_polled + 1, state.timeline.lanes.end())
-        };
-        let mut order = (first..end).chain(1..first.min(end));
-        for _ in 0..if self.progress.effort == Effort::Relaxed { LANES_POLLED } else { usize::MAX } {
-            let mut state = self.pool.state.lock();
-            let next = order.find(|&slot| slot != skip && state.timeline.lanes.get(slot).is_awaited());
-            let Some(slot) = next.filter(|_| state.captures == 0) else { break };
-            state.last_polled = slot;
-            drop(state);
-            unless_capturing(self.pool.poll_lane(slot), ())?;
-        }
-        self.pool.state.lock().sweep_deferred(skip);
-        Ok(())
+/// Blocks the host on `stream`, if the slow path still may. Returns whether the stream's work so far has finished.
+pub(super) fn wait_on_host<B: Backend, P: Platform>(
+    slow: &mut SlowPath<B, P>,
+    stream: StreamIndex,
+) -> Outcome<bool, B> {
+    if !slow.may_block {
+        return Ok(false);
     }
-
-    /// Blocks on a lane if the errand still may. Returns whether its work so far has finished.
-    pub(super) fn wait(&mut self, slot: Slot) -> Outcome<bool, B> {
-        if !self.patient {
-            return Ok(false);
-        }
-        self.patient = unless_capturing(self.pool.block_on(slot), false)?;
-        if !self.patient {
-            // Other lanes had all that time to finish.
-            self.poll(NO_STREAM)?;
-        }
-        Ok(self.patient)
+    slow.may_block = unless_capturing(block_on(slow.pool, stream), false)?;
+    if !slow.may_block {
+        // Other streams had all that time to finish.
+        poll(slow, NO_STREAM)?;
     }
-
-    /// Waits for every lane that memory is waiting for, or for `all` lanes. Returns whether they finished.
-    pub(super) fn settle(&mut self, all: bool) -> Outcome<bool, B> {
-        let end = self.pool.state.lock().timeline.lanes.end();
-        let mut finished = true;
-        for slot in 1..end {
-            let lane = *self.pool.state.lock().timeline.lanes.get(slot);
-            if lane.is_awaited() || all && lane.stream.is_some() {
-                finished &= self.wait(slot)?;
-            }
-        }
-        Ok(finished)
-    }
-
-    /// Orders `taker` after a lane's work so far: on the device if it can, else by waiting. Returns whether it did.
-    pub(super) fn follow(&mut self, slot: Slot, taker: Slot) -> Outcome<bool, B> {
-        let pool = self.pool;
-        let state = pool.state.lock();
-        let on_device = pool.config.device_waits && state.can(Capabilities::STREAM_WAIT);
-        let stream = state.timeline.lanes.get(taker).stream.filter(|_| on_device);
-        drop(state);
-        let queued = stream
-            .map_or(Ok(false), |stream| unless_capturing(self.wait_on_device(slot, taker, stream), false))?;
-        let followed = queued || self.wait(slot)?;
-        if !followed {
-            self.progress.orders_left = 0;
-        }
-        Ok(followed)
-    }
-
-    /// Returns `false` if the backend cannot make this stream wait for that one.
-    fn wait_on_device(&mut self, slot: Slot, taker: Slot, stream: Stream) -> Outcome<bool, B> {
-        let Some((fence, stamp)) = self.pool.record(slot)? else { return Ok(true) };
-        let queued = self.pool.driver().stream_wait(stream, fence);
-        self.pool.backend.discard(fence);
-        if matches!(queued, Err(Fault::Unsupported)) {
-            return Ok(false);
-        }
-        queued?;
-        let mut state = self.pool.state.lock();
-        state.stats.device_waits += 1;
-        state.timeline.lanes.note_wait(taker, stamp);
-        state.sweep_deferred(taker);
-        Ok(true)
-    }
+    Ok(slow.may_block)
 }
 
-/// A capture that another thread has just begun is no reason for an errand to fail: it goes on without fences.
+/// Waits for the streams that memory is waiting for, or for `all` streams. Returns whether they finished.
+pub(super) fn wait_for_all<B: Backend, P: Platform>(
+    slow: &mut SlowPath<B, P>,
+    all: bool,
+) -> Outcome<bool, B> {
+    let (pool, mut finished) = (slow.pool, true);
+    let indices = pool.lock().streams.indices();
+    for stream in indices {
+        let state = pool.lock();
+        let is_wanted = state.streams.is_awaited(stream) || all && state.streams.handle(stream).is_some();
+        drop(state);
+        finished &= !is_wanted || wait_on_host(slow, stream)?;
+    }
+    Ok(finished)
+}
+
+/// Waits for all work that could touch live memory, that of streams unknown to the pool included.
+pub(super) fn drain<B: Backend, P: Platform>(slow: &mut SlowPath<B, P>) -> Outcome<(), B> {
+    if wait_for_all(slow, true)? { Ok(slow.pool.driver().quiesce()?) } else { Err(Refusal::TimedOut.into()) }
+}
+
+/// Orders `reuser` after the work on `stream` so far: on the device if it can, else on the host. Returns whether it did.
+pub(super) fn order_after<B: Backend, P: Platform>(
+    slow: &mut SlowPath<B, P>,
+    stream: StreamIndex,
+    reuser: StreamIndex,
+) -> Outcome<bool, B> {
+    Ok(unless_capturing(wait_on_device(slow.pool, stream, reuser), false)? || wait_on_host(slow, stream)?)
+}
+
+/// Returns `false` if `reuser` may not, or cannot, be made to wait for `stream`.
+fn wait_on_device<B: Backend, P: Platform>(
+    pool: &Parts<B, P>,
+    stream: StreamIndex,
+    reuser: StreamIndex,
+) -> Outcome<bool, B> {
+    let state = pool.lock();
+    let is_allowed = pool.config.device_waits && state.can(Capabilities::STREAM_WAIT);
+    let Some(waiter) = state.streams.handle(reuser).filter(|_| is_allowed) else { return Ok(false) };
+    drop(state);
+    let Some((fence, point)) = record(pool, stream)? else { return Ok(true) };
+    let queued = pool.driver().stream_wait(waiter, fence);
+    pool.backend.discard(fence);
+    if matches!(queued, Err(Fault::Unsupported)) {
+        return Ok(false);
+    }
+    queued?;
+    let mut state = pool.lock();
+    state.counters.device_waits += 1;
+    state.streams.note_wait(reuser, point);
+    release_deferred(&mut state, reuser);
+    Ok(true)
+}
+
+/// Blocks the host until the work on `handle` so far has finished. A stream that the pool does not know is waited for
+/// only if `even_unknown`, and stays unknown.
+pub(super) fn synchronize<B: Backend, P: Platform>(
+    pool: &Parts<B, P>,
+    handle: Stream,
+    even_unknown: bool,
+) -> Result<(), Error<B::Error>> {
+    let mut state = pool.lock_started()?;
+    state.ensure_open()?;
+    let known = state.streams.find(handle);
+    if known.is_none() && !(even_unknown && state.can(Capabilities::FENCES)) {
+        return Ok(());
+    }
+    state.ensure_may_wait()?;
+    let _keeps_captures_out = SlowPath::begin_local(pool, state);
+    let finished = match known {
+        Some(stream) => block_on(pool, stream),
+        None => pool.driver().record(handle).map_err(Stop::from).and_then(|fence| wait_out(pool, fence)),
+    };
+    finished.map_err(|stop| explain(pool, stop, 0))?.then_some(()).ok_or(Refusal::TimedOut.into())
+}
+
+/// Forgets a stream whose work has finished, and returns once no thread of the pool can touch it any more.
+pub(super) fn forget<B: Backend, P: Platform>(pool: &Parts<B, P>, handle: Stream) -> Result<(), Refusal> {
+    let mut state = pool.lock();
+    state.ensure_open()?;
+    let Some(stream) = state.streams.find(handle) else { return Ok(()) };
+    if state.is_capturing() && state.streams.private_zone(stream).is_some() {
+        return Err(Refusal::Capturing);
+    }
+    state.streams.forget(stream);
+    release_deferred(&mut state, NO_STREAM);
+    drop(state);
+    pool.wait_until(|state| (!state.streams.is_being_fenced(stream)).then_some(()))?;
+    discard_kept_fence(pool, stream);
+    Ok(())
+}
+
+pub(super) fn discard_kept_fence<B: Backend, P: Platform>(pool: &Parts<B, P>, stream: StreamIndex) {
+    let kept = pool.lock().streams.take_fence(stream);
+    kept.inspect(|&(fence, _)| pool.backend.discard(fence));
+}
+
+/// Records a fence on `stream`. `None` if the stream has been retired, so that all its work has finished.
+fn record<B: Backend, P: Platform>(
+    pool: &Parts<B, P>,
+    stream: StreamIndex,
+) -> Outcome<Option<(Fence, StreamPoint)>, B> {
+    let mut state = pool.lock();
+    state.ensure_may_wait()?;
+    let Some((handle, point)) = state.streams.begin_fence(stream) else { return Ok(None) };
+    drop(state);
+    let fence = pool.driver().record(handle);
+    pool.lock().streams.end_fence(stream);
+    Ok(Some((fence?, point)))
+}
+
+fn note_passed<B: Backend, P: Platform>(pool: &Parts<B, P>, point: StreamPoint) {
+    let mut state = pool.lock();
+    state.streams.pass(point);
+    release_deferred(&mut state, NO_STREAM);
+}
+
+/// Returns whether the fence has passed. If not, it is kept for the next poll.
+fn query<B: Backend, P: Platform>(pool: &Parts<B, P>, fence: Fence, point: StreamPoint) -> Outcome<bool, B> {
+    let is_known = pool.lock().streams.has_passed(point);
+    let passed = if is_known { Ok(true) } else { pool.driver().query(fence) };
+    if !(matches!(passed, Ok(false)) && pool.lock().streams.keep_fence(fence, point)) {
+        pool.backend.discard(fence);
+    }
+    Ok(passed?.then(|| note_passed(pool, point)).is_some())
+}
+
+fn poll_stream<B: Backend, P: Platform>(pool: &Parts<B, P>, stream: StreamIndex) -> Outcome<(), B> {
+    let kept = pool.lock().streams.take_fence(stream);
+    let has_caught_up = kept.map_or(Ok(true), |(fence, point)| query(pool, fence, point))?;
+    if has_caught_up && pool.lock().streams.is_awaited(stream) {
+        record(pool, stream)?.map(|(fence, point)| query(pool, fence, point)).transpose()?;
+    }
+    Ok(())
+}
+
+/// Blocks until the work on `stream` so far has finished (`true`) or the timeout is over.
+fn block_on<B: Backend, P: Platform>(pool: &Parts<B, P>, stream: StreamIndex) -> Outcome<bool, B> {
+    let Some((fence, point)) = record(pool, stream)? else { return Ok(true) };
+    Ok(wait_out(pool, fence)?.then(|| note_passed(pool, point)).is_some())
+}
+
+fn wait_out<B: Backend, P: Platform>(pool: &Parts<B, P>, fence: Fence) -> Outcome<bool, B> {
+    pool.lock().counters.host_waits += 1;
+    let passed = pool.driver().wait(fence, pool.config.timeout);
+    pool.backend.discard(fence);
+    Ok(passed?)
+}
+
+/// A capture that another thread has just begun is no reason for a slow path to fail: it goes on without fences.
 fn unless_capturing<T, E>(outcome: Result<T, Stop<E>>, instead: T) -> Result<T, Stop<E>> {
     match outcome {
         Err(Stop::Error(Error::Refused(Refusal::Capturing))) => Ok(instead),

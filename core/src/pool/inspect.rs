@@ -1,120 +1,135 @@
-//! Looking into a pool.
+//! Describing a pool to a caller, and checking its invariants.
 
-use super::Pool;
-use crate::{
-    Backend, Block, BlockInfo, Corruption, Extent, MemoryKind, Platform, Properties, Refusal, Stats, Stream,
-};
+use core::iter::{from_fn, once};
 
-/// What [`Pool::walk`] saw, all at one moment.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Walk {
-    /// How many extents the pool has, whether or not they fitted.
-    pub extents: usize,
-    /// The sequence number of the first event that the walk does not reflect.
-    pub sequence: u64,
+use super::blocks;
+use super::node::{CLAIMED, DEFERRED, LARGE_ZONE, Payload, SMALL_ZONE};
+use super::state::{Phase, State};
+use crate::error::require;
+use crate::placement::{Node, Role};
+use crate::streams::NO_STREAM;
+use crate::table::{Id, NIL};
+use crate::{Corruption, Extent, ExtentKind, MemoryKind, Range};
+
+/// Every extent, in address order.
+pub(super) fn walk(state: &State) -> impl Iterator<Item = Extent> {
+    state.space.nodes_after(NIL).flat_map(|id| {
+        let node = &state.space.nodes[id];
+        let whole = match (node.role, state.space.region_at(node.addr)) {
+            (Role::EDGE, Some(region)) => Some((region.range, ExtentKind::Region)),
+            (DEFERRED, _) => Some((node.range(), ExtentKind::Pending)),
+            (role, _) => role.is_live().then(|| (node.range(), ExtentKind::Live(blocks::info(state, id)))),
+        };
+        let parts = whole.is_none().then(|| walk_hole(state, id)).into_iter().flatten();
+        whole.into_iter().chain(parts).map(|(range, kind)| Extent { range, kind })
+    })
 }
 
-impl<B: Backend, P: Platform> Pool<B, P> {
-    /// The counters.
-    pub fn stats(&self) -> Stats {
-        self.state.lock().stats()
-    }
-
-    /// Lowers each peak to the present value.
-    pub fn reset_peaks(&self) {
-        let stats = &mut self.state.lock().stats;
-        stats.peak_live_bytes = stats.live_bytes;
-        stats.peak_block_bytes = stats.block_bytes;
-        stats.peak_held_bytes = stats.held_bytes;
-    }
-
-    /// The backend's properties, with the pool's page size.
-    pub fn properties(&self) -> Result<Properties, Refusal> {
-        Ok(self.started()?.properties)
-    }
-
-    /// Refuses if the pool is closed, or was lost in a fork.
-    #[doc(hidden)]
-    pub fn ensure_open(&self) -> Result<(), Refusal> {
-        self.state.lock().ensure_open()
-    }
-
-    /// What is known of a live block.
-    pub fn info(&self, block: Block) -> Result<BlockInfo, Refusal> {
-        self.resolve(block).map(|(state, id)| state.info(id))
-    }
-
-    /// The [addressed](crate::Request::addressed) block that starts at `addr`, in O(1).
-    pub fn block_at(&self, addr: u64) -> Result<BlockInfo, Refusal> {
-        let mut state = self.state.lock();
-        state.ensure_open()?;
-        let id = state.space.listed(addr).ok_or_else(|| state.space.why_unlisted(addr))?;
-        Ok(state.info(id))
-    }
-
-    /// The live block around `addr`, its padding included, in O(log n); in O(1) from the start of an addressed
-    /// block. The first other call, or the first
-    /// [hint](crate::Request::hint), builds an index in O(n).
-    pub fn block_containing(&self, addr: u64) -> Result<BlockInfo, Refusal> {
-        let mut state = self.state.lock();
-        state.ensure_open()?;
-        let id = state
-            .space
-            .listed(addr)
-            .or_else(|| state.space.node_at(addr))
-            .ok_or(Refusal::ForeignAddress(addr))?;
-        state.space.nodes[id].role.is_live().then(|| state.info(id)).ok_or(Refusal::NotAllocated(addr))
-    }
-
-    /// Whether `addr` lies in one of the pool's ranges, segments or reservations.
-    pub fn owns(&self, addr: u64) -> bool {
-        self.state.lock().space.region_at(addr).is_some()
-    }
-
-    /// The `index`th stream that may be working on a block: first its own, then those it is used on.
-    #[doc(hidden)]
-    pub fn user_of(&self, block: Block, index: usize) -> Result<Option<Stream>, Refusal> {
-        self.resolve(block).map(|(state, id)| state.users(id).nth(index))
-    }
-
-    /// A size that can be allocated now at the backend's alignment, if nothing else takes memory first: the
-    /// largest that a bounded search finds. It counts what the pool may still take from the backend, but not its
-    /// siblings' idle memory.
-    pub fn largest_available(&self) -> u64 {
-        let Ok(state) = self.started() else { return 0 };
-        if state.ensure_running().and(state.ensure_no_capture()).is_err() {
-            return 0;
-        }
-        let (kind, unknown) = (state.properties.kind, state.properties.reservation);
-        drop(state);
-        let budget = self.platform.budget();
-        let info = (kind != MemoryKind::Fixed).then(|| self.backend.memory_info()).flatten();
-        let offered = match (info, budget.limit()) {
-            (Some(info), _) => info.free.saturating_sub(budget.headroom()),
-            (None, Some(_)) => u64::MAX,
-            (None, None) => unknown,
+fn walk_hole(state: &State, id: Id) -> impl Iterator<Item = (Range, ExtentKind)> {
+    let node = &state.space.nodes[id];
+    let (mut cursor, end) = (node.addr, node.end());
+    let pending = state.pending.obstacles(&state.streams, node.hole().pending, NO_STREAM);
+    let mut pending = pending.map(|pending| pending.range()).chain(once(Range::new(end, 0))).peekable();
+    from_fn(move || {
+        let next = *pending.peek().filter(|_| cursor < end)?;
+        let clear = Range::between(cursor, next.addr);
+        let (range, kind) = match (clear.len, state.pages.backed_prefix(clear)) {
+            (0, _) => (pending.next()?, ExtentKind::Pending),
+            (_, 0) => (state.pages.runs(clear, false).next()?, ExtentKind::Unbacked),
+            (_, backed) => (Range::new(cursor, backed), ExtentKind::Free),
         };
-        self.state.lock().largest_available(offered.min(budget.room()))
-    }
+        cursor = range.end();
+        Some((range, kind))
+    })
+}
 
-    /// Fills `extents` with the regions, blocks and holes in address order, leaving out the first `skip`.
-    ///
-    /// It copies rather than calls back, since the lock is held throughout.
-    pub fn walk(&self, skip: usize, extents: &mut [Extent]) -> Walk {
-        let state = self.state.lock();
-        let mut count = 0_usize;
-        for extent in state.ensure_open().into_iter().flat_map(|()| state.walk()) {
-            if let Some(place) = count.checked_sub(skip).and_then(|index| extents.get_mut(index)) {
-                *place = extent;
-            }
-            count += 1;
+/// The largest size that can be allocated, given `room` more bytes from the backend.
+pub(super) fn largest_available(state: &State, room: u64) -> u64 {
+    let State { space, properties, .. } = state;
+    let len = if properties.kind == MemoryKind::Fixed {
+        space.largest_fit(LARGE_ZONE)
+    } else {
+        let holes =
+            [SMALL_ZONE, LARGE_ZONE].into_iter().flat_map(|zone| space.holes_falling(zone, 0).take(4));
+        let in_place = holes.map(|id| space.nodes[id].hole().backed).max().unwrap_or(0);
+        let region = properties.largest_region - (properties.page_size - state.backend_page_size);
+        in_place.max(room.saturating_add(state.pages.idle_bytes()).min(region) & !(properties.page_size - 1))
+    };
+    len.saturating_sub(properties.tail_padding)
+}
+
+/// What the counters should be, added up from the nodes.
+#[derive(Default)]
+struct Totals {
+    live: u64,
+    block: u64,
+    blocks: u64,
+    idle: u64,
+    pending: u64,
+    deferred: u64,
+    ranges: u64,
+}
+
+pub(super) fn check(state: &State) -> Result<(), Corruption> {
+    if matches!(state.phase, Phase::Closed | Phase::Forked) {
+        return Ok(());
+    }
+    let State { space, pages, streams, counters, .. } = state;
+    space.check()?;
+    let mut sum = Totals::default();
+    for id in space.nodes_after(NIL) {
+        let node = &space.nodes[id];
+        if node.role.is_hole() {
+            require(
+                node.hole().backed == pages.backed_prefix(node.range()),
+                "a hole knows how far it is backed",
+            )?;
+            sum.idle += if node.is_private() { 0 } else { pages.idle_under(space, id, node.range(), false) };
         }
-        Walk { extents: count, sequence: state.sequence }
+        if node.role.is_hole() || node.role == CLAIMED {
+            check_pending(state, node, &mut sum)?;
+        } else if node.role != Role::EDGE {
+            check_block(state, node, &mut sum)?;
+        }
     }
+    let live = (counters.live_bytes, counters.block_bytes, counters.live_blocks);
+    require(live == (sum.live, sum.block, sum.blocks), "live bytes and blocks add up")?;
+    require(pages.idle_bytes() == sum.idle, "idle bytes add up")?;
+    let total = streams.pending_for(NO_STREAM);
+    let by_stream: u64 = streams.indices().map(|stream| total - streams.pending_for(stream)).sum();
+    require(total == sum.pending && by_stream == sum.pending, "pending bytes add up")?;
+    require(state.deferred.bytes() == sum.deferred, "deferred bytes add up")?;
+    require(sum.ranges == state.pending.used_records(), "no pending range is lost")?;
+    require(state.pending.spare_records() >= state.ranges_needed(0), "every live block can be freed")?;
+    pages.check()
+}
 
-    /// Checks every invariant, in O(n log n).
-    pub fn check(&self) -> Result<(), Corruption> {
-        self.state.lock().check()
+fn check_block(state: &State, node: &Node<Payload>, sum: &mut Totals) -> Result<(), Corruption> {
+    let block = node.block();
+    require(state.pages.missing(node.range()) == 0, "every block is backed")?;
+    require(block.size + state.properties.tail_padding <= node.len, "a block owns its size and padding")?;
+    sum.ranges +=
+        state.pending.iter(block.uses).take(state.pending.used_records() as usize + 1).count() as u64;
+    if node.role == DEFERRED {
+        sum.deferred += node.len;
+    } else {
+        (sum.live, sum.block, sum.blocks) = (sum.live + block.size, sum.block + node.len, sum.blocks + 1);
     }
+    Ok(())
+}
+
+fn check_pending(state: &State, node: &Node<Payload>, sum: &mut Totals) -> Result<(), Corruption> {
+    let (list, mut cursor) = (node.hole().pending, node.addr);
+    for range in state.pending.iter(list.first).map(|pending| pending.range()) {
+        let in_order = cursor <= range.addr && range.len > 0 && range.end() <= node.end();
+        require(in_order, "pending ranges lie in order in their hole")?;
+        cursor = range.end();
+        sum.ranges += 1;
+    }
+    require(state.pending.is_whole(list), "a list of pending ranges knows its last")?;
+    for range in state.pending.obstacles(&state.streams, list, NO_STREAM).map(|pending| pending.range()) {
+        require(state.pages.missing(range) == 0, "pending memory is backed")?;
+        sum.pending += range.len;
+    }
+    Ok(())
 }

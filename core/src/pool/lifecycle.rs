@@ -1,116 +1,160 @@
-//! Closing a pool, and carrying it through `fork`.
+//! Suspending, resuming and closing: the calls that take the memory from under live blocks, or put it back.
 
-use super::Pool;
-use super::errand::Outcome;
-use crate::state::Phase;
-use crate::{Backend, Error, Platform, Refusal};
+use super::idle::{self, Idle};
+use super::parts::Parts;
+use super::policy::Effort;
+use super::slow::{Outcome, SlowPath, Stop, explain};
+use super::state::Phase;
+use super::{blocks, fences, reclaim, supply};
+use crate::pages::Residence;
+use crate::streams::NO_STREAM;
+use crate::{Backend, Error, Platform, Range, Refusal};
 
-impl<B: Backend, P: Platform> Pool<B, P> {
-    /// Waits for queued work and returns everything to the backend, live blocks included. Later calls are
-    /// refused. It is itself refused while a block is pinned or a capture is under way.
-    ///
-    /// If the work does not finish the pool is as it was. After a backend error the call can be repeated.
-    pub fn close(&self) -> Result<(), Error<B::Error>> {
-        let mut state = self.state.lock();
-        let before = state.phase;
-        match before {
-            Phase::Forked => return Err(Refusal::Forked.into()),
-            Phase::Changing | Phase::Closing => return Err(Refusal::Busy.into()),
-            Phase::Closed => drop(state),
-            _ => {
-                state.ensure_releasable()?;
-                state.phase = Phase::Closing;
-                drop(state);
-                let drained = self.await_quiet().map_err(Error::from).and_then(|state| {
-                    let in_use =
-                        before == Phase::Running && (state.stats.live_blocks > 0 || state.has_sets());
-                    self.run(state, |errand| match in_use {
-                        true => errand.drain(),
-                        false => errand.settle(false)?.then_some(()).ok_or(Refusal::TimedOut.into()),
-                    })
-                });
-                self.state.lock().phase = if drained.is_ok() { Phase::Closed } else { before };
-                drained?;
-            }
-        }
-        // Threads that close at the same time must not both return the same memory.
-        let errand =
-            self.await_others(|state| if state.errands == 0 { self.errand(state, false) } else { None })?;
-        let returned = self.return_everything();
-        drop(errand);
-        returned.map_err(|stop| self.explain(stop, 0))
+type Done<B> = Result<(), Error<<B as Backend>::Error>>;
+/// Saves or restores a run of pages.
+type CopyRun<'a, B> = &'a mut dyn FnMut(Range) -> Result<(), <B as Backend>::Error>;
+
+pub(super) fn suspend<B: Backend, P: Platform>(pool: &Parts<B, P>, save: CopyRun<B>) -> Done<B> {
+    let mut state = pool.lock_started()?;
+    state.ensure_running()?;
+    if !state.pages.is_paged() {
+        return Err(Refusal::Unsupported("suspending a pool whose backend has no virtual memory").into());
     }
-
-    fn return_everything(&self) -> Outcome<(), B> {
-        let (lanes, paged) = {
-            let state = self.state.lock();
-            (state.timeline.lanes.end(), state.is_paged())
-        };
-        (1..lanes)
-            .filter_map(|slot| self.take_kept_fence(slot))
-            .for_each(|(fence, _)| self.backend.discard(fence));
-        if paged {
-            self.unmap_all()?;
-        }
-        loop {
-            let Some(grant) = self.state.lock().space.regions.last().map(|region| region.data.grant) else {
-                break;
-            };
-            self.return_grant(grant)?;
-            let mut state = self.state.lock();
-            let last = state.space.regions.len() - 1;
-            state.space.regions.remove(last);
-            state.stats.held_bytes -= if paged { 0 } else { grant.len };
-        }
-        let stats = &mut self.state.lock().stats;
-        (stats.live_bytes, stats.block_bytes, stats.live_blocks) = (0, 0, 0);
-        Ok(())
+    state.ensure_may_wait()?;
+    if state.pins.any() {
+        return Err(Refusal::Pinned.into());
     }
-
-    /// Takes the lock and keeps it, so that a forked child gets a consistent copy.
-    #[doc(hidden)]
-    pub fn before_fork(&self) {
-        core::mem::forget(self.state.lock());
-    }
-
-    /// Undoes [`before_fork`](Self::before_fork) in the parent.
-    ///
-    /// # Safety
-    ///
-    /// This thread must have called `before_fork`, and not yet undone it.
-    #[doc(hidden)]
-    pub unsafe fn after_fork_in_parent(&self) {
-        // SAFETY: the caller holds the lock, and its guard was forgotten.
-        unsafe { self.state.force_unlock() }
-    }
-
-    /// Undoes [`before_fork`](Self::before_fork) in the child. Unless the memory `survives`, or if another
-    /// thread was suspending, resuming or closing the pool, it refuses every call from now on and never calls its
-    /// backend again.
-    ///
-    /// # Safety
-    ///
-    /// This thread must have called `before_fork`, and not yet undone it.
-    #[doc(hidden)]
-    pub unsafe fn after_fork_in_child(&self, survives: bool) {
-        // SAFETY: the caller holds the lock, and its guard was forgotten.
-        let mut state = unsafe { self.state.make_guard_unchecked() };
-        // The other threads are gone. What they had claimed stays so, which is safe.
-        state.errands = 0;
-        if !survives || matches!(state.phase, Phase::Changing | Phase::Closing) {
-            state.phase = Phase::Forked;
-        }
-    }
+    state.phase = Phase::Changing;
+    drop(state);
+    let mut next = Phase::Running;
+    let result = pool.lock_when_quiet().map_err(Error::from).and_then(|state| {
+        SlowPath::run(pool, state, |slow| {
+            fences::drain(slow)?;
+            reclaim::release_idle(slow, u64::MAX)?;
+            copy_backed_runs(pool, save)?;
+            pool.lock().pages.begin_suspension()?;
+            next = Phase::Suspended;
+            unmap_all(pool)
+        })
+    });
+    enter_phase(pool, next);
+    result
 }
 
-impl<B: Backend, P: Platform> Drop for Pool<B, P> {
-    fn drop(&mut self) {
-        // Nobody is left to unpin, or to end a capture. If the driver is still capturing, its waits fail.
-        let state = self.state.get_mut();
-        (state.pins, state.captures) = (0, 0);
-        // A passing fault gets a second try. Memory whose work may still be running is leaked, never unmapped.
-        if let Err(Error::Backend(_)) = self.close() {
-            let _ = self.close();
+pub(super) fn resume<B: Backend, P: Platform>(pool: &Parts<B, P>, restore: CopyRun<B>) -> Done<B> {
+    let mut state = pool.lock();
+    state.ensure_open()?;
+    if state.phase != Phase::Suspended {
+        return Err(Refusal::NotSuspended.into());
+    }
+    state.phase = Phase::Changing;
+    let needed = state.counters.block_bytes;
+    let result = SlowPath::begin(pool, state, false).ok_or(Refusal::Busy.into()).and_then(|mut slow| {
+        slow.set_effort(Effort::Reclaim);
+        forget_idle_pages(pool)?;
+        for_each_run(pool, Residence::Absent, |gap| match supply::map(&mut slow, gap) {
+            Err(Stop::Short(_)) if reclaim::ask_siblings(&mut slow, gap.len) => Ok(gap.addr),
+            mapped => mapped.map(|()| gap.addr),
+        })?;
+        copy_backed_runs(pool, restore)
+    });
+    // Memory is short, so a pool that stays suspended must not sit on half of it.
+    if matches!(result, Err(Stop::Short(_))) {
+        let _ = unmap_all(pool);
+    }
+    enter_phase(pool, if result.is_ok() { Phase::Running } else { Phase::Suspended });
+    result.map_err(|stop| explain(pool, stop, needed))
+}
+
+pub(super) fn close<B: Backend, P: Platform>(pool: &Parts<B, P>) -> Done<B> {
+    let mut state = pool.lock();
+    match state.phase {
+        Phase::Forked => return Err(Refusal::Forked.into()),
+        Phase::Changing | Phase::Closing => return Err(Refusal::Busy.into()),
+        Phase::Closed => drop(state),
+        _ if state.is_capturing() => return Err(Refusal::Capturing.into()),
+        _ if state.pins.any() => return Err(Refusal::Pinned.into()),
+        before => {
+            state.phase = Phase::Closing;
+            drop(state);
+            let drained = pool.lock_when_quiet().map_err(Error::from).and_then(|state| {
+                let in_use = state.counters.live_blocks > 0 || !state.sets.all_released();
+                SlowPath::run(pool, state, |slow| match in_use && before == Phase::Running {
+                    true => fences::drain(slow),
+                    false => fences::wait_for_all(slow, false)?.then_some(()).ok_or(Refusal::TimedOut.into()),
+                })
+            });
+            pool.lock().phase = if drained.is_ok() { Phase::Closed } else { before };
+            drained?;
         }
+    }
+    // Threads that close at the same time must not both return the same memory.
+    SlowPath::run(pool, pool.lock_when_quiet()?, |_| return_everything(pool))
+}
+
+fn return_everything<B: Backend, P: Platform>(pool: &Parts<B, P>) -> Outcome<(), B> {
+    let streams = pool.lock().streams.indices();
+    streams.for_each(|stream| fences::discard_kept_fence(pool, stream));
+    unmap_all(pool)?;
+    loop {
+        let Some(range) = pool.lock().pages.last_region() else { break };
+        supply::return_region(pool, range)?;
+        let mut state = pool.lock();
+        let last = state.space.regions.len() - 1;
+        state.space.regions.remove(last);
+        state.pages.remove_region(range.addr, pool.budget());
+    }
+    let counters = &mut pool.lock().counters;
+    (counters.live_bytes, counters.block_bytes, counters.live_blocks) = (0, 0, 0);
+    Ok(())
+}
+
+fn enter_phase<B: Backend, P: Platform>(pool: &Parts<B, P>, phase: Phase) {
+    let mut state = pool.lock();
+    if phase == Phase::Running {
+        state.pages.end_suspension();
+    }
+    state.phase = phase;
+}
+
+/// Drops the pages of blocks that were freed during the suspension, which need not come back.
+fn forget_idle_pages<B: Backend, P: Platform>(pool: &Parts<B, P>) -> Result<(), Refusal> {
+    let state = &mut *pool.lock();
+    // After a suspend that stopped halfway some are still there, and all simply come back.
+    if state.pages.held_bytes() > 0 {
+        return Ok(());
+    }
+    // No work can have touched memory that is not there.
+    state.streams.finish_all();
+    blocks::release_deferred(state, NO_STREAM);
+    while let Some(Idle::Ready { hole, range }) = idle::find(state, u64::MAX) {
+        state.reserve_cut()?;
+        let claim = state.claim(hole, range);
+        state.pages.forget(range);
+        state.unclaim(claim);
+    }
+    Ok(())
+}
+
+fn copy_backed_runs<B: Backend, P: Platform>(pool: &Parts<B, P>, copy: CopyRun<B>) -> Outcome<(), B> {
+    for_each_run(pool, Residence::Backed, |run| {
+        copy(run).map(|()| run.end()).map_err(|error| Stop::Error(Error::Backend(error)))
+    })
+}
+
+fn unmap_all<B: Backend, P: Platform>(pool: &Parts<B, P>) -> Outcome<(), B> {
+    for_each_run(pool, Residence::Resident, |run| supply::unmap(pool, run).map(|()| run.end()))
+}
+
+/// Calls `act` on each run of such pages in address order, with the lock released. It returns where to go on from.
+fn for_each_run<B: Backend, P: Platform>(
+    pool: &Parts<B, P>,
+    wanted: Residence,
+    mut act: impl FnMut(Range) -> Outcome<u64, B>,
+) -> Outcome<(), B> {
+    let mut cursor = 0;
+    loop {
+        let Some(run) = pool.lock().pages.next_run(cursor, wanted) else { return Ok(()) };
+        cursor = act(run)?;
     }
 }

@@ -1,27 +1,58 @@
-//! The pool: its lock, and the calls to the backend that are made with that lock released.
+//! The pool's public methods. Each file below uses only those before it.
+//!
+//! | Under the lock | |
+//! |---|---|
+//! | `node`, `sets`, `pins`, `state` | what the lock guards, and changes to holes |
+//! | `blocks`, `warm` | a block's life, and the warm path |
+//! | `policy`, `search`, `plan`, `idle` | the slow path's decisions |
+//! | `inspect` | walks and self-checks |
+//!
+//! | With the lock released | |
+//! |---|---|
+//! | `parts`, `slow` | the lock beside the backend, and one slow path |
+//! | `fences`, `supply` | calls to the backend |
+//! | `reclaim`, `moves`, `regions`, `capture` | finding memory |
+//! | `allocate`, `lifecycle` | whole slow paths |
+#![deny(unsafe_code)]
 
 mod allocate;
+mod blocks;
 mod capture;
-mod errand;
 mod fences;
+mod idle;
 mod inspect;
 mod lifecycle;
-mod paging;
+mod moves;
+mod node;
+mod parts;
+mod pins;
+mod plan;
+mod policy;
+mod reclaim;
+mod regions;
+mod search;
+mod sets;
+mod slow;
+mod state;
 mod supply;
-mod suspend;
-mod trim;
+mod warm;
 
-pub use inspect::Walk;
-use lock_api::{Mutex, MutexGuard};
+use node::LARGE_ZONE;
+use parts::{Locked, Parts};
+use pins::Pins;
+pub use sets::PrivateSet;
+use sets::SetState;
+use slow::SlowPath;
+use state::{Phase, State};
 
-use crate::state::{LARGE_ZONE, Phase, State};
+use crate::lock::Mutex;
+use crate::platform::Sealed;
+use crate::streams::NO_STREAM;
 use crate::table::Id;
 use crate::{
-    After, Backend, Block, Error, Event, EventKind, MemoryKind, Platform, PoolConfig, Range, Refusal,
-    Request, Stream, TableSource,
+    After, Backend, Block, BlockInfo, Corruption, Error, EventKind, Extent, MemoryKind, Platform, PoolConfig,
+    Properties, Range, Refusal, Request, Sibling, Stats, Stream, TableSource,
 };
-
-type Guard<'a, P> = MutexGuard<'a, <P as Platform>::Lock, State>;
 
 /// A caching allocator over a [`Backend`]. With a paged backend, an allocation succeeds whenever the pages that
 /// live blocks touch fit.
@@ -31,56 +62,48 @@ type Guard<'a, P> = MutexGuard<'a, <P as Platform>::Lock, State>;
 ///
 /// Dropping the pool [closes](Self::close) it.
 pub struct Pool<B: Backend, P: Platform> {
-    state: Mutex<P::Lock, State>,
-    config: PoolConfig,
-    backend: B,
-    platform: P,
+    parts: Parts<B, P>,
+}
+
+/// What [`Pool::walk`] saw, all at one moment.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Walk {
+    /// How many extents the pool has, whether or not they fitted.
+    pub extents: usize,
+    /// The sequence number of the first event that the walk does not reflect.
+    pub sequence: u64,
 }
 
 impl<B: Backend, P: Platform> Pool<B, P> {
     /// A pool that holds nothing yet. It calls the backend, and checks `config`, when it is first used or
     /// [started](Self::start).
     pub const fn new(backend: B, platform: P, config: PoolConfig, tables: &'static dyn TableSource) -> Self {
-        Self { state: Mutex::new(State::new(tables)), config, backend, platform }
+        Self { parts: Parts { state: Mutex::new(State::new(tables)), config, backend, platform } }
     }
 
     /// Reads the backend's properties and checks the settings, unless that has been done.
     pub fn start(&self) -> Result<(), Refusal> {
-        self.started().map(drop)
-    }
-
-    /// The backend.
-    pub fn backend(&self) -> &B {
-        &self.backend
-    }
-
-    /// The platform.
-    pub fn platform(&self) -> &P {
-        &self.platform
-    }
-
-    /// The settings.
-    pub fn config(&self) -> &PoolConfig {
-        &self.config
+        self.parts.lock_started().map(drop)
     }
 
     /// Adds memory to a pool of [fixed ranges](MemoryKind::Fixed). Blocks never span two ranges.
     pub fn add_range(&self, range: Range) -> Result<(), Refusal> {
-        let mut state = self.started()?;
+        let mut state = self.parts.lock_started()?;
         state.ensure_running()?;
         if state.properties.kind != MemoryKind::Fixed {
             return Err(Refusal::Unsupported("adding a range to a pool whose backend supplies the memory"));
         }
-        let budget = self.platform.budget();
-        if budget.charge(range.len, range.len) < range.len {
+        let mut charge = self.parts.budget().charge(range.len, range.len);
+        if charge.bytes() < range.len {
             return Err(Refusal::BadConfig("the range is larger than the limit allows"));
         }
-        state.add_region(range, LARGE_ZONE).map(drop).inspect_err(|_| budget.refund(range.len))
+        state.add_region(range, LARGE_ZONE, &mut charge).map(drop)
     }
 
     /// Sizes the tables for `blocks` more live blocks with a hole beside each, so that they need not grow later.
     pub fn reserve(&self, blocks: u32) -> Result<(), Refusal> {
-        self.started()?.reserve_blocks(blocks)
+        self.parts.lock_started()?.reserve_blocks(blocks)
     }
 
     /// Allocates a block.
@@ -96,18 +119,25 @@ impl<B: Backend, P: Platform> Pool<B, P> {
         &self,
         request: impl Into<Request>,
     ) -> Result<(Block, Range), Error<B::Error>> {
-        let request = request.into();
-        let mut state = self.state.lock();
-        let Some(block) = state.allocate_warm(&request) else {
+        let request @ Request { size, stream, .. } = request.into();
+        let mut state = self.parts.lock();
+        let Some(block) = warm::allocate(&mut state, &request) else {
             drop(state);
-            return self.allocate_slowly(request);
+            return allocate::allocate_slowly(&self.parts, request);
         };
-        self.unlock_and_emit(state, || EventKind::Allocated {
-            addr: block.addr,
-            size: request.size,
-            stream: request.stream,
-        });
+        self.parts.unlock_and_emit(state, || EventKind::Allocated { addr: block.addr, size, stream });
         Ok((block, Range::new(block.addr, 0)))
+    }
+
+    /// Changes a block's size and keeps its address and contents, or refuses with
+    /// [`Refusal::NoRoom`](crate::Refusal::NoRoom) if the addresses after it are not free and ready.
+    pub fn resize(&self, block: Block, size: u64) -> Result<(), Error<B::Error>> {
+        let mut state = self.parts.lock_started()?;
+        if let Some(want) = plan::resize(&mut state, block, size)? {
+            return allocate::serve(&self.parts, state, &want).map(drop);
+        }
+        self.unlock_after_free(state, Some(EventKind::Resized { addr: block.addr, size }));
+        Ok(())
     }
 
     /// Frees a block, after the work queued so far on its stream. That stream may reuse it at once.
@@ -119,92 +149,386 @@ impl<B: Backend, P: Platform> Pool<B, P> {
     /// Frees a block, after the work that `after` names.
     #[inline]
     pub fn free_after(&self, block: Block, after: After) -> Result<(), Refusal> {
-        let mut state = self.state.lock();
-        state.ensure_open()?;
-        let id = state.space.resolve(block)?;
-        state.free(id, after)?;
-        self.conclude_free(state, block.addr);
+        let mut state = self.parts.lock();
+        let id = state.resolve(block)?;
+        warm::free(&mut state, id, after)?;
+        self.unlock_after_free(state, Some(EventKind::Freed { addr: block.addr }));
         Ok(())
     }
 
     /// Frees the [addressed](Request::addressed) block that starts at `addr`.
     #[inline(always)]
     pub fn free_address(&self, addr: u64, after: After) -> Result<(), Refusal> {
-        let mut state = self.state.lock();
+        let mut state = self.parts.lock();
         state.ensure_open()?;
-        let id = state.space.unlist(addr).ok_or_else(|| state.space.why_unlisted(addr))?;
-        state.free(id, after).inspect_err(|_| state.space.list(id))?;
-        self.conclude_free(state, addr);
+        let id = state.space.index_remove(addr).ok_or_else(|| state.space.why_not_indexed(addr))?;
+        warm::free(&mut state, id, after).inspect_err(|_| state.space.index_insert(id))?;
+        self.unlock_after_free(state, Some(EventKind::Freed { addr }));
         Ok(())
     }
 
-    /// Says that a block is also used on `stream`. Its free then comes after the work queued there by that time.
-    pub fn use_on(&self, block: Block, stream: Stream) -> Result<(), Refusal> {
-        let (mut state, id) = self.resolve(block)?;
-        state.use_on(id, stream)?;
-        self.unlock_and_emit(state, || EventKind::Used { addr: block.addr, stream });
-        Ok(())
+    /// Gives idle pages or segments back until at most `keep` idle bytes remain, and returns the bytes that went.
+    /// It waits for the work on them if it must. Reserved addresses stay.
+    pub fn trim(&self, keep: u64) -> Result<u64, Error<B::Error>> {
+        let state = self.parts.lock_started()?;
+        if state.phase == Phase::Suspended {
+            return Ok(0);
+        }
+        state.ensure_running()?;
+        state.ensure_may_wait()?;
+        SlowPath::run(&self.parts, state, |slow| {
+            capture::release_abandoned(slow);
+            reclaim::trim(slow, keep)
+        })
     }
 
     /// Pins a block, counting. Until it is unpinned it cannot be freed or resized, nor the pool suspended or
     /// closed. Live memory never moves, pinned or not.
     pub fn pin(&self, block: Block) -> Result<(), Refusal> {
-        let (mut state, id) = self.resolve(block)?;
+        let (mut state, id) = self.lock_block(block)?;
         state.ensure_running()?;
-        state.pin(id)
+        state.pins.add(id)
     }
 
     /// Removes one pin.
     pub fn unpin(&self, block: Block) -> Result<(), Refusal> {
-        let (mut state, id) = self.resolve(block)?;
-        state.unpin(id)
+        self.lock_block(block).and_then(|(mut state, id)| state.pins.remove(id))
+    }
+
+    /// Says that a block is also used on `stream`. Its free then comes after the work queued there by that time.
+    pub fn use_on(&self, block: Block, stream: Stream) -> Result<(), Refusal> {
+        let (mut state, id) = self.lock_block(block)?;
+        blocks::use_on(&mut state, id, stream)?;
+        self.parts.unlock_and_emit(state, || EventKind::Used { addr: block.addr, stream });
+        Ok(())
+    }
+
+    /// Tells the pool that all the work queued on `stream` so far has finished.
+    pub fn stream_finished(&self, stream: Stream) {
+        let mut state = self.parts.lock();
+        state.streams.find(stream).inspect(|&index| state.streams.finish(index));
+        self.unlock_after_progress(state, None);
+    }
+
+    /// Tells the pool that all the work queued so far, on every stream, has finished.
+    pub fn all_streams_finished(&self) {
+        let mut state = self.parts.lock();
+        state.streams.finish_all();
+        self.unlock_after_progress(state, Some(EventKind::AllFinished));
+    }
+
+    /// Waits for the work queued on `stream`, then forgets the stream. Call it before destroying a stream that the
+    /// pool has been told of. After an error the pool still knows the stream.
+    pub fn retire_stream(&self, stream: Stream) -> Result<(), Error<B::Error>> {
+        fences::synchronize(&self.parts, stream, false)?;
+        Ok(self.forget_stream(stream)?)
+    }
+
+    /// Forgets a stream whose work is known to have finished, without touching it.
+    #[doc(hidden)]
+    pub fn forget_stream(&self, stream: Stream) -> Result<(), Refusal> {
+        fences::forget(&self.parts, stream)
+    }
+
+    /// Waits for the work queued so far on a block's own stream and on those it is used on, as the host must
+    /// before it reads or writes the block.
+    pub fn wait_for_block(&self, block: Block) -> Result<(), Error<B::Error>> {
+        let mut previous = None;
+        loop {
+            let (state, id) = self.lock_block(block)?;
+            previous = blocks::users(&state, id).filter(|&stream| Some(stream) > previous).min();
+            drop(state);
+            let Some(stream) = previous else { return Ok(()) };
+            fences::synchronize(&self.parts, stream, false)?;
+        }
+    }
+
+    /// Waits for the work queued so far on `stream`, which the pool need not know, and does not remember.
+    #[doc(hidden)]
+    pub fn synchronize(&self, stream: Stream) -> Result<(), Error<B::Error>> {
+        fences::synchronize(&self.parts, stream, true)
+    }
+
+    /// Makes an empty private set. Graphs may share one if they never run at the same time.
+    pub fn create_private_set(&self) -> Result<PrivateSet, Refusal> {
+        let mut state = self.parts.lock_started()?;
+        state.ensure_open()?;
+        if state.properties.kind == MemoryKind::Fixed {
+            return Err(Refusal::Unsupported("a capture in fixed ranges"));
+        }
+        state.sets.create()
+    }
+
+    /// From now on allocations on `stream` come from `set`, and nothing outside a capture into that set gets their
+    /// memory, even once they are freed. Call it before the driver's capture begins, and for each stream that joins.
+    ///
+    /// Until every capture has ended the pool can only grow: [`trim`](Self::trim) first if memory is short.
+    pub fn begin_capture(&self, stream: Stream, set: PrivateSet) -> Result<(), Error<B::Error>> {
+        capture::begin(&self.parts, stream, set)
+    }
+
+    /// Ends the capture on `stream`, whether it succeeded or was abandoned. The set keeps its memory.
+    pub fn end_capture(&self, stream: Stream) -> Result<(), Refusal> {
+        capture::end(&self.parts, stream)
+    }
+
+    /// Whether a capture is under way on any stream.
+    #[doc(hidden)]
+    pub fn is_capturing(&self) -> bool {
+        self.parts.lock().is_capturing()
+    }
+
+    /// Gives a set's memory to the rest of the pool, once its graphs will never be launched again. It waits for
+    /// launches that are still running, so it is refused during a capture. Blocks that are live stay so.
+    pub fn release_private_set(&self, set: PrivateSet) -> Result<(), Error<B::Error>> {
+        let mut state = self.parts.lock_started()?;
+        state.ensure_open()?;
+        state.ensure_may_wait()?;
+        state.sets.zone_of(set)?;
+        SlowPath::run(&self.parts, state, |slow| capture::release(slow, set, SetState::InUse))
+    }
+
+    /// Like [`release_private_set`](Self::release_private_set), for a caller that cannot try again, such as a destructor.
+    /// If the pool cannot wait now, it releases the set before the next capture, at the next trim, or when memory
+    /// runs short.
+    pub fn abandon_private_set(&self, set: PrivateSet) -> Result<(), Refusal> {
+        let mut state = self.parts.lock_started()?;
+        state.ensure_open()?;
+        state.sets.change(set, SetState::InUse, SetState::Abandoned)?;
+        SlowPath::begin(&self.parts, state, false).iter_mut().for_each(capture::release_abandoned);
+        Ok(())
+    }
+
+    /// Waits for all queued work, then gives every page back and keeps the addresses. Blocks stay allocated and
+    /// can be freed, but nothing may touch them until [`resume`](Self::resume).
+    ///
+    /// `save` gets each run of pages that is in use, before any goes; contents that it does not keep are lost.
+    /// Refused while a block is pinned or a capture is under way.
+    ///
+    /// After an error the pool is running, unless pages had begun to go. Then it
+    /// [is suspended](Self::is_suspended), all has been saved, and it can be resumed.
+    pub fn suspend(
+        &self,
+        mut save: impl FnMut(Range) -> Result<(), B::Error>,
+    ) -> Result<(), Error<B::Error>> {
+        lifecycle::suspend(&self.parts, &mut save)
+    }
+
+    /// Puts pages behind every live block and private set again, and passes each run of them to `restore`.
+    ///
+    /// After an error the pool is still suspended, and the call can be repeated.
+    pub fn resume(
+        &self,
+        mut restore: impl FnMut(Range) -> Result<(), B::Error>,
+    ) -> Result<(), Error<B::Error>> {
+        lifecycle::resume(&self.parts, &mut restore)
+    }
+
+    /// Whether the pool has given its pages back.
+    pub fn is_suspended(&self) -> bool {
+        self.parts.lock().phase == Phase::Suspended
+    }
+
+    /// Waits for queued work and returns everything to the backend, live blocks included. Later calls are
+    /// refused. It is itself refused while a block is pinned or a capture is under way.
+    ///
+    /// If the work does not finish the pool is as it was. After a backend error the call can be repeated.
+    pub fn close(&self) -> Result<(), Error<B::Error>> {
+        lifecycle::close(&self.parts)
+    }
+
+    /// Refuses if the pool is closed, or was lost in a fork.
+    #[doc(hidden)]
+    pub fn ensure_open(&self) -> Result<(), Refusal> {
+        self.parts.lock().ensure_open()
+    }
+
+    /// The backend.
+    pub fn backend(&self) -> &B {
+        &self.parts.backend
+    }
+
+    /// The platform.
+    pub fn platform(&self) -> &P {
+        &self.parts.platform
+    }
+
+    /// The settings.
+    pub fn config(&self) -> &PoolConfig {
+        &self.parts.config
+    }
+
+    /// The backend's properties, with the pool's own page size, alignment and padding.
+    pub fn properties(&self) -> Result<Properties, Refusal> {
+        Ok(self.parts.lock_started()?.properties)
+    }
+
+    /// The counters.
+    pub fn stats(&self) -> Stats {
+        self.parts.lock().stats()
+    }
+
+    /// Lowers each peak to the present value.
+    pub fn reset_peaks(&self) {
+        let State { counters, pages, .. } = &mut *self.parts.lock();
+        (counters.peak_live_bytes, counters.peak_block_bytes) = (counters.live_bytes, counters.block_bytes);
+        pages.reset_peak();
+    }
+
+    /// What is known of a live block.
+    pub fn info(&self, block: Block) -> Result<BlockInfo, Refusal> {
+        self.lock_block(block).map(|(state, id)| blocks::info(&state, id))
+    }
+
+    /// The [addressed](crate::Request::addressed) block that starts at `addr`, in O(1).
+    pub fn block_at(&self, addr: u64) -> Result<BlockInfo, Refusal> {
+        let mut state = self.parts.lock();
+        state.ensure_open()?;
+        let id = state.space.indexed(addr).ok_or_else(|| state.space.why_not_indexed(addr))?;
+        Ok(blocks::info(&state, id))
+    }
+
+    /// The live block around `addr`, its padding included, in O(log n); in O(1) from the start of an addressed
+    /// block. The first other call, or the first
+    /// [hint](crate::Request::hint), builds an index in O(n).
+    pub fn block_containing(&self, addr: u64) -> Result<BlockInfo, Refusal> {
+        let mut state = self.parts.lock();
+        state.ensure_open()?;
+        let found = state.space.indexed(addr).or_else(|| state.space.node_at(addr));
+        let id = found.ok_or(Refusal::ForeignAddress(addr))?;
+        state.space.nodes[id]
+            .role
+            .is_live()
+            .then(|| blocks::info(&state, id))
+            .ok_or(Refusal::NotAllocated(addr))
+    }
+
+    /// Whether `addr` lies in one of the pool's ranges, segments or reservations.
+    pub fn owns(&self, addr: u64) -> bool {
+        self.parts.lock().space.region_at(addr).is_some()
+    }
+
+    /// The `index`th stream that may be working on a block: first its own, then those it is used on.
+    #[doc(hidden)]
+    pub fn user_of(&self, block: Block, index: usize) -> Result<Option<Stream>, Refusal> {
+        self.lock_block(block).map(|(state, id)| blocks::users(&state, id).nth(index))
+    }
+
+    /// A size that can be allocated now at the backend's alignment, if nothing else takes memory first: the
+    /// largest that a bounded search finds. It counts what the pool may still take from the backend, but not its
+    /// siblings' idle memory.
+    pub fn largest_available(&self) -> u64 {
+        let state =
+            self.parts.lock_started().ok().filter(|state| state.ensure_running().is_ok() && state.may_wait());
+        let Some(Properties { kind, reservation, .. }) = state.map(|state| state.properties) else {
+            return 0;
+        };
+        let (budget, info) =
+            (self.parts.budget(), (kind != MemoryKind::Fixed).then(|| self.parts.backend.memory_info()));
+        let offered = match (info.flatten(), budget.limit()) {
+            (Some(info), _) => info.free.saturating_sub(budget.headroom()),
+            (None, Some(_)) => u64::MAX,
+            (None, None) => reservation,
+        };
+        inspect::largest_available(&self.parts.lock(), offered.min(budget.room()))
+    }
+
+    /// Fills `extents` with the regions, blocks and holes in address order, leaving out the first `skip`.
+    ///
+    /// It copies rather than calls back, since the lock is held throughout.
+    pub fn walk(&self, skip: usize, extents: &mut [Extent]) -> Walk {
+        let state = self.parts.lock();
+        let mut count = 0_usize;
+        for extent in state.ensure_open().into_iter().flat_map(|()| inspect::walk(&state)) {
+            if let Some(place) = count.checked_sub(skip).and_then(|index| extents.get_mut(index)) {
+                *place = extent;
+            }
+            count += 1;
+        }
+        Walk { extents: count, sequence: state.next_event }
+    }
+
+    /// Checks every invariant, in O(n log n).
+    pub fn check(&self) -> Result<(), Corruption> {
+        inspect::check(&self.parts.lock())
     }
 
     /// Turns [`Platform::emit`] on or off, and returns the sequence number that the next event will have.
     pub fn observe(&self, on: bool) -> u64 {
-        let mut state = self.state.lock();
-        state.observed = on;
-        state.sequence
+        let mut state = self.parts.lock();
+        state.is_observed = on;
+        state.next_event
     }
 
-    #[inline(always)]
-    fn conclude_free(&self, state: Guard<'_, P>, addr: u64) {
-        let idle = state.stats.idle_bytes;
-        self.unlock_and_emit(state, || EventKind::Freed { addr });
-        self.keep_idle_budget(idle);
+    /// Takes the lock and keeps it, so that a forked child gets a consistent copy.
+    #[doc(hidden)]
+    pub fn before_fork(&self) {
+        core::mem::forget(self.parts.lock());
     }
 
-    fn resolve(&self, block: Block) -> Result<(Guard<'_, P>, Id), Refusal> {
-        let state = self.state.lock();
-        state.ensure_open()?;
-        let id = state.space.resolve(block)?;
-        Ok((state, id))
-    }
-
-    fn started(&self) -> Result<Guard<'_, P>, Refusal> {
-        let state = self.state.lock();
-        if state.phase != Phase::New {
-            return Ok(state);
-        }
-        drop(state);
-        let properties = self.backend.properties();
-        let mut state = self.state.lock();
-        state.start(properties, &self.config)?;
-        Ok(state)
-    }
-
-    #[inline(always)]
-    fn unlock_and_emit(&self, mut state: Guard<'_, P>, kind: impl FnOnce() -> EventKind) {
-        let event: Option<Event> = state.event(kind);
-        drop(state);
-        if let Some(event) = event {
-            self.platform.emit(event);
+    /// Undoes [`before_fork`](Self::before_fork). In the child, unless the memory `survives`, or if another thread was
+    /// suspending, resuming or closing the pool, it refuses every call from now on and never calls its backend again.
+    ///
+    /// # Safety
+    ///
+    /// This thread must have called `before_fork`, and not yet undone it.
+    #[doc(hidden)]
+    #[allow(unsafe_code)]
+    pub unsafe fn after_fork(&self, in_child: bool, survives: bool) {
+        // SAFETY: the caller holds the lock, and its guard was forgotten.
+        let mut state = unsafe { self.parts.state.make_guard_unchecked() };
+        if in_child {
+            // The other threads are gone. What they had claimed stays so, which is safe.
+            state.slow_paths = 0;
+            if !survives || matches!(state.phase, Phase::Changing | Phase::Closing) {
+                state.phase = Phase::Forked;
+            }
         }
     }
 
-    /// The backend, for one counted call. The lock must not be held.
-    fn driver(&self) -> &B {
-        self.state.lock().stats.driver_calls += 1;
-        &self.backend
+    fn lock_block(&self, block: Block) -> Result<(Locked<'_, P>, Id), Refusal> {
+        let state = self.parts.lock();
+        state.resolve(block).map(|id| (state, id))
+    }
+
+    /// Releases the lock after word that work has finished.
+    fn unlock_after_progress(&self, mut state: Locked<'_, P>, event: Option<EventKind>) {
+        blocks::release_deferred(&mut state, NO_STREAM);
+        (state.auto_trim_skips, state.auto_trim_skips_left) = (0, 0);
+        self.unlock_after_free(state, event);
+    }
+
+    /// Releases the lock after a call that may have left memory idle, and keeps the idle budget.
+    #[inline(always)]
+    fn unlock_after_free(&self, state: Locked<'_, P>, event: Option<EventKind>) {
+        let idle = state.pages.idle_bytes();
+        match event {
+            Some(event) => self.parts.unlock_and_emit(state, || event),
+            None => drop(state),
+        }
+        if let Some(keep) = self.parts.config.idle_budget.filter(|&keep| idle > keep) {
+            reclaim::auto_trim(&self.parts, keep);
+        }
+    }
+}
+
+impl<B: Backend, P: Platform> Sealed for Pool<B, P> {}
+
+impl<B: Backend, P: Platform> Sibling for Pool<B, P> {
+    fn trim_for_sibling(&self, bytes: u64, may_block: &mut bool) -> u64 {
+        reclaim::trim_for_sibling(&self.parts, bytes, may_block)
+    }
+}
+
+impl<B: Backend, P: Platform> Drop for Pool<B, P> {
+    fn drop(&mut self) {
+        // Nobody is left to unpin, or to end a capture. If the driver is still capturing, its waits fail.
+        let State { pins, streams, space, .. } = self.parts.state.get_mut();
+        *pins = Pins::new(space.nodes.source());
+        streams.indices().for_each(|stream| _ = streams.set_private_zone(stream, None));
+        // A passing fault gets a second try. Memory whose work may still be running is leaked, never unmapped.
+        if let Err(Error::Backend(_)) = self.close() {
+            let _ = self.close();
+        }
     }
 }

@@ -1,152 +1,101 @@
-//! Getting and returning whole regions: segments and reservations.
+//! Taking memory from the backend and giving it back, within the budget. Every result goes to [`crate::pages`].
 
-use super::Guard;
-use super::errand::{Errand, Outcome, Stop};
-use crate::state::{Effort, LARGE_ZONE, SMALL_ZONE, Want};
-use crate::table::Id;
-use crate::{Backend, Fault, MemoryKind, Mode, Platform, Properties, Range, Shortage, round_up};
+use super::parts::Parts;
+use super::slow::{Outcome, SlowPath, Stop};
+use crate::budget::Charge;
+use crate::{Backend, Capabilities, Fault, MemoryKind, Platform, Range, Shortage};
 
-/// Small blocks and private sets need fewer addresses, and a device has only so many.
-const SMALL_RESERVATION_SHARE: u64 = 64;
-const PRIVATE_RESERVATION_SHARE: u64 = 16;
+/// For more pages than this, asking the device first is cheaper than mapping until it refuses.
+const PAGES_WORTH_ASKING: u64 = 256;
 
-impl<B: Backend, P: Platform> Errand<'_, B, P> {
-    /// Adds a region that `want` fits in.
-    pub(super) fn extend(&mut self, want: &Want) -> Outcome<(), B> {
-        let (properties, page_slack) = {
-            let state = self.pool.state.lock();
-            (state.properties, state.page_slack)
-        };
-        if properties.kind == MemoryKind::Fixed
-            || self.pool.platform.budget().limit().is_some_and(|limit| want.len > limit)
-        {
-            return Err(Stop::Short(Shortage::Limit));
-        }
-        let slack = match properties.kind {
-            MemoryKind::Pages => want.align.max(properties.page_size) - (properties.page_size - page_slack),
-            // If the last segment did not do, its base was off the alignment.
-            _ if self.progress.newest.is_some() => want.align,
-            _ => want.align - properties.alignment,
-        };
-        let least = round_up(want.len.saturating_add(slack), properties.page_size);
-        let Some(least) = least.filter(|&least| least <= properties.largest_region) else {
-            self.ensure_affordable(want.len)?;
-            return Err(Stop::Short(Shortage::BlockTooLarge));
-        };
-        let grant = match properties.kind {
-            MemoryKind::Pages => self.reserve(least, want, &properties)?,
-            _ => self.take_segment(least)?,
-        };
-        let added = self.pool.state.lock().add_region(grant, want.zone);
-        match added {
-            Ok(hole) => self.progress.newest = Some(hole),
-            Err(refusal) => {
-                self.pool.return_grant(grant)?;
-                return Err(refusal.into());
-            }
-        }
-        Ok(())
+/// Gives up before any work if `missing` bytes cannot be found even with every idle page.
+pub(super) fn ensure_affordable<B: Backend, P: Platform>(
+    slow: &SlowPath<B, P>,
+    missing: u64,
+) -> Outcome<(), B> {
+    let (state, budget) = (slow.pool.lock(), slow.pool.budget());
+    let siblings = budget.held().saturating_sub(state.pages.held_bytes());
+    let spare = if slow.policy.reclaims_pages { state.pages.idle_bytes() + siblings } else { 0 };
+    let growth = missing.saturating_sub(spare);
+    let worth_asking = growth / state.properties.page_size > PAGES_WORTH_ASKING && !state.is_capturing();
+    drop(state);
+    if growth > budget.room() {
+        return Err(Stop::Short(Shortage::Limit));
     }
-
-    /// Reserves plenty of addresses, or as many as the backend will give, and no fewer than `least`.
-    fn reserve(&mut self, least: u64, want: &Want, properties: &Properties) -> Outcome<Range, B> {
-        let share = match want.zone {
-            LARGE_ZONE => 1,
-            SMALL_ZONE => SMALL_RESERVATION_SHARE,
-            _ => PRIVATE_RESERVATION_SHARE,
-        };
-        let mut len = properties.reservation.min(properties.largest_region) / share;
-        loop {
-            len = (len & !(properties.page_size - 1)).max(least);
-            match self.pool.driver().reserve(len) {
-                Err(Fault::Exhausted) if len > least => len /= 2,
-                Err(Fault::Exhausted)
-                    if self.progress.effort > Effort::Relaxed && self.release_reservations()? => {}
-                Err(Fault::Exhausted) => {
-                    self.ensure_affordable(want.len)?;
-                    return Err(Stop::Short(Shortage::Addresses));
-                }
-                reserved => return Ok(Range::new(reserved?, len)),
-            }
+    match worth_asking.then(|| slow.pool.driver().memory_info()).flatten() {
+        Some(info) if growth > info.free.saturating_sub(budget.headroom()) => {
+            Err(Stop::Short(Shortage::DeviceFull))
         }
-    }
-
-    /// Releases the reservations that have no block in them. Returns whether there were any.
-    fn release_reservations(&mut self) -> Outcome<bool, B> {
-        self.release_idle(u64::MAX)?;
-        let mut any = false;
-        loop {
-            let state = self.pool.state.lock();
-            let Some(hole) = state.find_empty_reservation().filter(|_| state.captures == 0) else {
-                return Ok(any);
-            };
-            self.release_region(state, hole)?;
-            any = true;
-        }
-    }
-
-    fn take_segment(&mut self, len: u64) -> Outcome<Range, B> {
-        let pool = self.pool;
-        // Idle segments are all too small, or they would have served. `Steady` trades in only what is ready,
-        // and less than it takes: every miss then leaves it holding more, so a repeating workload stops missing.
-        if pool.config.mode == Mode::Tight {
-            self.release_idle(u64::MAX)?;
-        } else {
-            self.trade_in(len)?;
-        }
-        loop {
-            let taken = pool.charge(len, len).and_then(|_| {
-                Ok(pool.driver().allocate_segment(len).inspect_err(|_| pool.platform.budget().refund(len))?)
-            });
-            match taken {
-                Err(Stop::Short(shortage)) if self.progress.effort > Effort::Relaxed => {
-                    if self.release_idle(len)? == 0 && !self.ask_siblings(len) {
-                        return Err(Stop::Short(shortage));
-                    }
-                }
-                taken => return Ok(Range::new(taken?, len)),
-            }
-        }
-    }
-
-    fn trade_in(&mut self, mut allowance: u64) -> Outcome<(), B> {
-        let patient = core::mem::replace(&mut self.patient, false);
-        let traded = (|| {
-            while let Some((state, hole, segment)) =
-                self.obtain_idle(allowance)?.filter(|idle| idle.2.len < allowance)
-            {
-                allowance -= segment.len;
-                self.release_region(state, hole)?;
-            }
-            Ok(())
-        })();
-        self.patient = patient;
-        traded
-    }
-
-    /// Gives the region that `hole` fills back to the backend. If that fails, the pool keeps it.
-    pub(super) fn release_region(&self, mut state: Guard<'_, P>, hole: Id) -> Outcome<u64, B> {
-        let zone = state.space.nodes[hole].zone;
-        let Some(grant) = state.remove_region(hole) else { return Ok(0) };
-        drop(state);
-        let returned = self.pool.return_grant(grant);
-        if returned.is_err() {
-            self.pool.state.lock().add_region(grant, zone)?;
-        }
-        returned.map(|()| grant.len)
+        _ => Ok(()),
     }
 }
 
-impl<B: Backend, P: Platform> super::Pool<B, P> {
-    /// Returns a region that the state no longer holds, by the call that matches how it was got.
-    pub(super) fn return_grant(&self, grant: Range) -> Outcome<(), B> {
-        let kind = self.state.lock().properties.kind;
-        match kind {
-            MemoryKind::Pages => return Ok(self.driver().release(grant)?),
-            MemoryKind::Segments => self.driver().free_segment(grant)?,
-            MemoryKind::Fixed => {}
-        }
-        self.platform.budget().refund(grant.len);
-        Ok(())
+/// Charges the budget for as many `step`s of `bytes` as the limit and the headroom allow, and at least one.
+pub(super) fn charge<B: Backend, P: Platform>(
+    pool: &Parts<B, P>,
+    bytes: u64,
+    step: u64,
+) -> Outcome<Charge<'_, P::Lock>, B> {
+    let budget = pool.budget();
+    let info = (budget.headroom() > 0).then(|| pool.driver().memory_info()).flatten();
+    let offered = info.map_or(bytes, |info| info.free.saturating_sub(budget.headroom()));
+    if offered < step {
+        return Err(Stop::Short(Shortage::DeviceFull));
     }
+    let charge = budget.charge(bytes.min(offered), step);
+    if charge.bytes() > 0 { Ok(charge) } else { Err(Stop::Short(Shortage::Limit)) }
+}
+
+/// Puts new pages behind as much of `gap`, from its start, as can be had.
+pub(super) fn map<B: Backend, P: Platform>(slow: &mut SlowPath<B, P>, gap: Range) -> Outcome<(), B> {
+    let page = slow.pool.lock().pages.page_at(gap.addr);
+    let charge = charge(slow.pool, gap.len, page.home.len)?;
+    let (mapped, result) = call_on_pages(slow.pool, Range::new(gap.addr, charge.bytes()), B::map);
+    slow.pool.lock().pages.mapped(mapped, charge);
+    slow.grown += mapped.len;
+    let continues = slow.fresh.len > 0 && slow.fresh.end() == mapped.addr;
+    slow.fresh = Range::between(if continues { slow.fresh.addr } else { mapped.addr }, mapped.end());
+    match result {
+        Err(Fault::Exhausted) if mapped.len > 0 => Ok(()),
+        result => Ok(result?),
+    }
+}
+
+/// Gives `pages` back, from their start. Those that went before a failure stay gone.
+pub(super) fn unmap<B: Backend, P: Platform>(pool: &Parts<B, P>, pages: Range) -> Outcome<(), B> {
+    let (unmapped, result) = call_on_pages(pool, pages, B::unmap);
+    pool.lock().pages.unmapped(unmapped, pool.budget());
+    Ok(result?)
+}
+
+/// Gives a region back, by the call that matches how it was got.
+pub(super) fn return_region<B: Backend, P: Platform>(
+    pool: &Parts<B, P>,
+    backend_range: Range,
+) -> Outcome<(), B> {
+    let kind = pool.lock().properties.kind;
+    Ok(match kind {
+        MemoryKind::Pages => pool.driver().release(backend_range),
+        MemoryKind::Segments => pool.driver().free_segment(backend_range),
+        MemoryKind::Fixed => Ok(()),
+    }?)
+}
+
+type Called<B> = Result<(), Fault<<B as Backend>::Error>>;
+
+/// Makes `call` on `pages`: once if the backend takes runs, else page by page until one fails. Returns the pages that
+/// it got through, and that failure.
+fn call_on_pages<B: Backend, P: Platform>(
+    pool: &Parts<B, P>,
+    pages: Range,
+    call: fn(&B, Range) -> Called<B>,
+) -> (Range, Called<B>) {
+    let (mut done, mut result) = (Range::new(pages.addr, 0), Ok(()));
+    while done.len < pages.len && result.is_ok() {
+        let state = pool.lock();
+        let part = if state.can(Capabilities::RUNS) { pages } else { state.pages.page_at(done.end()).home };
+        drop(state);
+        result = call(pool.driver(), part).map(|()| done.len += part.len);
+    }
+    (done, result)
 }

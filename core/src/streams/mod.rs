@@ -1,13 +1,14 @@
 //! Stream order: which freed memory may be reused by whom, and when.
 //!
-//! Each stream has a *lane*, whose time is counted in *epochs*: recording a fence closes the open epoch, and
-//! seeing that fence pass passes it. A free leaves a *mark* on exactly the freed addresses, stamped with its lane
-//! and the open epoch. Holes merge regardless of streams and keep their marks in a list, so a merge loses no
-//! fence and does not make old memory look young. Marks that have passed are dropped when they are next met.
+//! A stream's time is counted in *epochs*. Recording a fence closes the open epoch, and the epoch has *passed* once
+//! the host has seen that fence complete. A free leaves a *pending range* on exactly the freed addresses, with its
+//! stream and the open epoch. Holes merge regardless of streams and keep their pending ranges in a list, so a merge
+//! loses no fence and does not make old memory look new. A range that has passed is dropped when it is next met.
 #![forbid(unsafe_code)]
 
-mod lanes;
-mod marks;
+mod pending;
+mod progress;
+pub(crate) mod uses;
 
-pub(crate) use lanes::{Lanes, NO_STREAM, Slot, Stamp};
-pub(crate) use marks::{MarkList, Timeline};
+pub(crate) use pending::{PendingList, PendingRanges};
+pub(crate) use progress::{NO_STREAM, StreamIndex, StreamPoint, Streams};

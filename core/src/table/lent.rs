@@ -5,9 +5,10 @@ use core::mem::MaybeUninit;
 use core::ptr::NonNull;
 
 use linked_list_allocator::Heap;
-use lock_api::{Mutex, RawMutex};
+use lock_api::RawMutex;
 
-use super::TableSource;
+use super::source::TableSource;
+use crate::lock::Mutex;
 use crate::{Range, Refusal};
 
 /// The list allocator needs room for one aligned hole record, and panics with less.

@@ -2,7 +2,8 @@
 
 use core::ops::{Deref, Index, IndexMut};
 
-use super::{Table, TableSource};
+use super::source::TableSource;
+use super::vector::Table;
 use crate::Refusal;
 
 /// The index of a record.

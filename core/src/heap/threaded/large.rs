@@ -62,9 +62,9 @@ impl<B: HeapBackend, P: Platform> ThreadedHeap<B, P> {
         let page = self.pool.backend().remap_unit().filter(|&page| {
             size >= WORTH_MOVING && (align >= SMALLEST_OS_PAGE || size / PAGES_WORTH_ALIGNING >= page)
         });
-        let (block, zeros) = self.obtain(size, align.max(page.unwrap_or(1))).or_else(|| {
-            self.recall(cache);
-            self.obtain(size, align)
+        let (block, zeros) = self.take_from_pool(size, align.max(page.unwrap_or(1))).or_else(|| {
+            self.flush_all_caches(cache);
+            self.take_from_pool(size, align)
         })?;
         if zeroed {
             let start = zeros.addr as usize - block.addr().get();
@@ -79,7 +79,7 @@ impl<B: HeapBackend, P: Platform> ThreadedHeap<B, P> {
     }
 
     /// A block from the pool, and the part of it that is known to be zero.
-    pub(super) fn obtain(&self, size: usize, align: usize) -> Option<(NonNull<u8>, Range)> {
+    pub(super) fn take_from_pool(&self, size: usize, align: usize) -> Option<(NonNull<u8>, Range)> {
         let request = Request::new(size as u64).align(align as u64).addressed(true);
         let (block, zeros) = self.pool.allocate_noting_zeros(request).ok()?;
         Some((NonNull::new(ptr::with_exposed_provenance_mut(block.addr() as usize))?, zeros))
@@ -88,7 +88,7 @@ impl<B: HeapBackend, P: Platform> ThreadedHeap<B, P> {
     /// Gives a block back to the pool.
     pub(super) fn release(&self, block: NonNull<u8>) {
         if self.pool.free_address(block.addr().get() as u64, After::OwnStream).is_ok() {
-            self.shed();
+            self.trim_excess();
         }
     }
 
@@ -96,13 +96,13 @@ impl<B: HeapBackend, P: Platform> ThreadedHeap<B, P> {
         let found = self.pool.block_at(block.addr().get() as u64);
         let resized = found.is_ok_and(|info| self.pool.resize(info.block, new as u64).is_ok());
         if new < old {
-            self.shed();
+            self.trim_excess();
         }
         resized || new <= old
     }
 
     /// Eager free.
-    fn shed(&self) {
+    fn trim_excess(&self) {
         let stats = self.pool.stats();
         if stats.idle_bytes > retention::BASE {
             let now = self.pool.backend().milliseconds();

@@ -1,12 +1,12 @@
 //! The policy of a heap for many threads, over a [`Pool`]. The shell adds thread-local storage and system calls.
 //!
-//! A block is freed into the cache of the thread that frees it, whoever allocated it, and goes home to its slab
+//! A block is freed into the cache of the thread that frees it, whoever allocated it, and goes back to its slab
 //! when that cache overflows. Slabs belong to shards, not threads, so an exit strands nothing. A thread refills
 //! from its own shard, so that threads rarely share a lock or a cache line.
 //!
-//! Locks, in order: the roster, then the retention or one class of one shard, or the pool.
+//! Locks, in order: the list of caches, then the retention or one class of one shard, or the pool.
 
-mod gate;
+mod handshake;
 mod large;
 mod retention;
 mod small;
@@ -28,7 +28,7 @@ use core::time::Duration;
 use lock_api::Mutex;
 use retention::Retention;
 pub use small::Geometry;
-use thread_cache::Roster;
+use thread_cache::CacheList;
 pub use thread_cache::ThreadCache;
 
 use super::classes::CLASSES;
@@ -39,9 +39,9 @@ type Class = super::classes::Class<CLASSES>;
 type Cache = super::cache::Cache<CLASSES>;
 
 const SHARDS: usize = 32;
-/// How long a visitor waits for a thread that is inside its cache.
-const VISIT_PAUSES: u32 = 100;
-const VISIT_PAUSE: Duration = Duration::from_micros(100);
+/// How long a flushing thread waits for a thread that is inside its cache.
+const FLUSH_PAUSES: u32 = 100;
+const FLUSH_PAUSE: Duration = Duration::from_micros(100);
 
 /// A backend of memory that the CPU touches, with the other services that a heap needs.
 ///
@@ -78,7 +78,7 @@ struct Shard<L>([Mutex<L, Slabs>; CLASSES]);
 pub struct ThreadedHeap<B: HeapBackend, P: Platform> {
     pool: Pool<B, P>,
     geometry: Geometry,
-    roster: Mutex<P::Lock, Roster>,
+    caches: Mutex<P::Lock, CacheList>,
     retention: Mutex<P::Lock, Retention>,
     shards: [Shard<P::Lock>; SHARDS],
 }
@@ -95,7 +95,7 @@ impl<B: HeapBackend, P: Platform> ThreadedHeap<B, P> {
         unsafe {
             (&raw mut (*place).pool).write(pool);
             (&raw mut (*place).geometry).write(geometry);
-            (&raw mut (*place).roster).write(Mutex::new(Roster::EMPTY));
+            (&raw mut (*place).caches).write(Mutex::new(CacheList::EMPTY));
             (&raw mut (*place).retention).write(Mutex::default());
             for shard in 0..SHARDS {
                 (&raw mut (*place).shards[shard]).write(Shard([const { Mutex::new(Slabs::EMPTY) }; CLASSES]));
@@ -110,37 +110,37 @@ impl<B: HeapBackend, P: Platform> ThreadedHeap<B, P> {
 
     /// Puts a new cache to work. It must stay where it is, and so must the heap, until it [leaves](Self::leave).
     pub unsafe fn join(&self, cache: &ThreadCache) {
-        let mut roster = self.roster.lock();
+        let mut caches = self.caches.lock();
         // SAFETY: the caller's promise.
-        unsafe { roster.add(cache) };
-        cache.gate.open(self.key());
+        unsafe { caches.add(cache) };
+        cache.handshake.open(self.key());
     }
 
     /// Takes back all that a cache holds, and forgets it. Returns whether it was the last of a closed heap.
     pub unsafe fn leave(&self, cache: &ThreadCache) -> bool {
-        let mut roster = self.roster.lock();
-        if !roster.closed {
-            // SAFETY: this is its owner, and the roster's lock keeps visitors out.
+        let mut caches = self.caches.lock();
+        if !caches.closed {
+            // SAFETY: this is its owner, and the list's lock keeps flushers out.
             self.flush_all(unsafe { &mut *cache.slots.get() });
         }
         // SAFETY: the caller's promise.
-        unsafe { roster.remove(cache) };
-        roster.is_finished()
+        unsafe { caches.remove(cache) };
+        caches.is_finished()
     }
 
     /// Gives all memory back, live blocks included, and returns whether no cache has yet to leave. No other call may
     /// be under way or follow, apart from `leave`, `is_closed` and those around a fork.
     pub unsafe fn close(&self) -> bool {
-        let mut roster = self.roster.lock();
-        roster.closed = true;
+        let mut caches = self.caches.lock();
+        caches.closed = true;
         // Dropping the pool tries again.
         let _ = self.pool.close();
-        roster.is_finished()
+        caches.is_finished()
     }
 
     /// Whether [`close`](Self::close) has been called.
     pub fn is_closed(&self) -> bool {
-        self.roster.lock().closed
+        self.caches.lock().closed
     }
 
     /// Allocates. Before it fails, it takes back what every thread has cached.
@@ -158,7 +158,7 @@ impl<B: HeapBackend, P: Platform> ThreadedHeap<B, P> {
         let cached =
             self.with_slots(cache, |slots| slots.pop(class).or_else(|| self.refill(slots, shard, class)));
         let slot = cached.or_else(|| self.take_one(shard, class)).or_else(|| {
-            self.recall(cache);
+            self.flush_all_caches(cache);
             self.take_one(shard, class)
         })?;
         if zeroed {
@@ -181,7 +181,7 @@ impl<B: HeapBackend, P: Platform> ThreadedHeap<B, P> {
     /// Gives every cached slot and idle page back, and returns the bytes that went to the backend.
     pub unsafe fn trim(&self, cache: Option<&ThreadCache>) -> u64 {
         let before = self.pool.stats().held_bytes;
-        self.recall(cache);
+        self.flush_all_caches(cache);
         // What cannot be given back stays usable, and shows in the result.
         let _ = self.pool.trim(0);
         before.saturating_sub(self.pool.stats().held_bytes)
@@ -189,7 +189,7 @@ impl<B: HeapBackend, P: Platform> ThreadedHeap<B, P> {
 
     /// Takes every lock and keeps it, so that a forked child gets a consistent copy.
     pub fn before_fork(&self) {
-        core::mem::forget((self.roster.lock(), self.retention.lock()));
+        core::mem::forget((self.caches.lock(), self.retention.lock()));
         self.shards.iter().flat_map(|shard| &shard.0).for_each(|slabs| core::mem::forget(slabs.lock()));
         self.pool.before_fork();
         self.pool.platform().budget().before_fork();
@@ -200,16 +200,12 @@ impl<B: HeapBackend, P: Platform> ThreadedHeap<B, P> {
         // SAFETY: this thread holds every lock, and their guards were forgotten.
         unsafe {
             self.pool.platform().budget().after_fork(in_child);
-            if in_child {
-                self.pool.after_fork_in_child(true)
-            } else {
-                self.pool.after_fork_in_parent()
-            }
+            self.pool.after_fork(in_child, true);
             self.shards.iter().flat_map(|shard| &shard.0).for_each(|slabs| slabs.force_unlock());
             self.retention.force_unlock();
-            let mut roster = self.roster.make_guard_unchecked();
+            let mut caches = self.caches.make_guard_unchecked();
             if in_child {
-                roster.remove_busy();
+                caches.remove_busy();
             }
         }
     }
@@ -218,7 +214,7 @@ impl<B: HeapBackend, P: Platform> ThreadedHeap<B, P> {
         core::ptr::from_ref(self).addr()
     }
 
-    /// Runs `work` on the calling thread's cache, unless it has none or a visitor is there.
+    /// Runs `work` on the calling thread's cache, unless it has none or another thread is flushing it.
     #[inline(always)]
     fn with_slots<T>(
         &self,
@@ -226,24 +222,27 @@ impl<B: HeapBackend, P: Platform> ThreadedHeap<B, P> {
         work: impl FnOnce(&mut Cache) -> Option<T>,
     ) -> Option<T> {
         let cache = cache?;
-        // SAFETY: every caller passes its own cache, and the owner is inside the gate.
-        cache.gate.pass(self.key(), || work(unsafe { &mut *cache.slots.get() }))
+        // SAFETY: every caller passes its own cache, and the owner is inside its handshake.
+        cache.handshake.pass(self.key(), || work(unsafe { &mut *cache.slots.get() }))
     }
 
     /// Empties every thread's cache; only the caller's where the platform has no barrier.
     #[cold]
-    fn recall(&self, own: Option<&ThreadCache>) {
-        let roster = self.roster.lock();
+    fn flush_all_caches(&self, own: Option<&ThreadCache>) {
+        let caches = self.caches.lock();
         let is_own = |cache: &ThreadCache| own.is_some_and(|own| core::ptr::eq(own, cache));
-        roster.iter().for_each(|cache| cache.gate.close());
-        let fenced = roster.iter().all(is_own) || self.pool.backend().barrier();
-        for cache in roster.iter() {
-            let mut pauses = (0..VISIT_PAUSES).take_while(|_| self.pool.platform().pause(VISIT_PAUSE));
-            if is_own(cache) || fenced && (cache.gate.is_vacant() || pauses.any(|_| cache.gate.is_vacant())) {
-                // SAFETY: the owner is outside the closed gate, and the roster's lock keeps other visitors out.
+        caches.iter().for_each(|cache| cache.handshake.close());
+        let fenced = caches.iter().all(is_own) || self.pool.backend().barrier();
+        for cache in caches.iter() {
+            let mut pauses = (0..FLUSH_PAUSES).take_while(|_| self.pool.platform().pause(FLUSH_PAUSE));
+            if is_own(cache)
+                || fenced
+                    && (cache.handshake.owner_is_out() || pauses.any(|_| cache.handshake.owner_is_out()))
+            {
+                // SAFETY: the handshake keeps the owner out, and the list's lock keeps other flushers out.
                 self.flush_all(unsafe { &mut *cache.slots.get() });
             }
-            cache.gate.open(self.key());
+            cache.handshake.open(self.key());
         }
     }
 }

@@ -7,14 +7,14 @@
 pub(super) const BASE: u64 = 16 << 20;
 /// The most that is kept beyond that.
 const LARGEST_ALLOWANCE: u64 = 256 << 20;
-/// Regrowth within this long of a release counts as a regret, and the allowance halves this often.
+/// Regrowth within this long of a release shows that the release was a mistake, and the allowance halves this often.
 const PERIOD_MS: u64 = 2000;
 
 #[derive(Default)]
 pub(super) struct Retention {
     allowance: u64,
     faded_at: u64,
-    /// Bytes released lately and not yet regretted, when the last went, and what was held then.
+    /// Bytes released lately and not yet faulted in again, when the last went, and what was held then.
     released: u64,
     released_at: u64,
     held: u64,
@@ -29,9 +29,9 @@ impl Retention {
         if now.saturating_sub(self.released_at) > PERIOD_MS {
             self.released = 0;
         }
-        let regretted = held.saturating_sub(self.held).min(self.released);
-        self.released -= regretted;
-        self.allowance = (self.allowance + regretted).min(LARGEST_ALLOWANCE);
+        let refaulted = held.saturating_sub(self.held).min(self.released);
+        self.released -= refaulted;
+        self.allowance = (self.allowance + refaulted).min(LARGEST_ALLOWANCE);
         self.held = held;
 
         // Going lower than it must makes the next release a large one too.

@@ -117,7 +117,7 @@ impl<B: HeapBackend, P: Platform> ThreadedHeap<B, P> {
     fn take(&self, shard: u8, class: Class, wanted: u32, most: u32) -> Option<(Chain, u32)> {
         self.take_open(shard.into(), class, wanted, most).or_else(|| {
             let size = self.geometry.slab_size(class);
-            let (base, _) = self.obtain(size, size)?;
+            let (base, _) = self.take_from_pool(size, size)?;
             // SAFETY: the block is new and aligned to its size, which holds several slots. Its first page is
             // faulted in before the lock is taken.
             unsafe {
@@ -129,18 +129,18 @@ impl<B: HeapBackend, P: Platform> ThreadedHeap<B, P> {
         })
     }
 
-    /// Sends slots home. A lock is kept for as long as they go to the same shard.
+    /// Returns slots to their slabs. A lock is kept for as long as they go to the same shard.
     fn give(&self, class: Class, mut slots: Chain) {
         let size = self.geometry.slab_size(class);
         let mut next = slots.pop_run(size);
         while let Some(first) = &next {
             // SAFETY: every slab of the class has this size.
-            let home = unsafe { first.home() };
-            let mut slabs = self.slabs(home, class).lock();
+            let shard = unsafe { first.shard() };
+            let mut slabs = self.slabs(shard, class).lock();
             let mut emptied = None;
             // SAFETY: as above.
-            while let Some(run) = next.take_if(|run| emptied.is_none() && unsafe { run.home() } == home) {
-                // SAFETY: its slab was added to its home.
+            while let Some(run) = next.take_if(|run| emptied.is_none() && unsafe { run.shard() } == shard) {
+                // SAFETY: its slab was added to this shard.
                 emptied = unsafe { slabs.give(run) };
                 next = slots.pop_run(size);
             }

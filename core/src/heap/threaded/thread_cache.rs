@@ -4,19 +4,19 @@ use core::alloc::Layout;
 use core::cell::{Cell, UnsafeCell};
 use core::ptr::{NonNull, null};
 
-use super::gate::{CLOSED, Gate};
+use super::handshake::{CLOSED, Handshake};
 use super::sync::{AtomicBool, AtomicUsize};
 use super::{Cache, Geometry, SHARDS};
 
 /// The free slots that one thread keeps for one heap.
 #[repr(C)]
 pub struct ThreadCache {
-    pub(super) gate: Gate,
-    /// Guarded by the gate.
+    pub(super) handshake: Handshake,
+    /// Guarded by the handshake.
     pub(super) slots: UnsafeCell<Cache>,
     /// Written only by the owner, as it joins.
     pub(super) shard: Cell<u8>,
-    /// Guarded by the roster's lock.
+    /// Guarded by the lock of the list.
     prev: Cell<*const ThreadCache>,
     next: Cell<*const ThreadCache>,
 }
@@ -30,7 +30,7 @@ impl ThreadCache {
     #[allow(clippy::new_without_default)]
     pub const fn new() -> Self {
         Self {
-            gate: Gate { busy: AtomicBool::new(false), key: AtomicUsize::new(CLOSED) },
+            handshake: Handshake { busy: AtomicBool::new(false), key: AtomicUsize::new(CLOSED) },
             slots: UnsafeCell::new(Cache::new()),
             shard: Cell::new(0),
             prev: Cell::new(null()),
@@ -46,8 +46,8 @@ impl ThreadCache {
     #[inline(always)]
     pub unsafe fn allocate(&self, heap: usize, geometry: Geometry, layout: Layout) -> Option<NonNull<u8>> {
         let class = geometry.class_of(layout)?;
-        // SAFETY: the owner is inside the gate.
-        self.gate.pass(heap, || unsafe { (*self.slots.get()).pop(class) })
+        // SAFETY: the owner is inside its handshake.
+        self.handshake.pass(heap, || unsafe { (*self.slots.get()).pop(class) })
     }
 
     /// The warm path of a free. Returns whether it took the block.
@@ -58,13 +58,15 @@ impl ThreadCache {
     #[inline(always)]
     pub unsafe fn free(&self, heap: usize, geometry: Geometry, block: NonNull<u8>, layout: Layout) -> bool {
         let Some(class) = geometry.class_of(layout) else { return false };
-        // SAFETY: the owner is inside the gate, and the block is a slot of this class.
-        self.gate.pass(heap, || unsafe { (*self.slots.get()).push(class, block).then_some(()) }).is_some()
+        // SAFETY: the owner is inside its handshake, and the block is a slot of this class.
+        self.handshake
+            .pass(heap, || unsafe { (*self.slots.get()).push(class, block).then_some(()) })
+            .is_some()
     }
 }
 
 /// The caches of a heap.
-pub(super) struct Roster {
+pub(super) struct CacheList {
     first: *const ThreadCache,
     members: [u32; SHARDS],
     /// Whether the heap has gone, and with it the memory of the slots in these caches.
@@ -72,9 +74,9 @@ pub(super) struct Roster {
 }
 
 // SAFETY: the caches are `Sync`, and stay alive while they are listed.
-unsafe impl Send for Roster {}
+unsafe impl Send for CacheList {}
 
-impl Roster {
+impl CacheList {
     pub(super) const EMPTY: Self = Self { first: null(), members: [0; SHARDS], closed: false };
 
     pub(super) fn is_finished(&self) -> bool {
@@ -85,7 +87,7 @@ impl Roster {
     ///
     /// # Safety
     ///
-    /// The cache must be this thread's and in no roster, and stay where it is until it is removed.
+    /// The cache must be this thread's and in no list, and stay where it is until it is removed.
     pub(super) unsafe fn add(&mut self, cache: &ThreadCache) {
         let shard = (0..SHARDS).min_by_key(|&shard| self.members[shard]).unwrap_or(0);
         self.members[shard] += 1;
@@ -98,7 +100,7 @@ impl Roster {
 
     /// # Safety
     ///
-    /// The cache must be in this roster.
+    /// The cache must be in this list.
     pub(super) unsafe fn remove(&mut self, cache: &ThreadCache) {
         self.members[usize::from(cache.shard.get()) % SHARDS] -= 1;
         let (prev, next) = (cache.prev.get(), cache.next.get());
@@ -115,7 +117,7 @@ impl Roster {
         // SAFETY: listed caches are alive.
         while let Some(cache) = unsafe { at.as_ref() } {
             at = cache.next.get();
-            if !cache.gate.is_vacant() {
+            if !cache.handshake.owner_is_out() {
                 // SAFETY: it is listed.
                 unsafe { self.remove(cache) };
             }

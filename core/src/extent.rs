@@ -1,0 +1,46 @@
+//! What a placer or a pool tells a caller about its blocks and holes.
+
+use crate::{Block, Range, Stream};
+
+/// What is known of a live block.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct BlockInfo {
+    /// Its handle.
+    pub block: Block,
+    /// The bytes asked for. A [`Placer`](crate::Placer) knows only the rounded size.
+    pub size: u64,
+    /// The stream it was allocated on.
+    pub stream: Option<Stream>,
+    /// The tag it was allocated with.
+    pub tag: u16,
+    /// Whether it can be freed by its address alone.
+    pub addressed: bool,
+}
+
+/// One step of a walk over a managed range.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Extent {
+    /// The addresses, with any rounding and padding.
+    pub range: Range,
+    /// What they are used for.
+    pub kind: ExtentKind,
+}
+
+/// What an [`Extent`] is used for.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum ExtentKind {
+    /// Opens a fixed range, segment or reservation, which the extents up to the next `Region` tile.
+    Region,
+    /// A live block.
+    Live(BlockInfo),
+    /// Free, with memory behind it.
+    Free,
+    /// Freed, but queued work may still use it.
+    Pending,
+    /// Free addresses with no memory behind them.
+    #[default]
+    Unbacked,
+}

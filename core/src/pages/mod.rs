@@ -1,0 +1,320 @@
+//! Physical memory: which pages a pool holds, where they are, and which of them are idle.
+//!
+//! Only this module changes the held and idle bytes, and it keeps the budget in step with them. It also finds every
+//! page boundary, so that placing, moving and trimming do not depend on pages having one length.
+//!
+//! A page gains or loses its memory only while a slow path has claimed all of its addresses. So a page that is not
+//! backed lies wholly inside one hole or one claim.
+#![forbid(unsafe_code)]
+
+mod page_map;
+
+use lock_api::RawMutex;
+
+use self::page_map::PageMap;
+use crate::budget::{Budget, Charge};
+use crate::error::{Corruption, require};
+use crate::placement::{NodeData, Space};
+use crate::table::{Id, Table};
+use crate::{MemoryKind, Range, Refusal, Stats, TableSource};
+
+/// One piece of physical memory, which the backend maps, moves and unmaps whole. It is known by its home: the
+/// addresses at which holes and blocks count it.
+#[derive(Clone, Copy)]
+pub(crate) struct Page {
+    pub(crate) home: Range,
+}
+
+/// The memory of one fixed range, segment or reservation.
+pub(crate) struct RegionMemory {
+    /// The addresses that blocks can have.
+    pub(crate) usable: Range,
+    /// The region exactly as the backend gave it.
+    backend_range: Range,
+    /// The pages that are backed, or will be again on resuming. Empty unless the pool is paged.
+    backed: PageMap,
+    /// From a suspend to the end of the resume, the pages that really are.
+    resident: Option<PageMap>,
+}
+
+/// Which pages [`Pages::next_run`] looks for. They differ only from a suspend to the end of the resume.
+#[derive(Clone, Copy)]
+pub(crate) enum Residence {
+    /// Those that the pool counts on.
+    Backed,
+    /// Those that have memory now.
+    Resident,
+    /// Those that are backed and not resident.
+    Absent,
+}
+
+pub(crate) struct Pages {
+    kind: MemoryKind,
+    page_size: u64,
+    /// In address order.
+    regions: Table<RegionMemory>,
+    held: u64,
+    peak_held: u64,
+    idle: u64,
+    moves: u64,
+    moved_bytes: u64,
+    map_bytes: u64,
+}
+
+impl Pages {
+    pub(crate) const fn new(kind: MemoryKind, page_size: u64, source: &'static dyn TableSource) -> Self {
+        let regions = Table::new(source);
+        Self {
+            kind,
+            page_size,
+            regions,
+            held: 0,
+            peak_held: 0,
+            idle: 0,
+            moves: 0,
+            moved_bytes: 0,
+            map_bytes: 0,
+        }
+    }
+
+    pub(crate) fn is_paged(&self) -> bool {
+        self.kind == MemoryKind::Pages
+    }
+
+    pub(crate) fn held_bytes(&self) -> u64 {
+        self.held
+    }
+
+    #[inline]
+    pub(crate) fn idle_bytes(&self) -> u64 {
+        self.idle
+    }
+
+    /// `stats`, with the figures of physical memory filled in and this module's tables added.
+    pub(crate) fn complete(&self, stats: Stats) -> Stats {
+        Stats {
+            held_bytes: self.held,
+            peak_held_bytes: self.peak_held,
+            // A suspended pool holds nothing.
+            idle_bytes: self.idle.min(self.held),
+            moves: self.moves,
+            moved_bytes: self.moved_bytes,
+            regions: self.regions.len() as u64,
+            table_bytes: stats.table_bytes + self.regions.bytes() + self.map_bytes,
+            ..stats
+        }
+    }
+
+    pub(crate) fn reset_peak(&mut self) {
+        self.peak_held = self.held;
+    }
+
+    /// Makes the record of a region that the backend has given, and room for it.
+    pub(crate) fn prepare_region(&mut self, backend_range: Range) -> Result<RegionMemory, Refusal> {
+        let pages = if self.is_paged() { self.whole_pages(backend_range) } else { Some(Range::default()) };
+        let pages = pages.ok_or(Refusal::BadRange(backend_range))?;
+        let backed = PageMap::new(pages, self.page_size, self.regions.source())?;
+        self.regions.reserve(self.regions.len() + 1)?;
+        let usable = if self.is_paged() { pages } else { backend_range };
+        Ok(RegionMemory { usable, backend_range, backed, resident: None })
+    }
+
+    /// Takes a region in, and with it the `charge` for its memory: none, if it is a reservation.
+    pub(crate) fn add_region(&mut self, region: RegionMemory, charge: &mut Charge<'_, impl RawMutex>) {
+        self.map_bytes += region.backed.table_bytes();
+        self.hold(charge.bytes(), charge);
+        // `prepare_region` made room.
+        let _ = self.regions.insert(self.regions_below(region.usable.addr), region);
+    }
+
+    /// Forgets the region around `addr`. Returns its backend range, and the charge to drop once that has gone back.
+    pub(crate) fn remove_region<'a, L: RawMutex>(
+        &mut self,
+        addr: u64,
+        budget: &'a Budget<L>,
+    ) -> Option<(Range, Charge<'a, L>)> {
+        let region = self.regions.remove(self.regions_below(addr))?;
+        self.map_bytes -= region.backed.table_bytes();
+        let held = if self.is_paged() { 0 } else { region.backend_range.len };
+        Some((region.backend_range, self.give_up(held, budget)))
+    }
+
+    /// The highest region, as the backend gave it.
+    pub(crate) fn last_region(&self) -> Option<Range> {
+        self.regions.last().map(|region| region.backend_range)
+    }
+
+    /// The backend has put memory behind `pages`, which are paid for out of `charge`.
+    pub(crate) fn mapped(&mut self, pages: Range, mut charge: Charge<'_, impl RawMutex>) {
+        self.set_resident(pages, true);
+        self.hold(pages.len, &mut charge);
+    }
+
+    /// The backend has taken the memory from behind `pages`.
+    pub(crate) fn unmapped(&mut self, pages: Range, budget: &Budget<impl RawMutex>) {
+        self.set_resident(pages, false);
+        drop(self.give_up(pages.len, budget));
+    }
+
+    /// The backend has moved `page` to a new home at `to`.
+    pub(crate) fn moved(&mut self, page: Page, to: u64) {
+        self.set_resident(page.home, false);
+        self.set_resident(Range::new(to, page.home.len), true);
+        self.count_moves(page.home);
+    }
+
+    /// Counts `pages` as moved, for a backend that unmaps them and maps others instead.
+    pub(crate) fn count_moves(&mut self, pages: Range) {
+        self.moves += pages.len / self.page_size;
+        self.moved_bytes += pages.len;
+    }
+
+    /// From now on `mapped` and `unmapped` change only what is resident, and what is backed is remembered.
+    pub(crate) fn begin_suspension(&mut self) -> Result<(), Refusal> {
+        self.regions
+            .iter_mut()
+            .try_for_each(|region| region.backed.try_clone().map(|map| region.resident = Some(map)))
+    }
+
+    pub(crate) fn end_suspension(&mut self) {
+        self.regions.iter_mut().for_each(|region| region.resident = None);
+    }
+
+    /// These absent pages need not come back on resuming.
+    pub(crate) fn forget(&mut self, pages: Range) {
+        let index = self.regions_below(pages.addr);
+        self.regions.get_mut(index).into_iter().for_each(|region| region.backed.set(pages, false));
+    }
+
+    /// The first run of such pages at or above `from`.
+    pub(crate) fn next_run(&self, from: u64, wanted: Residence) -> Option<Range> {
+        self.regions.iter().skip(self.regions_below(from)).filter(|_| self.is_paged()).find_map(|region| {
+            let (backed, resident) = (&region.backed, region.resident.as_ref());
+            let ahead = Range::between(from.max(region.usable.addr), region.usable.end());
+            match wanted {
+                Residence::Backed => backed.runs(ahead, true).next(),
+                Residence::Resident => resident.unwrap_or(backed).runs(ahead, true).next(),
+                Residence::Absent => {
+                    backed.runs(ahead, true).find_map(|run| resident?.runs(run, false).next())
+                }
+            }
+        })
+    }
+
+    /// The page that starts at `addr`, or that would be mapped there.
+    pub(crate) fn page_at(&self, addr: u64) -> Page {
+        Page { home: Range::new(addr, self.page_size) }
+    }
+
+    /// The bytes of the pages that `range` touches and that are not backed.
+    pub(crate) fn missing(&self, range: Range) -> u64 {
+        self.map_at(range.addr).map_or(0, |map| map.bytes(range, false))
+    }
+
+    /// The longest stretches of `range` that are `backed`, or that are not. None, unless the pool is paged.
+    pub(crate) fn runs(&self, range: Range, backed: bool) -> impl Iterator<Item = Range> {
+        self.map_at(range.addr).into_iter().flat_map(move |map| map.runs(range, backed))
+    }
+
+    /// How many bytes from the start of `range` are backed.
+    pub(crate) fn backed_prefix(&self, range: Range) -> u64 {
+        self.map_at(range.addr).map_or(range.len, |map| map.seek(range, false) - range.addr)
+    }
+
+    pub(crate) fn whole_pages(&self, range: Range) -> Option<Range> {
+        range.shrink_to(self.page_size)
+    }
+
+    /// The highest pages of `run` that have `bytes` between them, or all of it.
+    pub(crate) fn last_pages(&self, run: Range, bytes: u64) -> Range {
+        Range::between(run.end().saturating_sub(bytes).max(run.addr) & !(self.page_size - 1), run.end())
+    }
+
+    /// `range`, widened at each end to the page there if that is not backed.
+    pub(crate) fn widen_over_gaps(&self, range: Range) -> Range {
+        let pages = range.widen_to(self.page_size).unwrap_or(range);
+        let is_gap = |addr| self.missing(Range::new(addr, 1)) > 0;
+        let start = if is_gap(range.addr) { pages.addr } else { range.addr };
+        Range::between(start, if is_gap(range.end() - 1) { pages.end() } else { range.end() })
+    }
+
+    /// The whole pages of `hole` that `part` of it touches.
+    #[inline(always)]
+    pub(crate) fn pages_under(&self, hole: Range, part: Range) -> Range {
+        // Reservations are whole pages, so nothing overflows.
+        let mask = self.page_size - 1;
+        let start = part.addr.max(hole.addr + mask) & !mask;
+        Range::between(start, (part.addr + part.len + mask).min(hole.addr + hole.len) & !mask)
+    }
+
+    /// The bytes of `hole` that are idle only because `part` of it is free. If the caller knows that part to be
+    /// `backed`, no page record is read.
+    #[inline(always)]
+    pub(crate) fn idle_under(
+        &self,
+        space: &Space<impl NodeData>,
+        hole: Id,
+        part: Range,
+        backed: bool,
+    ) -> u64 {
+        let range = space.nodes[hole].range();
+        match self.kind {
+            MemoryKind::Pages if backed => self.pages_under(range, part).len,
+            MemoryKind::Pages => {
+                self.map_at(range.addr).map_or(0, |map| map.bytes(self.pages_under(range, part), true))
+            }
+            MemoryKind::Segments if space.fills_region(hole) => range.len,
+            _ => 0,
+        }
+    }
+
+    /// `part` has just joined `hole`.
+    #[inline(always)]
+    pub(crate) fn add_idle(&mut self, space: &Space<impl NodeData>, hole: Id, part: Range, backed: bool) {
+        self.idle += self.idle_under(space, hole, part, backed);
+    }
+
+    /// `part` is about to be cut from `hole`.
+    #[inline(always)]
+    pub(crate) fn remove_idle(&mut self, space: &Space<impl NodeData>, hole: Id, part: Range, backed: bool) {
+        self.idle -= self.idle_under(space, hole, part, backed);
+    }
+
+    pub(crate) fn check(&self) -> Result<(), Corruption> {
+        let held = self.regions.iter().map(|region| match self.kind {
+            MemoryKind::Pages => {
+                region.resident.as_ref().unwrap_or(&region.backed).bytes(region.usable, true)
+            }
+            _ => region.backend_range.len,
+        });
+        require(self.held == held.sum(), "held bytes add up")
+    }
+
+    fn hold(&mut self, bytes: u64, charge: &mut Charge<'_, impl RawMutex>) {
+        charge.keep(bytes);
+        self.held += bytes;
+        self.peak_held = self.peak_held.max(self.held);
+    }
+
+    fn give_up<'a, L: RawMutex>(&mut self, bytes: u64, budget: &'a Budget<L>) -> Charge<'a, L> {
+        self.held -= bytes;
+        budget.take_charge(bytes)
+    }
+
+    /// How many regions end at or below `addr`, which is the index of the one around it.
+    fn regions_below(&self, addr: u64) -> usize {
+        self.regions.partition_point(|region| region.usable.end() <= addr)
+    }
+
+    fn map_at(&self, addr: u64) -> Option<&PageMap> {
+        let region = self.is_paged().then(|| self.regions.get(self.regions_below(addr)))??;
+        region.usable.contains(addr).then_some(&region.backed)
+    }
+
+    fn set_resident(&mut self, pages: Range, present: bool) {
+        let index = self.regions_below(pages.addr);
+        if let Some(region) = self.regions.get_mut(index) {
+            region.resident.as_mut().unwrap_or(&mut region.backed).set(pages, present);
+        }
+    }
+}

@@ -1,0 +1,131 @@
+//! A block's life: how it begins and ends, changes size, and is shared between streams.
+
+use super::node::{BlockData, DEFERRED};
+use super::state::State;
+use crate::placement::Role;
+use crate::streams::uses::{self, Deferred, Remaining};
+use crate::streams::{NO_STREAM, StreamIndex};
+use crate::table::{Id, NIL};
+use crate::{After, BlockInfo, Refusal, Request, Stream};
+
+/// Makes a live block of a node that has just been cut from a hole.
+#[inline(always)]
+pub(super) fn init(state: &mut State, id: Id, request: &Request, stream: StreamIndex, took_pending: bool) {
+    let inherited_epoch = state.streams.inherited_epoch(stream, took_pending);
+    let node = &mut state.space.nodes[id];
+    node.set_block(BlockData { size: request.size, uses: NIL, inherited_epoch, stream, tag: request.tag });
+    state.counters.add_live(request.size, node.len);
+    state.counters.live_blocks += 1;
+    state.counters.allocations += 1;
+    if request.addressed {
+        state.space.index_insert(id);
+    }
+}
+
+/// Takes a block out of the counters, and makes its handles stale. The caller makes a hole of it.
+#[inline(always)]
+pub(super) fn end(state: &mut State, id: Id) {
+    let node = &state.space.nodes[id];
+    state.counters.remove_live(node.block().size, node.len);
+    state.counters.live_blocks -= 1;
+    state.space.revoke(id);
+}
+
+pub(super) fn info(state: &State, id: Id) -> BlockInfo {
+    let node = &state.space.nodes[id];
+    let (BlockData { size, stream, tag, .. }, addressed) = (node.block(), node.role == Role::BY_ADDRESS);
+    BlockInfo { block: state.space.handle(id), size, stream: state.streams.handle(stream), tag, addressed }
+}
+
+/// Gives a block a `size` for which `len` bytes are enough, and which it already has.
+pub(super) fn shrink(state: &mut State, id: Id, size: u64, len: u64) -> Result<(), Refusal> {
+    let node = state.space.nodes[id];
+    // Other streams may still be using the tail of a block with uses, so that keeps its length.
+    if len < node.len && node.block().uses == NIL {
+        state.reserve_cut()?;
+        let tail = state.space.edit().split(id, len);
+        state.counters.remove_live(0, node.len - len);
+        state.make_hole(tail, state.streams.now(node.block().stream));
+    }
+    set_size(state, id, size, false);
+    Ok(())
+}
+
+pub(super) fn set_size(state: &mut State, id: Id, size: u64, took_pending: bool) {
+    let old = state.space.nodes[id].block();
+    let inherited_epoch =
+        if took_pending { state.streams.inherited_epoch(old.stream, true) } else { old.inherited_epoch };
+    state.space.nodes[id].set_block(BlockData { size, inherited_epoch, ..old });
+    state.counters.remove_live(old.size.saturating_sub(size), 0);
+    state.counters.add_live(size.saturating_sub(old.size), 0);
+}
+
+fn set_uses(state: &mut State, id: Id, uses: Id) {
+    let node = &mut state.space.nodes[id];
+    node.set_block(BlockData { uses, ..node.block() });
+}
+
+pub(super) fn use_on(state: &mut State, id: Id, stream: Stream) -> Result<(), Refusal> {
+    let stream = state.register(Some(stream))?;
+    if stream != NO_STREAM {
+        state.pending.reserve(state.ranges_needed(0) + 1, false)?;
+        let uses = uses::add(&mut state.pending, state.space.nodes[id].block().uses, stream);
+        set_uses(state, id, uses);
+    }
+    Ok(())
+}
+
+/// The streams that may be working on a live block: its own, then those it is used on.
+pub(super) fn users(state: &State, id: Id) -> impl Iterator<Item = Stream> {
+    let BlockData { stream: own, uses, .. } = state.space.nodes[id].block();
+    let others = uses::streams_in(&state.pending, uses).filter(move |&stream| stream != own);
+    core::iter::once(own).chain(others).filter_map(|stream| state.streams.handle(stream))
+}
+
+/// Frees a block that has uses, or away from its own stream. It fails only before it has changed anything.
+#[inline(never)]
+pub(super) fn free_shared(state: &mut State, id: Id, after: After) -> Result<(), Refusal> {
+    if state.pins.holds(id) {
+        return Err(Refusal::Pinned);
+    }
+    let BlockData { stream: own, mut uses, inherited_epoch, .. } = state.space.nodes[id].block();
+    let named = match after {
+        After::OwnStream => own,
+        After::Stream(stream) => state.register(Some(stream))?,
+        After::Nothing => NO_STREAM,
+    };
+    // `after` covers only the caller's work. That of the block's earlier owners may still be queued on its stream.
+    let inherited = if state.streams.is_running(own, inherited_epoch) { own } else { NO_STREAM };
+    for stream in [named, inherited].into_iter().filter(|&stream| stream != NO_STREAM) {
+        uses = uses::add(&mut state.pending, uses, stream);
+    }
+    let uses = uses::close(&mut state.pending, &mut state.streams, uses);
+    end(state, id);
+    release_or_defer(state, id, uses, NO_STREAM);
+    Ok(())
+}
+
+fn release_or_defer(state: &mut State, id: Id, uses: Id, reuser: StreamIndex) {
+    match uses::reduce(&mut state.pending, &mut state.streams, uses, reuser) {
+        Remaining::AtMostOne(point) => state.make_hole(id, point),
+        Remaining::Several(uses) => {
+            state.space.nodes[id].role = DEFERRED;
+            set_uses(state, id, uses);
+            state.deferred.push(&mut state.space, id);
+        }
+    }
+}
+
+/// Makes holes of the deferred blocks that are down to one use, given what has passed and what `reuser` has waited for.
+pub(super) fn release_deferred(state: &mut State, reuser: StreamIndex) {
+    let mut old = core::mem::replace(&mut state.deferred, Deferred::NONE);
+    while let Some(id) = old.pop(&state.space) {
+        release_or_defer(state, id, state.space.nodes[id].block().uses, reuser);
+    }
+}
+
+/// A stream other than `reuser` that a deferred block waits for.
+pub(super) fn deferring_stream(state: &State, reuser: StreamIndex) -> Option<StreamIndex> {
+    let uses = state.space.nodes[state.deferred.first()?].block().uses;
+    uses::streams_in(&state.pending, uses).find(|&stream| stream != reuser)
+}

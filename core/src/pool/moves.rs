@@ -1,0 +1,44 @@
+//! Moving pages: taking idle memory from under a hole and putting it under a new block. Live data never moves.
+
+use super::parts::Parts;
+use super::slow::{Outcome, SlowPath, Stop};
+use super::{reclaim, supply};
+use crate::{Backend, Capabilities, Platform, Range};
+
+/// Moves one run of idle pages to the start of `gap`, which is claimed. Returns whether there was such a run.
+pub(super) fn move_idle_pages<B: Backend, P: Platform>(
+    slow: &mut SlowPath<B, P>,
+    gap: Range,
+) -> Outcome<bool, B> {
+    let pool = slow.pool;
+    let Some((mut state, hole, source)) = reclaim::wait_for_idle(slow, gap.len)? else { return Ok(false) };
+    if state.can(Capabilities::MOVE) {
+        state.reserve_cut()?;
+        let claim = state.claim(hole, source);
+        drop(state);
+        let moved = move_each_page(pool, source, gap.addr);
+        pool.lock().unclaim(claim);
+        return moved.map(|()| true);
+    }
+    reclaim::release_pages(pool, state, hole, source)?;
+    pool.lock().pages.count_moves(source);
+    match supply::map(slow, Range::new(gap.addr, source.len)) {
+        // Somebody else took the memory in between. The caller will look for more.
+        Err(Stop::Short(_)) => Ok(true),
+        mapped => mapped.map(|()| true),
+    }
+}
+
+fn move_each_page<B: Backend, P: Platform>(pool: &Parts<B, P>, source: Range, to: u64) -> Outcome<(), B> {
+    let mut moved = 0;
+    while moved < source.len {
+        let page = pool.lock().pages.page_at(source.addr + moved);
+        if let Err(failure) = pool.driver().move_page(page.home, to + moved) {
+            failure.source_lost.then(|| pool.lock().pages.unmapped(page.home, pool.budget()));
+            return Err(failure.fault.into());
+        }
+        pool.lock().pages.moved(page, to + moved);
+        moved += page.home.len;
+    }
+    Ok(())
+}

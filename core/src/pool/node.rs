@@ -1,0 +1,93 @@
+//! What a pool keeps with each hole and block, and the zones that it sorts them into.
+
+use crate::placement::{Node, NodeData, Role, Zone};
+use crate::streams::{PendingList, StreamIndex};
+use crate::table::{Id, NIL};
+
+pub(super) const LARGE_ZONE: Zone = 0;
+/// Small blocks get addresses of their own, so that they do not keep the pages of large holes in use.
+pub(super) const SMALL_ZONE: Zone = 1;
+/// This zone and those above it belong to private sets. Their holes are never idle, since a graph goes on using
+/// what it has freed.
+pub(super) const FIRST_PRIVATE_ZONE: Zone = 2;
+
+/// Free addresses that a slow path has set aside, so that it can call the backend with the lock released.
+pub(super) const CLAIMED: Role = Role::set_aside(0);
+/// A freed block that several streams still use.
+pub(super) const DEFERRED: Role = Role::set_aside(1);
+
+/// What is known of a hole or a claim.
+#[derive(Clone, Copy)]
+pub(super) struct HoleData {
+    /// How many bytes from its start are backed. Because of this the warm path reads no page record.
+    pub(super) backed: u64,
+    pub(super) pending: PendingList,
+}
+
+/// What is known of a live or deferred block.
+#[derive(Clone, Copy)]
+pub(super) struct BlockData {
+    pub(super) size: u64,
+    /// The list of other streams that use it.
+    pub(super) uses: Id,
+    /// The epoch of `stream` by which the work of the block's earlier owners has finished.
+    pub(super) inherited_epoch: u32,
+    pub(super) stream: StreamIndex,
+    pub(super) tag: u16,
+}
+
+/// Storage for a [`HoleData`] or a [`BlockData`], and read only as those. It is an enum whose tag is the node's role:
+/// a tag of its own would lengthen the 56-byte record by which firmware sizes its tables.
+#[derive(Clone, Copy)]
+#[repr(C, packed(4))]
+pub(super) struct Payload(u64, u32, u32, u32);
+
+const _: () = assert!(size_of::<Node<Payload>>() == 56);
+
+impl NodeData for Payload {
+    const BLANK: Self = Self(0, NIL, NIL, NIL);
+    const HAS_ZONES: bool = true;
+
+    #[inline(always)]
+    fn prev_by_size(&self) -> Id {
+        self.3
+    }
+
+    #[inline(always)]
+    fn set_prev_by_size(&mut self, id: Id) {
+        self.3 = id;
+    }
+}
+
+impl Node<Payload> {
+    #[inline(always)]
+    pub(super) fn hole(&self) -> HoleData {
+        debug_assert!(self.role.is_hole() || self.role == CLAIMED);
+        HoleData { backed: self.data.0, pending: PendingList { first: self.data.1, last: self.data.2 } }
+    }
+
+    #[inline(always)]
+    pub(super) fn set_hole(&mut self, hole: HoleData) {
+        debug_assert!(self.role.is_hole() || self.role == CLAIMED);
+        (self.data.0, self.data.1, self.data.2) = (hole.backed, hole.pending.first, hole.pending.last);
+    }
+
+    #[inline(always)]
+    pub(super) fn block(&self) -> BlockData {
+        debug_assert!(self.role.is_live() || self.role == DEFERRED);
+        let Payload(size, uses, inherited_epoch, label) = self.data;
+        BlockData { size, uses, inherited_epoch, stream: label as u16, tag: (label >> 16) as u16 }
+    }
+
+    #[inline(always)]
+    pub(super) fn set_block(&mut self, block: BlockData) {
+        debug_assert!(self.role.is_live() || self.role == DEFERRED);
+        let label = u32::from(block.tag) << 16 | u32::from(block.stream);
+        self.data = Payload(block.size, block.uses, block.inherited_epoch, label);
+    }
+
+    #[inline(always)]
+    pub(super) fn is_private(&self) -> bool {
+        self.zone >= FIRST_PRIVATE_ZONE
+    }
+}

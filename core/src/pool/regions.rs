@@ -1,0 +1,125 @@
+//! Getting another region when no hole is long enough: a reservation of addresses, or a segment.
+
+use super::node::{LARGE_ZONE, SMALL_ZONE};
+use super::search::ResolvedRequest;
+use super::slow::{Outcome, SlowPath, Stop};
+use super::{idle, reclaim, supply};
+use crate::budget::Charge;
+use crate::table::Id;
+use crate::{Backend, Fault, MemoryKind, Platform, Range, Shortage, round_up};
+
+/// Small blocks and private sets need fewer addresses, and a device has only so many.
+const SMALL_RESERVATION_SHARE: u64 = 64;
+const PRIVATE_RESERVATION_SHARE: u64 = 16;
+
+/// Adds a region that `want` fits in, and returns its hole. `again` says that the last one did not do.
+pub(super) fn add_region<B: Backend, P: Platform>(
+    slow: &mut SlowPath<B, P>,
+    want: &ResolvedRequest,
+    again: bool,
+) -> Outcome<Id, B> {
+    let (pool, state) = (slow.pool, slow.pool.lock());
+    let properties = state.properties;
+    // The block may have to start further in than the address that the backend gives.
+    let slack = match properties.kind {
+        MemoryKind::Pages => want.align.max(properties.page_size) - state.backend_page_size,
+        _ if again => want.align,
+        _ => want.align - state.backend_alignment,
+    };
+    drop(state);
+    if properties.kind == MemoryKind::Fixed || pool.budget().limit().is_some_and(|limit| want.len > limit) {
+        return Err(Stop::Short(Shortage::Limit));
+    }
+    let least = round_up(want.len.saturating_add(slack), properties.page_size);
+    let Some(least) = least.filter(|&least| least <= properties.largest_region) else {
+        supply::ensure_affordable(slow, want.len)?;
+        return Err(Stop::Short(Shortage::BlockTooLarge));
+    };
+    let (range, mut charge) = match properties.kind {
+        MemoryKind::Pages => (reserve(slow, want, least)?, pool.budget().take_charge(0)),
+        _ => take_segment(slow, least)?,
+    };
+    let added = pool.lock().add_region(range, want.zone, &mut charge);
+    added.or_else(|refusal| supply::return_region(pool, range).and(Err(refusal.into())))
+}
+
+/// Reserves plenty of addresses, or as many as the backend will give, and no fewer than `least`.
+fn reserve<B: Backend, P: Platform>(
+    slow: &mut SlowPath<B, P>,
+    want: &ResolvedRequest,
+    least: u64,
+) -> Outcome<Range, B> {
+    let share = match want.zone {
+        LARGE_ZONE => 1,
+        SMALL_ZONE => SMALL_RESERVATION_SHARE,
+        _ => PRIVATE_RESERVATION_SHARE,
+    };
+    let properties = slow.pool.lock().properties;
+    let mut len = properties.reservation.min(properties.largest_region) / share;
+    loop {
+        len = (len & !(properties.page_size - 1)).max(least);
+        match slow.pool.driver().reserve(len) {
+            Err(Fault::Exhausted) if len > least => len /= 2,
+            Err(Fault::Exhausted) if slow.policy.reclaims_regions && release_reservations(slow)? => {}
+            Err(Fault::Exhausted) => {
+                supply::ensure_affordable(slow, want.len)?;
+                return Err(Stop::Short(Shortage::Addresses));
+            }
+            reserved => return Ok(Range::new(reserved?, len)),
+        }
+    }
+}
+
+/// Releases the reservations that have no block in them. Returns whether there were any.
+fn release_reservations<B: Backend, P: Platform>(slow: &mut SlowPath<B, P>) -> Outcome<bool, B> {
+    reclaim::release_idle(slow, u64::MAX)?;
+    let mut any = false;
+    loop {
+        let state = slow.pool.lock();
+        let Some(hole) = idle::find_empty_reservation(&state).filter(|_| state.may_wait()) else {
+            return Ok(any);
+        };
+        reclaim::release_region(slow.pool, state, hole)?;
+        any = true;
+    }
+}
+
+fn take_segment<'a, B: Backend, P: Platform>(
+    slow: &mut SlowPath<'a, B, P>,
+    len: u64,
+) -> Outcome<(Range, Charge<'a, P::Lock>), B> {
+    let pool = slow.pool;
+    // Idle segments are all too small, or they would have served.
+    if slow.policy.reuses_before_growing {
+        reclaim::release_idle(slow, u64::MAX)?;
+    } else {
+        let may_block = core::mem::replace(&mut slow.may_block, false);
+        let released = release_smaller_segments(slow, len);
+        slow.may_block = may_block;
+        released?;
+    }
+    loop {
+        let allocate = |charge| Ok((Range::new(pool.driver().allocate_segment(len)?, len), charge));
+        match supply::charge(pool, len, len).and_then(allocate) {
+            Err(Stop::Short(_))
+                if slow.policy.reclaims_regions
+                    && (reclaim::release_idle(slow, len)? > 0 || reclaim::ask_siblings(slow, len)) => {}
+            taken => return taken,
+        }
+    }
+}
+
+/// Gives back less than `allowance`, the length of the segment that is about to be taken. Every miss thus leaves the
+/// pool holding more, so a repeating workload stops missing.
+fn release_smaller_segments<B: Backend, P: Platform>(
+    slow: &mut SlowPath<B, P>,
+    mut allowance: u64,
+) -> Outcome<(), B> {
+    while let Some((state, hole, segment)) = reclaim::wait_for_idle(slow, allowance)?
+        && segment.len < allowance
+    {
+        allowance -= segment.len;
+        reclaim::release_region(slow.pool, state, hole)?;
+    }
+    Ok(())
+}

@@ -1,0 +1,62 @@
+//! Private sets: the memory of captured graphs, each in a zone of its own.
+
+use super::node::FIRST_PRIVATE_ZONE;
+use crate::placement::Zone;
+use crate::table::Table;
+use crate::{Refusal, TableSource};
+
+/// The memory that one or more captured graphs use, freed temporaries included.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct PrivateSet(u64);
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum SetState {
+    InUse,
+    /// To be released as soon as the pool can wait for its graphs.
+    Abandoned,
+    Released,
+}
+
+/// The latest set of each private zone.
+pub(super) struct Sets(Table<(PrivateSet, SetState)>);
+
+impl Sets {
+    pub(super) const fn new(source: &'static dyn TableSource) -> Self {
+        Self(Table::new(source))
+    }
+
+    pub(super) fn table_bytes(&self) -> u64 {
+        self.0.bytes()
+    }
+
+    pub(super) fn create(&mut self) -> Result<PrivateSet, Refusal> {
+        if let Some(entry) = self.0.iter_mut().find(|(_, state)| *state == SetState::Released) {
+            // The zone is in the low bits, and its generation above them.
+            *entry = (PrivateSet(entry.0.0.wrapping_add(1 << Zone::BITS)), SetState::InUse);
+            return Ok(entry.0);
+        }
+        let zone = Zone::try_from(self.0.len() + usize::from(FIRST_PRIVATE_ZONE));
+        let set = PrivateSet(zone.map_err(|_| Refusal::Unsupported("more than 65,534 private sets"))?.into());
+        self.0.push((set, SetState::InUse)).map(|()| set)
+    }
+
+    /// Changes the state of `set`, which must be `from`, and returns its zone.
+    pub(super) fn change(&mut self, set: PrivateSet, from: SetState, to: SetState) -> Result<Zone, Refusal> {
+        let zone = set.0 as Zone;
+        let entry = self.0.get_mut(usize::from(zone.wrapping_sub(FIRST_PRIVATE_ZONE)));
+        entry.filter(|entry| **entry == (set, from)).ok_or(Refusal::UnknownSet)?.1 = to;
+        Ok(zone)
+    }
+
+    pub(super) fn zone_of(&mut self, set: PrivateSet) -> Result<Zone, Refusal> {
+        self.change(set, SetState::InUse, SetState::InUse)
+    }
+
+    pub(super) fn find(&self, wanted: SetState) -> Option<PrivateSet> {
+        self.0.iter().find(|(_, state)| *state == wanted).map(|&(set, _)| set)
+    }
+
+    pub(super) fn all_released(&self) -> bool {
+        self.0.iter().all(|(_, state)| *state == SetState::Released)
+    }
+}

@@ -1,0 +1,364 @@
+//! All that a pool's lock guards, and the changes to holes that must keep placement, streams and pages in step.
+
+use lock_api::RawMutex;
+
+use super::node::{CLAIMED, HoleData, LARGE_ZONE, Payload, SMALL_ZONE};
+use super::pins::Pins;
+use super::sets::Sets;
+use crate::budget::{Budget, Charge};
+use crate::pages::Pages;
+use crate::placement::{Space, Zone};
+use crate::streams::uses::Deferred;
+use crate::streams::{NO_STREAM, PendingList, PendingRanges, StreamIndex, StreamPoint, Streams};
+use crate::table::{Id, NIL};
+use crate::{
+    Block, Capabilities, MemoryKind, PoolConfig, Properties, Range, Refusal, Stats, Stream, TableSource,
+};
+
+/// Blocks up to this size go to the small zone.
+const SMALL_BLOCK: u64 = 512 << 10;
+/// A free makes at most two pending ranges. They are set aside while the block lives, so that freeing cannot fail.
+const RANGES_PER_BLOCK: u64 = 2;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Phase {
+    /// The backend's properties have not been read yet.
+    New,
+    Running,
+    /// A suspend or resume is under way.
+    Changing,
+    /// Until its work has finished, blocks can still be freed.
+    Closing,
+    Suspended,
+    Closed,
+    Forked,
+}
+
+pub(super) struct State {
+    pub(super) phase: Phase,
+    pub(super) space: Space<Payload>,
+    pub(super) streams: Streams,
+    pub(super) pending: PendingRanges,
+    pub(super) deferred: Deferred,
+    pub(super) pages: Pages,
+    pub(super) pins: Pins,
+    pub(super) sets: Sets,
+    /// The backend's, with the pool's own page size, alignment and padding.
+    pub(super) properties: Properties,
+    /// The properties that the pool's settings can raise, as the backend gave them.
+    pub(super) backend_page_size: u64,
+    pub(super) backend_alignment: u64,
+    /// The figures that none of the parts above keeps. [`State::stats`] has them all.
+    pub(super) counters: Stats,
+    /// Slow paths under way.
+    pub(super) slow_paths: u32,
+    /// Where the last long search for idle pages, and the last round of polling, stopped.
+    pub(super) idle_cursor: Id,
+    pub(super) poll_cursor: StreamIndex,
+    /// How many frees in a row skip the idle budget after a try that released nothing, and how many are left to.
+    pub(super) auto_trim_skips: u32,
+    pub(super) auto_trim_skips_left: u32,
+    pub(super) is_observed: bool,
+    pub(super) next_event: u64,
+    isolates_streams: bool,
+    small_block: u64,
+    ranges_per_block: u64,
+}
+
+impl State {
+    pub(super) const fn new(source: &'static dyn TableSource) -> Self {
+        Self {
+            phase: Phase::New,
+            space: Space::new(0, source),
+            streams: Streams::new(source),
+            pending: PendingRanges::new(source),
+            deferred: Deferred::NONE,
+            pages: Pages::new(MemoryKind::Fixed, 1, source),
+            pins: Pins::new(source),
+            sets: Sets::new(source),
+            properties: Properties::new(MemoryKind::Fixed),
+            backend_page_size: 0,
+            backend_alignment: 0,
+            counters: Stats::ZERO,
+            slow_paths: 0,
+            idle_cursor: NIL,
+            poll_cursor: NO_STREAM,
+            auto_trim_skips: 0,
+            auto_trim_skips_left: 0,
+            is_observed: false,
+            next_event: 0,
+            isolates_streams: false,
+            small_block: 0,
+            ranges_per_block: 0,
+        }
+    }
+
+    pub(super) fn start(&mut self, backend: Properties, config: &PoolConfig) -> Result<(), Refusal> {
+        if self.phase != Phase::New {
+            return Ok(());
+        }
+        self.properties = config.apply_to(backend)?;
+        let Properties { kind, page_size, alignment, .. } = self.properties;
+        (self.backend_page_size, self.backend_alignment) = (backend.page_size, backend.alignment);
+        self.pages = Pages::new(kind, page_size, self.space.nodes.source());
+        self.space.set_unit(alignment);
+        self.isolates_streams = config.isolate_streams;
+        self.small_block = if kind == MemoryKind::Fixed { 0 } else { SMALL_BLOCK.min(page_size / 4) };
+        self.ranges_per_block = if self.can(Capabilities::FENCES) { RANGES_PER_BLOCK } else { 0 };
+        self.phase = Phase::Running;
+        Ok(())
+    }
+
+    #[inline]
+    pub(super) fn can(&self, capability: Capabilities) -> bool {
+        self.properties.capabilities.contains(capability)
+    }
+
+    /// Refuses unless blocks can be allocated.
+    pub(super) fn ensure_running(&self) -> Result<(), Refusal> {
+        self.ensure_open()?;
+        match self.phase {
+            Phase::Changing | Phase::Suspended => Err(Refusal::Suspended),
+            // Not `Closed`, which callers take as final: the close can still fail.
+            Phase::Closing => Err(Refusal::Busy),
+            _ => Ok(()),
+        }
+    }
+
+    /// Refuses unless blocks can be freed.
+    #[inline]
+    pub(super) fn ensure_open(&self) -> Result<(), Refusal> {
+        if matches!(self.phase, Phase::Closed | Phase::Forked) { Err(self.why_not_open()) } else { Ok(()) }
+    }
+
+    #[cold]
+    fn why_not_open(&self) -> Refusal {
+        if self.phase == Phase::Closed { Refusal::Closed } else { Refusal::Forked }
+    }
+
+    pub(super) fn is_capturing(&self) -> bool {
+        self.streams.has_private_zones() && !self.isolates_streams
+    }
+
+    /// Whether the pool may use fences, and so move or give back memory.
+    pub(super) fn may_wait(&self) -> bool {
+        self.ensure_may_wait().is_ok()
+    }
+
+    pub(super) fn ensure_may_wait(&self) -> Result<(), Refusal> {
+        if self.isolates_streams && self.phase != Phase::Closing {
+            return Err(Refusal::Unsupported("waiting for work in a pool that isolates its streams"));
+        }
+        if self.is_capturing() { Err(Refusal::Capturing) } else { Ok(()) }
+    }
+
+    /// The node of a live block.
+    #[inline]
+    pub(super) fn resolve(&self, block: Block) -> Result<Id, Refusal> {
+        self.ensure_open()?;
+        self.space.resolve(block)
+    }
+
+    /// The index of `stream`. A backend without fences does its work at once, so its streams need none.
+    pub(super) fn register(&mut self, stream: Option<Stream>) -> Result<StreamIndex, Refusal> {
+        let Some(stream) = stream.filter(|_| self.can(Capabilities::FENCES)) else { return Ok(NO_STREAM) };
+        let index = self.streams.register(stream)?;
+        // A stream that takes over a forgotten one's index takes over its zone too.
+        if self.isolates_streams && self.streams.private_zone(index).is_none() {
+            let zone = self.sets.create().and_then(|set| self.sets.zone_of(set));
+            let zone = zone.inspect_err(|_| self.streams.forget(index))?;
+            self.streams.set_private_zone(index, Some(zone));
+        }
+        Ok(index)
+    }
+
+    /// The stream whose order lets a block on `stream` reuse pending memory. The CPU is on none.
+    #[inline]
+    pub(super) fn reuser(&self, stream: StreamIndex) -> StreamIndex {
+        if self.can(Capabilities::CPU_ACCESS) { NO_STREAM } else { stream }
+    }
+
+    #[inline]
+    pub(super) fn zone_for(&self, len: u64, stream: StreamIndex) -> Zone {
+        self.streams.private_zone(stream).unwrap_or(if len <= self.small_block {
+            SMALL_ZONE
+        } else {
+            LARGE_ZONE
+        })
+    }
+
+    /// The addresses that a block of `size` bytes takes.
+    #[inline]
+    pub(super) fn len_for(&self, size: u64) -> Result<u64, Refusal> {
+        self.space.len_for(size, self.properties.tail_padding)
+    }
+
+    /// The pending ranges to keep spare for the live blocks and `more` others.
+    #[inline]
+    pub(super) fn ranges_needed(&self, more: u64) -> u64 {
+        (self.counters.live_blocks + more) * self.ranges_per_block
+    }
+
+    /// Makes room for one claim or block to be cut from the middle of a hole.
+    pub(super) fn reserve_cut(&mut self) -> Result<(), Refusal> {
+        self.space.reserve(2)?;
+        self.pending.reserve(self.ranges_needed(2), false)
+    }
+
+    /// Makes room for `blocks` live blocks with a hole beside each, in one step and with nothing to spare.
+    pub(super) fn reserve_blocks(&mut self, blocks: u32) -> Result<(), Refusal> {
+        const FOR_CLAIMS_AND_EDGES: u32 = 8;
+        self.space.grow(blocks.saturating_mul(2).saturating_add(FOR_CLAIMS_AND_EDGES), true)?;
+        self.pending.reserve(self.ranges_needed(2 * u64::from(blocks) + 2), true)
+    }
+
+    pub(super) fn pending_bytes(&self) -> u64 {
+        self.streams.pending_for(NO_STREAM) + self.deferred.bytes()
+    }
+
+    pub(super) fn stats(&self) -> Stats {
+        let streams = self.streams.table_bytes() + self.pending.table_bytes();
+        let table_bytes =
+            self.space.table_bytes() + streams + self.sets.table_bytes() + self.pins.table_bytes();
+        self.pages.complete(Stats { pending_bytes: self.pending_bytes(), table_bytes, ..self.counters })
+    }
+
+    /// Turns a block's addresses, which are all backed, into a hole that is pending behind `point`.
+    #[cfg_attr(target_pointer_width = "64", inline(always))]
+    pub(super) fn make_hole(&mut self, id: Id, point: Option<StreamPoint>) {
+        let range = self.space.nodes[id].range();
+        let (backed, [below, above]) = self.merged_with_neighbours(id, range.len);
+        let pending = match point {
+            Some(point) => self.pending.join_around(&mut self.streams, below, range, point, above),
+            None => self.pending.join(&self.streams, below, above),
+        };
+        let merged = self.space.edit().release(id);
+        self.space.nodes[merged].set_hole(HoleData { backed, pending });
+        self.add_idle(merged, range, true);
+    }
+
+    /// Merges a node that is not a hole yet, and that `hole` describes, with the holes beside it.
+    fn merge(&mut self, id: Id, hole: HoleData) -> Id {
+        let (backed, [below, above]) = self.merged_with_neighbours(id, hole.backed);
+        let pending = self.pending.join(&self.streams, hole.pending, above);
+        let pending = self.pending.join(&self.streams, below, pending);
+        let merged = self.space.edit().release(id);
+        self.space.nodes[merged].set_hole(HoleData { backed, pending });
+        merged
+    }
+
+    /// For a node whose first `backed` bytes are backed: the same figure once it has merged with the holes beside
+    /// it, and the pending lists of the hole below and the hole above.
+    #[inline(always)]
+    fn merged_with_neighbours(&self, id: Id, mut backed: u64) -> (u64, [PendingList; 2]) {
+        let ([below, above], mut lists) = (self.space.holes_beside(id), [PendingList::EMPTY; 2]);
+        if let Some(above) = above.map(|node| node.hole()) {
+            backed += if backed == self.space.nodes[id].len { above.backed } else { 0 };
+            lists[1] = above.pending;
+        }
+        if let Some((len, below)) = below.map(|node| (node.len, node.hole())) {
+            backed = below.backed + if below.backed == len { backed } else { 0 };
+            lists[0] = below.pending;
+        }
+        (backed, lists)
+    }
+
+    #[inline(always)]
+    fn add_idle(&mut self, hole: Id, part: Range, backed: bool) {
+        if !self.space.nodes[hole].is_private() {
+            self.pages.add_idle(&self.space, hole, part, backed);
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn remove_idle(&mut self, hole: Id, part: Range, backed: bool) {
+        if !self.space.nodes[hole].is_private() {
+            self.pages.remove_idle(&self.space, hole, part, backed);
+        }
+    }
+
+    /// Sets `range` of `hole` aside with its pending ranges, so that no other thread takes it while the lock is
+    /// released. Needs [`State::reserve_cut`] first, unless it is the whole hole.
+    pub(super) fn claim(&mut self, hole: Id, range: Range) -> Id {
+        self.remove_idle(hole, range, false);
+        let (whole, HoleData { backed, pending }) =
+            (self.space.nodes[hole].range(), self.space.nodes[hole].hole());
+        let (pending_below, pending) = self.pending.split(pending, range.addr);
+        let (pending, pending_above) = self.pending.split(pending, range.end());
+        let (gap, above) = (range.addr - whole.addr, Range::between(range.end(), whole.end()));
+
+        let below = (gap > 0).then(|| self.space.edit().carve(hole, gap));
+        let claim = self.space.edit().carve(hole, range.len);
+        self.space.nodes[claim].role = CLAIMED;
+        self.space.nodes[claim].set_hole(HoleData { backed: 0, pending });
+        if above.len > 0 {
+            let backed =
+                backed.checked_sub(gap + range.len).unwrap_or_else(|| self.pages.backed_prefix(above));
+            self.space.nodes[hole].set_hole(HoleData { backed, pending: pending_above });
+        }
+        if let Some(below) = below {
+            self.merge(below, HoleData { backed: backed.min(gap), pending: pending_below });
+        }
+        claim
+    }
+
+    /// Ends a claim, and returns the hole that it is now part of.
+    pub(super) fn unclaim(&mut self, claim: Id) -> Id {
+        let (range, pending) = (self.space.nodes[claim].range(), self.space.nodes[claim].hole().pending);
+        let merged = self.merge(claim, HoleData { backed: self.pages.backed_prefix(range), pending });
+        self.add_idle(merged, range, false);
+        merged
+    }
+
+    /// Drops the pending ranges of a claim, and returns whether any had yet to pass.
+    pub(super) fn consume_pending(&mut self, claim: Id) -> bool {
+        let node = &self.space.nodes[claim];
+        self.pending.consume(&mut self.streams, &mut node.hole().pending, node.end())
+    }
+
+    /// Takes in a fixed range, a segment or a reservation with the `charge` for it, and returns its one hole.
+    pub(super) fn add_region(
+        &mut self,
+        backend_range: Range,
+        zone: Zone,
+        charge: &mut Charge<'_, impl RawMutex>,
+    ) -> Result<Id, Refusal> {
+        let memory = self.pages.prepare_region(backend_range)?;
+        let hole = self.space.add_region(memory.usable, zone)?;
+        self.pages.add_region(memory, charge);
+        let range = self.space.nodes[hole].range();
+        self.space.nodes[hole]
+            .set_hole(HoleData { backed: self.pages.backed_prefix(range), pending: PendingList::EMPTY });
+        self.add_idle(hole, range, false);
+        Ok(hole)
+    }
+
+    /// Forgets the region that `hole` fills. That comes before the backend hears of it, since the backend may at once
+    /// give the same addresses to another thread.
+    pub(super) fn remove_region<'a, L: RawMutex>(
+        &mut self,
+        hole: Id,
+        budget: &'a Budget<L>,
+    ) -> Option<(Range, Charge<'a, L>)> {
+        let range = self.space.nodes[hole].range();
+        let claim = self.claim(hole, range);
+        self.consume_pending(claim);
+        self.space.remove_region(claim)?;
+        self.pages.remove_region(range.addr, budget)
+    }
+
+    /// Makes the regions of a private zone, with any blocks that are live in them, ordinary ones. Needs the large zone.
+    pub(super) fn make_public(&mut self, zone: Zone) {
+        for index in 0..self.space.regions.len() {
+            let mut id = self.space.regions.get(index).map_or(NIL, |region| region.edge);
+            while id != NIL && self.space.nodes[id].zone == zone {
+                self.space.edit().rezone(id, LARGE_ZONE);
+                let node = self.space.nodes[id];
+                if node.role.is_hole() {
+                    self.add_idle(id, node.range(), false);
+                }
+                id = node.next;
+            }
+        }
+    }
+}

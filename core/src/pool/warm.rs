@@ -1,0 +1,110 @@
+//! The warm path: an allocation or a free that needs no backend, and whose work does not grow with its size.
+
+use super::blocks;
+use super::node::HoleData;
+use super::state::{Phase, State};
+use crate::placement::Zone;
+use crate::streams::{NO_STREAM, StreamIndex};
+use crate::table::{Id, NIL};
+use crate::{After, Block, Capabilities, Range, Refusal, Request};
+
+/// Serves a request with no hint or extra alignment, on a known stream, if a hole is ready for it.
+#[cfg_attr(target_pointer_width = "64", inline(always))]
+pub(super) fn allocate(state: &mut State, request: &Request) -> Option<Block> {
+    // Inlined, most of these tests fold away.
+    let plain = request.hint.is_none()
+        && (request.align == 1 || request.align.is_power_of_two() && request.align <= state.space.unit())
+        && (!request.addressed || state.space.has_index());
+    let stream = match request.stream {
+        Some(stream) if state.can(Capabilities::FENCES) => state.streams.find(stream)?,
+        _ => NO_STREAM,
+    };
+    let id = plain.then(|| take_best_hole(state, request.size, stream, request.tag, request.addressed))??;
+    Some(state.space.handle(id))
+}
+
+/// Cuts a block from the low end of the best hole whose first bytes are backed, and not pending on another stream.
+#[inline(never)]
+fn take_best_hole(
+    state: &mut State,
+    size: u64,
+    stream: StreamIndex,
+    tag: u16,
+    addressed: bool,
+) -> Option<Id> {
+    let has_records =
+        state.space.spare_records() > 0 && state.pending.spare_records() >= state.ranges_needed(1);
+    if !has_records || state.phase != Phase::Running {
+        return None;
+    }
+    let len = state.len_for(size).ok()?;
+    let (zone, reuser) = (state.zone_for(len, stream), state.reuser(stream));
+    let id = if state.streams.pending_for(reuser) == 0 {
+        state.space.best_fit(zone, len, |node| node.hole().backed >= len)?
+    } else {
+        best_fit_among_pending(state, zone, len, reuser)?
+    };
+
+    let addr = state.space.nodes[id].addr;
+    state.remove_idle(id, Range::new(addr, len), true);
+    let node = &mut state.space.nodes[id];
+    let mut hole = node.hole();
+    let took_pending = state.pending.consume(&mut state.streams, &mut hole.pending, addr + len);
+    node.set_hole(HoleData { backed: hole.backed - len, ..hole });
+    let block = state.space.edit().carve(id, len);
+    blocks::init(state, block, &Request { tag, addressed, ..Request::new(size) }, stream, took_pending);
+    Some(block)
+}
+
+#[inline(never)]
+fn best_fit_among_pending(state: &State, zone: Zone, len: u64, reuser: StreamIndex) -> Option<Id> {
+    state.space.best_fit(zone, len, |node| {
+        let hole = node.hole();
+        hole.backed >= len
+            && state.pending.is_clear_below(&state.streams, hole.pending, node.addr + len, reuser)
+    })
+}
+
+/// Frees the live block `id`. It fails only before it has changed anything.
+#[inline(always)]
+pub(super) fn free(state: &mut State, id: Id, after: After) -> Result<(), Refusal> {
+    if state.space.nodes[id].block().uses != NIL || after != After::OwnStream || state.pins.holds(id) {
+        return blocks::free_shared(state, id, after);
+    }
+    free_on_own_stream(state, id);
+    Ok(())
+}
+
+#[inline(never)]
+fn free_on_own_stream(state: &mut State, id: Id) {
+    let point = state.streams.now(state.space.nodes[id].block().stream);
+    blocks::end(state, id);
+    state.make_hole(id, point);
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::pool::node::LARGE_ZONE;
+    use crate::{Budget, MemoryKind, Mode, PoolConfig, Properties, Stream};
+
+    /// The slow path gives the same blocks, so nothing else would notice if this one gave up.
+    #[test]
+    fn a_stream_gets_its_own_frees_here_even_while_another_has_some_pending() {
+        let (mut state, mut properties) =
+            (State::new(crate::table::plenty()), Properties::new(MemoryKind::Fixed));
+        properties.capabilities = Capabilities::FENCES;
+        state.start(properties, &PoolConfig::new(Mode::Steady)).unwrap();
+        let budget = Budget::<spin::Mutex<()>>::new(None, 0);
+        state.add_region(Range::new(0, 4096), LARGE_ZONE, &mut budget.charge(4096, 1)).unwrap();
+        state.reserve_blocks(4).and_then(|()| state.space.reserve_index()).unwrap();
+        let requests = [0, 1].map(|handle| Request::new(1024).on(Stream::new(handle)).addressed(true));
+        requests.iter().for_each(|request| _ = state.register(request.stream).unwrap());
+        let blocks = [0, 0, 1, 1].map(|index| allocate(&mut state, &requests[index]).unwrap());
+        for block in [blocks[0], blocks[2]] {
+            free(&mut state, block.node, After::OwnStream).unwrap();
+        }
+        assert_eq!(allocate(&mut state, &Request::new(1)), None);
+        assert_eq!([1, 0].map(|index| allocate(&mut state, &requests[index]).unwrap().addr), [2048, 0]);
+    }
+}
