@@ -5,66 +5,71 @@ use std::sync::{Arc, Weak};
 
 use couloir_core::Sibling;
 
-use crate::fork::{Link, Member, Rank};
-use crate::pool::Shared;
-use crate::sync::{Mutex, OsLock};
+use crate::os::fork::{Member, OsLock, Rank, Registered};
+use crate::os::lock::ForkLock;
+
+/// A pool, as the lists of pools know it.
+pub(crate) trait AnyPool: Send + Sync {
+    fn as_sibling(&self) -> &dyn Sibling;
+
+    /// Whether it is a pool of `device` with a capture under way.
+    fn is_capturing_on(&self, device: u32) -> bool;
+
+    /// Forgets a stream whose work has finished.
+    #[cfg_attr(not(feature = "acl"), allow(dead_code))]
+    fn forget_stream(&self, stream: crate::Stream);
+}
+
+/// A list of pools that does not keep them open.
+#[derive(Default)]
+pub(crate) struct PoolList(ForkLock<Vec<Weak<dyn AnyPool>>>);
+
+impl PoolList {
+    pub(crate) fn add(&self, pool: Weak<dyn AnyPool>) {
+        let mut pools = self.0.lock();
+        pools.retain(|pool| pool.strong_count() > 0);
+        pools.push(pool);
+    }
+
+    pub(crate) fn iter(&self) -> impl Iterator<Item = Arc<dyn AnyPool>> + use<> {
+        let pools = self.0.lock().clone();
+        pools.into_iter().filter_map(|pool| pool.upgrade())
+    }
+}
 
 /// The memory that the pools of one device may hold between them. A pool that runs short takes the others' idle
 /// pages. Clones are the same budget; give one to each pool through [`Config::budget`](crate::Config::budget).
 #[derive(Clone)]
-pub struct Budget(Arc<Family>);
+pub struct Budget(pub(crate) Arc<Registered<SharedBudget>>);
 
-struct Family {
-    ledger: couloir_core::Budget<OsLock>,
-    pools: Mutex<Vec<Weak<Shared>>>,
-    link: Link,
+pub(crate) struct SharedBudget {
+    pub(crate) core: couloir_core::Budget<OsLock>,
+    pub(crate) pools: PoolList,
 }
 
 impl Budget {
     /// A budget of `limit` bytes, whose pools also stop growing when the device has only `headroom` bytes free.
     #[must_use]
     pub fn new(limit: Option<u64>, headroom: u64) -> Self {
-        let ledger = couloir_core::Budget::new(limit, headroom);
-        let family = Arc::new(Family { ledger, pools: Mutex::new(Vec::new()), link: Link::new() });
-        // SAFETY: the family stays in its `Arc`, and leaves the registry first thing when it is dropped.
-        unsafe { family.link.join(&*family) };
-        Self(family)
+        let core = couloir_core::Budget::new(limit, headroom);
+        Self(Registered::new(|_| SharedBudget { core, pools: PoolList::default() }))
     }
 
     /// The most that the pools may hold.
     #[must_use]
     pub fn limit(&self) -> Option<u64> {
-        self.0.ledger.limit()
+        self.0.core.limit()
     }
 
     /// Changes the limit. Pools that hold more keep it, and do not grow.
     pub fn set_limit(&self, limit: Option<u64>) {
-        self.0.ledger.set_limit(limit);
+        self.0.core.set_limit(limit);
     }
 
     /// What the pools hold now.
     #[must_use]
     pub fn held(&self) -> u64 {
-        self.0.ledger.held()
-    }
-
-    pub(crate) fn ledger(&self) -> &couloir_core::Budget<OsLock> {
-        &self.0.ledger
-    }
-
-    pub(crate) fn admit(&self, pool: &Arc<Shared>) {
-        let mut pools = self.0.pools.lock();
-        pools.retain(|pool| pool.strong_count() > 0);
-        pools.push(Arc::downgrade(pool));
-    }
-
-    pub(crate) fn for_each_pool_but(&self, asker: &Weak<Shared>, visit: &mut dyn FnMut(&dyn Sibling)) {
-        let pools = self.0.pools.lock().clone();
-        pools
-            .iter()
-            .filter(|pool| !pool.ptr_eq(asker))
-            .filter_map(Weak::upgrade)
-            .for_each(|pool| visit(&pool.core));
+        self.0.core.held()
     }
 }
 
@@ -74,29 +79,17 @@ impl fmt::Debug for Budget {
     }
 }
 
-impl Member for Family {
-    fn before_fork(&self, rank: Rank) {
-        match rank {
-            Rank::Shell => std::mem::forget(self.pools.lock()),
-            Rank::Budget => self.ledger.before_fork(),
-            _ => {}
-        }
+impl Member for SharedBudget {
+    fn rank(&self) -> Rank {
+        Rank::Budget
     }
 
-    unsafe fn after_fork(&self, rank: Rank, in_child: bool) {
-        // SAFETY: `before_fork` took these locks on this thread.
-        unsafe {
-            match rank {
-                Rank::Shell => self.pools.force_unlock(),
-                Rank::Budget => self.ledger.after_fork(in_child),
-                _ => {}
-            }
-        }
+    fn before_fork(&self) {
+        self.core.before_fork();
     }
-}
 
-impl Drop for Family {
-    fn drop(&mut self) {
-        self.link.leave();
+    unsafe fn after_fork(&self, in_child: bool) {
+        // SAFETY: the caller's promise.
+        unsafe { self.core.after_fork(in_child) };
     }
 }

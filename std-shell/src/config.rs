@@ -66,6 +66,12 @@ pub struct Config {
     pub device_waits: bool,
     /// See [`PoolConfig::timeout`].
     pub timeout: Duration,
+    /// See [`PoolConfig::alignment`].
+    pub alignment: Option<u64>,
+    /// See [`PoolConfig::tail_padding`].
+    pub tail_padding: bool,
+    /// See [`PoolConfig::isolate_streams`].
+    pub isolate_streams: bool,
     /// `COULOIR_ACL_LIB`: the ACL library, in place of the search.
     pub acl_lib: Option<PathBuf>,
     /// `COULOIR_GMEM_LIB`: the GMem library, in place of the search.
@@ -94,6 +100,9 @@ impl Default for Config {
             pending_budget: pool.pending_budget,
             device_waits: pool.device_waits,
             timeout: pool.timeout,
+            alignment: pool.alignment,
+            tail_padding: pool.tail_padding,
+            isolate_streams: pool.isolate_streams,
             acl_lib: None,
             gmem_lib: None,
             hccl_lib: None,
@@ -133,6 +142,9 @@ impl Config {
         pool.pending_budget = self.pending_budget;
         pool.device_waits = self.device_waits;
         pool.timeout = self.timeout;
+        pool.alignment = self.alignment;
+        pool.tail_padding = self.tail_padding;
+        pool.isolate_streams = self.isolate_streams;
         pool
     }
 }

@@ -1,8 +1,6 @@
 //! A backend as the shell needs it: shareable between threads, and able to move bytes.
 
-use std::time::Duration;
-
-use couloir_core::{Backend, Fault, Fence, MemoryInfo, MoveFault, Properties, Range, Stream};
+use couloir_core::{Backend, Fault, MemoryInfo, MoveFault, Properties, Range};
 
 use crate::DriverError;
 
@@ -12,7 +10,7 @@ use crate::DriverError;
 ///
 /// If [`is_host_memory`](Self::is_host_memory), every segment and mapped page must be initialised memory of this
 /// process that nothing but the pool uses, until the pool gives it back. The fence calls must be sound for any
-/// [`Stream`] value, since safe code can make one up.
+/// [`Stream`](crate::Stream) value, since safe code can make one up.
 #[allow(unused_variables)]
 pub unsafe trait Driver: Backend<Error = DriverError> + Send + Sync + 'static {
     /// A short name for reports, such as `host`.
@@ -69,23 +67,37 @@ fn host_pointer(
 }
 
 /// Any driver. Only slow paths call it, so the indirection costs nothing.
-pub(crate) struct AnyDriver(pub(crate) Box<dyn Driver>);
+pub(crate) struct AnyDriver(pub(crate) std::sync::Arc<dyn Driver>);
 
+/// Implements methods of [`Backend`] by calling the same ones on a field. `fences` stands for all those about streams.
 macro_rules! forward {
-    ($($method:ident($($argument:ident: $type:ty),*) -> $result:ty;)*) => {
+    ($field:tt: fences) => {
+        $crate::driver::forward! { $field:
+            record(stream: $crate::Stream) -> $crate::driver::Done<couloir_core::Fence>;
+            query(fence: couloir_core::Fence) -> $crate::driver::Done<bool>;
+            wait(fence: couloir_core::Fence, timeout: std::time::Duration) -> $crate::driver::Done<bool>;
+            stream_wait(stream: $crate::Stream, fence: couloir_core::Fence) -> $crate::driver::Done;
+            discard(fence: couloir_core::Fence) -> ();
+            quiesce() -> $crate::driver::Done;
+        }
+    };
+    ($field:tt: $($method:ident($($argument:ident: $type:ty),*) -> $result:ty;)*) => {
         $(fn $method(&self, $($argument: $type),*) -> $result {
-            self.0.$method($($argument),*)
+            self.$field.$method($($argument),*)
         })*
     };
 }
 
-type Done<T = ()> = Result<T, Fault<DriverError>>;
+pub(crate) use forward;
+
+pub(crate) type Done<T = ()> = Result<T, Fault<DriverError>>;
 
 #[deny(clippy::missing_trait_methods)]
 impl Backend for AnyDriver {
     type Error = DriverError;
 
-    forward! {
+    forward!(0: fences);
+    forward! { 0:
         properties() -> Properties;
         memory_info() -> Option<MemoryInfo>;
         allocate_segment(len: u64) -> Done<u64>;
@@ -95,11 +107,5 @@ impl Backend for AnyDriver {
         map(pages: Range) -> Done;
         unmap(pages: Range) -> Done;
         move_page(from: Range, to: u64) -> Result<(), MoveFault<DriverError>>;
-        record(stream: Stream) -> Done<Fence>;
-        query(fence: Fence) -> Done<bool>;
-        wait(fence: Fence, timeout: Duration) -> Done<bool>;
-        stream_wait(stream: Stream, fence: Fence) -> Done;
-        discard(fence: Fence) -> ();
-        quiesce() -> Done;
     }
 }

@@ -3,29 +3,26 @@
 //! A [`Pool`] caches memory from a device or from the host. Wherever the driver has virtual memory, an allocation
 //! succeeds if the pages that live blocks touch fit. Policy lives in [`couloir_core`], which needs no `std`.
 
-#[cfg(not(target_os = "linux"))]
-compile_error!("couloir needs Linux; couloir-core builds anywhere");
-
 #[cfg(feature = "acl")]
 pub mod acl;
 mod budget;
 mod config;
+mod devices;
 mod driver;
+mod drivers;
 mod error;
-mod fork;
 #[cfg(feature = "gmem")]
 pub mod gmem;
 mod heap;
-mod host;
 #[cfg(feature = "acl")]
 mod library;
 pub mod manager;
+mod os;
 mod pool;
 mod record;
 mod session;
 mod size;
 mod snapshot;
-mod sync;
 
 pub use budget::Budget;
 pub use config::{BackendKind, Config};
@@ -41,7 +38,12 @@ pub use pool::{Buffer, Contents, Pin, Pool, Slice, SliceMut};
 pub use session::{Arena, BlockMut, HostArena, Keyed};
 pub use size::{ParseSizeError, format_size, parse_size};
 
-pub(crate) use crate::driver::Driver;
+/// What the C shell shares with this crate. It is not public API.
+#[doc(hidden)]
+pub mod os_parts {
+    pub use crate::os::fork::{Process, on_fork};
+    pub use crate::os::threads::{barrier, wait_until};
+}
 
 /// What it takes to put a [`Pool`] on memory of your own.
 pub mod backend {

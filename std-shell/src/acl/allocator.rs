@@ -4,7 +4,7 @@ use std::ptr::NonNull;
 
 use couloir_core::{Range, Refusal};
 
-use super::Ascend;
+use super::ascend::Ascend;
 use super::copy::{End, When};
 use crate::{Error, Result};
 

@@ -2,16 +2,19 @@
 
 use std::cell::Cell;
 use std::fmt;
-use std::sync::{Arc, Mutex, OnceLock, Weak};
+use std::sync::{Arc, OnceLock};
 
-use couloir_core::{After, Mode, Refusal, Request};
+use couloir_core::{After, Refusal, Request};
 
-use super::backend::AclBackend;
-use super::{MemoryType, Runtime, Stream, lock};
-use crate::{Budget, Config, Error, Pool, Result};
+use super::stream::Stream;
+use crate::devices::{ByDevice, Devices, Location};
+use crate::drivers::acl::{device::MemoryType, runtime::Runtime};
+use crate::os::lock::{InitLock, Mutex};
+use crate::pool::Pool;
+use crate::{BackendKind, Budget, Config, Error, Result};
 
-/// Pinned memory is taken from the whole machine, so little of it is kept idle.
-const PINNED_IDLE_BUDGET: u64 = 1 << 30;
+/// Where each [`MemoryType`] lies.
+const LOCATIONS: [Location; 3] = [Location::Main, Location::LowBandwidth, Location::PeerToPeer];
 
 static GLOBAL: OnceLock<Ascend> = OnceLock::new();
 
@@ -25,65 +28,39 @@ thread_local! {
 /// Each device has one [`Budget`], which all its pools share, and no lock in common with another device.
 /// A pool is opened when it is first needed.
 #[derive(Clone)]
-pub struct Ascend(Arc<Shared>);
+pub struct Ascend(Arc<AscendState>);
 
-pub(super) struct Shared {
+struct AscendState {
     runtime: Runtime,
-    config: Config,
-    devices: Box<[DevicePools]>,
-    pinned: Slot,
-    /// Pools that others own, and that must hear of the streams that go.
-    unlisted: Mutex<Vec<Weak<crate::pool::Shared>>>,
+    devices: Devices,
+    /// By [`MemoryType`].
+    pools: ByDevice<Pool>,
+    extras: Box<[DeviceExtras]>,
+    pinned: OnceLock<Pool>,
+    opening_pinned: InitLock,
 }
 
-struct DevicePools {
-    budget: Budget,
-    slots: [Slot; 3],
+#[derive(Default)]
+struct DeviceExtras {
+    opening: InitLock,
     named: Mutex<Vec<(Box<str>, Pool)>>,
     copy_stream: OnceLock<Stream>,
-}
-
-/// A pool that is opened on first use.
-#[derive(Default)]
-struct Slot {
-    pool: OnceLock<Pool>,
-    opening: Mutex<()>,
-}
-
-impl Slot {
-    #[cold]
-    fn open(&self, runtime: Runtime, open: impl FnOnce() -> Result<Pool>) -> Result<&Pool> {
-        runtime.check_process()?;
-        let _opening = lock(&self.opening);
-        match self.pool.get() {
-            Some(pool) => Ok(pool),
-            None => open().map(|pool| self.pool.get_or_init(|| pool)),
-        }
-    }
 }
 
 impl Ascend {
     /// Loads ACL, and makes an allocator of its own. The limit and headroom apply to each device; the
     /// settings that choose a backend or a device do not apply.
     pub fn new(config: &Config) -> Result<Self> {
-        let config = config.resolved()?;
-        let runtime = Runtime::for_config(&config)?;
-        let pools = |_| DevicePools {
-            budget: config.budget.clone().unwrap_or_else(|| Budget::new(config.limit, config.headroom)),
-            slots: Default::default(),
-            named: Mutex::default(),
-            copy_stream: OnceLock::new(),
-        };
-        let devices = (0..runtime.device_count()).map(pools).collect();
-        let shared = Arc::new(Shared {
-            runtime,
-            config,
-            devices,
-            pinned: Slot::default(),
-            unlisted: Mutex::default(),
-        });
-        runtime.watch_streams(&shared);
-        Ok(Self(shared))
+        Self::on(Devices::open, config)
+    }
+
+    fn on(open: fn(&Config) -> Result<Devices>, config: &Config) -> Result<Self> {
+        let devices = open(&Config { backend: Some(BackendKind::Acl), ..config.clone() })?;
+        let runtime =
+            devices.source.runtime().ok_or(Refusal::Unsupported("an allocator for Ascend without ACL"))?;
+        let extras = (0..devices.count()).map(|_| DeviceExtras::default()).collect();
+        let (pools, (pinned, opening_pinned)) = (devices.table(LOCATIONS.len()), Default::default());
+        Ok(Self(Arc::new(AscendState { runtime, devices, pools, extras, pinned, opening_pinned })))
     }
 
     /// The process's allocator, set up from the environment by the first call that succeeds. It is never
@@ -97,7 +74,7 @@ impl Ascend {
     pub fn register(config: &Config) -> Result<&'static Self> {
         match GLOBAL.get() {
             Some(global) => Ok(global),
-            None => Self::new(config).map(|new| GLOBAL.get_or_init(|| new)),
+            None => Self::on(Devices::open_shared, config).map(|new| GLOBAL.get_or_init(|| new)),
         }
     }
 
@@ -110,50 +87,40 @@ impl Ascend {
 
     /// The budget of a device's pools.
     pub fn budget(&self, device: u32) -> Result<&Budget> {
-        Ok(&self.pools_of(device)?.budget)
+        self.0.devices.budget(device)
     }
 
     /// The pool of one kind of memory on one device. `malloc` draws on that of [`MemoryType::Hbm`].
     #[inline]
     pub fn pool(&self, device: u32, memory: MemoryType) -> Result<&Pool> {
-        let slot = &self.pools_of(device)?.slots[memory as usize];
-        let open = || self.open(device, AclBackend::device(self.runtime(), device, memory)?);
-        slot.pool.get().map_or_else(|| slot.open(self.runtime(), open), Ok)
+        let entry = &self.0.pools.entries(device)?[memory as usize];
+        let open = || self.open(device, LOCATIONS[memory as usize]);
+        entry.get().map_or_else(|| self.open_once(entry, &self.extras(device)?.opening, open), Ok)
+    }
+
+    /// The pool of main memory on `device`, if anything has opened it.
+    #[doc(hidden)]
+    pub fn opened_pool(&self, device: u32) -> Option<&Pool> {
+        self.0.pools.entries(device).ok()?[MemoryType::Hbm as usize].get()
     }
 
     /// A pool of main memory that can be [suspended](Pool::suspend) by itself, such as `"weights"` or
     /// `"kv_cache"`. The same name gives the same pool. It shares the device's budget.
     pub fn named_pool(&self, device: u32, name: &str) -> Result<Pool> {
-        self.runtime().check_process()?;
-        let named = &self.pools_of(device)?.named;
-        let find = |all: &[(Box<str>, Pool)]| all.iter().find(|(known, _)| **known == *name).cloned();
-        if let Some((_, pool)) = find(&lock(named)) {
-            return Ok(pool);
+        let DeviceExtras { named, opening, .. } = self.extras(device)?;
+        let _opening = opening.enter()?;
+        if let Some((_, pool)) = named.lock().iter().find(|(known, _)| **known == *name) {
+            return Ok(pool.clone());
         }
-        let new = self.open(device, AclBackend::device(self.runtime(), device, MemoryType::Hbm)?)?;
-        let mut all = lock(named);
-        if let Some((_, pool)) = find(&all) {
-            return Ok(pool);
-        }
-        all.push((name.into(), new.clone()));
-        Ok(new)
+        self.open(device, Location::Main).inspect(|new| named.lock().push((name.into(), new.clone())))
     }
 
     /// The pool of pinned host memory. Its budget starts at half the machine's memory, and it keeps at most
     /// 1 GiB idle.
     pub fn pinned_pool(&self) -> Result<&Pool> {
-        let open = || {
-            let config = Config {
-                mode: Some(Mode::Steady),
-                limit: machine_memory().map(|bytes| bytes / 2),
-                idle_budget: Some(PINNED_IDLE_BUDGET),
-                timeout: self.0.config.timeout,
-                use_env: false,
-                ..Config::default()
-            };
-            Pool::with_driver(AclBackend::pinned(self.runtime(), self.runtime().current_device()?)?, &config)
-        };
-        self.open_pinned_pool().map_or_else(|| self.0.pinned.open(self.runtime(), open), Ok)
+        let open = || self.open(self.runtime().current_device()?, Location::PinnedHost);
+        self.open_pinned_pool()
+            .map_or_else(|| self.open_once(&self.0.pinned, &self.0.opening_pinned, open), Ok)
     }
 
     /// Allocates on the device of `stream`, in its order: work queued there may use the block at once.
@@ -213,57 +180,25 @@ impl Ascend {
             Err(Error::Refused(Refusal::ForeignAddress(_) | Refusal::Closed)) => None,
             result => Some(result),
         };
-        let main = self.0.devices.get(likely as usize).and_then(|pools| pools.slots[0].pool.get());
-        if let Some(result) = main.and_then(|pool| attempt(pool, likely)) {
+        if let Some(result) = self.opened_pool(likely).and_then(|pool| attempt(pool, likely)) {
             return result;
         }
         self.runtime().check_process()?;
-        let others = (0..self.runtime().device_count()).filter(|&device| device != likely);
-        for device in std::iter::once(likely).chain(others) {
-            if let Some(result) = self.open_pools(device).iter().find_map(|pool| attempt(pool, device)) {
-                LIKELY_DEVICE.set(device);
-                return result;
-            }
-        }
-        Err(Refusal::ForeignAddress(addr).into())
-    }
-
-    /// A new pool that this allocator never allocates from, so that its owner can close it.
-    pub(crate) fn unlisted_pool(
-        &self,
-        device: u32,
-        memory: MemoryType,
-        plain: bool,
-        config: &Config,
-    ) -> Result<Pool> {
-        let open = if plain { AclBackend::segments } else { AclBackend::device };
-        Pool::with_driver(open(self.runtime(), device, memory)?, config)
-    }
-
-    /// Like [`unlisted_pool`](Self::unlisted_pool), on the budget of the pinned pool.
-    pub(crate) fn unlisted_pinned_pool(&self, device: u32, config: &Config) -> Result<Pool> {
-        let config = Config {
-            mode: Some(Mode::Steady),
-            budget: Some(self.pinned_pool()?.budget().clone()),
-            idle_budget: Some(PINNED_IDLE_BUDGET),
-            ..config.clone()
-        };
-        Pool::with_driver(AclBackend::pinned(self.runtime(), device)?, &config)
-    }
-
-    /// Has `pool` forget each stream that is dropped, as this allocator's own pools do.
-    pub(crate) fn retire_streams_from(&self, pool: &Pool) {
-        let mut unlisted = lock(&self.0.unlisted);
-        unlisted.retain(|known| known.strong_count() > 0);
-        unlisted.push(pool.downgrade());
+        self.0.pools.find_owner(addr, likely, |device| {
+            self.open_pools(device)
+                .iter()
+                .find_map(|pool| attempt(pool, device))
+                .inspect(|_| LIKELY_DEVICE.set(device))
+        })
     }
 
     pub(super) fn open_pools(&self, device: u32) -> Vec<Pool> {
-        self.0.devices.get(device as usize).map(DevicePools::open).unwrap_or_default()
+        let named = self.extras(device).map(|extras| extras.named.lock().clone()).unwrap_or_default();
+        self.0.pools.on(device).cloned().chain(named.into_iter().map(|(_, pool)| pool)).collect()
     }
 
     pub(super) fn open_pinned_pool(&self) -> Option<&Pool> {
-        self.0.pinned.pool.get()
+        self.0.pinned.get()
     }
 
     pub(super) fn is(&self, other: &Self) -> bool {
@@ -271,58 +206,45 @@ impl Ascend {
     }
 
     pub(super) fn config(&self) -> &Config {
-        &self.0.config
+        &self.0.devices.config
     }
 
     /// The stream on which a device's blocking copies to its peers run.
     pub(super) fn copy_stream(&self, device: u32) -> Result<&Stream> {
-        let cell = &self.pools_of(device)?.copy_stream;
+        let cell = &self.extras(device)?.copy_stream;
         cell.get()
             .map_or_else(|| self.runtime().create_stream(device).map(|new| cell.get_or_init(|| new)), Ok)
     }
 
     /// Waits for all the work of a device, unless that would spoil a capture.
-    pub(crate) fn wait_for_device(&self, device: u32) -> Result<()> {
-        let state = self.runtime().device(device)?;
-        if self.open_pools(device).iter().any(|pool| pool.core().is_capturing()) {
-            return Err(Refusal::Capturing.into());
+    pub(super) fn wait_for_device(&self, device: u32) -> Result<()> {
+        self.0.devices.synchronize(device)
+    }
+
+    /// Refuses a forked child, which may have inherited their locks held.
+    fn extras(&self, device: u32) -> Result<&DeviceExtras> {
+        self.runtime().device(device).map(|_| &self.0.extras[device as usize])
+    }
+
+    #[cold]
+    fn open_once<'a>(
+        &self,
+        entry: &'a OnceLock<Pool>,
+        opening: &InitLock,
+        open: impl FnOnce() -> Result<Pool>,
+    ) -> Result<&'a Pool> {
+        let _opening = self.runtime().check_process().and_then(|()| Ok(opening.enter()?))?;
+        entry.get().map_or_else(|| open().map(|pool| entry.get_or_init(|| pool)), Ok)
+    }
+
+    fn open(&self, device: u32, location: Location) -> Result<Pool> {
+        let (source, mut config) = (&self.0.devices.source, self.0.devices.config_for(device, location)?);
+        if location == Location::PinnedHost {
+            // The other settings are meant for device memory.
+            let Config { device, mode, budget, idle_budget, timeout, .. } = config;
+            config = Config { device, mode, budget, idle_budget, timeout, ..Config::default() };
         }
-        Ok(state.synchronize()?)
-    }
-
-    #[inline]
-    fn pools_of(&self, device: u32) -> Result<&DevicePools> {
-        let count = self.0.devices.len() as u32;
-        // `ok_or` would build and drop an error in every warm call.
-        let Some(pools) = self.0.devices.get(device as usize) else {
-            return Err(Error::NoSuchDevice { device, count });
-        };
-        Ok(pools)
-    }
-
-    fn open(&self, device: u32, backend: AclBackend) -> Result<Pool> {
-        let budget = Some(self.budget(device)?.clone());
-        Pool::with_driver(backend, &Config { budget, limit: None, headroom: 0, ..self.0.config.clone() })
-    }
-}
-
-impl DevicePools {
-    fn open(&self) -> Vec<Pool> {
-        let named = lock(&self.named);
-        let slots = self.slots.iter().filter_map(|slot| slot.pool.get());
-        slots.chain(named.iter().map(|(_, pool)| pool)).cloned().collect()
-    }
-}
-
-impl Shared {
-    /// Has every pool forget a stream whose work has finished.
-    pub(super) fn forget(&self, stream: crate::Stream) {
-        for pool in self.devices.iter().flat_map(DevicePools::open).chain(self.pinned.pool.get().cloned()) {
-            // A pool that refuses keeps a name that now counts as finished, which does no harm.
-            let _ = pool.core().forget_stream(stream);
-        }
-        let unlisted = lock(&self.unlisted).clone();
-        unlisted.iter().filter_map(Weak::upgrade).for_each(|pool| _ = pool.core.forget_stream(stream));
+        source.pool(source.driver(location, true, &config)?, &config)
     }
 }
 
@@ -330,10 +252,4 @@ impl fmt::Debug for Ascend {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Ascend").field("runtime", &self.0.runtime).finish_non_exhaustive()
     }
-}
-
-fn machine_memory() -> Option<u64> {
-    // SAFETY: the call only reads a constant.
-    let pages = u64::try_from(unsafe { libc::sysconf(libc::_SC_PHYS_PAGES) }).ok()?;
-    pages.checked_mul(rustix::param::page_size() as u64)
 }

@@ -9,8 +9,8 @@ use bytemuck::Pod;
 use couloir_core::{Refusal, Request};
 
 use super::copy::join_users;
-use super::stream::Mark;
-use super::{Ascend, MemoryType, Runtime, Stream};
+use super::stream::{OwnedFence, Stream};
+use super::{Ascend, MemoryType, Runtime};
 use crate::{Buffer, Error, Pin, Result};
 
 /// `len` values on a device. Dropping it frees the memory after the work on every stream that has used it.
@@ -36,7 +36,7 @@ pub struct PinnedBuffer<T> {
 /// which reuses it only after the copy.
 pub struct Transfer<T> {
     host: PinnedBuffer<T>,
-    done: Mark,
+    done: OwnedFence,
     timeout: Duration,
 }
 
@@ -172,7 +172,7 @@ impl<T: Pod> DeviceBuffer<T> {
         stream.check_runtime(host.runtime)?;
         host.buffer.use_on(stream.id())?;
         queue(host.start().cast())?;
-        Ok(Transfer { done: stream.mark()?, host, timeout: self.ascend.config().timeout })
+        Ok(Transfer { done: stream.fence()?, host, timeout: self.ascend.config().timeout })
     }
 }
 

@@ -2,9 +2,8 @@
 
 use couloir_core::{BlockInfo, Range, Refusal};
 
-use super::api::Direction;
-use super::device::Device;
-use super::{Ascend, Stream, pages};
+use super::{Ascend, Stream};
+use crate::drivers::acl::{api::Direction, device::Device};
 use crate::{DriverError, Error, Pin, Pool, Result};
 
 /// How much crosses the host at a time, between devices that cannot reach each other.
@@ -35,11 +34,11 @@ struct Side {
     /// `None` on the host.
     device: Option<&'static Device>,
     /// Absent for memory that is not ours.
-    block: Option<Held>,
+    block: Option<PinnedBlock>,
 }
 
 /// A block that cannot be freed or suspended for now.
-struct Held {
+struct PinnedBlock {
     pool: Pool,
     info: BlockInfo,
     _pin: Pin,
@@ -107,12 +106,14 @@ impl Ascend {
             return Err(Refusal::BadRange(range).into());
         }
         let End::Device(_, named) = end else {
-            let block = self.open_pinned_pool().map(|pool| if_ours(hold(pool, range))).transpose()?.flatten();
+            let block =
+                self.open_pinned_pool().map(|pool| if_ours(pin_range(pool, range))).transpose()?.flatten();
             return Ok(Side { range, device: None, block });
         };
         let named = named.map(|device| self.runtime().device(device).map(|_| device)).transpose()?;
         let likely = named.unwrap_or_else(Self::likely_device);
-        let found = if_ours(self.with_owner(addr, likely, |pool, device| Ok((hold(pool, range)?, device))))?;
+        let found =
+            if_ours(self.with_owner(addr, likely, |pool, device| Ok((pin_range(pool, range)?, device))))?;
         let device = match (&found, named, when) {
             (&Some((_, device)), Some(named), _) if named != device => {
                 return Err(Error::WrongDevice { addr, device, named });
@@ -155,13 +156,13 @@ impl Ascend {
     }
 }
 
-fn hold(pool: &Pool, range: Range) -> Result<Held> {
+fn pin_range(pool: &Pool, range: Range) -> Result<PinnedBlock> {
     let info = pool.block_containing(range.addr)?;
     let offset = range.addr - info.block.addr();
     if offset + range.len > info.size {
         return Err(Error::OutOfBounds { offset, len: range.len, size: info.size });
     }
-    Ok(Held { pool: pool.clone(), info, _pin: pool.pin_block(info.block)? })
+    Ok(PinnedBlock { pool: pool.clone(), info, _pin: pool.pin_block(info.block)? })
 }
 
 fn if_ours<T>(found: Result<T>) -> Result<Option<T>> {
@@ -212,7 +213,7 @@ unsafe fn connect(runner: &'static Device, side: &Side) -> bool {
     let Some(owner) = side.device.filter(|owner| owner.id != runner.id) else { return true };
     let attempt = || -> Result<bool, DriverError> {
         // SAFETY: passed on from the caller.
-        let share = || unsafe { pages::share(owner, side.range, runner.id) }.map(|()| true);
+        let share = || unsafe { owner.pages.share(side.range, runner.id) }.map(|()| true);
         Ok(runner.reach(owner)? && owner.reach(runner)? && share()?)
     };
     attempt().inspect_err(|error| log::debug!("copying through the host: {error}")).unwrap_or(false)

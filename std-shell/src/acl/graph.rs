@@ -2,12 +2,13 @@
 
 use std::fmt;
 use std::marker::PhantomData;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
-use couloir_core::{PrivateSet, Refusal};
+use couloir_core::PrivateSet;
 
-use super::api::Handle;
-use super::{Stream, clean_up, lock};
+use super::Stream;
+use crate::drivers::acl::{api::Handle, code::clean_up};
+use crate::os::lock::Mutex;
 use crate::{Pool, Result};
 
 /// `ACL_MODEL_RI_CAPTURE_MODE_THREAD_LOCAL`: other threads may go on making blocking copies.
@@ -45,10 +46,8 @@ impl GraphMemory {
 
 impl Drop for Set {
     fn drop(&mut self) {
-        match self.pool.release_private_set(self.set) {
-            Ok(()) | Err(crate::Error::Refused(Refusal::Closed | Refusal::Forked)) => {}
-            Err(error) => log::warn!("a graph's memory stays private until its pool is closed: {error}"),
-        }
+        // It fails only in a pool that is closed or forked, which has nothing left to release.
+        let _ = self.pool.abandon_private_set(self.set);
     }
 }
 
@@ -107,7 +106,7 @@ impl Graph {
     /// Memory that the work uses and that was allocated before the capture must still be there, and stay until
     /// the work is done. The pool must not be suspended.
     pub unsafe fn launch(&self, stream: &Stream) -> Result<()> {
-        let mut streams = lock(&self.streams);
+        let mut streams = self.streams.lock();
         stream.check_runtime(streams[0].runtime())?;
         if !streams.contains(stream) {
             streams.push(stream.clone());
@@ -120,7 +119,7 @@ impl Graph {
 
 impl Drop for Graph {
     fn drop(&mut self) {
-        let streams = lock(&self.streams);
+        let streams = self.streams.lock();
         // Waiting would spoil a capture, and destroying a graph that may be running is worse than keeping it.
         let is_idle = |stream: &Stream| stream.is_capturing() == Ok(false) && stream.synchronize().is_ok();
         if streams.iter().all(|stream| is_idle(stream) || is_idle(stream)) {

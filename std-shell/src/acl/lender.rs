@@ -3,11 +3,13 @@
 use std::collections::{BTreeMap, HashSet};
 use std::ffi::c_void;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, OnceLock};
 use std::{fmt, mem, ptr};
 
-use super::api::{Api, Handle};
-use super::{Ascend, MemoryType, Stream, clean_up, lock};
+use super::{Ascend, MemoryType, Stream};
+use crate::drivers::acl::api::{Api, Handle};
+use crate::drivers::acl::code::clean_up;
+use crate::os::lock::Mutex;
 use crate::{DriverError, Error, Pool, Request};
 
 /// Registers the pools of an [`Ascend`] with ACL, one allocator for each stream.
@@ -106,11 +108,11 @@ impl Lender {
 
     /// Why a callback of this stream last failed. ACL itself sees only a null block.
     pub fn take_error(&self, stream: *mut c_void) -> Option<Error> {
-        lock(&self.loans().ok()?.get(&(stream as Handle))?.object.last_error).take()
+        self.loans().ok()?.get(&(stream as Handle))?.object.last_error.lock().take()
     }
 
-    fn loans(&self) -> Result<std::sync::MutexGuard<'_, BTreeMap<Handle, Loan>>, Error> {
-        self.ascend.runtime().check_process().map(|()| lock(&self.loans))
+    fn loans(&self) -> Result<rustix_futex_sync::MutexGuard<'_, BTreeMap<Handle, Loan>>, Error> {
+        self.ascend.runtime().check_process().map(|()| self.loans.lock())
     }
 }
 
@@ -155,7 +157,7 @@ impl Object {
     fn attempt<T>(&self, call: impl FnOnce() -> Result<T, Error>) -> Option<T> {
         let keep = |error: Error| {
             log::error!("the allocator lent to ACL failed: {error}");
-            *lock(&self.last_error) = Some(error);
+            *self.last_error.lock() = Some(error);
         };
         catch_unwind(AssertUnwindSafe(|| call().map_err(keep).ok())).ok().flatten()
     }
@@ -180,7 +182,7 @@ unsafe extern "C" fn advise(object: *mut c_void, size: usize, hint: *mut c_void)
     let Some(addr) = this.attempt(|| this.pool.allocate(request)) else {
         return ptr::null_mut();
     };
-    if lock(&this.lent).insert(addr) {
+    if this.lent.lock().insert(addr) {
         // SAFETY: the pointer comes from a live `Arc`.
         unsafe { Arc::increment_strong_count(object) };
     }
@@ -193,7 +195,7 @@ unsafe extern "C" fn free(object: *mut c_void, block: *mut c_void) {
     let object = object.cast_const().cast::<Object>();
     // SAFETY: its loan or the block keeps it alive.
     let this = unsafe { &*object };
-    let owns_reference = lock(&this.lent).remove(&(block as u64));
+    let owns_reference = this.lent.lock().remove(&(block as u64));
     if !block.is_null() {
         // Its kernel may still be running, so the free is ordered on the block's stream.
         this.attempt(|| this.pool.free(block as u64));

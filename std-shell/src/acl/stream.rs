@@ -5,26 +5,26 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use couloir_core::{Fault, Fence, Refusal};
+use couloir_core::{Backend, Fault, Fence, Refusal};
 
-use super::api::{Api, Handle};
-use super::device::{Context, current_context};
-use super::fences::Fences;
-use super::queue::Queue;
-use super::{Runtime, clean_up, code};
+use crate::devices::watched_pools;
+use crate::drivers::acl::api::{Api, Handle};
+use crate::drivers::acl::code::{self, clean_up};
+use crate::drivers::acl::device::{Context, RawStream, current_context};
+use crate::drivers::acl::{fences::Fences, runtime::Runtime};
 use crate::{DriverError, Error};
 
 /// An ACL stream. Clones share it, and any thread may use it under any context.
 ///
-/// Dropping the last clone waits for its work, retires it from every [`Ascend`](super::Ascend) and, unless
+/// Dropping the last clone waits for its work, retires it from every pool that couloir opened and, unless
 /// it was adopted, destroys it. A later stream at the same address inherits nothing.
 #[derive(Clone)]
-pub struct Stream(Arc<Shared>);
+pub struct Stream(Arc<StreamState>);
 
-struct Shared {
+struct StreamState {
     runtime: Runtime,
     id: crate::Stream,
-    queue: Arc<Queue>,
+    raw: Arc<RawStream>,
     fences: Fences,
     owned: bool,
 }
@@ -32,11 +32,11 @@ struct Shared {
 impl Runtime {
     /// A new stream in the default context of `device`.
     pub fn create_stream(self, device: u32) -> Result<Stream, Error> {
-        let (fences, context) = (Fences::new(self, device)?, self.device(device)?.default_context()?);
+        let (fences, context) = (Fences::new(self, device, false)?, self.device(device)?.default_context()?);
         let mut handle = 0;
         context.run(|api| api.create_stream(&mut handle))?;
-        // SAFETY: the stream is new, and only `Shared` destroys it.
-        Ok(Stream::new(self, unsafe { Queue::new(context, handle) }, fences, true))
+        // SAFETY: the stream is new, and only `StreamState` destroys it.
+        Ok(Stream::new(self, unsafe { RawStream::new(context, handle) }, fences, true))
     }
 
     /// Wraps someone else's `aclrtStream`, which belongs to the calling thread's current context. Null is
@@ -46,9 +46,9 @@ impl Runtime {
     /// The stream and its context must outlive the result and its clones.
     pub unsafe fn adopt_stream(self, stream: *mut c_void) -> Result<Stream, Error> {
         let context = self.callers_context()?;
-        let fences = Fences::new(self, context.device.id)?;
+        let fences = Fences::new(self, context.device.id, false)?;
         // SAFETY: passed on from the caller.
-        Ok(Stream::new(self, unsafe { Queue::new(context, stream as Handle) }, fences, false))
+        Ok(Stream::new(self, unsafe { RawStream::new(context, stream as Handle) }, fences, false))
     }
 
     pub(super) fn callers_context(self) -> Result<Context, Error> {
@@ -60,8 +60,8 @@ impl Runtime {
 }
 
 impl Stream {
-    fn new(runtime: Runtime, queue: Arc<Queue>, fences: Fences, owned: bool) -> Self {
-        Self(Arc::new(Shared { runtime, id: queue.open(), queue, fences, owned }))
+    fn new(runtime: Runtime, raw: Arc<RawStream>, fences: Fences, owned: bool) -> Self {
+        Self(Arc::new(StreamState { runtime, id: raw.open(), raw, fences, owned }))
     }
 
     /// The name by which a [`Pool`](crate::Pool) knows this stream. It is harmless once the stream is gone.
@@ -74,7 +74,7 @@ impl Stream {
     /// The `aclrtStream`, for launching kernels.
     #[must_use]
     pub fn as_raw(&self) -> *mut c_void {
-        self.0.queue.handle as *mut c_void
+        self.0.raw.handle as *mut c_void
     }
 
     /// The device that runs its work.
@@ -87,7 +87,7 @@ impl Stream {
     /// Blocks until the work queued so far has finished.
     pub fn synchronize(&self) -> Result<(), Error> {
         self.0.runtime.check_process()?;
-        if self.0.queue.synchronize(None)? { Ok(()) } else { Err(Refusal::TimedOut.into()) }
+        if self.0.raw.synchronize(None)? { Ok(()) } else { Err(Refusal::TimedOut.into()) }
     }
 
     /// Orders this stream's later work after the work queued on `other` so far. The host does not wait,
@@ -101,17 +101,17 @@ impl Stream {
         if other == self.id() {
             return Ok(());
         }
-        let mark = self.mark_on(other)?;
-        match self.0.fences.stream_wait(self.id(), mark.fence) {
+        let fence = self.fence_on(other)?;
+        match self.0.fences.stream_wait(self.id(), fence.fence) {
             Ok(()) => Ok(()),
             Err(Fault::Failed(error)) => Err(error.into()),
-            Err(_) => mark.wait(Duration::MAX),
+            Err(_) => fence.wait(Duration::MAX),
         }
     }
 
     pub(super) fn is_capturing(&self) -> Result<bool, Error> {
         self.0.runtime.check_process()?;
-        Ok(self.0.queue.is_capturing()?)
+        Ok(self.0.raw.is_capturing()?)
     }
 
     /// Orders this stream, which is not capturing, after `other`, without being drawn into a capture there.
@@ -127,14 +127,14 @@ impl Stream {
         self.0.runtime
     }
 
-    /// Marks the end of the work queued so far.
-    pub(super) fn mark(&self) -> Result<Mark, Error> {
-        self.mark_on(self.id())
+    /// A fence after the work queued so far.
+    pub(super) fn fence(&self) -> Result<OwnedFence, Error> {
+        self.fence_on(self.id())
     }
 
-    fn mark_on(&self, stream: crate::Stream) -> Result<Mark, Error> {
+    fn fence_on(&self, stream: crate::Stream) -> Result<OwnedFence, Error> {
         self.0.runtime.check_process()?;
-        Ok(Mark { fence: self.0.fences.record(stream)?, stream: self.clone() })
+        Ok(OwnedFence { fence: self.0.fences.record_now(stream)?, stream: self.clone() })
     }
 
     /// Runs `calls` under the stream's context.
@@ -144,12 +144,12 @@ impl Stream {
     ) -> Result<(), Error> {
         self.0.runtime.check_process()?;
         let gone = || code::error("aclrtSynchronizeStream", code::INVALID_HANDLE, "the stream was destroyed");
-        Ok(self.0.queue.run(calls)?.ok_or_else(gone)?)
+        Ok(self.0.raw.run(calls)?.ok_or_else(gone)?)
     }
 
     #[inline]
     pub(super) fn context(&self) -> Context {
-        self.0.queue.context
+        self.0.raw.context
     }
 
     #[inline]
@@ -160,24 +160,24 @@ impl Stream {
 
     /// Never touches an adopted stream again, since its owner turns out to have destroyed it.
     pub(super) fn abandon(&self) {
-        self.0.queue.close(self.id());
+        self.0.raw.close(self.id());
     }
 }
 
-impl Drop for Shared {
+impl Drop for StreamState {
     fn drop(&mut self) {
         if self.runtime.check_process().is_err() {
             return;
         }
         // Closing it would tell the pools that its work has finished. An adopted one cannot be kept, though.
-        if !clean_up(|| self.queue.synchronize(None).map(drop)) && self.owned {
+        if !clean_up(|| self.raw.synchronize(None).map(drop)) && self.owned {
             return;
         }
-        self.queue.close(self.id);
-        self.runtime.retire_from_allocators(self.id);
+        self.raw.close(self.id);
+        watched_pools().iter().for_each(|pool| pool.forget_stream(self.id));
         if self.owned {
             // SAFETY: the stream is ours, and nothing can find it any more.
-            clean_up(|| self.queue.context.run(|api| unsafe { api.destroy_stream(self.queue.handle) }));
+            clean_up(|| self.raw.context.run(|api| unsafe { api.destroy_stream(self.raw.handle) }));
         }
     }
 }
@@ -197,24 +197,28 @@ impl fmt::Debug for Stream {
 }
 
 /// A fence that discards itself.
-pub(super) struct Mark {
+pub(super) struct OwnedFence {
     stream: Stream,
     fence: Fence,
 }
 
-impl Mark {
+impl OwnedFence {
     pub(super) fn has_passed(&self) -> Result<bool, Error> {
         self.stream.0.runtime.check_process()?;
-        Ok(self.stream.0.fences.query(self.fence)?)
+        Ok(self.stream.0.fences.has_passed(self.fence)?)
     }
 
     pub(super) fn wait(&self, timeout: Duration) -> Result<(), Error> {
         self.stream.0.runtime.check_process()?;
-        if self.stream.0.fences.wait(self.fence, timeout)? { Ok(()) } else { Err(Refusal::TimedOut.into()) }
+        if self.stream.0.fences.wait_for(self.fence, timeout)? {
+            Ok(())
+        } else {
+            Err(Refusal::TimedOut.into())
+        }
     }
 }
 
-impl Drop for Mark {
+impl Drop for OwnedFence {
     fn drop(&mut self) {
         if self.stream.0.runtime.check_process().is_ok() {
             self.stream.0.fences.discard(self.fence);

@@ -1,6 +1,5 @@
 //! A global allocator for the host. The policy is the core's; here are threads, forks and system calls.
 
-mod backend;
 mod engine;
 mod threads;
 

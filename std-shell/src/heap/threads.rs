@@ -13,13 +13,13 @@ use couloir_core::heap_parts::ThreadCache;
 use once_cell::race::OnceNonZeroUsize;
 
 use super::engine::Engine;
-use crate::host::OsTables;
+use crate::os::memory::OsTables;
 
 /// A cache in a mapping of its own, which keeps its engine alive.
-struct Seat {
+struct ThreadEntry {
     cache: ThreadCache,
     engine: NonNull<Engine>,
-    next: Cell<Option<NonNull<Seat>>>,
+    next: Cell<Option<NonNull<ThreadEntry>>>,
 }
 
 /// Stands in for a cache, so that the warm path need not check for none.
@@ -27,7 +27,7 @@ static NO_CACHE: ThreadCache = ThreadCache::new();
 
 thread_local! {
     static CURRENT: Cell<*const ThreadCache> = const { Cell::new(&raw const NO_CACHE) };
-    static SEATS: Cell<Option<NonNull<Seat>>> = const { Cell::new(None) };
+    static ENTRIES: Cell<Option<NonNull<ThreadEntry>>> = const { Cell::new(None) };
     static EXITING: Cell<bool> = const { Cell::new(false) };
 }
 
@@ -44,11 +44,12 @@ pub(super) fn current() -> *const ThreadCache {
 /// `engine` must be open, and stay so while the result is used, within the present call into the heap.
 #[inline]
 pub(super) unsafe fn cache_for<'a>(engine: NonNull<Engine>) -> Option<&'a ThreadCache> {
-    // SAFETY: a seat lives until this thread removes it from its list: as it exits, or once the engine is closed.
-    let seat = |at: Option<NonNull<Seat>>| at.map(|seat| unsafe { seat.as_ref() });
-    let mut seats = std::iter::successors(seat(SEATS.get()), |before| seat(before.next.get()));
+    // SAFETY: an entry lives until this thread removes it from its list: as it exits, or once the engine is closed.
+    let entry = |at: Option<NonNull<ThreadEntry>>| at.map(|entry| unsafe { entry.as_ref() });
+    let mut entries = std::iter::successors(entry(ENTRIES.get()), |before| entry(before.next.get()));
     // SAFETY: the caller's promise.
-    let found = seats.find(|seat| seat.engine == engine).or_else(|| seat(unsafe { take_seat(engine) }))?;
+    let found =
+        entries.find(|entry| entry.engine == engine).or_else(|| entry(unsafe { add_entry(engine) }))?;
     CURRENT.set(&found.cache);
     Some(&found.cache)
 }
@@ -57,7 +58,7 @@ pub(super) unsafe fn cache_for<'a>(engine: NonNull<Engine>) -> Option<&'a Thread
 ///
 /// `engine` must be open.
 #[cold]
-unsafe fn take_seat(engine: NonNull<Engine>) -> Option<NonNull<Seat>> {
+unsafe fn add_entry(engine: NonNull<Engine>) -> Option<NonNull<ThreadEntry>> {
     if EXITING.get() {
         return None;
     }
@@ -66,13 +67,17 @@ unsafe fn take_seat(engine: NonNull<Engine>) -> Option<NonNull<Seat>> {
     if unsafe { libc::pthread_setspecific(exit_key()?, engine.as_ptr().cast()) } != 0 {
         return None;
     }
-    let seat = OsTables.allocate(Layout::new::<Seat>())?.cast::<Seat>();
-    // SAFETY: the mapping fits a seat, which stays there until `leave_if` takes it out of the heap.
+    let entry = OsTables.allocate(Layout::new::<ThreadEntry>())?.cast::<ThreadEntry>();
+    // SAFETY: the mapping fits an entry, which stays there until `leave_if` takes it out of the heap.
     unsafe {
-        seat.write(Seat { cache: ThreadCache::new(), engine, next: Cell::new(SEATS.replace(Some(seat))) });
-        engine.as_ref().heap.join(&seat.as_ref().cache);
+        entry.write(ThreadEntry {
+            cache: ThreadCache::new(),
+            engine,
+            next: Cell::new(ENTRIES.replace(Some(entry))),
+        });
+        engine.as_ref().heap.join(&entry.as_ref().cache);
     }
-    Some(seat)
+    Some(entry)
 }
 
 /// Gives up this thread's caches of heaps that were dropped.
@@ -82,21 +87,21 @@ pub(super) fn leave_closed_heaps() {
 
 fn leave_if(wanted: impl Fn(&Engine) -> bool) {
     CURRENT.set(&raw const NO_CACHE);
-    let mut rest = SEATS.take();
-    while let Some(seat) = rest {
-        // SAFETY: the seat is this thread's, and keeps its engine alive until it leaves. The last to leave a closed
+    let mut rest = ENTRIES.take();
+    while let Some(entry) = rest {
+        // SAFETY: the entry is this thread's, and keeps its engine alive until it leaves. The last to leave a closed
         // heap is its only user.
         unsafe {
-            let engine = seat.as_ref().engine;
-            rest = seat.as_ref().next.get();
+            let engine = entry.as_ref().engine;
+            rest = entry.as_ref().next.get();
             if !wanted(engine.as_ref()) {
-                seat.as_ref().next.set(SEATS.replace(Some(seat)));
+                entry.as_ref().next.set(ENTRIES.replace(Some(entry)));
                 continue;
             }
-            if engine.as_ref().heap.leave(&seat.as_ref().cache) {
+            if engine.as_ref().heap.leave(&entry.as_ref().cache) {
                 Engine::destroy(engine);
             }
-            OsTables.deallocate(seat.cast(), Layout::new::<Seat>());
+            OsTables.deallocate(entry.cast(), Layout::new::<ThreadEntry>());
         }
     }
 }

@@ -178,10 +178,3 @@ impl fmt::Display for OutOfMemory {
         self.holders.iter().try_for_each(|holder| write!(f, "\n  {holder}"))
     }
 }
-
-/// As much of a user's name as a message needs.
-pub(super) fn shortened(name: &[u8]) -> String {
-    const SHOWN: usize = 100;
-    let ellipsis = if name.len() > SHOWN { "..." } else { "" };
-    format!("{}{ellipsis}", String::from_utf8_lossy(&name[..name.len().min(SHOWN)]))
-}

@@ -1,69 +1,55 @@
 //! All that a manager holds between one `initialize` and the next `finalize`.
 
-use std::collections::HashMap;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use couloir_core::{After, Refusal, Request};
-use foldhash::fast::RandomState;
 
-use super::allocators::{HostPlace, Sessions};
-use super::locks::{Gate, Guarded, Turn};
-use super::machine::Machine;
-use super::rdma::{RdmaPool, Registrations};
-use super::types::Kind;
-use super::usage::Purposes;
+use super::kind::Kind;
+use super::pools::{HostPool, TypedPools};
+use super::transport::Registrations;
 use super::variables::Variables;
-use super::{Allocator, AllocatorManager, Error, MemType, Result};
-use crate::{Keyed, Pool};
+use super::{AllocatorManager, Error, Holding, MemType, OutOfMemory, Owner, Result, Usage};
+use crate::Pool;
+use crate::devices::{ByDevice, Devices};
+use crate::os::lock::{ForkLock, InitGuard, InitLock};
 
-pub(super) type Map<K, V> = HashMap<K, V, RandomState>;
+/// How many holders an out-of-memory error names.
+const HOLDERS_NAMED: usize = 5;
 
-pub(super) struct Epoch {
-    pub(super) machine: Machine,
+pub(super) struct Instance {
+    pub(super) devices: Devices,
     /// A bit for each type that is initialized.
     enabled: AtomicU32,
     closed: AtomicBool,
-    /// By device, then by type. Each is opened on first use, and then read without a lock.
-    places: Box<[OnceLock<Box<Place>>]>,
-    pub(super) hosts: [OnceLock<HostPlace>; Kind::COUNT],
+    /// By [`Kind`].
+    pub(super) pools: ByDevice<Box<TypedPools>>,
+    pub(super) hosts: [OnceLock<HostPool>; Kind::COUNT],
     pub(super) variables: Variables,
-    pub(super) registrations: Guarded<Registrations>,
-    pub(super) hooks: Guarded<Hooks>,
-    pub(super) gate: Gate,
+    pub(super) registrations: ForkLock<Registrations>,
+    pub(super) hooks: ForkLock<Hooks>,
+    pub(super) init_lock: InitLock,
 }
 
 #[derive(Clone, Default)]
 pub(super) struct Hooks {
     pub(super) current: Option<Arc<dyn AllocatorManager>>,
-    /// All that were initialized in this epoch, and are owed a `finalize`.
+    /// All that were initialized in this instance, and are owed a `finalize`.
     pub(super) started: Vec<Arc<dyn AllocatorManager>>,
 }
 
-/// One type on one device. Its plain, keyed, caching and session blocks all come from the one pool.
-pub(super) struct Place {
-    pub(super) kind: Kind,
-    pub(super) device: u32,
-    pub(super) pool: Pool,
-    pub(super) keyed: Keyed,
-    pub(super) sessions: Sessions,
-    pub(super) purposes: Purposes,
-    pub(super) source: Option<Arc<dyn Allocator>>,
-    pub(super) rdma: OnceLock<RdmaPool>,
-}
-
-impl Epoch {
-    pub(super) fn new(machine: Machine, job: String) -> Self {
+impl Instance {
+    pub(super) fn new(devices: Devices, job: String) -> Self {
         Self {
-            places: (0..machine.device_count() as usize * Kind::COUNT).map(|_| OnceLock::new()).collect(),
-            variables: Variables::new(job, machine.config.timeout),
-            machine,
+            pools: devices.table(Kind::COUNT),
+            variables: Variables::new(job, devices.config.timeout),
+            devices,
             enabled: AtomicU32::new(0),
             closed: AtomicBool::new(false),
             hosts: Default::default(),
-            registrations: Guarded::default(),
-            hooks: Guarded::default(),
-            gate: Gate::default(),
+            registrations: ForkLock::default(),
+            hooks: ForkLock::default(),
+            init_lock: InitLock::default(),
         }
     }
 
@@ -85,35 +71,60 @@ impl Epoch {
         if self.closed.load(Ordering::Relaxed) { Err(Error::NotInitialized) } else { Ok(()) }
     }
 
-    /// The turn to open, register or release something, which the end of the epoch waits for.
-    pub(super) fn enter(&self) -> Result<Turn<'_>> {
-        let turn = self.gate.enter()?;
-        self.ensure_open().map(|()| turn)
+    /// The right to open, register or release something, which the end of the instance waits for.
+    pub(super) fn enter(&self) -> Result<InitGuard<'_>> {
+        let guard = self.init_lock.enter()?;
+        self.ensure_open().map(|()| guard)
     }
 
     /// From now on every handle is refused, and nothing more is opened.
     pub(super) fn close(&self) -> Result<()> {
-        let _turn = self.enter()?;
+        let _guard = self.enter()?;
         self.closed.store(true, Ordering::Relaxed);
         Ok(())
     }
 
-    pub(super) fn places(&self) -> impl Iterator<Item = &Place> {
-        self.places.iter().filter_map(|slot| Some(&**slot.get()?))
+    pub(super) fn pools_on(&self, device: u32) -> Result<impl Iterator<Item = &Box<TypedPools>>> {
+        Ok(self.pools.entries(device).map(|_| self.pools.on(device))?)
     }
 
-    pub(super) fn places_on(&self, device: u32) -> Result<impl Iterator<Item = &Place>> {
-        self.machine.budget(device)?;
-        let slots = &self.places[device as usize * Kind::COUNT..][..Kind::COUNT];
-        Ok(slots.iter().filter_map(|slot| Some(&**slot.get()?)))
+    pub(super) fn usage(&self) -> Usage {
+        let mut holdings = Vec::new();
+        self.pools.iter().for_each(|pools| pools.list(&mut holdings));
+        self.hosts.iter().filter_map(OnceLock::get).for_each(|host| host.list(&mut holdings));
+        for (name, bytes) in self.variables.list() {
+            let (owner, purpose) = (Owner::Variable(name), "shared variable".to_owned());
+            holdings.push(Holding { owner, purpose, memory: MemType::HOST, device: None, bytes, blocks: 1 });
+        }
+        holdings.sort_by(|one, other| other.bytes.cmp(&one.bytes).then_with(|| one.owner.cmp(&other.owner)));
+        Usage { holdings }
+    }
+
+    /// Adds the largest of the `rival` holders to an out-of-memory error.
+    #[cold]
+    pub(super) fn explain(
+        &self,
+        error: crate::Error,
+        purpose: &str,
+        rival: impl Fn(&Holding) -> bool,
+    ) -> Error {
+        let crate::Error::OutOfMemory(figures) = error else { return self.unless_closed(error) };
+        let holders = self.usage().holdings.into_iter().filter(rival).take(HOLDERS_NAMED).collect();
+        Error::OutOfMemory(Box::new(OutOfMemory { figures, purpose: purpose.to_owned(), holders }))
+    }
+
+    /// A call that races with `finalize` gets the same error as one that comes after it.
+    #[cold]
+    pub(super) fn unless_closed(&self, error: crate::Error) -> Error {
+        self.ensure_open().err().unwrap_or(error.into())
     }
 }
 
-/// A reference to an epoch whose count is on cache lines of its own, so that devices share none.
+/// A reference to an instance whose count is on cache lines of its own, so that devices share none.
 #[repr(align(128))]
-pub(super) struct Shard(pub(super) Arc<Epoch>);
+pub(super) struct Shard(pub(super) Arc<Instance>);
 
-/// One type of one epoch: what each of the five allocators is made of.
+/// One type of one instance: what each of the five allocators is made of.
 #[derive(Clone)]
 pub(super) struct Handle {
     pub(super) shard: Arc<Shard>,
@@ -122,52 +133,48 @@ pub(super) struct Handle {
 
 impl Handle {
     #[inline]
-    pub(super) fn epoch(&self) -> &Epoch {
+    pub(super) fn instance(&self) -> &Instance {
         &self.shard.0
     }
 
     #[inline]
-    fn slot(&self, device: u32) -> Result<&OnceLock<Box<Place>>> {
-        let epoch = self.epoch();
-        epoch.ensure_open()?;
-        epoch.machine.budget(device)?;
-        Ok(&epoch.places[device as usize * Kind::COUNT + self.kind.index()])
+    fn entry(&self, device: u32) -> Result<&OnceLock<Box<TypedPools>>> {
+        self.instance().ensure_open()?;
+        Ok(&self.instance().pools.entries(device)?[self.kind.index()])
     }
 
-    /// The place, if anything has opened it.
+    /// The pools, if anything has opened them.
     #[inline]
-    pub(super) fn existing(&self, device: u32) -> Result<Option<&Place>> {
-        Ok(self.slot(device)?.get().map(|place| &**place))
+    pub(super) fn existing(&self, device: u32) -> Result<Option<&TypedPools>> {
+        Ok(self.entry(device)?.get().map(|pools| &**pools))
     }
 
     #[inline]
-    pub(super) fn place(&self, device: u32) -> Result<&Place> {
+    pub(super) fn pools(&self, device: u32) -> Result<&TypedPools> {
         self.existing(device)?.map_or_else(|| self.open(device), Ok)
     }
 
     #[cold]
-    fn open(&self, device: u32) -> Result<&Place> {
-        let (epoch, kind, slot) = (self.epoch(), self.kind, self.slot(device)?);
-        let _turn = epoch.enter()?;
-        if let Some(place) = slot.get() {
-            return Ok(place);
+    fn open(&self, device: u32) -> Result<&TypedPools> {
+        let (instance, kind, entry) = (self.instance(), self.kind, self.entry(device)?);
+        let _guard = instance.enter()?;
+        if let Some(pools) = entry.get() {
+            return Ok(pools);
         }
-        let hooks = epoch.hooks.lock().current.clone();
+        let hooks = instance.hooks.lock().current.clone();
         let source = hooks.and_then(|hooks| hooks.create_allocator(device, kind.memory()));
-        let pool = epoch.machine.pool(device, kind.placement(), false, source.clone())?;
-        let (keyed, sessions, purposes) = (pool.keyed(), Sessions::default(), Purposes::default());
-        let place = Place { kind, device, pool, keyed, sessions, purposes, source, rdma: OnceLock::new() };
-        Ok(slot.get_or_init(|| Box::new(place)))
+        let pools = TypedPools::open(&instance.devices, device, kind, source)?;
+        Ok(entry.get_or_init(|| Box::new(pools)))
     }
 
     pub(super) fn malloc(&self, purpose: &str, request: Request, device: u32) -> Result<u64> {
-        let place = self.place(device)?;
-        let request = request.tag(place.purposes.tag(purpose));
-        place.pool.allocate(request).map_err(|error| self.explain(error, purpose, device))
+        let pools = self.pools(device)?;
+        let request = request.tag(pools.purposes.tag(purpose));
+        pools.pool.allocate(request).map_err(|error| self.explain(error, purpose, device))
     }
 
     pub(super) fn free(&self, addr: u64, after: After, device: u32) -> Result<()> {
-        self.at_address(addr, device, |place| Some(&place.pool), |pool| pool.free_after(addr, after))
+        self.at_address(addr, device, |pools| Some(&pools.pool), |pool| pool.free_after(addr, after))
     }
 
     /// Calls `act` on the pool that `pool_of` picks on `device`. If the address is another device's, says so.
@@ -176,19 +183,18 @@ impl Handle {
         &self,
         addr: u64,
         device: u32,
-        pool_of: impl Fn(&Place) -> Option<&Pool>,
+        pool_of: impl Fn(&TypedPools) -> Option<&Pool>,
         act: impl FnOnce(&Pool) -> crate::Result<T>,
     ) -> Result<T> {
         let foreign = || Err(Refusal::ForeignAddress(addr).into());
         self.existing(device)?.and_then(&pool_of).map_or_else(foreign, act).map_err(|error| {
-            let owns = |place: &&Place| {
-                place.kind == self.kind
-                    && place.device != device
-                    && pool_of(place).is_some_and(|pool| pool.owns(addr))
-            };
-            match self.epoch().places().find(owns) {
-                Some(owner) => crate::Error::WrongDevice { addr, device: owner.device, named: device }.into(),
-                None => self.epoch().unless_closed(error),
+            let pools_on = |device| self.existing(device).ok().flatten().and_then(&pool_of);
+            let owner = |device| pools_on(device).filter(|pool| pool.owns(addr)).map(|_| Ok(device));
+            match self.instance().pools.find_owner(addr, device, owner) {
+                Ok(owner) if owner != device => {
+                    crate::Error::WrongDevice { addr, device: owner, named: device }.into()
+                }
+                _ => self.instance().unless_closed(error),
             }
         })
     }
@@ -196,8 +202,8 @@ impl Handle {
     /// The error of an allocation on `device`, with the holders if memory ran out.
     #[cold]
     pub(super) fn explain(&self, error: crate::Error, purpose: &str, device: u32) -> Error {
-        self.epoch().explain(error, purpose, |holding| {
-            holding.device == Some(device) && holding.owner != super::Owner::RdmaBlocks
+        self.instance().explain(error, purpose, |holding| {
+            holding.device == Some(device) && holding.owner != Owner::RdmaBlocks
         })
     }
 }

@@ -1,10 +1,10 @@
-//! The end of an epoch: what is freed, in which order, and what has to stay.
+//! The end of an instance: what is freed, in which order, and what has to stay.
 
 use std::sync::Arc;
 
-use couloir_core::{After, ExtentKind, Refusal};
+use couloir_core::{ExtentKind, Refusal};
 
-use super::epoch::{Epoch, Place};
+use super::instance::Instance;
 use super::{Error, Result, Usage};
 use crate::Pool;
 
@@ -46,23 +46,11 @@ fn close(pool: &Pool, free_owned: &dyn Fn()) -> Result<()> {
     Ok(closed?)
 }
 
-impl Place {
-    fn free_keys_and_sessions(&self) {
-        for (key, _) in self.keyed.entries() {
-            while self.keyed.release(&key).is_ok_and(|users| users > 0) {}
-        }
-        self.sessions
-            .list()
-            .into_iter()
-            .for_each(|(session, _)| _ = self.free_session(session, After::OwnStream));
-    }
-}
-
-/// Frees all that a closed epoch holds.
-pub(super) fn tear_down(epoch: &Arc<Epoch>) -> Finalized {
-    let live = epoch.usage();
+/// Frees all that a closed instance holds.
+pub(super) fn tear_down(instance: &Arc<Instance>) -> Finalized {
+    let live = instance.usage();
     // Remote peers lose access before any memory goes.
-    let mut kept = epoch.deregister_all();
+    let mut kept = instance.deregister_all();
     let mut in_use = false;
     let mut closed = |what: String, pool: &Pool, free_owned: &dyn Fn()| {
         let Err(error) = close(pool, free_owned) else { return true };
@@ -70,31 +58,33 @@ pub(super) fn tear_down(epoch: &Arc<Epoch>) -> Finalized {
         kept.push((what, error));
         false
     };
-    for place in epoch.places() {
-        let name = format!("{} on device {}", place.kind.memory(), place.device);
-        closed(format!("the pool of {name}"), &place.pool, &|| place.free_keys_and_sessions());
-        if let Some(rdma) = place.rdma.get() {
+    for pools in instance.pools.iter() {
+        let name = format!("{} on device {}", pools.kind.memory(), pools.device);
+        closed(format!("the pool of {name}"), &pools.pool, &|| pools.free_keys_and_sessions());
+        if let Some(rdma) = pools.rdma.get() {
             let name = format!("the RDMA pool of {name}");
-            if closed(name.clone(), &rdma.pool, &|| ()) && !rdma.is_exposed() {
+            if closed(name.clone(), &rdma.pool, &|| ())
+                && !rdma.exposed.load(std::sync::atomic::Ordering::Relaxed)
+            {
                 closed(name, &rdma.backing, &|| ());
             }
         }
     }
-    for host in epoch.hosts.iter().filter_map(|slot| slot.get()) {
+    for host in instance.hosts.iter().filter_map(|slot| slot.get()) {
         closed(format!("the host pool of {}", host.memory), &host.pool, &|| ());
         host.drop_adopted();
     }
-    kept.extend(epoch.variables.free_all(&epoch.machine));
+    kept.extend(instance.variables.free_all(&instance.devices));
     if in_use {
-        std::mem::forget(epoch.clone());
+        std::mem::forget(instance.clone());
     }
 
-    let mut devices: Vec<u32> = epoch.places().map(|place| place.device).collect();
+    let mut devices: Vec<u32> = instance.pools.iter().map(|pools| pools.device).collect();
     devices.dedup();
     if devices.is_empty() {
         devices.push(0);
     }
-    let hooks = std::mem::take(&mut *epoch.hooks.lock());
+    let hooks = std::mem::take(&mut *instance.hooks.lock());
     for hooks in hooks.started {
         devices.iter().for_each(|&device| hooks.release_resource(device));
         hooks.finalize();

@@ -1,19 +1,15 @@
 //! Who holds what: by purpose, key and session.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::Arc;
 
-use couloir_core::{Bytes, ExtentKind};
+use couloir_core::Bytes;
 
-use super::epoch::{Epoch, Map, Place};
-use super::error::shortened;
-use super::locks::Guarded;
-use super::{Error, MemType, OutOfMemory};
-use crate::Pool;
+use super::types::MemType;
+use crate::os::lock::ForkLock;
 
-/// How many holders an out-of-memory error names.
-const HOLDERS_NAMED: usize = 5;
+pub(super) type Map<K, V> = std::collections::HashMap<K, V, foldhash::fast::RandomState>;
 
 /// The purposes of calls that take none. Each one's index is its tag.
 const BUILT_IN: [&str; 6] = ["unnamed", "session", "caching", "host", "rdma", "other purposes"];
@@ -36,7 +32,7 @@ impl Tag {
 
 /// Purposes by number. A block carries its purpose as its tag, so nothing is counted until somebody asks.
 #[derive(Default)]
-pub(super) struct Purposes(Guarded<Names>);
+pub(super) struct Purposes(ForkLock<Names>);
 
 #[derive(Default)]
 struct Names {
@@ -59,7 +55,7 @@ impl Purposes {
         })
     }
 
-    fn name(&self, tag: u16) -> String {
+    pub(super) fn name(&self, tag: u16) -> String {
         match usize::from(tag).checked_sub(BUILT_IN.len()) {
             Some(index) => self.0.lock().names.get(index).map_or(BUILT_IN[0], |name| name).to_owned(),
             None => BUILT_IN[usize::from(tag)].to_owned(),
@@ -155,83 +151,9 @@ impl fmt::Display for Usage {
     }
 }
 
-/// The bytes and the number of a pool's live blocks by tag, leaving out sessions' and those at `skipped` addresses.
-fn by_tag(pool: &Pool, skipped: &HashSet<u64>) -> BTreeMap<u16, (u64, u64)> {
-    let mut totals = BTreeMap::<u16, (u64, u64)>::new();
-    for extent in pool.walk() {
-        if let ExtentKind::Live(live) = extent.kind
-            && (live.addressed || live.tag != Tag::Session as u16)
-            && !skipped.contains(&live.block.addr())
-        {
-            let (bytes, blocks) = totals.entry(live.tag).or_default();
-            (*bytes, *blocks) = (*bytes + live.size, *blocks + 1);
-        }
-    }
-    totals
-}
-
-impl Place {
-    fn list(&self, holdings: &mut Vec<Holding>) {
-        let (memory, device) = (self.kind.memory(), Some(self.device));
-        let mut add = |owner, tag, (bytes, blocks)| {
-            holdings.push(Holding { owner, purpose: self.purposes.name(tag), memory, device, bytes, blocks });
-        };
-        let keys = self.keyed.entries();
-        let keyed = keys.iter().map(|(_, known)| known.addr()).collect();
-        for (key, known) in keys {
-            add(Owner::Key { key, count: known.count }, known.tag, (known.size, 1));
-        }
-        for (session, stats) in self.sessions.list() {
-            add(Owner::Session(session), Tag::Session as u16, (stats.held_bytes, stats.chunks));
-        }
-        by_tag(&self.pool, &keyed).into_iter().for_each(|(tag, total)| add(Owner::Blocks, tag, total));
-        if let Some(rdma) = self.rdma.get() {
-            add(Owner::RdmaPool, Tag::Rdma as u16, (rdma.range.len, 1));
-            by_tag(&rdma.pool, &keyed)
-                .into_iter()
-                .for_each(|(tag, total)| add(Owner::RdmaBlocks, tag, total));
-        }
-    }
-}
-
-impl Epoch {
-    pub(super) fn usage(&self) -> Usage {
-        let mut holdings = Vec::new();
-        self.places().for_each(|place| place.list(&mut holdings));
-        let mut on_host = |owner, purpose, memory, (bytes, blocks)| {
-            holdings.push(Holding { owner, purpose, memory, device: None, bytes, blocks });
-        };
-        for host in self.hosts.iter().filter_map(|slot| slot.get()) {
-            for (tag, total) in by_tag(&host.pool, &HashSet::new()) {
-                on_host(Owner::Blocks, host.purposes.name(tag), host.memory, total);
-            }
-            if let Some(total) = host.adopted_total() {
-                on_host(Owner::Blocks, "adopted".to_owned(), host.memory, total);
-            }
-        }
-        for (name, size) in self.variables.list() {
-            on_host(Owner::Variable(name), "shared variable".to_owned(), MemType::HOST, (size, 1));
-        }
-        holdings.sort_by(|one, other| other.bytes.cmp(&one.bytes).then_with(|| one.owner.cmp(&other.owner)));
-        Usage { holdings }
-    }
-
-    /// Adds the largest of the `rival` holders to an out-of-memory error.
-    #[cold]
-    pub(super) fn explain(
-        &self,
-        error: crate::Error,
-        purpose: &str,
-        rival: impl Fn(&Holding) -> bool,
-    ) -> Error {
-        let crate::Error::OutOfMemory(figures) = error else { return self.unless_closed(error) };
-        let holders = self.usage().holdings.into_iter().filter(rival).take(HOLDERS_NAMED).collect();
-        Error::OutOfMemory(Box::new(OutOfMemory { figures, purpose: purpose.to_owned(), holders }))
-    }
-
-    /// A call that races with `finalize` gets the same error as one that comes after it.
-    #[cold]
-    pub(super) fn unless_closed(&self, error: crate::Error) -> Error {
-        self.ensure_open().err().unwrap_or(error.into())
-    }
+/// As much of a user's name as a message needs.
+pub(super) fn shortened(name: &[u8]) -> String {
+    const SHOWN: usize = 100;
+    let ellipsis = if name.len() > SHOWN { "..." } else { "" };
+    format!("{}{ellipsis}", String::from_utf8_lossy(&name[..name.len().min(SHOWN)]))
 }

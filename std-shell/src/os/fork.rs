@@ -1,11 +1,15 @@
-//! The one `pthread_atfork` registry. Every lock is held across a fork, so the child finds none taken by a
-//! thread that no longer exists. Nothing here allocates, since the global allocator is a member too.
+//! The one `pthread_atfork` registry. Its members' locks are held across a fork, so the child finds none taken by a
+//! thread that no longer exists. Any other lock is taken only by the [`Process`] that made it.
+//!
+//! Joining and forking allocate nothing, since the global allocator is a member too.
 
 use std::cell::Cell;
+use std::ops::Deref;
 use std::ptr::NonNull;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Weak};
 
-use crate::sync::Mutex;
+pub(crate) use rustix_futex_sync::{Mutex, RawMutex as OsLock};
 
 /// The order in which locks are taken, at a fork and everywhere else.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -22,15 +26,19 @@ const RANKS: [Rank; 4] = [Rank::Shell, Rank::Heap, Rank::Pool, Rank::Budget];
 
 /// Something whose locks must be held across a fork.
 pub(crate) trait Member: Sync {
-    /// Takes the member's locks of this rank, and keeps them.
-    fn before_fork(&self, rank: Rank);
+    fn rank(&self) -> Rank {
+        Rank::Shell
+    }
+
+    /// Takes the member's locks, and keeps them.
+    fn before_fork(&self);
 
     /// Releases them.
     ///
     /// # Safety
     ///
-    /// This thread must have called `before_fork` with this rank, and not yet undone it.
-    unsafe fn after_fork(&self, rank: Rank, in_child: bool);
+    /// This thread must have called `before_fork`, and not yet undone it.
+    unsafe fn after_fork(&self, in_child: bool);
 }
 
 /// A member's place in the registry, kept beside it. The registry's lock guards its cells.
@@ -53,22 +61,69 @@ struct Registry {
 static REGISTRY: Mutex<Registry> = Mutex::new(Registry { head: Link::new(), hooked: false });
 static GENERATION: AtomicU64 = AtomicU64::new(0);
 
-/// How many forks lie between the process that first used couloir and this one.
-///
-/// Whatever remembers it must first call [`watch`], or join the registry.
-#[inline]
-pub(crate) fn generation() -> u64 {
-    GENERATION.load(Ordering::Relaxed)
+/// One of the processes that `fork` makes of this one: the number of forks that led to it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Process(pub(super) u64);
+
+impl Process {
+    /// The calling process. From now on forks are noticed.
+    pub fn current() -> Self {
+        if !std::mem::replace(&mut REGISTRY.lock().hooked, true) {
+            // The C library may allocate here, and holds its own lock while it runs the handlers: so not under ours.
+            // SAFETY: the handlers are plain functions that live as long as this library.
+            unsafe { libc::pthread_atfork(Some(prepare), Some(finish::<false>), Some(finish::<true>)) };
+        }
+        Self(GENERATION.load(Ordering::Relaxed))
+    }
+
+    /// Whether the caller is a forked child of this process.
+    #[inline]
+    pub fn has_forked(self) -> bool {
+        self.0 != GENERATION.load(Ordering::Relaxed)
+    }
 }
 
-/// Makes sure that forks are noticed, and returns the [`generation`].
-pub(crate) fn watch() -> u64 {
-    if !std::mem::replace(&mut REGISTRY.lock().hooked, true) {
-        // The C library may allocate here, and holds its own lock while it runs the handlers: so not under ours.
-        // SAFETY: the handlers are plain functions that live as long as this library.
-        unsafe { libc::pthread_atfork(Some(prepare), Some(finish::<false>), Some(finish::<true>)) };
+/// A member that is in the registry for as long as it lives. Its own cache lines keep devices' locks apart.
+#[repr(align(128))]
+pub(crate) struct Registered<T>(T, Link);
+
+impl<T: Member + 'static> Registered<T> {
+    pub(crate) fn new(make: impl FnOnce(&Weak<Self>) -> T) -> Arc<Self> {
+        let this = Arc::new_cyclic(|this| Self(make(this), Link::new()));
+        // SAFETY: the value stays in its `Arc`, and leaves the registry first thing when it is dropped.
+        unsafe { this.1.join(&this.0) };
+        this
     }
-    generation()
+}
+
+impl<T> Deref for Registered<T> {
+    type Target = T;
+
+    #[inline]
+    fn deref(&self) -> &T {
+        &self.0
+    }
+}
+
+impl<T> Drop for Registered<T> {
+    fn drop(&mut self) {
+        self.1.leave();
+    }
+}
+
+/// Calls `hook` in each child that is forked from now on.
+pub fn on_fork(hook: fn()) {
+    struct Hook(fn());
+
+    impl Member for Hook {
+        fn before_fork(&self) {}
+
+        unsafe fn after_fork(&self, in_child: bool) {
+            in_child.then(self.0);
+        }
+    }
+
+    std::mem::forget(Registered::new(|_| Hook(hook)));
 }
 
 impl Link {
@@ -76,18 +131,16 @@ impl Link {
         Self { member: Cell::new(None), next: Cell::new(None) }
     }
 
-    /// Registers `member`, unless this link is already in use. No ranked lock may be held.
+    /// Registers `member`. No ranked lock may be held.
     ///
     /// # Safety
     ///
     /// Neither the link nor the member may move or be dropped before [`Link::leave`].
     pub(crate) unsafe fn join(&self, member: &(dyn Member + 'static)) {
-        watch();
+        Process::current();
         let registry = REGISTRY.lock();
-        if self.member.get().is_none() {
-            self.member.set(Some(member.into()));
-            self.next.set(registry.head.next.replace(Some(self.into())));
-        }
+        self.member.set(Some(member.into()));
+        self.next.set(registry.head.next.replace(Some(self.into())));
     }
 
     /// Takes the link out of the registry, if it is in it. No ranked lock may be held.
@@ -95,7 +148,6 @@ impl Link {
         let registry = REGISTRY.lock();
         if let Some(before) = registry.links().find(|link| link.next.get() == Some(self.into())) {
             before.next.set(self.next.take());
-            self.member.set(None);
         }
     }
 }
@@ -106,16 +158,17 @@ impl Registry {
         std::iter::successors(Some(&self.head), |link| link.next.get().map(|next| unsafe { next.as_ref() }))
     }
 
-    fn members(&self) -> impl Iterator<Item = &dyn Member> {
+    fn members(&self, rank: Rank) -> impl Iterator<Item = &dyn Member> {
         // SAFETY: as in `links`.
-        self.links().filter_map(|link| link.member.get().map(|member| unsafe { member.as_ref() }))
+        let all = self.links().filter_map(|link| link.member.get().map(|member| unsafe { member.as_ref() }));
+        all.filter(move |member| member.rank() == rank)
     }
 }
 
 extern "C" fn prepare() {
     let registry = REGISTRY.lock();
     for rank in RANKS {
-        registry.members().for_each(|member| member.before_fork(rank));
+        registry.members(rank).for_each(|member| member.before_fork());
     }
     std::mem::forget(registry);
 }
@@ -126,6 +179,6 @@ extern "C" fn finish<const IN_CHILD: bool>() {
     GENERATION.fetch_add(IN_CHILD.into(), Ordering::Relaxed);
     for rank in RANKS.into_iter().rev() {
         // SAFETY: `prepare` locked these same members, since nobody could join or leave in between.
-        registry.members().for_each(|member| unsafe { member.after_fork(rank, IN_CHILD) });
+        registry.members(rank).for_each(|member| unsafe { member.after_fork(IN_CHILD) });
     }
 }

@@ -14,12 +14,17 @@ pub(crate) fn os_page() -> u64 {
     unsafe { libc::sysconf(libc::_SC_PAGESIZE) as u64 }
 }
 
+pub(crate) fn physical_memory() -> u64 {
+    let info = rustix::system::sysinfo();
+    (u128::from(info.totalram) * u128::from(info.mem_unit)) as u64
+}
+
 /// What one page table of eight-byte entries spans.
-pub(super) fn huge_page() -> u64 {
+pub(crate) fn huge_page() -> u64 {
     os_page() * (os_page() / 8)
 }
 
-pub(super) fn reservation() -> u64 {
+pub(crate) fn reservation() -> u64 {
     const STRICT_OVERCOMMIT: u64 = 2;
     let cap = |resource| {
         let mut limit = libc::rlimit64 { rlim_cur: u64::MAX, rlim_max: u64::MAX };
@@ -33,14 +38,14 @@ pub(super) fn reservation() -> u64 {
 }
 
 /// The largest block worth promising: like `malloc`, no more than memory and swap together.
-pub(super) fn largest_block() -> u64 {
+pub(crate) fn largest_block() -> u64 {
     let info = rustix::system::sysinfo();
     let total = (u128::from(info.totalram) + u128::from(info.totalswap)) * u128::from(info.mem_unit);
     total.min(isize::MAX as u128 / 2) as u64
 }
 
 /// The mappings that this process has, and may have.
-pub(super) fn mappings() -> Option<(u64, u64)> {
+pub(crate) fn mappings() -> Option<(u64, u64)> {
     let mut lines = 0;
     read_file(c"/proc/self/maps", |chunk| {
         lines += chunk.iter().filter(|&&byte| byte == b'\n').count() as u64

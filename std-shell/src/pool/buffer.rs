@@ -16,13 +16,16 @@ pub struct Buffer {
     size: u64,
 }
 
-impl Buffer {
+impl Pool {
+    /// Allocates a block that frees itself, after the work on its stream, when it is dropped.
     #[inline]
-    pub(super) fn new(pool: &Pool, request: Request) -> Result<Self> {
-        let block = pool.core().allocate(request.addressed(false))?;
-        Ok(Self { pool: pool.clone(), block, size: request.size() })
+    pub fn buffer(&self, request: impl Into<Request>) -> Result<Buffer> {
+        let request = request.into().addressed(false);
+        Ok(Buffer { block: self.core().allocate(request)?, pool: self.clone(), size: request.size() })
     }
+}
 
+impl Buffer {
     /// The first address.
     #[inline]
     #[must_use]

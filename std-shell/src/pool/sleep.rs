@@ -3,6 +3,7 @@
 use couloir_core::{Range, Refusal};
 
 use super::Pool;
+use super::state::Saved;
 use crate::{DriverError, Result};
 
 /// What becomes of the bytes in a pool's blocks while it is suspended.
@@ -15,10 +16,6 @@ pub enum Contents {
     Save,
 }
 
-/// Copies of runs of pages, in address order.
-#[derive(Default)]
-pub(super) struct Saved(Vec<(u64, Vec<u8>)>);
-
 impl Pool {
     /// Waits for all queued work, then gives every page back to the device and keeps the addresses. Blocks can
     /// still be freed, but nothing may touch them until [`resume`](Self::resume).
@@ -30,7 +27,7 @@ impl Pool {
         if self.is_suspended() {
             return Err(Refusal::Suspended.into());
         }
-        saved.0.clear();
+        saved.clear();
         let suspended = self
             .core()
             .suspend(|run| if contents == Contents::Save { self.save(&mut saved, run) } else { Ok(()) });
@@ -64,15 +61,14 @@ impl Pool {
         );
         // SAFETY: the run is backed, its work has finished, and no block is borrowed while the pool suspends.
         unsafe { self.driver().read(run.addr, &mut bytes) }?;
-        saved.0.push((run.addr, bytes));
+        saved.push((run.addr, bytes));
         Ok(())
     }
 
     fn restore(&self, saved: &Saved) -> Result<()> {
         // Blocks may have been freed meanwhile, so a run that comes back is part of one that was saved.
         Ok(self.core().resume(|run| {
-            let Some((start, bytes)) =
-                saved.0[..saved.0.partition_point(|(start, _)| *start <= run.addr)].last()
+            let Some((start, bytes)) = saved[..saved.partition_point(|(start, _)| *start <= run.addr)].last()
             else {
                 return Ok(());
             };

@@ -1,41 +1,42 @@
-//! What the core's pool gets from the OS: a lock, siblings, sleep, a recorder and fork handling.
+//! The core's pool with what it gets from the OS: a lock, siblings, sleep, a recorder and fork handling.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use couloir_core::{Event, Platform, PoolConfig, Properties, Sibling};
+use couloir_core::{Event, Platform, Sibling, Stream};
 
-use super::sleep::Saved;
+use crate::budget::{AnyPool, Budget};
 use crate::driver::AnyDriver;
-use crate::fork::{Link, Member, Rank};
-use crate::host::OsTables;
+use crate::os::fork::{Member, Rank, Registered};
+use crate::os::lock::{ForkLock, Mutex, OsLock};
 use crate::record::Recorder;
-use crate::sync::{Mutex, OsLock};
-use crate::{Budget, Driver};
 
-pub(crate) type CorePool = couloir_core::Pool<AnyDriver, Hosted>;
+pub(crate) type CorePool = couloir_core::Pool<AnyDriver, OsPlatform>;
 
-pub(crate) struct Hosted {
-    pub(crate) budget: Budget,
-    pub(crate) recorder: Mutex<Option<Arc<Recorder>>>,
-    this: Weak<Shared>,
+/// The address and the contents of each run of pages that a suspend saved, in address order.
+pub(super) type Saved = Vec<(u64, Vec<u8>)>;
+
+pub(crate) struct OsPlatform {
+    pub(super) budget: Budget,
+    pub(super) recorder: ForkLock<Option<Arc<Recorder>>>,
+    pub(super) this: Weak<Registered<PoolState>>,
 }
 
-impl Platform for Hosted {
+impl Platform for OsPlatform {
     type Lock = OsLock;
 
     fn budget(&self) -> &couloir_core::Budget<OsLock> {
-        self.budget.ledger()
+        &self.budget.0.core
     }
 
     fn for_each_sibling(&self, visit: &mut dyn FnMut(&dyn Sibling)) {
-        self.budget.for_each_pool_but(&self.this, visit);
+        let is_other = |pool: &Arc<dyn AnyPool>| !std::ptr::addr_eq(Arc::as_ptr(pool), self.this.as_ptr());
+        self.budget.0.pools.iter().filter(is_other).for_each(|pool| visit(pool.as_sibling()));
     }
 
     fn pause(&self, time: Duration) -> bool {
-        std::thread::sleep(time);
-        true
+        crate::os::threads::pause(time)
     }
 
     #[cold]
@@ -45,62 +46,43 @@ impl Platform for Hosted {
     }
 }
 
-/// Its own cache lines keep the pools of different devices from slowing each other.
-#[repr(align(128))]
-pub(crate) struct Shared {
-    pub(crate) core: CorePool,
-    pub(super) properties: Properties,
+pub(crate) struct PoolState {
+    pub(super) core: CorePool,
+    pub(super) device: Option<u32>,
     /// Only ever tried, never waited for, so a fork need not take it.
     pub(super) saved: Mutex<Saved>,
     /// Set once the pool is closed, or lost in a fork, for callers that hand out memory without its lock.
     pub(super) gone: AtomicBool,
-    link: Link,
 }
 
-impl Shared {
-    pub(super) fn new(driver: Box<dyn Driver>, budget: Budget, config: PoolConfig) -> Arc<Self> {
-        let mut properties = driver.properties();
-        properties.page_size = config.page_size.unwrap_or(properties.page_size);
-        let shared = Arc::new_cyclic(|this| {
-            let platform = Hosted { budget, recorder: Mutex::new(None), this: this.clone() };
-            let core = CorePool::new(AnyDriver(driver), platform, config, &OsTables);
-            Self { core, properties, saved: Mutex::default(), gone: false.into(), link: Link::new() }
-        });
-        // SAFETY: the value stays in its `Arc`, and leaves the registry first thing when it is dropped.
-        unsafe { shared.link.join(&*shared) };
-        shared.core.platform().budget.admit(&shared);
-        shared
+impl AnyPool for Registered<PoolState> {
+    fn as_sibling(&self) -> &dyn Sibling {
+        &self.core
+    }
+
+    fn is_capturing_on(&self, device: u32) -> bool {
+        self.device == Some(device) && self.core.is_capturing()
+    }
+
+    fn forget_stream(&self, stream: Stream) {
+        // A pool that refuses keeps a name that now counts as finished, which does no harm.
+        let _ = self.core.forget_stream(stream);
     }
 }
 
-impl Member for Shared {
-    fn before_fork(&self, rank: Rank) {
-        match rank {
-            Rank::Shell => std::mem::forget(self.core.platform().recorder.lock()),
-            Rank::Pool => self.core.before_fork(),
-            _ => {}
-        }
+impl Member for PoolState {
+    fn rank(&self) -> Rank {
+        Rank::Pool
     }
 
-    unsafe fn after_fork(&self, rank: Rank, in_child: bool) {
-        // SAFETY: `before_fork` took these locks on this thread.
-        unsafe {
-            match rank {
-                Rank::Shell => self.core.platform().recorder.force_unlock(),
-                Rank::Pool if in_child => {
-                    let survives = self.core.backend().0.survives_fork();
-                    self.gone.fetch_or(!survives, Ordering::Relaxed);
-                    self.core.after_fork_in_child(survives);
-                }
-                Rank::Pool => self.core.after_fork_in_parent(),
-                _ => {}
-            }
-        }
+    fn before_fork(&self) {
+        self.core.before_fork();
     }
-}
 
-impl Drop for Shared {
-    fn drop(&mut self) {
-        self.link.leave();
+    unsafe fn after_fork(&self, in_child: bool) {
+        let survives = !in_child || self.core.backend().0.survives_fork();
+        self.gone.fetch_or(!survives, Ordering::Relaxed);
+        // SAFETY: the caller's promise.
+        unsafe { self.core.after_fork(in_child, survives) };
     }
 }

@@ -1,75 +1,37 @@
-//! The process's recordings: which file each gets, and finishing them when it exits.
+//! Which file each recording gets.
 
+use std::collections::BTreeMap;
 use std::fs::File;
-use std::io;
+use std::io::{self, ErrorKind, Write};
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Weak};
 
+use once_cell::race::OnceBox;
 use rustix::fs::{FlockOperation, flock};
 use rustix::io::Errno;
 
-use super::Recorder;
-use crate::fork::{Link, Member, Rank};
-use crate::sync::Mutex;
+use crate::os::lock::ForkLock;
 use crate::{DriverError, Error};
 
-struct Recordings {
-    open: Vec<Weak<Recorder>>,
-    /// Each configured path, and how many pools have asked for it.
-    claims: Vec<(PathBuf, u64)>,
-    finishes_at_exit: bool,
+/// How many pools have asked for each configured path.
+static CLAIMS: OnceBox<ForkLock<BTreeMap<PathBuf, u64>>> = OnceBox::new();
+
+pub(crate) fn open(path: &Path) -> Result<File, Error> {
+    create(path).map_err(|cause| error("open", path, &cause))
 }
 
-struct Registry(Mutex<Recordings>, Link);
-
-static REGISTRY: Registry = Registry(
-    Mutex::new(Recordings { open: Vec::new(), claims: Vec::new(), finishes_at_exit: false }),
-    Link::new(),
-);
-
-impl Member for Registry {
-    fn before_fork(&self, rank: Rank) {
-        if rank == Rank::Shell {
-            std::mem::forget(self.0.lock());
+/// Opens the file that a new pool's settings ask for. A full disk does not stop the pool from opening.
+pub(crate) fn open_configured(path: &Path) -> Result<Option<(PathBuf, File)>, Error> {
+    match create_unique(path) {
+        Err(cause) if matches!(cause.kind(), ErrorKind::StorageFull | ErrorKind::QuotaExceeded) => {
+            let _ = writeln!(io::stderr(), "couloir: cannot record to {}: {cause}", path.display());
+            Ok(None)
         }
-    }
-
-    unsafe fn after_fork(&self, rank: Rank, _: bool) {
-        if rank == Rank::Shell {
-            // SAFETY: `before_fork` took the lock on this thread.
-            unsafe { self.0.force_unlock() };
-        }
-    }
-}
-
-fn with_recordings<T>(action: impl FnOnce(&mut Recordings) -> T) -> T {
-    // SAFETY: a static never moves and is never dropped.
-    unsafe { REGISTRY.1.join(&REGISTRY) };
-    action(&mut REGISTRY.0.lock())
-}
-
-/// Pools in statics, in C and in Python are seldom dropped.
-pub(super) fn finish_at_exit(recorder: &Arc<Recorder>) {
-    extern "C" fn finish_all() {
-        let open = with_recordings(|recordings| std::mem::take(&mut recordings.open));
-        for recorder in open.iter().filter_map(Weak::upgrade).filter(|recorder| !recorder.is_inherited()) {
-            recorder.finish(&mut recorder.lock());
-        }
-    }
-
-    let is_hooked = with_recordings(|recordings| {
-        recordings.open.retain(|recorder| recorder.strong_count() > 0);
-        recordings.open.push(Arc::downgrade(recorder));
-        std::mem::replace(&mut recordings.finishes_at_exit, true)
-    });
-    if !is_hooked {
-        // SAFETY: the handler is a plain function, which the C library runs before this library is unloaded.
-        unsafe { libc::atexit(finish_all) };
+        opened => opened.map(Some).map_err(|cause| error("opening the trace file", path, &cause)),
     }
 }
 
 /// Opens and empties a file, unless a recording in any process is writing to it.
-pub(super) fn create(path: &Path) -> io::Result<File> {
+fn create(path: &Path) -> io::Result<File> {
     let file = File::options().write(true).create(true).truncate(false).open(path)?;
     if file.metadata()?.is_file() {
         // Some network file systems have no locks, which is no reason not to record.
@@ -83,19 +45,13 @@ pub(super) fn create(path: &Path) -> io::Result<File> {
 
 /// Opens a file for a pool whose settings name `path`, as those of other pools and processes may too. The first
 /// gets `trace.csv`, and the others `trace.<process id>-<number>.csv`.
-pub(super) fn create_unique(path: &Path) -> io::Result<(PathBuf, File)> {
-    let number = with_recordings(|Recordings { claims, .. }| {
-        let index = claims.iter().position(|(claimed, _)| claimed == path).unwrap_or_else(|| {
-            claims.push((path.to_owned(), 0));
-            claims.len() - 1
-        });
-        claims[index].1 += 1;
-        claims[index].1
-    });
+fn create_unique(path: &Path) -> io::Result<(PathBuf, File)> {
+    let number =
+        *CLAIMS.get_or_init(Box::default).lock().entry(path.to_owned()).and_modify(|n| *n += 1).or_insert(1);
     // A pipe or a device has no directory to put neighbours in.
     if number == 1 || path.metadata().is_ok_and(|metadata| !metadata.is_file()) {
         match create(path) {
-            Err(error) if error.kind() == io::ErrorKind::ResourceBusy => {}
+            Err(error) if error.kind() == ErrorKind::ResourceBusy => {}
             file => return Ok((path.to_owned(), file?)),
         }
     }

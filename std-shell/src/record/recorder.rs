@@ -3,25 +3,38 @@
 use std::collections::BTreeMap;
 use std::io::{self, Write};
 use std::path::PathBuf;
-use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Weak};
+use std::time::Duration;
 
-use couloir_core::{Event, EventKind, ExtentKind};
+use couloir_core::{Event, EventKind, Extent, ExtentKind};
+use once_cell::race::OnceBox;
+use rustix_futex_sync::MutexGuard;
 
 use super::files;
 use super::rows::Rows;
-use crate::{Pool, Result, fork};
+use crate::Result;
+use crate::os::fork::Process;
+use crate::os::lock::{ForkLock, Mutex};
+use crate::os::threads::wait_until;
+
+/// The recordings to finish when the process exits, since pools in statics, in C and in Python are seldom dropped.
+static OPEN: OnceBox<ForkLock<Vec<Weak<Recorder>>>> = OnceBox::new();
+
+extern "C" fn finish_all() {
+    let open = OPEN.get().map(|open| std::mem::take(&mut *open.lock())).unwrap_or_default();
+    open.iter().filter_map(Weak::upgrade).for_each(|recorder| recorder.finish_unless_inherited());
+}
 
 /// How many events may wait for an earlier one before their threads wait too.
 const EARLY_EVENTS: usize = 4096;
 
 pub(crate) struct Recorder {
     path: PathBuf,
-    generation: u64,
+    opened_by: Process,
     state: Mutex<State>,
-    progress: Condvar,
 }
 
-pub(super) struct State {
+pub(crate) struct State {
     /// Gone once the file is finished or has failed.
     rows: Option<Rows>,
     failure: Option<io::Error>,
@@ -33,26 +46,37 @@ pub(super) struct State {
 }
 
 impl Recorder {
-    pub(super) fn new(path: PathBuf, rows: Rows) -> Self {
-        let state =
-            State { rows: Some(rows), failure: None, next: 0, early: BTreeMap::new(), stopping: false };
-        Self { path, generation: fork::watch(), state: Mutex::new(state), progress: Condvar::new() }
+    pub(crate) fn new(path: PathBuf, file: std::fs::File) -> Arc<Self> {
+        let state = State {
+            rows: Some(Rows::new(file)),
+            failure: None,
+            next: 0,
+            early: BTreeMap::new(),
+            stopping: false,
+        };
+        let recorder = Arc::new(Self { path, opened_by: Process::current(), state: Mutex::new(state) });
+        let open = OPEN.get_or_init(|| {
+            // SAFETY: the handler is a plain function of this library, and does no harm if it runs twice.
+            unsafe { libc::atexit(finish_all) };
+            Box::default()
+        });
+        open.lock().retain(|recorder| recorder.strong_count() > 0);
+        open.lock().push(Arc::downgrade(&recorder));
+        recorder
     }
 
     /// Whether this is a forked child's copy. The file is the parent's, and the lock may be held for ever.
-    pub(super) fn is_inherited(&self) -> bool {
-        self.generation != fork::generation()
+    pub(crate) fn is_inherited(&self) -> bool {
+        self.opened_by.has_forked()
     }
 
-    pub(super) fn lock(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    pub(crate) fn lock(&self) -> MutexGuard<'_, State> {
+        self.state.lock()
     }
 
-    /// Turns the pool's events on, and writes the blocks that are already live.
-    pub(super) fn begin(&self, state: &mut State, pool: &Pool) {
-        pool.core().observe(true);
-        let extents;
-        (extents, state.next) = pool.walk_at();
+    /// Writes the blocks that were live just before the event numbered `next`.
+    pub(crate) fn begin(&self, state: &mut State, (extents, next): (Vec<Extent>, u64)) {
+        state.next = next;
         for extent in extents {
             if let ExtentKind::Live(block) = extent.kind {
                 let (addr, size, stream) = (extent.range.addr, block.size, block.stream);
@@ -65,13 +89,11 @@ impl Recorder {
         if self.is_inherited() {
             return;
         }
-        let mut state = self.wait_while(self.lock(), |state| {
-            event.sequence > state.next && state.early.len() >= EARLY_EVENTS
-        });
+        let mut state =
+            self.lock_when(|state| event.sequence <= state.next || state.early.len() < EARLY_EVENTS);
         if event.sequence > state.next {
             state.early.insert(event.sequence, (event.kind, 0));
         } else if event.sequence == state.next {
-            let has_waiters = state.stopping || !state.early.is_empty();
             let mut due = Some((event.kind, 0));
             while let Some((kind, steps)) = due {
                 self.write(&mut state, kind);
@@ -79,13 +101,10 @@ impl Recorder {
                 let next = state.next + 1;
                 (state.next, due) = (next, state.early.remove(&next));
             }
-            if has_waiters {
-                self.progress.notify_all();
-            }
         }
     }
 
-    pub(super) fn step(&self) {
+    pub(crate) fn step(&self) {
         let mut state = self.lock();
         match state.early.values_mut().next_back() {
             Some((_, steps)) => *steps += 1,
@@ -95,29 +114,31 @@ impl Recorder {
 
     /// Turns the pool's events off, waits for those on their way, and finishes the file. `None` if another
     /// thread is already doing so.
-    pub(super) fn stop(&self, pool: &Pool) -> Option<Result<()>> {
-        let mut state = self.lock();
-        if std::mem::replace(&mut state.stopping, true) {
+    pub(crate) fn stop(&self, turn_off: impl FnOnce() -> u64) -> Option<Result<()>> {
+        if std::mem::replace(&mut self.lock().stopping, true) {
             return None;
         }
-        let end = pool.core().observe(false);
-        let mut state = self.wait_while(state, |state| state.next < end);
+        let end = turn_off();
+        let mut state = self.lock_when(|state| state.next >= end);
         self.finish(&mut state);
         Some(state.failure.take().map_or(Ok(()), |error| Err(files::error("write", &self.path, &error))))
     }
 
-    pub(super) fn finish(&self, state: &mut State) {
+    fn finish(&self, state: &mut State) {
         if let Some(Err(error)) = state.rows.take().map(Rows::finish) {
             self.fail(state, error);
         }
     }
 
-    fn wait_while<'a>(
-        &self,
-        state: MutexGuard<'a, State>,
-        waits: impl FnMut(&mut State) -> bool,
-    ) -> MutexGuard<'a, State> {
-        self.progress.wait_while(state, waits).unwrap_or_else(PoisonError::into_inner)
+    fn finish_unless_inherited(&self) {
+        if !self.is_inherited() {
+            self.finish(&mut self.lock());
+        }
+    }
+
+    fn lock_when(&self, is_ready: impl Fn(&State) -> bool) -> MutexGuard<'_, State> {
+        wait_until(Duration::MAX, || Some(self.lock()).filter(|state| is_ready(state)))
+            .unwrap_or_else(|_| self.lock())
     }
 
     fn write(&self, state: &mut State, event: EventKind) {
@@ -136,8 +157,6 @@ impl Recorder {
 
 impl Drop for Recorder {
     fn drop(&mut self) {
-        if !self.is_inherited() {
-            self.finish(&mut self.lock());
-        }
+        self.finish_unless_inherited();
     }
 }

@@ -4,7 +4,7 @@ use std::fmt;
 
 use couloir_core::{After, ArenaConfig, ArenaStats, Mark, Stream};
 
-use super::{BlockMut, CoreHandle, HeapTables};
+use super::block::{BlockMut, CoreHandle, HeapTables};
 use crate::{Pool, Result};
 
 /// A bump allocator for the blocks of one session or request, which are all freed together.

@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use couloir_core::{After, KeyInfo, Refusal, Request};
 
-use super::{BlockMut, CoreHandle, HeapTables};
-use crate::fork::{Link, Member, Rank};
+use super::block::{BlockMut, CoreHandle, HeapTables};
+use crate::os::fork::{Member, Registered};
 use crate::{DriverError, Error, Pool, Result};
 
 /// A thread-safe table of named blocks that their users share, such as a model's weights. Any byte string is a
@@ -21,22 +21,13 @@ use crate::{DriverError, Error, Pool, Result};
 /// # Ok::<(), couloir::Error>(())
 /// ```
 #[derive(Clone)]
-pub struct Keyed(Arc<Table>);
-
-struct Table {
-    core: couloir_core::Keyed<CoreHandle>,
-    link: Link,
-}
+pub struct Keyed(Arc<Registered<couloir_core::Keyed<CoreHandle>>>);
 
 impl Pool {
     /// A new, empty table of keyed blocks on this pool.
     #[must_use]
     pub fn keyed(&self) -> Keyed {
-        let core = couloir_core::Keyed::new(CoreHandle(self.clone()), &HeapTables);
-        let table = Arc::new(Table { core, link: Link::new() });
-        // SAFETY: the table stays in its `Arc`, and leaves the registry first thing when it is dropped.
-        unsafe { table.link.join(&*table) };
-        Keyed(table)
+        Keyed(Registered::new(|_| couloir_core::Keyed::new(CoreHandle(self.clone()), &HeapTables)))
     }
 }
 
@@ -61,7 +52,7 @@ impl Keyed {
         pool.ensure_not_gone()?;
         let load =
             |new: KeyInfo| load(&mut BlockMut { pool, addr: new.addr(), size: new.size }).map_err(Failure);
-        self.0.core.acquire_with(key, request, load).map_err(|Failure(error)| error)
+        self.0.acquire_with(key, request, load).map_err(|Failure(error)| error)
     }
 
     /// Counts one user fewer, and returns how many remain. The last one frees the block, after the work queued on
@@ -73,14 +64,14 @@ impl Keyed {
     /// Like [`release`](Self::release), for a user whose work on the block is what `after` names.
     pub fn release_after(&self, key: impl AsRef<[u8]>, after: After) -> Result<u64> {
         self.pool().ensure_not_gone()?;
-        Ok(self.0.core.release_after(key, after)?)
+        Ok(self.0.release_after(key, after)?)
     }
 
     /// The block under `key`. The count does not change.
     #[inline]
     pub fn get(&self, key: impl AsRef<[u8]>) -> Result<KeyInfo> {
         self.pool().ensure_not_gone()?;
-        Ok(self.0.core.get(key).ok_or(Refusal::UnknownKey)?)
+        Ok(self.0.get(key).ok_or(Refusal::UnknownKey)?)
     }
 
     /// Waits for the work on the block under `key`, then copies from `offset` into `bytes`.
@@ -96,7 +87,7 @@ impl Keyed {
     pub fn entries(&self) -> Vec<(Vec<u8>, KeyInfo)> {
         let mut entries = Vec::new();
         if !self.pool().is_gone() {
-            self.0.core.for_each(|key, known| entries.push((key.to_vec(), known)));
+            self.0.for_each(|key, known| entries.push((key.to_vec(), known)));
         }
         entries.sort_unstable_by(|(one, _), (other, _)| one.cmp(other));
         entries
@@ -106,7 +97,7 @@ impl Keyed {
     #[inline]
     #[must_use]
     pub fn pool(&self) -> &Pool {
-        &self.0.core.handle().0
+        &self.0.handle().0
     }
 }
 
@@ -121,27 +112,17 @@ impl<E: From<Error>> From<couloir_core::Error<DriverError>> for Failure<E> {
 
 impl fmt::Debug for Keyed {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Keyed").field("keys", &self.0.core.len()).finish()
+        f.debug_struct("Keyed").field("keys", &self.0.len()).finish()
     }
 }
 
-impl Member for Table {
-    fn before_fork(&self, rank: Rank) {
-        if rank == Rank::Shell {
-            self.core.before_fork();
-        }
+impl Member for couloir_core::Keyed<CoreHandle> {
+    fn before_fork(&self) {
+        Self::before_fork(self);
     }
 
-    unsafe fn after_fork(&self, rank: Rank, _: bool) {
-        if rank == Rank::Shell {
-            // SAFETY: `before_fork` took the lock on this thread.
-            unsafe { self.core.after_fork() };
-        }
-    }
-}
-
-impl Drop for Table {
-    fn drop(&mut self) {
-        self.link.leave();
+    unsafe fn after_fork(&self, _: bool) {
+        // SAFETY: the caller's promise.
+        unsafe { Self::after_fork(self) };
     }
 }

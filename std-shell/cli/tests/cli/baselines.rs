@@ -1,7 +1,7 @@
 //! The policy models against what the real allocators did.
 
 use couloir_cli::baseline::{Device, Model, OutOfMemory, Policy, run};
-use couloir_cli::trace::{Event, Trace};
+use couloir_cli::trace::Event;
 
 use crate::support::{MIB, efficiency, mean, public, recorded, single_stream, snug_limit};
 
@@ -26,8 +26,7 @@ fn the_torch_model_reserves_what_real_devices_reserved() {
         ("cuda_opt_federated.csv.gz", false, 1_897_922_560, 61),
         ("npu_resnet_train.csv.gz", true, 551_550_976, 52),
     ] {
-        let outcome =
-            run(Policy::Torch, Device { limit: None, npu_padding }, &public(name), 1).unwrap();
+        let outcome = run(Policy::Torch, Device { limit: None, npu_padding }, &public(name), 1).unwrap();
         assert_eq!((outcome.peak_held_bytes, outcome.driver_calls), (Some(bytes), segments), "{name}");
     }
 }

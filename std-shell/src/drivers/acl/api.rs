@@ -7,15 +7,16 @@ use std::ffi::{CStr, c_char, c_int, c_void};
 
 use super::code;
 use super::timing::Timer;
+use crate::DriverError;
 use crate::library::Symbols;
-use crate::{DriverError, fork};
+use crate::os::fork::Process;
 
 /// An opaque ACL object: a context, stream, event, physical allocation, descriptor or graph.
-pub(super) type Handle = usize;
+pub(crate) type Handle = usize;
 
 /// `aclrtMemLocation`
 #[repr(C)]
-pub(super) struct Location {
+pub(crate) struct Location {
     id: u32,
     kind: u32,
 }
@@ -28,7 +29,7 @@ impl Location {
 
 /// `aclrtPhysicalMemProp`
 #[repr(C)]
-pub(super) struct PhysicalProperties {
+pub(crate) struct PhysicalProperties {
     handle_type: u32,
     allocation_type: u32,
     attribute: u32,
@@ -38,7 +39,7 @@ pub(super) struct PhysicalProperties {
 
 impl PhysicalProperties {
     /// Huge pages of a device's HBM.
-    pub(super) fn huge_pages(device: u32) -> Self {
+    pub(crate) fn huge_pages(device: u32) -> Self {
         Self {
             handle_type: 0,
             allocation_type: 0,
@@ -51,14 +52,14 @@ impl PhysicalProperties {
 
 /// `aclrtMemAccessDesc`
 #[repr(C)]
-pub(super) struct Access {
+pub(crate) struct Access {
     flags: u32,
     location: Location,
     reserved: [u8; 12],
 }
 
 impl Access {
-    pub(super) fn read_write(device: u32) -> Self {
+    pub(crate) fn read_write(device: u32) -> Self {
         Self { flags: 3, location: Location::device(device), reserved: [0; 12] }
     }
 }
@@ -68,16 +69,16 @@ const _: () = assert!(size_of::<PhysicalProperties>() == 32 && size_of::<Access>
 /// `aclrtMemcpyKind`
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(u32)]
-pub(super) enum Direction {
+pub(crate) enum Direction {
     Upload = 1,
     Download = 2,
     OnDevice = 3,
 }
 
-pub(super) type AllocFn = unsafe extern "C" fn(*mut c_void, usize) -> *mut c_void;
-pub(super) type AdviseFn = unsafe extern "C" fn(*mut c_void, usize, *mut c_void) -> *mut c_void;
-pub(super) type FreeFn = unsafe extern "C" fn(*mut c_void, *mut c_void);
-pub(super) type AddressFn = extern "C" fn(*mut c_void) -> *mut c_void;
+pub(crate) type AllocFn = unsafe extern "C" fn(*mut c_void, usize) -> *mut c_void;
+pub(crate) type AdviseFn = unsafe extern "C" fn(*mut c_void, usize, *mut c_void) -> *mut c_void;
+pub(crate) type FreeFn = unsafe extern "C" fn(*mut c_void, *mut c_void);
+pub(crate) type AddressFn = extern "C" fn(*mut c_void) -> *mut c_void;
 
 /// Declares calls that return an `aclError`. Those marked `unsafe` have the C call's contract; the others
 /// take no pointer that could be wrong.
@@ -101,7 +102,7 @@ macro_rules! calls {
         }
 
         impl Api {
-            $($(pub(super) $($unsafety)? fn $method(&self, $($arg: $type),*) -> Result<(), DriverError> {
+            $($(pub(crate) $($unsafety)? fn $method(&self, $($arg: $type),*) -> Result<(), DriverError> {
                 // SAFETY: the arguments are references and plain values, or the caller vouches for them.
                 self.call(stringify!($symbol), self.functions.$method.map(|f| move || unsafe { f($($arg),*) }))
             })*)*
@@ -180,19 +181,19 @@ calls! {
 type TextFn = unsafe extern "C" fn() -> *const c_char;
 
 /// The functions of one loaded library.
-pub(super) struct Api {
+pub(crate) struct Api {
     functions: Functions,
     recent_error: Option<TextFn>,
     chip_name: Option<TextFn>,
     create_descriptor: Option<unsafe extern "C" fn() -> Handle>,
     /// The optional symbols that this release lacks.
-    pub(super) missing: Vec<&'static str>,
-    pub(super) timer: Timer,
-    forks: u64,
+    pub(crate) missing: Vec<&'static str>,
+    pub(crate) timer: Timer,
+    loaded_by: Process,
 }
 
 impl Api {
-    pub(super) fn bind(symbols: &Symbols) -> Result<Self, String> {
+    pub(crate) fn bind(symbols: &Symbols) -> Result<Self, String> {
         let (functions, missing) = Functions::bind(symbols);
         if let Some((name, _)) = missing.iter().find(|(_, required)| *required) {
             return Err(format!("it has no {name}"));
@@ -206,26 +207,26 @@ impl Api {
                 create_descriptor: symbols.get("aclrtAllocatorCreateDesc"),
                 missing: missing.into_iter().map(|(name, _)| name).collect(),
                 timer: Timer::default(),
-                forks: fork::watch(),
+                loaded_by: Process::current(),
             }
         })
     }
 
     /// The same for every path that leads to the same loaded library.
-    pub(super) fn identity(&self) -> usize {
+    pub(crate) fn identity(&self) -> usize {
         self.functions.set_device.map_or(0, |function| function as usize)
     }
 
     /// Whether this is a child of the process that loaded the library. The driver does not survive `fork`.
-    pub(super) fn is_forked(&self) -> bool {
-        fork::generation() != self.forks
+    pub(crate) fn is_forked(&self) -> bool {
+        self.loaded_by.has_forked()
     }
 
-    pub(super) fn chip_name(&self) -> Option<Box<str>> {
+    pub(crate) fn chip_name(&self) -> Option<Box<str>> {
         self.chip_name.filter(|_| !self.is_forked()).and_then(text)
     }
 
-    pub(super) fn create_descriptor(&self) -> Result<Handle, DriverError> {
+    pub(crate) fn create_descriptor(&self) -> Result<Handle, DriverError> {
         const BAD_ALLOC: c_int = 200_000;
         let mut descriptor = 0;
         let call = self.create_descriptor.map(|create| {

@@ -1,99 +1,52 @@
 //! ACL as a pool's backend: device pages, device segments, or pinned host segments.
 
-use std::time::Duration;
-
-use couloir_core::{
-    Backend, Capabilities, Fault, Fence, MemoryInfo, MemoryKind, MoveFault, Properties, Range, Stream,
-};
+use couloir_core::{Backend, Capabilities, Fault, MemoryInfo, MemoryKind, MoveFault, Properties, Range};
 
 use super::api::{Api, Direction};
-use super::device::Device;
+use super::code;
+use super::device::{Device, MemoryType};
 use super::fences::Fences;
-use super::{Runtime, code, pages};
-use crate::{Config, Driver, DriverError, Error, Pool};
+use super::runtime::Runtime;
+use crate::driver::{Done, Driver, forward};
+use crate::{DriverError, Error};
 
 /// Kernels may touch this many bytes past a block's end.
 pub(crate) const TAIL: u64 = 32;
 
-/// A kind of device memory.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum MemoryType {
-    /// The device's main memory, which is DDR on a chip without HBM. It alone can be paged.
-    #[default]
-    Hbm,
-    /// Low-bandwidth memory.
-    Ddr,
-    /// Memory for copies between devices.
-    P2p,
-}
-
-impl MemoryType {
-    /// The `aclrtMemMallocPolicy`.
-    fn policy(self) -> u32 {
-        match self {
-            Self::Hbm => 0,
-            Self::Ddr => 0x100,
-            Self::P2p => 3,
-        }
-    }
-}
-
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Supply {
+pub(crate) enum AclMemory {
     Pages { size: u64 },
     Segments(MemoryType),
     Pinned,
 }
 
-pub(super) struct AclBackend {
+pub(crate) struct AclBackend {
     device: &'static Device,
-    supply: Supply,
+    memory: AclMemory,
     fences: Fences,
 }
 
-type Outcome<T> = Result<T, Fault<DriverError>>;
-
-/// A pool of one device's main memory, for a `config` that has been resolved.
-pub(crate) fn open_pool(config: &Config) -> Result<Pool, Error> {
-    let runtime = Runtime::for_config(config)?;
-    let device = config.device.map_or_else(|| runtime.current_device(), Ok)?;
-    Pool::with_driver(AclBackend::device(runtime, device, MemoryType::Hbm)?, config)
-}
-
 impl AclBackend {
-    /// Pages where the memory type and the driver allow them, and segments elsewhere.
-    pub(super) fn device(runtime: Runtime, device: u32, memory: MemoryType) -> Result<Self, Error> {
-        let mut backend = Self::segments(runtime, device, memory)?;
-        if memory == MemoryType::Hbm {
-            match pages::probe(backend.device) {
-                Ok(size) => backend.supply = Supply::Pages { size },
-                Err(error) => {
-                    log::warn!("device {device} has no virtual memory, so it uses segments: {error}")
-                }
-            }
+    /// Pinned memory is for every device, and is allocated under the context of `device`.
+    pub(crate) fn new(runtime: Runtime, device: u32, memory: AclMemory) -> Result<Self, Error> {
+        let fences = Fences::new(runtime, device, memory == AclMemory::Pinned)?;
+        Ok(Self { device: runtime.device(device)?, memory, fences })
+    }
+
+    /// Main memory: pages if the driver allows them, and otherwise segments.
+    pub(crate) fn paged(runtime: Runtime, device: u32) -> Result<Self, Error> {
+        let mut backend = Self::new(runtime, device, AclMemory::Segments(MemoryType::Hbm))?;
+        match backend.device.pages.probe() {
+            Ok(size) => backend.memory = AclMemory::Pages { size },
+            Err(error) => log::warn!("device {device} has no virtual memory, so it uses segments: {error}"),
         }
         Ok(backend)
-    }
-
-    /// Plain allocations, which never move.
-    pub(super) fn segments(runtime: Runtime, device: u32, memory: MemoryType) -> Result<Self, Error> {
-        Self::new(runtime, device, Supply::Segments(memory))
-    }
-
-    /// Pinned host memory for every device, allocated under the context of `device`.
-    pub(super) fn pinned(runtime: Runtime, device: u32) -> Result<Self, Error> {
-        Self::new(runtime, device, Supply::Pinned)
-    }
-
-    fn new(runtime: Runtime, device: u32, supply: Supply) -> Result<Self, Error> {
-        Ok(Self { device: runtime.device(device)?, supply, fences: Fences::new(runtime, device)? })
     }
 
     /// # Safety
     /// Both ranges must be valid for `len` bytes.
     unsafe fn copy(&self, from: usize, to: usize, len: usize, kind: Direction) -> Result<(), DriverError> {
-        if self.supply == Supply::Pinned {
+        if self.memory == AclMemory::Pinned {
             // SAFETY: both are host memory, which the caller vouches for.
             unsafe { std::ptr::copy(from as *const u8, to as *mut u8, len) };
             return Ok(());
@@ -119,17 +72,16 @@ impl Backend for AclBackend {
     type Error = DriverError;
 
     fn properties(&self) -> Properties {
-        let mut properties = Properties::new(MemoryKind::Segments);
-        properties.capabilities = Capabilities::FENCES | Capabilities::STREAM_WAIT;
-        properties.tail_padding = TAIL;
-        match self.supply {
-            Supply::Pages { size } => {
+        let mut properties = self.fences.properties();
+        (properties.kind, properties.tail_padding) = (MemoryKind::Segments, TAIL);
+        match self.memory {
+            AclMemory::Pages { size } => {
                 properties.kind = MemoryKind::Pages;
                 properties.capabilities |= Capabilities::MOVE;
                 properties.page_size = size;
             }
-            Supply::Segments(_) => {}
-            Supply::Pinned => {
+            AclMemory::Segments(_) => {}
+            AclMemory::Pinned => {
                 properties.capabilities = Capabilities::FENCES | Capabilities::CPU_ACCESS;
                 properties.tail_padding = 0;
             }
@@ -138,89 +90,67 @@ impl Backend for AclBackend {
     }
 
     fn memory_info(&self) -> Option<MemoryInfo> {
-        let memory = match self.supply {
-            Supply::Pages { .. } => MemoryType::Hbm,
-            Supply::Segments(memory) => memory,
-            Supply::Pinned => return None,
+        let memory = match self.memory {
+            AclMemory::Pages { .. } => MemoryType::Hbm,
+            AclMemory::Segments(memory) => memory,
+            AclMemory::Pinned => return None,
         };
         let ask = |memory| self.device.memory_info(memory).ok();
         // A chip that lacks the memory type answers with zeroes, and allocates from its main memory.
         ask(memory).and_then(|info| if info.total > 0 { Some(info) } else { ask(MemoryType::Hbm) })
     }
 
-    fn allocate_segment(&self, len: u64) -> Outcome<u64> {
+    fn allocate_segment(&self, len: u64) -> Done<u64> {
         let len = usize::try_from(len).map_err(|_| Fault::Exhausted)?;
         let mut pinned = 0;
-        let addr = self.device.run(|api| match self.supply {
-            Supply::Segments(memory) => malloc(api, len, memory),
-            Supply::Pages { .. } => malloc(api, len, MemoryType::Hbm),
-            Supply::Pinned => api.malloc_host(&mut pinned, len).map(|()| pinned),
+        let addr = self.device.run(|api| match self.memory {
+            AclMemory::Segments(memory) => malloc(api, len, memory),
+            AclMemory::Pages { .. } => malloc(api, len, MemoryType::Hbm),
+            AclMemory::Pinned => api.malloc_host(&mut pinned, len).map(|()| pinned),
         });
         addr.map(|addr| addr as u64).map_err(code::allocation_fault)
     }
 
-    fn free_segment(&self, segment: Range) -> Outcome<()> {
+    fn free_segment(&self, segment: Range) -> Done {
         let (api, addr) = (self.device.api, segment.addr as usize);
         // SAFETY: the pool frees each of its segments once, after its work has finished.
-        Ok(unsafe { if self.supply == Supply::Pinned { api.free_host(addr) } else { api.free(addr) } }?)
+        Ok(unsafe { if self.memory == AclMemory::Pinned { api.free_host(addr) } else { api.free(addr) } }?)
     }
 
-    fn reserve(&self, len: u64) -> Outcome<u64> {
-        pages::reserve(self.device, len)
+    fn reserve(&self, len: u64) -> Done<u64> {
+        self.device.pages.reserve(len)
     }
 
-    fn release(&self, reservation: Range) -> Outcome<()> {
+    fn release(&self, reservation: Range) -> Done {
         // SAFETY: the pool releases each of its reservations once, when it is empty.
         Ok(unsafe { self.device.api.release(reservation.addr as usize) }?)
     }
 
-    fn map(&self, page: Range) -> Outcome<()> {
-        pages::map(self.device, page).map_err(code::allocation_fault)
+    fn map(&self, page: Range) -> Done {
+        self.device.pages.map(page).map_err(code::allocation_fault)
     }
 
-    fn unmap(&self, page: Range) -> Outcome<()> {
+    fn unmap(&self, page: Range) -> Done {
         // SAFETY: the pool unmaps a page only after its work has finished.
-        Ok(unsafe { pages::unmap(self.device, page.addr) }?)
+        Ok(unsafe { self.device.pages.unmap(page.addr) }?)
     }
 
     fn move_page(&self, from: Range, to: u64) -> Result<(), MoveFault<DriverError>> {
         // SAFETY: the pool moves only idle pages whose work has finished.
-        unsafe { pages::move_page(self.device, from, to) }
+        unsafe { self.device.pages.move_page(from, to) }
     }
 
-    fn record(&self, stream: Stream) -> Outcome<Fence> {
-        Ok(self.fences.record_outside_capture(stream)?)
-    }
-
-    fn query(&self, fence: Fence) -> Outcome<bool> {
-        Ok(self.fences.query(fence)?)
-    }
-
-    fn wait(&self, fence: Fence, timeout: Duration) -> Outcome<bool> {
-        Ok(self.fences.wait(fence, timeout)?)
-    }
-
-    fn stream_wait(&self, stream: Stream, fence: Fence) -> Outcome<()> {
-        self.fences.stream_wait(stream, fence)
-    }
-
-    fn discard(&self, fence: Fence) {
-        self.fences.discard(fence);
-    }
-
-    fn quiesce(&self) -> Outcome<()> {
-        Ok(self.fences.quiesce(self.supply == Supply::Pinned)?)
-    }
+    forward!(fences: fences);
 }
 
 // SAFETY: pinned segments are this process's own until they are freed, and `Fences` takes any stream.
 unsafe impl Driver for AclBackend {
     fn name(&self) -> &'static str {
-        if self.supply == Supply::Pinned { "acl-pinned" } else { "acl" }
+        if self.memory == AclMemory::Pinned { "acl-pinned" } else { "acl" }
     }
 
     fn is_host_memory(&self) -> bool {
-        self.supply == Supply::Pinned
+        self.memory == AclMemory::Pinned
     }
 
     unsafe fn read(&self, addr: u64, bytes: &mut [u8]) -> Result<(), DriverError> {

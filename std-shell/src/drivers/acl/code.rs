@@ -4,43 +4,43 @@ use couloir_core::Fault;
 
 use crate::DriverError;
 
-pub(super) const REPEAT_INITIALIZE: i64 = 100_002;
-pub(super) const CONTEXT_NULL: i64 = 107_002;
-pub(super) const INVALID_HANDLE: i64 = 107_017;
+pub(crate) const REPEAT_INITIALIZE: i64 = 100_002;
+pub(crate) const CONTEXT_NULL: i64 = 107_002;
+pub(crate) const INVALID_HANDLE: i64 = 107_017;
 const NOT_SUPPORTED: i64 = 207_000;
-pub(super) const NO_DEVICE: i64 = 207_004;
-pub(super) const FAILURE: i64 = 500_001;
+pub(crate) const NO_DEVICE: i64 = 207_004;
+pub(crate) const FAILURE: i64 = 500_001;
 /// Ours, for a call that was withheld from the driver.
-pub(super) const FORKED: i64 = -1;
+pub(crate) const FORKED: i64 = -1;
 
 /// An error that couloir found itself, in the driver's terms.
-pub(super) fn error(call: &'static str, code: i64, message: &str) -> DriverError {
+pub(crate) fn error(call: &'static str, code: i64, message: &str) -> DriverError {
     DriverError { call, code, name: name(code), message: Some(message.into()) }
 }
 
-pub(super) fn missing(call: &'static str) -> DriverError {
+pub(crate) fn missing(call: &'static str) -> DriverError {
     error(call, NOT_SUPPORTED, "this release of ACL lacks the call")
 }
 
-pub(super) fn is_out_of_memory(error: &DriverError) -> bool {
+pub(crate) fn is_out_of_memory(error: &DriverError) -> bool {
     matches!(error.code, 200_000 | 207_001 | 207_018)
 }
 
-pub(super) fn is_unsupported(error: &DriverError) -> bool {
+pub(crate) fn is_unsupported(error: &DriverError) -> bool {
     matches!(error.code, 200_001 | 200_006 | NOT_SUPPORTED)
 }
 
-pub(super) fn is_timeout(error: &DriverError) -> bool {
+pub(crate) fn is_timeout(error: &DriverError) -> bool {
     matches!(error.code, 107_019 | 507_046 | 507_047)
 }
 
 /// Tells the pool whether making room could help.
-pub(super) fn allocation_fault(error: DriverError) -> Fault<DriverError> {
+pub(crate) fn allocation_fault(error: DriverError) -> Fault<DriverError> {
     if is_out_of_memory(&error) { Fault::Exhausted } else { Fault::Failed(error) }
 }
 
 /// The vendor's name for `code`.
-pub(super) fn name(code: i64) -> &'static str {
+pub(crate) fn name(code: i64) -> &'static str {
     macro_rules! names {
         ($($prefix:literal { $($name:ident $value:literal)* })*) => {
             match code {
@@ -74,4 +74,21 @@ pub(super) fn name(code: i64) -> &'static str {
             DEVICE_MEM_ERROR 507_053  HBM_MULTI_BIT_ECC_ERROR 507_054  DRV_INTERNAL_ERROR 507_899
         }
     }
+}
+
+/// Gives three tries to a call that cannot be rolled back.
+pub(crate) fn retry_thrice(mut call: impl FnMut() -> Result<(), DriverError>) -> Result<(), DriverError> {
+    call().or_else(|_| call()).or_else(|_| call())
+}
+
+/// Retries a call whose failure has nobody to go to, and says whether it worked.
+pub(crate) fn clean_up(call: impl FnMut() -> Result<(), DriverError>) -> bool {
+    let result = retry_thrice(call);
+    result.as_ref().err().filter(|error| error.code != FORKED).inspect(|error| log::warn!("{error}"));
+    result.is_ok()
+}
+
+/// A timeout as ACL takes it: never 0, and -1 for none.
+pub(crate) fn milliseconds(timeout: std::time::Duration) -> i32 {
+    timeout.as_millis().max(1).try_into().unwrap_or(-1)
 }

@@ -1,26 +1,61 @@
-//! Devices and their contexts. Every lock here belongs to one device.
+//! A device with its contexts and streams. Every lock here belongs to one device.
+//!
+//! A pool's [`Stream`] is plain data: safe code can forge one, or keep it after the stream is gone. So it
+//! is never given to ACL as it stands. Its `context` field holds a generation, by which the real stream is
+//! looked up, and a generation that is no longer listed names a stream whose work has finished.
 
 use std::collections::BTreeMap;
 use std::ffi::c_void;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
-use couloir_core::MemoryInfo;
+use couloir_core::{MemoryInfo, Stream};
+use rustix_futex_sync::RwLock;
 
 use super::api::{Api, Direction, Handle};
+use super::code::{self, clean_up, milliseconds, retry_thrice};
 use super::pages::PageTable;
-use super::queue::Queue;
-use super::{MemoryType, code, lock};
 use crate::DriverError;
+use crate::os::lock::Mutex;
+
+/// A generation has this bit, which no context's address has, then its device, then a serial number.
+pub(super) const GENERATION: u64 = 1 << 63;
+pub(super) const DEVICE_SHIFT: u32 = 48;
+
+/// A kind of device memory.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum MemoryType {
+    /// The device's main memory, which is DDR on a chip without HBM. It alone can be paged.
+    #[default]
+    Hbm,
+    /// Low-bandwidth memory.
+    Ddr,
+    /// Memory for copies between devices.
+    P2p,
+}
+
+impl MemoryType {
+    /// The `aclrtMemMallocPolicy`.
+    pub(crate) fn policy(self) -> u32 {
+        match self {
+            Self::Hbm => 0,
+            Self::Ddr => 0x100,
+            Self::P2p => 3,
+        }
+    }
+}
 
 type LaunchHook = Arc<dyn Fn(u32, Option<*mut c_void>) -> bool + Send + Sync>;
 
-pub(super) struct Device {
-    pub(super) api: &'static Api,
-    pub(super) id: u32,
-    pub(super) pages: PageTable,
+pub(crate) struct Device {
+    pub(crate) api: &'static Api,
+    pub(crate) id: u32,
+    pub(crate) pages: PageTable,
     /// The streams made or adopted here, by generation.
-    pub(super) queues: Mutex<BTreeMap<u64, Arc<Queue>>>,
+    pub(crate) streams: Mutex<BTreeMap<u64, Arc<RawStream>>>,
     default_context: OnceLock<Handle>,
     opening: Mutex<()>,
     /// The peers asked about so far, and whether this device can now reach each.
@@ -29,12 +64,12 @@ pub(super) struct Device {
 }
 
 impl Device {
-    pub(super) fn new(api: &'static Api, id: u32) -> Self {
+    pub(crate) fn new(api: &'static Api, id: u32) -> Self {
         Self {
             api,
             id,
-            pages: PageTable::default(),
-            queues: Mutex::default(),
+            pages: PageTable::new(api, id),
+            streams: Mutex::default(),
             default_context: OnceLock::new(),
             opening: Mutex::default(),
             peers: Mutex::default(),
@@ -42,20 +77,20 @@ impl Device {
         }
     }
 
-    pub(super) fn is_open(&self) -> bool {
+    pub(crate) fn is_open(&self) -> bool {
         self.default_context.get().is_some()
     }
 
     /// Opens the device on first use. Our one reference keeps its default context alive for good.
-    pub(super) fn default_context(&'static self) -> Result<Context, DriverError> {
+    pub(crate) fn default_context(&'static self) -> Result<Context, DriverError> {
         if !self.is_open() {
-            let _opening = lock(&self.opening);
+            let _opening = self.opening.lock();
             if !self.is_open() {
                 let _restore = Restore { api: self.api, context: current_context(self.api)? };
                 self.api.set_device(self.id as i32)?;
                 let mut handle = 0;
                 // Giving up here would waste the reference just taken.
-                super::insist(|| self.api.get_context(&mut handle))?;
+                retry_thrice(|| self.api.get_context(&mut handle))?;
                 self.default_context.get_or_init(|| handle);
             }
         }
@@ -63,7 +98,7 @@ impl Device {
     }
 
     /// Runs `calls` under the default context.
-    pub(super) fn run<T>(
+    pub(crate) fn run<T>(
         &'static self,
         calls: impl FnOnce(&Api) -> Result<T, DriverError>,
     ) -> Result<T, DriverError> {
@@ -74,7 +109,7 @@ impl Device {
     ///
     /// # Safety
     /// Both ranges must be valid for `len` bytes, on this device or the host as `kind` says.
-    pub(super) unsafe fn copy(
+    pub(crate) unsafe fn copy(
         &'static self,
         from: u64,
         to: u64,
@@ -86,7 +121,7 @@ impl Device {
         if len == 0 { Ok(()) } else { self.run(|api| unsafe { api.copy(to, len, from, len, kind) }) }
     }
 
-    pub(super) fn memory_info(&'static self, memory: MemoryType) -> Result<MemoryInfo, DriverError> {
+    pub(crate) fn memory_info(&'static self, memory: MemoryType) -> Result<MemoryInfo, DriverError> {
         let (mut free, mut total) = (0, 0);
         let attribute = if memory == MemoryType::Ddr { 0 } else { 1 };
         self.run(|api| api.memory_info(attribute, &mut free, &mut total))?;
@@ -94,15 +129,15 @@ impl Device {
     }
 
     /// Waits for all work, under each context that we know of: ACL's wait covers only the current one.
-    pub(super) fn synchronize(&'static self) -> Result<(), DriverError> {
+    pub(crate) fn synchronize(&'static self) -> Result<(), DriverError> {
         self.drain_launches(None)?;
         self.run(Api::synchronize_device)?;
         let others: Vec<_> =
-            lock(&self.queues).values().filter(|queue| !queue.is_default()).cloned().collect();
-        others.iter().try_for_each(|queue| queue.synchronize(None).map(drop))
+            self.streams.lock().values().filter(|raw| !raw.context.is_default()).cloned().collect();
+        others.iter().try_for_each(|raw| raw.synchronize(None).map(drop))
     }
 
-    pub(super) fn can_access(&self, peer: &Self) -> Result<bool, DriverError> {
+    pub(crate) fn can_access(&self, peer: &Self) -> Result<bool, DriverError> {
         let mut answer = 0;
         match self.api.can_access_peer(&mut answer, self.id as i32, peer.id as i32) {
             Err(error) if code::is_unsupported(&error) => Ok(false),
@@ -111,8 +146,8 @@ impl Device {
     }
 
     /// Enables access to `peer`, once, and says whether there is any.
-    pub(super) fn reach(&'static self, peer: &Self) -> Result<bool, DriverError> {
-        let mut peers = lock(&self.peers);
+    pub(crate) fn reach(&'static self, peer: &Self) -> Result<bool, DriverError> {
+        let mut peers = self.peers.lock();
         if let Some(&known) = peers.get(&peer.id) {
             return Ok(known);
         }
@@ -124,12 +159,12 @@ impl Device {
         Ok(possible)
     }
 
-    pub(super) fn set_launch_hook(&self, hook: LaunchHook) {
-        let _dropped_unlocked = lock(&self.launch_hook).replace(hook);
+    pub(crate) fn set_launch_hook(&self, hook: LaunchHook) {
+        let _dropped_unlocked = self.launch_hook.lock().replace(hook);
     }
 
-    pub(super) fn drain_launches(&self, stream: Option<Handle>) -> Result<(), DriverError> {
-        let hook = lock(&self.launch_hook).clone();
+    pub(crate) fn drain_launches(&self, stream: Option<Handle>) -> Result<(), DriverError> {
+        let hook = self.launch_hook.lock().clone();
         let drain = |hook: LaunchHook| hook(self.id, stream.map(|stream| stream as *mut c_void));
         // A panic must not cut a pool's slow path short.
         if catch_unwind(AssertUnwindSafe(|| hook.is_none_or(drain))).unwrap_or(false) {
@@ -141,33 +176,33 @@ impl Device {
 
 /// A live ACL context.
 #[derive(Clone, Copy)]
-pub(super) struct Context {
-    pub(super) device: &'static Device,
+pub(crate) struct Context {
+    pub(crate) device: &'static Device,
     handle: Handle,
 }
 
 impl Context {
     /// # Safety
     /// `handle` must be a context of `device` whenever the value is used.
-    pub(super) unsafe fn new(device: &'static Device, handle: Handle) -> Self {
+    pub(crate) unsafe fn new(device: &'static Device, handle: Handle) -> Self {
         Self { device, handle }
     }
 
-    pub(super) fn is_default(self) -> bool {
+    pub(crate) fn is_default(self) -> bool {
         self.device.default_context.get() == Some(&self.handle)
     }
 
-    pub(super) fn is_current(self) -> Result<bool, DriverError> {
+    pub(crate) fn is_current(self) -> Result<bool, DriverError> {
         Ok(current_context(self.device.api)? == Some(self.handle))
     }
 
-    pub(super) fn make_current(self) -> Result<(), DriverError> {
+    pub(crate) fn make_current(self) -> Result<(), DriverError> {
         // SAFETY: the context is alive.
         unsafe { self.device.api.set_context(self.handle) }
     }
 
     /// Runs `calls` with this context current, and puts the caller's back however they end.
-    pub(super) fn run<T>(self, calls: impl FnOnce(&Api) -> Result<T, DriverError>) -> Result<T, DriverError> {
+    pub(crate) fn run<T>(self, calls: impl FnOnce(&Api) -> Result<T, DriverError>) -> Result<T, DriverError> {
         let api = self.device.api;
         let callers = current_context(api)?;
         if callers == Some(self.handle) {
@@ -179,7 +214,7 @@ impl Context {
     }
 }
 
-pub(super) fn current_context(api: &Api) -> Result<Option<Handle>, DriverError> {
+pub(crate) fn current_context(api: &Api) -> Result<Option<Handle>, DriverError> {
     let mut context = 0;
     match api.get_context(&mut context) {
         Err(error) if error.code == code::CONTEXT_NULL => Ok(None),
@@ -197,7 +232,75 @@ impl Drop for Restore<'_> {
     fn drop(&mut self) {
         if let Some(context) = self.context {
             // SAFETY: this thread had the context current when it called us.
-            super::clean_up(|| unsafe { self.api.set_context(context) });
+            clean_up(|| unsafe { self.api.set_context(context) });
+        }
+    }
+}
+
+/// An ACL stream with its context.
+pub(crate) struct RawStream {
+    pub(crate) context: Context,
+    pub(crate) handle: Handle,
+    /// Read while a call uses the handle, so that the stream is not destroyed under it.
+    alive: RwLock<bool>,
+}
+
+impl RawStream {
+    /// # Safety
+    /// `handle` must be a stream of `context` until [`RawStream::close`], or for as long as the value is used.
+    pub(crate) unsafe fn new(context: Context, handle: Handle) -> Arc<Self> {
+        Arc::new(Self { context, handle, alive: RwLock::new(true) })
+    }
+
+    /// Lists the stream, and returns the name by which pools know it.
+    pub(crate) fn open(self: &Arc<Self>) -> Stream {
+        static SERIAL: AtomicU64 = AtomicU64::new(0);
+        let device = self.context.device;
+        let generation = GENERATION | u64::from(device.id) << DEVICE_SHIFT | SERIAL.fetch_add(1, Relaxed);
+        device.streams.lock().insert(generation, Arc::clone(self));
+        Stream { handle: self.handle as u64, context: generation }
+    }
+
+    /// Takes the stream off the list. Its work must have finished.
+    pub(crate) fn close(&self, id: Stream) {
+        self.context.device.streams.lock().remove(&id.context);
+        *self.alive.write() = false;
+    }
+
+    /// Runs `calls` under the stream's own context, after the launches that a framework still holds back.
+    /// `None` if the stream has been closed.
+    pub(crate) fn run<T>(
+        &self,
+        calls: impl FnOnce(&Api, Handle) -> Result<T, DriverError>,
+    ) -> Result<Option<T>, DriverError> {
+        self.context.device.drain_launches(Some(self.handle))?;
+        let alive = self.alive.read();
+        alive.then(|| self.context.run(|api| calls(api, self.handle))).transpose()
+    }
+
+    /// Whether the stream's work goes into a graph, even one that has been spoiled.
+    pub(crate) fn is_capturing(&self) -> Result<bool, DriverError> {
+        let mut status = 0;
+        // SAFETY: `run` keeps the stream alive.
+        match self.run(|api, stream| unsafe { api.capture_status(stream, &mut status, &mut 0) }) {
+            Err(error) if code::is_unsupported(&error) => Ok(false),
+            result => result.map(|_| status != 0),
+        }
+    }
+
+    /// Waits for the stream's work, and says whether it finished in time.
+    pub(crate) fn synchronize(&self, timeout: Option<Duration>) -> Result<bool, DriverError> {
+        // SAFETY: `run` keeps the stream alive.
+        let result = self.run(|api, stream| unsafe {
+            match timeout.map(|timeout| api.wait_stream(stream, milliseconds(timeout))) {
+                Some(Err(error)) if code::is_unsupported(&error) => api.synchronize_stream(stream),
+                Some(result) => result,
+                None => api.synchronize_stream(stream),
+            }
+        });
+        match result {
+            Err(error) if code::is_timeout(&error) => Ok(false),
+            result => result.map(|_| true),
         }
     }
 }

@@ -1,15 +1,16 @@
 //! Fences, as pooled ACL events.
 
 use std::collections::BTreeMap;
-use std::sync::Mutex;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use couloir_core::{Fault, Fence, Stream};
+use couloir_core::{Backend, Capabilities, Fault, Fence, MemoryKind, Properties, Stream};
 
 use super::api::{Api, Handle};
+use super::code::{self, clean_up, milliseconds};
 use super::device::{Context, Device};
-use super::queue::Queue;
-use super::{Runtime, clean_up, code, lock, milliseconds};
+use super::runtime::Runtime;
+use crate::driver::Done;
+use crate::os::{lock::Mutex, threads::wait_until};
 use crate::{DriverError, Error};
 
 /// The fence of a stream that was closed, and so has no work left.
@@ -49,64 +50,52 @@ struct Events {
 pub(crate) struct Fences {
     runtime: Runtime,
     home: &'static Device,
+    /// Whether every device can reach the pool's memory, and not only `home`.
+    is_shared: bool,
     events: Mutex<Events>,
 }
 
 impl Fences {
     /// Opens `device`, whose default context owns the raw streams that name no other.
-    pub(crate) fn new(runtime: Runtime, device: u32) -> Result<Self, Error> {
+    pub(crate) fn new(runtime: Runtime, device: u32, is_shared: bool) -> Result<Self, Error> {
         let home = runtime.device(device)?;
         home.default_context()?;
-        Ok(Self { runtime, home, events: Mutex::default() })
+        Ok(Self { runtime, home, is_shared, events: Mutex::default() })
     }
 
-    /// A fence for a pool, which may not know that the stream is being captured. An event recorded then would
-    /// become part of the graph, and asking about it would spoil the capture. So the fence is recorded once the
-    /// capture is over, and until then it has not passed.
-    pub(crate) fn record_outside_capture(&self, stream: Stream) -> Result<Fence, DriverError> {
-        if !self.is_capturing(stream)? {
-            return self.record(stream);
-        }
-        let mut events = lock(&self.events);
-        events.serial += 1;
-        let name = POSTPONED | events.serial;
-        events.postponed.insert(name, Postponed::Waiting(stream));
-        Ok(Fence(name))
-    }
-
-    pub(super) fn is_capturing(&self, stream: Stream) -> Result<bool, DriverError> {
-        Queue::find(self.runtime, self.home, stream)?.map_or(Ok(false), |queue| queue.is_capturing())
+    pub(crate) fn is_capturing(&self, stream: Stream) -> Result<bool, DriverError> {
+        self.runtime.find_stream(self.home, stream)?.map_or(Ok(false), |raw| raw.is_capturing())
     }
 
     /// The fence that stands for `fence`, or `None` while its stream is being captured.
     fn resolve(&self, fence: Fence) -> Result<Option<Fence>, DriverError> {
-        let postponed = lock(&self.events).postponed.get(&fence.0).copied();
+        let postponed = self.events.lock().postponed.get(&fence.0).copied();
         match postponed {
             None => Ok(Some(fence)),
             Some(Postponed::Recorded(recorded)) => Ok(Some(recorded)),
             Some(Postponed::Waiting(stream)) if self.is_capturing(stream)? => Ok(None),
             Some(Postponed::Waiting(stream)) => {
-                let recorded = self.record(stream)?;
-                lock(&self.events).postponed.insert(fence.0, Postponed::Recorded(recorded));
+                let recorded = self.record_now(stream)?;
+                self.events.lock().postponed.insert(fence.0, Postponed::Recorded(recorded));
                 Ok(Some(recorded))
             }
         }
     }
 
-    pub(super) fn record(&self, stream: Stream) -> Result<Fence, DriverError> {
-        let Some(queue) = Queue::find(self.runtime, self.home, stream)? else { return Ok(PASSED) };
-        let event = queue.run(|api, stream| {
-            let event = self.spare_for(queue.context).map_or_else(|| create(api, queue.context), Ok)?;
+    pub(crate) fn record_now(&self, stream: Stream) -> Result<Fence, DriverError> {
+        let Some(raw) = self.runtime.find_stream(self.home, stream)? else { return Ok(PASSED) };
+        let event = raw.run(|api, stream| {
+            let event = self.spare_for(raw.context).map_or_else(|| create(api, raw.context), Ok)?;
             // SAFETY: the event is ours alone, and `run` keeps the stream alive.
             unsafe { api.record_event(event.handle, stream) }.map(|()| event).inspect_err(|_| destroy(event))
         })?;
         Ok(event.map_or(PASSED, |event| {
-            lock(&self.events).recorded.insert(event.handle, event);
+            self.events.lock().recorded.insert(event.handle, event);
             Fence(event.handle as u64)
         }))
     }
 
-    pub(crate) fn query(&self, fence: Fence) -> Result<bool, DriverError> {
+    pub(crate) fn has_passed(&self, fence: Fence) -> Result<bool, DriverError> {
         let Some(fence) = self.resolve(fence)? else { return Ok(false) };
         let Some(event) = self.event(fence) else { return Ok(true) };
         let mut status = 0;
@@ -114,45 +103,79 @@ impl Fences {
         unsafe { self.home.api.query_event(event.handle, &mut status) }.map(|()| status == COMPLETE)
     }
 
-    pub(crate) fn wait(&self, fence: Fence, timeout: Duration) -> Result<bool, DriverError> {
+    pub(crate) fn wait_for(&self, fence: Fence, timeout: Duration) -> Result<bool, DriverError> {
         let Some(fence) = self.resolve(fence)? else { return Ok(false) };
         let Some(event) = self.event(fence) else { return Ok(true) };
-        // SAFETY: as in `query`.
+        // SAFETY: as in `has_passed`.
         match event.context.run(|api| unsafe { api.wait_event(event.handle, milliseconds(timeout)) }) {
             Err(error) if code::is_timeout(&error) => Ok(false),
-            Err(error) if code::is_unsupported(&error) => self.poll(fence, timeout),
+            // This release's own wait has no timeout.
+            Err(error) if code::is_unsupported(&error) => {
+                wait_until(timeout, || Some(self.has_passed(fence)).filter(|passed| *passed != Ok(false)))
+                    .unwrap_or(Ok(false))
+            }
             result => result.map(|()| true),
         }
     }
 
-    /// Waits on a runtime whose own wait has no timeout.
-    fn poll(&self, fence: Fence, timeout: Duration) -> Result<bool, DriverError> {
-        let started = Instant::now();
-        while !self.query(fence)? {
-            let waited = started.elapsed();
-            if waited >= timeout {
-                return Ok(false);
-            }
-            std::thread::sleep((waited / 8).min(Duration::from_millis(1)));
-        }
-        Ok(true)
+    fn event(&self, fence: Fence) -> Option<Event> {
+        self.events.lock().recorded.get(&(fence.0 as Handle)).copied()
     }
 
-    pub(crate) fn stream_wait(&self, stream: Stream, fence: Fence) -> Result<(), Fault<DriverError>> {
+    fn spare_for(&self, context: Context) -> Option<Event> {
+        let spare = &mut self.events.lock().spare;
+        let fits = |event: &Event| context.is_default() && event.context.device.id == context.device.id;
+        spare.iter().rposition(fits).map(|index| spare.swap_remove(index))
+    }
+}
+
+/// A backend with no memory, for others to forward their fence calls to.
+impl Backend for Fences {
+    type Error = DriverError;
+
+    fn properties(&self) -> Properties {
+        let mut properties = Properties::new(MemoryKind::Fixed);
+        properties.capabilities = Capabilities::FENCES | Capabilities::STREAM_WAIT;
+        properties
+    }
+
+    /// The pool may not know that the stream is being captured. An event recorded then would
+    /// become part of the graph, and asking about it would spoil the capture. So the fence is recorded once the
+    /// capture is over, and until then it has not passed.
+    fn record(&self, stream: Stream) -> Done<Fence> {
+        if !self.is_capturing(stream)? {
+            return Ok(self.record_now(stream)?);
+        }
+        let mut events = self.events.lock();
+        events.serial += 1;
+        let name = POSTPONED | events.serial;
+        events.postponed.insert(name, Postponed::Waiting(stream));
+        Ok(Fence(name))
+    }
+
+    fn query(&self, fence: Fence) -> Done<bool> {
+        Ok(self.has_passed(fence)?)
+    }
+
+    fn wait(&self, fence: Fence, timeout: Duration) -> Done<bool> {
+        Ok(self.wait_for(fence, timeout)?)
+    }
+
+    fn stream_wait(&self, stream: Stream, fence: Fence) -> Done {
         let fence = self.resolve(fence)?.ok_or(Fault::Unsupported)?;
         let Some(event) = self.event(fence) else { return Ok(()) };
         // A closed stream's own fences pass at once, so the host has to wait in its place.
-        let queue = Queue::find(self.runtime, self.home, stream)?.ok_or(Fault::Unsupported)?;
-        if event.context.device.id != queue.context.device.id {
+        let raw = self.runtime.find_stream(self.home, stream)?.ok_or(Fault::Unsupported)?;
+        if event.context.device.id != raw.context.device.id {
             return Err(Fault::Unsupported);
         }
-        // SAFETY: as in `query`, and `run` keeps the stream alive.
-        queue.run(|api, stream| unsafe { api.stream_wait(stream, event.handle) })?.ok_or(Fault::Unsupported)
+        // SAFETY: as in `has_passed`, and `run` keeps the stream alive.
+        raw.run(|api, stream| unsafe { api.stream_wait(stream, event.handle) })?.ok_or(Fault::Unsupported)
     }
 
     /// A wait that is already queued keeps the record that it saw, so even a pending event can be reused.
-    pub(crate) fn discard(&self, fence: Fence) {
-        let mut events = lock(&self.events);
+    fn discard(&self, fence: Fence) {
+        let mut events = self.events.lock();
         let fence = match events.postponed.remove(&fence.0) {
             Some(Postponed::Waiting(_)) => return,
             Some(Postponed::Recorded(recorded)) => recorded,
@@ -169,26 +192,16 @@ impl Fences {
     }
 
     /// Waits for all the work of the home device, or of every device that we have opened.
-    pub(crate) fn quiesce(&self, everywhere: bool) -> Result<(), DriverError> {
-        let wanted = |device: &&Device| device.id == self.home.id || everywhere && device.is_open();
-        self.runtime.devices().iter().filter(wanted).try_for_each(Device::synchronize)
-    }
-
-    fn event(&self, fence: Fence) -> Option<Event> {
-        lock(&self.events).recorded.get(&(fence.0 as Handle)).copied()
-    }
-
-    fn spare_for(&self, context: Context) -> Option<Event> {
-        let spare = &mut lock(&self.events).spare;
-        let fits = |event: &Event| context.is_default() && event.context.device.id == context.device.id;
-        spare.iter().rposition(fits).map(|index| spare.swap_remove(index))
+    fn quiesce(&self) -> Done {
+        let wanted = |device: &&Device| device.id == self.home.id || self.is_shared && device.is_open();
+        Ok(self.runtime.devices().iter().filter(wanted).try_for_each(Device::synchronize)?)
     }
 }
 
 impl Drop for Fences {
     fn drop(&mut self) {
         if !self.home.api.is_forked() {
-            let Events { recorded, spare, .. } = std::mem::take(&mut *lock(&self.events));
+            let Events { recorded, spare, .. } = std::mem::take(&mut *self.events.lock());
             recorded.into_values().chain(spare).for_each(destroy);
         }
     }

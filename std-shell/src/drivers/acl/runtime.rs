@@ -2,16 +2,18 @@
 
 use std::fmt;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, Weak};
 
-use couloir_core::{MemoryInfo, Refusal};
+use couloir_core::{MemoryInfo, Refusal, Stream};
 
-use super::api::Api;
-use super::device::Device;
-use super::{CallTime, MemoryType, ascend, code, lock, pages};
+use super::api::{Api, Handle};
+use super::code;
+use super::device::{Context, DEVICE_SHIFT, Device, GENERATION, MemoryType, RawStream};
+use super::timing::CallTime;
 use crate::library::{Search, toolkit_candidates};
-use crate::{Config, Error};
+use crate::os::lock::Mutex;
+use crate::{DriverError, Error};
 
 const SEARCH: Search = Search { driver: "ACL", variable: "COULOIR_ACL_LIB" };
 
@@ -31,7 +33,6 @@ struct Loaded {
     path: PathBuf,
     devices: Box<[Device]>,
     trusts_raw_streams: AtomicBool,
-    allocators: Mutex<Vec<Weak<ascend::Shared>>>,
 }
 
 impl Runtime {
@@ -44,12 +45,7 @@ impl Runtime {
         Self::open(SEARCH.named(path))
     }
 
-    /// The runtime of a `config` that has been resolved.
-    pub(crate) fn for_config(config: &Config) -> Result<Self, Error> {
-        Self::open(config.acl_lib.clone())
-    }
-
-    fn open(named: Option<PathBuf>) -> Result<Self, Error> {
+    pub(crate) fn open(named: Option<PathBuf>) -> Result<Self, Error> {
         let (api, path) = SEARCH.open(
             named,
             || toolkit_candidates(&["libacl_rt.so", "libascendcl.so"]),
@@ -57,7 +53,7 @@ impl Runtime {
         )?;
         let identity = api.identity();
         let find = |loaded: &[Self]| loaded.iter().copied().find(|known| known.api().identity() == identity);
-        if let Some(known) = find(&lock(&LOADED)) {
+        if let Some(known) = find(&LOADED.lock()) {
             return known.check_process().map(|()| known);
         }
 
@@ -70,13 +66,12 @@ impl Runtime {
             return Err(code::error("aclrtGetDeviceCount", code::NO_DEVICE, hint).into());
         }
 
-        let mut loaded = lock(&LOADED);
+        let mut loaded = LOADED.lock();
         Ok(find(&loaded).unwrap_or_else(|| {
             let api = &*Box::leak(Box::new(api));
             let devices = (0..count).map(|id| Device::new(api, id)).collect();
-            let (trusts_raw_streams, allocators) = Default::default();
             let new =
-                Self(Box::leak(Box::new(Loaded { api, path, devices, trusts_raw_streams, allocators })));
+                Self(Box::leak(Box::new(Loaded { api, path, devices, trusts_raw_streams: false.into() })));
             loaded.push(new);
             new
         }))
@@ -143,7 +138,7 @@ impl Runtime {
     pub fn probe_virtual_memory(self, device: u32) -> Result<u64, Error> {
         let device = self.device(device)?;
         device.default_context()?;
-        Ok(pages::probe(device)?)
+        Ok(device.pages.probe()?)
     }
 
     /// Whether the hardware lets `device` reach the memory of `peer`.
@@ -151,7 +146,7 @@ impl Runtime {
         Ok(device == peer || self.device(device)?.can_access(self.device(peer)?)?)
     }
 
-    /// Sets what runs before couloir records a fence, queues a copy or waits for work, with none of its
+    /// Sets what runs before couloir records a fence, streams a copy or waits for work, with none of its
     /// locks held. A framework that holds launches back on the host drains its queue here. The hook is given
     /// the device, and the `aclrtStream` unless the whole device is meant. It may allocate and free. If it
     /// answers `false` or panics, the call that needed the queue drained fails.
@@ -182,38 +177,59 @@ impl Runtime {
         self.api().timer.during(work)
     }
 
-    pub(super) fn api(self) -> &'static Api {
+    pub(crate) fn api(self) -> &'static Api {
         self.0.api
     }
 
-    pub(super) fn devices(self) -> &'static [Device] {
+    pub(crate) fn devices(self) -> &'static [Device] {
         &self.0.devices
     }
 
-    pub(super) fn device(self, device: u32) -> Result<&'static Device, Error> {
+    pub(crate) fn device(self, device: u32) -> Result<&'static Device, Error> {
         self.check_process()?;
         let count = self.device_count();
         self.devices().get(device as usize).ok_or(Error::NoSuchDevice { device, count })
     }
 
-    /// Has an allocator told of each stream that goes.
-    pub(super) fn watch_streams(self, allocator: &Arc<ascend::Shared>) {
-        let mut allocators = lock(&self.0.allocators);
-        allocators.retain(|known| known.strong_count() > 0);
-        allocators.push(Arc::downgrade(allocator));
+    /// The stream that a pool of the device `home` calls `id`, or `None` if it has been closed.
+    pub(crate) fn find_stream(
+        self,
+        home: &'static Device,
+        id: Stream,
+    ) -> Result<Option<Arc<RawStream>>, DriverError> {
+        if id.context & GENERATION != 0 {
+            let device = self.devices().get(((id.context & !GENERATION) >> DEVICE_SHIFT) as usize);
+            return Ok(device.and_then(|device| device.streams.lock().get(&id.context).cloned()));
+        }
+        if !self.0.trusts_raw_streams.load(Relaxed) {
+            let hint = "couloir does not know this stream: make or adopt it through acl::Runtime";
+            return Err(code::error("aclrtRecordEvent", code::INVALID_HANDLE, hint));
+        }
+        let context = match id.context {
+            0 => home.default_context()?,
+            // SAFETY: whoever called `trust_raw_streams` vouches for the context.
+            context => unsafe { self.context_from_raw(home, context as Handle)? },
+        };
+        // SAFETY: and for the stream.
+        Ok(Some(unsafe { RawStream::new(context, id.handle as Handle) }))
     }
 
-    pub(super) fn retire_from_allocators(self, stream: crate::Stream) {
-        let allocators = lock(&self.0.allocators).clone();
-        allocators.iter().filter_map(Weak::upgrade).for_each(|allocator| allocator.forget(stream));
-    }
-
-    pub(super) fn trusts_raw_streams(self) -> bool {
-        self.0.trusts_raw_streams.load(Relaxed)
+    /// Finds out which device a context belongs to.
+    ///
+    /// # Safety
+    /// `handle` must be a context whenever the result is used.
+    unsafe fn context_from_raw(self, guess: &'static Device, handle: Handle) -> Result<Context, DriverError> {
+        let mut id = 0;
+        // SAFETY: the caller vouches for the context, and switching to it does not depend on the device.
+        unsafe { Context::new(guess, handle) }.run(|api| api.get_device(&mut id))?;
+        let device = self.devices().get(id as usize).unwrap_or(guess);
+        device.default_context()?;
+        // SAFETY: as above, and ACL has named its device.
+        Ok(unsafe { Context::new(device, handle) })
     }
 
     /// Comes before any lock, since another thread may have held it at the fork.
-    pub(super) fn check_process(self) -> Result<(), Error> {
+    pub(crate) fn check_process(self) -> Result<(), Error> {
         if self.api().is_forked() { Err(Refusal::Forked.into()) } else { Ok(()) }
     }
 }

@@ -1,11 +1,10 @@
 //! How long each driver call takes, measured on request.
 
 use std::collections::BTreeMap;
-use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
-use super::lock;
+use crate::os::lock::Mutex;
 
 /// The time spent in one driver call.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -22,20 +21,20 @@ pub struct CallTime {
 }
 
 #[derive(Default)]
-pub(super) struct Timer {
+pub(crate) struct Timer {
     running: AtomicBool,
     times: Mutex<BTreeMap<&'static str, CallTime>>,
 }
 
 impl Timer {
-    pub(super) fn time<T>(&self, call: &'static str, function: impl FnOnce() -> T) -> T {
+    pub(crate) fn time<T>(&self, call: &'static str, function: impl FnOnce() -> T) -> T {
         if !self.running.load(Relaxed) {
             return function();
         }
         let started = Instant::now();
         let result = function();
         let took = started.elapsed();
-        let mut times = lock(&self.times);
+        let mut times = self.times.lock();
         let time =
             times.entry(call).or_insert(CallTime { call, count: 0, total: Duration::ZERO, longest: took });
         time.count += 1;
@@ -45,10 +44,10 @@ impl Timer {
     }
 
     /// Times the calls that any thread makes while `work` runs.
-    pub(super) fn during<T>(&self, work: impl FnOnce() -> T) -> (T, Vec<CallTime>) {
+    pub(crate) fn during<T>(&self, work: impl FnOnce() -> T) -> (T, Vec<CallTime>) {
         self.running.store(true, Relaxed);
         let result = work();
         self.running.store(false, Relaxed);
-        (result, std::mem::take(&mut *lock(&self.times)).into_values().collect())
+        (result, std::mem::take(&mut *self.times.lock()).into_values().collect())
     }
 }

@@ -3,14 +3,28 @@
 use std::ffi::{c_int, c_ulong, c_void};
 use std::io;
 use std::path::{Path, PathBuf};
-use std::ptr::{self, NonNull};
 use std::sync::OnceLock;
 
 use couloir_core::{Range, Refusal};
 
-use super::{PAGE_SIZE, round_up};
 use crate::library::Search;
-use crate::{DriverError, Error, fork};
+use crate::os::{fork::Process, memory};
+use crate::{DriverError, Error};
+
+/// The unit in which GMem backs and drops memory.
+pub const PAGE_SIZE: u64 = 2 << 20;
+
+/// `size` rounded up to whole pages, or `None` if that overflows.
+#[must_use]
+pub const fn round_up(size: u64) -> Option<u64> {
+    size.checked_next_multiple_of(PAGE_SIZE)
+}
+
+/// `size` rounded down to whole pages.
+#[must_use]
+pub const fn round_down(size: u64) -> u64 {
+    size - size % PAGE_SIZE
+}
 
 const SEARCH: Search = Search { driver: "GMem", variable: "COULOIR_GMEM_LIB" };
 const DEVICE_FILE: &str = "/dev/gmem";
@@ -27,7 +41,7 @@ pub struct Adapter(Result<Library, Error>);
 struct Library {
     path: PathBuf,
     free_eager: FreeEager,
-    forks: u64,
+    loaded_by: Process,
 }
 
 impl Adapter {
@@ -54,7 +68,7 @@ impl Adapter {
         Self::open(SEARCH.named(path))
     }
 
-    pub(super) fn open(named: Option<PathBuf>) -> Result<Self, Error> {
+    pub(crate) fn open(named: Option<PathBuf>) -> Result<Self, Error> {
         // Without its device the real library still loads, then prints from each call and may crash at exit.
         if named.is_none() && !Path::new(DEVICE_FILE).exists() {
             return Err(SEARCH
@@ -67,7 +81,8 @@ impl Adapter {
             |symbols, path| {
                 // SAFETY: the type is the function's signature.
                 let free_eager = unsafe { symbols.get("gmemFreeEager") }.ok_or("it has no gmemFreeEager")?;
-                let adapter = Self(Ok(Library { path: path.to_owned(), free_eager, forks: fork::watch() }));
+                let adapter =
+                    Self(Ok(Library { path: path.to_owned(), free_eager, loaded_by: Process::current() }));
                 // Any kernel accepts the mapping's flag, so only the call shows that GMem is there.
                 let probe = adapter.allocate(PAGE_SIZE).and_then(|mut page| page.eager_free(0, PAGE_SIZE));
                 probe.map(|_| adapter).map_err(|error| format!("it loads, but {error}"))
@@ -100,8 +115,14 @@ impl Adapter {
             return Err(Refusal::ZeroSize.into());
         }
         let len = round_up(size).filter(|&len| len <= isize::MAX as u64).ok_or(Refusal::TooLarge(size))?;
-        let base = map_pages(len as usize, hint.unwrap_or(0) as usize)?;
-        Ok(Mapping { adapter: self.clone(), base, len })
+        let mapping = |range| Mapping { adapter: self.clone(), range };
+        let first = mapping(memory::map_anonymous(hint.unwrap_or(0), len, MAP_PEER_SHARED)?);
+        if first.range.addr.is_multiple_of(PAGE_SIZE) {
+            return Ok(first);
+        }
+        // GMem aligns its mappings. Should a kernel not, take more and trim.
+        drop(first);
+        Ok(mapping(memory::map_aligned(len, PAGE_SIZE, MAP_PEER_SHARED)?))
     }
 
     /// Unmaps what [`Mapping::into_raw`] gave up, or whole pages of it.
@@ -114,7 +135,7 @@ impl Adapter {
         }
         let len = round_up(size).ok_or(Refusal::TooLarge(size))?;
         // SAFETY: passed on from the caller.
-        Ok(unsafe { unmap_pages(Range::new(addr, len)) }?)
+        Ok(unsafe { memory::unmap(Range::new(addr, len)) }?)
     }
 
     /// Drops the memory behind the whole pages inside a range, and keeps their addresses. Returns the bytes
@@ -128,7 +149,8 @@ impl Adapter {
         addr.checked_add(size).ok_or(Refusal::BadRange(range))?;
         let Some(pages) = range.shrink_to(PAGE_SIZE) else { return Ok(0) };
         // SAFETY: passed on from the caller. With no stream, the call acts at once.
-        match unsafe { (library.free_eager)(pages.addr as c_ulong, pages.len as usize, ptr::null_mut()) } {
+        match unsafe { (library.free_eager)(pages.addr as c_ulong, pages.len as usize, std::ptr::null_mut()) }
+        {
             0 => Ok(pages.len),
             code => {
                 // -1 says nothing more; the other codes are negated `errno`s.
@@ -141,7 +163,7 @@ impl Adapter {
 
     fn library(&self) -> Result<&Library, Error> {
         let library = self.0.as_ref().map_err(Clone::clone)?;
-        if library.forks == fork::generation() { Ok(library) } else { Err(Refusal::Forked.into()) }
+        if library.loaded_by.has_forked() { Err(Refusal::Forked.into()) } else { Ok(library) }
     }
 }
 
@@ -150,33 +172,27 @@ impl Adapter {
 #[derive(Debug)]
 pub struct Mapping {
     adapter: Adapter,
-    base: NonNull<u8>,
-    len: u64,
+    range: Range,
 }
-
-// SAFETY: the mapping is owned, belongs to no thread, and is only handed out as a raw pointer.
-unsafe impl Send for Mapping {}
-// SAFETY: as above.
-unsafe impl Sync for Mapping {}
 
 impl Mapping {
     /// The first byte, for host and device alike.
     #[must_use]
     pub fn as_ptr(&self) -> *mut u8 {
-        self.base.as_ptr()
+        memory::pointer(self.range.addr).cast()
     }
 
     /// The addresses, a whole number of pages.
     #[must_use]
     pub fn range(&self) -> Range {
-        Range::new(self.base.as_ptr().expose_provenance() as u64, self.len)
+        self.range
     }
 
     /// [`Adapter::eager_free`] for `size` bytes from `offset`, which must lie inside the mapping.
     pub fn eager_free(&mut self, offset: u64, size: u64) -> Result<u64, Error> {
         let part = Range::new(self.range().addr.saturating_add(offset), size);
         if !self.range().covers(part) {
-            return Err(Error::OutOfBounds { offset, len: size, size: self.len });
+            return Err(Error::OutOfBounds { offset, len: size, size: self.range.len });
         }
         // SAFETY: the part is ours, and the borrow is exclusive.
         unsafe { self.adapter.eager_free(part.addr, part.len) }
@@ -185,57 +201,15 @@ impl Mapping {
     /// Keeps the addresses mapped, until [`Adapter::unmap`].
     #[must_use]
     pub fn into_raw(mut self) -> Range {
-        let range = self.range();
-        self.len = 0;
-        range
+        std::mem::take(&mut self.range)
     }
 }
 
 impl Drop for Mapping {
     fn drop(&mut self) {
-        if self.len > 0
-            // SAFETY: the mapping is ours.
-            && let Err(error) = unsafe { unmap_pages(self.range()) }
-        {
+        // SAFETY: the mapping is ours.
+        if let Err(error) = unsafe { memory::unmap(self.range()) } {
             log::warn!("a GMem mapping was not released: {error}");
         }
-    }
-}
-
-/// Maps `len` bytes, a multiple of the page size, starting on a page.
-fn map_pages(len: usize, hint: usize) -> Result<NonNull<u8>, DriverError> {
-    let map = |len, hint| {
-        let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE | MAP_PEER_SHARED;
-        // SAFETY: without `MAP_FIXED`, the kernel picks vacant addresses.
-        match unsafe {
-            libc::mmap(hint as *mut c_void, len, libc::PROT_READ | libc::PROT_WRITE, flags, -1, 0)
-        } {
-            libc::MAP_FAILED => Err(DriverError::last_os("mmap")),
-            base => Ok(Range::new(base.expose_provenance() as u64, len as u64)),
-        }
-    };
-    let mut got = map(len, hint)?;
-    // GMem aligns its mappings. Should a kernel not, take a page more and trim.
-    if !got.addr.is_multiple_of(PAGE_SIZE) {
-        // SAFETY: nobody has seen this mapping.
-        unsafe { unmap_pages(got) }?;
-        let wide = map(len + PAGE_SIZE as usize, 0)?;
-        got = Range::new(wide.addr.next_multiple_of(PAGE_SIZE), len as u64);
-        for spare in [Range::between(wide.addr, got.addr), Range::between(got.end(), wide.end())] {
-            // SAFETY: nor this one. An empty range is refused, and a failure costs only addresses.
-            let _ = unsafe { unmap_pages(spare) };
-        }
-    }
-    NonNull::new(ptr::with_exposed_provenance_mut(got.addr as usize))
-        .ok_or_else(|| DriverError::last_os("mmap"))
-}
-
-/// # Safety
-/// The pages must be the caller's, and nothing may use them any more.
-unsafe fn unmap_pages(pages: Range) -> Result<(), DriverError> {
-    // SAFETY: passed on from the caller.
-    match unsafe { libc::munmap(pages.addr as usize as *mut c_void, pages.len as usize) } {
-        0 => Ok(()),
-        _ => Err(DriverError::last_os("munmap")),
     }
 }

@@ -8,7 +8,8 @@ use std::sync::atomic::{AtomicI64, AtomicU8, Ordering::Relaxed};
 
 use couloir_core::Range;
 
-use super::{limits, map_anonymous, os_page, pointer, unmap_addresses};
+use crate::os::limits::{self, os_page};
+use crate::os::memory::{map_anonymous, pointer, unmap};
 
 /// A move splits the mappings at both ends of its source and of its destination, at worst.
 const MAPPINGS_PER_MOVE: u64 = 4;
@@ -31,13 +32,13 @@ pub(super) fn are_possible() -> bool {
 
 fn probe() -> bool {
     let page = os_page();
-    let Ok(base) = map_anonymous(2 * page) else { return false };
+    let Ok(Range { addr: base, .. }) = map_anonymous(0, 2 * page, 0) else { return false };
     // SAFETY: both pages are this function's own. An emulator may accept the flag and still unmap the source, so
     // that is tried by a system call, which fails where a load would crash; it is then no longer ours to unmap.
     unsafe {
         let moved = move_leaving_source(Range::new(base, page), base + page);
         let kept = !moved || libc::uname(pointer(base).cast()) == 0;
-        let _ = unmap_addresses(Range::between(if kept { base } else { base + page }, base + 2 * page));
+        let _ = unmap(Range::between(if kept { base } else { base + page }, base + 2 * page));
         moved && kept
     }
 }
@@ -60,7 +61,7 @@ fn may_split_mappings() -> bool {
 /// # Safety
 ///
 /// Both must be whole pages of host reservations that nothing else uses meanwhile.
-pub(crate) unsafe fn remap(from: Range, to: u64) -> bool {
+pub(super) unsafe fn remap(from: Range, to: u64) -> bool {
     // SAFETY: the caller's promise.
     if !(are_possible() && may_split_mappings() && unsafe { is_one_mapping(from) }) {
         return false;
@@ -70,11 +71,7 @@ pub(crate) unsafe fn remap(from: Range, to: u64) -> bool {
     if !moved {
         // Under strict overcommit the kernel can give up after it has unmapped the destination. This fills the
         // gap if there is one, and otherwise fails.
-        let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE | libc::MAP_FIXED_NOREPLACE;
-        // SAFETY: it replaces nothing, on any kernel that can move pages.
-        unsafe {
-            libc::mmap(pointer(to), from.len as usize, libc::PROT_READ | libc::PROT_WRITE, flags, -1, 0)
-        };
+        let _ = map_anonymous(to, from.len, libc::MAP_FIXED_NOREPLACE);
     }
     moved
 }
@@ -92,7 +89,7 @@ unsafe fn is_one_mapping(page: Range) -> bool {
         if libc::mremap(pointer(page.addr), page.len as usize, longer.len as usize, 0) == libc::MAP_FAILED {
             return std::io::Error::last_os_error().raw_os_error() != Some(libc::EFAULT);
         }
-        unmap_addresses(Range::between(page.end(), longer.end())).is_ok()
+        unmap(Range::between(page.end(), longer.end())).is_ok()
     }
 }
 

@@ -3,7 +3,7 @@
 use couloir_core::{After, Request, Stream};
 
 use crate::manager::Result;
-use crate::manager::epoch::Handle;
+use crate::manager::instance::Handle;
 use crate::manager::usage::Tag;
 
 /// The caching allocator of one type. Give a [`Request`] a stream if the block is freed while work on it is queued.
@@ -14,7 +14,7 @@ impl CachingAllocator {
     /// Allocates a block on `device`, under the purpose `caching`. GraphEngine's `org_ptr` is [`Request::hint`].
     #[inline]
     pub fn malloc(&self, request: impl Into<Request>, device: u32) -> Result<u64> {
-        let allocated = self.0.place(device)?.pool.allocate(request.into().tag(Tag::Caching as u16));
+        let allocated = self.0.pools(device)?.pool.allocate(request.into().tag(Tag::Caching as u16));
         allocated.map_err(|error| self.0.explain(error, Tag::Caching.name(), device))
     }
 
@@ -32,17 +32,17 @@ impl CachingAllocator {
 
     /// Says that the block around `addr` is also used on `stream`. Its free then comes after the work queued there.
     pub fn use_on(&self, addr: u64, stream: Stream, device: u32) -> Result<()> {
-        self.0.at_address(addr, device, |place| Some(&place.pool), |pool| pool.use_on(addr, stream))
+        self.0.at_address(addr, device, |pools| Some(&pools.pool), |pool| pool.use_on(addr, stream))
     }
 
     /// Gives this type's idle memory on `device` back, and returns how many bytes went.
     pub fn try_free_blocks(&self, device: u32) -> Result<u64> {
-        Ok(self.0.existing(device)?.map_or(Ok(0), |place| place.pool.trim(0))?)
+        Ok(self.0.existing(device)?.map_or(Ok(0), |pools| pools.pool.trim(0))?)
     }
 
     /// Waits for the work queued on `stream`, then does as [`try_free_blocks`](Self::try_free_blocks).
     pub fn free_blocks_after_synchronize(&self, stream: Stream, device: u32) -> Result<u64> {
-        self.0.place(device)?.pool.core().synchronize(stream).map_err(crate::Error::from)?;
+        self.0.pools(device)?.pool.core().synchronize(stream).map_err(crate::Error::from)?;
         self.try_free_blocks(device)
     }
 }

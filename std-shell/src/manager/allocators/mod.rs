@@ -3,11 +3,11 @@
 mod caching;
 mod host;
 mod plain;
+mod rdma;
 mod session;
 
 pub use caching::CachingAllocator;
 pub use host::HostMemAllocator;
-pub(super) use host::HostPlace;
 pub use plain::MemoryAllocator;
+pub use rdma::RdmaPoolAllocator;
 pub use session::SessionScopeMemAllocator;
-pub(super) use session::Sessions;

@@ -3,7 +3,7 @@
 use couloir_core::{After, KeyInfo, Refusal, Request};
 
 use crate::manager::Result;
-use crate::manager::epoch::Handle;
+use crate::manager::instance::Handle;
 use crate::{BlockMut, Keyed, Pool};
 
 /// The plain and keyed blocks of one type.
@@ -42,9 +42,9 @@ impl MemoryAllocator {
         device: u32,
         load: impl FnOnce(&mut BlockMut<'_>) -> Result<(), E>,
     ) -> Result<KeyInfo, E> {
-        let place = self.0.place(device)?;
-        let request = request.into().tag(place.purposes.tag(purpose));
-        let acquired = place.keyed.acquire_with(key, request, |block| load(block).map_err(Failure::Load));
+        let pools = self.0.pools(device)?;
+        let request = request.into().tag(pools.purposes.tag(purpose));
+        let acquired = pools.keyed.acquire_with(key, request, |block| load(block).map_err(Failure::Load));
         acquired.map_err(|failure| match failure {
             Failure::Load(error) => error,
             Failure::Pool(error) => self.0.explain(error, purpose, device).into(),
@@ -80,13 +80,13 @@ impl MemoryAllocator {
     /// The pool that this type's allocators share on `device`, for its counters, copies, buffers and arenas.
     /// Finalizing the manager closes it.
     pub fn pool(&self, device: u32) -> Result<Pool> {
-        Ok(self.0.place(device)?.pool.clone())
+        Ok(self.0.pools(device)?.pool.clone())
     }
 
     #[inline]
     fn with_keys<T>(&self, device: u32, act: impl FnOnce(&Keyed) -> crate::Result<T>) -> Result<T> {
-        let place = self.0.existing(device)?.ok_or(Refusal::UnknownKey)?;
-        act(&place.keyed).map_err(|error| self.0.epoch().unless_closed(error))
+        let pools = self.0.existing(device)?.ok_or(Refusal::UnknownKey)?;
+        act(&pools.keyed).map_err(|error| self.0.instance().unless_closed(error))
     }
 }
 

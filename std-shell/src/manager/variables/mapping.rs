@@ -15,7 +15,7 @@ use crate::manager::{Error, Result};
 
 const WORD: usize = size_of::<u64>();
 
-pub(super) struct Mapping {
+pub(super) struct SharedMapping {
     pub(super) start: NonNull<u8>,
     len: usize,
     /// Set when its manager lets go of it, since a copy or a transport may keep it mapped for longer.
@@ -23,11 +23,11 @@ pub(super) struct Mapping {
 }
 
 // SAFETY: the memory belongs to no thread, and is reached only through atomics.
-unsafe impl Send for Mapping {}
+unsafe impl Send for SharedMapping {}
 // SAFETY: as above.
-unsafe impl Sync for Mapping {}
+unsafe impl Sync for SharedMapping {}
 
-impl Mapping {
+impl SharedMapping {
     pub(super) fn new(object: BorrowedFd<'_>, size: u64) -> Result<Self> {
         let len = isize::try_from(size).map_err(|_| Refusal::TooLarge(size))?.cast_unsigned();
         let access = ProtFlags::READ | ProtFlags::WRITE;
@@ -66,7 +66,7 @@ impl Mapping {
     }
 }
 
-impl Drop for Mapping {
+impl Drop for SharedMapping {
     fn drop(&mut self) {
         // SAFETY: the mapping is ours, and nothing refers to it any more. If it cannot go, it is only leaked.
         let _ = unsafe { rustix::mm::munmap(self.start.as_ptr().cast(), self.len) };
@@ -79,7 +79,7 @@ impl Drop for Mapping {
 /// addresses, never as a slice. Order those accesses yourself.
 #[derive(Clone, Debug)]
 pub struct Variable {
-    pub(super) mapping: Weak<Mapping>,
+    pub(super) mapping: Weak<SharedMapping>,
     pub(super) device_addr: Option<u64>,
     pub(super) is_new: bool,
 }
@@ -133,7 +133,7 @@ impl Variable {
         Ok(())
     }
 
-    fn mapping(&self) -> Result<Arc<Mapping>> {
+    fn mapping(&self) -> Result<Arc<SharedMapping>> {
         self.mapping.upgrade().filter(|mapping| !mapping.freed.load(Relaxed)).ok_or(Error::VariableFreed)
     }
 }

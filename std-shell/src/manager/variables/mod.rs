@@ -11,17 +11,16 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use couloir_core::{Range, Refusal};
-use mapping::Mapping;
+use mapping::SharedMapping;
 pub use mapping::Variable;
 pub(super) use names::default_job;
 use object::Object;
 pub use tensor::{DataType, TensorInfo};
 
-use super::epoch::{Epoch, Map};
-use super::error::shortened;
-use super::locks::Guarded;
-use super::machine::Machine;
+use super::usage::{Map, shortened};
 use super::{Error, Result};
+use crate::devices::Devices;
+use crate::os::lock::ForkLock;
 
 /// How a variable is named and mapped.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -40,14 +39,13 @@ pub(super) struct Variables {
     pub(super) job: String,
     timeout: Duration,
     has_reclaimed: AtomicBool,
-    table: Guarded<Map<String, Entry>>,
+    table: ForkLock<Map<String, Entry>>,
 }
 
 /// The fields are dropped in this order, which is the one that they need.
 struct Entry {
-    #[cfg(feature = "acl")]
-    on_device: Option<(u32, crate::acl::HostRegistration)>,
-    mapping: Arc<Mapping>,
+    on_device: Option<(u32, Box<dyn Any + Send>)>,
+    mapping: Arc<SharedMapping>,
     object: Option<Object>,
     handle: Variable,
     /// Has a clone for each registration with a transport.
@@ -55,39 +53,29 @@ struct Entry {
 }
 
 /// The bytes that GraphEngine puts after a tensor on this chip.
-#[cfg_attr(not(feature = "acl"), allow(unused_variables))]
-pub(super) fn chip_padding(machine: &Machine) -> u64 {
-    #[cfg(feature = "acl")]
-    if machine
-        .ascend
-        .as_ref()
-        .and_then(|ascend| ascend.runtime().chip())
-        .is_some_and(|chip| chip.starts_with("Ascend950"))
-    {
-        return 0;
-    }
-    32
+pub(super) fn chip_padding(devices: &Devices) -> u64 {
+    let chip = devices.source.vendor.as_ref().and_then(|vendor| vendor.chip());
+    if chip.is_some_and(|chip| chip.starts_with("Ascend950")) { 0 } else { 32 }
 }
 
 impl Variables {
     pub(super) fn new(job: String, timeout: Duration) -> Self {
-        Self { job, timeout, has_reclaimed: AtomicBool::new(false), table: Guarded::default() }
+        Self { job, timeout, has_reclaimed: AtomicBool::new(false), table: ForkLock::default() }
     }
 
     /// Makes or joins a variable of `size` bytes; without a size, only joins.
     pub(super) fn open(
         &self,
-        epoch: &Epoch,
+        devices: &Devices,
         name: &str,
         size: Option<u64>,
         options: VariableOptions,
     ) -> Result<Variable> {
-        let _turn = epoch.enter()?;
         if self.table.lock().contains_key(name) {
             return Err(Error::VariableExists(shortened(name.as_bytes())));
         }
         if let Some(device) = options.device {
-            epoch.machine.budget(device)?;
+            devices.budget(device)?;
         }
         if !self.has_reclaimed.swap(true, Ordering::Relaxed) {
             object::reclaim();
@@ -99,18 +87,16 @@ impl Variables {
             let opened = Object::open(names::scoped(&self.job, name), size, self.timeout)?;
             opened.ok_or_else(|| unknown(name, &format!("job {:?}", shortened(self.job.as_bytes()))))?
         };
-        let mapping = Arc::new(Mapping::new(object.fd(), object.size)?);
+        let mapping = Arc::new(SharedMapping::new(object.fd(), object.size)?);
         let device_addr = (!options.host_only).then(|| mapping.range().addr);
         let entry = Entry {
-            #[cfg(feature = "acl")]
             on_device: None,
             handle: Variable { mapping: Arc::downgrade(&mapping), device_addr, is_new: object.is_new },
             mapping,
             object: Some(object),
             exposure: Arc::new(()),
         };
-        #[cfg(feature = "acl")]
-        let entry = entry.mapped_for_device(&epoch.machine, options)?;
+        let entry = entry.mapped_for_device(devices, options)?;
         let handle = entry.handle.clone();
         self.table.lock().insert(name.to_owned(), entry);
         Ok(handle)
@@ -135,11 +121,11 @@ impl Variables {
         Some((entry.mapping.range(), Box::new((entry.mapping.clone(), entry.exposure.clone()))))
     }
 
-    pub(super) fn free(&self, machine: &Machine, name: &str) -> Result<()> {
+    pub(super) fn free(&self, devices: &Devices, name: &str) -> Result<()> {
         let (name, entry) =
             self.table.lock().remove_entry(name).ok_or_else(|| unknown(name, "this manager"))?;
         let is_exposed = Arc::strong_count(&entry.exposure) > 1;
-        let idle = if is_exposed { Err(Refusal::Pinned.into()) } else { entry.wait_for_device(machine) };
+        let idle = if is_exposed { Err(Refusal::Pinned.into()) } else { entry.wait_for_device(devices) };
         match idle {
             Ok(()) => entry.mapping.freed.store(true, Ordering::Relaxed),
             Err(_) => _ = self.table.lock().insert(name, entry),
@@ -148,12 +134,12 @@ impl Variables {
     }
 
     /// Frees every variable, and lists those that a device may still be using, which stay mapped.
-    pub(super) fn free_all(&self, machine: &Machine) -> Vec<(String, Error)> {
+    pub(super) fn free_all(&self, devices: &Devices) -> Vec<(String, Error)> {
         let table = std::mem::take(&mut *self.table.lock());
         let mut kept = Vec::new();
         for (name, mut entry) in table {
             entry.mapping.freed.store(true, Ordering::Relaxed);
-            if let Err(error) = entry.wait_for_device(machine) {
+            if let Err(error) = entry.wait_for_device(devices) {
                 kept.push((format!("variable {:?}", shortened(name.as_bytes())), error));
                 entry.object = None;
                 std::mem::forget(entry);
@@ -174,32 +160,27 @@ fn unknown(name: &str, scope: &str) -> Error {
 }
 
 impl Entry {
-    #[cfg(feature = "acl")]
-    fn mapped_for_device(mut self, machine: &Machine, options: VariableOptions) -> Result<Self> {
-        let Some(ascend) = machine.ascend.as_ref().filter(|_| !options.host_only) else { return Ok(self) };
-        let device = options.device.map_or_else(|| machine.current_device(), Ok)?;
+    fn mapped_for_device(mut self, devices: &Devices, options: VariableOptions) -> Result<Self> {
+        let Some(vendor) = devices.source.vendor.as_ref().filter(|_| !options.host_only) else {
+            return Ok(self);
+        };
+        let device = options.device.map_or_else(|| devices.source.device(&devices.config), Ok)?;
         // SAFETY: the entry drops the registration before the mapping.
-        let registered =
-            unsafe { ascend.runtime().register_host(device, self.mapping.start, self.mapping.range().len) };
-        let registration = registered.map_err(|error| match error {
+        let registered = unsafe { vendor.map_host(device, self.mapping.start, self.mapping.range().len) };
+        let (addr, registration) = registered.map_err(|error| match error {
             crate::Error::Driver(error) if error.call == "aclrtHostRegister" => Error::CannotRegister(error),
             error => error.into(),
         })?;
-        self.handle.device_addr = Some(registration.device_addr());
+        self.handle.device_addr = Some(addr);
         self.on_device = Some((device, registration));
         Ok(self)
     }
 
-    #[cfg_attr(not(feature = "acl"), allow(unused_variables))]
-    fn wait_for_device(&self, machine: &Machine) -> Result<()> {
-        #[cfg(feature = "acl")]
-        if let (Some(ascend), Some((device, _))) = (&machine.ascend, &self.on_device) {
+    fn wait_for_device(&self, devices: &Devices) -> Result<()> {
+        match self.on_device.as_ref().map(|(device, _)| devices.synchronize(*device)) {
             // A forked child has no device, and so no work on it.
-            return match ascend.wait_for_device(*device) {
-                Err(crate::Error::Refused(Refusal::Forked)) => Ok(()),
-                waited => Ok(waited?),
-            };
+            None | Some(Err(crate::Error::Refused(Refusal::Forked))) => Ok(()),
+            Some(waited) => Ok(waited?),
         }
-        Ok(())
     }
 }

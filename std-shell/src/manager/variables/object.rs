@@ -1,7 +1,7 @@
 //! A POSIX shared-memory object, and the count of its users that the kernel keeps for us.
 //!
 //! Every user holds a shared lock on one byte of the object, which the kernel drops when the user dies, however it
-//! dies. So whoever can lock that byte exclusively is alone. A second byte is the door: it is locked to create,
+//! dies. So whoever can lock that byte exclusively is alone. A second byte is a lock that is taken to create,
 //! join, leave or reclaim, so nobody sees an object that is half made or half removed.
 
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
@@ -12,16 +12,16 @@ use rustix::io::Errno;
 use rustix::shm::{self, OFlags};
 
 use super::names;
-use crate::manager::locks::poll;
+use crate::DriverError;
 use crate::manager::{Error, Result};
-use crate::{DriverError, fork};
+use crate::os::{fork::Process, threads::wait_until};
 
 const DIRECTORY: &str = "/dev/shm";
 const PRIVATE: Mode = Mode::RUSR.union(Mode::WUSR);
 
 #[derive(Clone, Copy)]
 enum Byte {
-    Door,
+    Change,
     Users,
 }
 
@@ -46,7 +46,7 @@ impl Object {
         loop {
             let flags = if size.is_some() { OFlags::CREATE } else { OFlags::empty() };
             let Some(file) = File::open(&name, flags)? else { return Ok(None) };
-            file.enter(timeout)?;
+            file.lock_for_change(timeout)?;
             let stat = file.stat()?;
             if stat.st_nlink == 0 {
                 continue;
@@ -62,7 +62,7 @@ impl Object {
                 }
             };
             file.lock(Byte::Users, libc::F_RDLCK)?;
-            file.lock(Byte::Door, libc::F_UNLCK)?;
+            file.lock(Byte::Change, libc::F_UNLCK)?;
             return Ok(Some(Self { file, size, is_new, counted: true, timeout }));
         }
     }
@@ -93,7 +93,7 @@ impl Object {
 impl Drop for Object {
     fn drop(&mut self) {
         // If this fails, the object is reclaimed later. A forked child shares its parent's locks, and keeps off them.
-        if self.counted && self.file.generation == fork::generation() {
+        if self.counted && !self.file.process.has_forked() {
             let _ = self.file.remove_if_unused(self.timeout);
         }
     }
@@ -107,7 +107,7 @@ pub(super) fn reclaim() {
         if name.starts_with(&prefix)
             && let Ok(Some(file)) = File::open(&name, OFlags::empty())
         {
-            // Somebody at the door is alive, so there is nothing to wait for.
+            // Whoever holds the change lock is alive, so there is nothing to wait for.
             let _ = file.remove_if_unused(Duration::ZERO);
         }
     }
@@ -123,14 +123,14 @@ fn same_size(stat: &Stat, requested: Option<u64>) -> Result<u64> {
 struct File {
     fd: OwnedFd,
     name: String,
-    generation: u64,
+    process: Process,
 }
 
 impl File {
     /// `None` if the object is absent and `flags` do not create it, or present and they insist on creating it.
     fn open(name: &str, flags: OFlags) -> Result<Option<Self>> {
         let file = match shm::open(name, flags | OFlags::RDWR, PRIVATE) {
-            Ok(fd) => Self { fd, name: name.to_owned(), generation: fork::watch() },
+            Ok(fd) => Self { fd, name: name.to_owned(), process: Process::current() },
             Err(Errno::NOENT) if !flags.contains(OFlags::CREATE) => return Ok(None),
             Err(Errno::EXIST) => return Ok(None),
             Err(errno) => return Err(failed("shm_open")(errno)),
@@ -162,8 +162,10 @@ impl File {
         }
     }
 
-    fn enter(&self, timeout: Duration) -> Result<()> {
-        poll(timeout, || self.lock(Byte::Door, libc::F_WRLCK).map(|got| got.then_some(())).transpose())?
+    fn lock_for_change(&self, timeout: Duration) -> Result<()> {
+        wait_until(timeout, || {
+            self.lock(Byte::Change, libc::F_WRLCK).map(|got| got.then_some(())).transpose()
+        })?
     }
 
     /// Gives an empty object its size, or removes it.
@@ -171,7 +173,7 @@ impl File {
         // A strict umask must not lock this user's other processes out.
         let made = rustix::fs::fchmod(&self.fd, PRIVATE)
             .map_err(failed("fchmod"))
-            // GraphEngine's names have no door, so nobody may see a size on the way to the final one.
+            // GraphEngine's names have no change lock, so nobody may see a size on the way to the final one.
             .and_then(|()| rustix::fs::ftruncate(&self.fd, size).map_err(failed("ftruncate")))
             .and_then(|()| self.fill(size));
         made.inspect_err(|_| _ = self.remove())
@@ -210,7 +212,7 @@ impl File {
     }
 
     fn remove_if_unused(&self, timeout: Duration) -> Result<()> {
-        self.enter(timeout)?;
+        self.lock_for_change(timeout)?;
         // With no link, the name may be another object's by now.
         if self.stat()?.st_nlink > 0 && self.lock(Byte::Users, libc::F_WRLCK)? {
             self.remove()
@@ -223,8 +225,8 @@ impl File {
 impl Drop for File {
     fn drop(&mut self) {
         // Closing is not enough: a mapping, or a child that was forked meanwhile, keeps the file open.
-        if self.generation == fork::generation() {
-            let _ = [Byte::Users, Byte::Door].map(|byte| self.lock(byte, libc::F_UNLCK));
+        if !self.process.has_forked() {
+            let _ = [Byte::Users, Byte::Change].map(|byte| self.lock(byte, libc::F_UNLCK));
         }
     }
 }

@@ -5,78 +5,30 @@ use std::mem::ManuallyDrop;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use couloir_core::{Range, Refusal};
+use couloir_core::Range;
 
-use super::RdmaPoolAllocator;
-use crate::manager::epoch::Epoch;
-use crate::manager::{Error, Result};
-use crate::{Pool, fork};
-
-/// Memory that is opened to remote peers.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Region {
-    /// Its addresses.
-    pub range: Range,
-    /// Its device, or `None` if the CPU can use the addresses as pointers.
-    pub device: Option<u32>,
-}
-
-/// A network library that gives remote peers access to memory. Report its own codes as [`Error::Transport`].
-pub trait Transport: Send + Sync {
-    /// Registers all of `regions`, or none.
-    ///
-    /// # Safety
-    ///
-    /// The regions must stay mapped, and not be borrowed, until `deregister` has succeeded for them.
-    unsafe fn register(&self, regions: &[Region]) -> Result<()>;
-
-    /// Ends all remote access to the regions of one `register` call. If it fails, as it does by default, the
-    /// manager never frees them.
-    fn deregister(&self, regions: &[Region]) -> Result<()> {
-        let _ = regions;
-        Err(Refusal::Unsupported("the transport cannot deregister memory").into())
-    }
-}
-
-/// One successful call to a transport.
-struct Registration {
-    /// `None` is the built-in one.
-    chosen: Option<Arc<dyn Transport>>,
-    transport: Arc<dyn Transport>,
-    regions: Vec<Region>,
-    /// What keeps the regions in place. Only a successful `deregister` lets go of it, so a panic cannot.
-    holds: ManuallyDrop<Vec<Box<dyn Any + Send>>>,
-    generation: u64,
-}
-
-#[derive(Default)]
-pub(in crate::manager) struct Registrations(Vec<Registration>);
-
-impl Registrations {
-    fn ranges_of(&self, chosen: Option<&Arc<dyn Transport>>) -> Vec<Range> {
-        let identity = |transport: Option<&Arc<dyn Transport>>| transport.map(|arc| Arc::as_ptr(arc).addr());
-        let same = self.0.iter().filter(|known| identity(known.chosen.as_ref()) == identity(chosen));
-        same.flat_map(|known| known.regions.iter().map(|region| region.range)).collect()
-    }
-}
+use super::instance::Instance;
+use super::transport::{Region, Registration, Transport};
+use super::{Error, RdmaPoolAllocator, Result};
+use crate::Pool;
+use crate::os::fork::Process;
 
 impl RdmaPoolAllocator {
-    pub(in crate::manager) fn register(
+    pub(super) fn register(
         &self,
         ranges: &[Range],
         device: u32,
         chosen: Option<Arc<dyn Transport>>,
         allow_foreign: bool,
     ) -> Result<()> {
-        let (epoch, (_, rdma)) = (self.0.epoch(), self.open(device)?);
-        let _turn = epoch.enter()?;
+        let (instance, (_, rdma)) = (self.0.instance(), self.open(device)?);
+        let _guard = instance.enter()?;
         rdma.pool.ensure_not_gone()?;
-        let mut taken = epoch.registrations.lock().ranges_of(chosen.as_ref());
+        let mut taken = instance.registrations.lock().ranges_of(chosen.as_ref());
         let pool_is_new = !taken.contains(&rdma.range);
         taken.extend(pool_is_new.then_some(rdma.range));
         check_apart(ranges, taken)?;
-        let held = ranges.iter().map(|&range| epoch.hold(range, allow_foreign));
+        let held = ranges.iter().map(|&range| instance.hold(range, allow_foreign));
         let (mut regions, mut holds): (Vec<_>, Vec<_>) = held.collect::<Result<_>>()?;
         if pool_is_new {
             regions.push(region(&rdma.pool, rdma.range, device));
@@ -85,7 +37,7 @@ impl RdmaPoolAllocator {
         if regions.is_empty() {
             return Ok(());
         }
-        let transport = chosen.clone().map_or_else(|| built_in(epoch), Ok)?;
+        let transport = chosen.clone().map_or_else(|| built_in(&instance.devices.config), Ok)?;
         // A transport that panics may have registered some of them.
         let holds = ManuallyDrop::new(holds);
         let was_exposed = rdma.exposed.swap(true, Ordering::Relaxed);
@@ -96,20 +48,21 @@ impl RdmaPoolAllocator {
             drop(ManuallyDrop::into_inner(holds));
             return Err(error);
         }
-        let generation = fork::generation();
-        epoch.registrations.lock().0.push(Registration { chosen, transport, regions, holds, generation });
+        let process = Process::current();
+        instance.registrations.lock().0.push(Registration { chosen, transport, regions, holds, process });
         Ok(())
     }
 }
 
-#[cfg(feature = "hccl")]
-fn built_in(epoch: &Epoch) -> Result<Arc<dyn Transport>> {
-    Ok(Arc::new(super::hccl::Hccl::load(epoch.machine.config.hccl_lib.clone())?))
-}
-
-#[cfg(not(feature = "hccl"))]
-fn built_in(_: &Epoch) -> Result<Arc<dyn Transport>> {
-    Err(Refusal::Unsupported("this build has no `hccl` feature: set a transport").into())
+fn built_in(config: &crate::Config) -> Result<Arc<dyn Transport>> {
+    cfg_if::cfg_if! {
+        if #[cfg(feature = "hccl")] {
+            Ok(Arc::new(super::hccl::Hccl::locate(config.hccl_lib.clone())?.0))
+        } else {
+            let _ = config;
+            Err(couloir_core::Refusal::Unsupported("this build has no `hccl` feature: set a transport").into())
+        }
+    }
 }
 
 fn region(pool: &Pool, range: Range, device: u32) -> Region {
@@ -133,7 +86,7 @@ fn check_apart(ranges: &[Range], taken: Vec<Range>) -> Result<()> {
 }
 
 fn is_mapped(range: Range) -> bool {
-    let pages = range.widen_to(crate::host::os_page());
+    let pages = range.widen_to(crate::os::limits::os_page());
     let Some((Ok(addr), Ok(len))) =
         pages.map(|pages| (usize::try_from(pages.addr), usize::try_from(pages.len)))
     else {
@@ -143,7 +96,7 @@ fn is_mapped(range: Range) -> bool {
     unsafe { libc::msync(std::ptr::without_provenance_mut(addr), len, libc::MS_ASYNC) == 0 }
 }
 
-impl Epoch {
+impl Instance {
     /// Finds who owns `range`, and returns something that keeps it in place.
     fn hold(&self, range: Range, allow_foreign: bool) -> Result<(Region, Box<dyn Any + Send>)> {
         let refuse = |reason| Err(Error::BadRange { range, reason });
@@ -156,7 +109,7 @@ impl Epoch {
             };
         }
         let hosts = self.hosts.iter().filter_map(|slot| Some((&slot.get()?.pool, 0)));
-        let mut pools = self.places().map(|place| (&place.pool, place.device)).chain(hosts);
+        let mut pools = self.pools.iter().map(|pools| (&pools.pool, pools.device)).chain(hosts);
         let Some((pool, device)) = pools.find(|(pool, _)| pool.owns(range.addr)) else {
             return match (allow_foreign, is_mapped(range)) {
                 (true, true) => Ok((Region { range, device: None }, Box::new(()))),
@@ -179,12 +132,12 @@ impl Epoch {
     }
 
     /// Ends every registration, and lists those that have to stay.
-    pub(in crate::manager) fn deregister_all(&self) -> Vec<(String, Error)> {
+    pub(super) fn deregister_all(&self) -> Vec<(String, Error)> {
         let registrations = std::mem::take(&mut self.registrations.lock().0);
         let (mut kept, mut exposed, mut ended) = (Vec::new(), Vec::new(), Vec::new());
         for known in registrations.into_iter().rev() {
             // Those of a forked child's parent are not the child's to end.
-            let is_inherited = known.generation != fork::generation();
+            let is_inherited = known.process.has_forked();
             let outcome = if is_inherited { Ok(()) } else { known.transport.deregister(&known.regions) };
             let ranges = known.regions.iter().map(|region| region.range);
             let Err(error) = outcome else {
@@ -197,7 +150,7 @@ impl Epoch {
                 exposed.push(range);
             }
         }
-        for rdma in self.places().filter_map(|place| place.rdma.get()) {
+        for rdma in self.pools.iter().filter_map(|pools| pools.rdma.get()) {
             if ended.contains(&rdma.range) && !exposed.contains(&rdma.range) {
                 rdma.exposed.store(false, Ordering::Relaxed);
             }

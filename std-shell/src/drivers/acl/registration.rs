@@ -3,8 +3,9 @@
 use std::fmt;
 use std::ptr::NonNull;
 
+use super::code::clean_up;
 use super::device::Device;
-use super::{Runtime, clean_up};
+use super::runtime::Runtime;
 use crate::Error;
 
 /// Host memory that is mapped for a device, until this is dropped. Wait for the work that uses it first.

@@ -8,8 +8,8 @@ use once_cell::race::OnceBox;
 use super::{Region, Transport};
 use crate::DriverError;
 use crate::library::{Search, toolkit_candidates};
-use crate::manager::locks::Guarded;
 use crate::manager::{Error, Result};
+use crate::os::lock::ForkLock;
 
 const SEARCH: Search = Search { driver: "HCCL", variable: "COULOIR_HCCL_LIB" };
 const CALL: &str = "HcomRegRemoteAccessMem";
@@ -17,7 +17,7 @@ const CALL: &str = "HcomRegRemoteAccessMem";
 const MOST_RANGES: usize = 32;
 
 /// The ranges that each loaded library has been given, by the address of its function.
-static REGISTERED: OnceBox<Guarded<BTreeMap<usize, usize>>> = OnceBox::new();
+static REGISTERED: OnceBox<ForkLock<BTreeMap<usize, usize>>> = OnceBox::new();
 
 #[repr(C)]
 struct MemRegisterAddr {
@@ -33,11 +33,7 @@ pub fn find_hccl(config: &crate::Config) -> crate::Result<PathBuf> {
 }
 
 impl Hccl {
-    pub(super) fn load(named: Option<PathBuf>) -> crate::Result<Self> {
-        Self::locate(named).map(|(hccl, _)| hccl)
-    }
-
-    fn locate(named: Option<PathBuf>) -> crate::Result<(Self, PathBuf)> {
+    pub(super) fn locate(named: Option<PathBuf>) -> crate::Result<(Self, PathBuf)> {
         Ok(SEARCH.open(
             named,
             || toolkit_candidates(&["libhccl.so"]),

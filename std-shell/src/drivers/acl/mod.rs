@@ -1,0 +1,11 @@
+//! ACL, loaded at run time: its calls, devices, streams and events, and the backend made of them.
+
+pub(crate) mod api;
+pub(crate) mod backend;
+pub(crate) mod code;
+pub(crate) mod device;
+pub(crate) mod fences;
+pub(crate) mod pages;
+pub(crate) mod registration;
+pub(crate) mod runtime;
+pub(crate) mod timing;

@@ -1,0 +1,32 @@
+//! Waiting for other threads, and making them see our writes.
+
+use std::time::{Duration, Instant};
+
+use couloir_core::Refusal;
+use rustix::thread::{MembarrierCommand, membarrier};
+
+/// Calls `attempt` until it gives a value, sleeping in between, or until `timeout` is over.
+pub fn wait_until<T>(timeout: Duration, mut attempt: impl FnMut() -> Option<T>) -> Result<T, Refusal> {
+    let mut started = None;
+    loop {
+        if let Some(value) = attempt() {
+            return Ok(value);
+        }
+        let waited =
+            Some(started.get_or_insert_with(Instant::now).elapsed()).filter(|&waited| waited < timeout);
+        pause((waited.ok_or(Refusal::Busy)? / 8).clamp(Duration::from_micros(20), Duration::from_millis(1)));
+    }
+}
+
+/// Returns `true`, as a [`Platform`](couloir_core::Platform) does that can let other threads run.
+pub(crate) fn pause(time: Duration) -> bool {
+    std::thread::sleep(time);
+    true
+}
+
+/// Runs a full memory barrier on every thread of the process, and returns whether the kernel allowed that.
+pub fn barrier() -> bool {
+    // Registering can take milliseconds, so it waits until the first barrier fails for lack of it.
+    let run = || membarrier(MembarrierCommand::PrivateExpedited);
+    run().or_else(|_| membarrier(MembarrierCommand::RegisterPrivateExpedited).and_then(|()| run())).is_ok()
+}

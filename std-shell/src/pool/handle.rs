@@ -1,0 +1,316 @@
+//! The handle to a pool, with the calls that concern the pool as a whole.
+
+use std::fmt;
+use std::fs::File;
+use std::path::{Path, PathBuf};
+use std::sync::atomic::Ordering;
+use std::sync::{Arc, Weak};
+
+use couloir_core::{Corruption, Extent, Mode, PrivateSet, Properties, Range, Refusal, Stats, Stream};
+
+use super::state::{CorePool, OsPlatform, PoolState};
+use crate::budget::{AnyPool, Budget};
+use crate::driver::{AnyDriver, Driver};
+use crate::os::{fork::Registered, memory::OsTables};
+use crate::record::{self, Recorder};
+use crate::{Config, Result};
+
+const ALREADY_RECORDING: Refusal = Refusal::BadConfig("the pool is already recording: stop that first");
+
+/// A thread-safe caching allocator for one device's or the host's memory. Clones are the same pool, and it gives
+/// everything back when the last clone and the last [`Buffer`](crate::Buffer) are gone.
+///
+/// ```
+/// let pool = couloir::Pool::host()?;
+/// let mut buffer = pool.buffer(3 << 20)?;
+/// buffer.slice_mut()?.fill(7);
+/// drop(buffer);
+/// assert_eq!(pool.trim(0)?, 4 << 20);
+/// # Ok::<(), couloir::Error>(())
+/// ```
+#[derive(Clone)]
+pub struct Pool(pub(super) Arc<Registered<PoolState>>);
+
+impl Pool {
+    /// A pool on a driver of the caller's. The settings that choose a backend do not apply.
+    pub fn with_driver(driver: impl Driver, config: &Config) -> Result<Self> {
+        Self::on_driver(Arc::new(driver), &config.resolved()?)
+    }
+
+    /// `config` must be resolved.
+    pub(crate) fn on_driver(driver: Arc<dyn Driver>, config: &Config) -> Result<Self> {
+        let budget = match &config.budget {
+            None => Budget::new(config.limit, config.headroom),
+            Some(budget) if config.limit.is_none() && config.headroom == 0 => budget.clone(),
+            Some(_) => {
+                return Err(Refusal::BadConfig("a shared budget has its own limit and headroom").into());
+            }
+        };
+        if budget.0.core.headroom() > 0 && driver.memory_info().is_none() {
+            return Err(Refusal::BadConfig("headroom needs a backend that can tell how much is free").into());
+        }
+        let default_mode = if driver.is_host_memory() { Mode::Tight } else { Mode::Steady };
+        let pool = Self(Registered::new(|this| {
+            let platform = OsPlatform { budget, recorder: Default::default(), this: this.clone() };
+            let core = CorePool::new(AnyDriver(driver), platform, config.for_core(default_mode), &OsTables);
+            PoolState { core, device: config.device, saved: Default::default(), gone: false.into() }
+        }));
+        pool.core().start()?;
+        pool.budget().0.pools.add(pool.downgrade());
+        if let Some((path, file)) =
+            config.trace.as_deref().map(record::open_configured).transpose()?.flatten()
+        {
+            pool.record_to(path, file)?;
+        }
+        Ok(pool)
+    }
+
+    /// Adds memory to a pool whose driver has [fixed ranges](couloir_core::MemoryKind::Fixed).
+    ///
+    /// # Safety
+    ///
+    /// The range must be memory that the driver can read and write (initialised, if it is host memory), and that
+    /// nothing else uses until the pool is closed or dropped.
+    pub unsafe fn add_range(&self, range: Range) -> Result<()> {
+        Ok(self.core().add_range(range)?)
+    }
+
+    /// Gives idle memory back until at most `keep` idle bytes remain, waiting for the work on it if need be.
+    /// Returns the bytes that went.
+    pub fn trim(&self, keep: u64) -> Result<u64> {
+        Ok(self.core().trim(keep)?)
+    }
+
+    /// Tells the pool that all the work queued on `stream` so far has finished.
+    ///
+    /// # Safety
+    ///
+    /// That must be true, also of work queued before a free that another thread makes during the call. Otherwise
+    /// memory is reused or unmapped under running work.
+    pub unsafe fn stream_finished(&self, stream: Stream) {
+        self.core().stream_finished(stream);
+    }
+
+    /// Tells the pool that all the work queued so far, on every stream, has finished.
+    ///
+    /// # Safety
+    ///
+    /// As for [`stream_finished`](Self::stream_finished).
+    pub unsafe fn all_streams_finished(&self) {
+        self.core().all_streams_finished();
+    }
+
+    /// Waits for the work queued on `stream`, then forgets the stream. Call it before destroying a stream that
+    /// the pool has been told of.
+    ///
+    /// # Safety
+    ///
+    /// Nothing may queue work on the pool's memory on this stream during the call: the pool would forget that too.
+    pub unsafe fn retire_stream(&self, stream: Stream) -> Result<()> {
+        Ok(self.core().retire_stream(stream)?)
+    }
+
+    /// Makes an empty private set for graph captures. Graphs may share one if they never run at the same time.
+    pub fn create_private_set(&self) -> Result<PrivateSet> {
+        Ok(self.core().create_private_set()?)
+    }
+
+    /// From now on allocations on `stream` come from `set`, and nothing outside a capture into that set gets their
+    /// memory, even once they are freed. Call it before the driver's capture begins, and for each stream that joins.
+    ///
+    /// Until every capture has ended the pool makes no wait, query or unmap, so it can only grow:
+    /// [`trim`](Self::trim) first if memory is short.
+    pub fn begin_capture(&self, stream: Stream, set: PrivateSet) -> Result<()> {
+        Ok(self.core().begin_capture(stream, set)?)
+    }
+
+    /// Ends the capture on `stream`, whether it succeeded or was abandoned. The set keeps its memory.
+    pub fn end_capture(&self, stream: Stream) -> Result<()> {
+        Ok(self.core().end_capture(stream)?)
+    }
+
+    /// Gives a set's memory to the rest of the pool, once its graphs will never be launched again.
+    pub fn release_private_set(&self, set: PrivateSet) -> Result<()> {
+        Ok(self.core().release_private_set(set)?)
+    }
+
+    /// Like [`release_private_set`](Self::release_private_set), for a caller that cannot try again. If the pool cannot
+    /// wait now, as during a capture, it releases the set before the next capture, at the next trim, or when memory
+    /// runs short.
+    pub fn abandon_private_set(&self, set: PrivateSet) -> Result<()> {
+        Ok(self.core().abandon_private_set(set)?)
+    }
+
+    /// Waits for queued work and gives everything back, live blocks included. Later calls are refused. It is
+    /// itself refused while memory is borrowed or pinned, or a capture is under way.
+    pub fn close(&self) -> Result<()> {
+        let closed = self.core().close();
+        self.0.gone.fetch_or(self.core().ensure_open().is_err(), Ordering::Relaxed);
+        closed?;
+        // A recording that failed has said so, and the pool is closed all the same.
+        let _ = self.stop_recording();
+        Ok(())
+    }
+
+    /// The counters.
+    #[must_use]
+    pub fn stats(&self) -> Stats {
+        self.core().stats()
+    }
+
+    /// Lowers each peak to the present value.
+    pub fn reset_peaks(&self) {
+        self.core().reset_peaks();
+    }
+
+    /// A size that can be allocated now, if nothing else takes memory first: the largest that a bounded search finds.
+    #[must_use]
+    pub fn largest_available(&self) -> u64 {
+        self.core().largest_available()
+    }
+
+    /// The regions, blocks and holes at one moment, in address order.
+    #[must_use]
+    pub fn walk(&self) -> Vec<Extent> {
+        self.walk_at().0
+    }
+
+    /// Checks every invariant, in O(n log n).
+    pub fn check(&self) -> Result<(), Corruption> {
+        self.core().check()
+    }
+
+    /// The backend's name, such as `host` or `acl`.
+    #[must_use]
+    pub fn backend_name(&self) -> &'static str {
+        self.driver().name()
+    }
+
+    /// Whether the CPU can use the pool's addresses as pointers.
+    #[must_use]
+    pub fn is_host_memory(&self) -> bool {
+        self.driver().is_host_memory()
+    }
+
+    /// The backend's kind of memory, and the pool's page size, alignment and padding.
+    #[must_use]
+    pub fn properties(&self) -> Properties {
+        // The pool was started when it was made.
+        self.core().properties().unwrap_or_else(|_| self.driver().properties())
+    }
+
+    /// When the pool moves idle pages.
+    #[must_use]
+    pub fn mode(&self) -> Mode {
+        self.core().config().mode
+    }
+
+    /// The budget that the pool draws on.
+    #[must_use]
+    pub fn budget(&self) -> &Budget {
+        &self.core().platform().budget
+    }
+
+    /// Starts recording to `path`, as a trace for `couloir replay` and `couloir report`. It begins with the blocks
+    /// that are live now.
+    ///
+    /// The file is finished by [`stop_recording`](Self::stop_recording), or when the pool is closed or dropped, or
+    /// when the process exits. If a write fails, the recording stops and says so on standard error, and the pool
+    /// goes on. A forked child does not write to its parent's file.
+    ///
+    /// # Errors
+    ///
+    /// The pool is already recording, the file cannot be made, or another recording is writing to it.
+    pub fn record(&self, path: impl AsRef<Path>) -> Result<()> {
+        let path = path.as_ref();
+        if self.recorder().is_some() {
+            return Err(ALREADY_RECORDING.into());
+        }
+        self.record_to(path.to_owned(), record::open(path)?)
+    }
+
+    /// Marks the end of an iteration in the recording, if there is one. It does not change the pool, but a replay
+    /// takes all streams to have finished here. [`all_streams_finished`](Self::all_streams_finished) marks one too.
+    pub fn mark_step(&self) {
+        self.recorder().inspect(|recorder| recorder.step());
+    }
+
+    /// Finishes the recording, if there is one.
+    ///
+    /// # Errors
+    ///
+    /// A write failed, now or earlier. The file replays up to that point.
+    pub fn stop_recording(&self) -> Result<()> {
+        let Some(outcome) = self.recorder().and_then(|recorder| recorder.stop(|| self.core().observe(false)))
+        else {
+            return Ok(());
+        };
+        let _stopped = self.core().platform().recorder.lock().take();
+        outcome
+    }
+
+    fn record_to(&self, path: PathBuf, file: File) -> Result<()> {
+        let recorder = Recorder::new(path, file);
+        // Held from before anybody can reach the recorder, so that its first rows are the live blocks.
+        let mut state = recorder.lock();
+        let mut slot = self.core().platform().recorder.lock();
+        if slot.as_ref().is_some_and(|current| !current.is_inherited()) {
+            return Err(ALREADY_RECORDING.into());
+        }
+        *slot = Some(recorder.clone());
+        drop(slot);
+        self.core().observe(true);
+        recorder.begin(&mut state, self.walk_at());
+        Ok(())
+    }
+
+    fn recorder(&self) -> Option<Arc<Recorder>> {
+        self.core().platform().recorder.lock().clone().filter(|recorder| !recorder.is_inherited())
+    }
+
+    /// The core's pool. It frees by handle and unpins for anybody, so it must not reach users.
+    #[inline]
+    pub(crate) fn core(&self) -> &CorePool {
+        &self.0.core
+    }
+
+    /// Whether the pool is closed, or was lost in a fork. It takes no lock.
+    #[inline]
+    pub(crate) fn is_gone(&self) -> bool {
+        self.0.gone.load(Ordering::Relaxed)
+    }
+
+    #[doc(hidden)]
+    #[inline]
+    pub fn ensure_not_gone(&self) -> Result<()> {
+        if self.is_gone() { Ok(self.core().ensure_open()?) } else { Ok(()) }
+    }
+
+    pub(crate) fn downgrade(&self) -> Weak<dyn AnyPool> {
+        self.core().platform().this.clone()
+    }
+
+    pub(crate) fn driver(&self) -> &dyn Driver {
+        &*self.core().backend().0
+    }
+
+    /// A walk, with the sequence number of the first event that it does not reflect.
+    pub(crate) fn walk_at(&self) -> (Vec<Extent>, u64) {
+        let mut extents = Vec::new();
+        loop {
+            let walk = self.core().walk(0, &mut extents);
+            if walk.extents <= extents.len() {
+                extents.truncate(walk.extents);
+                return (extents, walk.sequence);
+            }
+            // Other threads may add some before the next try.
+            extents.resize(walk.extents + walk.extents / 8 + 16, Extent::default());
+        }
+    }
+}
+
+impl fmt::Debug for Pool {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Pool").field("backend", &self.backend_name()).field("stats", &self.stats()).finish()
+    }
+}
