@@ -1,12 +1,19 @@
 /* couloir: a memory manager for Huawei Ascend accelerators and their hosts. MIT OR Apache-2.0.
  *
- *     couloir_pool pool;
- *     void *addr;
- *     if (couloir_pool_open(NULL, &pool) || couloir_pool_allocate(pool, 1 << 20, 0, NULL, &addr))
- *         fprintf(stderr, "%s\n", couloir_last_error());
- *     ...
- *     couloir_pool_free(pool, addr);
- *     couloir_pool_destroy(pool);
+ * Most programs need only these eight calls:
+ *
+ *     couloir_pool_open(NULL, &pool)                      an Ascend device if one answers, otherwise the host
+ *     couloir_pool_allocate(pool, size, 0, stream, &addr) in the order of `stream`, which may be NULL
+ *     couloir_pool_free(pool, addr)                       after the work queued on that stream; it does not wait
+ *     couloir_pool_retire_stream(pool, stream)            before you destroy a stream that the pool has seen
+ *     couloir_pool_trim(pool, 0, NULL)                    gives idle memory back
+ *     couloir_pool_stats(pool, &stats)                    live, held and peak bytes
+ *     couloir_pool_destroy(pool)
+ *     couloir_last_error()                                why a call did not return COULOIR_OK
+ *
+ * For more: couloir_arena (blocks freed together), couloir_keyed (blocks shared by name), couloir_ascend (several
+ * devices, and copies) and couloir_placer (firmware). The couloir_manager, couloir_lender and couloir_gmem calls
+ * have the shapes of Huawei's own, and are for porting code that uses those.
  *
  * Errors. A call returns COULOIR_OK, which is 0, or the kind of failure; couloir_last_error() then explains it.
  * A failure leaves live blocks intact, and sets a result to zero unless that is a struct with a struct_size. A
@@ -14,9 +21,9 @@
  * freeing it frees the new block. Nothing unwinds into the caller.
  *
  * Handles are small structs, passed by value; all zeros is the null handle. Each one that a call gives you is
- * yours, to be passed once to the _destroy call of its type. A null, destroyed or made-up handle gives
- * COULOIR_BAD_HANDLE, even while another thread is destroying it: a destroy waits for the calls in progress.
- * Up to 4,194,303 can be open at once.
+ * yours, unless it says otherwise, to be passed once to the _destroy call of its type. A null, destroyed or made-up
+ * handle gives COULOIR_BAD_HANDLE, even while another thread is destroying it: a destroy waits for the calls in
+ * progress. Up to 4,194,303 can be open at once.
  *
  * Pointers. Strings, structs and buffers are borrowed for the call alone, unless it says otherwise. NULL gives
  * COULOIR_INVALID_ARGUMENT, except where a call gives it a meaning. Any other pointer must be valid and aligned,

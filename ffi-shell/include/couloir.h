@@ -1,12 +1,19 @@
 /* couloir: a memory manager for Huawei Ascend accelerators and their hosts. MIT OR Apache-2.0.
  *
- *     couloir_pool pool;
- *     void *addr;
- *     if (couloir_pool_open(NULL, &pool) || couloir_pool_allocate(pool, 1 << 20, 0, NULL, &addr))
- *         fprintf(stderr, "%s\n", couloir_last_error());
- *     ...
- *     couloir_pool_free(pool, addr);
- *     couloir_pool_destroy(pool);
+ * Most programs need only these eight calls:
+ *
+ *     couloir_pool_open(NULL, &pool)                      an Ascend device if one answers, otherwise the host
+ *     couloir_pool_allocate(pool, size, 0, stream, &addr) in the order of `stream`, which may be NULL
+ *     couloir_pool_free(pool, addr)                       after the work queued on that stream; it does not wait
+ *     couloir_pool_retire_stream(pool, stream)            before you destroy a stream that the pool has seen
+ *     couloir_pool_trim(pool, 0, NULL)                    gives idle memory back
+ *     couloir_pool_stats(pool, &stats)                    live, held and peak bytes
+ *     couloir_pool_destroy(pool)
+ *     couloir_last_error()                                why a call did not return COULOIR_OK
+ *
+ * For more: couloir_arena (blocks freed together), couloir_keyed (blocks shared by name), couloir_ascend (several
+ * devices, and copies) and couloir_placer (firmware). The couloir_manager, couloir_lender and couloir_gmem calls
+ * have the shapes of Huawei's own, and are for porting code that uses those.
  *
  * Errors. A call returns COULOIR_OK, which is 0, or the kind of failure; couloir_last_error() then explains it.
  * A failure leaves live blocks intact, and sets a result to zero unless that is a struct with a struct_size. A
@@ -14,9 +21,9 @@
  * freeing it frees the new block. Nothing unwinds into the caller.
  *
  * Handles are small structs, passed by value; all zeros is the null handle. Each one that a call gives you is
- * yours, to be passed once to the _destroy call of its type. A null, destroyed or made-up handle gives
- * COULOIR_BAD_HANDLE, even while another thread is destroying it: a destroy waits for the calls in progress.
- * Up to 4,194,303 can be open at once.
+ * yours, unless it says otherwise, to be passed once to the _destroy call of its type. A null, destroyed or made-up
+ * handle gives COULOIR_BAD_HANDLE, even while another thread is destroying it: a destroy waits for the calls in
+ * progress. Up to 4,194,303 can be open at once.
  *
  * Pointers. Strings, structs and buffers are borrowed for the call alone, unless it says otherwise. NULL gives
  * COULOIR_INVALID_ARGUMENT, except where a call gives it a meaning. Any other pointer must be valid and aligned,
@@ -140,6 +147,15 @@ typedef struct {
     const char *hccl_lib;
     // `COULOIR_TRACE`: a file to record to, as `couloir_pool_record` does.
     const char *trace;
+    // Every block starts on, and takes, a multiple of this power of two. Default: the backend's alignment.
+    uint64_t alignment;
+    // Do not add the bytes that kernels may touch past a block: for use under an allocator that pads its own.
+    bool no_tail_padding;
+    // For callers that hold launches back on the host, so that a fence could miss one. Each stream reuses only its
+    // own memory, and the pool never waits, moves or unmaps until it is destroyed.
+    bool isolate_streams;
+    // Must be zero.
+    uint8_t reserved[6];
 } couloir_config;
 
 // A thread-safe caching allocator for one device's or the host's memory.
@@ -390,8 +406,14 @@ typedef struct {
     uint64_t id;
 } couloir_acl_stream;
 
-// The memory of a process's devices, by type, as GraphEngine's `MemManager` has it. The plain, keyed, caching and
-// session blocks of one type and device share one pool.
+// One pool of main memory for each Ascend device, all with the same settings. Each is opened on first use.
+typedef struct {
+    // Opaque; 0 is the null handle.
+    uint64_t id;
+} couloir_devices;
+
+// For porting: the memory of a process's devices, by type, as GraphEngine's `MemManager` has it. The plain, keyed,
+// caching and session blocks of one type and device share one pool.
 //
 // In its calls `device` selects the device; `COULOIR_ANY_DEVICE` is the calling thread's, or in a free the block's
 // own. A `purpose` is what `couloir_manager_usage` lists a block under, and may be NULL. Until it is initialized,
@@ -807,6 +829,10 @@ couloir_status couloir_pool_end_capture(couloir_pool pool, const couloir_stream 
 // handle. It is refused during a capture.
 couloir_status couloir_private_set_destroy(couloir_private_set set);
 
+// Like `couloir_private_set_destroy`, but during a capture it succeeds, and the memory follows when the last
+// capture ends.
+couloir_status couloir_private_set_abandon(couloir_private_set set);
+
 // Reads the counters, in constant time.
 couloir_status couloir_pool_stats(couloir_pool pool, couloir_stats *stats);
 
@@ -1018,6 +1044,25 @@ couloir_status couloir_ascend_download_on(const void *from, void *to, uint64_t l
 
 // Likewise, on one device or between two. Memory that is not couloir's is taken to be on the stream's device.
 couloir_status couloir_ascend_copy_on(const void *from, void *to, uint64_t len, couloir_acl_stream stream);
+
+// Loads ACL, and opens no pool yet. The limit and headroom apply to each device. `config` may be NULL.
+couloir_status couloir_devices_open(const couloir_config *config, couloir_devices *devices);
+
+// The pool of `device`. The handle is the same each time, and belongs to `devices`: do not destroy it.
+couloir_status couloir_devices_pool(couloir_devices devices, uint32_t device, couloir_pool *pool);
+
+// Like `couloir_devices_pool`, but gives the null handle for a pool that has not been opened.
+couloir_status couloir_devices_pool_if_open(couloir_devices devices, uint32_t device, couloir_pool *pool);
+
+// Like `couloir_devices_pool`, for the pool that has a live block around `addr`.
+couloir_status couloir_devices_pool_of(couloir_devices devices, const void *addr, couloir_pool *pool);
+
+// Changes the limit of every device, whether or not its pool is open; 0 removes it.
+couloir_status couloir_devices_set_limit(couloir_devices devices, uint64_t limit);
+
+// Destroys each pool as `couloir_pool_destroy` would, and then the handle. After a failure the pools that are left
+// still work, and the call can be repeated.
+couloir_status couloir_devices_destroy(couloir_devices devices);
 
 // Makes a stream in the default context of `device`.
 couloir_status couloir_acl_stream_create(int32_t device, couloir_acl_stream *stream);

@@ -6,7 +6,7 @@ use core::mem::MaybeUninit;
 use couloir::{Arena, ArenaConfig, Mark};
 
 use crate::argument::{Versioned, pointer, read_versioned, unless_zero, write_versioned};
-use crate::call::{Failed, Outcome, answer, call};
+use crate::call::{Failed, Outcome, call, call_with_out};
 use crate::handle::{Handle, handle};
 use crate::pool::couloir_pool;
 use crate::status::{COULOIR_BUSY, COULOIR_OK, couloir_status};
@@ -101,7 +101,7 @@ pub unsafe extern "C" fn couloir_arena_create(
     config: *const couloir_arena_config,
     arena: Option<&mut MaybeUninit<couloir_arena>>,
 ) -> couloir_status {
-    answer(arena, || {
+    call_with_out(arena, || {
         // SAFETY: the caller vouches for the settings.
         let ours = unsafe { read_arena_config(config) }?;
         couloir_arena::create(pool.with(|pool| Ok(pool.arena(ours)?.into()))?)
@@ -124,7 +124,7 @@ pub extern "C" fn couloir_arena_allocate(
 ) -> couloir_status {
     // A bump is a few instructions, so the frame that can report a failure would be most of the call.
     let Some(addr) = addr else { return allocate_slowly(arena, size, align, None) };
-    let Some(bumped) = arena.if_at_hand(|arena| arena.try_lock()?.bump(size, unless_zero(align))) else {
+    let Some(bumped) = arena.try_fast(|arena| arena.try_lock()?.bump(size, unless_zero(align))) else {
         return allocate_slowly(arena, size, align, Some(addr));
     };
     addr.write(pointer(bumped));
@@ -138,7 +138,7 @@ extern "C" fn allocate_slowly(
     align: u64,
     addr: Option<&mut MaybeUninit<*mut c_void>>,
 ) -> couloir_status {
-    answer(addr, || {
+    call_with_out(addr, || {
         arena.alone(|arena| {
             let block = if align == 0 { arena.allocate(size) } else { arena.allocate_aligned(size, align) };
             Ok(pointer(block?.addr()))
@@ -161,7 +161,7 @@ pub extern "C" fn couloir_arena_mark(
     arena: couloir_arena,
     mark: Option<&mut MaybeUninit<couloir_mark>>,
 ) -> couloir_status {
-    answer(mark, || {
+    call_with_out(mark, || {
         let [first, second] = arena.alone(|arena| Ok(arena.mark()?.to_parts()))?;
         Ok(couloir_mark { parts: [first, second, 0, 0] })
     })

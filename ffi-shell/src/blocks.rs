@@ -7,7 +7,7 @@ use core::slice;
 use couloir::{After, Pin, Range, Request};
 
 use crate::argument::{address, buffer, pointer};
-use crate::call::{answer, call};
+use crate::call::{call, call_with_out};
 use crate::handle::{Handle, handle};
 use crate::pool::couloir_pool;
 use crate::status::couloir_status;
@@ -57,7 +57,7 @@ pub unsafe extern "C" fn couloir_pool_allocate(
     stream: Option<&couloir_stream>,
     addr: Option<&mut MaybeUninit<*mut c_void>>,
 ) -> couloir_status {
-    answer(addr, || pool.with(|pool| Ok(pointer(pool.allocate(request(size, align, stream))?))))
+    call_with_out(addr, || pool.with(|pool| Ok(pointer(pool.allocate(request(size, align, stream))?))))
 }
 
 /// Allocates host memory that reads as zero, without touching fresh pages. `COULOIR_UNSUPPORTED` on a device.
@@ -68,7 +68,7 @@ pub extern "C" fn couloir_pool_allocate_zeroed(
     align: u64,
     addr: Option<&mut MaybeUninit<*mut c_void>>,
 ) -> couloir_status {
-    answer(addr, || pool.with(|pool| Ok(pointer(pool.allocate_zeroed(request(size, align, None))?))))
+    call_with_out(addr, || pool.with(|pool| Ok(pointer(pool.allocate_zeroed(request(size, align, None))?))))
 }
 
 #[inline(always)]
@@ -114,7 +114,7 @@ pub extern "C" fn couloir_pool_owns(
     addr: *const c_void,
     owns: Option<&mut MaybeUninit<bool>>,
 ) -> couloir_status {
-    answer(owns, || pool.visit(|pool| pool.owns(address(addr))))
+    call_with_out(owns, || pool.visit(|pool| pool.owns(address(addr))))
 }
 
 /// The live block around `addr`: in O(1) for its first address, and otherwise O(log n).
@@ -124,7 +124,7 @@ pub extern "C" fn couloir_pool_block_containing(
     addr: *const c_void,
     block: Option<&mut MaybeUninit<couloir_range>>,
 ) -> couloir_status {
-    answer(block, || {
+    call_with_out(block, || {
         let info = pool.with(|pool| Ok(pool.block_containing(address(addr))?))?;
         Ok(couloir_range { addr: pointer(info.block.addr()), len: info.size })
     })
@@ -168,7 +168,7 @@ pub extern "C" fn couloir_pool_pin(
     addr: *const c_void,
     pin: Option<&mut MaybeUninit<couloir_pin>>,
 ) -> couloir_status {
-    answer(pin, || couloir_pin::create(pool.with(|pool| Ok(pool.pin(address(addr))?))?))
+    call_with_out(pin, || couloir_pin::create(pool.with(|pool| Ok(pool.pin(address(addr))?))?))
 }
 
 /// Removes a pin.

@@ -47,7 +47,7 @@ pub(crate) fn call(body: impl FnOnce() -> Outcome) -> couloir_status {
 
 /// Runs the body of a call that has one result, which is zero after a failure.
 #[inline(always)]
-pub(crate) fn answer<T: Default>(
+pub(crate) fn call_with_out<T: Default>(
     out: Option<&mut MaybeUninit<T>>,
     body: impl FnOnce() -> Outcome<T>,
 ) -> couloir_status {
@@ -58,14 +58,14 @@ pub(crate) fn answer<T: Default>(
     })
 }
 
-/// Like [`answer`], for a result that the caller need not ask for.
+/// Like [`call_with_out`], for a result that the caller need not ask for.
 #[cfg(feature = "std")]
 #[inline(always)]
-pub(crate) fn answer_if_asked<T: Default>(
+pub(crate) fn call_with_optional_out<T: Default>(
     out: Option<&mut MaybeUninit<T>>,
     body: impl FnOnce() -> Outcome<T>,
 ) -> couloir_status {
-    answer(Some(out.unwrap_or(&mut MaybeUninit::uninit())), body)
+    call_with_out(Some(out.unwrap_or(&mut MaybeUninit::uninit())), body)
 }
 
 #[cold]

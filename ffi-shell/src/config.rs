@@ -7,7 +7,7 @@ use core::time::Duration;
 use couloir::{BackendKind, Budget, Config, Mode};
 
 use crate::argument::{Versioned, path, read_versioned, unless_zero};
-use crate::call::{Failed, Outcome, answer, call};
+use crate::call::{Failed, Outcome, call, call_with_out};
 use crate::handle::{Handle, handle};
 use crate::status::{COULOIR_BAD_CONFIG, couloir_status};
 
@@ -86,10 +86,21 @@ pub struct couloir_config {
     pub hccl_lib: *const c_char,
     /// `COULOIR_TRACE`: a file to record to, as `couloir_pool_record` does.
     pub trace: *const c_char,
+    /// Every block starts on, and takes, a multiple of this power of two. Default: the backend's alignment.
+    pub alignment: u64,
+    /// Do not add the bytes that kernels may touch past a block: for use under an allocator that pads its own.
+    pub no_tail_padding: bool,
+    /// For callers that hold launches back on the host, so that a fence could miss one. Each stream reuses only its
+    /// own memory, and the pool never waits, moves or unmaps until it is destroyed.
+    pub isolate_streams: bool,
+    /// Must be zero.
+    pub reserved: [u8; 6],
 }
 
 // SAFETY: it is plain data that starts with its size.
-unsafe impl Versioned for couloir_config {}
+unsafe impl Versioned for couloir_config {
+    const FIRST_SIZE: usize = core::mem::offset_of!(Self, alignment);
+}
 
 /// The settings that C passes, or the defaults for NULL.
 ///
@@ -125,6 +136,11 @@ pub(crate) unsafe fn read_config(config: *const couloir_config) -> Outcome<Confi
     ours.page_size = unless_zero(theirs.page_size);
     ours.idle_budget = unless_zero(theirs.idle_budget);
     ours.pending_budget = unless_zero(theirs.pending_budget);
+    ours.alignment = unless_zero(theirs.alignment);
+    (ours.tail_padding, ours.isolate_streams) = (!theirs.no_tail_padding, theirs.isolate_streams);
+    if theirs.reserved != [0; 6] {
+        return Err(bad_config("a reserved field is set, which only a later version can honour"));
+    }
     ours.timeout = unless_zero(theirs.timeout_ms).map_or(ours.timeout, Duration::from_millis);
     // SAFETY: the caller vouches for the strings.
     unsafe {
@@ -148,7 +164,7 @@ pub extern "C" fn couloir_budget_create(
     headroom: u64,
     budget: Option<&mut MaybeUninit<couloir_budget>>,
 ) -> couloir_status {
-    answer(budget, || couloir_budget::create(Budget::new(unless_zero(limit), headroom)))
+    call_with_out(budget, || couloir_budget::create(Budget::new(unless_zero(limit), headroom)))
 }
 
 /// What the budget's pools hold now.
@@ -157,7 +173,7 @@ pub extern "C" fn couloir_budget_held(
     budget: couloir_budget,
     bytes: Option<&mut MaybeUninit<u64>>,
 ) -> couloir_status {
-    answer(bytes, || budget.visit(Budget::held))
+    call_with_out(bytes, || budget.visit(Budget::held))
 }
 
 /// Destroys the handle. Pools that share the budget go on sharing it.

@@ -7,7 +7,7 @@ use couloir::gmem::Adapter;
 
 use crate::argument::{address, unless_zero};
 use crate::blocks::couloir_range;
-use crate::call::{answer, answer_if_asked, call};
+use crate::call::{call, call_with_optional_out, call_with_out};
 use crate::status::couloir_status;
 
 /// The unit in which GMem backs and drops memory.
@@ -21,7 +21,7 @@ const _: () = assert!(COULOIR_GMEM_PAGE_SIZE == couloir::gmem::PAGE_SIZE);
 pub extern "C" fn couloir_gmem_is_eager_free_enabled(
     enabled: Option<&mut MaybeUninit<bool>>,
 ) -> couloir_status {
-    answer(enabled, || Ok(Adapter::global().is_eager_free_enabled()))
+    call_with_out(enabled, || Ok(Adapter::global().is_eager_free_enabled()))
 }
 
 /// Maps `size` bytes that host and device share, rounded up to whole pages, which take no memory until they are
@@ -32,7 +32,7 @@ pub extern "C" fn couloir_gmem_map(
     hint: *mut c_void,
     mapping: Option<&mut MaybeUninit<couloir_range>>,
 ) -> couloir_status {
-    answer(mapping, || Ok(Adapter::global().map(size, unless_zero(address(hint)))?.into_raw().into()))
+    call_with_out(mapping, || Ok(Adapter::global().map(size, unless_zero(address(hint)))?.into_raw().into()))
 }
 
 /// Unmaps a mapping, or whole pages of it. As with `munmap`, the range must be the caller's, and no longer in use.
@@ -51,5 +51,5 @@ pub unsafe extern "C" fn couloir_gmem_eager_free(
     dropped: Option<&mut MaybeUninit<u64>>,
 ) -> couloir_status {
     // SAFETY: the caller vouches for the range.
-    answer_if_asked(dropped, || Ok(unsafe { Adapter::global().eager_free(address(addr), size) }?))
+    call_with_optional_out(dropped, || Ok(unsafe { Adapter::global().eager_free(address(addr), size) }?))
 }

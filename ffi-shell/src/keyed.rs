@@ -7,7 +7,7 @@ use couloir::{DriverError, Error, KeyInfo, Keyed};
 
 use crate::argument::{bytes, pointer};
 use crate::blocks::request;
-use crate::call::{Failed, answer, answer_if_asked, call};
+use crate::call::{Failed, call, call_with_optional_out, call_with_out};
 use crate::handle::{Handle, handle};
 use crate::pool::couloir_pool;
 use crate::status::couloir_status;
@@ -49,7 +49,7 @@ pub extern "C" fn couloir_keyed_create(
     pool: couloir_pool,
     keyed: Option<&mut MaybeUninit<couloir_keyed>>,
 ) -> couloir_status {
-    answer(keyed, || couloir_keyed::create(pool.visit(|pool| pool.keyed())?))
+    call_with_out(keyed, || couloir_keyed::create(pool.visit(|pool| pool.keyed())?))
 }
 
 /// Frees every block, whatever its count, and destroys the handle.
@@ -71,7 +71,7 @@ pub unsafe extern "C" fn couloir_keyed_acquire(
     stream: Option<&couloir_stream>,
     info: Option<&mut MaybeUninit<couloir_key_info>>,
 ) -> couloir_status {
-    answer(info, || {
+    call_with_out(info, || {
         // SAFETY: the caller lends the key.
         let key = unsafe { bytes(key, key_len) }?;
         keyed.with(|keyed| Ok(keyed.acquire(key, request(size, align, stream))?.into()))
@@ -93,7 +93,7 @@ pub unsafe extern "C" fn couloir_keyed_acquire_with(
     user: *mut c_void,
     info: Option<&mut MaybeUninit<couloir_key_info>>,
 ) -> couloir_status {
-    answer(info, || {
+    call_with_out(info, || {
         // SAFETY: the caller lends the key.
         let (key, load) = (unsafe { bytes(key, key_len) }?, load.ok_or_else(|| Failed::null("load"))?);
         let acquired = keyed.with(|keyed| {
@@ -119,7 +119,7 @@ pub unsafe extern "C" fn couloir_keyed_release(
     stream: Option<&couloir_stream>,
     remaining: Option<&mut MaybeUninit<u64>>,
 ) -> couloir_status {
-    answer_if_asked(remaining, || {
+    call_with_optional_out(remaining, || {
         // SAFETY: the caller lends the key.
         let key = unsafe { bytes(key, key_len) }?;
         let after = stream.map_or_else(Default::default, |_| couloir_stream::after(stream));
@@ -136,5 +136,5 @@ pub unsafe extern "C" fn couloir_keyed_get(
     info: Option<&mut MaybeUninit<couloir_key_info>>,
 ) -> couloir_status {
     // SAFETY: the caller lends the key.
-    answer(info, || keyed.with(|keyed| Ok(keyed.get(unsafe { bytes(key, key_len) }?)?.into())))
+    call_with_out(info, || keyed.with(|keyed| Ok(keyed.get(unsafe { bytes(key, key_len) }?)?.into())))
 }

@@ -8,6 +8,7 @@
 extern crate std;
 
 mod call;
+mod errors;
 pub mod status;
 
 #[cfg(feature = "std")]

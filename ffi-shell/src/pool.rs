@@ -7,8 +7,7 @@ use couloir::acl::Ascend;
 use couloir::{Contents, Error, Pool, Refusal};
 
 use crate::argument::unless_zero;
-use crate::ascend::trust_callers_streams;
-use crate::call::{Failed, Outcome, answer, answer_if_asked, call};
+use crate::call::{Failed, Outcome, call, call_with_optional_out, call_with_out};
 use crate::config::{couloir_config, read_config};
 use crate::handle::{Handle, handle};
 use crate::status::couloir_status;
@@ -24,8 +23,26 @@ pub struct couloir_pool {
 /// A pool behind a handle.
 pub(crate) struct OpenPool {
     pool: Pool,
-    /// Whether destroying the handle closes the pool.
-    owned: bool,
+    on_destroy: OnDestroy,
+}
+
+/// What `couloir_pool_destroy` does, besides ending the handle.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum OnDestroy {
+    Close,
+    LeaveOpen,
+    /// The handle itself belongs to something else.
+    Refuse,
+}
+
+impl OpenPool {
+    /// Closes the pool, unless its memory is a parent process's.
+    pub(crate) fn close_here(&self) -> Outcome {
+        match self.pool.close() {
+            Err(Error::Refused(Refusal::Forked)) => Ok(()),
+            closed => Ok(closed?),
+        }
+    }
 }
 
 impl Deref for OpenPool {
@@ -42,13 +59,24 @@ handle!(couloir_pool, Pool, "pool", OpenPool);
 impl couloir_pool {
     /// A handle whose destruction closes `pool`.
     pub(crate) fn owning(pool: Pool) -> Outcome<Self> {
-        Self::create(OpenPool { pool, owned: true })
+        Self::create(OpenPool { pool, on_destroy: OnDestroy::Close })
     }
 
     /// A handle to a pool that belongs to something else.
     pub(crate) fn viewing(pool: Pool) -> Outcome<Self> {
-        Self::create(OpenPool { pool, owned: false })
+        Self::create(OpenPool { pool, on_destroy: OnDestroy::LeaveOpen })
     }
+
+    /// Likewise, for a handle that its maker will destroy.
+    pub(crate) fn lent(pool: Pool) -> Outcome<Self> {
+        Self::create(OpenPool { pool, on_destroy: OnDestroy::Refuse })
+    }
+}
+
+/// Lets the pools of this runtime take the streams that C names.
+pub(crate) fn trust_callers_streams(ascend: &Ascend) {
+    // SAFETY: the header requires a stream to stay alive until it is retired.
+    unsafe { ascend.runtime().trust_raw_streams() }
 }
 
 /// What becomes of the bytes in a pool's blocks while it is suspended.
@@ -65,7 +93,7 @@ pub unsafe extern "C" fn couloir_pool_open(
     config: *const couloir_config,
     pool: Option<&mut MaybeUninit<couloir_pool>>,
 ) -> couloir_status {
-    answer(pool, || {
+    call_with_out(pool, || {
         // SAFETY: the caller vouches for the settings.
         let config = unsafe { read_config(config) }?.resolved()?;
         let pool = Pool::open(&config)?;
@@ -88,9 +116,10 @@ pub unsafe extern "C" fn couloir_pool_open(
 #[unsafe(no_mangle)]
 pub extern "C" fn couloir_pool_destroy(pool: couloir_pool) -> couloir_status {
     call(|| {
-        pool.destroy_after(|open| match open.owned.then(|| open.close()) {
-            None | Some(Ok(()) | Err(Error::Refused(Refusal::Forked))) => Ok(()),
-            Some(Err(error)) => Err(error.into()),
+        pool.destroy_after(|open| match open.on_destroy {
+            OnDestroy::Close => open.close_here(),
+            OnDestroy::LeaveOpen => Ok(()),
+            OnDestroy::Refuse => Err(Failed::invalid("this pool's handle belongs to a couloir_devices")),
         })
     })
 }
@@ -103,7 +132,7 @@ pub extern "C" fn couloir_pool_trim(
     keep: u64,
     released: Option<&mut MaybeUninit<u64>>,
 ) -> couloir_status {
-    answer_if_asked(released, || pool.with(|pool| Ok(pool.trim(keep)?)))
+    call_with_optional_out(released, || pool.with(|pool| Ok(pool.trim(keep)?)))
 }
 
 /// The limit of the pool's budget, or 0 if it has none.
@@ -112,7 +141,7 @@ pub extern "C" fn couloir_pool_limit(
     pool: couloir_pool,
     limit: Option<&mut MaybeUninit<u64>>,
 ) -> couloir_status {
-    answer(limit, || pool.visit(|pool| pool.budget().limit().unwrap_or(0)))
+    call_with_out(limit, || pool.visit(|pool| pool.budget().limit().unwrap_or(0)))
 }
 
 /// Changes the limit of the pool's budget; 0 removes it. Pools that hold more keep it, and do not grow.
@@ -150,5 +179,5 @@ pub extern "C" fn couloir_pool_is_suspended(
     pool: couloir_pool,
     suspended: Option<&mut MaybeUninit<bool>>,
 ) -> couloir_status {
-    answer(suspended, || pool.visit(|pool| pool.is_suspended()))
+    call_with_out(suspended, || pool.visit(|pool| pool.is_suspended()))
 }

@@ -4,7 +4,7 @@ use core::ffi::c_char;
 use core::mem::MaybeUninit;
 
 use crate::argument;
-use crate::call::{Failed, answer};
+use crate::call::{Failed, call_with_out};
 use crate::status::couloir_status;
 
 /// Reads a size such as "24GiB", "1.5 GB", "512m" or "4096", as `COULOIR_LIMIT` is read. Every unit is a power of
@@ -14,6 +14,8 @@ pub unsafe extern "C" fn couloir_parse_size(
     text: *const c_char,
     size: Option<&mut MaybeUninit<u64>>,
 ) -> couloir_status {
-    // SAFETY: the caller vouches for the string.
-    answer(size, || couloir::parse_size(unsafe { argument::text(text, "text") }?).map_err(Failed::invalid))
+    call_with_out(size, || {
+        // SAFETY: the caller vouches for the string.
+        couloir::parse_size(unsafe { argument::text(text, "text") }?).map_err(Failed::invalid)
+    })
 }

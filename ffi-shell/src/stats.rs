@@ -7,7 +7,7 @@ use couloir::{Mode, Stats};
 
 use crate::argument::{Versioned, static_text, write_versioned};
 use crate::backend::{couloir_memory_kind, kind_to_c};
-use crate::call::{Failed, answer, call};
+use crate::call::{Failed, call, call_with_out};
 use crate::config::{COULOIR_MODE_STEADY, COULOIR_MODE_TIGHT, couloir_mode};
 use crate::handle::Handle;
 use crate::pool::couloir_pool;
@@ -135,7 +135,7 @@ pub extern "C" fn couloir_pool_largest_available(
     pool: couloir_pool,
     size: Option<&mut MaybeUninit<u64>>,
 ) -> couloir_status {
-    answer(size, || pool.visit(|pool| pool.largest_available()))
+    call_with_out(size, || pool.visit(|pool| pool.largest_available()))
 }
 
 /// Reads the fixed facts.

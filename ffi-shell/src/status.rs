@@ -1,10 +1,6 @@
-//! Status codes, and which error gets which.
+//! Status codes.
 
 use core::ffi::{CStr, c_char};
-
-use couloir_core::Refusal;
-
-use crate::call::Failed;
 
 /// `COULOIR_OK` or the kind of failure. Later versions may add kinds.
 pub type couloir_status = i32;
@@ -81,60 +77,5 @@ pub extern "C" fn couloir_status_name(status: couloir_status) -> *const c_char {
         COULOIR_CAPTURING COULOIR_WRONG_STATE COULOIR_BUSY COULOIR_TIMED_OUT COULOIR_CLOSED COULOIR_FORKED
         COULOIR_UNSUPPORTED COULOIR_DRIVER_ERROR COULOIR_LOAD_ERROR COULOIR_OUT_OF_BOUNDS COULOIR_NOT_FOUND
         COULOIR_QUOTA_EXCEEDED COULOIR_INTERNAL_ERROR COULOIR_FAILED
-    }
-}
-
-impl From<Refusal> for Failed {
-    #[cold]
-    fn from(refusal: Refusal) -> Self {
-        let status = match refusal {
-            Refusal::ZeroSize | Refusal::TooLarge(_) | Refusal::BadAlignment(_) | Refusal::BadRange(_) => {
-                COULOIR_INVALID_ARGUMENT
-            }
-            Refusal::KeyTooSmall { .. } | Refusal::KeyMisaligned { .. } => COULOIR_INVALID_ARGUMENT,
-            Refusal::UnknownKey => COULOIR_NOT_FOUND,
-            Refusal::QuotaExceeded { .. } => COULOIR_QUOTA_EXCEEDED,
-            Refusal::StaleHandle(_) | Refusal::UnknownSet | Refusal::StaleMark => COULOIR_BAD_HANDLE,
-            Refusal::ForeignAddress(_)
-            | Refusal::NotAllocated(_)
-            | Refusal::InteriorAddress { .. }
-            | Refusal::OwnedByHandle(_) => COULOIR_BAD_ADDRESS,
-            Refusal::BadConfig(_) => COULOIR_BAD_CONFIG,
-            Refusal::NoRoom => COULOIR_NO_ROOM,
-            Refusal::TablesFull => COULOIR_TABLES_FULL,
-            Refusal::Pinned => COULOIR_PINNED,
-            Refusal::Suspended => COULOIR_SUSPENDED,
-            Refusal::Capturing => COULOIR_CAPTURING,
-            Refusal::NotPinned | Refusal::NotSuspended | Refusal::NotCapturing => COULOIR_WRONG_STATE,
-            Refusal::Busy => COULOIR_BUSY,
-            Refusal::TimedOut => COULOIR_TIMED_OUT,
-            Refusal::Closed => COULOIR_CLOSED,
-            Refusal::Forked => COULOIR_FORKED,
-            Refusal::Unsupported(_) => COULOIR_UNSUPPORTED,
-            _ => COULOIR_FAILED,
-        };
-        Self::new(status, refusal)
-    }
-}
-
-#[cfg(feature = "std")]
-impl From<couloir::Error> for Failed {
-    #[cold]
-    fn from(error: couloir::Error) -> Self {
-        use couloir::Error;
-        let status = match error {
-            Error::Refused(refusal) => return refusal.into(),
-            Error::OutOfMemory(_) => COULOIR_OUT_OF_MEMORY,
-            Error::Driver(_) => COULOIR_DRIVER_ERROR,
-            Error::Load(_) => COULOIR_LOAD_ERROR,
-            Error::NoSuchDevice { .. } => COULOIR_INVALID_ARGUMENT,
-            Error::WrongDevice { .. } => COULOIR_BAD_ADDRESS,
-            Error::Setting { .. } => COULOIR_BAD_CONFIG,
-            Error::OutOfBounds { .. } => COULOIR_OUT_OF_BOUNDS,
-            _ => COULOIR_FAILED,
-        };
-        let failed = Self::new(status, &error);
-        crate::last_error::add_details(&error);
-        failed
     }
 }

@@ -6,7 +6,7 @@ use core::mem::MaybeUninit;
 use couloir::{After, Error, Pool, PrivateSet, Refusal, Stream};
 
 use crate::argument::{address, pointer};
-use crate::call::{Failed, Outcome, answer, call};
+use crate::call::{Failed, Outcome, call, call_with_out};
 use crate::handle::{Handle, handle};
 use crate::pool::couloir_pool;
 use crate::status::couloir_status;
@@ -125,7 +125,7 @@ pub extern "C" fn couloir_pool_create_private_set(
     pool: couloir_pool,
     set: Option<&mut MaybeUninit<couloir_private_set>>,
 ) -> couloir_status {
-    answer(set, || {
+    call_with_out(set, || {
         let open = pool.visit(|open| Pool::clone(open))?;
         couloir_private_set::create(SetOfPool {
             set: open.create_private_set()?,
@@ -165,11 +165,20 @@ pub unsafe extern "C" fn couloir_pool_end_capture(
 /// handle. It is refused during a capture.
 #[unsafe(no_mangle)]
 pub extern "C" fn couloir_private_set_destroy(set: couloir_private_set) -> couloir_status {
-    call(|| {
-        set.destroy_after(|owned| match owned.pool.release_private_set(owned.set) {
-            // A set that outlives its pool has nothing left to give.
-            Ok(()) | Err(Error::Refused(Refusal::Closed | Refusal::Forked)) => Ok(()),
-            Err(error) => Err(error.into()),
-        })
-    })
+    call(|| set.destroy_after(|owned| unless_pool_is_gone(owned.pool.release_private_set(owned.set))))
+}
+
+/// Like `couloir_private_set_destroy`, but during a capture it succeeds, and the memory follows when the last
+/// capture ends.
+#[unsafe(no_mangle)]
+pub extern "C" fn couloir_private_set_abandon(set: couloir_private_set) -> couloir_status {
+    call(|| set.destroy_after(|owned| unless_pool_is_gone(owned.pool.abandon_private_set(owned.set))))
+}
+
+/// A set that outlives its pool has nothing left to give.
+fn unless_pool_is_gone(result: couloir::Result<()>) -> Outcome {
+    match result {
+        Err(Error::Refused(Refusal::Closed | Refusal::Forked)) => Ok(()),
+        result => Ok(result?),
+    }
 }

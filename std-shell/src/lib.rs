@@ -1,7 +1,21 @@
 //! A memory manager for Huawei Ascend accelerators and their hosts.
 //!
-//! A [`Pool`] caches memory from a device or from the host. Wherever the driver has virtual memory, an allocation
-//! succeeds if the pages that live blocks touch fit. Policy lives in [`couloir_core`], which needs no `std`.
+//! Wherever the driver has virtual memory, an allocation succeeds if the pages that live blocks touch fit.
+//!
+//! ```
+//! let pool = couloir::Pool::open(&couloir::Config::default())?; // Ascend if it is there, otherwise the host.
+//! pool.buffer(64 << 20)?.write(0, b"weights")?; // A buffer is freed on drop, in stream order.
+//! pool.trim(0)?; // Idle memory goes back to the driver.
+//! assert_eq!(pool.stats().held_bytes, 0);
+//! # Ok::<(), couloir::Error>(())
+//! ```
+//!
+//! Most programs need only those calls. A [`Request`] names a stream, and a [`Config`] sets a limit. Beyond that:
+//! [`Arena`] frees many blocks together, [`Keyed`] shares blocks by name, [`HostHeap`] is a global allocator, and
+//! `acl::Ascend` has several devices, typed buffers and copies.
+//!
+//! **For porting only:** [`manager`], `gmem::Adapter`, `acl::DeviceAllocator` and `acl::Lender` have the shapes of
+//! GraphEngine's, MindSpore's and ACL's own interfaces. Policy lives in [`couloir_core`], which needs no `std`.
 
 #[cfg(feature = "acl")]
 pub mod acl;

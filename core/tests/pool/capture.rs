@@ -85,3 +85,22 @@ fn a_pool_that_is_dropped_in_an_abandoned_capture_leaks_nothing() {
     rig.free(rig.busy(3 * PAGE, A));
     rig.finish();
 }
+
+#[test]
+fn a_set_abandoned_during_a_capture_is_released_when_the_last_one_ends() {
+    let rig = Rig::paged(Mode::Tight, Some(10 * PAGE));
+    let (old, new) = (rig.pool.create_private_set().unwrap(), rig.pool.create_private_set().unwrap());
+    rig.pool.begin_capture(A, old).unwrap();
+    rig.free(rig.busy(8 * PAGE, A));
+    rig.pool.end_capture(A).unwrap();
+
+    rig.pool.begin_capture(A, new).unwrap();
+    rig.pool.begin_capture(B, new).unwrap();
+    rig.pool.abandon_private_set(old).unwrap();
+    rig.pool.end_capture(A).unwrap();
+    assert!(rig.try_allocate(8 * PAGE).is_err());
+    rig.pool.end_capture(B).unwrap();
+    let _reused = rig.allocate(8 * PAGE);
+    assert_eq!(rig.pool.begin_capture(A, old), Err(Refusal::UnknownSet.into()));
+    rig.finish();
+}

@@ -9,6 +9,7 @@ mod placer;
 mod program;
 mod random;
 mod rig;
+mod settings;
 mod streams;
 mod suspend;
 mod tables;

@@ -1,6 +1,7 @@
 //! The process's allocator for all Ascend devices.
 
 pub mod copies;
+pub mod devices;
 pub mod streams;
 
 use core::ffi::{c_char, c_void};
@@ -10,9 +11,9 @@ use couloir::Pool;
 use couloir::acl::{Ascend, DeviceAllocator, MemoryType};
 
 use crate::argument::{address, pointer, text};
-use crate::call::{Failed, Outcome, answer, answer_if_asked, call};
+use crate::call::{Failed, Outcome, call, call_with_optional_out, call_with_out};
 use crate::config::{couloir_config, read_config};
-use crate::pool::couloir_pool;
+use crate::pool::{couloir_pool, trust_callers_streams};
 use crate::status::couloir_status;
 
 /// In place of a device's number: the block's own device if couloir knows the block, and otherwise the calling
@@ -28,12 +29,6 @@ pub const COULOIR_MEMORY_TYPE_HBM: couloir_memory_type = 0;
 pub const COULOIR_MEMORY_TYPE_DDR: couloir_memory_type = 1;
 /// Memory for copies between devices.
 pub const COULOIR_MEMORY_TYPE_P2P: couloir_memory_type = 2;
-
-/// Lets the pools of this runtime take the streams that C names.
-pub(crate) fn trust_callers_streams(ascend: &Ascend) {
-    // SAFETY: the header requires a stream to stay alive until it is retired.
-    unsafe { ascend.runtime().trust_raw_streams() }
-}
 
 #[inline]
 pub(crate) fn named_device(device: i32) -> Outcome<Option<u32>> {
@@ -66,7 +61,7 @@ pub unsafe extern "C" fn couloir_ascend_register(config: *const couloir_config) 
 /// The calling thread's device. A thread that has none is given device 0.
 #[unsafe(no_mangle)]
 pub extern "C" fn couloir_ascend_current_device(device: Option<&mut MaybeUninit<i32>>) -> couloir_status {
-    answer(device, || Ok(Ascend::global()?.current_device()?.cast_signed()))
+    call_with_out(device, || Ok(Ascend::global()?.current_device()?.cast_signed()))
 }
 
 /// The device of the live block around `addr`.
@@ -75,7 +70,7 @@ pub extern "C" fn couloir_ascend_device_of(
     addr: *const c_void,
     device: Option<&mut MaybeUninit<i32>>,
 ) -> couloir_status {
-    answer(device, || Ok(Ascend::global()?.device_of(address(addr))?.cast_signed()))
+    call_with_out(device, || Ok(Ascend::global()?.device_of(address(addr))?.cast_signed()))
 }
 
 /// Allocates `size` bytes, aligned to 64 and followed by the 32 bytes that kernels may touch. Any stream may use
@@ -86,7 +81,7 @@ pub extern "C" fn couloir_ascend_malloc(
     device: i32,
     addr: Option<&mut MaybeUninit<*mut c_void>>,
 ) -> couloir_status {
-    answer(addr, || Ok(pointer(Ascend::global()?.malloc(size, named_device(device)?)?)))
+    call_with_out(addr, || Ok(pointer(Ascend::global()?.malloc(size, named_device(device)?)?)))
 }
 
 /// Frees a block of any device; NULL does nothing. It must have no work left, except on the stream that it was
@@ -102,7 +97,7 @@ pub extern "C" fn couloir_ascend_malloc_host(
     size: u64,
     memory: Option<&mut MaybeUninit<*mut c_void>>,
 ) -> couloir_status {
-    answer(memory, || Ok(Ascend::global()?.malloc_host(size)?.as_ptr().cast()))
+    call_with_out(memory, || Ok(Ascend::global()?.malloc_host(size)?.as_ptr().cast()))
 }
 
 /// Frees pinned memory, after the copies that couloir has queued on it; NULL does nothing.
@@ -114,7 +109,7 @@ pub unsafe extern "C" fn couloir_ascend_free_host(memory: *mut c_void) -> couloi
 /// Gives all cached memory back to the driver; live blocks stay. `released`, which may be NULL, gets its bytes.
 #[unsafe(no_mangle)]
 pub extern "C" fn couloir_ascend_clear(released: Option<&mut MaybeUninit<u64>>) -> couloir_status {
-    answer_if_asked(released, || Ok(Ascend::global()?.clear()?))
+    call_with_optional_out(released, || Ok(Ascend::global()?.clear()?))
 }
 
 /// A new handle to the pool of one kind of memory on one device; `couloir_ascend_malloc` draws on that of HBM.
@@ -125,7 +120,7 @@ pub extern "C" fn couloir_ascend_pool(
     memory: couloir_memory_type,
     pool: Option<&mut MaybeUninit<couloir_pool>>,
 ) -> couloir_status {
-    answer(pool, || {
+    call_with_out(pool, || {
         let memory = match memory {
             COULOIR_MEMORY_TYPE_HBM => MemoryType::Hbm,
             COULOIR_MEMORY_TYPE_DDR => MemoryType::Ddr,
@@ -144,7 +139,7 @@ pub unsafe extern "C" fn couloir_ascend_named_pool(
     name: *const c_char,
     pool: Option<&mut MaybeUninit<couloir_pool>>,
 ) -> couloir_status {
-    answer(pool, || {
+    call_with_out(pool, || {
         // SAFETY: the caller passes a C string.
         view(|ascend| Ok(ascend.named_pool(device_or_current(device)?, unsafe { text(name, "name") }?)?))
     })
@@ -153,5 +148,5 @@ pub unsafe extern "C" fn couloir_ascend_named_pool(
 /// Likewise, for the pool of pinned host memory.
 #[unsafe(no_mangle)]
 pub extern "C" fn couloir_ascend_pinned_pool(pool: Option<&mut MaybeUninit<couloir_pool>>) -> couloir_status {
-    answer(pool, || view(|ascend| Ok(ascend.pinned_pool()?.clone())))
+    call_with_out(pool, || view(|ascend| Ok(ascend.pinned_pool()?.clone())))
 }

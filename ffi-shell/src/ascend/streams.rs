@@ -7,7 +7,7 @@ use couloir::acl::{Ascend, Lender, Stream};
 
 use super::device_or_current;
 use crate::argument::{address, pointer};
-use crate::call::{Failed, answer, call};
+use crate::call::{Failed, call, call_with_out};
 use crate::handle::{Handle, handle};
 use crate::status::{COULOIR_NOT_FOUND, couloir_status};
 use crate::streams::couloir_stream;
@@ -28,7 +28,7 @@ pub extern "C" fn couloir_acl_stream_create(
     device: i32,
     stream: Option<&mut MaybeUninit<couloir_acl_stream>>,
 ) -> couloir_status {
-    answer(stream, || {
+    call_with_out(stream, || {
         couloir_acl_stream::create(Ascend::global()?.runtime().create_stream(device_or_current(device)?)?)
     })
 }
@@ -40,8 +40,10 @@ pub unsafe extern "C" fn couloir_acl_stream_adopt(
     raw: *mut c_void,
     stream: Option<&mut MaybeUninit<couloir_acl_stream>>,
 ) -> couloir_status {
-    // SAFETY: the caller vouches for the stream.
-    answer(stream, || couloir_acl_stream::create(unsafe { Ascend::global()?.runtime().adopt_stream(raw) }?))
+    call_with_out(stream, || {
+        // SAFETY: the caller vouches for the stream.
+        couloir_acl_stream::create(unsafe { Ascend::global()?.runtime().adopt_stream(raw) }?)
+    })
 }
 
 /// Waits for the stream's work, and destroys the handle and, unless it was adopted, the stream.
@@ -57,7 +59,7 @@ pub extern "C" fn couloir_acl_stream_id(
     stream: couloir_acl_stream,
     id: Option<&mut MaybeUninit<couloir_stream>>,
 ) -> couloir_status {
-    answer(id, || stream.visit(|stream| stream.id().into()))
+    call_with_out(id, || stream.visit(|stream| stream.id().into()))
 }
 
 /// Blocks until the work queued so far has finished.
@@ -83,7 +85,7 @@ pub extern "C" fn couloir_ascend_malloc_on(
     stream: couloir_acl_stream,
     addr: Option<&mut MaybeUninit<*mut c_void>>,
 ) -> couloir_status {
-    answer(addr, || stream.with(|stream| Ok(pointer(Ascend::global()?.malloc_on(size, stream)?))))
+    call_with_out(addr, || stream.with(|stream| Ok(pointer(Ascend::global()?.malloc_on(size, stream)?))))
 }
 
 /// Frees a block after the work queued so far on `stream`, which the caller has ordered after its other work on

@@ -8,6 +8,7 @@ use std::sync::{Arc, OnceLock};
 use couloir::backend::{
     Backend, Capabilities, Driver, Fault, Fence, MemoryInfo, MemoryKind, MoveFault, Properties,
 };
+use couloir::os_parts::Process;
 use couloir::{DriverError, Range, Stream};
 
 use super::{
@@ -25,7 +26,7 @@ pub(super) struct Callbacks {
     name: &'static str,
     properties: Properties,
     /// The process that opened the pool, once that has succeeded.
-    opened: Arc<OnceLock<u32>>,
+    opened: Arc<OnceLock<Process>>,
 }
 
 // SAFETY: the header requires that callbacks can be made from any thread, and from several at once.
@@ -122,7 +123,7 @@ impl Callbacks {
         Ok(Self { table, name, properties, opened: Arc::default() })
     }
 
-    pub(super) fn opened(&self) -> Arc<OnceLock<u32>> {
+    pub(super) fn opened(&self) -> Arc<OnceLock<Process>> {
         self.opened.clone()
     }
 }
@@ -240,8 +241,7 @@ unsafe impl Driver for Callbacks {
 
 impl Drop for Callbacks {
     fn drop(&mut self) {
-        let due =
-            self.opened.get().is_some_and(|&opener| self.survives_fork() || opener == std::process::id());
+        let due = self.opened.get().is_some_and(|&opener| self.survives_fork() || !opener.has_forked());
         if let Some(destroy) = self.table.destroy.filter(|_| due) {
             // SAFETY: whoever made the table vouches for it, and no other callback follows.
             unsafe { destroy(self.table.user) }

@@ -10,7 +10,7 @@ use couloir::{Pool, Range};
 
 use self::driver::Callbacks;
 use crate::argument::{Versioned, address, read_versioned};
-use crate::call::{Failed, answer, call};
+use crate::call::{Failed, call, call_with_out};
 use crate::config::{couloir_config, read_config};
 use crate::handle::Handle;
 use crate::pool::couloir_pool;
@@ -147,12 +147,12 @@ pub unsafe extern "C" fn couloir_pool_with_backend(
     config: *const couloir_config,
     pool: Option<&mut MaybeUninit<couloir_pool>>,
 ) -> couloir_status {
-    answer(pool, || {
+    call_with_out(pool, || {
         // SAFETY: the caller vouches for both structs, and for the callbacks.
         let (driver, config) = unsafe { (Callbacks::new(read_versioned(backend)?)?, read_config(config)?) };
         let opened = driver.opened();
         let pool = couloir_pool::owning(Pool::with_driver(driver, &config)?)?;
-        opened.get_or_init(std::process::id);
+        opened.get_or_init(couloir::os_parts::Process::current);
         Ok(pool)
     })
 }

@@ -8,7 +8,7 @@ use std::boxed::Box;
 use couloir::{Pool, Refusal, Request};
 
 use crate::argument::{address, pointer};
-use crate::call::{Outcome, answer, call};
+use crate::call::{Outcome, call, call_with_out};
 use crate::handle::Handle;
 use crate::pool::couloir_pool;
 use crate::status::couloir_status;
@@ -34,7 +34,7 @@ pub extern "C" fn couloir_numpy_handler(
     pool: couloir_pool,
     handler: Option<&mut MaybeUninit<*mut c_void>>,
 ) -> couloir_status {
-    answer(handler, || {
+    call_with_out(handler, || {
         let pool = pool.visit(|pool| Pool::clone(pool))?;
         if !pool.is_host_memory() {
             return Err(Refusal::Unsupported("NumPy arrays in memory that the CPU cannot touch").into());

@@ -1,47 +1,35 @@
 //! torch_npu's two pluggable-allocator symbols, for use with no shim.
 //!
-//! torch_npu holds launches back on the host, so no fence of ours can be trusted. A pool treats a capturing stream
-//! just as that demands: it records nothing, unmaps nothing, and keeps the stream's memory for it alone. So each
-//! stream is put in a capture that never ends.
+//! torch_npu holds launches back on the host, so no fence of ours can be trusted. So its streams are isolated.
 
 use core::ffi::{c_int, c_void};
 use core::mem::MaybeUninit;
-use std::collections::BTreeSet;
-use std::sync::{OnceLock, PoisonError, RwLock};
+use std::sync::OnceLock;
 
 use couloir::acl::{Ascend, MemoryType};
 use couloir::{Config, Pool, Request, Stream};
 
 use super::complain_unless_ok;
 use crate::argument::{address, pointer};
-use crate::call::{Failed, Outcome, answer, call};
+use crate::call::{Failed, Outcome, call, call_with_out};
 use crate::pool::couloir_pool;
 use crate::status::couloir_status;
 
 /// Not the process's shared allocator, whose other users need their fences.
 static ASCEND: OnceLock<Ascend> = OnceLock::new();
-static CONFINED: RwLock<BTreeSet<(c_int, Stream)>> = RwLock::new(BTreeSet::new());
 
 fn pool_of(device: c_int) -> Outcome<&'static Pool> {
     let device =
         u32::try_from(device).map_err(|_| Failed::invalid(format_args!("{device} is not a device")))?;
     let ascend = match ASCEND.get() {
         Some(ascend) => ascend,
-        None => Ascend::new(&Config::default()).map(|new| ASCEND.get_or_init(|| new))?,
+        None => {
+            let mut config = Config::default();
+            config.isolate_streams = true;
+            Ascend::new(&config).map(|new| ASCEND.get_or_init(|| new))?
+        }
     };
     Ok(ascend.pool(device, MemoryType::Hbm)?)
-}
-
-fn confine(pool: &Pool, device: c_int, stream: Stream) -> Outcome {
-    if CONFINED.read().unwrap_or_else(PoisonError::into_inner).contains(&(device, stream)) {
-        return Ok(());
-    }
-    let mut confined = CONFINED.write().unwrap_or_else(PoisonError::into_inner);
-    if !confined.contains(&(device, stream)) {
-        pool.begin_capture(stream, pool.create_private_set()?)?;
-        confined.insert((device, stream));
-    }
-    Ok(())
 }
 
 /// The `alloc_fn` of a torch_npu `NPUPluggableAllocator`, for where the Python package's shim cannot be built. It
@@ -54,9 +42,7 @@ fn confine(pool: &Pool, device: c_int, stream: Stream) -> Outcome {
 pub extern "C" fn couloir_torch_npu_alloc(size: usize, device: c_int, stream: *mut c_void) -> *mut c_void {
     let (stream, mut addr) = (Stream::new(address(stream)), 0);
     let allocate = || {
-        let pool = pool_of(device)?;
-        confine(pool, device, stream)?;
-        addr = pool.allocate(Request::new(size as u64).on(stream))?;
+        addr = pool_of(device)?.allocate(Request::new(size as u64).on(stream))?;
         Ok(())
     };
     if size > 0 {
@@ -83,5 +69,5 @@ pub extern "C" fn couloir_torch_npu_pool(
     device: c_int,
     pool: Option<&mut MaybeUninit<couloir_pool>>,
 ) -> couloir_status {
-    answer(pool, || couloir_pool::viewing(pool_of(device)?.clone()))
+    call_with_out(pool, || couloir_pool::viewing(pool_of(device)?.clone()))
 }

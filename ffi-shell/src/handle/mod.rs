@@ -1,15 +1,17 @@
 //! Checked handles. A handle is a number that is looked up, never a pointer that is followed, so any value is
 //! safe to pass, even while another thread destroys it.
 //!
-//! A call announces its handle in a [`hazard`] and then looks it up. Destroying takes the handle out of the
+//! A call puts its handle in a [`hazard`] and then looks it up. Destroying takes the handle out of the
 //! [`table`], and then waits until no hazard names it. Neither takes a lock, so `fork` finds none held.
 
 mod hazard;
+mod protocol;
 mod table;
 
+use core::sync::atomic::AtomicU64;
 use std::boxed::Box;
 
-use hazard::Announcement;
+use hazard::HazardGuard;
 
 use crate::call::{Failed, Outcome};
 use crate::status::{COULOIR_BUSY, COULOIR_TABLES_FULL};
@@ -25,6 +27,7 @@ pub(crate) enum Kind {
     Keyed,
     AclStream,
     Manager,
+    Devices,
 }
 
 /// A C handle to an `Object`.
@@ -44,24 +47,24 @@ pub(crate) unsafe trait Handle: Copy {
     fn create(object: Self::Object) -> Outcome<Self> {
         let vacancy =
             table::claim().ok_or_else(|| Failed::new(COULOIR_TABLES_FULL, "too many handles are open"))?;
-        Ok(Self::from_id(vacancy.fill(Self::KIND, Box::into_raw(Box::new(object)).cast())))
+        Ok(Self::from_id(vacancy.fill(Self::KIND as u8, Box::into_raw(Box::new(object)).cast())))
     }
 
     /// Lends the object, which cannot be destroyed meanwhile.
     #[inline(always)]
     fn with<T>(self, body: impl FnOnce(&Self::Object) -> Outcome<T>) -> Outcome<T> {
-        let _announcement = Announcement::of(self.id());
-        let object = table::find(Self::KIND, self.id()).ok_or_else(|| self.bad())?;
-        // SAFETY: the kind gives the type, and `destroy` waits for the announcement to end.
+        let _guard = HazardGuard::of(self.id());
+        let object = table::find(Self::KIND as u8, self.id()).ok_or_else(|| self.bad())?;
+        // SAFETY: the kind gives the type, and `destroy` waits for the guard to be dropped.
         body(unsafe { object.cast().as_ref() })
     }
 
     /// Like [`with`](Self::with) in the usual case, and otherwise `None`. It calls nothing, so it needs no frame.
     #[inline(always)]
-    fn if_at_hand<T>(self, body: impl FnOnce(&Self::Object) -> Option<T>) -> Option<T> {
-        let _announcement = Announcement::by_shortcut(self.id())?;
+    fn try_fast<T>(self, body: impl FnOnce(&Self::Object) -> Option<T>) -> Option<T> {
+        let _guard = HazardGuard::by_shortcut(self.id())?;
         // SAFETY: as in `with`.
-        body(unsafe { table::find(Self::KIND, self.id())?.cast().as_ref() })
+        body(unsafe { table::find(Self::KIND as u8, self.id())?.cast().as_ref() })
     }
 
     /// Like [`with`](Self::with), for a body that cannot fail.
@@ -77,15 +80,15 @@ pub(crate) unsafe trait Handle: Copy {
 
     /// Like [`destroy`](Self::destroy), unless `prepare` fails.
     fn destroy_after(self, prepare: impl FnOnce(&Self::Object) -> Outcome) -> Outcome {
-        if hazard::is_announced_here(self.id()) {
+        if hazard::is_used_here(self.id()) {
             return Err(Failed::new(
                 COULOIR_BUSY,
                 format_args!("a {} cannot be destroyed from inside its own call", Self::NAME),
             ));
         }
         self.with(prepare)?;
-        let (object, vacancy) = table::remove(Self::KIND, self.id()).ok_or_else(|| self.bad())?;
-        if hazard::outwait(self.id()) {
+        let (object, vacancy) = table::remove(Self::KIND as u8, self.id()).ok_or_else(|| self.bad())?;
+        if hazard::wait_for_readers(self.id()) {
             vacancy.give_back();
             // SAFETY: this is the box from `create`. Only this thread removed it, and no call still uses it.
             drop(unsafe { Box::from_raw(object.cast::<Self::Object>().as_ptr()) });

@@ -2,11 +2,11 @@
 //! until 2^37 more have been made.
 
 use core::ptr::{self, NonNull};
-use core::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+use core::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
 use core::sync::atomic::{AtomicPtr, AtomicU64};
 use std::boxed::Box;
 
-use super::Kind;
+use super::protocol::Published;
 
 const INDEX_BITS: u32 = 22;
 const KIND_BITS: u32 = 5;
@@ -16,8 +16,7 @@ const CHUNK_COUNT: usize = (1 << INDEX_BITS) / CHUNK_SLOTS;
 
 #[repr(align(32))]
 struct Slot {
-    /// Zero while the slot is vacant.
-    id: AtomicU64,
+    id: Published,
     object: AtomicPtr<()>,
     next_vacant: AtomicU64,
 }
@@ -27,7 +26,7 @@ type Chunk = [Slot; CHUNK_SLOTS];
 const fn vacant_chunk() -> Chunk {
     [const {
         Slot {
-            id: AtomicU64::new(0),
+            id: Published(AtomicU64::new(0)),
             object: AtomicPtr::new(ptr::null_mut()),
             next_vacant: AtomicU64::new(0),
         }
@@ -58,8 +57,8 @@ fn slot(id: u64) -> Option<&'static Slot> {
 }
 
 #[inline(always)]
-fn is_of(kind: Kind, id: u64) -> bool {
-    (id >> INDEX_BITS) % (1 << KIND_BITS) == kind as u64
+fn is_of(kind: u8, id: u64) -> bool {
+    (id >> INDEX_BITS) % (1 << KIND_BITS) == u64::from(kind)
 }
 
 fn with_top(stack: u64, index: u64) -> u64 {
@@ -67,17 +66,16 @@ fn with_top(stack: u64, index: u64) -> u64 {
 }
 
 #[inline(always)]
-pub(super) fn find(kind: Kind, id: u64) -> Option<NonNull<()>> {
+pub(super) fn find(kind: u8, id: u64) -> Option<NonNull<()>> {
     // A slot that holds the id is the right one, so the rest of the index can wait.
-    let holds = |slot: &&Slot| slot.id.load(Acquire) == id;
+    let holds = |slot: &&Slot| slot.id.holds(id);
     let likely = is_of(kind, id).then(|| &FIRST_CHUNK[id as usize % CHUNK_SLOTS])?;
     NonNull::new(Some(likely).filter(holds).or_else(|| slot(id).filter(holds))?.object.load(Relaxed))
 }
 
 /// Of the threads that remove one handle, only one gets its object.
-pub(super) fn remove(kind: Kind, id: u64) -> Option<(NonNull<()>, Vacancy)> {
-    let slot = slot(id).filter(|_| is_of(kind, id))?;
-    slot.id.compare_exchange(id, 0, AcqRel, Relaxed).ok()?;
+pub(super) fn remove(kind: u8, id: u64) -> Option<(NonNull<()>, Vacancy)> {
+    let slot = slot(id).filter(|slot| is_of(kind, id) && slot.id.withdraw(id))?;
     Some((NonNull::new(slot.object.load(Relaxed))?, Vacancy(slot, id & INDEX_MASK)))
 }
 
@@ -105,10 +103,10 @@ fn unused_index() -> Option<u64> {
 }
 
 impl Vacancy {
-    pub(super) fn fill(self, kind: Kind, object: *mut ()) -> u64 {
-        let id = (SERIAL.fetch_add(1, Relaxed) << KIND_BITS | kind as u64) << INDEX_BITS | self.1;
+    pub(super) fn fill(self, kind: u8, object: *mut ()) -> u64 {
+        let id = (SERIAL.fetch_add(1, Relaxed) << KIND_BITS | u64::from(kind)) << INDEX_BITS | self.1;
         self.0.object.store(object, Relaxed);
-        self.0.id.store(id, Release);
+        self.0.id.publish(id);
         id
     }
 

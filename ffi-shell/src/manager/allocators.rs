@@ -11,7 +11,7 @@ use super::{couloir_manager, couloir_rt_mem_type, plain};
 use crate::arena::{couloir_arena_config, read_arena_config};
 use crate::argument::{address, bytes, pointer};
 use crate::blocks::request;
-use crate::call::{Failed, answer, answer_if_asked, call};
+use crate::call::{Failed, call, call_with_optional_out, call_with_out};
 use crate::handle::Handle;
 use crate::keyed::couloir_key_info;
 use crate::status::couloir_status;
@@ -46,7 +46,7 @@ pub unsafe extern "C" fn couloir_manager_malloc_memory(
     device: i32,
     addr: Option<&mut MaybeUninit<*mut c_void>>,
 ) -> couloir_status {
-    answer(addr, || {
+    call_with_out(addr, || {
         // SAFETY: the caller lends the string.
         let purpose = unsafe { label(purpose) };
         manager.on(device, |manager, device| {
@@ -83,7 +83,7 @@ pub unsafe extern "C" fn couloir_manager_malloc_keyed(
     device: i32,
     info: Option<&mut MaybeUninit<couloir_key_info>>,
 ) -> couloir_status {
-    answer(info, || {
+    call_with_out(info, || {
         // SAFETY: the caller lends both.
         let (purpose, key) = unsafe { (label(purpose), bytes(key, key_len)?) };
         manager.on(device, |manager, device| {
@@ -118,7 +118,7 @@ pub unsafe extern "C" fn couloir_manager_get_memory_addr(
     device: i32,
     addr: Option<&mut MaybeUninit<*mut c_void>>,
 ) -> couloir_status {
-    answer(addr, || {
+    call_with_out(addr, || {
         // SAFETY: the caller lends the key.
         let key = unsafe { bytes(key, key_len) }?;
         manager.on(device, |manager, device| {
@@ -140,7 +140,7 @@ pub unsafe extern "C" fn couloir_manager_caching_malloc(
 ) -> couloir_status {
     let request = request(size, 0, stream);
     let request = if hint.is_null() { request } else { request.hint(address(hint)) };
-    answer(addr, || {
+    call_with_out(addr, || {
         manager.on(device, |manager, device| {
             Ok(pointer(manager.caching_instance(MemType(memory))?.malloc(request, device)?))
         })
@@ -157,7 +157,7 @@ pub unsafe extern "C" fn couloir_manager_try_free_blocks(
     device: i32,
     released: Option<&mut MaybeUninit<u64>>,
 ) -> couloir_status {
-    answer_if_asked(released, || {
+    call_with_optional_out(released, || {
         manager.on(device, |manager, device| {
             let cache = manager.caching_instance(MemType(memory))?;
             Ok(match stream {
@@ -176,7 +176,9 @@ pub extern "C" fn couloir_manager_host_malloc(
     size: u64,
     addr: Option<&mut MaybeUninit<*mut c_void>>,
 ) -> couloir_status {
-    answer(addr, || manager.with(|manager| Ok(pointer(manager.get_host_pool_memory(MemType(memory), size)?))))
+    call_with_out(addr, || {
+        manager.with(|manager| Ok(pointer(manager.get_host_pool_memory(MemType(memory), size)?)))
+    })
 }
 
 struct Share {
@@ -248,7 +250,7 @@ pub extern "C" fn couloir_manager_session_malloc(
     device: i32,
     addr: Option<&mut MaybeUninit<*mut c_void>>,
 ) -> couloir_status {
-    answer(addr, || {
+    call_with_out(addr, || {
         manager.on(device, |manager, device| {
             Ok(pointer(manager.session_scope_mem_instance(MemType(memory))?.malloc(size, session, device)?))
         })

@@ -17,7 +17,7 @@ use couloir::{Config, Error};
 
 use crate::argument::{items, text};
 use crate::ascend::{COULOIR_ANY_DEVICE, named_device};
-use crate::call::{Failed, Outcome, answer, answer_if_asked, call};
+use crate::call::{Failed, Outcome, call, call_with_optional_out, call_with_out};
 use crate::config::{couloir_config, read_config};
 use crate::handle::{Handle, handle};
 use crate::pool::couloir_pool;
@@ -37,8 +37,8 @@ pub const COULOIR_RT_MEMORY_P2P_DDR: couloir_rt_mem_type = 0x11;
 /// Pinned host memory.
 pub const COULOIR_RT_MEMORY_HOST: couloir_rt_mem_type = 0x81;
 
-/// The memory of a process's devices, by type, as GraphEngine's `MemManager` has it. The plain, keyed, caching and
-/// session blocks of one type and device share one pool.
+/// For porting: the memory of a process's devices, by type, as GraphEngine's `MemManager` has it. The plain, keyed,
+/// caching and session blocks of one type and device share one pool.
 ///
 /// In its calls `device` selects the device; `COULOIR_ANY_DEVICE` is the calling thread's, or in a free the block's
 /// own. A `purpose` is what `couloir_manager_usage` lists a block under, and may be NULL. Until it is initialized,
@@ -105,7 +105,7 @@ fn on_any_device(
 pub extern "C" fn couloir_manager_create(
     manager: Option<&mut MaybeUninit<couloir_manager>>,
 ) -> couloir_status {
-    answer(manager, || couloir_manager::create(OpenManager(Some(MemManager::new(Config::default())))))
+    call_with_out(manager, || couloir_manager::create(OpenManager(Some(MemManager::new(Config::default())))))
 }
 
 /// A new handle to the process's manager. Unless it is configured, it shares each device's budget with the
@@ -114,7 +114,7 @@ pub extern "C" fn couloir_manager_create(
 pub extern "C" fn couloir_manager_instance(
     manager: Option<&mut MaybeUninit<couloir_manager>>,
 ) -> couloir_status {
-    answer(manager, || couloir_manager::create(OpenManager(None)))
+    call_with_out(manager, || couloir_manager::create(OpenManager(None)))
 }
 
 /// Destroys the handle, and finalizes the manager unless it is the process's.
@@ -168,7 +168,7 @@ pub extern "C" fn couloir_manager_finalize(
     manager: couloir_manager,
     kept: Option<&mut MaybeUninit<usize>>,
 ) -> couloir_status {
-    answer_if_asked(kept, || manager.with(|manager| Ok(manager.finalize()?.kept.len())))
+    call_with_optional_out(kept, || manager.with(|manager| Ok(manager.finalize()?.kept.len())))
 }
 
 /// Gives the idle memory of `device` back. Nothing that has a user is freed.
@@ -186,7 +186,7 @@ pub extern "C" fn couloir_manager_pool(
     device: i32,
     pool: Option<&mut MaybeUninit<couloir_pool>>,
 ) -> couloir_status {
-    answer(pool, || {
+    call_with_out(pool, || {
         manager.on(device, |manager, device| couloir_pool::viewing(plain(manager, memory)?.pool(device)?))
     })
 }

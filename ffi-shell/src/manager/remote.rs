@@ -11,7 +11,7 @@ use super::{couloir_manager, couloir_rt_mem_type};
 use crate::argument::{address, items, pointer, text};
 use crate::ascend::named_device;
 use crate::blocks::couloir_range;
-use crate::call::{Failed, Outcome, answer, call};
+use crate::call::{Failed, Outcome, call, call_with_out};
 use crate::handle::Handle;
 use crate::status::couloir_status;
 
@@ -37,7 +37,7 @@ pub extern "C" fn couloir_manager_rdma_range(
     device: i32,
     range: Option<&mut MaybeUninit<couloir_range>>,
 ) -> couloir_status {
-    answer(range, || {
+    call_with_out(range, || {
         manager.on(device, |manager, device| {
             Ok(manager.rdma_pool_instance(MemType(memory))?.range(device)?.into())
         })
@@ -53,7 +53,7 @@ pub extern "C" fn couloir_manager_rdma_malloc(
     device: i32,
     addr: Option<&mut MaybeUninit<*mut c_void>>,
 ) -> couloir_status {
-    answer(addr, || {
+    call_with_out(addr, || {
         manager.on(device, |manager, device| {
             Ok(pointer(manager.get_rdma_pool_memory(MemType(memory), size, device)?))
         })
@@ -156,7 +156,7 @@ pub unsafe extern "C" fn couloir_manager_malloc_shared_memory(
     flags: u32,
     variable: Option<&mut MaybeUninit<couloir_variable>>,
 ) -> couloir_status {
-    answer(variable, || {
+    call_with_out(variable, || {
         // SAFETY: the caller lends both.
         let tensor = unsafe { TensorInfo::new(text(name, "name")?, items(dims, rank)?, DataType(data_type)) };
         manager.with(|manager| describe(&manager.malloc_shared_memory(&tensor, options(device, flags)?)?))
@@ -172,7 +172,7 @@ pub unsafe extern "C" fn couloir_manager_attach_shared_memory(
     flags: u32,
     variable: Option<&mut MaybeUninit<couloir_variable>>,
 ) -> couloir_status {
-    answer(variable, || {
+    call_with_out(variable, || {
         // SAFETY: the caller lends the string.
         let name = unsafe { text(name, "name") }?;
         manager.with(|manager| describe(&manager.attach_shared_memory(name, options(device, flags)?)?))
@@ -186,8 +186,10 @@ pub unsafe extern "C" fn couloir_manager_variable(
     name: *const c_char,
     variable: Option<&mut MaybeUninit<couloir_variable>>,
 ) -> couloir_status {
-    // SAFETY: the caller lends the string.
-    answer(variable, || manager.with(|manager| describe(&manager.variable(unsafe { text(name, "name") }?)?)))
+    call_with_out(variable, || {
+        // SAFETY: the caller lends the string.
+        manager.with(|manager| describe(&manager.variable(unsafe { text(name, "name") }?)?))
+    })
 }
 
 /// Waits for the variable's device, and detaches from it. Its last user removes it. It is refused while the variable

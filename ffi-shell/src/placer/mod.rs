@@ -7,7 +7,7 @@ use core::mem::MaybeUninit;
 
 use couloir_core::{LentTables, Placer, Range, Refusal};
 
-use crate::call::{Failed, Outcome, answer, call};
+use crate::call::{Failed, Outcome, call, call_with_out};
 use crate::status::{COULOIR_INTERNAL_ERROR, couloir_status};
 
 /// The most placers that can be open at once.
@@ -77,7 +77,7 @@ pub unsafe extern "C" fn couloir_placer_create(
     ranges: u32,
     placer: Option<&mut MaybeUninit<couloir_placer>>,
 ) -> couloir_status {
-    answer(placer, || {
+    call_with_out(placer, || {
         if buffer.is_null() || len > isize::MAX as usize {
             return Err(Failed::invalid("the buffer is NULL, or longer than any can be"));
         }
@@ -113,7 +113,7 @@ pub extern "C" fn couloir_placer_allocate(
     align: u64,
     addr: Option<&mut MaybeUninit<u64>>,
 ) -> couloir_status {
-    answer(addr, || {
+    call_with_out(addr, || {
         slots::with(placer.id, |placer| Ok(placer.allocate_addressed(size, align.max(1))?.addr()))
     })
 }
@@ -141,7 +141,7 @@ pub extern "C" fn couloir_placer_stats(
     placer: couloir_placer,
     usage: Option<&mut MaybeUninit<couloir_placer_usage>>,
 ) -> couloir_status {
-    answer(usage, || {
+    call_with_out(usage, || {
         slots::with(placer.id, |placer| {
             Ok(couloir_placer_usage {
                 capacity: placer.capacity(),

@@ -128,6 +128,35 @@ static void gmem_says_why_it_is_off(void) {
     SAYS("MS_ENABLE_GMEM");
 }
 
+static void a_plug_in_has_one_pool_on_each_device(void) {
+    couloir_config config = COULOIR_INIT(couloir_config);
+    config.alignment = 512;
+    config.no_tail_padding = true;
+    couloir_devices devices;
+    couloir_pool pool, same;
+    void *refused;
+    OK(couloir_devices_open(&config, &devices));
+    OK(couloir_devices_set_limit(devices, 4 * MIB));
+    CHECK(!couloir_devices_pool_if_open(devices, 1, &pool) && !pool.id);
+    GIVES(COULOIR_INVALID_ARGUMENT, couloir_devices_pool(devices, 2, &pool));
+    OK(couloir_devices_pool(devices, 1, &pool));
+    CHECK(!couloir_devices_pool_if_open(devices, 1, &same) && same.id == pool.id);
+
+    char *block = allocate(pool, 2 * MIB, NULL);
+    CHECK(stats_of(pool).held_bytes == 2 * MIB);
+    allocate(pool, 1, NULL);
+    CHECK((uintptr_t)allocate(pool, 1, NULL) % 512 == 0);
+    GIVES(COULOIR_OUT_OF_MEMORY, couloir_pool_allocate(pool, 3 * MIB, 0, NULL, &refused));
+    CHECK(!couloir_devices_pool_of(devices, block + 7, &same) && same.id == pool.id);
+    GIVES(COULOIR_BAD_ADDRESS, couloir_devices_pool_of(devices, &config, &same));
+
+    GIVES(COULOIR_INVALID_ARGUMENT, couloir_pool_destroy(pool));
+    uint64_t before = gauge("physical", 1);
+    OK(couloir_devices_destroy(devices));
+    CHECK(gauge("physical", 1) == before - 4 * MIB);
+    GIVES(COULOIR_BAD_HANDLE, couloir_pool_free(pool, block));
+}
+
 int main(void) {
     CHECK(!aclrtSetDevice(0));
     RUN(a_named_backend_that_is_missing_does_not_fall_back);
@@ -136,6 +165,7 @@ int main(void) {
     RUN(an_arena_is_freed_after_the_streams_that_are_named);
     RUN(a_named_pool_sleeps_and_outlives_its_handles);
     RUN(a_refused_workspace_is_explained);
+    RUN(a_plug_in_has_one_pool_on_each_device);
     RUN(gmem_says_why_it_is_off);
     CHECK(gauge("violations", 0) == 0);
 }

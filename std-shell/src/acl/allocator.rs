@@ -8,8 +8,8 @@ use super::ascend::Ascend;
 use super::copy::{End, When};
 use crate::{Error, Result};
 
-/// Device memory, pinned host memory and blocking copies. [`Ascend`] implements it; code that takes the trait
-/// can be given another implementation.
+/// For porting: device memory, pinned host memory and blocking copies, in the shape of a framework's allocator.
+/// [`Ascend`] implements it; code that takes the trait can be given another implementation.
 ///
 /// Where a `device` is `None`, the block's own device is meant if the allocator knows the block, and otherwise
 /// the calling thread's. Copies take the source first.

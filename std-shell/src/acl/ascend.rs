@@ -98,12 +98,6 @@ impl Ascend {
         entry.get().map_or_else(|| self.open_once(entry, &self.extras(device)?.opening, open), Ok)
     }
 
-    /// The pool of main memory on `device`, if anything has opened it.
-    #[doc(hidden)]
-    pub fn opened_pool(&self, device: u32) -> Option<&Pool> {
-        self.0.pools.entries(device).ok()?[MemoryType::Hbm as usize].get()
-    }
-
     /// A pool of main memory that can be [suspended](Pool::suspend) by itself, such as `"weights"` or
     /// `"kv_cache"`. The same name gives the same pool. It shares the device's budget.
     pub fn named_pool(&self, device: u32, name: &str) -> Result<Pool> {
@@ -180,7 +174,9 @@ impl Ascend {
             Err(Error::Refused(Refusal::ForeignAddress(_) | Refusal::Closed)) => None,
             result => Some(result),
         };
-        if let Some(result) = self.opened_pool(likely).and_then(|pool| attempt(pool, likely)) {
+        let main =
+            self.0.pools.entries(likely).ok().and_then(|entries| entries[MemoryType::Hbm as usize].get());
+        if let Some(result) = main.and_then(|pool| attempt(pool, likely)) {
             return result;
         }
         self.runtime().check_process()?;

@@ -12,7 +12,7 @@ use crate::drivers::acl::code::clean_up;
 use crate::os::lock::Mutex;
 use crate::{DriverError, Error, Pool, Request};
 
-/// Registers the pools of an [`Ascend`] with ACL, one allocator for each stream.
+/// For porting code that uses ACL's allocator callbacks: registers the pools of an [`Ascend`] on each stream.
 ///
 /// A workspace is allocated and freed in the order of its stream. Dropping the lender unregisters them all.
 pub struct Lender {

@@ -225,3 +225,18 @@ fn many_streams_stay_within_the_events_of_a_310p() {
     drop(streams);
     rig.finish();
 }
+
+#[test]
+fn a_pool_opened_by_itself_forgets_a_stream_that_is_dropped() {
+    let rig = Rig::new();
+    let pool = couloir::Pool::open(&config_for(&rig.sim)).unwrap();
+    let (stream, kernels) = rig.stream(0);
+    let addr = pool.allocate(couloir::Request::new(MIB).on(stream.id())).unwrap();
+    kernels.fill(addr, MIB, 1);
+    pool.free(addr).unwrap();
+    assert!(pool.stats().pending_bytes > 0);
+    drop(stream);
+    assert_eq!(pool.stats().pending_bytes, 0);
+    drop(pool);
+    rig.finish();
+}

@@ -101,3 +101,19 @@ fn a_copy_on_another_stream_is_not_drawn_into_a_capture() {
     drop((capture.finish().unwrap(), buffer, captured, other));
     rig.finish();
 }
+
+#[test]
+fn a_graph_dropped_during_the_next_capture_gives_its_memory_back() {
+    let rig = Rig::on(Machine::default().capacity(32 * MIB));
+    let (stream, _kernels) = rig.stream(0);
+    let mut previous = None;
+    for _ in 0..8 {
+        let memory = GraphMemory::new(rig.pool(0)).unwrap();
+        let capture = memory.capture(&stream).unwrap();
+        rig.ascend.free(rig.ascend.malloc_on(10 * MIB, &stream).unwrap()).unwrap();
+        drop(previous.replace(memory));
+        drop(capture.finish().unwrap());
+    }
+    drop((previous, stream));
+    rig.finish();
+}

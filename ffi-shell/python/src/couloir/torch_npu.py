@@ -43,9 +43,7 @@ def install(*, limit: float | str | None = None) -> None:
     """
     size, shim = _native.parse_limit(limit), _shim()
     if limit is not None:
-        shim.couloir_npu_set_first_limit(_WHOLE_PROCESS, ctypes.c_uint64(size))
-        for pool in _open_pools([_WHOLE_PROCESS]):
-            pool.set_limit(size)
+        _check(shim.couloir_npu_set_limit(_WHOLE_PROCESS, ctypes.c_uint64(size)))
     if _is_installed():
         return
 
@@ -81,7 +79,7 @@ def mem_pool(*, limit: float | str | None = None) -> Any:
         raise Error(f"a process can make at most {_MEM_POOLS} couloir MemPools: reuse them")
 
     slot = 1 + number
-    shim.couloir_npu_set_first_limit(slot, ctypes.c_uint64(size))
+    _check(shim.couloir_npu_set_limit(slot, ctypes.c_uint64(size)))
     ours = _open_pool(slot, None)
     _allocators[slot] = _pluggable_allocator(f"_{number:02o}")
     pool = npu.MemPool(_allocators[slot].allocator())

@@ -33,7 +33,7 @@ const MAP_PEER_SHARED: c_int = 0x800_0000;
 /// `gmemFreeEager`. It returns a status, not the `size_t` that MindSpore declares.
 type FreeEager = unsafe extern "C" fn(addr: c_ulong, size: usize, stream: *mut c_void) -> c_int;
 
-/// GMem's calls, or the reason that there are none.
+/// For porting from MindSpore's `AscendGmemAdapter`: GMem's calls, or the reason that there are none.
 #[derive(Clone, Debug)]
 pub struct Adapter(Result<Library, Error>);
 

@@ -8,7 +8,6 @@
 extern crate alloc;
 
 mod device;
-mod lock;
 mod shadow;
 mod timer;
 
@@ -25,10 +24,9 @@ use couloir_core::{
 use couloir_firmware::{GIB, KIB, MIB, exit, fail};
 use device::Mmu;
 use fastrand::Rng;
-use lock::MaskInterrupts;
 use shadow::Owned;
 
-type DevicePool = Pool<Mmu, Standalone<MaskInterrupts>>;
+type DevicePool = Pool<Mmu, Standalone<CriticalSection>>;
 
 const BLOCKS: usize = 500;
 /// Keyed blocks, a session's chunks and the interrupt's block come on top of those.
@@ -40,9 +38,9 @@ const MODELS: [(&str, u64); 3] = [("encoder", 3 * GIB), ("decoder", 5 * GIB), ("
 const TABLE_BYTES: usize = (64 << 10)
     - (size_of::<DevicePool>() - size_of::<Mmu>())
     - size_of::<Keyed<&DevicePool>>()
-    - size_of::<LentTables<MaskInterrupts>>();
+    - size_of::<LentTables<CriticalSection>>();
 
-static TABLES: LentTables<MaskInterrupts> = LentTables::new();
+static TABLES: LentTables<CriticalSection> = LentTables::new();
 static POOL: DevicePool = {
     let mut config = PoolConfig::new(Mode::Steady);
     config.idle_budget = Some(IDLE_BUDGET);

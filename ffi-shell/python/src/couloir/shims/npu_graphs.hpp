@@ -28,7 +28,6 @@ struct Capture {
 std::mutex graphs_lock;
 auto &graph_memory = *new std::map<std::pair<int, GraphPoolId>, GraphMemory>;
 auto &captures = *new std::vector<Capture>;
-auto &finished_sets = *new std::vector<couloir_private_set>;
 std::atomic<bool> capturing{false};
 
 // A stream that joins a capture is first seen when it allocates.
@@ -42,20 +41,6 @@ void join_capture(couloir_pool pool, int device, const couloir_stream &stream) {
         check(couloir_pool_begin_capture(pool, &stream, capture.set));
         capture.streams.push_back(stream.handle);
         return;
-    }
-}
-
-// A set cannot be released during a capture, so those that are refused wait for the next chance.
-void release_finished_sets() {
-    std::unique_lock<std::mutex> guard(graphs_lock);
-    auto sets = std::exchange(finished_sets, {});
-    guard.unlock();
-    for (couloir_private_set set : sets) {
-        couloir_status status = couloir_private_set_destroy(set);
-        if (status == COULOIR_OK) continue;
-        if (status != COULOIR_CAPTURING) complain_unless_ok(status);
-        std::lock_guard<std::mutex> again(graphs_lock);
-        finished_sets.push_back(set);
     }
 }
 
@@ -96,10 +81,10 @@ void couloir_npu_release_graph(int device, GraphPoolId id) {
     std::unique_lock<std::mutex> guard(graphs_lock);
     auto found = graph_memory.find({device, id});
     if (found == graph_memory.end() || --found->second.graphs > 0) return;
-    finished_sets.push_back(found->second.set);
+    couloir_private_set set = found->second.set;
     graph_memory.erase(found);
     guard.unlock();
-    release_finished_sets();
+    complain_unless_ok(couloir_private_set_abandon(set));
 }
 
 }  // extern "C"

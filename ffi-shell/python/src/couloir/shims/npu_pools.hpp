@@ -11,43 +11,53 @@ namespace {
 
 constexpr int DEVICES = 128;  // all that a c10::DeviceIndex can name
 constexpr int WHOLE_PROCESS = 0;
-constexpr int SLOTS = 65;     // the whole process, then each MemPool
-constexpr size_t UNIT = 512;  // the alignment of torch_npu's own allocator, which kernels are tuned for
-constexpr size_t TAIL = 32;   // what the pool adds to each block, since kernels may touch it
+constexpr int SLOTS = 65;          // the whole process, then each MemPool
+constexpr size_t ALIGNMENT = 512;  // that of torch_npu's own allocator, which kernels are tuned for
 
 std::mutex opening_lock;
-std::atomic<uint64_t> first_limits[SLOTS];
-std::atomic<uint64_t> pool_ids[SLOTS][DEVICES];
+uint64_t limits[SLOTS];
+std::atomic<uint64_t> devices_ids[SLOTS];
+
+// The null handle until the slot's first use.
+couloir_devices devices_of(int slot) { return {devices_ids[slot].load()}; }
 
 // Not before the first use: torch_npu must be the one to initialise ACL, with its own settings.
-couloir_status open_pool(int slot, int device, couloir_pool *pool) {
+couloir_status open_devices(int slot) {
+    std::lock_guard<std::mutex> guard(opening_lock);
+    if (devices_ids[slot] != 0) return COULOIR_OK;
     Dl_info acl{};
     dladdr(reinterpret_cast<void *>(&aclrtGetMemInfo), &acl);
     couloir_config config = COULOIR_INIT(couloir_config);
-    config.backend = COULOIR_BACKEND_ACL;
     config.acl_lib = acl.dli_fname;
-    config.device = static_cast<uint32_t>(device);
-    config.has_device = true;
-    config.limit = first_limits[slot];
-    // torch_npu's own cache sits on a MemPool, and lets go of a segment only to make room on the device.
-    config.idle_budget = slot == WHOLE_PROCESS ? 0 : 1;
+    config.limit = limits[slot];
+    config.alignment = ALIGNMENT;
+    if (slot != WHOLE_PROCESS) {
+        // torch_npu's own cache sits on a MemPool. It pads each tensor, and frees a segment only to make room.
+        config.no_tail_padding = true;
+        config.idle_budget = 1;
+    }
+    couloir_devices devices{};
     couloir_status status = couloir_acl_set_launch_hook(config.acl_lib, drain_launch_queue, nullptr);
-    return status == COULOIR_OK ? couloir_pool_open(&config, pool) : status;
+    if (status == COULOIR_OK) status = couloir_devices_open(&config, &devices);
+    devices_ids[slot] = devices.id;
+    return status;
+}
+
+couloir_status set_limit(int slot, uint64_t limit) {
+    std::lock_guard<std::mutex> guard(opening_lock);
+    limits[slot] = limit;
+    return devices_ids[slot] == 0 ? COULOIR_OK : couloir_devices_set_limit(devices_of(slot), limit);
 }
 
 couloir_pool opened_pool(int slot, int device) {
-    return {device >= 0 && device < DEVICES ? pool_ids[slot][device].load() : 0};
+    couloir_pool pool{};
+    if (devices_ids[slot] != 0) couloir_devices_pool_if_open(devices_of(slot), static_cast<uint32_t>(device), &pool);
+    return pool;
 }
 
 couloir_status find_pool(int slot, int device, couloir_pool *pool) {
-    *pool = opened_pool(slot, device);
-    if (C10_LIKELY(pool->id != 0)) return COULOIR_OK;
-    std::lock_guard<std::mutex> guard(opening_lock);
-    *pool = opened_pool(slot, device);
-    // A device beyond the table is one that ACL does not have, so it fails to open.
-    couloir_status status = pool->id != 0 ? COULOIR_OK : open_pool(slot, device, pool);
-    if (status == COULOIR_OK) pool_ids[slot][device] = pool->id;
-    return status;
+    couloir_status status = C10_LIKELY(devices_ids[slot] != 0) ? COULOIR_OK : open_devices(slot);
+    return status == COULOIR_OK ? couloir_devices_pool(devices_of(slot), static_cast<uint32_t>(device), pool) : status;
 }
 
 couloir_pool process_pool(int device) {
@@ -56,16 +66,11 @@ couloir_pool process_pool(int device) {
     return pool;
 }
 
-// If every block takes whole units, every block starts on one, and no search has to allow for alignment.
-uint64_t to_whole_units(size_t size) { return size > INT64_MAX ? size : (size + TAIL + UNIT - 1) / UNIT * UNIT - TAIL; }
-
-// Finds the block around an address, on whichever device it is. Tensors from other sources have none.
-couloir_pool owner_of(const void *data, int likely_device, couloir_range *block) {
-    for (int turn = 0; turn < DEVICES; ++turn) {
-        couloir_pool pool = opened_pool(WHOLE_PROCESS, (likely_device + turn) % DEVICES);
-        if (pool.id != 0 && couloir_pool_block_containing(pool, data, block) == COULOIR_OK) return pool;
-    }
-    return {};
+// The null handle for a tensor from another source.
+couloir_pool owner_of(const void *data) {
+    couloir_pool pool{};
+    couloir_devices_pool_of(devices_of(WHOLE_PROCESS), data, &pool);
+    return pool;
 }
 
 // torch_npu calls this with its allocator locked, which its launch thread may be waiting for. A drain could
@@ -75,9 +80,7 @@ void *allocate_segment(int slot, size_t size, int device) {
     couloir_pool pool;
     void *data = nullptr;
     couloir_status status = find_pool(slot, device, &pool);
-    // torch_npu has padded each tensor inside the segment, so the pool's padding need not add a page.
-    if (status == COULOIR_OK && size > 0)
-        status = couloir_pool_allocate(pool, size % UNIT == 0 ? size - TAIL : size, UNIT, nullptr, &data);
+    if (status == COULOIR_OK && size > 0) status = couloir_pool_allocate(pool, size, 0, nullptr, &data);
     complain_unless_ok(status);
     return data;
 }

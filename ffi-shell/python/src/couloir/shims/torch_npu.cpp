@@ -13,7 +13,7 @@ couloir_status couloir_npu_open_pool(int slot, int device, couloir_pool *pool) {
 
 uint64_t couloir_npu_opened_pool(int slot, int device) { return opened_pool(slot, device).id; }
 
-void couloir_npu_set_first_limit(int slot, uint64_t limit) { first_limits[slot] = limit; }
+couloir_status couloir_npu_set_limit(int slot, uint64_t limit) { return set_limit(slot, limit); }
 
 const char *couloir_npu_take_launch_failure() { return take_launch_failure(); }
 
@@ -30,15 +30,14 @@ void *couloir_npu_alloc(size_t size, int device, aclrtStream handle) {
     couloir_stream stream{handle, nullptr};
     if (C10_UNLIKELY(capturing)) join_capture(pool, device, stream);
     void *data = nullptr;
-    check(couloir_pool_allocate(pool, to_whole_units(size), 0, &stream, &data));
+    check(couloir_pool_allocate(pool, size, 0, &stream, &data));
     return data;
 }
 
 void couloir_npu_free(void *data, size_t, int device, aclrtStream) { free_block(WHOLE_PROCESS, data, device); }
 
 void couloir_npu_record_stream(void *data, NPUStream user) {
-    couloir_range block{};
-    couloir_pool pool = owner_of(data, user.device_index(), &block);
+    couloir_pool pool = owner_of(data);
     if (pool.id == 0) return;
     couloir_stream stream{remember(user), nullptr};
     // The stream may be another device's, which the pool can tell only from its context.
@@ -51,13 +50,13 @@ void couloir_npu_record_stream(void *data, NPUStream user) {
 
 void *couloir_npu_base_alloc(void *data, size_t *size) {
     couloir_range block{};
-    TORCH_CHECK(owner_of(data, 0, &block).id != 0, "couloir: ", data, " is not in a live block");
+    TORCH_CHECK(couloir_pool_block_containing(owner_of(data), data, &block) == COULOIR_OK, "couloir: ", data,
+                " is not in a live block");
     if (size != nullptr) *size = block.len;
     return block.addr;
 }
 
 void couloir_npu_empty_cache(bool check_error) {
-    release_finished_sets();
     for (int device = 0; device < DEVICES; ++device) {
         couloir_pool pool = opened_pool(WHOLE_PROCESS, device);
         couloir_status status = pool.id == 0 ? COULOIR_OK : couloir_pool_trim(pool, 0, nullptr);
