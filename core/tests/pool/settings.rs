@@ -40,7 +40,7 @@ fn an_alignment_that_cannot_be_honoured_is_refused() {
 fn without_tail_padding_a_page_of_bytes_takes_one_page() {
     for (tail_padding, held) in [(true, 2 * PAGE), (false, PAGE)] {
         let rig = rig(&paged(), Mode::Steady, |config| config.tail_padding = tail_padding);
-        rig.pool.allocate(PAGE).unwrap();
+        let _block = rig.pool.allocate(PAGE).unwrap();
         assert_eq!(rig.held(), held);
         rig.finish();
     }

@@ -108,6 +108,7 @@ fn a_graph_dropped_during_the_next_capture_gives_its_memory_back() {
     let (stream, _kernels) = rig.stream(0);
     let mut previous = None;
     for _ in 0..8 {
+        rig.pool(0).trim(0).unwrap();
         let memory = GraphMemory::new(rig.pool(0)).unwrap();
         let capture = memory.capture(&stream).unwrap();
         rig.ascend.free(rig.ascend.malloc_on(10 * MIB, &stream).unwrap()).unwrap();
