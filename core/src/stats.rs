@@ -45,27 +45,8 @@ pub struct Stats {
 }
 
 impl Stats {
-    pub(crate) const ZERO: Self = Self {
-        live_bytes: 0,
-        peak_live_bytes: 0,
-        block_bytes: 0,
-        peak_block_bytes: 0,
-        held_bytes: 0,
-        peak_held_bytes: 0,
-        pending_bytes: 0,
-        idle_bytes: 0,
-        live_blocks: 0,
-        allocations: 0,
-        cumulative_bytes: 0,
-        failures: 0,
-        driver_calls: 0,
-        moves: 0,
-        moved_bytes: 0,
-        host_waits: 0,
-        device_waits: 0,
-        regions: 0,
-        table_bytes: 0,
-    };
+    // SAFETY: every field is an integer.
+    pub(crate) const ZERO: Self = unsafe { core::mem::zeroed() };
 
     /// Peak live over peak held; 1 while nothing has been held.
     #[must_use]

@@ -1,6 +1,5 @@
 //! A budget that several pools share, and the list of those pools.
 
-use std::fmt;
 use std::sync::{Arc, Weak};
 
 use couloir_core::Sibling;
@@ -39,7 +38,8 @@ impl PoolList {
 
 /// The memory that the pools of one device may hold between them. A pool that runs short takes the others' idle
 /// pages. Clones are the same budget; give one to each pool through [`Config::budget`](crate::Config::budget).
-#[derive(Clone)]
+#[derive(Clone, derive_more::Debug)]
+#[debug("Budget {{ limit: {:?}, held: {} }}", self.limit(), self.held())]
 pub struct Budget(pub(crate) Arc<Registered<SharedBudget>>);
 
 pub(crate) struct SharedBudget {
@@ -70,12 +70,6 @@ impl Budget {
     #[must_use]
     pub fn held(&self) -> u64 {
         self.0.core.held()
-    }
-}
-
-impl fmt::Debug for Budget {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Budget").field("limit", &self.limit()).field("held", &self.held()).finish()
     }
 }
 

@@ -68,6 +68,12 @@ pub enum Error {
     },
 }
 
+/// Refuses unless `len` bytes at `offset` lie inside `size` bytes.
+pub(crate) fn check_bounds(offset: u64, len: u64, size: u64) -> Result<()> {
+    let fits = offset.checked_add(len).is_some_and(|end| end <= size);
+    if fits { Ok(()) } else { Err(Error::OutOfBounds { offset, len, size }) }
+}
+
 impl From<couloir_core::Error<DriverError>> for Error {
     #[cold]
     fn from(error: couloir_core::Error<DriverError>) -> Self {

@@ -1,14 +1,20 @@
 //! The heap as users see it: the state behind a lock.
 
 use core::alloc::{GlobalAlloc, Layout};
-use core::cell::UnsafeCell;
 use core::mem::MaybeUninit;
 use core::ptr::NonNull;
 
-use super::lock::HeapLock;
+use lock_api::RawMutex;
+
 use super::or_null;
 use super::state::{HeapStats, State};
+use crate::lock::Mutex;
 use crate::{Corruption, Refusal};
+
+/// A lock for a [`Heap`]: any [`lock_api::RawMutex`], such as `Spin` or `CriticalSection`.
+pub trait HeapLock: RawMutex {}
+
+impl<L: RawMutex> HeapLock for L {}
 
 /// A [`GlobalAlloc`] and `allocator-api2` allocator over memory that the caller lends, guarded by the lock `L`.
 ///
@@ -33,12 +39,8 @@ use crate::{Corruption, Refusal};
 /// }
 /// ```
 pub struct Heap<L: HeapLock> {
-    lock: L,
-    state: UnsafeCell<State>,
+    state: Mutex<L, State>,
 }
-
-// SAFETY: the state is `Send`, and reached only under the lock.
-unsafe impl<L: HeapLock + Sync> Sync for Heap<L> {}
 
 impl<L: HeapLock> Heap<L> {
     /// A heap with no memory yet.
@@ -61,7 +63,7 @@ impl<L: HeapLock> Heap<L> {
             None => None,
         };
         // SAFETY: the caller's promise.
-        Self { lock: L::UNLOCKED, state: UnsafeCell::new(unsafe { State::new(region) }) }
+        Self { state: Mutex::new(unsafe { State::new(region) }) }
     }
 
     /// Lends more memory, of any alignment. A block never spans two regions.
@@ -121,14 +123,12 @@ impl<L: HeapLock> Heap<L> {
 
     #[inline(always)]
     fn with<T>(&self, work: impl FnOnce(&mut State) -> T) -> T {
-        // SAFETY: the lock is held.
-        self.lock.with(|| work(unsafe { &mut *self.state.get() }))
+        work(&mut self.state.lock())
     }
 
     #[inline]
     fn try_with<T>(&self, work: impl FnOnce(&mut State) -> T) -> Result<T, Refusal> {
-        // SAFETY: the lock is held.
-        self.lock.try_with(|| work(unsafe { &mut *self.state.get() })).ok_or(Refusal::Busy)
+        self.state.try_lock().map(|mut state| work(&mut state)).ok_or(Refusal::Busy)
     }
 }
 

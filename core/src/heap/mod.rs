@@ -10,7 +10,6 @@ pub mod allocator;
 mod cache;
 mod classes;
 mod large_cache;
-mod lock;
 mod locked;
 mod self_hosted;
 mod slab;
@@ -19,8 +18,7 @@ mod threaded;
 
 use core::ptr::{NonNull, null_mut};
 
-pub use lock::HeapLock;
-pub use locked::Heap;
+pub use locked::{Heap, HeapLock};
 pub use state::HeapStats;
 
 /// What the `couloir` crate builds its `HostHeap` from. It is not public API.

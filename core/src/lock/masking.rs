@@ -36,42 +36,56 @@ unsafe impl RawMutex for CriticalSection {
     }
 }
 
-#[inline(always)]
-pub(crate) fn masks_interrupts<L>() -> bool {
-    typeid::of::<L>() == typeid::of::<CriticalSection>()
+/// The lock `L`; or if that is [`CriticalSection`], a critical section, with how to end it while it is held.
+pub(crate) struct Masking<L>(L, Cell<Option<RestoreState>>);
+
+impl<L> Masking<L> {
+    #[inline(always)]
+    fn masks() -> bool {
+        typeid::of::<L>() == typeid::of::<CriticalSection>()
+    }
 }
 
-/// The lock `L`, held inside a critical section if it is [`CriticalSection`].
-pub(crate) struct Masking<L>(L, Cell<RestoreState>);
-
-// SAFETY: only the holder of the lock touches the cell.
+// SAFETY: the cell is touched only inside a critical section.
 unsafe impl<L: Sync> Sync for Masking<L> {}
 
-// SAFETY: `L` excludes. The sections nest, since this crate drops its guards in reverse order.
+// SAFETY: `L` excludes, or else the section and the cell do. The sections nest, since this crate drops its guards in
+// reverse order.
 unsafe impl<L: RawMutex> RawMutex for Masking<L> {
-    const INIT: Self = Self(L::INIT, Cell::new(RestoreState::invalid()));
+    const INIT: Self = Self(L::INIT, Cell::new(None));
 
     type GuardMarker = lock_api::GuardNoSend;
 
     #[inline(always)]
     fn lock(&self) {
-        // SAFETY: `unlock` ends the section.
-        let section = masks_interrupts::<L>().then(|| unsafe { critical_section::acquire() });
-        self.0.lock();
-        section.inspect(|&restore| self.1.set(restore));
+        if Self::masks() { while !self.try_lock() {} } else { self.0.lock() }
     }
 
+    #[inline(always)]
     fn try_lock(&self) -> bool {
-        !masks_interrupts::<L>() && self.0.try_lock()
+        if !Self::masks() {
+            return self.0.try_lock();
+        }
+        // SAFETY: the section ends just below if the holder itself is calling, and otherwise in `unlock`.
+        unsafe {
+            let (restore, is_free) = (critical_section::acquire(), self.1.get().is_none());
+            if is_free {
+                self.1.set(Some(restore))
+            } else {
+                critical_section::release(restore)
+            }
+            is_free
+        }
     }
 
     #[inline(always)]
     unsafe fn unlock(&self) {
-        let section = masks_interrupts::<L>().then(|| self.1.get());
-        // SAFETY: the caller holds the lock, and `lock` began the section.
+        // SAFETY: the caller holds the lock, so `try_lock` began the section if there is one.
         unsafe {
-            self.0.unlock();
-            section.inspect(|&restore| critical_section::release(restore));
+            match Self::masks().then(|| self.1.take()).flatten() {
+                Some(restore) => critical_section::release(restore),
+                None => self.0.unlock(),
+            }
         }
     }
 }

@@ -8,6 +8,7 @@ mod misuse;
 mod placer;
 mod program;
 mod random;
+mod ranges;
 mod rig;
 mod settings;
 mod streams;

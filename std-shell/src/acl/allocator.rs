@@ -127,9 +127,7 @@ impl DeviceAllocator for Ascend {
         from_device: Option<u32>,
         to_device: Option<u32>,
     ) -> Result<()> {
-        if from.len > to.len {
-            return Err(Error::OutOfBounds { offset: 0, len: from.len, size: to.len });
-        }
+        crate::error::check_bounds(0, from.len, to.len)?;
         let ends = (End::Device(from.addr, from_device), End::Device(to.addr, to_device));
         // SAFETY: passed on from the caller.
         unsafe { self.copy(ends.0, ends.1, from.len, When::Now) }

@@ -1,7 +1,6 @@
 //! The pools of every device, and of pinned host memory.
 
 use std::cell::Cell;
-use std::fmt;
 use std::sync::{Arc, OnceLock};
 
 use couloir_core::{After, Refusal, Request};
@@ -27,7 +26,8 @@ thread_local! {
 ///
 /// Each device has one [`Budget`], which all its pools share, and no lock in common with another device.
 /// A pool is opened when it is first needed.
-#[derive(Clone)]
+#[derive(Clone, derive_more::Debug)]
+#[debug("Ascend {{ runtime: {:?}, .. }}", self.runtime())]
 pub struct Ascend(Arc<AscendState>);
 
 struct AscendState {
@@ -241,11 +241,5 @@ impl Ascend {
             config = Config { device, mode, budget, idle_budget, timeout, ..Config::default() };
         }
         source.pool(source.driver(location, true, &config)?, &config)
-    }
-}
-
-impl fmt::Debug for Ascend {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Ascend").field("runtime", &self.0.runtime).finish_non_exhaustive()
     }
 }

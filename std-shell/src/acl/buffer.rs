@@ -2,8 +2,8 @@
 
 use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut};
+use std::ptr;
 use std::time::Duration;
-use std::{fmt, ptr};
 
 use bytemuck::Pod;
 use couloir_core::{Refusal, Request};
@@ -14,6 +14,8 @@ use super::{Ascend, MemoryType, Runtime};
 use crate::{Buffer, Error, Pin, Result};
 
 /// `len` values on a device. Dropping it frees the memory after the work on every stream that has used it.
+#[derive(derive_more::Debug)]
+#[debug("DeviceBuffer({len} values at {:#x} on device {device})", buffer.addr())]
 pub struct DeviceBuffer<T> {
     ascend: Ascend,
     buffer: Buffer,
@@ -23,6 +25,8 @@ pub struct DeviceBuffer<T> {
 }
 
 /// `len` values in pinned host memory, which it dereferences to.
+#[derive(derive_more::Debug)]
+#[debug("PinnedBuffer({len} values at {:#x})", buffer.addr())]
 pub struct PinnedBuffer<T> {
     /// Keeps the pool from closing under a slice. It comes first, since a pinned block cannot be freed.
     _pin: Pin,
@@ -34,6 +38,8 @@ pub struct PinnedBuffer<T> {
 
 /// A copy in flight, which owns its host buffer. Dropping it does not wait: the buffer goes back to its pool,
 /// which reuses it only after the copy.
+#[derive(derive_more::Debug)]
+#[debug("Transfer({:?})", self.host)]
 pub struct Transfer<T> {
     host: PinnedBuffer<T>,
     done: OwnedFence,
@@ -149,7 +155,7 @@ impl<T: Pod> DeviceBuffer<T> {
     /// The bytes in `len` values, if the buffer has room for them.
     fn check_fits(&self, len: usize) -> Result<u64> {
         let [len, size] = [len, self.len].map(|values| (values * size_of::<T>()) as u64);
-        if len <= size { Ok(len) } else { Err(Error::OutOfBounds { offset: 0, len, size }) }
+        crate::error::check_bounds(0, len, size).map(|()| len)
     }
 
     /// A closed pool's address would pass for someone else's memory.
@@ -207,23 +213,5 @@ impl<T: Pod> DerefMut for PinnedBuffer<T> {
     fn deref_mut(&mut self) -> &mut [T] {
         // SAFETY: as for `deref`, and the borrow is exclusive.
         unsafe { std::slice::from_raw_parts_mut(self.start(), self.len) }
-    }
-}
-
-impl<T> fmt::Debug for DeviceBuffer<T> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "DeviceBuffer({} values at {:#x} on device {})", self.len, self.buffer.addr(), self.device)
-    }
-}
-
-impl<T> fmt::Debug for PinnedBuffer<T> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "PinnedBuffer({} values at {:#x})", self.len, self.buffer.addr())
-    }
-}
-
-impl<T> fmt::Debug for Transfer<T> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Transfer").field(&self.host).finish()
     }
 }

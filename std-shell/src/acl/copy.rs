@@ -158,10 +158,7 @@ impl Ascend {
 
 fn pin_range(pool: &Pool, range: Range) -> Result<PinnedBlock> {
     let info = pool.block_containing(range.addr)?;
-    let offset = range.addr - info.block.addr();
-    if offset + range.len > info.size {
-        return Err(Error::OutOfBounds { offset, len: range.len, size: info.size });
-    }
+    crate::error::check_bounds(range.addr - info.block.addr(), range.len, info.size)?;
     Ok(PinnedBlock { pool: pool.clone(), info, _pin: pool.pin_block(info.block)? })
 }
 

@@ -1,6 +1,5 @@
 //! Graph capture: ACL's calls and the pool's, made in the right order.
 
-use std::fmt;
 use std::marker::PhantomData;
 use std::sync::Arc;
 
@@ -92,6 +91,8 @@ impl Drop for Capture {
 }
 
 /// Captured work, with the memory that it runs in. Dropping it waits for its launches.
+#[derive(derive_more::Debug)]
+#[debug("Graph({handle:#x})")]
 pub struct Graph {
     handle: Handle,
     /// The stream that it was captured on, then the others that it was launched on.
@@ -128,11 +129,5 @@ impl Drop for Graph {
         } else {
             log::warn!("a graph was not destroyed, since its launches could not be waited for");
         }
-    }
-}
-
-impl fmt::Debug for Graph {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Graph({:#x})", self.handle)
     }
 }

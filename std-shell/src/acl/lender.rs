@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashSet};
 use std::ffi::c_void;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, OnceLock};
-use std::{fmt, mem, ptr};
+use std::{mem, ptr};
 
 use super::{Ascend, MemoryType, Stream};
 use crate::drivers::acl::api::{Api, Handle};
@@ -15,6 +15,8 @@ use crate::{DriverError, Error, Pool, Request};
 /// For porting code that uses ACL's allocator callbacks: registers the pools of an [`Ascend`] on each stream.
 ///
 /// A workspace is allocated and freed in the order of its stream. Dropping the lender unregisters them all.
+#[derive(derive_more::Debug)]
+#[debug("Lender {{ ascend: {ascend:?}, .. }}")]
 pub struct Lender {
     ascend: Ascend,
     loans: Mutex<BTreeMap<Handle, Loan>>,
@@ -126,12 +128,6 @@ impl Drop for Lender {
                 mem::forget(loan);
             }
         }
-    }
-}
-
-impl fmt::Debug for Lender {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Lender").field("ascend", &self.ascend).finish_non_exhaustive()
     }
 }
 

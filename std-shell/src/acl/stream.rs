@@ -1,7 +1,6 @@
 //! Streams that are safe to hold.
 
 use std::ffi::c_void;
-use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -18,7 +17,8 @@ use crate::{DriverError, Error};
 ///
 /// Dropping the last clone waits for its work, retires it from every pool that couloir opened and, unless
 /// it was adopted, destroys it. A later stream at the same address inherits nothing.
-#[derive(Clone)]
+#[derive(Clone, derive_more::Debug)]
+#[debug("Stream({:p} on device {})", self.as_raw(), self.device())]
 pub struct Stream(Arc<StreamState>);
 
 struct StreamState {
@@ -189,12 +189,6 @@ impl PartialEq for Stream {
 }
 
 impl Eq for Stream {}
-
-impl fmt::Debug for Stream {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Stream({:p} on device {})", self.as_raw(), self.device())
-    }
-}
 
 /// A fence that discards itself.
 pub(super) struct OwnedFence {

@@ -125,7 +125,8 @@ impl Instance {
 pub(super) struct Shard(pub(super) Arc<Instance>);
 
 /// One type of one instance: what each of the five allocators is made of.
-#[derive(Clone)]
+#[derive(Clone, derive_more::Debug)]
+#[debug("{}", kind.memory())]
 pub(super) struct Handle {
     pub(super) shard: Arc<Shard>,
     pub(super) kind: Kind,
@@ -205,11 +206,5 @@ impl Handle {
         self.instance().explain(error, purpose, |holding| {
             holding.device == Some(device) && holding.owner != Owner::RdmaBlocks
         })
-    }
-}
-
-impl std::fmt::Debug for Handle {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        self.kind.memory().fmt(f)
     }
 }

@@ -1,6 +1,5 @@
 //! The manager: initializing and finalizing it, and finding its allocators.
 
-use std::fmt;
 use std::sync::Arc;
 
 use couloir_core::{After, Range, Refusal};
@@ -53,6 +52,8 @@ const SHARDS: usize = 16;
 /// The plain, keyed, caching and session allocators of one type and device draw on one [`Pool`], and
 /// the pools of one device on one [`Budget`](crate::Budget). The eight calls of GraphEngine's `MemoryManager` are in
 /// the [trait](super::MemoryManager) of that name. Dropping a manager finalizes it.
+#[derive(derive_more::Debug)]
+#[debug("MemManager {{ types: {:?} }}", self.current().ok().map(|instance| instance.types()))]
 pub struct MemManager {
     shards: [ForkLock<Option<Arc<Shard>>>; SHARDS],
     settings: ForkLock<Settings>,
@@ -368,14 +369,6 @@ impl MemManager {
         } else {
             Err(Error::TypeNotInitialized(memory))
         }
-    }
-}
-
-impl fmt::Debug for MemManager {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("MemManager")
-            .field("types", &self.current().ok().map(|instance| instance.types()))
-            .finish()
     }
 }
 

@@ -5,7 +5,8 @@ use std::fmt;
 use crate::devices::Location;
 
 /// An `rtMemType_t`. Any value can be made, and is checked where it is used.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, derive_more::Debug)]
+#[debug("{}", self)]
 pub struct MemType(pub u32);
 
 macro_rules! types {
@@ -48,12 +49,6 @@ impl fmt::Display for MemType {
             Some((_, name, _)) => f.write_str(name),
             None => write!(f, "{:#x}", self.0),
         }
-    }
-}
-
-impl fmt::Debug for MemType {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        fmt::Display::fmt(self, f)
     }
 }
 

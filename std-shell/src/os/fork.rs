@@ -4,7 +4,6 @@
 //! Joining and forking allocate nothing, since the global allocator is a member too.
 
 use std::cell::Cell;
-use std::ops::Deref;
 use std::ptr::NonNull;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Weak};
@@ -84,8 +83,9 @@ impl Process {
 }
 
 /// A member that is in the registry for as long as it lives. Its own cache lines keep devices' locks apart.
+#[derive(derive_more::Deref)]
 #[repr(align(128))]
-pub(crate) struct Registered<T>(T, Link);
+pub(crate) struct Registered<T>(#[deref] T, Link);
 
 impl<T: Member + 'static> Registered<T> {
     pub(crate) fn new(make: impl FnOnce(&Weak<Self>) -> T) -> Arc<Self> {
@@ -93,15 +93,6 @@ impl<T: Member + 'static> Registered<T> {
         // SAFETY: the value stays in its `Arc`, and leaves the registry first thing when it is dropped.
         unsafe { this.1.join(&this.0) };
         this
-    }
-}
-
-impl<T> Deref for Registered<T> {
-    type Target = T;
-
-    #[inline]
-    fn deref(&self) -> &T {
-        &self.0
     }
 }
 

@@ -118,7 +118,8 @@ unsafe impl Send for Slice<'_> {}
 unsafe impl Sync for Slice<'_> {}
 
 /// The mutably borrowed bytes of a [`Buffer`].
-#[derive(Debug)]
+#[derive(Debug, derive_more::Deref)]
+#[deref(forward)]
 pub struct SliceMut<'a>(Slice<'a>);
 
 impl Deref for Slice<'_> {
@@ -127,14 +128,6 @@ impl Deref for Slice<'_> {
     fn deref(&self) -> &[u8] {
         // SAFETY: the pin keeps the memory backed, and the borrow of the buffer keeps writers away.
         unsafe { &*self.bytes }
-    }
-}
-
-impl Deref for SliceMut<'_> {
-    type Target = [u8];
-
-    fn deref(&self) -> &[u8] {
-        &self.0
     }
 }
 

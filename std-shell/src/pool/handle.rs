@@ -1,6 +1,5 @@
 //! The handle to a pool, with the calls that concern the pool as a whole.
 
-use std::fmt;
 use std::fs::File;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::Ordering;
@@ -28,7 +27,8 @@ const ALREADY_RECORDING: Refusal = Refusal::BadConfig("the pool is already recor
 /// assert_eq!(pool.trim(0)?, 4 << 20);
 /// # Ok::<(), couloir::Error>(())
 /// ```
-#[derive(Clone)]
+#[derive(Clone, derive_more::Debug)]
+#[debug("Pool {{ backend: {:?}, stats: {:?} }}", self.backend_name(), self.stats())]
 pub struct Pool(pub(super) Arc<Registered<PoolState>>);
 
 impl Pool {
@@ -306,11 +306,5 @@ impl Pool {
             // Other threads may add some before the next try.
             extents.resize(walk.extents + walk.extents / 8 + 16, Extent::default());
         }
-    }
-}
-
-impl fmt::Debug for Pool {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Pool").field("backend", &self.backend_name()).field("stats", &self.stats()).finish()
     }
 }

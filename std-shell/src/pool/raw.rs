@@ -4,7 +4,7 @@
 use couloir_core::{After, Block, BlockInfo, Request, Stream};
 
 use super::Pool;
-use crate::{Error, Result};
+use crate::Result;
 
 impl Pool {
     /// Allocates a block and returns its address. It lives until it is [freed](Self::free).
@@ -101,10 +101,7 @@ impl Pool {
 
     /// Checks that `len` bytes at `offset` are inside a block of `size` bytes, pins it, and waits for its work.
     pub(crate) fn access(&self, block: Block, size: u64, offset: u64, len: usize) -> Result<Pin> {
-        let len = len as u64;
-        if offset.checked_add(len).is_none_or(|end| end > size) {
-            return Err(Error::OutOfBounds { offset, len, size });
-        }
+        crate::error::check_bounds(offset, len as u64, size)?;
         let pin = self.pin_block(block)?;
         self.core().wait_for_block(block)?;
         Ok(pin)

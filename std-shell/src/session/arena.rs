@@ -1,7 +1,5 @@
 //! A session's arena.
 
-use std::fmt;
-
 use couloir_core::{After, ArenaConfig, ArenaStats, Mark, Stream};
 
 use super::block::{BlockMut, CoreHandle, HeapTables};
@@ -33,6 +31,8 @@ use crate::{Pool, Result};
 /// block.addr();
 /// # Ok::<(), couloir::Error>(())
 /// ```
+#[derive(derive_more::Debug)]
+#[debug("Arena {{ config: {:?}, stats: {:?} }}", self.config(), self.stats())]
 pub struct Arena {
     pub(super) core: couloir_core::Arena<CoreHandle>,
     alignment: u64,
@@ -122,11 +122,5 @@ impl Arena {
     #[must_use]
     pub fn pool(&self) -> &Pool {
         &self.core.handle().0
-    }
-}
-
-impl fmt::Debug for Arena {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Arena").field("config", self.config()).field("stats", &self.stats()).finish()
     }
 }

@@ -7,7 +7,7 @@ use std::ptr::NonNull;
 use couloir_core::TableSource;
 
 use crate::pool::CorePool;
-use crate::{Error, Pool, Result};
+use crate::{Pool, Result, error::check_bounds};
 
 pub(super) struct CoreHandle(pub(super) Pool);
 
@@ -74,10 +74,6 @@ impl BlockMut<'_> {
 
     /// The address of `len` bytes at `offset`, unless there are none.
     fn locate(&self, offset: u64, len: usize) -> Result<Option<u64>> {
-        let (len, size) = (len as u64, self.size);
-        match offset.checked_add(len) {
-            Some(end) if end <= size => Ok((len > 0).then_some(self.addr + offset)),
-            _ => Err(Error::OutOfBounds { offset, len, size }),
-        }
+        check_bounds(offset, len as u64, self.size).map(|()| (len > 0).then_some(self.addr + offset))
     }
 }

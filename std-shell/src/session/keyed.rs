@@ -1,6 +1,5 @@
 //! Named, counted blocks.
 
-use std::fmt;
 use std::sync::Arc;
 
 use couloir_core::{After, KeyInfo, Refusal, Request};
@@ -20,7 +19,8 @@ use crate::{DriverError, Error, Pool, Result};
 /// assert_eq!(weights.release("bert")?, 1);
 /// # Ok::<(), couloir::Error>(())
 /// ```
-#[derive(Clone)]
+#[derive(Clone, derive_more::Debug)]
+#[debug("Keyed {{ keys: {} }}", _0.len())]
 pub struct Keyed(Arc<Registered<couloir_core::Keyed<CoreHandle>>>);
 
 impl Pool {
@@ -107,12 +107,6 @@ struct Failure<E>(E);
 impl<E: From<Error>> From<couloir_core::Error<DriverError>> for Failure<E> {
     fn from(error: couloir_core::Error<DriverError>) -> Self {
         Self(Error::from(error).into())
-    }
-}
-
-impl fmt::Debug for Keyed {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Keyed").field("keys", &self.0.len()).finish()
     }
 }
 

@@ -7,6 +7,7 @@ mod kernel;
 mod residence;
 #[path = "../../../tests/support/seccomp.rs"]
 mod seccomp;
+mod sizes;
 
 use child::alone;
 use couloir::{BackendKind, Budget, Config, Contents, Error, Mode, Pool, Refusal, Request};

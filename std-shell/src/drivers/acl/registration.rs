@@ -1,6 +1,5 @@
 //! Host memory that a device can reach.
 
-use std::fmt;
 use std::ptr::NonNull;
 
 use super::code::clean_up;
@@ -9,6 +8,8 @@ use super::runtime::Runtime;
 use crate::Error;
 
 /// Host memory that is mapped for a device, until this is dropped. Wait for the work that uses it first.
+#[derive(derive_more::Debug)]
+#[debug("HostRegistration({host:#x} at {on_device:#x} on device {})", device.id)]
 #[must_use = "dropping it unregisters the memory"]
 pub struct HostRegistration {
     device: &'static Device,
@@ -51,11 +52,5 @@ impl Drop for HostRegistration {
     fn drop(&mut self) {
         // SAFETY: the memory was registered at this address, and is still mapped.
         clean_up(|| self.device.run(|api| unsafe { api.unregister_host(self.host) }));
-    }
-}
-
-impl fmt::Debug for HostRegistration {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "HostRegistration({:#x} at {:#x} on device {})", self.host, self.on_device, self.device.id)
     }
 }

@@ -1,6 +1,5 @@
 //! One loaded ACL library, and what couloir knows of its devices.
 
-use std::fmt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -25,7 +24,8 @@ static LOADED: Mutex<Vec<Runtime>> = Mutex::new(Vec::new());
 /// It behaves as a guest. It never finalises ACL, resets a device or unloads the library; it sets each
 /// device at most once; and each call leaves the thread's context as it was, except that a thread with no
 /// context keeps the one that the call needed.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, derive_more::Debug)]
+#[debug("Runtime {{ path: {:?}, devices: {} }}", self.path(), self.device_count())]
 pub struct Runtime(&'static Loaded);
 
 struct Loaded {
@@ -241,9 +241,3 @@ impl PartialEq for Runtime {
 }
 
 impl Eq for Runtime {}
-
-impl fmt::Debug for Runtime {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Runtime").field("path", &self.path()).field("devices", &self.device_count()).finish()
-    }
-}

@@ -190,12 +190,9 @@ impl Mapping {
 
     /// [`Adapter::eager_free`] for `size` bytes from `offset`, which must lie inside the mapping.
     pub fn eager_free(&mut self, offset: u64, size: u64) -> Result<u64, Error> {
-        let part = Range::new(self.range().addr.saturating_add(offset), size);
-        if !self.range().covers(part) {
-            return Err(Error::OutOfBounds { offset, len: size, size: self.range.len });
-        }
+        crate::error::check_bounds(offset, size, self.range.len)?;
         // SAFETY: the part is ours, and the borrow is exclusive.
-        unsafe { self.adapter.eager_free(part.addr, part.len) }
+        unsafe { self.adapter.eager_free(self.range.addr + offset, size) }
     }
 
     /// Keeps the addresses mapped, until [`Adapter::unmap`].

@@ -51,10 +51,8 @@ impl SharedMapping {
         offset: u64,
         len: usize,
     ) -> Result<impl Iterator<Item = (&AtomicU64, std::ops::Range<usize>, usize)>> {
-        let size = self.len as u64;
-        let end = offset.checked_add(len as u64).filter(|&end| end <= size);
-        let end = end.ok_or(crate::Error::OutOfBounds { offset, len: len as u64, size })? as usize;
-        let start = offset as usize;
+        crate::error::check_bounds(offset, len as u64, self.len as u64)?;
+        let (start, end) = (offset as usize, offset as usize + len);
         // SAFETY: a mapping is whole pages, so it is aligned and has all of its last word. Atomics may be shared
         // with anybody.
         let words: &[AtomicU64] =
