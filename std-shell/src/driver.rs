@@ -69,7 +69,7 @@ fn host_pointer(
 /// Any driver. Only slow paths call it, so the indirection costs nothing.
 pub(crate) struct AnyDriver(pub(crate) std::sync::Arc<dyn Driver>);
 
-/// Implements methods of [`Backend`] by calling the same ones on a field. `fences` stands for all those about streams.
+/// Implements methods of [`Backend`] or [`Driver`] by calling the same ones on a field. `fences` stands for all those about streams.
 macro_rules! forward {
     ($field:tt: fences) => {
         $crate::driver::forward! { $field:

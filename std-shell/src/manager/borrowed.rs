@@ -55,17 +55,7 @@ impl Backend for BorrowedMemory {
 // SAFETY: the memory is of the base driver's kind and for this pool alone, as `Allocator` and `Pool::add_range`
 // demand. The fence calls are the base driver's.
 unsafe impl Driver for BorrowedMemory {
-    fn name(&self) -> &'static str {
-        self.base.name()
-    }
-
-    fn is_host_memory(&self) -> bool {
-        self.base.is_host_memory()
-    }
-
-    fn survives_fork(&self) -> bool {
-        self.base.survives_fork()
-    }
+    forward! { base: name() -> &'static str; is_host_memory() -> bool; survives_fork() -> bool; }
 
     unsafe fn read(&self, addr: u64, bytes: &mut [u8]) -> Result<(), DriverError> {
         // SAFETY: passed on from the caller.

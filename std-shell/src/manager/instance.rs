@@ -7,7 +7,7 @@ use couloir_core::{After, Refusal, Request};
 
 use super::kind::Kind;
 use super::pools::{HostPool, TypedPools};
-use super::transport::Registrations;
+use super::transport::Registration;
 use super::variables::Variables;
 use super::{AllocatorManager, Error, Holding, MemType, OutOfMemory, Owner, Result, Usage};
 use crate::Pool;
@@ -26,7 +26,7 @@ pub(super) struct Instance {
     pub(super) pools: ByDevice<Box<TypedPools>>,
     pub(super) hosts: [OnceLock<HostPool>; Kind::COUNT],
     pub(super) variables: Variables,
-    pub(super) registrations: ForkLock<Registrations>,
+    pub(super) registrations: ForkLock<Vec<Registration>>,
     pub(super) hooks: ForkLock<Hooks>,
     pub(super) init_lock: InitLock,
 }

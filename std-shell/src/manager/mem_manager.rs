@@ -151,7 +151,7 @@ impl MemManager {
         Ok(())
     }
 
-    /// The manager's init_lock comes before the instance's, so a hook that is called inside the second must not wait for it.
+    /// The manager's `init_lock` is taken before the instance's, so a hook that runs under the instance's is refused.
     fn enter(&self) -> Result<InitGuard<'_>, Refusal> {
         if self.current().is_ok_and(|instance| instance.init_lock.is_held_here()) {
             Err(Refusal::Busy)
@@ -350,10 +350,8 @@ impl MemManager {
 
     #[inline]
     fn shard(&self, device: u32) -> Result<Arc<Shard>> {
-        let Some(shard) = self.shards[device as usize % SHARDS].lock().clone() else {
-            return Err(Error::NotInitialized);
-        };
-        Ok(shard)
+        let shard = self.shards[device as usize % SHARDS].lock().clone();
+        shard.map_or_else(|| Err(Error::NotInitialized), Ok)
     }
 
     fn current(&self) -> Result<Arc<Instance>> {

@@ -1,4 +1,4 @@
-//! For porting: GraphEngine's `MemManager` and memory API, with keyed memory, sessions, the RDMA pool and shared host variables.
+//! For porting: GraphEngine's `MemManager`, with keyed memory, sessions, the RDMA pool and shared host variables.
 //!
 //! ```
 //! use couloir::manager::{MemManager, MemType, MemoryManager};

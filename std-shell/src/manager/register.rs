@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering;
 use couloir_core::Range;
 
 use super::instance::Instance;
-use super::transport::{Region, Registration, Transport};
+use super::transport::{Region, Registration, Transport, ranges_of};
 use super::{Error, RdmaPoolAllocator, Result};
 use crate::Pool;
 use crate::os::fork::Process;
@@ -24,7 +24,7 @@ impl RdmaPoolAllocator {
         let (instance, (_, rdma)) = (self.0.instance(), self.open(device)?);
         let _guard = instance.enter()?;
         rdma.pool.ensure_not_gone()?;
-        let mut taken = instance.registrations.lock().ranges_of(chosen.as_ref());
+        let mut taken = ranges_of(&instance.registrations.lock(), chosen.as_ref());
         let pool_is_new = !taken.contains(&rdma.range);
         taken.extend(pool_is_new.then_some(rdma.range));
         check_apart(ranges, taken)?;
@@ -49,7 +49,7 @@ impl RdmaPoolAllocator {
             return Err(error);
         }
         let process = Process::current();
-        instance.registrations.lock().0.push(Registration { chosen, transport, regions, holds, process });
+        instance.registrations.lock().push(Registration { chosen, transport, regions, holds, process });
         Ok(())
     }
 }
@@ -133,7 +133,7 @@ impl Instance {
 
     /// Ends every registration, and lists those that have to stay.
     pub(super) fn deregister_all(&self) -> Vec<(String, Error)> {
-        let registrations = std::mem::take(&mut self.registrations.lock().0);
+        let registrations = std::mem::take(&mut *self.registrations.lock());
         let (mut kept, mut exposed, mut ended) = (Vec::new(), Vec::new(), Vec::new());
         for known in registrations.into_iter().rev() {
             // Those of a forked child's parent are not the child's to end.

@@ -47,13 +47,9 @@ pub(super) struct Registration {
     pub(super) process: Process,
 }
 
-#[derive(Default)]
-pub(super) struct Registrations(pub(super) Vec<Registration>);
-
-impl Registrations {
-    pub(super) fn ranges_of(&self, chosen: Option<&Arc<dyn Transport>>) -> Vec<Range> {
-        let identity = |transport: Option<&Arc<dyn Transport>>| transport.map(|arc| Arc::as_ptr(arc).addr());
-        let same = self.0.iter().filter(|known| identity(known.chosen.as_ref()) == identity(chosen));
-        same.flat_map(|known| known.regions.iter().map(|region| region.range)).collect()
-    }
+/// The ranges that have been registered with the `chosen` transport.
+pub(super) fn ranges_of(all: &[Registration], chosen: Option<&Arc<dyn Transport>>) -> Vec<Range> {
+    let identity = |transport: Option<&Arc<dyn Transport>>| transport.map(|arc| Arc::as_ptr(arc).addr());
+    let same = all.iter().filter(|known| identity(known.chosen.as_ref()) == identity(chosen));
+    same.flat_map(|known| known.regions.iter().map(|region| region.range)).collect()
 }

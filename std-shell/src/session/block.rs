@@ -36,8 +36,8 @@ unsafe impl TableSource for HeapTables {
     }
 }
 
-/// The sole access to a block that something else owns: an [`Arena`](crate::Arena), or a [`Keyed`](crate::Keyed) table that is loading it.
-/// Its contents start out arbitrary.
+/// The sole access to a block that something else owns: an [`Arena`](crate::Arena), or a [`Keyed`](crate::Keyed)
+/// table that is loading it. Its contents start out arbitrary.
 #[derive(Debug)]
 pub struct BlockMut<'a> {
     pub(super) pool: &'a Pool,

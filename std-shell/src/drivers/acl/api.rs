@@ -21,11 +21,7 @@ pub(crate) struct Location {
     kind: u32,
 }
 
-impl Location {
-    fn device(id: u32) -> Self {
-        Self { id, kind: 1 }
-    }
-}
+const ON_DEVICE: u32 = 1;
 
 /// `aclrtPhysicalMemProp`
 #[repr(C)]
@@ -40,13 +36,8 @@ pub(crate) struct PhysicalProperties {
 impl PhysicalProperties {
     /// Huge pages of a device's HBM.
     pub(crate) fn huge_pages(device: u32) -> Self {
-        Self {
-            handle_type: 0,
-            allocation_type: 0,
-            attribute: 4,
-            location: Location::device(device),
-            reserved: 0,
-        }
+        let location = Location { id: device, kind: ON_DEVICE };
+        Self { handle_type: 0, allocation_type: 0, attribute: 4, location, reserved: 0 }
     }
 }
 
@@ -60,7 +51,7 @@ pub(crate) struct Access {
 
 impl Access {
     pub(crate) fn read_write(device: u32) -> Self {
-        Self { flags: 3, location: Location::device(device), reserved: [0; 12] }
+        Self { flags: 3, location: Location { id: device, kind: ON_DEVICE }, reserved: [0; 12] }
     }
 }
 

@@ -143,7 +143,8 @@ impl Backend for AclBackend {
     forward!(fences: fences);
 }
 
-// SAFETY: pinned segments are this process's own until they are freed, and `Fences` takes any stream.
+// SAFETY: pinned segments are this process's own until they are freed, and `Fences` checks every stream
+// unless the caller of the unsafe `trust_raw_streams` has vouched for them.
 unsafe impl Driver for AclBackend {
     fn name(&self) -> &'static str {
         if self.memory == AclMemory::Pinned { "acl-pinned" } else { "acl" }
