@@ -15,7 +15,7 @@ Module = tuple[str, ...]
 
 
 def source_of(file: Path) -> str:
-    return re.sub(r"//.*", "", file.read_text()).split("#[cfg(test)]\nmod tests")[0]
+    return re.sub(r"//.*", "", file.read_text()).split("\nmod tests {")[0]
 
 
 def paths_in(tree: str) -> Iterator[Module]:

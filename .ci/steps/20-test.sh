@@ -2,5 +2,11 @@
 source "$(dirname "$0")/../lib.sh"
 
 cargo test --workspace
-export COULOIR_PUBLIC_TRACES=${COULOIR_PUBLIC_TRACES:-$ROOT/../shared/traces/public}
-cargo test --workspace --test cli -- --ignored --exact --skip recording::recording_process
+# They are other people's data, so they lie beside the checkout and not in it.
+beside=$ROOT/../shared/traces/public
+if [[ -v COULOIR_PUBLIC_TRACES || -d $beside ]]; then
+    COULOIR_PUBLIC_TRACES=${COULOIR_PUBLIC_TRACES:-$beside} \
+        cargo test --workspace --test cli -- --ignored --exact --skip recording::recording_process
+else
+    echo "NOT RUN: the tests against real devices. Set COULOIR_PUBLIC_TRACES to their folder." >&2
+fi

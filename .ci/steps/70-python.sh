@@ -10,6 +10,8 @@ trap 'rm -rf "$scratch"' EXIT
 cd "$package"
 "$tools/ruff" check --config pyproject.toml . "$examples"
 "$tools/ruff" format --check --config pyproject.toml . "$examples"
+"$tools/ruff" check "$ROOT/tests"
+"$tools/ruff" format --check "$ROOT/tests"
 "$tools/mypy" --cache-dir "$scratch/mypy" src setup.py benchmarks "$examples"
 
 cd "$scratch"

@@ -62,8 +62,8 @@ fn steps(mut ours: impl FnMut(), mut theirs: impl FnMut()) -> [[f64; 2]; 2] {
 }
 
 fn row(name: &str, peer: &str, [ours, theirs]: [f64; 2], tails: Option<[f64; 2]>) {
-    let tails = tails.map_or(String::new(), |[ours, theirs]| format!("{ours:.0} / {theirs:.0}"));
-    println!("| {name} | {peer} | **{:.2}** | {ours:.1} / {theirs:.1} | {tails} |", ours / theirs);
+    let tails = tails.map_or("|".to_owned(), |[ours, theirs]| format!("{ours:.0} | {theirs:.0}"));
+    println!("| {name} | {peer} | **{:.2}** | {ours:.1} | {theirs:.1} | {tails} |", ours / theirs);
 }
 
 fn traces<C: Contender>(name: &str, passes: &[Pass]) {
@@ -151,7 +151,9 @@ fn sessions() {
 }
 
 fn main() {
-    println!("| Workload | Peer | Ratio | Mean, ns: ours / peer | 99.9%, ns |\n|---|---|--:|--:|--:|");
+    println!(
+        "| Workload | Peer | Ratio | Our mean, ns | Peer's | Our 99.9%, ns | Peer's |\n|---|---|--:|--:|--:|--:|--:|"
+    );
     let passes: Vec<_> = trace_files().iter().map(|path| Pass::load(path)).collect();
     traces::<Placement>("`Placer`: an event of the traces", &passes);
     traces::<LockedPool>("`Pool`: the same", &passes);

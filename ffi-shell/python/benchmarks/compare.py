@@ -44,7 +44,9 @@ def print_rows(workload: str, runs: Runs) -> None:
         times = [run["seconds"] for run in rounds]
         seconds, peak = median(contender, "seconds"), median(contender, "peak_mib")
         cells = [
-            f"{seconds:.2f} ({min(times):.2f} to {max(times):.2f})",
+            f"{seconds:.2f}",
+            f"{min(times):.2f}",
+            f"{max(times):.2f}",
             f"{seconds / median('glibc', 'seconds'):.2f}",
             f"{seconds / median('tcmalloc', 'seconds'):.2f}",
             f"{peak:,.0f}",
@@ -65,8 +67,9 @@ def main() -> None:
     if options.rounds < 1:
         parser.error("--rounds must be at least 1")
 
-    print("| Workload | Allocator | Seconds | / glibc | / tcmalloc | Peak MiB | / glibc | CPU s | Faults |")
-    print("|---|---|--:|--:|--:|--:|--:|--:|--:|")
+    figures = ["Seconds", "Fastest", "Slowest", "/ glibc", "/ tcmalloc", "Peak MiB", "/ glibc", "CPU s", "Faults"]
+    print(f"| Workload | Allocator | {' | '.join(figures)} |")
+    print("|---|---|" + "--:|" * len(figures))
     names, results = list(CONTENDERS), {}
     for workload in options.only or WORKLOADS:
         runs: Runs = {contender: [] for contender in names}

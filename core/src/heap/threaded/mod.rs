@@ -6,6 +6,7 @@
 //!
 //! Locks, in order: the list of caches, then the retention or one class of one shard, or the pool.
 
+mod geometry;
 mod handshake;
 mod large;
 mod retention;
@@ -25,9 +26,9 @@ use core::alloc::Layout;
 use core::ptr::NonNull;
 use core::time::Duration;
 
+pub use geometry::Geometry;
 use lock_api::Mutex;
 use retention::Retention;
-pub use small::Geometry;
 use thread_cache::CacheList;
 pub use thread_cache::ThreadCache;
 

@@ -7,7 +7,7 @@ use std::fmt;
 use couloir::format_size;
 
 use super::spool::Spool;
-use super::{Event, Fault, Snapshot, Summary, Trace, limits};
+use super::{Event, Fault, Summary, Trace, limits};
 
 /// How a file names a block or a stream.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -93,7 +93,7 @@ impl Builder {
         self.push(Event::Step)
     }
 
-    pub(super) fn finish(mut self, name: &str, snapshot: Option<Snapshot>) -> Result<Trace, Fault> {
+    pub(super) fn finish(mut self, name: &str) -> Result<Trace, Fault> {
         if self.summary.allocations == 0 {
             return Err("the trace holds no allocation".into());
         }
@@ -102,7 +102,7 @@ impl Builder {
             name: name.to_owned(),
             summary: self.summary,
             warnings: self.warnings,
-            snapshot,
+            snapshot: None,
             spool: self.spool,
         })
     }

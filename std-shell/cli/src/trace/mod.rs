@@ -132,11 +132,11 @@ impl Trace {
             let input = input::decompress(source)?;
             if input.is_pickle() {
                 let (builder, snapshot) = snapshot::read(BufReader::with_capacity(1 << 16, input), device)?;
-                builder.finish(name, Some(snapshot))
+                Ok(Trace { snapshot: Some(snapshot), ..builder.finish(name)? })
             } else if device.is_some_and(|device| device > 0) {
                 Err("--device chooses among the devices of a snapshot, but this is a trace of one".into())
             } else {
-                csv::read(input::text(input))?.finish(name, None)
+                csv::read(input::text(input))?.finish(name)
             }
         };
         read().map_err(|fault| fault.in_file(name))
