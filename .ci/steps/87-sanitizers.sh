@@ -2,7 +2,7 @@
 # #[cfg_attr(sanitized, ignore = "...")].
 source "$(dirname "$0")/../lib.sh"
 
-export CARGO_TARGET_DIR=$TARGET/sanitized CARGO_PROFILE_DEV_OPT_LEVEL=1 COULOIR_SEEDS=10
+export CARGO_TARGET_DIR=$TARGET/sanitized CARGO_PROFILE_DEV_OPT_LEVEL=1 COULOIR_SEEDS=30
 tests=(test --locked --tests --no-fail-fast --target "$(rustc --print host-tuple)" -p couloir-core -p couloir -p couloir-ffi)
 # Tests leak the buffers that they lend. The C tests look for the library's own leaks.
 export ASAN_OPTIONS=detect_leaks=0

@@ -92,7 +92,7 @@ fn run_plan<B: Backend, P: Platform>(
     loop {
         slow.fresh = Range::default();
         let mut state = pool.lock();
-        let is_ordered = match plan::next_step(&mut state, want, &slow.policy, &mut progress)? {
+        let may_keep_waiting = match plan::next_step(&mut state, want, &slow.policy, &mut progress)? {
             Step::Occupy(place) => return Ok(finish(pool, state, want, place.hole, place.range)?),
             Step::WaitAndMap(Candidate { hole, range, missing, .. }) => {
                 state.reserve_cut()?;
@@ -120,7 +120,7 @@ fn run_plan<B: Backend, P: Platform>(
                 }
             }
         };
-        if !is_ordered {
+        if !may_keep_waiting {
             progress.waits_left = 0;
         }
     }
@@ -134,7 +134,7 @@ fn wait_and_map<B: Backend, P: Platform>(
     missing: u64,
 ) -> Outcome<bool, B> {
     supply::ensure_affordable(slow, missing)?;
-    // The claim's pending ranges cannot change, but a stream remembers only a few waits: so go through them once.
+    // In address order: a stream forgets its older waits, so starting again from the first range might never end.
     let mut from = 0;
     loop {
         let state = slow.pool.lock();
@@ -146,7 +146,7 @@ fn wait_and_map<B: Backend, P: Platform>(
         if !fences::order_after(slow, pending.point().stream(), want.reuser)? {
             return Ok(false);
         }
-        // A host wait is looked at again, since it may have passed only some of the stream's epochs.
+        // Check this range again after a host wait, which may have passed only some of the stream's epochs.
         if slow.pool.lock().streams.precedes(pending.point(), want.reuser) {
             from = pending.range().end();
         }

@@ -1,4 +1,5 @@
-//! What each mode does, and what a request tries next when memory is short. No other file tests either.
+//! What each mode does, and what a request tries next when memory is short. No other file branches on mode
+//! or effort.
 //!
 //! | | `Steady` | `Tight` | either, once refused |
 //! |---|---|---|---|

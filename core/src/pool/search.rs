@@ -75,7 +75,7 @@ fn best_in_zone(state: &State, want: &ResolvedRequest, zone: Zone, scope: Scope)
         for stretch in pending.clear_stretches(streams, node.range(), list, want.reuser) {
             for range in places(state, want, stretch, scope.is_exhaustive) {
                 let missing = pages.missing(range);
-                // Idle pages that the place covers cannot be moved to it, so at the limit they count too.
+                // Idle pages that the place covers cannot be moved to it, so an exhaustive search counts them too.
                 let counts_all = scope.is_exhaustive && missing > 0;
                 let cost = if counts_all { pages.pages_under(node.range(), range).len } else { missing };
                 if best.is_none_or(|best| cost < best.cost) {

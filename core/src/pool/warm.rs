@@ -46,7 +46,7 @@ fn take_best_hole(
     };
 
     let addr = state.space.nodes[id].addr;
-    state.remove_idle(id, Range::new(addr, len), true);
+    state.remove_idle(id, Range::new(addr, len), /* backed: */ true);
     let node = &mut state.space.nodes[id];
     let mut hole = node.hole();
     let took_pending = state.pending.consume(&mut state.streams, &mut hole.pending, addr + len);

@@ -6,7 +6,6 @@ use std::time::Duration;
 
 use couloir_core::{Backend, Fault, Fence, Refusal};
 
-use crate::devices::watched_pools;
 use crate::drivers::acl::api::{Api, Handle};
 use crate::drivers::acl::code::{self, clean_up};
 use crate::drivers::acl::device::{Context, RawStream, current_context};
@@ -174,7 +173,7 @@ impl Drop for StreamState {
             return;
         }
         self.raw.close(self.id);
-        watched_pools().iter().for_each(|pool| pool.forget_stream(self.id));
+        self.runtime.pools().iter().for_each(|pool| pool.forget_stream(self.id));
         if self.owned {
             // SAFETY: the stream is ours, and nothing can find it any more.
             clean_up(|| self.raw.context.run(|api| unsafe { api.destroy_stream(self.raw.handle) }));

@@ -5,6 +5,7 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 
 use super::vendor::{Location, Vendor};
+use crate::budget::PoolList;
 use crate::driver::Driver;
 use crate::drivers::acl::backend::{AclBackend, AclMemory};
 use crate::drivers::acl::{device::MemoryType, runtime::Runtime};
@@ -31,6 +32,10 @@ impl Vendor for Runtime {
 
     fn chip(&self) -> Option<String> {
         Runtime::chip(*self)
+    }
+
+    fn pools(&self) -> &PoolList {
+        Runtime::pools(*self)
     }
 
     fn driver(&self, location: Location, may_page: bool, device: u32) -> Result<Arc<dyn Driver>> {

@@ -10,7 +10,5 @@ mod table;
 mod vendor;
 
 pub(crate) use budgets::Devices;
-#[cfg(feature = "acl")]
-pub(crate) use source::watched_pools;
 pub(crate) use table::ByDevice;
 pub(crate) use vendor::Location;

@@ -3,20 +3,12 @@
 use std::sync::Arc;
 
 use couloir_core::Refusal;
-use once_cell::race::OnceBox;
 
 use super::vendor::{Location, Vendor};
-use crate::budget::PoolList;
 use crate::driver::Driver;
 use crate::drivers::host::{HOST_PAGE, HostBackend};
 use crate::pool::Pool;
 use crate::{BackendKind, Config, Result};
-
-/// The pools that must hear of each stream that is destroyed, since nobody else would retire it from them.
-pub(crate) fn watched_pools() -> &'static PoolList {
-    static WATCHED: OnceBox<PoolList> = OnceBox::new();
-    WATCHED.get_or_init(Box::default)
-}
 
 /// The backend that some settings lead to.
 #[derive(Clone)]
@@ -73,7 +65,7 @@ impl Source {
     /// A pool on a driver of this source, or on one that wraps it.
     pub(crate) fn pool(&self, driver: Arc<dyn Driver>, config: &Config) -> Result<Pool> {
         let pool = Pool::on_driver(driver, config)?;
-        self.vendor.iter().for_each(|_| watched_pools().add(pool.downgrade()));
+        self.vendor.iter().for_each(|vendor| vendor.pools().add(pool.downgrade()));
         Ok(pool)
     }
 

@@ -5,6 +5,7 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 
 use crate::Result;
+use crate::budget::PoolList;
 use crate::driver::Driver;
 
 /// Where a pool's memory lies.
@@ -24,6 +25,9 @@ pub(crate) trait Vendor: Any + Send + Sync {
     fn current_device(&self) -> Result<u32>;
 
     fn chip(&self) -> Option<String>;
+
+    /// The pools that must hear of each stream that is destroyed, since nobody else would retire it from them.
+    fn pools(&self) -> &PoolList;
 
     /// The driver for a pool. Unless it `may_page`, it makes plain allocations, which never move.
     fn driver(&self, location: Location, may_page: bool, device: u32) -> Result<Arc<dyn Driver>>;

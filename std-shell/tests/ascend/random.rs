@@ -73,7 +73,9 @@ impl Program<'_> {
 
 #[test]
 fn random_programs_end_with_the_right_data_and_no_leak() {
-    let seeds = std::env::var("COULOIR_SEEDS").map_or(8, |seeds| seeds.parse().unwrap());
+    let seeds = std::env::var("COULOIR_SEEDS").map_or(100_u64, |seeds| seeds.parse().unwrap());
+    // A program on the simulator takes as long as a dozen on the core's model.
+    let seeds = seeds / 12;
     for seed in 0..seeds {
         let machine =
             Machine::default().capacity(64 * MIB).virtual_memory(seed & 1 == 0).peer_access(seed % 3 > 0);

@@ -9,6 +9,7 @@ use crate::residence::{addresses_in_use, is_resident, resident};
 use crate::{Block, HEAP, MIB, alone};
 
 #[test]
+#[cfg_attr(sanitized, ignore = "a sanitizer's shadow memory counts as resident")]
 fn the_resident_size_falls_after_a_peak_and_is_back_at_the_start_after_a_trim() {
     alone(|| {
         let (start, mut rng) = (resident(), fastrand::Rng::with_seed(1));

@@ -24,6 +24,7 @@ fn pages_arrive_resident(pool: &Pool) -> bool {
 }
 
 #[test]
+#[cfg_attr(sanitized, ignore = "a sanitizer's shadow memory counts as resident")]
 fn a_trim_lowers_the_resident_size() {
     alone(|| {
         let pool = host();
@@ -77,6 +78,7 @@ fn moves_stop_well_short_of_the_most_mappings_a_process_may_have() {
 }
 
 #[test]
+#[cfg_attr(sanitized, ignore = "a sanitizer needs more addresses than the cap leaves")]
 fn a_capped_address_space_is_shared_with_the_rest_of_the_process_and_can_all_be_used() {
     alone(|| {
         if is_emulated() {

@@ -10,6 +10,7 @@ use super::api::{Api, Handle};
 use super::code;
 use super::device::{Context, DEVICE_SHIFT, Device, GENERATION, MemoryType, RawStream};
 use super::timing::CallTime;
+use crate::budget::PoolList;
 use crate::library::{Search, toolkit_candidates};
 use crate::os::lock::Mutex;
 use crate::{DriverError, Error};
@@ -32,6 +33,7 @@ struct Loaded {
     api: &'static Api,
     path: PathBuf,
     devices: Box<[Device]>,
+    pools: PoolList,
     trusts_raw_streams: AtomicBool,
 }
 
@@ -70,8 +72,13 @@ impl Runtime {
         Ok(find(&loaded).unwrap_or_else(|| {
             let api = &*Box::leak(Box::new(api));
             let devices = (0..count).map(|id| Device::new(api, id)).collect();
-            let new =
-                Self(Box::leak(Box::new(Loaded { api, path, devices, trusts_raw_streams: false.into() })));
+            let new = Self(Box::leak(Box::new(Loaded {
+                api,
+                path,
+                devices,
+                pools: PoolList::default(),
+                trusts_raw_streams: false.into(),
+            })));
             loaded.push(new);
             new
         }))
@@ -179,6 +186,10 @@ impl Runtime {
 
     pub(crate) fn api(self) -> &'static Api {
         self.0.api
+    }
+
+    pub(crate) fn pools(self) -> &'static PoolList {
+        &self.0.pools
     }
 
     pub(crate) fn devices(self) -> &'static [Device] {
