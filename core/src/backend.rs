@@ -199,6 +199,12 @@ pub trait Backend {
         Err(Fault::Unsupported)
     }
 
+    /// Pages: for a backend whose `unmap` can take memory from its addresses and then fail to give it back. Tries
+    /// again, and returns the bytes that are still stranded. The pool counts them as held.
+    fn release_stranded(&self) -> u64 {
+        0
+    }
+
     /// Pages: takes the memory from behind the one page `from` and puts it behind `to`. Its contents do not matter.
     fn move_page(&self, from: Range, to: u64) -> Result<(), MoveFault<Self::Error>> {
         Err(MoveFault::new(Fault::Unsupported, false))

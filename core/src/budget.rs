@@ -94,6 +94,11 @@ impl<L: RawMutex> Budget<L> {
         Charge { budget: self, bytes }
     }
 
+    /// Charges `bytes` that a pool holds whether or not they fit.
+    pub(crate) fn overdraw(&self, bytes: u64) {
+        self.0.lock().held += bytes;
+    }
+
     /// Takes over the charge for `bytes` that an earlier [`Charge::keep`] left standing.
     pub(crate) fn take_charge(&self, bytes: u64) -> Charge<'_, L> {
         Charge { budget: self, bytes }

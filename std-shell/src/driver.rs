@@ -106,6 +106,7 @@ impl Backend for AnyDriver {
         release(reservation: Range) -> Done;
         map(pages: Range) -> Done;
         unmap(pages: Range) -> Done;
+        release_stranded() -> u64;
         move_page(from: Range, to: u64) -> Result<(), MoveFault<DriverError>>;
     }
 }

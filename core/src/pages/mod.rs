@@ -55,6 +55,8 @@ pub(crate) struct Pages {
     regions: Table<RegionMemory>,
     held: u64,
     peak_held: u64,
+    /// The part of `held` that has no address, since the backend unmapped it and could not give it back.
+    stranded: u64,
     idle: u64,
     moves: u64,
     moved_bytes: u64,
@@ -70,6 +72,7 @@ impl Pages {
             regions,
             held: 0,
             peak_held: 0,
+            stranded: 0,
             idle: 0,
             moves: 0,
             moved_bytes: 0,
@@ -154,6 +157,18 @@ impl Pages {
     pub(crate) fn unmapped(&mut self, pages: Range, budget: &Budget<impl RawMutex>) {
         self.set_resident(pages, false);
         drop(self.give_up(pages.len, budget));
+    }
+
+    /// The backend has `bytes` in all that it could not give back.
+    pub(crate) fn set_stranded(&mut self, bytes: u64, budget: &Budget<impl RawMutex>) {
+        let before = core::mem::replace(&mut self.stranded, bytes);
+        drop(self.give_up(before.saturating_sub(bytes), budget));
+        self.held += bytes.saturating_sub(before);
+        budget.overdraw(bytes.saturating_sub(before));
+    }
+
+    pub(crate) fn stranded_bytes(&self) -> u64 {
+        self.stranded
     }
 
     /// The backend has moved `page` to a new home at `to`.
@@ -287,7 +302,7 @@ impl Pages {
             }
             _ => region.backend_range.len,
         });
-        require(self.held == held.sum(), "held bytes add up")
+        require(self.held - self.stranded == held.sum(), "held bytes add up")
     }
 
     fn hold(&mut self, bytes: u64, charge: &mut Charge<'_, impl RawMutex>) {

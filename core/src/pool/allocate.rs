@@ -73,9 +73,9 @@ fn retry_if_contended<B: Backend, P: Platform>(
 fn escalate<B: Backend, P: Platform>(slow: &mut SlowPath<B, P>, want: &ResolvedRequest) -> Outcome<Block, B> {
     for effort in [Effort::Normal, Effort::Reclaim] {
         match run_plan(slow, want, effort) {
-            Err(Stop::Short(_)) => {}
+            Err(Stop::Short(_)) => supply::release_stranded(slow.pool),
             done => return done,
-        }
+        };
     }
     capture::release_abandoned(slow);
     run_plan(slow, want, Effort::Exhaustive)

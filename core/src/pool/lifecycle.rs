@@ -96,6 +96,9 @@ fn return_everything<B: Backend, P: Platform>(pool: &Parts<B, P>) -> Outcome<(),
     let streams = pool.lock().streams.indices();
     streams.for_each(|stream| fences::discard_kept_fence(pool, stream));
     unmap_all(pool)?;
+    // What the driver still refuses is the backend's to look after from here on.
+    supply::release_stranded(pool);
+    pool.lock().pages.set_stranded(0, pool.budget());
     loop {
         let Some(range) = pool.lock().pages.last_region() else { break };
         supply::return_region(pool, range)?;
@@ -121,7 +124,7 @@ fn enter_phase<B: Backend, P: Platform>(pool: &Parts<B, P>, phase: Phase) {
 fn forget_idle_pages<B: Backend, P: Platform>(pool: &Parts<B, P>) -> Result<(), Refusal> {
     let state = &mut *pool.lock();
     // After a suspend that stopped halfway some are still there, and all simply come back.
-    if state.pages.held_bytes() > 0 {
+    if state.pages.held_bytes() > state.pages.stranded_bytes() {
         return Ok(());
     }
     // No work can have touched memory that is not there.

@@ -93,7 +93,7 @@ pub(super) fn release_region<B: Backend, P: Platform>(
 pub(super) fn trim<B: Backend, P: Platform>(slow: &mut SlowPath<B, P>, keep: u64) -> Outcome<u64, B> {
     slow.set_effort(Effort::Reclaim);
     wait_for_deferred(slow)?;
-    let released = release_above(slow, keep)?;
+    let released = supply::release_stranded(slow.pool) + release_above(slow, keep)?;
     if slow.may_block { Ok(released) } else { Err(Refusal::TimedOut.into()) }
 }
 

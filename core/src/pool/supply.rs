@@ -64,8 +64,25 @@ pub(super) fn map<B: Backend, P: Platform>(slow: &mut SlowPath<B, P>, gap: Range
 /// Gives `pages` back, from their start. Those that went before a failure stay gone.
 pub(super) fn unmap<B: Backend, P: Platform>(pool: &Parts<B, P>, pages: Range) -> Outcome<(), B> {
     let (unmapped, result) = call_on_pages(pool, pages, B::unmap);
-    pool.lock().pages.unmapped(unmapped, pool.budget());
+    let stranded = pool.backend.release_stranded();
+    let pages = &mut pool.lock().pages;
+    pages.set_stranded(stranded, pool.budget());
+    pages.unmapped(unmapped, pool.budget());
     Ok(result?)
+}
+
+/// Has the backend try again to give back what it could not. Returns the bytes that went.
+pub(super) fn release_stranded<B: Backend, P: Platform>(pool: &Parts<B, P>) -> u64 {
+    let state = pool.lock();
+    if !(state.pages.is_paged() && state.may_wait()) {
+        return 0;
+    }
+    drop(state);
+    let stranded = pool.backend.release_stranded();
+    let pages = &mut pool.lock().pages;
+    let released = pages.stranded_bytes().saturating_sub(stranded);
+    pages.set_stranded(stranded, pool.budget());
+    released
 }
 
 /// Gives a region back, by the call that matches how it was got.
