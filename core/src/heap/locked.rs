@@ -4,17 +4,21 @@ use core::alloc::{GlobalAlloc, Layout};
 use core::mem::MaybeUninit;
 use core::ptr::NonNull;
 
-use lock_api::RawMutex;
-
 use super::or_null;
 use super::state::{HeapStats, State};
 use crate::lock::Mutex;
 use crate::{Corruption, Refusal};
 
-/// A lock for a [`Heap`]: any [`lock_api::RawMutex`], such as `Spin` or `CriticalSection`.
-pub trait HeapLock: RawMutex {}
+/// A lock for a [`Heap`]: any [`lock_api::RawMutex`], such as `Spin` or `CriticalSection`. It is sealed.
+pub trait HeapLock: sealed::Exclusive {}
 
-impl<L: RawMutex> HeapLock for L {}
+impl<L: sealed::Exclusive> HeapLock for L {}
+
+mod sealed {
+    pub trait Exclusive: lock_api::RawMutex {}
+
+    impl<L: lock_api::RawMutex> Exclusive for L {}
+}
 
 /// A [`GlobalAlloc`] and `allocator-api2` allocator over memory that the caller lends, guarded by the lock `L`.
 ///
