@@ -11,9 +11,11 @@ couloir_sim_machine::export! {
     aclrtGetDeviceCount(count: Ptr);
     aclrtSetDevice(device: i32);
     aclrtGetDevice(device: Ptr);
+    aclrtGetLogicDevIdByUserDevId(device: i32, logic: Ptr);
     aclrtResetDevice(device: i32);
     aclrtResetDeviceForce(device: i32);
     aclrtSynchronizeDevice();
+    aclrtSynchronizeDeviceWithTimeout(timeout: i32);
     aclrtCreateContext(context: Ptr, device: i32);
     aclrtDestroyContext(context: Ptr);
     aclrtSetCurrentContext(context: Ptr);

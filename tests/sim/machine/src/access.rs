@@ -26,19 +26,33 @@ impl State {
         self.devices[a].peers >> b & self.devices[b].peers >> a & 1 == 1
     }
 
-    fn may_reach(&self, device: usize, mapping: Mapping, writes: bool) -> bool {
-        let granted = if writes { mapping.writers } else { mapping.readers };
+    fn may_reach(&self, device: usize, mapping: Mapping) -> bool {
         match mapping.backing {
             _ if device == mapping.device => true,
             Backing::Host(_) => true,
             Backing::Plain(_) => self.are_peers(device, mapping.device),
-            Backing::Virtual(_) => self.are_peers(device, mapping.device) && granted >> device & 1 == 1,
+            Backing::Virtual(_) => {
+                self.are_peers(device, mapping.device) && mapping.granted >> device & 1 == 1
+            }
         }
+    }
+
+    /// The same bytes as a touch, at the other addresses where its pages are mapped.
+    pub(crate) fn aliases(&self, touch: Touch) -> Vec<Touch> {
+        let mut aliases = Vec::new();
+        for (base, mapping) in self.mappings_under(touch.start, touch.len) {
+            let Backing::Virtual(handle) = mapping.backing else { continue };
+            let offset = touch.start.saturating_sub(base);
+            let len = mapping.len.min(touch.start.saturating_add(touch.len) - base) - offset;
+            let others = self.physical[&handle].mappings.iter().filter(|&&other| other != base);
+            aliases.extend(others.map(|other| Touch { start: other + offset, len, ..touch }));
+        }
+        aliases
     }
 
     /// Finds the memory behind a touch, or says why the agent cannot have it.
     pub(crate) fn resolve(&self, agent: Agent, touch: Touch) -> Result<Vec<Piece>, String> {
-        let Touch { start, len, writes } = touch;
+        let Touch { start, len, .. } = touch;
         if !WINDOW.contains(&start) {
             return match agent {
                 Agent::Device(_) if !self.is_pinned(start, len) => {
@@ -53,7 +67,7 @@ impl State {
                 .mapping_around(at)
                 .ok_or_else(|| format!("{at:#x}, in {start:#x}+{len}, is not mapped"))?;
             if let Agent::Device(device) = agent
-                && !self.may_reach(device, mapping, writes)
+                && !self.may_reach(device, mapping)
             {
                 return Err(format!("device {device} has no access to {at:#x} on device {}", mapping.device));
             }

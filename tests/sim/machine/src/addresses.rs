@@ -47,12 +47,26 @@ impl Addresses {
         let Some(&(room, hole)) = self.by_len.range((len + align - PAGE, 0)..).next() else {
             return refuse(RT_MEMORY_ALLOCATION, "device addresses are exhausted");
         };
-        let start = hole.next_multiple_of(align);
+        Ok(self.cut(hole, room, hole.next_multiple_of(align), len))
+    }
+
+    /// Takes at least `len` addresses from `start`, a multiple of a page.
+    pub(crate) fn take_at(&mut self, start: u64, len: u64) -> Outcome<u64> {
+        let len = len.min(WINDOW.end).next_multiple_of(PAGE);
+        match self.by_start.range(..=start).next_back() {
+            Some((&hole, &room)) if start.saturating_add(len) <= hole + room => {
+                Ok(self.cut(hole, room, start, len))
+            }
+            _ => refuse(RT_MEMORY_ALLOCATION, "the chosen addresses are not free"),
+        }
+    }
+
+    fn cut(&mut self, hole: u64, room: u64, start: u64, len: u64) -> u64 {
         self.remove(hole);
         self.add(hole, start - hole);
         self.add(start + len, hole + room - start - len);
         self.taken.insert(start, len);
-        Ok(start)
+        start
     }
 
     /// Gives back the range whose first page holds `address`.

@@ -152,7 +152,7 @@ impl State {
 
     fn capture_info(&mut self, args: Args) -> Outcome {
         require(args[1] != 0 || args[2] != 0, INVALID_PARAM, "both outputs are null")?;
-        let stream = self.find_stream(args[0])?;
+        let stream = self.find_stream(args.nonzero(0)?)?;
         let (status, graph) =
             self.capture_of(stream).map_or((0, 0), |c| (1 + u32::from(c.invalidated), c.graph));
         args.put_optional(1, status);

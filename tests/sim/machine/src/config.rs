@@ -25,7 +25,8 @@ impl Profile {
             aclrtAllocatorSetAllocAdviseFuncToDesc aclrtAllocatorSetGetAddrFromBlockFuncToDesc \
             aclrtAllocatorRegister aclrtAllocatorUnregister aclrtAllocatorGetByStream \
             aclmdlRICaptureBegin aclmdlRICaptureEnd aclmdlRICaptureGetInfo \
-            aclmdlRICaptureThreadExchangeMode aclmdlRIExecuteAsync aclmdlRIDestroy";
+            aclmdlRICaptureThreadExchangeMode aclmdlRIExecuteAsync aclmdlRIDestroy \
+            aclrtSynchronizeDeviceWithTimeout aclrtGetLogicDevIdByUserDevId";
         if self == Self::Old { NEWER } else { "" }.split_whitespace()
     }
 
@@ -76,6 +77,16 @@ impl Setting for bool {
 
     fn show(&self) -> String {
         u8::from(*self).to_string()
+    }
+}
+
+impl Setting for Vec<u64> {
+    fn parse(text: &str) -> Option<Self> {
+        text.split_terminator(',').map(|number| number.parse().ok()).collect()
+    }
+
+    fn show(&self) -> String {
+        self.iter().map(u64::to_string).collect::<Vec<_>>().join(",")
     }
 }
 
@@ -140,6 +151,11 @@ macro_rules! settings {
                         config.set(name, &text.to_string_lossy())?;
                     }
                 }
+                if let Some(text) = std::env::var_os("ASCEND_RT_VISIBLE_DEVICES")
+                    && config.visible_devices.is_empty()
+                {
+                    config.set("visible_devices", &text.to_string_lossy())?;
+                }
                 Ok(config)
             }
         }
@@ -151,6 +167,11 @@ settings! {
     profile: Profile = Profile::Ascend910B,
     /// How many devices there are, up to 64. With 0 the library loads and no device answers.
     devices: u64 = 2,
+    /// The driver's numbers of the devices that the process sees as 0, 1 and so on. Empty is all of them.
+    visible_devices: Vec<u64> = Vec::new(),
+    /// Whether device 0 is the default device, as torch_npu makes it. On a thread with no context,
+    /// `aclrtGetDevice` then names it, and `aclrtFreeHost` opens it.
+    default_device: bool = false,
     /// The bytes of memory on each device.
     capacity: u64 = 64 << 30,
     /// Whether the driver has virtual memory. Without it the calls exist and answer 207000.
@@ -158,7 +179,10 @@ settings! {
     /// Whether the granularity query works. Without it the call answers 207000.
     granularity_query: bool = true,
     /// The largest reservation of addresses that succeeds; 0 refuses them all.
-    max_reservation: u64 = 128 << 30,
+    max_reservation: u64 = 8 << 40,
+    /// How many unmaps answer 507899 after a queued host copy has used the mapping. A wait for the copy's
+    /// stream or device ends that sooner, and a wait for an event does not.
+    busy_unmaps: u64 = 0,
     /// The largest pinned allocation that succeeds.
     max_pinned: u64 = 64 << 30,
     /// Whether devices can reach each other's memory.

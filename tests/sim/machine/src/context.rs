@@ -23,10 +23,16 @@ calls!(context_call(s, a) {
     "aclrtGetRunMode" => a.out(0)?.put(1u32),
     "aclrtGetDeviceCount" => a.out(0)?.put(s.device_count() as u32),
     "aclrtSetDevice" => s.set_device(a.int(0)),
-    "aclrtGetDevice" => a.out(0)?.put(s.context()?.device as i32),
+    "aclrtGetDevice" => match s.context() {
+        Err(_) if s.config.default_device => a.out(0)?.put(0i32),
+        context => a.out(0)?.put(context?.device as i32),
+    },
+    "aclrtGetLogicDevIdByUserDevId" => a.out(1)?.put(s.logic_id(s.device_index(a.int(0))?)),
     "aclrtResetDevice" => s.reset_device(a.int(0), false),
     "aclrtResetDeviceForce" => s.reset_device(a.int(0), true),
-    "aclrtSynchronizeDevice" => s.synchronize_device(s.context()?.device),
+    "aclrtSynchronizeDevice" | "aclrtSynchronizeDeviceWithTimeout" => {
+        s.synchronize_device(s.context()?.device)
+    },
     "aclrtCreateContext" => s.create_context(a),
     "aclrtDestroyContext" => s.destroy_context(a.nonzero(0)?),
     "aclrtSetCurrentContext" => s.set_context(a.nonzero(0)?),
@@ -142,6 +148,11 @@ impl State {
         self.set_context(context)
     }
 
+    /// Gives a thread with no context that of the default device, if there is one.
+    pub(crate) fn open_default_device(&mut self) -> Outcome {
+        if self.config.default_device && self.context().is_err() { self.set_device(0) } else { Ok(()) }
+    }
+
     fn reset_device(&mut self, id: i32, force: bool) -> Outcome {
         let device = self.device_index(id)?;
         let Some(context) = self.devices[device].default_context else {
@@ -158,6 +169,7 @@ impl State {
         let streams = self.streams_where(|stream| stream.device == device);
         streams.iter().try_for_each(|&stream| self.forbid_if_capturing(stream))?;
         streams.iter().try_for_each(|&stream| self.run_all(stream))?;
+        streams.iter().for_each(|&stream| self.recycle_copies(stream));
         streams.iter().try_for_each(|&stream| self.report_fault(stream))
     }
 

@@ -83,7 +83,11 @@ impl State {
         require(agrees, RT_PARAM_INVALID, "the kind of copy does not match the addresses")?;
         let pageable = |start: u64| !WINDOW.contains(&start) && !self.is_pinned(start, args[3]);
         if !pageable(args[0]) && !pageable(args[2]) {
-            return self.submit(stream, work);
+            self.submit(stream, work)?;
+            if on_device.0 != on_device.1 {
+                self.hold_for_copy(stream, if on_device.0 { args[2] } else { args[0] }, args[3]);
+            }
+            return Ok(());
         }
         // With pageable memory the call returns only after the copy.
         self.forbid_blocking_call_in_capture()?;

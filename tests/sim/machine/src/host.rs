@@ -79,6 +79,7 @@ impl State {
     }
 
     fn free_host(&mut self, start: u64) -> Outcome {
+        self.open_default_device()?;
         let Some(&HostRegion { len, allocation: Some(_), device_view: None }) = self.host_regions.get(&start)
         else {
             let detail = format!("{start:#x} is not the start of a live, unregistered pinned allocation");

@@ -8,6 +8,7 @@ mod access;
 mod addresses;
 mod allocator;
 mod args;
+mod busy;
 mod bytes;
 mod capture;
 pub mod code;

@@ -208,6 +208,7 @@ impl Machine {
     ) -> (MutexGuard<'a, Inner>, Outcome<u64>) {
         let (timeout_ms, timeout_code) = match name {
             "aclrtSynchronizeStreamWithTimeout" => (args.int(1), RT_STREAM_SYNC_TIMEOUT),
+            "aclrtSynchronizeDeviceWithTimeout" => (args.int(0), RT_STREAM_SYNC_TIMEOUT),
             "aclrtSynchronizeEventWithTimeout" => (args.int(1), RT_EVENT_SYNC_TIMEOUT),
             _ => (-1, 0),
         };

@@ -17,7 +17,8 @@ pub(crate) struct Physical {
     pub(crate) bytes: Sparse,
     /// Whether the client still holds the handle. The memory lasts while it does, or while it is mapped.
     pub(crate) owned: bool,
-    pub(crate) mappings: u64,
+    /// The addresses at which `aclrtMapMem` has put it.
+    pub(crate) mappings: Vec<u64>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -33,14 +34,13 @@ pub(crate) struct Mapping {
     pub(crate) len: u64,
     pub(crate) device: usize,
     pub(crate) backing: Backing,
-    /// One bit for each other device that `aclrtMemSetAccess` has let read, or write.
-    pub(crate) readers: u64,
-    pub(crate) writers: u64,
+    /// One bit for each other device that `aclrtMemSetAccess` has let in.
+    pub(crate) granted: u64,
 }
 
 impl Mapping {
     pub(crate) fn new(len: u64, device: usize, backing: Backing) -> Self {
-        Self { len, device, backing, readers: 0, writers: 0 }
+        Self { len, device, backing, granted: 0 }
     }
 }
 
@@ -76,7 +76,8 @@ impl State {
         }
         self.devices[device].physical.add(len);
         let handle = self.new_handle();
-        let memory = Physical { device, len, page, bytes: Sparse::default(), owned: true, mappings: 0 };
+        let memory =
+            Physical { device, len, page, bytes: Sparse::default(), owned: true, mappings: Vec::new() };
         self.physical.insert(handle, memory);
         Ok(handle)
     }
@@ -89,7 +90,9 @@ impl State {
     pub(crate) fn release_physical(&mut self, handle: u64, change: impl FnOnce(&mut Physical)) {
         let memory = self.memory(handle);
         change(memory);
-        if let Physical { owned: false, mappings: 0, device, len, .. } = *memory {
+        if let Physical { owned: false, device, len, .. } = *memory
+            && memory.mappings.is_empty()
+        {
             self.devices[device].physical.now -= len;
             self.physical.remove(&handle);
         }
@@ -105,7 +108,8 @@ impl State {
                 self.let_go(Resource::Allocation, start);
             }
             Backing::Virtual(handle) => {
-                self.release_physical(handle, |memory| memory.mappings -= 1);
+                self.release_physical(handle, |memory| memory.mappings.retain(|&at| at != start));
+                self.copy_holds.remove(&start);
                 self.let_go(Resource::Mapping, start);
             }
             Backing::Host(_) => self.addresses.give_back(start),
@@ -130,6 +134,12 @@ impl State {
         (address - start < mapping.len).then_some((start, mapping))
     }
 
+    /// The mappings that a range overlaps, each with its start.
+    pub(crate) fn mappings_under(&self, start: u64, len: u64) -> Vec<(u64, Mapping)> {
+        let first = self.mapping_around(start).map_or(start, |(base, _)| base);
+        self.mappings.range(first..start.saturating_add(len)).map(|(&at, &mapping)| (at, mapping)).collect()
+    }
+
     fn malloc(&mut self, args: Args, tail: u64) -> Outcome {
         let (out, size, policy) = (args.out(0)?, args.nonzero(1)?, args.int(2));
         let tail = if matches!(policy, 6 | 7) { 0 } else { tail };
@@ -143,6 +153,7 @@ impl State {
             1 | 4 => PAGE,
             0 | 2 | 3 | 5 => SMALL_PAGE,
             6 | 7 => GIB,
+            // Any other policy is the default, so 0x100 does not give DDR.
             _ if len >= PAGE => PAGE,
             _ => SMALL_PAGE,
         };

@@ -112,6 +112,7 @@ impl State {
     pub(crate) fn check_order(&mut self, work: Work, stream: Option<u64>) {
         let race = work
             .touches()
+            .flat_map(|touch| std::iter::once(touch).chain(self.aliases(touch)))
             .find_map(|touch| Some((touch, self.rival(touch, stream).or_else(|| self.hidden_rival(touch))?)));
         if let Some((Touch { start, len, .. }, rival)) = race {
             self.violation(Rule::Race, &format!("{start:#x}+{len} is not ordered after its use by {rival}"));

@@ -6,6 +6,7 @@ use std::ffi::CString;
 use crate::addresses::Addresses;
 use crate::allocator::Descriptor;
 use crate::args::{Args, Outcome, refuse, require};
+use crate::busy::CopyHold;
 use crate::capture::{Capture, Mode};
 use crate::code::*;
 use crate::config::{Config, Profile};
@@ -66,6 +67,7 @@ pub(crate) struct State {
     pub(crate) addresses: Addresses,
     pub(crate) physical: BTreeMap<u64, Physical>,
     pub(crate) mappings: BTreeMap<u64, Mapping>,
+    pub(crate) copy_holds: BTreeMap<u64, CopyHold>,
     pub(crate) reservations: BTreeMap<u64, Reservation>,
     pub(crate) host_regions: BTreeMap<u64, HostRegion>,
     pub(crate) pinned: Usage,
@@ -129,7 +131,15 @@ impl State {
     }
 
     pub(crate) fn device_count(&self) -> u64 {
-        self.config.devices.min(MAX_DEVICES)
+        let (all, visible) = (self.config.devices.min(MAX_DEVICES), &self.config.visible_devices);
+        // The list ends at the first number that names no device.
+        let listed = visible.iter().take_while(|&&number| number < all).count() as u64;
+        if visible.is_empty() { all } else { listed.min(all) }
+    }
+
+    /// The driver's number for a device. Everything else here counts devices as the process does.
+    pub(crate) fn logic_id(&self, device: usize) -> i32 {
+        self.config.visible_devices.get(device).map_or(device as i32, |&number| number as i32)
     }
 
     pub(crate) fn device_index(&self, id: i32) -> Outcome<usize> {

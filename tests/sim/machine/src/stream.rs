@@ -74,6 +74,7 @@ impl State {
     /// Discards a stream and its work. An allocator registered at its address stays, as in the runtime.
     pub(crate) fn close_stream(&mut self, id: u64) {
         while self.dequeue(id).is_some() {}
+        self.recycle_copies(id);
         self.captures.retain(|_, capture| !capture.includes(id));
         let Stream { address, device, .. } = self.streams.remove(&id).expect("the stream is live");
         self.devices[device].streams -= 1;
@@ -112,6 +113,7 @@ impl State {
         let id = self.find_stream(address)?;
         self.forbid_if_capturing(id)?;
         self.run_all(id)?;
+        self.recycle_copies(id);
         self.report_fault(id)
     }
 

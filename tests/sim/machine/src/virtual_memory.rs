@@ -36,6 +36,7 @@ struct AccessDescription {
 }
 
 const ON_DEVICE: u32 = 1;
+const READ_WRITE: u32 = 3;
 
 calls!(virtual_memory_call(s, a) {
     "aclrtReserveMemAddress" => s.with_virtual_memory()?.reserve(a),
@@ -81,10 +82,14 @@ impl State {
     fn reserve(&mut self, args: Args) -> Outcome {
         let (out, size) = (args.out(0)?, args.nonzero(1)?);
         require(args[4] <= 1, INVALID_PARAM, "flags must be 0 or 1")?;
-        require(args[2] == 0 && args[3] == 0, RT_PARAM_INVALID, "alignment and expectPtr must be 0")?;
-        require(!self.contexts.is_empty(), RT_CONTEXT_NULL, "no device has been opened")?;
+        let align = if size >= GIB { GIB } else { PAGE };
+        require(args[2] == 0, RT_PARAM_INVALID, "the alignment must be 0")?;
+        require(args[3].is_multiple_of(align), RT_PARAM_INVALID, "the chosen address is not aligned")?;
         require(size <= self.config.max_reservation, RT_MEMORY_ALLOCATION, "the reservation is too large")?;
-        let start = self.addresses.take(size, if size >= GIB { GIB } else { PAGE })?;
+        let start = match args[3] {
+            0 => self.addresses.take(size, align)?,
+            chosen => self.addresses.take_at(chosen, size)?,
+        };
         let len = size.next_multiple_of(PAGE);
         self.reservations.insert(start, Reservation { len, device: None });
         self.hold(Resource::Reservation, start, len);
@@ -110,9 +115,8 @@ impl State {
         require(args[3] == 0, INVALID_PARAM, "flags must be 0")?;
         let (device, page) = self.placement(args.read(2, 0)?)?;
         require(self.devices[device].contexts > 0, RT_CONTEXT_NULL, "the device has not been opened")?;
-        require(len % page == 0, RT_PARAM_INVALID, "the size is not a multiple of the granularity")?;
         let handle = self.take_physical(device, len, page)?;
-        self.hold(Resource::PhysicalHandle, handle, len);
+        self.hold(Resource::PhysicalHandle, handle, len.next_multiple_of(page));
         out.put(handle)
     }
 
@@ -145,7 +149,7 @@ impl State {
         let last = self.mappings.range(..end).next_back();
         driver(last.is_none_or(|(at, mapping)| at + mapping.len <= start), "the range is already mapped")?;
         driver(*reservation.device.get_or_insert(device) == device, "a reservation serves one device")?;
-        memory.mappings += 1;
+        memory.mappings.push(start);
         self.mappings.insert(start, Mapping::new(len, device, Backing::Virtual(handle)));
         self.hold(Resource::Mapping, start, len);
         Ok(())
@@ -156,6 +160,7 @@ impl State {
             let detail = format!("{start:#x} is not the start of a mapping");
             return self.misuse(Rule::WrongRelease, RT_DRV_INTERNAL_ERROR, detail);
         };
+        self.require_not_busy(start)?;
         self.check_not_registered(start, len);
         self.remove_mapping(start);
         Ok(())
@@ -172,11 +177,15 @@ impl State {
             let grant: AccessDescription = args.read(2, index)?;
             let valid = matches!(grant.flags, 0 | 1 | 3) && grant.location_type == ON_DEVICE;
             require(valid && grant.reserved == [0; 12], INVALID_PARAM, "bad access description")?;
-            let device = self.device_index(grant.location_id)?;
+            require(grant.flags == READ_WRITE, RT_FEATURE_NOT_SUPPORT, "a grant is for reading and writing")?;
+            // The runtime passes this number to the driver without translating it.
+            let named = |&device: &usize| self.logic_id(device) == grant.location_id;
+            let Some(device) = (0..self.device_count() as usize).find(named) else {
+                return refuse(RT_INVALID_DEVICEID, "the driver has no visible device of this number");
+            };
             let connected = device == mapping.device || self.config.peer_access;
             require(connected, RT_FEATURE_NOT_SUPPORT, "the devices are not connected")?;
-            mapping.readers = mapping.readers & !(1 << device) | u64::from(grant.flags & 1) << device;
-            mapping.writers = mapping.writers & !(1 << device) | u64::from(grant.flags >> 1) << device;
+            mapping.granted |= 1 << device;
         }
         self.mappings.insert(start, mapping);
         Ok(())

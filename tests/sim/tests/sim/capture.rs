@@ -60,3 +60,9 @@ fn a_side_stream_has_to_rejoin() {
     side.fill(sim.malloc(8), 8, 1);
     assert_eq!(stream.end_capture().unwrap_err(), RT_STREAM_UNJOINED);
 }
+
+#[test]
+fn the_default_stream_cannot_be_asked_about() {
+    let (sim, mut status) = (opened(Config::default()), 0u32);
+    assert_eq!(call!(sim, aclmdlRICaptureGetInfo(0, &raw mut status, 0)), INVALID_PARAM);
+}

@@ -89,6 +89,9 @@ fn a_c_program_links_runs_and_reports() {
     let figures = ["violations", "leaks", "peak_physical.2", "aclrtMalloc"].map(|name| report[name]);
     assert_eq!(figures, [1, 1, 4096, 2]);
 
+    let output = run("ASCEND_RT_VISIBLE_DEVICES", "0,2");
+    assert!(String::from_utf8_lossy(&output.stderr).contains("aclrtSetDevice(2)"), "two devices are left");
+
     let output = run("COULOIR_SIM_CAPACITY", "lots");
     assert!(output.status.code() == Some(2) && String::from_utf8_lossy(&output.stderr).contains("capacity"));
 }

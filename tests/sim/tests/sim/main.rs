@@ -2,6 +2,7 @@
 
 mod capture;
 mod client;
+mod devices;
 mod harness;
 mod host;
 mod memory;

@@ -163,3 +163,59 @@ fn sixty_gibibytes_hold_a_hundred_thousand_marks() {
     assert_eq!(sim.physical(0), Usage { now: 0, peak: 60 << 30 });
     sim.assert_clean();
 }
+
+#[test]
+fn the_policy_for_ddr_takes_main_memory() {
+    let (sim, mut block) = (opened(Config::default().capacity(PAGE)), 0u64);
+    make!(sim, aclrtMallocAlign32(PAGE, 0x100));
+    assert_eq!(call!(sim, aclrtMalloc(&raw mut block, 64, 0)), RT_MEMORY_ALLOCATION);
+}
+
+#[test]
+fn a_reservation_needs_no_device_and_may_be_huge_or_at_a_chosen_address() {
+    let (sim, mut out) = (couloir_sim::Sim::default(), 0u64);
+    let base = make!(sim, aclrtReserveMemAddress(4u64 << 40, 0, 0, 1));
+    let chosen = base + (5 << 40);
+    assert_eq!(make!(sim, aclrtReserveMemAddress(PAGE, 0, chosen, 1)), chosen);
+    for (size, at) in [(PAGE, chosen), (4 << 40, 0)] {
+        assert_eq!(call!(sim, aclrtReserveMemAddress(&raw mut out, size, 0, at, 1)), RT_MEMORY_ALLOCATION);
+    }
+}
+
+#[test]
+fn a_handle_is_rounded_up_to_whole_pages() {
+    let (sim, properties) = (opened(Config::default()), properties(0));
+    let handle = make!(sim, aclrtMallocPhysical(PAGE + 1, properties.as_ptr(), 0));
+    ok!(sim, aclrtMapMem(reserve(&sim, 2), 2 * PAGE, 0, handle, 0));
+    assert_eq!(sim.physical(0).now, 2 * PAGE);
+}
+
+#[test]
+fn a_host_copy_keeps_its_mappings_busy_past_its_event() {
+    let sim = opened(Config::default().busy_unmaps(2));
+    let (stream, base, pinned) = (sim.stream(), reserve(&sim, 3), make!(sim, aclrtMallocHost(8)));
+    let unmap = |page: u64| call!(sim, aclrtUnmapMem(base + page * PAGE));
+    (0..3).for_each(|page| _ = map_page(&sim, base + page * PAGE));
+    ok!(sim, aclrtMemcpyAsync(base + PAGE - 4, 8, pinned, 8, 1, stream.address()));
+    ok!(sim, aclrtSynchronizeEvent(record(&sim, stream.address())));
+    let busy = RT_DRV_INTERNAL_ERROR;
+    assert_eq!([2, 0, 0, 0, 1].map(unmap), [0, busy, busy, 0, busy]);
+    stream.sync();
+    assert_eq!(unmap(1), 0);
+    sim.assert_no_violations();
+}
+
+#[test]
+fn unordered_writes_through_two_aliases_race() {
+    let sim = opened(Config::default());
+    let (first, second, base) = (sim.stream(), sim.stream(), reserve(&sim, 2));
+    let alias = base + PAGE;
+    ok!(sim, aclrtMapMem(alias, PAGE, 0, map_page(&sim, base), 0));
+    first.fill(base + 64, 64, 1);
+    second.fill(alias, 64, 2);
+    second.wait_for(&first);
+    second.fill(alias + 64, 64, 3);
+    sim.assert_no_violations();
+    first.fill(base + 127, 1, 4);
+    assert_eq!(sim.broken_rules(), [Rule::Race]);
+}

@@ -85,6 +85,7 @@ fn an_operator_borrows_from_whatever_is_registered_at_its_streams_address() {
     ok!(sim, aclrtAllocatorSetFreeFuncToDesc(descriptor, free as *const ()));
     assert_eq!(call!(sim, aclrtAllocatorRegister(old.address(), descriptor)), INVALID_PARAM);
     ok!(sim, aclrtAllocatorSetGetAddrFromBlockFuncToDesc(descriptor, address_of as *const ()));
+    assert_eq!(call!(sim, aclrtAllocatorRegister(0, descriptor)), INVALID_PARAM);
     ok!(sim, aclrtAllocatorRegister(old.address(), descriptor));
     ok!(sim, aclrtAllocatorDestroyDesc(descriptor));
 
