@@ -6,12 +6,13 @@ mod threads;
 use std::alloc::{GlobalAlloc, Layout};
 use std::num::NonZeroUsize;
 use std::ptr::{self, NonNull};
-use std::sync::OnceLock;
 
 use couloir_core::Range;
 use couloir_core::heap_parts::{Geometry, ThreadCache, or_null};
 use engine::Engine;
 use once_cell::race::OnceNonZeroUsize;
+
+use crate::os::lock::InitLock;
 
 /// A [`GlobalAlloc`] and `allocator-api2` allocator over the host's memory, with a cache for each thread.
 ///
@@ -40,8 +41,11 @@ pub struct HostHeap {
 enum Source {
     Host { limit: Option<u64> },
     Given { start: NonNull<u8>, len: usize },
-    Deferred { map: fn(usize) -> *mut u8, len: usize, start: OnceLock<usize> },
+    Deferred { map: fn(usize) -> *mut u8, len: usize, start: OnceNonZeroUsize, mapping: InitLock },
 }
+
+/// Stands for the start of a deferred mapping whose `map` returned null.
+const NOT_MAPPED: NonZeroUsize = NonZeroUsize::MAX;
 
 // SAFETY: the only pointer is to a mapping that the heap owns, and the engine is `Sync`.
 unsafe impl Send for HostHeap {}
@@ -86,14 +90,18 @@ impl HostHeap {
     }
 
     /// Like [`over`](Self::over), for a global allocator, which is needed before `main` could map anything. The
-    /// first allocation calls `map(len)`, once. If that returns null, the heap has no memory.
+    /// first allocation calls `map(len)`, once; a child forked during that call makes its own. If it returns null,
+    /// the heap has no memory.
     ///
     /// # Safety
     ///
     /// `map` must not panic or use this heap, and must return null or `len` bytes that are fit for `over`.
     #[must_use]
     pub const unsafe fn over_mapped_by(len: usize, map: fn(usize) -> *mut u8) -> Self {
-        Self::of(len as u64, Source::Deferred { map, len, start: OnceLock::new() })
+        Self::of(
+            len as u64,
+            Source::Deferred { map, len, start: OnceNonZeroUsize::new(), mapping: InitLock::new() },
+        )
     }
 
     const fn of(capacity: u64, source: Source) -> Self {
@@ -129,15 +137,18 @@ impl HostHeap {
         NonNull::new(ptr::with_exposed_provenance_mut(self.key()))
     }
 
-    /// Threads may race to start: taking no lock keeps a fork from catching one held.
+    /// Threads may race to start, so that a fork catches no lock held. They wait only for `map`, under a lock that a
+    /// child takes over.
     #[cold]
     fn start(&self) -> Option<NonNull<Engine>> {
         let (limit, given) = match self.source {
             Source::Host { limit } => (limit, None),
             Source::Given { start, len } => (None, Some((start.as_ptr().expose_provenance(), len))),
-            Source::Deferred { map, len, ref start } => {
-                let start = NonZeroUsize::new(*start.get_or_init(|| map(len).expose_provenance()))?;
-                (None, Some((start.get(), len)))
+            Source::Deferred { map, len, ref start, ref mapping } => {
+                let _turn = mapping.enter().ok()?;
+                let start = start
+                    .get_or_init(|| NonZeroUsize::new(map(len).expose_provenance()).unwrap_or(NOT_MAPPED));
+                (None, Some(((start != NOT_MAPPED).then_some(start.get())?, len)))
             }
         };
         let given = given.map(|(start, len)| Range::new(start as u64, len as u64));

@@ -13,7 +13,7 @@ use couloir_core::heap_parts::ThreadCache;
 use once_cell::race::OnceNonZeroUsize;
 
 use super::engine::Engine;
-use crate::os::memory::OsTables;
+use crate::os::{loader, memory::OsTables};
 
 /// A cache in a mapping of its own, which keeps its engine alive.
 struct ThreadEntry {
@@ -116,13 +116,13 @@ fn exit_key() -> Option<libc::pthread_key_t> {
     }
 
     let mut key = 0;
-    // SAFETY: `key` is valid to write, and a key that lost the race was never shared.
-    unsafe {
-        if KEY.get().is_none()
-            && libc::pthread_key_create(&mut key, Some(on_exit)) == 0
-            && KEY.set(NonZeroUsize::MIN.saturating_add(key as usize)).is_err()
-        {
-            libc::pthread_key_delete(key);
+    // SAFETY: `key` is valid to write.
+    if KEY.get().is_none() && unsafe { libc::pthread_key_create(&mut key, Some(on_exit)) } == 0 {
+        match KEY.set(NonZeroUsize::MIN.saturating_add(key as usize)) {
+            // A thread may exit after a `dlclose`. Deleting the key then would race with that, and leak the heap.
+            Ok(()) => loader::stay_loaded(),
+            // SAFETY: a key that lost the race was never shared.
+            Err(()) => _ = unsafe { libc::pthread_key_delete(key) },
         }
     }
     KEY.get().map(|key| (key.get() - 1) as libc::pthread_key_t)

@@ -5,7 +5,7 @@
 
 use std::cell::Cell;
 use std::ptr::NonNull;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Weak};
 
 pub(crate) use rustix_futex_sync::{Mutex, RawMutex as OsLock};
@@ -54,11 +54,18 @@ unsafe impl Sync for Link {}
 struct Registry {
     /// Stands before the first member.
     head: Link,
-    hooked: bool,
 }
 
-static REGISTRY: Mutex<Registry> = Mutex::new(Registry { head: Link::new(), hooked: false });
+static REGISTRY: Mutex<Registry> = Mutex::new(Registry { head: Link::new() });
 static GENERATION: AtomicU64 = AtomicU64::new(0);
+/// Whether the C library has accepted the handlers.
+static HOOKED: AtomicBool = AtomicBool::new(false);
+
+thread_local! {
+    static HOOKING: Cell<bool> = const { Cell::new(false) };
+    /// The calls of `prepare` that this thread has not undone yet: one for each time the handlers were registered.
+    static PREPARED: Cell<u32> = const { Cell::new(0) };
+}
 
 /// One of the processes that `fork` makes of this one: the number of forks that led to it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -67,10 +74,8 @@ pub struct Process(pub(super) u64);
 impl Process {
     /// The calling process. From now on forks are noticed.
     pub fn current() -> Self {
-        if !std::mem::replace(&mut REGISTRY.lock().hooked, true) {
-            // The C library may allocate here, and holds its own lock while it runs the handlers: so not under ours.
-            // SAFETY: the handlers are plain functions that live as long as this library.
-            unsafe { libc::pthread_atfork(Some(prepare), Some(finish::<false>), Some(finish::<true>)) };
+        if !HOOKED.load(Ordering::Acquire) {
+            register_handlers();
         }
         Self(GENERATION.load(Ordering::Relaxed))
     }
@@ -156,7 +161,25 @@ impl Registry {
     }
 }
 
+/// Threads that race here each register the handlers, since a fork could catch one waiting for another. If the C
+/// library is out of memory, the next call tries again.
+#[cold]
+fn register_handlers() {
+    // The C library may allocate, and so come back here.
+    if HOOKING.replace(true) {
+        return;
+    }
+    // SAFETY: the handlers are plain functions, and the C library forgets them if it unloads this library.
+    if unsafe { libc::pthread_atfork(Some(prepare), Some(finish::<false>), Some(finish::<true>)) } == 0 {
+        HOOKED.store(true, Ordering::Release);
+    }
+    HOOKING.set(false);
+}
+
 extern "C" fn prepare() {
+    if PREPARED.replace(PREPARED.get() + 1) > 0 {
+        return;
+    }
     let registry = REGISTRY.lock();
     for rank in RANKS {
         registry.members(rank).for_each(|member| member.before_fork());
@@ -165,6 +188,9 @@ extern "C" fn prepare() {
 }
 
 extern "C" fn finish<const IN_CHILD: bool>() {
+    if PREPARED.replace(PREPARED.get().saturating_sub(1)) != 1 {
+        return;
+    }
     // SAFETY: `prepare` took the lock on this thread, and forgot its guard.
     let registry = unsafe { REGISTRY.make_guard_unchecked() };
     GENERATION.fetch_add(IN_CHILD.into(), Ordering::Relaxed);

@@ -24,17 +24,26 @@ pub(crate) fn huge_page() -> u64 {
     os_page() * (os_page() / 8)
 }
 
-pub(crate) fn reservation() -> u64 {
-    const STRICT_OVERCOMMIT: u64 = 2;
+/// Whether the kernel charges for each address in full, and refuses a mapping when the machine's total is reached.
+pub(crate) fn overcommit_is_strict() -> bool {
+    const STRICT: u64 = 2;
+    read_number(c"/proc/sys/vm/overcommit_memory") == Some(STRICT)
+}
+
+/// The bytes of private mappings that the process's limits allow it, if they are capped.
+pub(crate) fn address_cap() -> Option<u64> {
     let cap = |resource| {
         let mut limit = libc::rlimit64 { rlim_cur: u64::MAX, rlim_max: u64::MAX };
         // SAFETY: `limit` is valid to write.
         unsafe { libc::getrlimit64(resource, &mut limit) };
-        limit.rlim_cur / SHARE_OF_CAP
+        limit.rlim_cur
     };
-    let charged = read_number(c"/proc/sys/vm/overcommit_memory") == Some(STRICT_OVERCOMMIT);
-    let wanted = if charged { CHARGED_RESERVATION } else { AMPLE_RESERVATION };
-    wanted.min(cap(libc::RLIMIT_AS)).min(cap(libc::RLIMIT_DATA))
+    Some(cap(libc::RLIMIT_AS).min(cap(libc::RLIMIT_DATA))).filter(|&cap| cap != u64::MAX)
+}
+
+pub(crate) fn reservation() -> u64 {
+    let wanted = if overcommit_is_strict() { CHARGED_RESERVATION } else { AMPLE_RESERVATION };
+    address_cap().map_or(wanted, |cap| wanted.min(cap / SHARE_OF_CAP))
 }
 
 /// The largest block worth promising: like `malloc`, no more than memory and swap together.

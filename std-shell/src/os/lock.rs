@@ -52,6 +52,10 @@ fn this_thread() -> u64 {
 }
 
 impl InitLock {
+    pub(crate) const fn new() -> Self {
+        Self(AtomicU64::new(0))
+    }
+
     pub(crate) fn is_held_here(&self) -> bool {
         self.0.load(Ordering::Relaxed) == this_thread()
     }

@@ -4,6 +4,7 @@ cfg_if::cfg_if! {
     if #[cfg(target_os = "linux")] {
         pub(crate) mod fork;
         pub(crate) mod limits;
+        pub(crate) mod loader;
         pub(crate) mod lock;
         pub(crate) mod memory;
         pub(crate) mod threads;

@@ -5,6 +5,7 @@ mod actions;
 #[path = "../../../tests/support/child.rs"]
 mod child;
 mod memory;
+mod plugin;
 #[path = "../../../tests/support/residence.rs"]
 mod residence;
 mod threads;
@@ -24,6 +25,19 @@ const MIB: usize = 1 << 20;
 
 fn layout(size: usize) -> Layout {
     Layout::from_size_align(size, 8).unwrap()
+}
+
+/// Whether `check` passes in a forked child. An alarm ends a child that hangs.
+fn holds_in_a_fork(check: impl FnOnce() -> bool) -> bool {
+    // SAFETY: the child only runs the check, and exits.
+    unsafe {
+        let (child, mut status) = (libc::fork(), -1);
+        if child == 0 {
+            libc::alarm(60);
+            libc::_exit(i32::from(!check()));
+        }
+        libc::waitpid(child, &mut status, 0) == child && status == 0
+    }
 }
 
 /// A block of a heap other than the global one.

@@ -7,7 +7,7 @@ use std::thread;
 
 use couloir::HostHeap;
 
-use crate::{Block, HEAP, MIB, alone, fill, run_model};
+use crate::{Block, HEAP, MIB, alone, fill, holds_in_a_fork, run_model};
 
 #[test]
 fn threads_allocate_while_others_empty_their_caches() {
@@ -119,22 +119,42 @@ fn a_thousand_forks_while_other_threads_allocate() {
         };
         let threads = [1, 2].map(|seed| thread::spawn(move || busy(seed)));
         for round in 0..if crate::child::is_emulated() { 16 } else { 1000 } {
-            // SAFETY: the child only allocates and exits. The alarm ends it if it hangs.
-            unsafe {
-                let child = libc::fork();
-                if child == 0 {
-                    libc::alarm(60);
-                    let intact = allocate_many_sizes(&mut fastrand::Rng::with_seed(round));
-                    if round % 8 == 0 {
-                        HEAP.trim();
-                    }
-                    libc::_exit(i32::from(!intact));
+            let in_child = || {
+                let intact = allocate_many_sizes(&mut fastrand::Rng::with_seed(round));
+                if round % 8 == 0 {
+                    HEAP.trim();
                 }
-                let mut status = -1;
-                assert_eq!((libc::waitpid(child, &mut status, 0), status), (child, 0), "fork {round}");
-            }
+                intact
+            };
+            assert!(holds_in_a_fork(in_child), "fork {round}");
         }
         DONE.store(true, SeqCst);
         threads.into_iter().for_each(|thread| thread.join().unwrap());
+    });
+}
+
+#[test]
+fn a_child_forked_while_the_memory_is_being_mapped_maps_its_own() {
+    static STEPS: Barrier = Barrier::new(2);
+    static CALLS: AtomicUsize = AtomicUsize::new(0);
+    // SAFETY: `map` returns a new mapping.
+    static OWN: HostHeap = unsafe { HostHeap::over_mapped_by(4 * MIB, map) };
+
+    fn map(len: usize) -> *mut u8 {
+        if CALLS.fetch_add(1, SeqCst) == 0 {
+            STEPS.wait();
+            STEPS.wait();
+        }
+        crate::map_anonymous(len)
+    }
+
+    alone(|| {
+        let allocates = || Block::new(&OWN, 8).is_some();
+        let users = [(); 2].map(|()| thread::spawn(allocates));
+        STEPS.wait();
+        let in_child = holds_in_a_fork(allocates);
+        STEPS.wait();
+        assert!(in_child && users.into_iter().all(|user| user.join().unwrap()));
+        assert_eq!(CALLS.load(SeqCst), 1);
     });
 }

@@ -121,3 +121,158 @@ fn a_page_that_its_last_owner_split_in_two_is_still_replaced_safely() {
     assert!(!is_resident(third.addr() as *mut u8), "the split page was dropped, not moved");
     third.slice_mut().unwrap().fill(2);
 }
+
+#[test]
+#[cfg_attr(sanitized, ignore = "a sanitizer needs more addresses than the cap leaves")]
+fn a_process_over_its_cap_on_addresses_gets_no_block_with_a_gap() {
+    use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+
+    alone(|| {
+        if is_emulated() {
+            return println!("skipped: an emulator ignores this limit, which would bind it too");
+        }
+        let pool = host();
+        let (first, _second) = (pool.buffer(32 * MIB).unwrap(), pool.buffer(2 * MIB).unwrap());
+        drop(first);
+        // The tables are built now, while there is room for them.
+        let (first, _third) = (pool.buffer(34 * MIB).unwrap(), pool.buffer(34 * MIB).unwrap());
+        drop(first);
+        // Over its cap, a process loses the destination of a move, and cannot map it again.
+        let before = getrlimit(Resource::As);
+        setrlimit(Resource::As, Rlimit { current: Some(MIB), ..before }).unwrap();
+        let larger = pool.buffer(80 * MIB);
+        setrlimit(Resource::As, before).unwrap();
+        let mut larger = larger.unwrap();
+        larger.slice_mut().unwrap().fill(1);
+        assert_eq!(larger.slice_mut().unwrap().last(), Some(&1));
+    });
+}
+
+/// Stands in for a kernel that gives up a move after it has unmapped the destination.
+#[cfg(all(target_env = "gnu", not(sanitized)))]
+mod failed_moves {
+    use std::ffi::c_int;
+    use std::os::unix::process::ExitStatusExt;
+    use std::sync::OnceLock;
+
+    use rustix::process::{Resource, Rlimit, setrlimit};
+
+    use super::{can_move, pages_arrive_resident};
+    use crate::child::{alone, is_emulated, this_test};
+    use crate::host;
+
+    /// Once this is set, moves fail half way, and then call it.
+    static AFTER_FAILURE: OnceLock<fn()> = OnceLock::new();
+
+    #[unsafe(no_mangle)]
+    unsafe extern "C" fn mremap(from: usize, old: usize, new: usize, flags: c_int, to: usize) -> isize {
+        let is_move = flags & libc::MREMAP_FIXED != 0;
+        let Some(after) = AFTER_FAILURE.get().filter(|_| is_move) else {
+            // SAFETY: this is what the C library's own function does.
+            return unsafe {
+                libc::syscall(libc::SYS_mremap, from, old, new, flags, if is_move { to } else { 0 })
+            } as isize;
+        };
+        // SAFETY: the caller has given up what is at the destination.
+        unsafe { libc::munmap(to as *mut _, new) };
+        after();
+        -1
+    }
+
+    #[test]
+    fn the_gap_is_filled() {
+        alone(|| {
+            let pool = host();
+            AFTER_FAILURE.set(|| ()).unwrap();
+            // Asking whether an unmapped page is resident would panic.
+            assert!(!pages_arrive_resident(&pool));
+        });
+    }
+
+    #[test]
+    fn a_gap_that_cannot_be_filled_ends_the_process() {
+        let pool = host();
+        if is_emulated() || !can_move(&pool) {
+            return println!("skipped: it needs moves, and a cap on addresses");
+        }
+        if std::env::var_os("CAP_AFTER_FAILURE").is_some() {
+            const NOTHING: Rlimit = Rlimit { current: Some(0), maximum: Some(0) };
+            setrlimit(Resource::Core, NOTHING).unwrap();
+            AFTER_FAILURE.set(|| setrlimit(Resource::As, NOTHING).unwrap()).unwrap();
+            pages_arrive_resident(&pool);
+            return;
+        }
+        let output = this_test().env("CAP_AFTER_FAILURE", "1").output().unwrap();
+        assert_eq!(output.status.signal(), Some(libc::SIGABRT));
+        assert!(String::from_utf8_lossy(&output.stderr).contains("will not map it again"));
+    }
+}
+
+/// Stands between couloir and the C library, so that a registration can be refused or overtaken.
+#[cfg(all(target_env = "gnu", not(sanitized)))]
+mod fork_handlers {
+    use std::ffi::{c_int, c_void};
+    use std::sync::Mutex;
+
+    use couloir::os_parts::Process;
+
+    use crate::child::alone;
+
+    type Handler = Option<unsafe extern "C" fn()>;
+
+    /// Runs before the next registration, and gives its error or 0.
+    static BEFORE_NEXT: Mutex<Option<fn() -> c_int>> = Mutex::new(None);
+
+    unsafe extern "C" {
+        fn __register_atfork(
+            prepare: Handler,
+            parent: Handler,
+            child: Handler,
+            library: *mut c_void,
+        ) -> c_int;
+    }
+
+    #[unsafe(no_mangle)]
+    unsafe extern "C" fn pthread_atfork(prepare: Handler, parent: Handler, child: Handler) -> c_int {
+        let before = BEFORE_NEXT.lock().unwrap().take();
+        match before.map_or(0, |before| before()) {
+            // SAFETY: this is what the C library's own function does.
+            0 => unsafe { __register_atfork(prepare, parent, child, std::ptr::null_mut()) },
+            error => error,
+        }
+    }
+
+    fn a_fork_is_noticed() -> bool {
+        let parent = Process::current();
+        // SAFETY: the child reads a counter and exits. The alarm ends a fork that hangs.
+        unsafe {
+            libc::alarm(60);
+            let (child, mut status) = (libc::fork(), -1);
+            if child == 0 {
+                libc::_exit(i32::from(!parent.has_forked()));
+            }
+            libc::waitpid(child, &mut status, 0) == child && status == 0
+        }
+    }
+
+    #[test]
+    fn a_refused_registration_is_made_again() {
+        alone(|| {
+            *BEFORE_NEXT.lock().unwrap() = Some(|| libc::ENOMEM);
+            Process::current();
+            assert!(BEFORE_NEXT.lock().unwrap().is_none() && a_fork_is_noticed());
+        });
+    }
+
+    #[test]
+    fn a_thread_that_overtakes_the_first_registration_has_its_fork_noticed() {
+        alone(|| {
+            *BEFORE_NEXT.lock().unwrap() = Some(|| {
+                assert!(std::thread::spawn(a_fork_is_noticed).join().unwrap());
+                0
+            });
+            Process::current();
+            assert!(BEFORE_NEXT.lock().unwrap().is_none() && a_fork_is_noticed());
+        });
+    }
+}

@@ -3,6 +3,9 @@
 //! A plain `mremap` unmaps its source, and another thread's `mmap` could take the gap before we fill it. So
 //! pages move only with `MREMAP_DONTUNMAP` (Linux 5.7). Each move also splits a mapping, and a process that
 //! reaches `vm.max_map_count` can start no thread: so moves stop at half of that.
+//!
+//! The kernel unmaps the destination before it charges for the move, so a refusal leaves a gap too. Pages therefore
+//! do not move under strict overcommit, nor in a process that has reached its cap on addresses.
 
 use std::sync::atomic::{AtomicI64, AtomicU8, Ordering::Relaxed};
 
@@ -20,12 +23,12 @@ const REFUSALS_PER_COUNT: i64 = 4096;
 /// Threads may race on it: that only makes a count come a little early or late.
 static ALLOWANCE: AtomicI64 = AtomicI64::new(0);
 
-/// Whether this kernel can move pages and leave their source mapped.
+/// Whether this kernel can move pages and leave both ends mapped.
 pub(super) fn are_possible() -> bool {
     const UNKNOWN: u8 = 2;
     static KNOWN: AtomicU8 = AtomicU8::new(UNKNOWN);
     if KNOWN.load(Relaxed) == UNKNOWN {
-        KNOWN.store(probe().into(), Relaxed);
+        KNOWN.store((!limits::overcommit_is_strict() && probe()).into(), Relaxed);
     }
     KNOWN.load(Relaxed) == 1
 }
@@ -55,6 +58,12 @@ fn may_split_mappings() -> bool {
     left > 0
 }
 
+fn is_under_cap() -> bool {
+    // SAFETY: nobody else has seen the new mapping.
+    let give_back = |trial| unsafe { unmap(trial) };
+    limits::address_cap().is_none() || map_anonymous(0, os_page(), 0).and_then(give_back).is_ok()
+}
+
 /// Moves one page, with its contents, to `to`. The source stays mapped and reads as zero. Returns `false`, with
 /// nothing changed, if that cannot be done.
 ///
@@ -63,17 +72,30 @@ fn may_split_mappings() -> bool {
 /// Both must be whole pages of host reservations that nothing else uses meanwhile.
 pub(super) unsafe fn remap(from: Range, to: u64) -> bool {
     // SAFETY: the caller's promise.
-    if !(are_possible() && may_split_mappings() && unsafe { is_one_mapping(from) }) {
+    if !(are_possible() && may_split_mappings() && is_under_cap() && unsafe { is_one_mapping(from) }) {
         return false;
     }
     // SAFETY: the caller's promise.
     let moved = unsafe { move_leaving_source(from, to) };
     if !moved {
-        // Under strict overcommit the kernel can give up after it has unmapped the destination. This fills the
-        // gap if there is one, and otherwise fails.
-        let _ = map_anonymous(to, from.len, libc::MAP_FIXED_NOREPLACE);
+        fill_any_gap(Range::new(to, from.len));
     }
     moved
+}
+
+/// A move can still fail half way, if the kernel itself runs short. Whoever owns the destination is about to write to
+/// it, and cannot be told that it is gone: so a gap that cannot be filled ends the process.
+#[cold]
+fn fill_any_gap(page: Range) {
+    // SAFETY: on private memory this only asks whether the range is mapped.
+    let is_mapped = unsafe { libc::msync(pointer(page.addr), page.len as usize, libc::MS_ASYNC) } == 0
+        || std::io::Error::last_os_error().raw_os_error() != Some(libc::ENOMEM);
+    if !is_mapped && map_anonymous(page.addr, page.len, libc::MAP_FIXED_NOREPLACE) != Ok(page) {
+        let message = "couloir: the kernel unmapped a page in a failed move, and will not map it again\n";
+        // SAFETY: the pointer and length are the message's. `eprintln!` could allocate.
+        unsafe { libc::write(libc::STDERR_FILENO, message.as_ptr().cast(), message.len()) };
+        std::process::abort();
+    }
 }
 
 /// An earlier owner's `madvise` or `mbind` may have split the page. Asked to move several mappings, most kernels
