@@ -133,6 +133,51 @@ fn a_forked_child_shares_a_variable_and_does_not_remove_it() {
 }
 
 #[test]
+fn a_child_that_outlives_a_variable_does_not_keep_its_name() {
+    let job = new_job();
+    let (parent, other) = (in_job(&job), in_job(&job));
+    let object = object_of(&make(&parent, "v", 8).unwrap());
+    make(&other, "v", 8).unwrap();
+    // SAFETY: the child only sleeps, until it is killed or its alarm ends it.
+    let child = unsafe {
+        let child = libc::fork();
+        if child == 0 {
+            libc::alarm(60);
+            libc::pause();
+            libc::_exit(0);
+        }
+        child
+    };
+    assert!(child > 0);
+    let exists_after = [parent, other].map(|user| (drop(user), object.exists()).1);
+    // SAFETY: the child is ours, and has not been waited for.
+    unsafe { (libc::kill(child, libc::SIGKILL), libc::waitpid(child, std::ptr::null_mut(), 0)) };
+    assert_eq!(exists_after, [true, false]);
+}
+
+#[test]
+fn ten_thousand_variables_fit_in_1024_descriptors() {
+    let Some(job) = peer_job() else { return Peer::start(&new_job()).finish() };
+    // SAFETY: the call only reads the limit, which binds this peer alone.
+    assert_eq!(
+        unsafe { libc::setrlimit(libc::RLIMIT_NOFILE, &libc::rlimit { rlim_cur: 1024, rlim_max: 1024 }) },
+        0
+    );
+    let (maker, other) = (in_job(&job), in_job(&job));
+    let variables: Vec<_> = (0..10_000).map(|index| make(&maker, &format!("v{index}"), 8).unwrap()).collect();
+    let objects = [0, 9999].map(|index| object_of(&variables[index]));
+    variables[9999].write(0, b"alive").unwrap();
+    // Its first variable makes a manager reclaim whatever has no user.
+    assert_eq!(&first_bytes(&make(&other, "v9999", 8).unwrap()), b"alive");
+    assert!(objects[0].exists());
+    drop(maker);
+    assert_eq!(objects.each_ref().map(|object| object.exists()), [false, true]);
+    drop(other);
+    assert!(!objects[1].exists());
+    hand_over();
+}
+
+#[test]
 fn any_name_is_safe() {
     let (manager, long) = (in_job(&format!("../{}/é", new_job())), "x".repeat(4096));
     let names = ["", "/", "../../etc", "a/b", "a_b", "a\0b", "权重", &long, &long[1..]];
@@ -196,9 +241,11 @@ fn more_than_dev_shm_holds_is_an_error_at_allocation() {
 fn an_object_that_others_can_open_is_refused() {
     let job = new_job();
     let owner = in_job(&job);
-    fs::set_permissions(object_of(&make(&owner, "v", 1).unwrap()), fs::Permissions::from_mode(0o666))
-        .unwrap();
+    let object = object_of(&make(&owner, "v", 1).unwrap());
+    fs::set_permissions(&object, fs::Permissions::from_mode(0o666)).unwrap();
     assert!(matches!(make(&in_job(&job), "v", 1), Err(Error::NotPrivate(_))));
+    drop(owner);
+    assert!(!object.exists());
 }
 
 #[test]

@@ -10,7 +10,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, fence};
 use couloir_core::{Range, Refusal};
 use rustix::mm::{Advice, MapFlags, ProtFlags};
 
-use super::object::failed;
+use super::locks::failed;
 use crate::manager::{Error, Result};
 
 const WORD: usize = size_of::<u64>();

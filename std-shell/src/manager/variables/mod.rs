@@ -1,5 +1,6 @@
 //! Shared host variables: tensors in POSIX shared memory that processes find by name.
 
+mod locks;
 mod mapping;
 mod names;
 mod object;
@@ -14,7 +15,7 @@ use couloir_core::{Range, Refusal};
 use mapping::SharedMapping;
 pub use mapping::Variable;
 pub(super) use names::default_job;
-use object::Object;
+use object::{Object, User};
 pub use tensor::{DataType, TensorInfo};
 
 use super::usage::{Map, shortened};
@@ -46,7 +47,7 @@ pub(super) struct Variables {
 struct Entry {
     on_device: Option<(u32, Box<dyn Any + Send>)>,
     mapping: Arc<SharedMapping>,
-    object: Option<Object>,
+    user: Option<User>,
     handle: Variable,
     /// Has a clone for each registration with a transport.
     exposure: Arc<()>,
@@ -93,7 +94,7 @@ impl Variables {
             on_device: None,
             handle: Variable { mapping: Arc::downgrade(&mapping), device_addr, is_new: object.is_new },
             mapping,
-            object: Some(object),
+            user: object.user,
             exposure: Arc::new(()),
         };
         let entry = entry.mapped_for_device(devices, options)?;
@@ -141,7 +142,7 @@ impl Variables {
             entry.mapping.freed.store(true, Ordering::Relaxed);
             if let Err(error) = entry.wait_for_device(devices) {
                 kept.push((format!("variable {:?}", shortened(name.as_bytes())), error));
-                entry.object = None;
+                entry.user = None;
                 std::mem::forget(entry);
             }
         }
@@ -151,7 +152,7 @@ impl Variables {
     /// Stops counting as a user of any variable, and keeps them mapped for threads that are still running.
     pub(super) fn leave_names(&self) {
         let _dropped_unlocked: Vec<_> =
-            self.table.lock().values_mut().map(|entry| entry.object.take()).collect();
+            self.table.lock().values_mut().map(|entry| entry.user.take()).collect();
     }
 }
 

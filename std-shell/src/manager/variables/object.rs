@@ -1,41 +1,34 @@
-//! A POSIX shared-memory object, and the count of its users that the kernel keeps for us.
-//!
-//! Every user holds a shared lock on one byte of the object, which the kernel drops when the user dies, however it
-//! dies. So whoever can lock that byte exclusively is alone. A second byte is a lock that is taken to create,
-//! join, leave or reclaim, so nobody sees an object that is half made or half removed.
+//! A POSIX shared-memory object: making, joining, leaving and reclaiming it.
 
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::time::Duration;
 
 use rustix::fs::{FallocateFlags, Mode, Stat};
 use rustix::io::Errno;
 use rustix::shm::{self, OFlags};
 
+use super::locks::{self, Byte, UserLock, failed};
 use super::names;
-use crate::DriverError;
 use crate::manager::{Error, Result};
 use crate::os::{fork::Process, threads::wait_until};
 
 const DIRECTORY: &str = "/dev/shm";
 const PRIVATE: Mode = Mode::RUSR.union(Mode::WUSR);
 
-#[derive(Clone, Copy)]
-enum Byte {
-    Change,
-    Users,
-}
-
-pub(super) fn failed(call: &'static str) -> impl Fn(Errno) -> Error {
-    move |errno| DriverError::os(call, &errno.into()).into()
-}
-
-/// An open object. Dropping it leaves, and removes the object if nobody else uses it.
+/// An object that is open, for as long as it takes to map it.
 pub(super) struct Object {
     file: File,
     pub(super) size: u64,
     pub(super) is_new: bool,
-    /// GraphEngine takes no locks, so we cannot tell who uses its objects.
-    counted: bool,
+    /// GraphEngine takes no locks, so its objects have no users that we can count.
+    pub(super) user: Option<User>,
+}
+
+/// One user of an object. Dropping it leaves, and removes the object if nobody else uses it.
+pub(super) struct User {
+    lock: Option<UserLock>,
+    name: String,
+    process: Process,
     timeout: Duration,
 }
 
@@ -61,9 +54,11 @@ impl Object {
                     continue;
                 }
             };
-            file.lock(Byte::Users, libc::F_RDLCK)?;
+            file.lock(Byte::Users, libc::F_UNLCK)?;
+            let lock = UserLock::take(&name).inspect_err(|_| _ = is_new.then(|| file.remove()))?;
             file.lock(Byte::Change, libc::F_UNLCK)?;
-            return Ok(Some(Self { file, size, is_new, counted: true, timeout }));
+            let user = User { lock: Some(lock), name, process: file.process, timeout };
+            return Ok(Some(Self { file, size, is_new, user: Some(user) }));
         }
     }
 
@@ -82,7 +77,7 @@ impl Object {
                 file.fill(size).map(|()| (file, size, false))?
             }
         };
-        Ok(Some(Self { file, size, is_new, counted: false, timeout: Duration::ZERO }))
+        Ok(Some(Self { file, size, is_new, user: None }))
     }
 
     pub(super) fn fd(&self) -> BorrowedFd<'_> {
@@ -90,11 +85,14 @@ impl Object {
     }
 }
 
-impl Drop for Object {
+impl Drop for User {
     fn drop(&mut self) {
-        // If this fails, the object is reclaimed later. A forked child shares its parent's locks, and keeps off them.
-        if self.counted && !self.file.process.has_forked() {
-            let _ = self.file.remove_if_unused(self.timeout);
+        self.lock = None;
+        // If this fails, the object is reclaimed later. A forked child was never counted.
+        if !self.process.has_forked()
+            && let Ok(Some(file)) = File::open_unchecked(&self.name, OFlags::empty())
+        {
+            let _ = file.remove_if_unused(self.timeout);
         }
     }
 }
@@ -128,13 +126,18 @@ struct File {
 
 impl File {
     /// `None` if the object is absent and `flags` do not create it, or present and they insist on creating it.
+    fn open_unchecked(name: &str, flags: OFlags) -> Result<Option<Self>> {
+        match shm::open(name, flags | OFlags::RDWR, PRIVATE) {
+            Ok(fd) => Ok(Some(Self { fd, name: name.to_owned(), process: Process::current() })),
+            Err(Errno::NOENT) if !flags.contains(OFlags::CREATE) => Ok(None),
+            Err(Errno::EXIST) => Ok(None),
+            Err(errno) => Err(failed("shm_open")(errno)),
+        }
+    }
+
+    /// Also refuses an object that is not private to this user.
     fn open(name: &str, flags: OFlags) -> Result<Option<Self>> {
-        let file = match shm::open(name, flags | OFlags::RDWR, PRIVATE) {
-            Ok(fd) => Self { fd, name: name.to_owned(), process: Process::current() },
-            Err(Errno::NOENT) if !flags.contains(OFlags::CREATE) => return Ok(None),
-            Err(Errno::EXIST) => return Ok(None),
-            Err(errno) => return Err(failed("shm_open")(errno)),
-        };
+        let Some(file) = Self::open_unchecked(name, flags)? else { return Ok(None) };
         let stat = file.stat()?;
         let is_private = stat.st_uid == rustix::process::geteuid().as_raw() && stat.st_mode & 0o077 == 0;
         if is_private { Ok(Some(file)) } else { Err(Error::NotPrivate(name.to_owned())) }
@@ -144,22 +147,8 @@ impl File {
         rustix::fs::fstat(&self.fd).map_err(failed("fstat"))
     }
 
-    /// Takes, changes or drops a lock without waiting. These locks belong to the open file, so two managers of one
-    /// process count as two users.
     fn lock(&self, byte: Byte, kind: libc::c_int) -> Result<bool> {
-        // SAFETY: all zeros are a valid `flock`.
-        let mut lock: libc::flock = unsafe { std::mem::zeroed() };
-        (lock.l_type, lock.l_start, lock.l_len) = (kind as _, byte as _, 1);
-        // SAFETY: the descriptor is open, and the call only reads `lock`.
-        if unsafe { libc::fcntl(self.fd.as_raw_fd(), libc::F_OFD_SETLK, &raw const lock) } == 0 {
-            return Ok(true);
-        }
-        let error = DriverError::last_os("fcntl");
-        if [libc::EAGAIN, libc::EACCES].map(i64::from).contains(&error.code) {
-            Ok(false)
-        } else {
-            Err(error.into())
-        }
+        locks::lock(self.fd.as_fd(), byte, kind)
     }
 
     fn lock_for_change(&self, timeout: Duration) -> Result<()> {
