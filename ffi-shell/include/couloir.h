@@ -1142,6 +1142,10 @@ couloir_status couloir_manager_configure(couloir_manager manager, const couloir_
 // Chooses the backend and makes `count` types usable. It takes no device memory. A later call adds its types.
 couloir_status couloir_manager_initialize(couloir_manager manager, const couloir_rt_mem_type *types, size_t count);
 
+// Whether host memory stands in for the devices because ACL was not found. It is false if the settings or the
+// environment chose the host backend. The first such manager of a process says so on standard error.
+couloir_status couloir_manager_is_stand_in(couloir_manager manager, bool *is_stand_in);
+
 // Ends remote access, waits for queued work and frees everything, live blocks included. It can be repeated, and the
 // manager can be initialized again. `kept`, which may be NULL, gets the number of things that it would not have
 // been safe to free, such as memory that a transport cannot deregister.
@@ -1267,7 +1271,8 @@ couloir_status couloir_manager_free_session_memory(couloir_manager manager, uint
 couloir_status couloir_manager_register_allocator_manager(couloir_manager manager,
                                                           const couloir_allocator_manager *hooks);
 
-// Makes a copy of `transport` that of later registrations. NULL, the default, is HCCL.
+// Makes a copy of `transport` that of later registrations. NULL, the default, is HCCL's
+// `HcomRegRemoteAccessMem`, which gives `COULOIR_UNSUPPORTED` from the 910B on, where it registers nothing.
 couloir_status couloir_manager_set_transport(couloir_manager manager, const couloir_transport *transport);
 
 // Makes the RDMA pool of a type on `device`, of `size` bytes rounded up to 512. It never grows or moves, and lives
@@ -1304,6 +1309,17 @@ couloir_status couloir_manager_rdma_remote_register(couloir_manager manager,
                                                     size_t count,
                                                     couloir_rt_mem_type memory,
                                                     int32_t device);
+
+// Registers `len` bytes at `addr` with `communicator`, a live `HcclComm`, under `tag`, by `HcclCommMemReg`. `handle`
+// gets the `HcclMemHandle` that a channel needs. The range can be all or part of an RDMA pool, or anything that
+// `couloir_manager_rdma_remote_register` takes, and may overlap earlier ones. HCCL cannot deregister it, so the
+// manager never frees it. The communicator is not used after this call.
+couloir_status couloir_manager_hccl_register(couloir_manager manager,
+                                             void *communicator,
+                                             const char *tag,
+                                             void *addr,
+                                             uint64_t len,
+                                             void **handle);
 
 // Makes a shared variable of zeros for a tensor of `rank` dimensions, or attaches to the one that another process of
 // this user and job has under the same name and size. `data_type` is GraphEngine's `DataType`, and `flags` any of

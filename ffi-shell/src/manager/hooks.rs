@@ -196,7 +196,8 @@ pub unsafe extern "C" fn couloir_manager_register_allocator_manager(
     })
 }
 
-/// Makes a copy of `transport` that of later registrations. NULL, the default, is HCCL.
+/// Makes a copy of `transport` that of later registrations. NULL, the default, is HCCL's
+/// `HcomRegRemoteAccessMem`, which gives `COULOIR_UNSUPPORTED` from the 910B on, where it registers nothing.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn couloir_manager_set_transport(
     manager: couloir_manager,

@@ -1,6 +1,6 @@
 //! The memory API: RDMA pools, and host variables that processes share.
 
-use core::ffi::{c_char, c_void};
+use core::ffi::{CStr, c_char, c_void};
 use core::mem::MaybeUninit;
 use std::vec::Vec;
 
@@ -94,6 +94,30 @@ pub unsafe extern "C" fn couloir_manager_rdma_remote_register(
             // SAFETY: the caller keeps its own memory mapped.
             Ok(unsafe { manager.rdma_remote_register_foreign(&ranges, MemType(memory), device) }?)
         })
+    })
+}
+
+/// Registers `len` bytes at `addr` with `communicator`, a live `HcclComm`, under `tag`, by `HcclCommMemReg`. `handle`
+/// gets the `HcclMemHandle` that a channel needs. The range can be all or part of an RDMA pool, or anything that
+/// `couloir_manager_rdma_remote_register` takes, and may overlap earlier ones. HCCL cannot deregister it, so the
+/// manager never frees it. The communicator is not used after this call.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn couloir_manager_hccl_register(
+    manager: couloir_manager,
+    communicator: *mut c_void,
+    tag: *const c_char,
+    addr: *mut c_void,
+    len: u64,
+    handle: Option<&mut MaybeUninit<*mut c_void>>,
+) -> couloir_status {
+    call_with_out(handle, || {
+        if communicator.is_null() || tag.is_null() {
+            return Err(Failed::null(if tag.is_null() { "tag" } else { "communicator" }));
+        }
+        let range = Range::new(address(addr), len);
+        // SAFETY: the caller lends the communicator and the string, and keeps its own memory mapped.
+        manager
+            .with(|manager| Ok(unsafe { manager.hccl_register(communicator, CStr::from_ptr(tag), range) }?))
     })
 }
 

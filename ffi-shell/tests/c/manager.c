@@ -1,4 +1,4 @@
-/* What the manager's C calls have beyond GraphEngine's, on the host. */
+/* What the manager's C calls have beyond GraphEngine's, on the host and the simulator. */
 #include "check.h"
 
 #define HBM COULOIR_RT_MEMORY_HBM
@@ -92,9 +92,36 @@ static void a_transport_has_its_regions_until_the_manager_is_finalized(void) {
     OK(couloir_manager_destroy(manager));
 }
 
+static void a_910b_registers_only_with_a_communicator(void) {
+    /* The process's manager need not be finalized, which would have to abandon the pool. */
+    couloir_manager manager;
+    couloir_range pool;
+    void *communicator = &pool, *handle; /* The simulator takes any pointer. */
+    OK(couloir_manager_instance(&manager));
+    OK(couloir_manager_initialize(manager, (couloir_rt_mem_type[]){HBM}, 1));
+    OK(couloir_manager_init_rdma_pool(manager, MIB, HBM, 0));
+    OK(couloir_manager_rdma_range(manager, HBM, 0, &pool));
+    GIVES(COULOIR_UNSUPPORTED, couloir_manager_rdma_remote_register(manager, NULL, 0, HBM, 0));
+    GIVES(COULOIR_INVALID_ARGUMENT, couloir_manager_hccl_register(manager, NULL, "pool", pool.addr, MIB, &handle));
+    GIVES(COULOIR_INVALID_ARGUMENT, couloir_manager_hccl_register(manager, communicator, NULL, pool.addr, MIB, &handle));
+    CHECK(!couloir_manager_hccl_register(manager, communicator, "pool", pool.addr, MIB, &handle) && handle);
+    GIVES(COULOIR_DRIVER_ERROR, couloir_manager_hccl_register(manager, communicator, "pool", pool.addr, MIB, &handle));
+    SAYS("HCCL_E_PARA");
+    OK(couloir_manager_destroy(manager));
+}
+
+static void a_host_backend_that_was_chosen_is_no_stand_in(void) {
+    couloir_manager manager = start(0);
+    bool is_stand_in;
+    CHECK(!couloir_manager_is_stand_in(manager, &is_stand_in) && !is_stand_in);
+    OK(couloir_manager_destroy(manager));
+}
+
 int main(void) {
     RUN(usage_and_shortages_name_the_holders);
     RUN(a_session_keeps_its_quota);
     RUN(two_managers_share_a_variable);
     RUN(a_transport_has_its_regions_until_the_manager_is_finalized);
+    RUN(a_910b_registers_only_with_a_communicator);
+    RUN(a_host_backend_that_was_chosen_is_no_stand_in);
 }

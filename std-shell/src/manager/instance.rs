@@ -58,6 +58,10 @@ impl Instance {
         self.enabled.load(Ordering::Acquire) & 1 << kind.index() != 0
     }
 
+    pub(super) fn is_stand_in(&self) -> bool {
+        self.devices.config.backend.is_none() && self.devices.source.vendor.is_none()
+    }
+
     pub(super) fn enable(&self, kind: Kind) {
         self.enabled.fetch_or(1 << kind.index(), Ordering::Release);
     }

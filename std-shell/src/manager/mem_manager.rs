@@ -1,6 +1,7 @@
 //! The manager: initializing and finalizing it, and finding its allocators.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use couloir_core::{After, Range, Refusal};
 use once_cell::race::OnceBox;
@@ -118,6 +119,10 @@ impl MemManager {
         kinds.into_iter().for_each(|kind| instance.enable(kind));
         if running.is_none() {
             self.publish(Some(&instance));
+            static WARNED: AtomicBool = AtomicBool::new(false);
+            if instance.is_stand_in() && !WARNED.swap(true, Ordering::Relaxed) {
+                log::warn!("ACL was not found, so the memory manager hands out host memory as device memory");
+            }
         }
         Ok(())
     }
@@ -276,7 +281,32 @@ impl MemManager {
         self.rdma_pool_instance(memory)?.register(ranges, device, transport, true)
     }
 
-    /// Sets the transport of later registrations. `None`, the default, is HCCL.
+    /// Registers `range` with an HCCL communicator under `tag`, by `HcclCommMemReg`, and returns the `HcclMemHandle`
+    /// that a channel needs. The range can be all or part of an RDMA pool, or anything that
+    /// [`rdma_remote_register_foreign`](Self::rdma_remote_register_foreign) takes, and may overlap earlier ones.
+    /// HCCL cannot deregister it, so the manager never frees it.
+    ///
+    /// # Safety
+    ///
+    /// `communicator` must be a live `HcclComm`; it is not used after this call. Memory that the manager does not
+    /// own must stay mapped and unborrowed until the communicator is destroyed.
+    #[cfg(feature = "hccl")]
+    pub unsafe fn hccl_register(
+        &self,
+        communicator: *mut std::ffi::c_void,
+        tag: &std::ffi::CStr,
+        range: Range,
+    ) -> Result<*mut std::ffi::c_void> {
+        let instance = self.current()?;
+        let library = instance.devices.config.hccl_lib.clone();
+        // SAFETY: the caller vouches for the communicator, and the only registration is the one below.
+        let call = Arc::new(unsafe { super::hccl::CommunicatorCall::new(library, communicator, tag) }?);
+        instance.register_one(range, call.clone())?;
+        Ok(call.handle.load(Ordering::Relaxed))
+    }
+
+    /// Sets the transport of later registrations. `None`, the default, is HCCL's `HcomRegRemoteAccessMem`, which is
+    /// refused from the 910B on, where it registers nothing.
     pub fn set_transport(&self, transport: Option<Arc<dyn Transport>>) {
         let _dropped_unlocked = std::mem::replace(&mut self.settings.lock().transport, transport);
     }
@@ -323,6 +353,12 @@ impl MemManager {
     /// The backend in use.
     pub fn backend(&self) -> Result<BackendKind> {
         Ok(self.current()?.devices.source.backend)
+    }
+
+    /// Whether host memory stands in for the devices because ACL was not found. It is `false` if the settings or the
+    /// environment chose the host backend. The first such manager of a process logs a warning.
+    pub fn is_stand_in(&self) -> Result<bool> {
+        Ok(self.current()?.is_stand_in())
     }
 
     /// The ACL library in use, if the manager is initialized and has one.

@@ -8,9 +8,11 @@ use std::sync::atomic::Ordering;
 use couloir_core::Range;
 
 use super::instance::Instance;
+use super::pools::RdmaPool;
 use super::transport::{Region, Registration, Transport, ranges_of};
 use super::{Error, RdmaPoolAllocator, Result};
 use crate::Pool;
+use crate::devices::Devices;
 use crate::os::fork::Process;
 
 impl RdmaPoolAllocator {
@@ -37,29 +39,19 @@ impl RdmaPoolAllocator {
         if regions.is_empty() {
             return Ok(());
         }
-        let transport = chosen.clone().map_or_else(|| built_in(&instance.devices.config), Ok)?;
-        // A transport that panics may have registered some of them.
-        let holds = ManuallyDrop::new(holds);
-        let was_exposed = rdma.exposed.swap(true, Ordering::Relaxed);
-        // SAFETY: `holds` keeps the regions in place until they are deregistered, and is leaked otherwise. No safe
-        // call borrows them. For foreign ones, our caller vouches.
-        if let Err(error) = unsafe { transport.register(&regions) } {
-            rdma.exposed.store(was_exposed, Ordering::Relaxed);
-            drop(ManuallyDrop::into_inner(holds));
-            return Err(error);
-        }
-        let process = Process::current();
-        instance.registrations.lock().push(Registration { chosen, transport, regions, holds, process });
-        Ok(())
+        let transport = chosen.clone().map_or_else(|| built_in(&instance.devices), Ok)?;
+        let (holds, process) = (ManuallyDrop::new(holds), Process::current());
+        instance.expose(Registration { chosen, transport, regions, holds, process }, Some(rdma))
     }
 }
 
-fn built_in(config: &crate::Config) -> Result<Arc<dyn Transport>> {
+fn built_in(devices: &Devices) -> Result<Arc<dyn Transport>> {
     cfg_if::cfg_if! {
         if #[cfg(feature = "hccl")] {
-            Ok(Arc::new(super::hccl::Hccl::locate(config.hccl_lib.clone())?.0))
+            let chip = devices.source.vendor.as_ref().and_then(|vendor| vendor.chip());
+            Ok(Arc::new(super::hccl::Hccl::open(devices.config.hccl_lib.clone(), chip.as_deref())?))
         } else {
-            let _ = config;
+            let _ = devices;
             Err(couloir_core::Refusal::Unsupported("this build has no `hccl` feature: set a transport").into())
         }
     }
@@ -97,6 +89,43 @@ fn is_mapped(range: Range) -> bool {
 }
 
 impl Instance {
+    /// Registers one range, which may lie in an RDMA pool or overlap an earlier one, with a transport of its own.
+    #[cfg(feature = "hccl")]
+    pub(super) fn register_one(&self, range: Range, transport: Arc<dyn Transport>) -> Result<()> {
+        let _guard = self.enter()?;
+        check_apart(&[range], Vec::new())?;
+        let mut pools = self.pools.iter().filter_map(|pools| Some((pools.rdma.get()?, pools.device)));
+        let around = pools.find(|(rdma, _)| rdma.range.contains(range.addr));
+        let (region, hold) = match around {
+            Some((rdma, _)) if !rdma.range.covers(range) => {
+                return Err(Error::BadRange { range, reason: "it runs past the RDMA pool" });
+            }
+            Some((rdma, device)) => {
+                rdma.pool.ensure_not_gone()?;
+                (region(&rdma.pool, range, device), Box::new(rdma.backing.clone()) as _)
+            }
+            None => self.hold(range, true)?,
+        };
+        let (chosen, regions, holds) = (Some(transport.clone()), vec![region], ManuallyDrop::new(vec![hold]));
+        let registration = Registration { chosen, transport, regions, holds, process: Process::current() };
+        self.expose(registration, around.map(|(rdma, _)| rdma))
+    }
+
+    /// Calls the transport, and records its success. `rdma` is the pool that peers can then reach.
+    fn expose(&self, new: Registration, rdma: Option<&RdmaPool>) -> Result<()> {
+        // Set first, since a transport that panics may have registered some of the regions.
+        let newly_exposed = rdma.filter(|rdma| !rdma.exposed.swap(true, Ordering::Relaxed));
+        // SAFETY: `holds` keeps the regions in place until they are deregistered, and is leaked otherwise. No safe
+        // call borrows them. For foreign ones, our caller vouches.
+        if let Err(error) = unsafe { new.transport.register(&new.regions) } {
+            newly_exposed.inspect(|rdma| rdma.exposed.store(false, Ordering::Relaxed));
+            drop(ManuallyDrop::into_inner(new.holds));
+            return Err(error);
+        }
+        self.registrations.lock().push(new);
+        Ok(())
+    }
+
     /// Finds who owns `range`, and returns something that keeps it in place.
     fn hold(&self, range: Range, allow_foreign: bool) -> Result<(Region, Box<dyn Any + Send>)> {
         let refuse = |reason| Err(Error::BadRange { range, reason });
@@ -151,7 +180,7 @@ impl Instance {
             }
         }
         for rdma in self.pools.iter().filter_map(|pools| pools.rdma.get()) {
-            if ended.contains(&rdma.range) && !exposed.contains(&rdma.range) {
+            if ended.contains(&rdma.range) && !exposed.iter().any(|&range| rdma.range.covers(range)) {
                 rdma.exposed.store(false, Ordering::Relaxed);
             }
         }

@@ -237,3 +237,37 @@ fn a_backend_that_is_named_and_broken_fails_at_initialize() {
     assert_eq!(manager.backend(), Ok(BackendKind::Host));
     assert!(matches!(refusal(manager.configure(host_config())), Refusal::BadConfig(_)));
 }
+
+#[test]
+fn host_memory_that_stands_in_for_a_device_is_announced_once() {
+    struct Warnings(std::sync::Mutex<Vec<String>>);
+
+    impl log::Log for Warnings {
+        fn enabled(&self, _: &log::Metadata<'_>) -> bool {
+            true
+        }
+
+        fn log(&self, record: &log::Record<'_>) {
+            self.0.lock().unwrap().push(record.args().to_string());
+        }
+
+        fn flush(&self) {}
+    }
+
+    static WARNINGS: Warnings = Warnings(std::sync::Mutex::new(Vec::new()));
+    crate::child::alone(|| {
+        log::set_logger(&WARNINGS).unwrap();
+        log::set_max_level(log::LevelFilter::Warn);
+        let said = || WARNINGS.0.lock().unwrap().iter().filter(|line| line.contains("host memory")).count();
+        assert_eq!((on_host().is_stand_in(), on_sim(GIB).1.is_stand_in(), said()), (Ok(false), Ok(false), 0));
+        let mut config = host_config();
+        config.pool.backend = None;
+        assert_eq!(MemManager::new(config.clone()).is_stand_in(), Err(Error::NotInitialized));
+        for manager in [started(config.clone()), started(config)] {
+            if manager.backend() != Ok(BackendKind::Host) {
+                return println!("skipped: ACL is installed");
+            }
+            assert_eq!((manager.is_stand_in(), said()), (Ok(true), 1));
+        }
+    });
+}

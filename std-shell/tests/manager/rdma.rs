@@ -1,9 +1,13 @@
 //! The RDMA pool, and registering memory for remote access.
 
+use std::ffi::CStr;
 use std::sync::{Arc, Mutex};
 
-use couloir::manager::{DataType, Error, MemManager, MemoryManager, Region, Result, TensorInfo, Transport};
+use couloir::manager::{
+    DataType, Error, MemManager, MemoryManager, Region, Result, TensorInfo, Transport, VariableOptions,
+};
 use couloir::{DriverError, Range, Refusal};
+use couloir_sim::Profile;
 
 use crate::support::*;
 
@@ -23,17 +27,23 @@ impl Transport for Recorder {
     }
 }
 
+/// On a chip where `HcomRegRemoteAccessMem` works.
 fn with_pool() -> (Sim, MemManager, Range) {
-    let (sim, manager) = on_sim(64 * MIB);
+    with_pool_on(Profile::Ascend310P)
+}
+
+fn with_pool_on(profile: Profile) -> (Sim, MemManager, Range) {
+    let sim = Sim::new(Machine::default().capacity(64 * MIB).profile(profile));
+    let manager = started(sim_config(&sim));
     manager.init_rdma_pool(8 * MIB, HBM, 0).unwrap();
     let pool = manager.rdma_pool_instance(HBM).unwrap().range(0).unwrap();
     (sim, manager, pool)
 }
 
 fn variable(manager: &MemManager) -> Range {
-    manager
-        .malloc_shared_memory(&TensorInfo::new("v", &[1024], DataType::FLOAT), Default::default())
-        .unwrap();
+    let mut options = VariableOptions::default();
+    options.host_only = true;
+    manager.malloc_shared_memory(&TensorInfo::new("v", &[1024], DataType::FLOAT), options).unwrap();
     manager.get_var_base_addr_and_size("v").unwrap()
 }
 
@@ -156,6 +166,70 @@ fn hccl_keeps_its_own_error_codes_and_its_limit() {
     assert!(matches!(register(&ranges), Err(Error::TooManyRanges { total: 33, limit: 32, .. })));
     register(&ranges[..31]).unwrap();
     assert!(matches!(register(&ranges[31..]), Err(Error::TooManyRanges { total: 33, .. })));
+}
+
+#[test]
+fn a_chip_on_which_hccl_would_register_nothing_is_refused() {
+    let (sim, manager, _) = with_pool_on(Profile::Ascend910B);
+    let refused = refusal(manager.rdma_remote_register(&[variable(&manager)], HBM, 0));
+    assert!(matches!(refused, Refusal::Unsupported(why) if why.contains("communicator")));
+    assert_eq!(sim.rdma_ranges(), []);
+    finish(&sim, manager);
+}
+
+fn register_as(manager: &MemManager, tag: &CStr, range: Range) -> Result<usize> {
+    // SAFETY: the simulator takes any pointer as a communicator, and has no peers.
+    unsafe { manager.hccl_register(std::ptr::dangling_mut(), tag, range) }.map(|handle| handle.addr())
+}
+
+#[test]
+fn a_communicator_gets_each_range_under_its_tag_and_they_are_never_freed() {
+    let (sim, manager, pool) = with_pool_on(Profile::Ascend910B);
+    let block = Range::new(manager.malloc_memory(HBM, "", MIB, 1).unwrap(), MIB);
+    let (table, part) = (variable(&manager), Range::new(pool.addr + 512, 512));
+    let ranges = [(c"table", table), (c"part", part), (c"block", block), (c"block again", block)];
+    let handles = ranges.map(|(tag, range)| register_as(&manager, tag, range).unwrap());
+    assert!(!handles.contains(&0) && handles.windows(2).all(|pair| pair[0] != pair[1]));
+    assert_eq!(sim.rdma_ranges(), ranges.map(|(_, range)| (range.addr, range.len)));
+    assert_eq!(refusal(manager.free_shared_memory("v")), Refusal::Pinned);
+    assert_eq!(refusal(manager.free_memory(HBM, block.addr, 1)), Refusal::Pinned);
+    let taken = DriverError::new("HcclCommMemReg", 1, "HCCL_E_PARA");
+    assert_eq!(register_as(&manager, c"part", pool), Err(Error::Transport(taken)));
+
+    // Another transport's letting go of the whole pool does not free the part that HCCL has.
+    let recorder = Arc::new(Recorder(Arc::new(sim), Mutex::default()));
+    manager.set_transport(Some(recorder.clone()));
+    manager.rdma_remote_register(&[], HBM, 0).unwrap();
+    let kept = manager.finalize().unwrap().kept;
+    drop(manager);
+    assert_eq!(kept.iter().filter(|(what, _)| what.contains("registered bytes")).count(), 4);
+    assert!(recorder.0.is_mapped(part.addr) && recorder.0.is_mapped(block.addr));
+    recorder.0.assert_no_violations();
+}
+
+#[test]
+fn what_a_communicator_did_not_take_is_free_to_go() {
+    let (sim, manager, pool) = with_pool_on(Profile::Ascend910B);
+    for range in [Range::new(pool.addr, pool.len + 1), Range::new(pool.addr, 0), Range::new(4096, 64)] {
+        assert!(matches!(register_as(&manager, c"bad", range), Err(Error::BadRange { .. })));
+    }
+    sim.configure(|machine| machine.hccl_answer = 5);
+    for range in [pool, variable(&manager)] {
+        assert!(matches!(register_as(&manager, c"refused", range), Err(Error::Transport(_))));
+    }
+    manager.free_shared_memory("v").unwrap();
+    finish(&sim, manager);
+}
+
+#[test]
+fn a_library_without_the_old_call_points_to_the_new_one() {
+    let sim = Sim::new(Machine::default().profile(Profile::Ascend310P));
+    let mut config = sim_config(&sim);
+    config.pool.hccl_lib = Some(sim.acl_path().into());
+    let manager = started(config);
+    manager.init_rdma_pool(MIB, HBM, 0).unwrap();
+    assert!(manager.rdma_remote_register(&[], HBM, 0).unwrap_err().to_string().contains("communicator"));
+    finish(&sim, manager);
 }
 
 #[test]

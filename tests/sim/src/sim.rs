@@ -95,7 +95,7 @@ impl Sim {
     pub unsafe fn symbol<F: Copy>(&self, name: &str) -> Option<F> {
         let library = match name {
             _ if name.starts_with("gmem") => self.gmem(),
-            _ if name.starts_with("Hcom") => self.hccl(),
+            _ if name.starts_with("Hc") => self.hccl(),
             _ => self.acl(),
         };
         // SAFETY: passed on from our caller.

@@ -2,4 +2,5 @@
 
 couloir_sim_machine::export! {
     HcomRegRemoteAccessMem(list: Ptr, count: u32);
+    HcclCommMemReg(comm: Ptr, tag: Ptr, memory: Ptr, handle: Ptr);
 }

@@ -199,6 +199,6 @@ settings! {
     launch_queue: bool = false,
     /// Whether the kernel has GMem. Without it the library loads and every call fails.
     gmem: bool = true,
-    /// What a valid `HcomRegRemoteAccessMem` answers; 5 is "not supported".
+    /// What a valid registration with HCCL answers; 5 is "not supported".
     hccl_answer: u64 = 0,
 }

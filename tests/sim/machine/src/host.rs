@@ -9,8 +9,6 @@ use crate::memory::{Backing, Mapping, SMALL_PAGE};
 use crate::report::{Resource, Rule};
 use crate::state::{State, calls};
 
-const MAX_RDMA_RANGES: u64 = 32;
-
 /// Anonymous memory of our own.
 pub(crate) struct OsMapping {
     pub(crate) start: u64,
@@ -49,7 +47,6 @@ calls!(host_call(s, a) {
     "couloirSimShareHost" => s.share_host(a.nonzero(0)?, a[1]),
     "gmemFreeEager" => s.free_eager(a),
     "gmemPrefetch" | "gmemGetNumaId" => s.require_gmem(),
-    "HcomRegRemoteAccessMem" => s.register_remote(a),
 });
 
 impl State {
@@ -159,20 +156,6 @@ impl State {
             require(result == 0, -libc::EINVAL, "the range is not mapped")?;
             self.eagerly_freed += len;
         }
-        Ok(())
-    }
-
-    /// The entries of all calls count against the limit, as they do in the strictest known release.
-    fn register_remote(&mut self, args: Args) -> Outcome {
-        let count = u64::from(args[1] as u32);
-        require(args[0] != 0, HCCL_E_PTR, "the list is null")?;
-        let fits = count > 0 && self.rdma_ranges.len() as u64 + count <= MAX_RDMA_RANGES;
-        require(fits, HCCL_E_PARA, "between 1 and 32 ranges can be registered")?;
-        let ranges = (0..count).map(|index| args.read::<[u64; 2]>(0, index)).collect::<Outcome<Vec<_>>>()?;
-        let valid = |&[start, len]: &[u64; 2]| start != 0 && len != 0 && start.checked_add(len).is_some();
-        require(ranges.iter().all(valid), HCCL_E_PARA, "a range is null, empty or wraps")?;
-        require(self.config.hccl_answer == 0, self.config.hccl_answer as i32, "the configured answer")?;
-        self.rdma_ranges.extend(ranges.into_iter().map(<(u64, u64)>::from));
         Ok(())
     }
 }

@@ -20,6 +20,7 @@ mod event;
 #[doc(hidden)]
 pub mod export;
 mod footprint;
+mod hccl;
 mod host;
 mod machine;
 mod memory;

@@ -83,7 +83,7 @@ fn likely_failure(name: &str) -> i32 {
     match name {
         _ if name.starts_with("aclrtMalloc") || name == "aclrtReserveMemAddress" => RT_MEMORY_ALLOCATION,
         _ if name.starts_with("gmem") => -1,
-        _ if name.starts_with("Hcom") => HCCL_E_INTERNAL,
+        _ if name.starts_with("Hc") => HCCL_E_INTERNAL,
         _ => RT_DRV_INTERNAL_ERROR,
     }
 }
@@ -259,7 +259,7 @@ impl Machine {
             "peak_physical" => self.physical(device()? as u32).peak,
             "references" => self.device_references(device()? as u32),
             "events" => self.events(device()? as u32).now,
-            name if ["acl", "gmem", "Hcom"].iter().any(|prefix| name.starts_with(prefix)) => self.count(name),
+            name if ["acl", "gmem", "Hc"].iter().any(|prefix| name.starts_with(prefix)) => self.count(name),
             name => return refuse(INVALID_PARAM, format!("there is no gauge {name}")),
         };
         args.out(2)?.put(value).map(|()| 0)

@@ -72,6 +72,8 @@ pub(crate) struct State {
     pub(crate) host_regions: BTreeMap<u64, HostRegion>,
     pub(crate) pinned: Usage,
     pub(crate) rdma_ranges: Vec<(u64, u64)>,
+    /// Each communicator, with each of its tags.
+    pub(crate) hccl_tags: BTreeSet<(u64, String)>,
     pub(crate) eagerly_freed: u64,
 
     /// Streams by an id that is never reused, and those ids by the address that the client knows.
@@ -113,6 +115,7 @@ impl State {
             Self::stream_call,
             Self::memory_call,
             Self::host_call,
+            Self::hccl_call,
             Self::capture_call,
             Self::allocator_call,
             Self::control_call,

@@ -57,7 +57,7 @@ fn eager_free_drops_whole_pages_only() {
 
 #[test]
 fn hccl_takes_thirty_two_ranges_whose_pages_must_stay() {
-    let sim = opened(Config::default().hccl_answer(5));
+    let sim = opened(Config::default().profile(Profile::Ascend310P).hccl_answer(5));
     let base = reserve(&sim, 1);
     map_page(&sim, base);
     let ranges = [[base + 64, 64]; 33];
