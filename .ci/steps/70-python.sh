@@ -32,6 +32,9 @@ export TORCH_NPU_DIR=$TOOLS/torch-npu-$release/torch_npu COULOIR_CACHE_DIR=$scra
     "$tools/pip" install -q --no-deps --no-compile --root-user-action ignore --target "${TORCH_NPU_DIR%/*}" \
         "torch-npu<=$release.99"
 
+# The wheel also has GraphEngine's headers, which the C++ port must work beside.
+"$ROOT/ffi-shell/tests/cpp/vendor/run.sh" "$TORCH_NPU_DIR" "$("$python" -c 'import couloir; print(couloir.library_path())')"
+
 "$python" -m pytest -q -p no:cacheprovider "$package/tests"
 for example in "$examples"/*.py; do "$python" "$example"; done
 "$python" "$package/tests/numpy_suite.py" -q numpy._core.tests.test_item_selection numpy._core.tests.test_indexing

@@ -1,6 +1,5 @@
-// GraphEngine code, ported by these first two lines. With no Ascend device it runs on the host.
-#include <couloir/ge.hpp>
-namespace ge = couloir::ge;
+// GraphEngine code, ported by this first line. With no Ascend device it runs on the host.
+#include <couloir/ge_port.hpp>
 
 #include <iostream>
 
@@ -10,6 +9,7 @@ int main() {
     std::cerr << couloir_last_error() << '\n';
     return 1;
   }
+  std::cout << "HBM is " << (manager.IsStandIn() ? "host memory, for want of a device\n" : "as configured\n");
   // Two sessions share one copy of the weights, and each has its own scratch memory.
   for (const uint64_t session : {1, 2}) {
     const void *weights = manager.MallocMemory(RT_MEMORY_HBM, "weights", "resnet", 64 << 20, 0);

@@ -1,5 +1,5 @@
 // GraphEngine's MemManager and memory API, over couloir. To port, include this and put `couloir::` before `ge::` and
-// `gert::`.
+// `gert::`. Beside GraphEngine's own headers, or inside its namespace, include <couloir/ge_port.hpp> instead.
 //
 // A failure is a null pointer or a Status, as in GraphEngine, and couloir_last_error() has the reason.
 #ifndef COULOIR_GE_HPP
@@ -12,6 +12,7 @@
 #include <couloir/ge_types.hpp>
 #include <map>
 #include <mutex>
+#include <type_traits>
 
 namespace couloir::ge {
 
@@ -35,12 +36,13 @@ Result Caught(Result failure, Body body) noexcept {
 }
 
 // An embedder's Allocator, and the blocks that it has handed to the manager.
-class Segments {
+template <typename Allocator>
+class SegmentsOf {
  public:
-  explicit Segments(Allocator &allocator) : allocator_(allocator) {}
+  explicit SegmentsOf(Allocator &allocator) : allocator_(allocator) {}
 
   void *Allocate(size_t size) {
-    MemBlock *block = allocator_.Malloc(size);
+    auto *block = allocator_.Malloc(size);
     if (!block) return nullptr;
     const std::lock_guard<std::mutex> lock(mutex_);
     return blocks_.emplace(block->GetAddr(), block).first->first;
@@ -56,11 +58,13 @@ class Segments {
  private:
   Allocator &allocator_;
   std::mutex mutex_;
-  std::map<void *, MemBlock *> blocks_;
+  std::map<void *, decltype(std::declval<Allocator &>().Malloc(0))> blocks_;
 };
 
-inline couloir_allocator_manager HooksOf(gert::memory::AllocatorManager *manager) {
-  using Manager = gert::memory::AllocatorManager;
+// `Manager` is our AllocatorManager or the vendor's.
+template <typename Manager>
+Status RegisterHooks(couloir_manager handle, Manager *manager) {
+  using Segments = SegmentsOf<std::remove_pointer_t<decltype(manager->CreateAllocator(0, 0))>>;
   couloir_allocator_manager hooks = COULOIR_INIT(couloir_allocator_manager);
   hooks.user = manager;
   hooks.initialize = [](void *user, const couloir_rt_mem_type *types, size_t count) {
@@ -69,7 +73,7 @@ inline couloir_allocator_manager HooksOf(gert::memory::AllocatorManager *manager
   };
   hooks.create_allocator = [](void *user, uint32_t device, couloir_rt_mem_type type) {
     return Caught<void *>(nullptr, [&] {
-      Allocator *allocator = static_cast<Manager *>(user)->CreateAllocator(device, type);
+      auto *allocator = static_cast<Manager *>(user)->CreateAllocator(device, type);
       return allocator ? new Segments(*allocator) : nullptr;
     });
   };
@@ -84,8 +88,11 @@ inline couloir_allocator_manager HooksOf(gert::memory::AllocatorManager *manager
     Caught(0, [&] { return static_cast<Manager *>(user)->ReleaseResource(device), 0; });
   };
   hooks.finalize = [](void *user) { Caught(0, [&] { return static_cast<Manager *>(user)->Finalize(), 0; }); };
-  return hooks;
+  return ToStatus(couloir_manager_register_allocator_manager(handle, manager ? &hooks : nullptr));
 }
+
+// Chooses the constructor of the process's manager.
+struct OfProcess {};
 
 }  // namespace detail
 
@@ -119,7 +126,7 @@ class MemManager : public MemoryManager {
 
   // The process's manager. It is never destroyed, so nothing calls a driver as the process exits.
   static MemManager &Instance() {
-    static auto *const instance = new MemManager(OfProcess{});
+    static auto *const instance = new MemManager(detail::OfProcess{});
     return *instance;
   }
 
@@ -130,12 +137,17 @@ class MemManager : public MemoryManager {
     return detail::ToStatus(couloir_manager_initialize(handle_, memory_type.data(), memory_type.size()));
   }
 
+  // Not in GraphEngine: whether the manager is initialized, found no device and hands out host memory instead.
+  bool IsStandIn() const {
+    bool is_stand_in;
+    return couloir_manager_is_stand_in(handle_, &is_stand_in) == COULOIR_OK && is_stand_in;
+  }
+
   void Finalize() noexcept { couloir_manager_finalize(handle_, nullptr); }
 
   // The pointer is borrowed. Null clears it.
   Status RegisterAllocatorManager(gert::memory::AllocatorManager *allocator_manager) {
-    const couloir_allocator_manager hooks = detail::HooksOf(allocator_manager);
-    return detail::ToStatus(couloir_manager_register_allocator_manager(handle_, allocator_manager ? &hooks : nullptr));
+    return detail::RegisterHooks(handle_, allocator_manager);
   }
 
   // Gives idle memory back. Unlike GraphEngine's, it frees no keyed block that has a user.
@@ -157,7 +169,7 @@ class MemManager : public MemoryManager {
   }
 
   uint8_t *GetMemoryBase(rtMemType_t memory_type, const std::string &memory_key, uint32_t device_id) override {
-    if (memory_type != RT_MEMORY_RDMA_HBM) return GetMemoryAddr(memory_type, memory_key, device_id);
+    if (memory_type != COULOIR_RT_MEMORY_RDMA_HBM) return GetMemoryAddr(memory_type, memory_key, device_id);
     return RdmaPoolAllocator(handle_, RT_MEMORY_HBM).GetRdmaBaseAddr(device_id);
   }
 
@@ -189,9 +201,10 @@ class MemManager : public MemoryManager {
   HostMemAllocator &HostMemInstance(rtMemType_t memory_type = RT_MEMORY_HBM) { return Of(memory_type).host; }
   SessionScopeMemAllocator &SessionScopeMemInstance(rtMemType_t memory_type) { return Of(memory_type).session; }
 
- private:
-  struct OfProcess {};
+ protected:
+  explicit MemManager(detail::OfProcess) { couloir_manager_instance(&handle_); }
 
+ private:
   struct Allocators {
     Allocators(couloir_manager manager, rtMemType_t type)
         : plain(manager, type), caching(manager, type), rdma(manager, type), host(manager, type),
@@ -211,8 +224,6 @@ class MemManager : public MemoryManager {
     std::atomic<Entry *> next{nullptr};
     ~Entry() { delete next.load(); }
   };
-
-  explicit MemManager(OfProcess) { couloir_manager_instance(&handle_); }
 
   Allocators &Of(rtMemType_t type) {
     for (std::atomic<Entry *> *link = &first_;;) {

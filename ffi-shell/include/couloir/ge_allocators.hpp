@@ -149,7 +149,13 @@ class HostMemAllocator : detail::OfType {
 
   // Keeps a share in the buffer until its address is freed.
   const void *Malloc(const std::shared_ptr<AlignedPtr> &aligned_ptr, size_t size) const {
-    using Share = std::shared_ptr<AlignedPtr>;
+    return Malloc<AlignedPtr>(aligned_ptr, size);
+  }
+
+  // The same for the vendor's AlignedPtr.
+  template <typename Buffer>
+  const void *Malloc(const std::shared_ptr<Buffer> &aligned_ptr, size_t size) const {
+    using Share = std::shared_ptr<Buffer>;
     if (!aligned_ptr || !aligned_ptr->Get()) return nullptr;
     const auto release = [](void *share) { delete static_cast<Share *>(share); };
     const void *addr = aligned_ptr->Get();

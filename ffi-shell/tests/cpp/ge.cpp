@@ -86,6 +86,12 @@ static void variables_and_the_rdma_pool_are_registered() {
   uint8_t *block = manager().GetRdmaPoolMemory(RT_MEMORY_HBM, MIB, 0);
   CHECK(block == reinterpret_cast<uint8_t *>(base) && block == manager().GetMemoryBase(RT_MEMORY_RDMA_HBM, "", 0));
   CHECK(!rdma.Malloc(1) && rdma.Free(block) == ge::SUCCESS && rdma.Free(nullptr) == ge::GE_GRAPH_FREE_FAILED);
+  // On this chip the vendor's call would report success and register nothing.
+  CHECK(ge::RdmaRemoteRegister({var}) != ge::SUCCESS);
+  SAYS("communicator");
+  couloir_transport transport = COULOIR_INIT(couloir_transport);
+  transport.register_regions = [](void *, const couloir_region *, size_t) { return 0; };
+  OK(couloir_manager_set_transport(manager().handle(), &transport));
   CHECK(ge::RdmaRemoteRegister({var}) == ge::SUCCESS && ge::RdmaRemoteRegister({var}) == ge::PARAM_INVALID);
 }
 
@@ -123,13 +129,14 @@ static void an_embedders_allocator_is_used_and_its_exceptions_are_stopped() {
 
 int main() {
   CHECK(!aclrtSetDevice(0) && manager().Initialize({RT_MEMORY_HBM, RT_MEMORY_P2P_DDR}) == ge::SUCCESS);
+  CHECK(!manager().IsStandIn());
   RUN(keys_are_counted_for_each_device);
   RUN(a_device_that_is_left_out_is_the_threads_or_the_blocks);
   RUN(the_cache_takes_hints_and_waits_before_it_trims);
   RUN(sessions_are_freed_whole);
   RUN(host_memory_is_allocated_or_shared);
   RUN(an_embedders_allocator_is_used_and_its_exceptions_are_stopped);
-  // HCCL cannot deregister, so from here on Finalize would have to abandon memory.
+  // The transport cannot deregister, so from here on Finalize would have to abandon memory.
   RUN(variables_and_the_rdma_pool_are_registered);
   CHECK(gauge("violations", 0) == 0);
 }
