@@ -16,6 +16,11 @@ fn in_job(job: &str) -> MemManager {
     started(config)
 }
 
+/// For tests that see an object go. QEMU ignores `MADV_DONTFORK`, so there another test's child would keep it.
+fn has_own_process() -> bool {
+    crate::child::in_child(|child| child)
+}
+
 fn make(manager: &MemManager, name: &str, bytes: i64) -> Result<Variable> {
     manager
         .malloc_shared_memory(&TensorInfo::new(name, &[bytes], DataType::UINT8), VariableOptions::default())
@@ -47,6 +52,9 @@ fn a_second_process_attaches_by_name_and_the_last_user_removes_the_object() {
         table.write(0, b"reply").unwrap();
         return hand_over();
     }
+    if !has_own_process() {
+        return;
+    }
     let (job, manager) = Some(new_job()).map(|job| (job.clone(), in_job(&job))).unwrap();
     let table = make(&manager, "table", 4096).unwrap();
     let object = object_of(&table);
@@ -70,6 +78,9 @@ fn what_a_killed_process_leaves_is_reclaimed() {
             },
         );
         return hand_over();
+    }
+    if !has_own_process() {
+        return;
     }
     let job = new_job();
     let (manager, peer) = (in_job(&job), Peer::start(&job));
@@ -104,6 +115,9 @@ fn a_size_mismatch_harms_nobody_and_other_jobs_see_nothing() {
 
 #[test]
 fn users_that_come_and_go_always_meet_in_one_object() {
+    if !has_own_process() {
+        return;
+    }
     let job = new_job();
     let (meeting, done) = (std::sync::Barrier::new(3), std::sync::Barrier::new(3));
     let user = || {
@@ -134,6 +148,12 @@ fn a_forked_child_shares_a_variable_and_does_not_remove_it() {
 
 #[test]
 fn a_child_that_outlives_a_variable_does_not_keep_its_name() {
+    if crate::child::is_emulated() {
+        return println!("skipped: QEMU ignores MADV_DONTFORK");
+    }
+    if !has_own_process() {
+        return;
+    }
     let job = new_job();
     let (parent, other) = (in_job(&job), in_job(&job));
     let object = object_of(&make(&parent, "v", 8).unwrap());
@@ -158,11 +178,9 @@ fn a_child_that_outlives_a_variable_does_not_keep_its_name() {
 #[test]
 fn ten_thousand_variables_fit_in_1024_descriptors() {
     let Some(job) = peer_job() else { return Peer::start(&new_job()).finish() };
+    let limit = libc::rlimit { rlim_cur: 1024, rlim_max: 1024 };
     // SAFETY: the call only reads the limit, which binds this peer alone.
-    assert_eq!(
-        unsafe { libc::setrlimit(libc::RLIMIT_NOFILE, &libc::rlimit { rlim_cur: 1024, rlim_max: 1024 }) },
-        0
-    );
+    assert_eq!(unsafe { libc::setrlimit(libc::RLIMIT_NOFILE, &raw const limit) }, 0);
     let (maker, other) = (in_job(&job), in_job(&job));
     let variables: Vec<_> = (0..10_000).map(|index| make(&maker, &format!("v{index}"), 8).unwrap()).collect();
     let objects = [0, 9999].map(|index| object_of(&variables[index]));
@@ -239,6 +257,9 @@ fn more_than_dev_shm_holds_is_an_error_at_allocation() {
 
 #[test]
 fn an_object_that_others_can_open_is_refused() {
+    if !has_own_process() {
+        return;
+    }
     let job = new_job();
     let owner = in_job(&job);
     let object = object_of(&make(&owner, "v", 1).unwrap());
