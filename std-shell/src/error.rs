@@ -80,6 +80,9 @@ impl From<couloir_core::Error<DriverError>> for Error {
         match error {
             couloir_core::Error::OutOfMemory(figures) => figures.into(),
             couloir_core::Error::Refused(refusal) => refusal.into(),
+            couloir_core::Error::Backend(error) if error.name == "ACL_ERROR_RT_WAIT_TIMEOUT" => {
+                Refusal::TimedOut.into()
+            }
             couloir_core::Error::Backend(error) => error.into(),
             _ => Refusal::Unsupported("an error from a newer couloir-core").into(),
         }

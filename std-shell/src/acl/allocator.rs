@@ -51,6 +51,9 @@ pub trait DeviceAllocator: Send + Sync {
 
     /// Copies all of `from` to the start of `to`, on one device or between two, after the work on both.
     ///
+    /// After an error a copy between two devices may still run. The allocator's blocks are not reused until it
+    /// has; for other memory, wait for the source's device.
+    ///
     /// # Safety
     /// As for [`copy_to_host`](Self::copy_to_host).
     unsafe fn copy_between(
@@ -96,17 +99,26 @@ impl DeviceAllocator for Ascend {
 
     /// Waits for each device that has something cached, since a caller may have freed a block too early and the
     /// driver waits for nothing. After an error on one device the others are still cleared.
+    ///
+    /// It also tries again to release the pages, events, streams, graphs and pools that could not be released
+    /// when they were dropped.
     fn clear(&self) -> Result<u64> {
         self.runtime().check_process()?;
+        let has_unfinished = self.retry_leftovers();
         let clear_device = |device| {
             let pools = self.open_pools(device);
-            if pools.iter().map(|pool| pool.stats()).any(|stats| stats.idle_bytes + stats.pending_bytes > 0) {
+            let has_cache = |pool: &crate::Pool| {
+                let stats = pool.stats();
+                stats.idle_bytes + stats.pending_bytes > 0
+            };
+            if pools.iter().any(has_cache) || has_unfinished && self.runtime().device(device)?.is_open() {
                 self.wait_for_device(device)?;
             }
             pools.iter().map(trim_unless_closed).sum()
         };
         let mut results: Vec<Result<u64>> = (0..self.runtime().device_count()).map(clear_device).collect();
         results.extend(self.open_pinned_pool().map(trim_unless_closed));
+        self.retry_leftovers();
         results.into_iter().sum()
     }
 

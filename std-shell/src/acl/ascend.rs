@@ -217,6 +217,18 @@ impl Ascend {
         self.0.devices.synchronize(device)
     }
 
+    /// Tries again the releases that were put off on any device. Says whether some still wait for work.
+    pub(super) fn retry_leftovers(&self) -> bool {
+        let devices = self.runtime().devices();
+        devices.iter().for_each(|device| _ = device.abandoned_captures.retry_all());
+        // Some of these wait for whole devices.
+        if !devices.iter().any(|device| self.0.devices.is_capturing(device.id)) {
+            devices.iter().for_each(|device| _ = device.unfinished.retry_all());
+        }
+        devices.iter().for_each(|device| _ = device.refused.retry_all());
+        devices.iter().any(|device| !device.unfinished.is_empty())
+    }
+
     /// Refuses a forked child, which may have inherited their locks held.
     fn extras(&self, device: u32) -> Result<&DeviceExtras> {
         self.runtime().device(device).map(|_| &self.0.extras[device as usize])

@@ -1,5 +1,7 @@
 //! Copies: checked against their blocks, ordered after the work on them, and routed between devices.
 
+use std::time::Duration;
+
 use couloir_core::{BlockInfo, Range, Refusal};
 
 use super::{Ascend, Stream};
@@ -94,7 +96,7 @@ impl Ascend {
         unsafe {
             match when {
                 When::Now => self.copy_now(&from, &to),
-                When::On(stream) => queue(&from, &to, stream),
+                When::On(stream) => queue(&from, &to, stream, self.config().timeout),
             }
         }
     }
@@ -145,15 +147,23 @@ impl Ascend {
             // SAFETY: passed on from the caller.
             (Some(source), Some(target)) if source.id != target.id && unsafe { connect(source, to) } => {
                 let stream = self.copy_stream(source.id)?;
-                // SAFETY: as above, and the stream is waited for.
+                // The wait may fail with the copy still queued, so the pools must know of it first.
+                for held in blocks(from, to) {
+                    held.pool.core().use_on(held.info.block, stream.id())?;
+                }
+                // SAFETY: as above, and the pools hold both blocks until the copy is done.
                 unsafe { launch(from, to, stream) }?;
-                // The pools know nothing of this copy, so a passing fault must not leave it running.
-                stream.synchronize().or_else(|_| stream.synchronize())
+                stream.finish(self.config().timeout)
             }
             // SAFETY: passed on from the caller.
             _ => Ok(unsafe { copy_blocking(from, to) }?),
         }
     }
+}
+
+/// The sides' blocks, of those that are ours.
+fn blocks<'a>(from: &'a Side, to: &'a Side) -> impl Iterator<Item = &'a PinnedBlock> {
+    from.block.iter().chain(&to.block)
 }
 
 fn pin_range(pool: &Pool, range: Range) -> Result<PinnedBlock> {
@@ -178,15 +188,15 @@ pub(super) fn join_users(pool: &Pool, info: &BlockInfo, stream: &Stream) -> Resu
     }
     // A graph cannot wait for work outside it. Whoever launches it orders that.
     if !others.is_empty() && !stream.is_capturing()? {
-        others.into_iter().try_for_each(|other| stream.follow(other))?;
+        others.into_iter().try_for_each(|other| stream.follow(other, pool.core().config().timeout))?;
     }
     Ok(pool.core().use_on(info.block, stream.id())?)
 }
 
 /// # Safety
 /// Both sides must be valid until the copy is done.
-unsafe fn queue(from: &Side, to: &Side, stream: &Stream) -> Result<()> {
-    for held in [from, to].into_iter().filter_map(|side| side.block.as_ref()) {
+unsafe fn queue(from: &Side, to: &Side, stream: &Stream, timeout: Duration) -> Result<()> {
+    for held in blocks(from, to) {
         join_users(&held.pool, &held.info, stream)?;
     }
     // SAFETY: passed on from the caller.
@@ -197,7 +207,7 @@ unsafe fn queue(from: &Side, to: &Side, stream: &Stream) -> Result<()> {
         if stream.is_capturing()? {
             return Err(Refusal::Capturing.into());
         }
-        stream.synchronize()?;
+        stream.finish(timeout)?;
         Ok(copy_blocking(from, to)?)
     }
 }

@@ -2,13 +2,16 @@
 
 use std::marker::PhantomData;
 use std::sync::Arc;
+use std::time::Duration;
 
 use couloir_core::PrivateSet;
 
 use super::Stream;
-use crate::drivers::acl::{api::Handle, code::clean_up};
+use crate::drivers::acl::code::{insist, insist_or_warn};
+use crate::drivers::acl::device::{Context, RawStream, is_capturing};
+use crate::drivers::acl::{api::Handle, captures::CaptureGuard};
 use crate::os::lock::Mutex;
-use crate::{Pool, Result};
+use crate::{DriverError, Pool, Result};
 
 /// `ACL_MODEL_RI_CAPTURE_MODE_THREAD_LOCAL`: other threads may go on making blocking copies.
 const THREAD_LOCAL: u32 = 1;
@@ -34,12 +37,21 @@ impl GraphMemory {
     /// until the capture ends the pool can only grow: trim it first if memory is short.
     pub fn capture(&self, stream: &Stream) -> Result<Capture> {
         let Set { pool, set } = &*self.0;
+        stream.runtime().check_process()?;
         pool.begin_capture(stream.id(), *set)?;
-        // SAFETY: `run` keeps the stream alive.
-        if let Err(error) = stream.run(|api, stream| unsafe { api.begin_capture(stream, THREAD_LOCAL) }) {
-            return pool.end_capture(stream.id()).and(Err(error));
-        }
-        Ok(Capture { memory: self.clone(), stream: stream.clone(), open: true, one_thread: PhantomData })
+        let begin = || -> Result<CaptureGuard> {
+            let guard = stream.context().device.captures.begin_capture(pool.core().config().timeout)?;
+            // SAFETY: `run_alone` keeps the stream alive.
+            stream.raw().run_alone(|api, stream| unsafe { api.begin_capture(stream, THREAD_LOCAL) })?;
+            Ok(guard)
+        };
+        let guard = begin().inspect_err(|_| _ = pool.end_capture(stream.id()))?;
+        Ok(Capture {
+            memory: self.clone(),
+            stream: stream.clone(),
+            open: Some(guard),
+            one_thread: PhantomData,
+        })
     }
 }
 
@@ -51,12 +63,14 @@ impl Drop for Set {
 }
 
 /// A capture under way. Dropping it abandons the capture.
-#[derive(Debug)]
+#[derive(derive_more::Debug)]
 #[must_use = "dropping it abandons the capture"]
 pub struct Capture {
     memory: GraphMemory,
     stream: Stream,
-    open: bool,
+    /// `None` once the capture has ended.
+    #[debug(skip)]
+    open: Option<CaptureGuard>,
     /// ACL wants the capture ended by the thread that began it.
     one_thread: PhantomData<*const ()>,
 }
@@ -64,30 +78,64 @@ pub struct Capture {
 impl Capture {
     /// Ends the capture.
     pub fn finish(mut self) -> Result<Graph> {
-        self.end()
-    }
-
-    fn end(&mut self) -> Result<Graph> {
         let mut handle = 0;
+        // After an error, `drop` finds out whether the capture is over.
         // SAFETY: `run` keeps the stream alive.
-        let ended = self.stream.run(|api, stream| unsafe { api.end_capture(stream, &mut handle) });
-        // A spoiled capture ends with an error. One that ACL failed to end gets another try from `drop`.
-        self.open = ended.is_err() && self.stream.is_capturing().unwrap_or(true);
-        if !self.open {
-            // The pool refuses only a stream that is not capturing.
-            let _ = self.memory.0.pool.end_capture(self.stream.id());
-        }
-        ended?;
+        self.stream.run(|api, stream| unsafe { api.end_capture(stream, &mut handle) })?;
+        self.open = None;
+        // The pool refuses only a stream that is not capturing.
+        let _ = self.memory.0.pool.end_capture(self.stream.id());
         Ok(Graph { handle, streams: Mutex::new(vec![self.stream.clone()]), _memory: self.memory.clone() })
     }
 }
 
 impl Drop for Capture {
     fn drop(&mut self) {
-        if self.open {
-            let _ = self.end();
+        let mut guard = self.open.take();
+        if guard.is_none() || self.stream.runtime().check_process().is_err() {
+            // A forked child may have inherited the guard's lock held.
+            return std::mem::forget(guard);
+        }
+        let (memory, id, raw) = (self.memory.clone(), self.stream.id(), Arc::clone(self.stream.raw()));
+        let mut end = move || {
+            // An orphan's capture is its owner's to end.
+            if !raw.is_orphan() {
+                abandon(&raw)?;
+            }
+            drop(guard.take());
+            // The pool refuses only a stream that is not capturing.
+            let _ = memory.0.pool.end_capture(id);
+            Ok(())
+        };
+        if let Err(error) = insist(&mut end) {
+            self.stream.context().device.abandoned_captures.keep(&error, end);
         }
     }
+}
+
+/// Ends the capture on `raw`, if there is one, and destroys its graph.
+fn abandon(raw: &RawStream) -> Result<(), DriverError> {
+    // SAFETY: `run` keeps the stream alive, and nobody else knows the new graph.
+    let ended = raw.run(|api, stream| unsafe {
+        let mut graph = 0;
+        match is_capturing(api, stream)?.then(|| api.end_capture(stream, &mut graph)) {
+            Some(Ok(())) => destroy(raw.context, graph),
+            // A spoiled capture ends with an error too.
+            Some(Err(error)) if is_capturing(api, stream)? => return Err(error),
+            _ => {}
+        }
+        Ok(())
+    });
+    ended.map(drop)
+}
+
+/// # Safety
+/// The graph must be the caller's and not running, and its context alive.
+unsafe fn destroy(context: Context, graph: Handle) {
+    // SAFETY: passed on from the caller.
+    let destroy = move || context.run(|api| unsafe { api.destroy_graph(graph) });
+    // Another's context may be gone by the next try.
+    if context.is_default() { context.device.refused.release(destroy) } else { insist_or_warn(destroy) }
 }
 
 /// Captured work, with the memory that it runs in. Dropping it waits for its launches.
@@ -120,14 +168,26 @@ impl Graph {
 
 impl Drop for Graph {
     fn drop(&mut self) {
-        let streams = self.streams.lock();
-        // Waiting would spoil a capture, and destroying a graph that may be running is worse than keeping it.
-        let is_idle = |stream: &Stream| stream.is_capturing() == Ok(false) && stream.synchronize().is_ok();
-        if streams.iter().all(|stream| is_idle(stream) || is_idle(stream)) {
-            // SAFETY: the graph is ours, and is not running.
-            clean_up(|| streams[0].context().run(|api| unsafe { api.destroy_graph(self.handle) }));
-        } else {
-            log::warn!("a graph was not destroyed, since its launches could not be waited for");
+        let (graph, streams) = (self.handle, &*self.streams.get_mut());
+        let (runtime, context) = (streams[0].runtime(), streams[0].context());
+        if runtime.check_process().is_err() {
+            return;
+        }
+        let raws: Vec<_> = streams.iter().map(|stream| Arc::clone(stream.raw())).collect();
+        let release = move |timeout| {
+            raws.iter().try_for_each(|raw| raw.wait_unless_capturing(timeout))?;
+            // SAFETY: the graph is ours and is not running. Its stream is alive, or its context the default.
+            unsafe { destroy(context, graph) };
+            Ok(())
+        };
+        match insist(|| release(runtime.timeout())) {
+            Ok(()) => {}
+            Err(error) if context.is_default() => {
+                context.device.unfinished.keep(&error, move || release(Duration::ZERO));
+            }
+            Err(error) => {
+                log::warn!("a graph was not destroyed, since its launches were not waited for: {error}")
+            }
         }
     }
 }

@@ -3,14 +3,17 @@
 use std::collections::{BTreeMap, HashSet};
 use std::ffi::c_void;
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
 use std::{mem, ptr};
 
 use super::{Ascend, MemoryType, Stream};
-use crate::drivers::acl::api::{Api, Handle};
-use crate::drivers::acl::code::clean_up;
+use crate::drivers::acl::{api::Handle, code::insist, device::Device};
 use crate::os::lock::Mutex;
-use crate::{DriverError, Error, Pool, Request};
+use crate::{DriverError, Error, Pool, Refusal, Request};
+
+const DEFAULT_STREAM: Refusal =
+    Refusal::Unsupported("ACL takes no allocator for the default stream: make a stream");
 
 /// For porting code that uses ACL's allocator callbacks: registers the pools of an [`Ascend`] on each stream.
 ///
@@ -51,9 +54,12 @@ impl Lender {
     }
 
     /// Registers an allocator for `stream`, and keeps the stream alive until it is unregistered. A repeat
-    /// does nothing.
+    /// does nothing. The default stream is refused, since ACL takes no allocator for it.
     pub fn register(&self, stream: &Stream) -> Result<(), Error> {
         stream.check_runtime(self.ascend.runtime())?;
+        if stream.as_raw().is_null() {
+            return Err(DEFAULT_STREAM.into());
+        }
         let pool = self.ascend.pool(stream.device(), MemoryType::Hbm)?.clone();
         let handle = stream.as_raw() as Handle;
         let mut loans = self.loans()?;
@@ -67,7 +73,8 @@ impl Lender {
             last_error: Mutex::default(),
         });
         // SAFETY: the loan keeps the object alive until it has been unregistered.
-        unsafe { describe_and_register(self.ascend.runtime().api(), handle, Arc::as_ptr(&object)) }?;
+        unsafe { describe_and_register(stream.context().device, handle, Arc::as_ptr(&object)) }?;
+        stream.registrations().fetch_add(1, Relaxed);
         loans.insert(handle, Loan { stream: stream.clone(), object });
         Ok(())
     }
@@ -79,6 +86,9 @@ impl Lender {
     /// The stream must stay alive until it is unregistered, or until another that has taken its address is
     /// registered. Between its end and that call, the pool must not be used.
     pub unsafe fn register_raw(&self, stream: *mut c_void) -> Result<(), Error> {
+        if stream.is_null() {
+            return Err(DEFAULT_STREAM.into());
+        }
         let runtime = self.ascend.runtime();
         let known = self.loans()?.get(&(stream as Handle)).map(|loan| loan.stream.clone());
         if let Some(known) = known {
@@ -123,17 +133,34 @@ impl Drop for Lender {
         let api = self.ascend.runtime().api();
         for (handle, loan) in self.loans().map(|mut loans| mem::take(&mut *loans)).unwrap_or_default() {
             // SAFETY: ACL uses the pointer only as a key.
-            if !clean_up(|| unsafe { api.unregister_allocator(handle) }) {
-                // ACL can still call it.
+            let unregister = move || unsafe { api.unregister_allocator(handle) };
+            let Err(error) = insist(unregister) else { continue };
+            // ACL can still call the object, so the loan must stay.
+            if !loan.stream.is_owned() {
+                // By the next try, the address might be another stream's.
+                log::warn!("an allocator stays registered: {error}");
                 mem::forget(loan);
+                continue;
             }
+            let ours = loan.stream.registrations().load(Relaxed);
+            loan.stream.context().device.unfinished.keep(&error, move || {
+                // Naming the whole loan moves its object in too.
+                let loan = &loan;
+                // A later registration has replaced ours, and must stay.
+                if loan.stream.registrations().load(Relaxed) == ours { unregister() } else { Ok(()) }
+            });
         }
     }
 }
 
 /// # Safety
 /// `object` must come from an `Arc` that lives until the stream is unregistered.
-unsafe fn describe_and_register(api: &Api, stream: Handle, object: *const Object) -> Result<(), DriverError> {
+unsafe fn describe_and_register(
+    device: &Device,
+    stream: Handle,
+    object: *const Object,
+) -> Result<(), DriverError> {
+    let api = device.api;
     let descriptor = api.create_descriptor()?;
     // SAFETY: the descriptor is ours, and the callbacks match the object. Registering copies it.
     unsafe {
@@ -143,7 +170,7 @@ unsafe fn describe_and_register(api: &Api, stream: Handle, object: *const Object
             .and_then(|()| api.set_free(descriptor, free))
             .and_then(|()| api.set_address(descriptor, address_of))
             .and_then(|()| api.register_allocator(stream, descriptor));
-        clean_up(|| api.destroy_descriptor(descriptor));
+        device.refused.release(move || api.destroy_descriptor(descriptor));
         result
     }
 }

@@ -2,12 +2,13 @@
 
 use std::ffi::c_void;
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 use std::time::Duration;
 
 use couloir_core::{Backend, Fault, Fence, Refusal};
 
 use crate::drivers::acl::api::{Api, Handle};
-use crate::drivers::acl::code::{self, clean_up};
+use crate::drivers::acl::code::{self, insist};
 use crate::drivers::acl::device::{Context, RawStream, current_context};
 use crate::drivers::acl::{fences::Fences, runtime::Runtime};
 use crate::{DriverError, Error};
@@ -16,6 +17,10 @@ use crate::{DriverError, Error};
 ///
 /// Dropping the last clone waits for its work, retires it from every pool that couloir opened and, unless
 /// it was adopted, destroys it. A later stream at the same address inherits nothing.
+///
+/// Its waits last for at most the longest [`timeout`](crate::Config::timeout) that an allocator or pool of its
+/// runtime was opened with. If the wait fails when it is dropped, the memory that it used is not reused until its
+/// work is seen to finish, and [`clear`](super::DeviceAllocator::clear) destroys it later.
 #[derive(Clone, derive_more::Debug)]
 #[debug("Stream({:p} on device {})", self.as_raw(), self.device())]
 pub struct Stream(Arc<StreamState>);
@@ -26,6 +31,8 @@ struct StreamState {
     raw: Arc<RawStream>,
     fences: Fences,
     owned: bool,
+    /// How many times an allocator has been registered for it.
+    registrations: AtomicU64,
 }
 
 impl Runtime {
@@ -60,7 +67,7 @@ impl Runtime {
 
 impl Stream {
     fn new(runtime: Runtime, raw: Arc<RawStream>, fences: Fences, owned: bool) -> Self {
-        Self(Arc::new(StreamState { runtime, id: raw.open(), raw, fences, owned }))
+        Self(Arc::new(StreamState { runtime, id: raw.open(), raw, fences, owned, registrations: 0.into() }))
     }
 
     /// The name by which a [`Pool`](crate::Pool) knows this stream. It is harmless once the stream is gone.
@@ -83,28 +90,36 @@ impl Stream {
         self.context().device.id
     }
 
-    /// Blocks until the work queued so far has finished.
+    /// Blocks until the work queued so far has finished, or refuses with [`Refusal::TimedOut`].
     pub fn synchronize(&self) -> Result<(), Error> {
         self.0.runtime.check_process()?;
-        if self.0.raw.synchronize(None)? { Ok(()) } else { Err(Refusal::TimedOut.into()) }
+        match self.0.raw.wait(self.0.runtime.timeout()) {
+            Err(error) if code::is_timeout(&error) => Err(Refusal::TimedOut.into()),
+            result => Ok(result?),
+        }
+    }
+
+    /// Waits for a copy. Only the driver's own trouble is worth more tries: a kernel's fault is reported once.
+    pub(super) fn finish(&self, timeout: Duration) -> Result<(), Error> {
+        code::retry_while(|error| error.code == code::DRIVER_ERROR, || self.0.raw.wait(timeout))
+            .map_err(code::wait_error)
     }
 
     /// Orders this stream's later work after the work queued on `other` so far. The host does not wait,
     /// unless the two are on different devices.
     pub fn wait_for(&self, other: &Self) -> Result<(), Error> {
         self.check_runtime(other.0.runtime)?;
-        self.wait_for_id(other.id())
-    }
-
-    fn wait_for_id(&self, other: crate::Stream) -> Result<(), Error> {
-        if other == self.id() {
+        if other == self {
             return Ok(());
         }
-        let fence = self.fence_on(other)?;
+        self.wait_for_fence(&self.fence_on(other.id())?, self.0.runtime.timeout())
+    }
+
+    fn wait_for_fence(&self, fence: &OwnedFence, timeout: Duration) -> Result<(), Error> {
         match self.0.fences.stream_wait(self.id(), fence.fence) {
             Ok(()) => Ok(()),
             Err(Fault::Failed(error)) => Err(error.into()),
-            Err(_) => fence.wait(Duration::MAX),
+            Err(_) => fence.wait(timeout),
         }
     }
 
@@ -114,12 +129,25 @@ impl Stream {
     }
 
     /// Orders this stream, which is not capturing, after `other`, without being drawn into a capture there.
-    pub(super) fn follow(&self, other: crate::Stream) -> Result<(), Error> {
-        if self.0.fences.is_capturing(other)? {
-            Err(Refusal::Capturing.into())
-        } else {
-            self.wait_for_id(other)
+    pub(super) fn follow(&self, other: crate::Stream, timeout: Duration) -> Result<(), Error> {
+        match self.0.fences.try_record(other)? {
+            Some(fence) => self.wait_for_fence(&OwnedFence { fence, stream: self.clone() }, timeout),
+            None if self.0.fences.wait_for_orphan(other, timeout).map_err(code::wait_error)? => Ok(()),
+            None => Err(Refusal::Capturing.into()),
         }
+    }
+
+    /// The stream without its ownership, for a release that may be put off until an adopted one is gone.
+    pub(super) fn raw(&self) -> &Arc<RawStream> {
+        &self.0.raw
+    }
+
+    pub(super) fn is_owned(&self) -> bool {
+        self.0.owned
+    }
+
+    pub(super) fn registrations(&self) -> &AtomicU64 {
+        &self.0.registrations
     }
 
     pub(super) fn runtime(&self) -> Runtime {
@@ -159,7 +187,7 @@ impl Stream {
 
     /// Never touches an adopted stream again, since its owner turns out to have destroyed it.
     pub(super) fn abandon(&self) {
-        self.0.raw.close(self.id());
+        self.0.raw.close(self.id().context);
     }
 }
 
@@ -168,15 +196,27 @@ impl Drop for StreamState {
         if self.runtime.check_process().is_err() {
             return;
         }
-        // Closing it would tell the pools that its work has finished. An adopted one cannot be kept, though.
-        if !clean_up(|| self.raw.synchronize(None).map(drop)) && self.owned {
-            return;
-        }
-        self.raw.close(self.id);
-        self.runtime.pools().iter().for_each(|pool| pool.forget_stream(self.id));
-        if self.owned {
-            // SAFETY: the stream is ours, and nothing can find it any more.
-            clean_up(|| self.raw.context.run(|api| unsafe { api.destroy_stream(self.raw.handle) }));
+        let (runtime, id, owned, raw) = (self.runtime, self.id, self.owned, Arc::clone(&self.raw));
+        // Closing it tells the pools that its work has finished, so that must have been seen.
+        let retire = move |timeout| {
+            raw.wait_unless_capturing(timeout)?;
+            raw.close(id.context);
+            runtime.pools().iter().for_each(|pool| pool.forget_stream(id));
+            let (context, handle) = (raw.context, raw.handle);
+            if owned {
+                // SAFETY: the stream is ours, and nothing can find it any more.
+                context
+                    .device
+                    .refused
+                    .release(move || context.run(|api| unsafe { api.destroy_stream(handle) }));
+            }
+            Ok(())
+        };
+        if let Err(error) = insist(|| retire(runtime.timeout())) {
+            if !owned {
+                self.raw.orphan();
+            }
+            self.raw.context.device.unfinished.keep(&error, move || retire(Duration::ZERO));
         }
     }
 }

@@ -3,12 +3,13 @@
 use std::any::Any;
 use std::ptr::NonNull;
 use std::sync::Arc;
+use std::time::Duration;
 
 use super::vendor::{Location, Vendor};
 use crate::budget::PoolList;
 use crate::driver::Driver;
 use crate::drivers::acl::backend::{AclBackend, AclMemory};
-use crate::drivers::acl::{device::MemoryType, runtime::Runtime};
+use crate::drivers::acl::{code, device::MemoryType, runtime::Runtime};
 use crate::{BackendKind, Config, Error, Result};
 
 /// `None` if ACL is not installed, and `config` does not insist on it.
@@ -17,7 +18,7 @@ pub(super) fn load(config: &Config) -> Result<Option<Arc<dyn Vendor>>> {
         Err(Error::Load(error)) if !error.is_installed() && config.backend != Some(BackendKind::Acl) => {
             Ok(None)
         }
-        runtime => Ok(Some(Arc::new(runtime?))),
+        runtime => Ok(Some(Arc::new(runtime.inspect(|runtime| runtime.note_timeout(config.timeout))?))),
     }
 }
 
@@ -38,19 +39,25 @@ impl Vendor for Runtime {
         Runtime::pools(*self)
     }
 
-    fn driver(&self, location: Location, may_page: bool, device: u32) -> Result<Arc<dyn Driver>> {
+    fn driver(
+        &self,
+        location: Location,
+        may_page: bool,
+        device: u32,
+        timeout: Duration,
+    ) -> Result<Arc<dyn Driver>> {
         let memory = match location {
-            Location::Main if may_page => return Ok(Arc::new(AclBackend::paged(*self, device)?)),
+            Location::Main if may_page => return Ok(Arc::new(AclBackend::paged(*self, device, timeout)?)),
             Location::Main => AclMemory::Segments(MemoryType::Hbm),
             Location::LowBandwidth => AclMemory::Segments(MemoryType::Ddr),
             Location::PeerToPeer => AclMemory::Segments(MemoryType::P2p),
             Location::PinnedHost => AclMemory::Pinned,
         };
-        Ok(Arc::new(AclBackend::new(*self, device, memory)?))
+        Ok(Arc::new(AclBackend::new(*self, device, memory, timeout)?))
     }
 
-    fn synchronize(&self, device: u32) -> Result<()> {
-        Ok(self.device(device)?.synchronize()?)
+    fn synchronize(&self, device: u32, timeout: Duration) -> Result<()> {
+        self.device(device)?.synchronize(timeout).map_err(code::wait_error)
     }
 
     unsafe fn map_host(

@@ -72,11 +72,17 @@ impl Devices {
         Ok(Config { mode, budget, idle_budget: Some(PINNED_IDLE_BUDGET), ..config })
     }
 
+    /// Whether a pool on `device` has been told of a capture.
+    pub(crate) fn is_capturing(&self, device: u32) -> bool {
+        self.budget(device).is_ok_and(|budget| budget.0.pools.iter().any(|pool| pool.is_capturing_on(device)))
+    }
+
     /// Waits for all the work of `device`, unless that would spoil a capture.
     pub(crate) fn synchronize(&self, device: u32) -> Result<()> {
-        if self.budget(device)?.0.pools.iter().any(|pool| pool.is_capturing_on(device)) {
+        self.budget(device)?;
+        if self.is_capturing(device) {
             return Err(Refusal::Capturing.into());
         }
-        self.source.vendor.iter().try_for_each(|vendor| vendor.synchronize(device))
+        self.source.vendor.iter().try_for_each(|vendor| vendor.synchronize(device, self.config.timeout))
     }
 }

@@ -3,6 +3,7 @@
 use std::any::Any;
 use std::ptr::NonNull;
 use std::sync::Arc;
+use std::time::Duration;
 
 use crate::Result;
 use crate::budget::PoolList;
@@ -30,10 +31,16 @@ pub(crate) trait Vendor: Any + Send + Sync {
     fn pools(&self) -> &PoolList;
 
     /// The driver for a pool. Unless it `may_page`, it makes plain allocations, which never move.
-    fn driver(&self, location: Location, may_page: bool, device: u32) -> Result<Arc<dyn Driver>>;
+    fn driver(
+        &self,
+        location: Location,
+        may_page: bool,
+        device: u32,
+        timeout: Duration,
+    ) -> Result<Arc<dyn Driver>>;
 
     /// Waits for all the work of `device`.
-    fn synchronize(&self, device: u32) -> Result<()>;
+    fn synchronize(&self, device: u32, timeout: Duration) -> Result<()>;
 
     /// Maps host memory for `device`. Returns its address there, and a value that unmaps it when it is dropped.
     ///

@@ -118,3 +118,15 @@ fn a_graph_dropped_during_the_next_capture_gives_its_memory_back() {
     drop((previous, stream));
     rig.finish();
 }
+
+#[test]
+fn another_pool_does_not_wait_for_the_device_during_a_capture() {
+    let rig = Rig::new();
+    let ((stream, _), other) = (rig.stream(0), rig.ascend.named_pool(0, "other").unwrap());
+    let capture = GraphMemory::new(rig.pool(0)).unwrap().capture(&stream).unwrap();
+    assert!(other.suspend(Contents::Discard).unwrap_err().to_string().contains("capture"));
+    drop(capture.finish().unwrap());
+    other.suspend(Contents::Discard).unwrap();
+    drop((stream, other));
+    rig.finish();
+}

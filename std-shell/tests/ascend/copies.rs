@@ -123,3 +123,59 @@ fn a_queued_copy_follows_its_producer_and_holds_both_blocks() {
     drop((producer, copier));
     rig.finish();
 }
+
+#[test]
+fn a_blocking_copy_whose_wait_fails_never_touches_the_next_owners() {
+    let rig = Rig::new();
+    let [from, to] = [0, 1].map(|device| rig.ascend.malloc(4096, Some(device)).unwrap());
+    rig.upload(&[1; 8], from).unwrap();
+    rig.sim.fail_always("aclrtSynchronizeStream", 507_899);
+    rig.sim.fail_always("aclrtSynchronizeStreamWithTimeout", 507_899);
+    assert!(matches!(rig.copy(from, to, 8), Err(Error::Driver(_))));
+    rig.sim.stop_failing();
+
+    let next = [(to, 1), (from, 0)].map(|(addr, device)| {
+        rig.ascend.free(addr).unwrap();
+        let next = rig.ascend.malloc(4096, Some(device)).unwrap();
+        rig.upload(&[2; 8], next).unwrap();
+        next
+    });
+    assert_eq!(next.map(|addr| rig.download(addr, 8).unwrap()), [[2; 8]; 2]);
+    rig.finish();
+}
+
+#[test]
+fn peers_are_granted_by_the_drivers_numbers() {
+    for visible in [vec![1, 0], vec![3, 2]] {
+        let rig = Rig::on(Machine::default().devices(4).visible_devices(visible));
+        let [from, to] = [0, 1].map(|device| rig.ascend.malloc(64, Some(device)).unwrap());
+        rig.upload(&[5; 64], from).unwrap();
+        rig.copy(from, to, 64).unwrap();
+        assert_eq!((rig.download(to, 64).unwrap(), rig.sim.count("aclrtMemcpyAsync")), (vec![5; 64], 1));
+        rig.finish();
+    }
+}
+
+#[test]
+fn a_page_that_a_finished_copy_still_holds_is_moved_and_released() {
+    // The first hold ends by itself, and the second only when the copy's stream is waited for.
+    for busy_unmaps in [3, u64::MAX] {
+        let machine = Machine::default().busy_unmaps(busy_unmaps);
+        let rig = Rig::with(Sim::new(machine), |config| config.mode = Some(Mode::Tight));
+        let (stream, _) = rig.stream(0);
+        let upload = |size: usize| {
+            let mut buffer = rig.ascend.device_buffer::<u8>(size, &stream).unwrap();
+            buffer.upload(rig.ascend.pinned_buffer(8).unwrap(), &stream).unwrap().wait().unwrap();
+            buffer
+        };
+        let [first, fence_post] = [4 << 20, 2 << 20].map(upload);
+        drop(first);
+        drop((upload(8 << 20), fence_post));
+        assert!(rig.pool(0).stats().moves > 0);
+        rig.pool(0).trim(0).unwrap();
+        assert_eq!(rig.sim.physical(0).now, 0);
+        assert!(rig.sim.log().iter().any(|call| &*call.name == "aclrtUnmapMem" && call.code == 507_899));
+        drop(stream);
+        rig.finish();
+    }
+}

@@ -222,3 +222,31 @@ fn a_dropped_stream_cannot_take_memory_that_another_still_uses() {
     drop(busy);
     rig.finish();
 }
+
+#[test]
+fn the_default_stream_can_be_fenced() {
+    let rig = Rig::on(Machine::default().capacity(32 * MIB));
+    rig.sim.set_device(0);
+    // SAFETY: null is the default stream, which is never destroyed.
+    let stream = unsafe { rig.ascend.runtime().adopt_stream(std::ptr::null_mut()) }.unwrap();
+    let (kernels, addr) = (rig.sim.adopt_stream(0), rig.ascend.malloc_on(24 * MIB, &stream).unwrap());
+    kernels.fill(addr, 24 * MIB, 1);
+    rig.ascend.free(addr).unwrap();
+    rig.ascend.malloc(24 * MIB, Some(0)).unwrap();
+    assert_eq!(kernels.queued(), 0);
+
+    let refused = refusal(couloir::acl::Lender::new(&rig.ascend).register(&stream));
+    assert!(refused.to_string().contains("default stream"), "{refused}");
+    drop(stream);
+    rig.finish();
+}
+
+#[test]
+fn freeing_pinned_memory_on_a_new_thread_opens_no_other_device() {
+    let rig = Rig::on(Machine::default().default_device(true));
+    rig.sim.set_device(1);
+    rig.ascend.free_host(rig.ascend.malloc_host(MIB).unwrap().as_ptr()).unwrap();
+    std::thread::scope(|scope| _ = scope.spawn(|| rig.ascend.pinned_pool().unwrap().trim(0).unwrap()));
+    assert_eq!((rig.sim.pinned().now, rig.sim.device_references(0)), (0, 0));
+    rig.finish();
+}

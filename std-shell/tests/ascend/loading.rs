@@ -101,7 +101,7 @@ fn a_driver_error_names_the_call_the_code_and_the_drivers_reason() {
 fn a_driver_that_refuses_virtual_memory_gets_less_of_it_or_segments() {
     let refusing = |call| {
         let sim = Sim::new(Machine::default());
-        sim.fail_always(call, 507_899);
+        sim.fail_always(call, 207_000);
         sim
     };
     for (sim, kind) in [
@@ -121,6 +121,22 @@ fn a_driver_that_refuses_virtual_memory_gets_less_of_it_or_segments() {
             rig.upload(&pattern(64, seed), end).unwrap();
             assert_eq!(rig.download(end, 64).unwrap(), pattern(64, seed));
         }
+        rig.finish();
+    }
+}
+
+#[test]
+fn a_failure_at_start_up_never_means_segments() {
+    for call in ["aclrtReserveMemAddress", "aclrtMallocPhysical", "aclrtMapMem", "aclrtUnmapMem"] {
+        let rig = Rig::new();
+        rig.sim.fail_next(call, 500_000);
+        assert_eq!(rig.pool(0).properties().kind, MemoryKind::Pages, "{call}");
+
+        rig.sim.fail_always(call, 500_000);
+        assert!(matches!(rig.ascend.malloc(64, Some(1)), Err(Error::Driver(error)) if error.call == call));
+        rig.sim.stop_failing();
+        assert_eq!(rig.pool(1).properties().kind, MemoryKind::Pages, "{call}");
+        rig.ascend.clear().unwrap();
         rig.finish();
     }
 }

@@ -2,6 +2,7 @@
 
 mod allocator;
 mod buffers;
+mod bursts;
 mod capture;
 #[path = "../../../tests/support/child.rs"]
 mod child;
@@ -12,5 +13,7 @@ mod guest;
 mod lender;
 mod loading;
 mod random;
+mod releases;
 mod sleep;
 mod support;
+mod timeouts;

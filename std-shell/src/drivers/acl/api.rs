@@ -136,10 +136,12 @@ calls! {
         [unsafe] unregister_host = aclrtHostUnregister(addr: usize);
         can_access_peer = aclrtDeviceCanAccessPeer(answer: &mut i32, device: i32, peer: i32);
         enable_peer = aclrtDeviceEnablePeerAccess(peer: i32, flags: u32);
+        logical_device = aclrtGetLogicDevIdByUserDevId(device: i32, logical: &mut i32);
 
         create_reusable_event = aclrtCreateEventExWithFlag(event: &mut Handle, flags: u32);
         [unsafe] wait_event = aclrtSynchronizeEventWithTimeout(event: Handle, milliseconds: i32);
         [unsafe] wait_stream = aclrtSynchronizeStreamWithTimeout(stream: Handle, milliseconds: i32);
+        wait_device = aclrtSynchronizeDeviceWithTimeout(milliseconds: i32);
 
         granularity =
             aclrtMemGetAllocationGranularity(kind: &mut PhysicalProperties, option: u32, size: &mut usize);

@@ -1,13 +1,19 @@
 //! ACL as a pool's backend: device pages, device segments, or pinned host segments.
 
+use std::collections::BTreeMap;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
 use couloir_core::{Backend, Capabilities, Fault, MemoryInfo, MemoryKind, MoveFault, Properties, Range};
 
 use super::api::{Api, Direction};
 use super::code;
 use super::device::{Device, MemoryType};
 use super::fences::Fences;
+use super::pages::Stranded;
 use super::runtime::Runtime;
 use crate::driver::{Done, Driver, forward};
+use crate::os::lock::Mutex;
 use crate::{DriverError, Error};
 
 /// Kernels may touch this many bytes past a block's end.
@@ -21,26 +27,62 @@ pub(crate) enum AclMemory {
 }
 
 pub(crate) struct AclBackend {
+    runtime: Runtime,
     device: &'static Device,
     memory: AclMemory,
     fences: Fences,
+    stranded: Stranded,
+    /// The lengths of the pool's reservations or segments, by address, in case it fails to close.
+    regions: Mutex<BTreeMap<u64, u64>>,
 }
 
 impl AclBackend {
     /// Pinned memory is for every device, and is allocated under the context of `device`.
-    pub(crate) fn new(runtime: Runtime, device: u32, memory: AclMemory) -> Result<Self, Error> {
-        let fences = Fences::new(runtime, device, memory == AclMemory::Pinned)?;
-        Ok(Self { device: runtime.device(device)?, memory, fences })
+    pub(crate) fn new(
+        runtime: Runtime,
+        device: u32,
+        memory: AclMemory,
+        timeout: Duration,
+    ) -> Result<Self, Error> {
+        let mut fences = Fences::new(runtime, device, memory == AclMemory::Pinned)?;
+        fences.timeout = timeout;
+        let (stranded, regions) = Default::default();
+        Ok(Self { runtime, device: runtime.device(device)?, memory, fences, stranded, regions })
     }
 
-    /// Main memory: pages if the driver allows them, and otherwise segments.
-    pub(crate) fn paged(runtime: Runtime, device: u32) -> Result<Self, Error> {
-        let mut backend = Self::new(runtime, device, AclMemory::Segments(MemoryType::Hbm))?;
+    /// Main memory: pages, or segments if the driver says that it has no virtual memory.
+    pub(crate) fn paged(runtime: Runtime, device: u32, timeout: Duration) -> Result<Self, Error> {
+        let mut backend = Self::new(runtime, device, AclMemory::Segments(MemoryType::Hbm), timeout)?;
         match backend.device.pages.probe() {
             Ok(size) => backend.memory = AclMemory::Pages { size },
-            Err(error) => log::warn!("device {device} has no virtual memory, so it uses segments: {error}"),
+            Err(error) if code::is_unsupported(&error) => {
+                log::warn!("device {device} has no virtual memory, so it uses segments: {error}");
+            }
+            Err(error) => return Err(error.into()),
         }
         Ok(backend)
+    }
+
+    /// Calls `take`, and once more if the device is full and memory that was refused earlier can now be freed.
+    fn take_memory<T>(&self, take: impl Fn() -> Result<T, DriverError>) -> Done<T> {
+        match take() {
+            Err(error) if code::is_out_of_memory(&error) && self.device.refused.retry_some() => take(),
+            result => result,
+        }
+        .map_err(code::allocation_fault)
+    }
+
+    fn add_region(&self, addr: u64, len: u64) -> u64 {
+        self.regions.lock().insert(addr, len);
+        addr
+    }
+
+    fn return_region(&self, region: Range) -> Done {
+        // It leaves the list first, since another thread may be given its address at once.
+        self.regions.lock().remove(&region.addr);
+        // SAFETY: the pool returns each of its regions once, after its work has finished.
+        let returned = unsafe { release_region(self.device, self.memory, region) };
+        Ok(returned.inspect_err(|_| _ = self.add_region(region.addr, region.len))?)
     }
 
     /// # Safety
@@ -53,6 +95,55 @@ impl AclBackend {
         }
         // SAFETY: passed on from the caller.
         unsafe { self.device.copy(from as u64, to as u64, len as u64, kind) }
+    }
+}
+
+/// # Safety
+/// The region must be the caller's, and nothing may use it any more.
+unsafe fn release_region(
+    device: &'static Device,
+    memory: AclMemory,
+    region: Range,
+) -> Result<(), DriverError> {
+    // SAFETY: passed on from the caller.
+    unsafe {
+        match memory {
+            AclMemory::Pages { .. } => device.pages.release_with_pages(region),
+            AclMemory::Segments(_) => device.api.free(region.addr as usize),
+            // On a thread with no context, the call would open the default device.
+            AclMemory::Pinned => device.run(|api| api.free_host(region.addr as usize)),
+        }
+    }
+}
+
+/// Leaves to the device whatever a pool that failed to close still holds.
+impl Drop for AclBackend {
+    fn drop(&mut self) {
+        let (runtime, device, memory) = (self.runtime, self.device, self.memory);
+        if device.api.is_forked() {
+            return;
+        }
+        device.refused.retry_some();
+        let mut regions = std::mem::take(self.regions.get_mut());
+        if regions.is_empty() {
+            return;
+        }
+        let why = code::error("closing a pool", code::FAILURE, "its memory was not given back");
+        device.unfinished.keep(&why, move || {
+            // The pool may have failed to wait for its work, which a peer's streams may have too.
+            for device in runtime.devices().iter().filter(|device| device.is_open()) {
+                if device.has_hidden_work.load(Relaxed) {
+                    return Err(code::timed_out("aclrtSynchronizeDeviceWithTimeout"));
+                }
+                device.synchronize(Duration::ZERO)?;
+            }
+            while let Some((&addr, &len)) = regions.first_key_value() {
+                // SAFETY: the pool is gone, and all work has finished.
+                unsafe { release_region(device, memory, Range::new(addr, len)) }?;
+                regions.pop_first();
+            }
+            Ok(())
+        });
     }
 }
 
@@ -90,54 +181,65 @@ impl Backend for AclBackend {
     }
 
     fn memory_info(&self) -> Option<MemoryInfo> {
-        let memory = match self.memory {
-            AclMemory::Pages { .. } => MemoryType::Hbm,
-            AclMemory::Segments(memory) => memory,
-            AclMemory::Pinned => return None,
-        };
-        let ask = |memory| self.device.memory_info(memory).ok();
-        // A chip that lacks the memory type answers with zeroes, and allocates from its main memory.
-        ask(memory).and_then(|info| if info.total > 0 { Some(info) } else { ask(MemoryType::Hbm) })
+        (self.memory != AclMemory::Pinned).then(|| self.device.memory_info().ok()).flatten()
     }
 
     fn allocate_segment(&self, len: u64) -> Done<u64> {
-        let len = usize::try_from(len).map_err(|_| Fault::Exhausted)?;
-        let mut pinned = 0;
-        let addr = self.device.run(|api| match self.memory {
-            AclMemory::Segments(memory) => malloc(api, len, memory),
-            AclMemory::Pages { .. } => malloc(api, len, MemoryType::Hbm),
-            AclMemory::Pinned => api.malloc_host(&mut pinned, len).map(|()| pinned),
-        });
-        addr.map(|addr| addr as u64).map_err(code::allocation_fault)
+        let size = usize::try_from(len).map_err(|_| Fault::Exhausted)?;
+        let allocate = |api: &Api| match self.memory {
+            AclMemory::Segments(memory) => malloc(api, size, memory),
+            AclMemory::Pages { .. } => malloc(api, size, MemoryType::Hbm),
+            AclMemory::Pinned => {
+                let mut addr = 0;
+                api.malloc_host(&mut addr, size).map(|()| addr)
+            }
+        };
+        self.take_memory(|| self.device.run(allocate)).map(|addr| self.add_region(addr as u64, len))
     }
 
     fn free_segment(&self, segment: Range) -> Done {
-        let (api, addr) = (self.device.api, segment.addr as usize);
-        // SAFETY: the pool frees each of its segments once, after its work has finished.
-        Ok(unsafe { if self.memory == AclMemory::Pinned { api.free_host(addr) } else { api.free(addr) } }?)
+        self.return_region(segment)
     }
 
     fn reserve(&self, len: u64) -> Done<u64> {
-        self.device.pages.reserve(len)
+        self.device.pages.reserve(len).map(|addr| self.add_region(addr, len))
     }
 
     fn release(&self, reservation: Range) -> Done {
-        // SAFETY: the pool releases each of its reservations once, when it is empty.
-        Ok(unsafe { self.device.api.release(reservation.addr as usize) }?)
+        self.return_region(reservation)
     }
 
     fn map(&self, page: Range) -> Done {
-        self.device.pages.map(page).map_err(code::allocation_fault)
+        self.take_memory(|| self.device.pages.map(page, &self.stranded))
     }
 
     fn unmap(&self, page: Range) -> Done {
         // SAFETY: the pool unmaps a page only after its work has finished.
-        Ok(unsafe { self.device.pages.unmap(page.addr) }?)
+        let unmap = || unsafe { self.device.pages.unmap(page.addr, &self.stranded) };
+        Ok(match unmap() {
+            Err(error) if code::is_busy_unmap(&error) => {
+                self.device.recycle_copies();
+                unmap()
+            }
+            result => result,
+        }?)
+    }
+
+    fn release_stranded(&self) -> u64 {
+        self.device.refused.retry_some();
+        self.stranded.load(Relaxed)
     }
 
     fn move_page(&self, from: Range, to: u64) -> Result<(), MoveFault<DriverError>> {
         // SAFETY: the pool moves only idle pages whose work has finished.
-        unsafe { self.device.pages.move_page(from, to) }
+        let move_page = || unsafe { self.device.pages.move_page(from, to, &self.stranded) };
+        match move_page() {
+            Err(MoveFault { fault: Fault::Failed(error), .. }) if code::is_busy_unmap(&error) => {
+                self.device.recycle_copies();
+                move_page()
+            }
+            result => result,
+        }
     }
 
     forward!(fences: fences);

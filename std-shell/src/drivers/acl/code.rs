@@ -1,15 +1,21 @@
 //! ACL's error codes.
 
-use couloir_core::Fault;
+use std::time::Duration;
 
-use crate::DriverError;
+use couloir_core::{Fault, Refusal};
+
+use crate::{DriverError, Error};
 
 pub(crate) const REPEAT_INITIALIZE: i64 = 100_002;
 pub(crate) const CONTEXT_NULL: i64 = 107_002;
 pub(crate) const INVALID_HANDLE: i64 = 107_017;
+/// Every wait that times out is reported with this one code.
+pub(crate) const WAIT_TIMEOUT: i64 = 107_019;
+pub(crate) const STREAM_CAPTURED: i64 = 107_027;
 const NOT_SUPPORTED: i64 = 207_000;
 pub(crate) const NO_DEVICE: i64 = 207_004;
 pub(crate) const FAILURE: i64 = 500_001;
+pub(crate) const DRIVER_ERROR: i64 = 507_899;
 /// Ours, for a call that was withheld from the driver.
 pub(crate) const FORKED: i64 = -1;
 
@@ -30,8 +36,30 @@ pub(crate) fn is_unsupported(error: &DriverError) -> bool {
     matches!(error.code, 200_001 | 200_006 | NOT_SUPPORTED)
 }
 
+/// A copy that has finished may hold on to a mapping until the runtime has recycled its task.
+pub(crate) fn is_busy_unmap(error: &DriverError) -> bool {
+    error.call == "aclrtUnmapMem" && error.code == DRIVER_ERROR
+}
+
 pub(crate) fn is_timeout(error: &DriverError) -> bool {
-    matches!(error.code, 107_019 | 507_046 | 507_047)
+    matches!(error.code, WAIT_TIMEOUT | 507_046 | 507_047)
+}
+
+pub(crate) fn timed_out(call: &'static str) -> DriverError {
+    error(call, WAIT_TIMEOUT, "the work did not finish in time")
+}
+
+pub(crate) fn capturing(call: &'static str) -> DriverError {
+    error(call, STREAM_CAPTURED, "waiting would spoil a capture")
+}
+
+/// The error of a wait, in the terms that a pool uses for its own.
+pub(crate) fn wait_error(error: DriverError) -> Error {
+    match error.code {
+        STREAM_CAPTURED => Refusal::Capturing.into(),
+        _ if is_timeout(&error) => Refusal::TimedOut.into(),
+        _ => error.into(),
+    }
 }
 
 /// Tells the pool whether making room could help.
@@ -76,19 +104,39 @@ pub(crate) fn name(code: i64) -> &'static str {
     }
 }
 
-/// Gives three tries to a call that cannot be rolled back.
-pub(crate) fn retry_thrice(mut call: impl FnMut() -> Result<(), DriverError>) -> Result<(), DriverError> {
+/// Gives a call three tries, with no pause.
+pub(crate) fn retry_thrice<T>(mut call: impl FnMut() -> Result<T, DriverError>) -> Result<T, DriverError> {
     call().or_else(|_| call()).or_else(|_| call())
 }
 
-/// Retries a call whose failure has nobody to go to, and says whether it worked.
-pub(crate) fn clean_up(call: impl FnMut() -> Result<(), DriverError>) -> bool {
-    let result = retry_thrice(call);
-    result.as_ref().err().filter(|error| error.code != FORKED).inspect(|error| log::warn!("{error}"));
-    result.is_ok()
+/// Repeats a call for as long as its error `may_pass`: at most twelve tries, in about 50 ms.
+pub(crate) fn retry_while<T>(
+    may_pass: impl Fn(&DriverError) -> bool,
+    mut call: impl FnMut() -> Result<T, DriverError>,
+) -> Result<T, DriverError> {
+    for doublings in 0..11 {
+        match call() {
+            Err(error) if may_pass(&error) => std::thread::sleep(Duration::from_micros(25 << doublings)),
+            result => return result,
+        }
+    }
+    call()
+}
+
+/// Repeats, for a short while, a call that can be neither rolled back nor put off.
+pub(crate) fn insist<T>(call: impl FnMut() -> Result<T, DriverError>) -> Result<T, DriverError> {
+    let is_final = |error: &DriverError| {
+        matches!(error.code, FORKED | STREAM_CAPTURED) || is_unsupported(error) || is_timeout(error)
+    };
+    retry_while(|error| !is_final(error), call)
+}
+
+/// Like [`insist`], where a failure has nobody to go to.
+pub(crate) fn insist_or_warn(call: impl FnMut() -> Result<(), DriverError>) {
+    insist(call).err().filter(|error| error.code != FORKED).inspect(|error| log::warn!("{error}"));
 }
 
 /// A timeout as ACL takes it: never 0, and -1 for none.
-pub(crate) fn milliseconds(timeout: std::time::Duration) -> i32 {
+pub(crate) fn milliseconds(timeout: Duration) -> i32 {
     timeout.as_millis().max(1).try_into().unwrap_or(-1)
 }

@@ -7,15 +7,17 @@
 use std::collections::BTreeMap;
 use std::ffi::c_void;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use couloir_core::{MemoryInfo, Stream};
 use rustix_futex_sync::RwLock;
 
 use super::api::{Api, Direction, Handle};
-use super::code::{self, clean_up, milliseconds, retry_thrice};
+use super::captures::CaptureGate;
+use super::code::{self, insist, insist_or_warn, milliseconds};
+use super::leftovers::Leftovers;
 use super::pages::PageTable;
 use crate::DriverError;
 use crate::os::lock::Mutex;
@@ -31,7 +33,7 @@ pub enum MemoryType {
     /// The device's main memory, which is DDR on a chip without HBM. It alone can be paged.
     #[default]
     Hbm,
-    /// Low-bandwidth memory.
+    /// Main memory too, in a pool of its own: ACL's plain allocations ignore a request for low-bandwidth memory.
     Ddr,
     /// Memory for copies between devices.
     P2p,
@@ -41,8 +43,7 @@ impl MemoryType {
     /// The `aclrtMemMallocPolicy`.
     pub(crate) fn policy(self) -> u32 {
         match self {
-            Self::Hbm => 0,
-            Self::Ddr => 0x100,
+            Self::Hbm | Self::Ddr => 0,
             Self::P2p => 3,
         }
     }
@@ -56,6 +57,15 @@ pub(crate) struct Device {
     pub(crate) pages: PageTable,
     /// The streams made or adopted here, by generation.
     pub(crate) streams: Mutex<BTreeMap<u64, Arc<RawStream>>>,
+    pub(crate) captures: CaptureGate,
+    /// Releases that the driver refused. Each is one quick call, so a pool's backend may retry them.
+    pub(crate) refused: &'static Leftovers,
+    /// Releases that must wait for work first, or that call into pools.
+    pub(crate) unfinished: Leftovers,
+    /// Captures that the driver refused to end. Only the thread that began one can end it.
+    pub(crate) abandoned_captures: Leftovers,
+    /// Set once there may be work in a context that [`Device::synchronize`] cannot wait for.
+    pub(crate) has_hidden_work: AtomicBool,
     default_context: OnceLock<Handle>,
     opening: Mutex<()>,
     /// The peers asked about so far, and whether this device can now reach each.
@@ -65,10 +75,17 @@ pub(crate) struct Device {
 
 impl Device {
     pub(crate) fn new(api: &'static Api, id: u32) -> Self {
+        // A device lives as long as the process.
+        let refused = Box::leak(Box::default());
         Self {
             api,
             id,
-            pages: PageTable::new(api, id),
+            pages: PageTable::new(api, id, refused),
+            captures: CaptureGate::default(),
+            refused,
+            unfinished: Leftovers::default(),
+            abandoned_captures: Leftovers::default(),
+            has_hidden_work: false.into(),
             streams: Mutex::default(),
             default_context: OnceLock::new(),
             opening: Mutex::default(),
@@ -90,7 +107,7 @@ impl Device {
                 self.api.set_device(self.id as i32)?;
                 let mut handle = 0;
                 // Giving up here would waste the reference just taken.
-                retry_thrice(|| self.api.get_context(&mut handle))?;
+                insist(|| self.api.get_context(&mut handle))?;
                 self.default_context.get_or_init(|| handle);
             }
         }
@@ -121,20 +138,49 @@ impl Device {
         if len == 0 { Ok(()) } else { self.run(|api| unsafe { api.copy(to, len, from, len, kind) }) }
     }
 
-    pub(crate) fn memory_info(&'static self, memory: MemoryType) -> Result<MemoryInfo, DriverError> {
+    pub(crate) fn memory_info(&'static self) -> Result<MemoryInfo, DriverError> {
+        const MAIN_MEMORY: u32 = 1;
         let (mut free, mut total) = (0, 0);
-        let attribute = if memory == MemoryType::Ddr { 0 } else { 1 };
-        self.run(|api| api.memory_info(attribute, &mut free, &mut total))?;
+        self.run(|api| api.memory_info(MAIN_MEMORY, &mut free, &mut total))?;
         Ok(MemoryInfo::new(free as u64, total as u64))
     }
 
     /// Waits for all work, under each context that we know of: ACL's wait covers only the current one.
-    pub(crate) fn synchronize(&'static self) -> Result<(), DriverError> {
+    pub(crate) fn synchronize(&'static self, timeout: Duration) -> Result<(), DriverError> {
+        const CALL: &str = "aclrtSynchronizeDeviceWithTimeout";
+        let started = Instant::now();
+        let left = || timeout.saturating_sub(started.elapsed());
         self.drain_launches(None)?;
-        self.run(Api::synchronize_device)?;
-        let others: Vec<_> =
-            self.streams.lock().values().filter(|raw| !raw.context.is_default()).cloned().collect();
-        others.iter().try_for_each(|raw| raw.synchronize(None).map(drop))
+        let streams: Vec<_> = self.streams.lock().iter().map(|(&key, raw)| (key, Arc::clone(raw))).collect();
+        let (orphans, streams): (Vec<_>, Vec<_>) = streams.into_iter().partition(|(_, raw)| raw.is_orphan());
+
+        let has_timeout = !self.api.missing.contains(&CALL);
+        let wait = |api: &Api| match api.wait_device(milliseconds(left())) {
+            Err(error) if code::is_unsupported(&error) => api.synchronize_device(),
+            result => result,
+        };
+        // Where the device's wait has no timeout, it comes after a timed one for each stream that we know of.
+        (streams.iter().filter(|(_, raw)| !(has_timeout && raw.context.is_default())))
+            .try_for_each(|(_, raw)| raw.wait_unless_capturing(left()))
+            .and_then(|()| {
+                self.captures
+                    .unless_capturing(|| self.run(wait))
+                    .unwrap_or_else(|| Err(code::capturing(CALL)))
+            })
+            .map_err(|error| if code::is_timeout(&error) { code::timed_out(error.call) } else { error })?;
+        orphans.iter().filter(|(_, raw)| raw.context.is_default()).for_each(|(key, raw)| raw.close(*key));
+        Ok(())
+    }
+
+    /// Waits briefly for the streams that we know of, which makes the runtime let go of their finished copies.
+    pub(crate) fn recycle_copies(&self) {
+        const LONGEST: Duration = Duration::from_millis(50);
+        let started = Instant::now();
+        let streams: Vec<_> = self.streams.lock().values().cloned().collect();
+        for raw in streams.iter().take_while(|_| started.elapsed() < LONGEST) {
+            // Whether it helped shows when the caller tries again.
+            let _ = raw.wait_unless_capturing(Duration::ZERO);
+        }
     }
 
     pub(crate) fn can_access(&self, peer: &Self) -> Result<bool, DriverError> {
@@ -232,7 +278,7 @@ impl Drop for Restore<'_> {
     fn drop(&mut self) {
         if let Some(context) = self.context {
             // SAFETY: this thread had the context current when it called us.
-            clean_up(|| unsafe { self.api.set_context(context) });
+            insist_or_warn(|| unsafe { self.api.set_context(context) });
         }
     }
 }
@@ -243,13 +289,15 @@ pub(crate) struct RawStream {
     pub(crate) handle: Handle,
     /// Read while a call uses the handle, so that the stream is not destroyed under it.
     alive: RwLock<bool>,
+    /// Its owner has taken it back before its work was seen to finish.
+    orphaned: AtomicBool,
 }
 
 impl RawStream {
     /// # Safety
     /// `handle` must be a stream of `context` until [`RawStream::close`], or for as long as the value is used.
     pub(crate) unsafe fn new(context: Context, handle: Handle) -> Arc<Self> {
-        Arc::new(Self { context, handle, alive: RwLock::new(true) })
+        Arc::new(Self { context, handle, alive: RwLock::new(true), orphaned: false.into() })
     }
 
     /// Lists the stream, and returns the name by which pools know it.
@@ -262,9 +310,23 @@ impl RawStream {
     }
 
     /// Takes the stream off the list. Its work must have finished.
-    pub(crate) fn close(&self, id: Stream) {
-        self.context.device.streams.lock().remove(&id.context);
-        *self.alive.write() = false;
+    pub(crate) fn close(&self, generation: u64) {
+        self.context.device.streams.lock().remove(&generation);
+        let mut alive = self.alive.write();
+        *alive = false;
+        self.orphaned.store(false, Relaxed);
+    }
+
+    /// Never touches the stream again, and leaves it listed, so that its work still counts as unfinished. A wait
+    /// for the whole device closes it, if it is of the default context.
+    pub(crate) fn orphan(&self) {
+        let alive = self.alive.write();
+        self.orphaned.store(*alive, Relaxed);
+        self.context.device.has_hidden_work.fetch_or(*alive && !self.context.is_default(), Relaxed);
+    }
+
+    pub(crate) fn is_orphan(&self) -> bool {
+        self.orphaned.load(Relaxed)
     }
 
     /// Runs `calls` under the stream's own context, after the launches that a framework still holds back.
@@ -273,34 +335,83 @@ impl RawStream {
         &self,
         calls: impl FnOnce(&Api, Handle) -> Result<T, DriverError>,
     ) -> Result<Option<T>, DriverError> {
-        self.context.device.drain_launches(Some(self.handle))?;
-        let alive = self.alive.read();
+        self.run_holding(|| self.alive.read(), calls)
+    }
+
+    /// Like [`run`](Self::run), with no other call on the stream under way. A capture begins like this, so that
+    /// it never comes between [`is_capturing`] and the call that depends on the answer.
+    pub(crate) fn run_alone<T>(
+        &self,
+        calls: impl FnOnce(&Api, Handle) -> Result<T, DriverError>,
+    ) -> Result<Option<T>, DriverError> {
+        self.run_holding(|| self.alive.write(), calls)
+    }
+
+    fn run_holding<T, Guard: std::ops::Deref<Target = bool>>(
+        &self,
+        lock: impl FnOnce() -> Guard,
+        calls: impl FnOnce(&Api, Handle) -> Result<T, DriverError>,
+    ) -> Result<Option<T>, DriverError> {
+        // The hook must not be given a stream that may have been destroyed.
+        if !self.is_orphan() && *self.alive.read() {
+            self.context.device.drain_launches(Some(self.handle))?;
+        }
+        let alive = lock();
+        if self.is_orphan() {
+            return Err(code::timed_out("aclrtSynchronizeStreamWithTimeout"));
+        }
         alive.then(|| self.context.run(|api| calls(api, self.handle))).transpose()
     }
 
-    /// Whether the stream's work goes into a graph, even one that has been spoiled.
     pub(crate) fn is_capturing(&self) -> Result<bool, DriverError> {
-        let mut status = 0;
         // SAFETY: `run` keeps the stream alive.
-        match self.run(|api, stream| unsafe { api.capture_status(stream, &mut status, &mut 0) }) {
-            Err(error) if code::is_unsupported(&error) => Ok(false),
-            result => result.map(|_| status != 0),
-        }
+        Ok(self.run(|api, stream| unsafe { is_capturing(api, stream) })?.unwrap_or(false))
     }
 
-    /// Waits for the stream's work, and says whether it finished in time.
-    pub(crate) fn synchronize(&self, timeout: Option<Duration>) -> Result<bool, DriverError> {
+    /// Waits for the stream's work.
+    pub(crate) fn wait(&self, timeout: Duration) -> Result<(), DriverError> {
         // SAFETY: `run` keeps the stream alive.
-        let result = self.run(|api, stream| unsafe {
-            match timeout.map(|timeout| api.wait_stream(stream, milliseconds(timeout))) {
-                Some(Err(error)) if code::is_unsupported(&error) => api.synchronize_stream(stream),
-                Some(result) => result,
-                None => api.synchronize_stream(stream),
+        self.run(|api, stream| unsafe { wait(api, stream, timeout) }).map(drop)
+    }
+
+    /// Like [`wait`](Self::wait), for a stream that somebody else may be capturing.
+    pub(crate) fn wait_unless_capturing(&self, timeout: Duration) -> Result<(), DriverError> {
+        // SAFETY: `run` keeps the stream alive.
+        let waited = self.run(|api, stream| unsafe {
+            if is_capturing(api, stream)? {
+                return Err(code::capturing("aclrtSynchronizeStreamWithTimeout"));
             }
+            wait(api, stream, timeout)
         });
-        match result {
-            Err(error) if code::is_timeout(&error) => Ok(false),
-            result => result.map(|_| true),
+        waited.map(drop)
+    }
+}
+
+/// Whether the stream's work goes into a graph, even one that has been spoiled.
+///
+/// # Safety
+/// `stream` must be alive.
+pub(crate) unsafe fn is_capturing(api: &Api, stream: Handle) -> Result<bool, DriverError> {
+    // The default stream cannot be captured, and ACL refuses to be asked about it.
+    if stream == 0 {
+        return Ok(false);
+    }
+    let mut status = 0;
+    // SAFETY: passed on from the caller.
+    match unsafe { api.capture_status(stream, &mut status, &mut 0) } {
+        Err(error) if code::is_unsupported(&error) => Ok(false),
+        result => result.map(|()| status != 0),
+    }
+}
+
+/// # Safety
+/// `stream` must be alive.
+unsafe fn wait(api: &Api, stream: Handle, timeout: Duration) -> Result<(), DriverError> {
+    // SAFETY: passed on from the caller.
+    unsafe {
+        match api.wait_stream(stream, milliseconds(timeout)) {
+            Err(error) if code::is_unsupported(&error) => api.synchronize_stream(stream),
+            result => result,
         }
     }
 }

@@ -1,13 +1,13 @@
 //! Fences, as pooled ACL events.
 
 use std::collections::BTreeMap;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use couloir_core::{Backend, Capabilities, Fault, Fence, MemoryKind, Properties, Stream};
 
 use super::api::{Api, Handle};
-use super::code::{self, clean_up, milliseconds};
-use super::device::{Context, Device};
+use super::code::{self, insist_or_warn, milliseconds};
+use super::device::{Context, Device, is_capturing};
 use super::runtime::Runtime;
 use crate::driver::Done;
 use crate::os::{lock::Mutex, threads::wait_until};
@@ -41,7 +41,7 @@ enum Postponed {
 struct Events {
     recorded: BTreeMap<Handle, Event>,
     spare: Vec<Event>,
-    /// Fences that wait for a capture to end before they are recorded, by serial number.
+    /// Fences on streams that are being captured or are orphans, by serial number.
     postponed: BTreeMap<u64, Postponed>,
     serial: u64,
 }
@@ -52,6 +52,8 @@ pub(crate) struct Fences {
     home: &'static Device,
     /// Whether every device can reach the pool's memory, and not only `home`.
     is_shared: bool,
+    /// For waits on whole devices. It starts as the runtime's.
+    pub(crate) timeout: Duration,
     events: Mutex<Events>,
 }
 
@@ -60,39 +62,58 @@ impl Fences {
     pub(crate) fn new(runtime: Runtime, device: u32, is_shared: bool) -> Result<Self, Error> {
         let home = runtime.device(device)?;
         home.default_context()?;
-        Ok(Self { runtime, home, is_shared, events: Mutex::default() })
+        Ok(Self { runtime, home, is_shared, timeout: runtime.timeout(), events: Mutex::default() })
     }
 
-    pub(crate) fn is_capturing(&self, stream: Stream) -> Result<bool, DriverError> {
-        self.runtime.find_stream(self.home, stream)?.map_or(Ok(false), |raw| raw.is_capturing())
-    }
-
-    /// The fence that stands for `fence`, or `None` while its stream is being captured.
+    /// The fence that stands for `fence`, or `None` while it cannot be recorded.
     fn resolve(&self, fence: Fence) -> Result<Option<Fence>, DriverError> {
         let postponed = self.events.lock().postponed.get(&fence.0).copied();
         match postponed {
             None => Ok(Some(fence)),
             Some(Postponed::Recorded(recorded)) => Ok(Some(recorded)),
-            Some(Postponed::Waiting(stream)) if self.is_capturing(stream)? => Ok(None),
-            Some(Postponed::Waiting(stream)) => {
-                let recorded = self.record_now(stream)?;
+            Some(Postponed::Waiting(stream)) => Ok(self.try_record(stream)?.inspect(|&recorded| {
                 self.events.lock().postponed.insert(fence.0, Postponed::Recorded(recorded));
-                Ok(Some(recorded))
-            }
+            })),
         }
     }
 
+    /// Records a fence, even into a capture.
     pub(crate) fn record_now(&self, stream: Stream) -> Result<Fence, DriverError> {
         let Some(raw) = self.runtime.find_stream(self.home, stream)? else { return Ok(PASSED) };
-        let event = raw.run(|api, stream| {
-            let event = self.spare_for(raw.context).map_or_else(|| create(api, raw.context), Ok)?;
-            // SAFETY: the event is ours alone, and `run` keeps the stream alive.
-            unsafe { api.record_event(event.handle, stream) }.map(|()| event).inspect_err(|_| destroy(event))
-        })?;
-        Ok(event.map_or(PASSED, |event| {
-            self.events.lock().recorded.insert(event.handle, event);
-            Fence(event.handle as u64)
-        }))
+        // SAFETY: `run` keeps the stream alive.
+        Ok(raw.run(|api, stream| unsafe { self.record_event(api, raw.context, stream) })?.unwrap_or(PASSED))
+    }
+
+    /// Records a fence, unless the stream is being captured or is an orphan.
+    pub(crate) fn try_record(&self, stream: Stream) -> Result<Option<Fence>, DriverError> {
+        let Some(raw) = self.runtime.find_stream(self.home, stream)? else { return Ok(Some(PASSED)) };
+        // SAFETY: `run` keeps the stream alive.
+        let recorded = raw.run(|api, stream| unsafe {
+            (!is_capturing(api, stream)?).then(|| self.record_event(api, raw.context, stream)).transpose()
+        });
+        match recorded {
+            Err(_) if raw.is_orphan() => Ok(None),
+            recorded => Ok(recorded?.unwrap_or(Some(PASSED))),
+        }
+    }
+
+    /// # Safety
+    /// `stream` must be alive, and of `context`, which is current.
+    unsafe fn record_event(&self, api: &Api, context: Context, stream: Handle) -> Result<Fence, DriverError> {
+        let event = self.spare_for(context).map_or_else(|| create(api, context), Ok)?;
+        // SAFETY: the event is ours alone, and the caller vouches for the stream.
+        unsafe { api.record_event(event.handle, stream) }.inspect_err(|_| destroy(event))?;
+        self.events.lock().recorded.insert(event.handle, event);
+        Ok(Fence(event.handle as u64))
+    }
+
+    /// If `stream` is an orphan, waits for its whole device in its place. Says whether the stream is closed now.
+    pub(crate) fn wait_for_orphan(&self, stream: Stream, timeout: Duration) -> Result<bool, DriverError> {
+        let find = || self.runtime.find_stream(self.home, stream);
+        if let Some(raw) = find()?.filter(|raw| raw.is_orphan() && raw.context.is_default()) {
+            raw.context.device.synchronize(timeout)?;
+        }
+        Ok(find()?.is_none())
     }
 
     pub(crate) fn has_passed(&self, fence: Fence) -> Result<bool, DriverError> {
@@ -104,7 +125,14 @@ impl Fences {
     }
 
     pub(crate) fn wait_for(&self, fence: Fence, timeout: Duration) -> Result<bool, DriverError> {
-        let Some(fence) = self.resolve(fence)? else { return Ok(false) };
+        let Some(fence) = self.resolve(fence)? else {
+            let postponed = self.events.lock().postponed.get(&fence.0).copied();
+            let Some(Postponed::Waiting(stream)) = postponed else { return Ok(false) };
+            return match self.wait_for_orphan(stream, timeout) {
+                Err(error) if code::is_timeout(&error) || error.code == code::STREAM_CAPTURED => Ok(false),
+                result => result,
+            };
+        };
         let Some(event) = self.event(fence) else { return Ok(true) };
         // SAFETY: as in `has_passed`.
         match event.context.run(|api| unsafe { api.wait_event(event.handle, milliseconds(timeout)) }) {
@@ -143,8 +171,8 @@ impl Backend for Fences {
     /// become part of the graph, and asking about it would spoil the capture. So the fence is recorded once the
     /// capture is over, and until then it has not passed.
     fn record(&self, stream: Stream) -> Done<Fence> {
-        if !self.is_capturing(stream)? {
-            return Ok(self.record_now(stream)?);
+        if let Some(fence) = self.try_record(stream)? {
+            return Ok(fence);
         }
         let mut events = self.events.lock();
         events.serial += 1;
@@ -194,7 +222,10 @@ impl Backend for Fences {
     /// Waits for all the work of the home device, or of every device that we have opened.
     fn quiesce(&self) -> Done {
         let wanted = |device: &&Device| device.id == self.home.id || self.is_shared && device.is_open();
-        Ok(self.runtime.devices().iter().filter(wanted).try_for_each(Device::synchronize)?)
+        let started = Instant::now();
+        let wait =
+            |device: &'static Device| device.synchronize(self.timeout.saturating_sub(started.elapsed()));
+        Ok(self.runtime.devices().iter().filter(wanted).try_for_each(wait)?)
     }
 }
 
@@ -219,5 +250,11 @@ fn create(api: &Api, context: Context) -> Result<Event, DriverError> {
 
 fn destroy(event: Event) {
     // SAFETY: the event is in no table, so nothing uses it again. ACL allows destroying a pending one.
-    clean_up(|| event.context.run(|api| unsafe { api.destroy_event(event.handle) }));
+    let destroy = move || event.context.run(|api| unsafe { api.destroy_event(event.handle) });
+    // Another's context may be gone by the next try, and takes its events with it.
+    if event.context.is_default() {
+        event.context.device.refused.release(destroy)
+    } else {
+        insist_or_warn(destroy)
+    }
 }

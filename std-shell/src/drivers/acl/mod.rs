@@ -2,9 +2,11 @@
 
 pub(crate) mod api;
 pub(crate) mod backend;
+pub(crate) mod captures;
 pub(crate) mod code;
 pub(crate) mod device;
 pub(crate) mod fences;
+pub(crate) mod leftovers;
 pub(crate) mod pages;
 pub(crate) mod registration;
 pub(crate) mod runtime;

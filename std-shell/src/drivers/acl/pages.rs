@@ -1,11 +1,14 @@
 //! Virtual memory: one physical allocation for each page, since ACL maps and unmaps only whole ones.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use couloir_core::{Fault, MoveFault, Range};
 
 use super::api::{Access, Api, Handle, PhysicalProperties};
-use super::code::{self, clean_up, retry_thrice};
+use super::code::{self, retry_thrice, retry_while};
+use super::leftovers::Leftovers;
 use crate::DriverError;
 use crate::os::lock::Mutex;
 
@@ -15,10 +18,14 @@ const RESERVE_FLAGS: u64 = 1;
 /// The code for a reservation that is too large is not documented. Above this size, any failure may mean that.
 const LARGE_RESERVATION: u64 = 256 << 20;
 
+/// The bytes of one pool's pages that are unmapped, and that the driver has refused to free.
+pub(crate) type Stranded = Arc<AtomicU64>;
+
 /// What is mapped on one device, by address, for all its pools.
 pub(crate) struct PageTable {
     api: &'static Api,
     device: u32,
+    refused: &'static Leftovers,
     mappings: Mutex<BTreeMap<u64, MappedPage>>,
 }
 
@@ -30,12 +37,17 @@ struct MappedPage {
 }
 
 impl PageTable {
-    pub(crate) fn new(api: &'static Api, device: u32) -> Self {
-        Self { api, device, mappings: Mutex::default() }
+    pub(crate) fn new(api: &'static Api, device: u32, refused: &'static Leftovers) -> Self {
+        Self { api, device, refused, mappings: Mutex::default() }
     }
 
     /// Takes one page through every call, since a library can have the symbols and its driver lack the feature.
-    pub(crate) fn probe(&self) -> Result<u64, DriverError> {
+    /// Only an [unsupported](code::is_unsupported) call means that: any other error may pass.
+    pub(crate) fn probe(&'static self) -> Result<u64, DriverError> {
+        retry_while(|error| !code::is_unsupported(error), || self.try_one_page())
+    }
+
+    fn try_one_page(&'static self) -> Result<u64, DriverError> {
         // The trial could not undo itself without these.
         let releases = ["aclrtUnmapMem", "aclrtFreePhysical", "aclrtReleaseMemAddress"];
         if let Some(call) = releases.into_iter().find(|call| self.api.missing.contains(call)) {
@@ -49,16 +61,31 @@ impl PageTable {
         let mut addr = 0;
         self.api.reserve(&mut addr, size, 0, 0, RESERVE_FLAGS)?;
         let page = Range::new(addr as u64, size as u64);
-        let result = match self.map(page) {
+        let stranded = Stranded::default();
+        let result = match self.map(page, &stranded) {
             // SAFETY: nobody else knows the address.
-            Ok(()) => retry_thrice(|| unsafe { self.unmap(page.addr) }),
+            Ok(()) => unsafe { self.unmap(page.addr, &stranded) },
             // The device is full just now, which says nothing against its driver.
             Err(error) if code::is_out_of_memory(&error) => Ok(()),
             Err(error) => Err(error),
         };
         // SAFETY: as above.
-        clean_up(|| unsafe { self.api.release(addr) });
+        self.refused.release(move || unsafe { self.release_with_pages(page) });
         result.map(|()| page.len)
+    }
+
+    /// Releases a reservation, and whatever is still mapped in it. After an error it can be called again.
+    ///
+    /// # Safety
+    /// The reservation must be the caller's, and nothing may use it any more.
+    pub(crate) unsafe fn release_with_pages(&self, reservation: Range) -> Result<(), DriverError> {
+        let mapped: Vec<u64> =
+            self.mappings.lock().range(reservation.addr..reservation.end()).map(|(&addr, _)| addr).collect();
+        // SAFETY: passed on from the caller.
+        unsafe {
+            mapped.into_iter().try_for_each(|addr| self.unmap(addr, &Stranded::default()))?;
+            self.api.release(reservation.addr as usize)
+        }
     }
 
     pub(crate) fn reserve(&self, len: u64) -> Result<u64, Fault<DriverError>> {
@@ -71,7 +98,7 @@ impl PageTable {
         }
     }
 
-    pub(crate) fn map(&self, at: Range) -> Result<(), DriverError> {
+    pub(crate) fn map(&self, at: Range, stranded: &Stranded) -> Result<(), DriverError> {
         let mut page = 0;
         self.api.malloc_physical(
             &mut page,
@@ -79,24 +106,30 @@ impl PageTable {
             &PhysicalProperties::huge_pages(self.device),
             0,
         )?;
-        self.attach(page, at).inspect_err(|_| self.free(page))
+        self.attach(page, at).inspect_err(|_| self.free(page, at.len, stranded))
     }
 
     /// # Safety
     /// Nothing may use the page at `addr` any more.
-    pub(crate) unsafe fn unmap(&self, addr: u64) -> Result<(), DriverError> {
+    pub(crate) unsafe fn unmap(&self, addr: u64, stranded: &Stranded) -> Result<(), DriverError> {
         // SAFETY: passed on from the caller.
-        unsafe { self.detach(addr) }.map(|page| self.free(page))
+        unsafe { self.detach(addr) }.map(|(page, len)| self.free(page, len, stranded))
     }
 
     /// # Safety
     /// Nothing may use the page `from` any more.
-    pub(crate) unsafe fn move_page(&self, from: Range, to: u64) -> Result<(), MoveFault<DriverError>> {
+    pub(crate) unsafe fn move_page(
+        &self,
+        from: Range,
+        to: u64,
+        stranded: &Stranded,
+    ) -> Result<(), MoveFault<DriverError>> {
         // SAFETY: passed on from the caller.
-        let page =
+        let (page, len) =
             unsafe { self.detach(from.addr) }.map_err(|error| MoveFault::new(Fault::Failed(error), false))?;
         self.attach(page, Range::new(to, from.len)).map_err(|error| {
-            let source_lost = self.attach(page, from).inspect_err(|_| self.free(page)).is_err();
+            let source_lost =
+                self.attach(page, from).inspect_err(|_| self.free(page, len, stranded)).is_err();
             MoveFault::new(code::allocation_fault(error), source_lost)
         })
     }
@@ -112,14 +145,33 @@ impl PageTable {
             .filter(|(_, mapping)| !mapping.peers.contains(&peer))
             .map(|(&addr, mapping)| Range::new(addr, mapping.len))
             .collect();
+        if closed.is_empty() {
+            return Ok(());
+        }
+        let logical = self.logical_number(peer)?;
         for page in closed {
             // SAFETY: this is exactly one mapping, and a page under a live block does not move.
             unsafe {
-                self.api.set_access(page.addr as usize, page.len as usize, &mut Access::read_write(peer), 1)
+                self.api.set_access(
+                    page.addr as usize,
+                    page.len as usize,
+                    &mut Access::read_write(logical),
+                    1,
+                )
             }?;
             self.mappings.lock().entry(page.addr).and_modify(|mapping| mapping.peers.push(peer));
         }
         Ok(())
+    }
+
+    /// The driver's number for `device`. A grant takes that, where every other call takes the user's.
+    fn logical_number(&self, device: u32) -> Result<u32, DriverError> {
+        let is_renumbered = || std::env::var_os("ASCEND_RT_VISIBLE_DEVICES").is_some();
+        let mut logical = 0;
+        match self.api.logical_device(device as i32, &mut logical) {
+            Err(error) if code::is_unsupported(&error) && !is_renumbered() => Ok(device),
+            result => result.map(|()| logical as u32),
+        }
     }
 
     /// `page` is an unmapped allocation of `at.len` bytes, which no table lists.
@@ -130,22 +182,32 @@ impl PageTable {
         Ok(())
     }
 
+    /// Returns the page and its length.
+    ///
     /// # Safety
     /// Nothing may use the page at `addr` any more.
-    unsafe fn detach(&self, addr: u64) -> Result<Handle, DriverError> {
+    unsafe fn detach(&self, addr: u64) -> Result<(Handle, u64), DriverError> {
         let Some(mapping) = self.mappings.lock().remove(&addr) else {
             return Err(code::error("aclrtUnmapMem", code::INVALID_HANDLE, "couloir mapped no page here"));
         };
-        let page = mapping.page;
+        let page = (mapping.page, mapping.len);
         // SAFETY: passed on from the caller.
-        unsafe { self.api.unmap(addr as usize) }.map(|()| page).inspect_err(|_| {
-            self.mappings.lock().insert(addr, mapping);
-        })
+        retry_while(code::is_busy_unmap, || unsafe { self.api.unmap(addr as usize) })
+            .map(|()| page)
+            .inspect_err(|_| {
+                self.mappings.lock().insert(addr, mapping);
+            })
     }
 
-    /// `page` is unmapped, and no table lists it.
-    fn free(&self, page: Handle) {
-        // SAFETY: this is the only copy of the handle.
-        clean_up(|| unsafe { self.api.free_physical(page) });
+    /// `page` is unmapped, and no table lists it. If the driver refuses, the device keeps it, so it outlasts its pool.
+    fn free(&self, page: Handle, len: u64, stranded: &Stranded) {
+        let api = self.api;
+        // SAFETY: this is the only copy of the handle, and it is not used again once the call has worked.
+        let free = move || unsafe { api.free_physical(page) };
+        if let Err(error) = retry_thrice(free) {
+            let stranded = Arc::clone(stranded);
+            stranded.fetch_add(len, Relaxed);
+            self.refused.keep(&error, move || free().map(|()| _ = stranded.fetch_sub(len, Relaxed)));
+        }
     }
 }

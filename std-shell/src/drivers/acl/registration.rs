@@ -2,7 +2,7 @@
 
 use std::ptr::NonNull;
 
-use super::code::clean_up;
+use super::code::insist_or_warn;
 use super::device::Device;
 use super::runtime::Runtime;
 use crate::Error;
@@ -50,7 +50,8 @@ impl HostRegistration {
 
 impl Drop for HostRegistration {
     fn drop(&mut self) {
+        // This cannot be put off, since other memory may take the address.
         // SAFETY: the memory was registered at this address, and is still mapped.
-        clean_up(|| self.device.run(|api| unsafe { api.unregister_host(self.host) }));
+        insist_or_warn(|| self.device.run(|api| unsafe { api.unregister_host(self.host) }));
     }
 }

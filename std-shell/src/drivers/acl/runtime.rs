@@ -3,12 +3,13 @@
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::Duration;
 
-use couloir_core::{MemoryInfo, Refusal, Stream};
+use couloir_core::{MemoryInfo, Mode, PoolConfig, Refusal, Stream};
 
 use super::api::{Api, Handle};
 use super::code;
-use super::device::{Context, DEVICE_SHIFT, Device, GENERATION, MemoryType, RawStream};
+use super::device::{Context, DEVICE_SHIFT, Device, GENERATION, RawStream};
 use super::timing::CallTime;
 use crate::budget::PoolList;
 use crate::library::{Search, toolkit_candidates};
@@ -35,6 +36,7 @@ struct Loaded {
     devices: Box<[Device]>,
     pools: PoolList,
     trusts_raw_streams: AtomicBool,
+    longest_timeout: Mutex<Option<Duration>>,
 }
 
 impl Runtime {
@@ -78,6 +80,7 @@ impl Runtime {
                 devices,
                 pools: PoolList::default(),
                 trusts_raw_streams: false.into(),
+                longest_timeout: Mutex::default(),
             })));
             loaded.push(new);
             new
@@ -134,13 +137,13 @@ impl Runtime {
 
     /// The free and total bytes of a device's main memory, counting every process.
     pub fn memory_info(self, device: u32) -> Result<MemoryInfo, Error> {
-        Ok(self.device(device)?.memory_info(MemoryType::Hbm)?)
+        Ok(self.device(device)?.memory_info()?)
     }
 
     /// Tries the virtual-memory calls on one page of `device`, and returns the page size.
     ///
     /// # Errors
-    /// The call that failed. Pools on such a device use segments.
+    /// The call that failed. If it is unsupported, pools on the device use segments.
     #[doc(hidden)]
     pub fn probe_virtual_memory(self, device: u32) -> Result<u64, Error> {
         let device = self.device(device)?;
@@ -182,6 +185,17 @@ impl Runtime {
     #[doc(hidden)]
     pub fn time_calls<T>(self, work: impl FnOnce() -> T) -> (T, Vec<CallTime>) {
         self.api().timer.during(work)
+    }
+
+    /// For the waits of streams and graphs, which have no settings of their own: the longest timeout of the
+    /// settings that have led to this runtime.
+    pub(crate) fn timeout(self) -> Duration {
+        self.0.longest_timeout.lock().unwrap_or(PoolConfig::new(Mode::Steady).timeout)
+    }
+
+    pub(crate) fn note_timeout(self, timeout: Duration) {
+        let mut longest = self.0.longest_timeout.lock();
+        *longest = longest.max(Some(timeout));
     }
 
     pub(crate) fn api(self) -> &'static Api {
@@ -236,7 +250,9 @@ impl Runtime {
         let device = self.devices().get(id as usize).unwrap_or(guess);
         device.default_context()?;
         // SAFETY: as above, and ACL has named its device.
-        Ok(unsafe { Context::new(device, handle) })
+        let context = unsafe { Context::new(device, handle) };
+        device.has_hidden_work.fetch_or(!context.is_default(), Relaxed);
+        Ok(context)
     }
 
     /// Comes before any lock, since another thread may have held it at the fork.
