@@ -114,10 +114,10 @@ impl DeviceAllocator for Ascend {
             if pools.iter().any(has_cache) || has_unfinished && self.runtime().device(device)?.is_open() {
                 self.wait_for_device(device)?;
             }
-            pools.iter().map(trim_unless_closed).sum()
+            pools.iter().map(trim_if_running).sum()
         };
         let mut results: Vec<Result<u64>> = (0..self.runtime().device_count()).map(clear_device).collect();
-        results.extend(self.open_pinned_pool().map(trim_unless_closed));
+        results.extend(self.open_pinned_pool().map(trim_if_running));
         self.retry_leftovers();
         results.into_iter().sum()
     }
@@ -146,9 +146,10 @@ impl DeviceAllocator for Ascend {
     }
 }
 
-fn trim_unless_closed(pool: &crate::Pool) -> Result<u64> {
+/// A pool that is closed or suspended has nothing cached.
+fn trim_if_running(pool: &crate::Pool) -> Result<u64> {
     match pool.trim(0) {
-        Err(Error::Refused(Refusal::Closed)) => Ok(0),
+        Err(Error::Refused(Refusal::Closed | Refusal::Suspended)) => Ok(0),
         result => result,
     }
 }

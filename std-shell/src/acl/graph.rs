@@ -38,6 +38,7 @@ impl GraphMemory {
     pub fn capture(&self, stream: &Stream) -> Result<Capture> {
         let Set { pool, set } = &*self.0;
         stream.runtime().check_process()?;
+        stream.context().device.abandoned_captures.retry_all();
         pool.begin_capture(stream.id(), *set)?;
         let begin = || -> Result<CaptureGuard> {
             let guard = stream.context().device.captures.begin_capture(pool.core().config().timeout)?;
@@ -62,7 +63,8 @@ impl Drop for Set {
     }
 }
 
-/// A capture under way. Dropping it abandons the capture.
+/// A capture under way. Dropping it abandons the capture. If ACL refuses to end it, the same thread's next capture
+/// or [`clear`](super::DeviceAllocator::clear) tries again.
 #[derive(derive_more::Debug)]
 #[must_use = "dropping it abandons the capture"]
 pub struct Capture {

@@ -1,6 +1,8 @@
 //! Many threads do everything at once on two full devices, through bursts of driver failures.
 
 use std::collections::BTreeMap;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::sync::{Barrier, Mutex};
 use std::thread;
 
 use couloir::acl::{DeviceAllocator, GraphMemory, Lender, Stream};
@@ -77,7 +79,10 @@ impl<'a> Worker<'a> {
         match result {
             Ok(()) => *self.tally.entry(name).or_default() += 1,
             Err(Error::OutOfMemory(_)) => *self.tally.entry("out of memory").or_default() += 1,
-            Err(Error::Driver(_) | Error::Refused(Refusal::Capturing | Refusal::Busy)) => {}
+            // A wait that another thread's capture cuts short counts as timed out.
+            Err(
+                Error::Driver(_) | Error::Refused(Refusal::Capturing | Refusal::Busy | Refusal::TimedOut),
+            ) => {}
             Err(error) => panic!("{name}: {error}"),
         }
     }
@@ -193,20 +198,21 @@ fn run(seed: u64, tally: &mut BTreeMap<&'static str, u64>) {
     let lender = Lender::new(&rig.ascend);
     let mut workers: Vec<_> =
         (0..THREADS).map(|index| Worker::new(&rig, &lender, seed << 8 | index)).collect();
+    let (all_done, one_at_a_time) = (Barrier::new(workers.len()), Mutex::new(()));
     thread::scope(|scope| {
         for worker in &mut workers {
             scope.spawn(|| {
-                (0..STEPS).for_each(|_| worker.step());
-                // Only this thread can end a capture that it had to abandon.
-                for _ in 0..3 {
-                    worker.rig.sim.stop_failing();
-                    let _ = worker.rig.ascend.clear();
-                }
+                let outcome = catch_unwind(AssertUnwindSafe(|| (0..STEPS).for_each(|_| worker.step())));
+                all_done.wait();
+                outcome.unwrap_or_else(|panic| resume_unwind(panic));
+                // Only the thread that began a capture can end it. Another's may still make this call refuse.
+                let _turn = one_at_a_time.lock();
+                rig.sim.stop_failing();
+                assert!(matches!(rig.ascend.clear(), Ok(_) | Err(Error::Refused(Refusal::Capturing))));
             });
         }
     });
     assert!(rig.sim.injected_failures() > 100, "seed {seed}");
-    rig.sim.stop_failing();
 
     for worker in &mut workers {
         (0..worker.blocks.len()).for_each(|_| worker.free());

@@ -14,6 +14,7 @@ fn a_sleeping_pool_gives_way_to_another_and_wakes_at_the_same_addresses() {
     cache.suspend(Contents::Discard).unwrap();
     assert_eq!(rig.sim.physical(0).now, 0);
     assert_eq!(refusal(rig.download(kept, 1)), Refusal::Suspended);
+    assert_eq!(rig.ascend.clear(), Ok(0));
 
     let training = rig.ascend.malloc(60 * MIB, Some(0)).unwrap();
     assert_eq!(shortage(weights.resume()), Shortage::DeviceFull);
