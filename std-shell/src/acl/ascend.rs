@@ -7,7 +7,7 @@ use couloir_core::{After, Refusal, Request};
 
 use super::stream::Stream;
 use crate::devices::{ByDevice, Devices, Location};
-use crate::drivers::acl::{device::MemoryType, runtime::Runtime};
+use crate::drivers::acl::{captures::end_abandoned, device::MemoryType, runtime::Runtime};
 use crate::os::lock::{InitLock, Mutex};
 use crate::pool::Pool;
 use crate::{BackendKind, Budget, Config, Error, Result};
@@ -220,7 +220,7 @@ impl Ascend {
     /// Tries again the releases that were put off on any device. Says whether some still wait for work.
     pub(super) fn retry_leftovers(&self) -> bool {
         let devices = self.runtime().devices();
-        devices.iter().for_each(|device| _ = device.abandoned_captures.retry_all());
+        end_abandoned();
         // Some of these wait for whole devices.
         if !devices.iter().any(|device| self.0.devices.is_capturing(device.id)) {
             devices.iter().for_each(|device| _ = device.unfinished.retry_all());

@@ -5,7 +5,7 @@ use std::time::Duration;
 use couloir_core::{BlockInfo, Range, Refusal};
 
 use super::{Ascend, Stream};
-use crate::drivers::acl::{api::Direction, device::Device};
+use crate::drivers::acl::{api::Direction, captures::end_abandoned, device::Device};
 use crate::{DriverError, Error, Pin, Pool, Result};
 
 /// How much crosses the host at a time, between devices that cannot reach each other.
@@ -130,6 +130,8 @@ impl Ascend {
     /// # Safety
     /// Both sides must be valid.
     unsafe fn copy_now(&self, from: &Side, to: &Side) -> Result<()> {
+        // The pools refuse to wait for as long as an abandoned capture is open.
+        end_abandoned();
         let mut waited = None;
         for side in [from, to] {
             if let Some(held) = &side.block {

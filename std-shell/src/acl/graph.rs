@@ -7,9 +7,10 @@ use std::time::Duration;
 use couloir_core::PrivateSet;
 
 use super::Stream;
+use crate::drivers::acl::api::Handle;
+use crate::drivers::acl::captures::{CaptureGuard, end_abandoned, end_later};
 use crate::drivers::acl::code::{insist, insist_or_warn};
 use crate::drivers::acl::device::{Context, RawStream, is_capturing};
-use crate::drivers::acl::{api::Handle, captures::CaptureGuard};
 use crate::os::lock::Mutex;
 use crate::{DriverError, Pool, Result};
 
@@ -38,7 +39,7 @@ impl GraphMemory {
     pub fn capture(&self, stream: &Stream) -> Result<Capture> {
         let Set { pool, set } = &*self.0;
         stream.runtime().check_process()?;
-        stream.context().device.abandoned_captures.retry_all();
+        end_abandoned();
         pool.begin_capture(stream.id(), *set)?;
         let begin = || -> Result<CaptureGuard> {
             let guard = stream.context().device.captures.begin_capture(pool.core().config().timeout)?;
@@ -63,8 +64,8 @@ impl Drop for Set {
     }
 }
 
-/// A capture under way. Dropping it abandons the capture. If ACL refuses to end it, the same thread's next capture
-/// or [`clear`](super::DeviceAllocator::clear) tries again.
+/// A capture under way. Dropping it abandons the capture. If ACL refuses to end it, the same thread's next capture,
+/// blocking copy or [`clear`](super::DeviceAllocator::clear) tries again.
 #[derive(derive_more::Debug)]
 #[must_use = "dropping it abandons the capture"]
 pub struct Capture {
@@ -110,7 +111,7 @@ impl Drop for Capture {
             Ok(())
         };
         if let Err(error) = insist(&mut end) {
-            self.stream.context().device.abandoned_captures.keep(&error, end);
+            end_later(&error, end);
         }
     }
 }

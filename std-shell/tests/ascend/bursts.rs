@@ -159,7 +159,7 @@ impl<'a> Worker<'a> {
         Ok(())
     }
 
-    /// On a new stream, since a capture that ACL refuses to end stays open until this thread clears.
+    /// On a new stream, since a capture that ACL refuses to end stays open for a while.
     fn capture(&mut self, device: usize) -> Result<()> {
         let (ascend, word) = (&self.rig.ascend, self.rng.u64(..));
         let (stream, kernels) = self.new_stream(device)?;

@@ -130,3 +130,18 @@ fn another_pool_does_not_wait_for_the_device_during_a_capture() {
     drop((stream, other));
     rig.finish();
 }
+
+#[test]
+fn a_capture_that_acl_refused_to_end_is_ended_before_the_threads_next_blocking_copy() {
+    let rig = Rig::new();
+    let ((stream, _), far) = (rig.stream(0), rig.ascend.malloc(8, Some(1)).unwrap());
+    let capture = GraphMemory::new(rig.pool(0)).unwrap().capture(&stream).unwrap();
+    rig.sim.fail_always("aclmdlRICaptureEnd", 507_899);
+    capture.finish().unwrap_err();
+    assert!(rig.upload(&[1; 8], far).unwrap_err().to_string().contains("capture"));
+    rig.sim.stop_failing();
+    rig.upload(&[1; 8], far).unwrap();
+    rig.pool(0).trim(0).unwrap();
+    drop(stream);
+    rig.finish();
+}

@@ -1,10 +1,32 @@
-//! Keeps a device's captures apart from waits for the whole device, which would spoil them.
+//! Keeps captures apart from the calls that would spoil them: waits for a whole device, and blocking copies.
 
+use std::mem::ManuallyDrop;
 use std::time::Duration;
 
 use couloir_core::Refusal;
 
+use super::leftovers::Leftovers;
+use crate::DriverError;
 use crate::os::{lock::Mutex, threads::wait_until};
+
+thread_local! {
+    /// Captures that the driver refused to end, which only this thread can. Never dropped, so that nothing calls ACL
+    /// as a thread exits.
+    static ABANDONED: ManuallyDrop<Leftovers> = ManuallyDrop::default();
+}
+
+/// Keeps `end`, which the driver has refused with `error`, for [`end_abandoned`].
+pub(crate) fn end_later(error: &DriverError, end: impl FnMut() -> Result<(), DriverError> + Send + 'static) {
+    ABANDONED.with(|abandoned| abandoned.keep(error, end));
+}
+
+/// Tries again to end the captures that this thread has abandoned, and says whether none is left.
+pub(crate) fn end_abandoned() -> bool {
+    ABANDONED.with(|abandoned| {
+        abandoned.retry_all();
+        abandoned.is_empty()
+    })
+}
 
 /// It knows only of the captures that couloir itself begins.
 #[derive(Default)]

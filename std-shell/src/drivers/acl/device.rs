@@ -15,7 +15,7 @@ use couloir_core::{MemoryInfo, Stream};
 use rustix_futex_sync::RwLock;
 
 use super::api::{Api, Direction, Handle};
-use super::captures::CaptureGate;
+use super::captures::{CaptureGate, end_abandoned};
 use super::code::{self, insist, insist_or_warn, milliseconds};
 use super::leftovers::Leftovers;
 use super::pages::PageTable;
@@ -62,8 +62,6 @@ pub(crate) struct Device {
     pub(crate) refused: &'static Leftovers,
     /// Releases that must wait for work first, or that call into pools.
     pub(crate) unfinished: Leftovers,
-    /// Captures that the driver refused to end. Only the thread that began one can end it.
-    pub(crate) abandoned_captures: Leftovers,
     /// Set once there may be work in a context that [`Device::synchronize`] cannot wait for.
     pub(crate) has_hidden_work: AtomicBool,
     default_context: OnceLock<Handle>,
@@ -84,7 +82,6 @@ impl Device {
             captures: CaptureGate::default(),
             refused,
             unfinished: Leftovers::default(),
-            abandoned_captures: Leftovers::default(),
             has_hidden_work: false.into(),
             streams: Mutex::default(),
             default_context: OnceLock::new(),
@@ -133,6 +130,9 @@ impl Device {
         len: u64,
         kind: Direction,
     ) -> Result<(), DriverError> {
+        if !end_abandoned() {
+            return Err(code::capturing("aclrtMemcpy"));
+        }
         let (from, to, len) = (from as usize, to as usize, len as usize);
         // SAFETY: passed on from the caller. Some releases refuse an empty copy.
         if len == 0 { Ok(()) } else { self.run(|api| unsafe { api.copy(to, len, from, len, kind) }) }
