@@ -43,7 +43,8 @@ impl MemoryType {
     /// The `aclrtMemMallocPolicy`.
     pub(crate) fn policy(self) -> u32 {
         match self {
-            Self::Hbm | Self::Ddr => 0,
+            Self::Hbm => 0,
+            Self::Ddr => 0x100,
             Self::P2p => 3,
         }
     }
