@@ -14,17 +14,34 @@ struct Account {
     limit: u64,
     headroom: u64,
     held: u64,
-    /// Slow paths under way, which may hold memory in transit.
-    slow_paths: u32,
-    /// Slow paths ever begun.
+    /// Slow paths that may have memory in transit.
+    in_transit: u32,
+    /// How many such have ever begun.
     begun: u64,
+    turns: Turns,
 }
 
-/// Lets a slow path tell whether it ran alone.
+/// The requests that wait to be served alone, oldest first. Any of them can give up.
 #[derive(Clone, Copy)]
-pub(crate) struct SlowPathId {
+struct Turns {
+    /// The ticket whose turn it is.
+    first: u64,
+    /// How many tickets there are from that one on, and a bit for each that is still held.
+    issued: u32,
+    held: u64,
+}
+
+/// A place in a budget's queue. Dropping it lets the next one go on.
+pub(crate) struct Ticket<'a, L: RawMutex> {
+    budget: &'a Budget<L>,
     number: u64,
-    overlapped: bool,
+}
+
+/// While it lives, memory may be in transit: charged or claimed, but neither live nor free.
+pub(crate) struct Transit<'a, L: RawMutex> {
+    budget: &'a Budget<L>,
+    /// Its number, unless another was under way when it began.
+    alone: Option<u64>,
 }
 
 impl<L: RawMutex> Budget<L> {
@@ -35,7 +52,14 @@ impl<L: RawMutex> Budget<L> {
             Some(limit) => limit,
             None => u64::MAX,
         };
-        Self(Mutex::new(Account { limit, headroom, held: 0, slow_paths: 0, begun: 0 }))
+        Self(Mutex::new(Account {
+            limit,
+            headroom,
+            held: 0,
+            in_transit: 0,
+            begun: 0,
+            turns: Turns { first: 0, issued: 0, held: 0 },
+        }))
     }
 
     /// The most that the pools may hold.
@@ -76,7 +100,9 @@ impl<L: RawMutex> Budget<L> {
         let mut account = unsafe { self.0.make_guard_unchecked() };
         if in_child {
             // The other threads are gone, so nothing is to be waited for.
-            account.slow_paths = 0;
+            account.in_transit = 0;
+            account.turns =
+                Turns { first: account.turns.first + u64::from(account.turns.issued), issued: 0, held: 0 };
         }
     }
 
@@ -104,25 +130,66 @@ impl<L: RawMutex> Budget<L> {
         Charge { budget: self, bytes }
     }
 
-    /// Begins a slow path; if `alone`, only when no other is under way.
-    pub(crate) fn enter(&self, alone: bool) -> Option<SlowPathId> {
-        let mut account = self.0.lock();
-        let overlapped = account.slow_paths > 0;
-        if alone && overlapped {
-            return None;
-        }
-        account.slow_paths += 1;
-        account.begun += 1;
-        Some(SlowPathId { number: account.begun, overlapped })
+    /// The most that the pools could come to hold: the limit, unless it was lowered below what they have.
+    pub(crate) fn ceiling(&self) -> u64 {
+        let account = self.0.lock();
+        account.limit.max(account.held)
     }
 
-    pub(crate) fn ran_alone(&self, id: SlowPathId) -> bool {
-        !id.overlapped && self.0.lock().begun == id.number
+    pub(crate) fn begin_transit(&self) -> Transit<'_, L> {
+        let mut account = self.0.lock();
+        (account.in_transit, account.begun) = (account.in_transit + 1, account.begun + 1);
+        Transit { budget: self, alone: (account.in_transit == 1).then_some(account.begun) }
     }
 
-    pub(crate) fn leave(&self) {
-        let mut account = self.0.lock();
-        account.slow_paths = account.slow_paths.saturating_sub(1);
+    pub(crate) fn is_quiet(&self) -> bool {
+        self.0.lock().in_transit == 0
+    }
+
+    /// The numbers of the tickets in the queue.
+    pub(crate) fn queue(&self) -> core::ops::Range<u64> {
+        let turns = self.0.lock().turns;
+        turns.first..turns.first + u64::from(turns.issued)
+    }
+
+    /// Joins the queue, unless it is full.
+    pub(crate) fn take_ticket(&self) -> Option<Ticket<'_, L>> {
+        let turns = &mut self.0.lock().turns;
+        turns.held |= 1_u64.checked_shl(turns.issued)?;
+        turns.issued += 1;
+        Some(Ticket { budget: self, number: turns.first + u64::from(turns.issued - 1) })
+    }
+}
+
+impl<L: RawMutex> Ticket<'_, L> {
+    pub(crate) fn is_first(&self) -> bool {
+        self.budget.0.lock().turns.first >= self.number
+    }
+}
+
+impl<L: RawMutex> Drop for Ticket<'_, L> {
+    fn drop(&mut self) {
+        let turns = &mut self.budget.0.lock().turns;
+        // A fork empties the queue.
+        let Some(place) = self.number.checked_sub(turns.first) else { return };
+        turns.held &= !(1 << place);
+        let gone = turns.held.trailing_zeros().min(turns.issued);
+        turns.held = turns.held.checked_shr(gone).unwrap_or(0);
+        (turns.first, turns.issued) = (turns.first + u64::from(gone), turns.issued - gone);
+    }
+}
+
+impl<L: RawMutex> Transit<'_, L> {
+    /// Whether no other has overlapped with this one, so that a shortage that it met is real.
+    pub(crate) fn is_alone(&self) -> bool {
+        self.alone == Some(self.budget.0.lock().begun)
+    }
+}
+
+impl<L: RawMutex> Drop for Transit<'_, L> {
+    fn drop(&mut self) {
+        let mut account = self.budget.0.lock();
+        account.in_transit = account.in_transit.saturating_sub(1);
     }
 }
 

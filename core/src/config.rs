@@ -33,7 +33,7 @@ pub struct PoolConfig {
     /// Whether a stream may be made to wait on the device for another's freed memory. Such a wait can tie it
     /// to a collective; without it the host waits instead. Default: `true`.
     pub device_waits: bool,
-    /// The longest that one call waits on a fence or for other threads. Default: 30 s.
+    /// The longest that one call waits in all, for queued work and for other threads. Default: 30 s.
     pub timeout: Duration,
     /// Every block starts on, and takes, a multiple of this power of two. Default: the backend's alignment, which
     /// is also the least.

@@ -26,27 +26,72 @@ pub trait Platform {
         false
     }
 
+    /// The time on any steady clock, by which a call's waits share one timeout. Without a clock, each wait that ends
+    /// in time counts as none.
+    fn now(&self) -> Duration {
+        Duration::ZERO
+    }
+
+    /// Notes that the calling thread begins to call the backend of one of this budget's pools. Returns whether it
+    /// already was, as when a backend allocates: the inner call must then not wait for the outer one.
+    fn enter_slow_path(&self) -> bool {
+        false
+    }
+
+    /// Undoes the calling thread's latest [`enter_slow_path`](Self::enter_slow_path).
+    fn leave_slow_path(&self) {}
+
     /// Receives each event while the pool is [observed](crate::Pool::observe).
     fn emit(&self, event: Event) {}
 }
 
-/// Calls `attempt` until it gives something, letting other threads run in between, for as long as `timeout` and
-/// the platform allow.
-pub(crate) fn wait_until<T>(
-    platform: &impl Platform,
-    timeout: Duration,
-    mut attempt: impl FnMut() -> Option<T>,
-) -> Result<T, Refusal> {
-    const LONGEST_PAUSE: Duration = Duration::from_millis(2);
-    let (mut left, mut pause) = (timeout, Duration::from_micros(10));
-    loop {
-        if let Some(done) = attempt() {
-            return Ok(done);
+/// How long one call may still spend waiting, for queued work and for other threads together.
+#[derive(Clone, Copy)]
+#[allow(unreachable_pub, reason = "a hidden method of a public trait takes it")]
+pub struct Deadline(Option<Duration>);
+
+impl Deadline {
+    /// For a call that may not block, or whose time is up.
+    pub(crate) const OVER: Self = Self(None);
+
+    pub(crate) fn after(timeout: Duration) -> Self {
+        Self(Some(timeout))
+    }
+
+    pub(crate) fn may_block(self) -> bool {
+        self.0.is_some()
+    }
+
+    /// Lets `wait` block for the time that is left. If it answers `false`, that is over.
+    pub(crate) fn spend<E>(
+        &mut self,
+        platform: &impl Platform,
+        wait: impl FnOnce(Duration) -> Result<bool, E>,
+    ) -> Result<bool, E> {
+        let (Some(left), started) = (self.0, platform.now()) else { return Ok(false) };
+        let finished = wait(left)?;
+        self.0 = finished.then(|| left.saturating_sub(platform.now().saturating_sub(started)));
+        Ok(finished)
+    }
+
+    /// Calls `attempt` until it gives something, letting other threads run in between, for as long as the deadline
+    /// and the platform allow.
+    pub(crate) fn wait_until<T>(
+        &mut self,
+        platform: &impl Platform,
+        mut attempt: impl FnMut() -> Option<T>,
+    ) -> Result<T, Refusal> {
+        const LONGEST_PAUSE: Duration = Duration::from_millis(1);
+        let mut pause = Duration::from_micros(10);
+        loop {
+            if let Some(done) = attempt() {
+                return Ok(done);
+            }
+            let started = platform.now();
+            let left = self.0.filter(|left| !left.is_zero() && platform.pause(pause)).ok_or(Refusal::Busy)?;
+            self.0 = Some(left.saturating_sub(platform.now().saturating_sub(started).max(pause)));
+            pause = (pause + pause / 4).min(LONGEST_PAUSE);
         }
-        if left.is_zero() || !platform.pause(pause) {
-            return Err(Refusal::Busy);
-        }
-        (left, pause) = (left.saturating_sub(pause), pause.saturating_mul(2).min(LONGEST_PAUSE));
     }
 }
 
@@ -57,9 +102,9 @@ pub trait Sealed {}
 /// A pool, as the other pools of its budget see it. Only [`Pool`](crate::Pool) implements it.
 pub trait Sibling: Sealed {
     /// Gives about `bytes` of idle memory back to the backend, and returns how much went. It waits for queued
-    /// work only if `may_block`, and clears that if a wait times out.
+    /// work only within the asker's `deadline`.
     #[doc(hidden)]
-    fn trim_for_sibling(&self, bytes: u64, may_block: &mut bool) -> u64;
+    fn trim_for_sibling(&self, bytes: u64, deadline: &mut Deadline) -> u64;
 }
 
 /// The [`Platform`] of a pool that has its budget to itself, under the lock `L`.

@@ -137,7 +137,7 @@ typedef struct {
     // With more than this pending on other streams, a steady pool waits for them instead of growing. Default: a
     // quarter of the peak live bytes, and at least 256 MiB.
     uint64_t pending_budget;
-    // The longest that one call waits for queued work or for other threads. Default: 30 s.
+    // The longest that one call waits in all, for queued work and for other threads. Default: 30 s.
     uint64_t timeout_ms;
     // `COULOIR_ACL_LIB`: the path of the ACL library, in place of the search.
     const char *acl_lib;

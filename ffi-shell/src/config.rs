@@ -76,7 +76,7 @@ pub struct couloir_config {
     /// With more than this pending on other streams, a steady pool waits for them instead of growing. Default: a
     /// quarter of the peak live bytes, and at least 256 MiB.
     pub pending_budget: u64,
-    /// The longest that one call waits for queued work or for other threads. Default: 30 s.
+    /// The longest that one call waits in all, for queued work and for other threads. Default: 30 s.
     pub timeout_ms: u64,
     /// `COULOIR_ACL_LIB`: the path of the ACL library, in place of the search.
     pub acl_lib: *const c_char,

@@ -5,7 +5,7 @@ mod map;
 use self::map::{Hashed, Map};
 use crate::handle::ErrorOf;
 use crate::lock::{Guard, Mutex};
-use crate::platform::wait_until;
+use crate::platform::Deadline;
 use crate::{After, Block, Platform, PoolHandle, Refusal, Request, TableSource};
 
 type Lock<H> = <<H as PoolHandle>::Platform as Platform>::Lock;
@@ -152,7 +152,7 @@ impl<H: PoolHandle> Keyed<H> {
     /// The lock, at a moment when nobody has claimed `key`.
     fn lock_when_unclaimed(&self, key: Hashed<'_>) -> Result<Guard<'_, Lock<H>, Keys>, Refusal> {
         let pool = self.pool.pool();
-        wait_until(pool.platform(), pool.config().timeout, || {
+        Deadline::after(pool.config().timeout).wait_until(pool.platform(), || {
             let mut keys = self.keys.lock();
             keys.get_mut(key).is_none_or(|entry| entry.is_some()).then_some(keys)
         })

@@ -59,7 +59,7 @@ impl<D: NodeData> Space<D> {
                     let hole = &self.nodes[id];
                     let home = (usize::from(hole.zone), usize::from(hole.role.0), self.class_of(hole.len));
                     require(
-                        home == (zone, class, class) && hole.data.prev_by_size() == before,
+                        home == (zone, class, class) && hole.data.link_back() == before,
                         "a hole is in the bin of its class",
                     )?;
                     before = id;

@@ -160,15 +160,15 @@ fn zone_of<D: NodeData>(node: &Node<D>) -> usize {
 fn link<D: NodeData>(nodes: &mut RecordsMut<'_, Node<D>>, bins: &mut Bins, hole: Id, class: usize) {
     let (node, link) = (nodes.at(hole), bins.push(class, hole));
     (node.role, node.link) = (Role(class as u16), link);
-    node.data.set_prev_by_size(NIL);
-    nodes.at(link).data.set_prev_by_size(hole);
+    node.data.set_link_back(NIL);
+    nodes.at(link).data.set_link_back(hole);
 }
 
 #[cfg_attr(target_pointer_width = "64", inline(always))]
 fn unlink<D: NodeData>(nodes: &mut RecordsMut<'_, Node<D>>, bins: &mut Bins, hole: Id) {
     let node = nodes.at(hole);
-    let (before, link, role) = (node.data.prev_by_size(), node.link, node.role);
-    nodes.at(link).data.set_prev_by_size(before);
+    let (before, link, role) = (node.data.link_back(), node.link, node.role);
+    nodes.at(link).data.set_link_back(before);
     if before == NIL {
         bins.pop(role.0.into(), link);
     } else {

@@ -36,17 +36,17 @@ impl Role {
     }
 }
 
-/// What the layer above keeps with each node. Only a hole needs a second link, so to keep records short that link is
+/// What the layer above keeps with each node. No live block needs a second link, so to keep records short that link is
 /// stored here too.
 pub(crate) trait NodeData: Copy {
     const BLANK: Self;
     /// Without zones, a hole's bins need no look-up.
     const HAS_ZONES: bool;
 
-    /// The node before this one in its list by size.
-    fn prev_by_size(&self) -> Id;
+    /// The node before this one in the list that [`Node::link`] continues.
+    fn link_back(&self) -> Id;
 
-    fn set_prev_by_size(&mut self, id: Id);
+    fn set_link_back(&mut self, id: Id);
 }
 
 /// A layer that keeps nothing of its own.
@@ -55,12 +55,12 @@ impl NodeData for Id {
     const HAS_ZONES: bool = false;
 
     #[inline(always)]
-    fn prev_by_size(&self) -> Id {
+    fn link_back(&self) -> Id {
         *self
     }
 
     #[inline(always)]
-    fn set_prev_by_size(&mut self, id: Id) {
+    fn set_link_back(&mut self, id: Id) {
         *self = id;
     }
 }

@@ -51,22 +51,26 @@ impl<D: NodeData> Space<D> {
         self.chain(head).take(HOLES_PER_CLASS).map(|id| self.nodes[id].len).max().unwrap_or(0)
     }
 
-    /// The holes of at least `len` bytes, from the smallest class up.
-    pub(crate) fn holes_rising(&self, zone: Zone, len: u64) -> impl Iterator<Item = Id> {
+    /// The holes of at least `len` bytes, from the smallest class up, among the first `per_class` of each.
+    pub(crate) fn holes_rising(&self, zone: Zone, len: u64, per_class: usize) -> impl Iterator<Item = Id> {
         let heads = self.zones.get(usize::from(zone)).into_iter().flat_map(move |bins| {
             successors(bins.at_or_above(self.class_of(len)), |class| bins.at_or_above(class + 1))
                 .map(|class| bins.head(class))
         });
-        heads.flat_map(|head| self.chain(head)).filter(move |&id| self.nodes[id].len >= len)
+        heads
+            .flat_map(move |head| self.chain(head).take(per_class))
+            .filter(move |&id| self.nodes[id].len >= len)
     }
 
-    /// The holes of at least `len` bytes, from the largest class down.
-    pub(crate) fn holes_falling(&self, zone: Zone, len: u64) -> impl Iterator<Item = Id> {
+    /// The holes of at least `len` bytes, from the largest class down, likewise.
+    pub(crate) fn holes_falling(&self, zone: Zone, len: u64, per_class: usize) -> impl Iterator<Item = Id> {
         let heads = self.zones.get(usize::from(zone)).into_iter().flat_map(move |bins| {
             successors(bins.below(CLASSES), |&class| bins.below(class))
                 .take_while(move |&class| class >= self.class_of(len))
                 .map(|class| bins.head(class))
         });
-        heads.flat_map(|head| self.chain(head)).filter(move |&id| self.nodes[id].len >= len)
+        heads
+            .flat_map(move |head| self.chain(head).take(per_class))
+            .filter(move |&id| self.nodes[id].len >= len)
     }
 }

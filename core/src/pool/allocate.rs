@@ -1,18 +1,15 @@
 //! The slow path of allocating and resizing: carrying out the steps of [`plan`], with rising effort.
 //!
-//! [`serve`] → [`retry_if_contended`] → [`escalate`] → [`run_plan`] → [`wait_and_map`] → [`map_missing_pages`]
+//! [`serve`] → [`turns::run_in_turn`] → [`escalate`] → [`run_plan`] → [`wait_and_map`] → [`map_missing_pages`]
 
 use super::parts::{Locked, Parts};
 use super::plan::{self, Progress, Step};
 use super::policy::{Effort, Policy};
 use super::search::{Candidate, ResolvedRequest};
 use super::slow::{Outcome, SlowPath, Stop, explain};
-use super::{capture, fences, moves, reclaim, regions, supply};
+use super::{capture, fences, moves, reclaim, regions, supply, turns};
 use crate::table::Id;
-use crate::{Backend, Block, Capabilities, Error, EventKind, Platform, Range, Refusal, Request, Shortage};
-
-/// Times that a request starts again because other threads had memory in transit when it ran short.
-const RETRIES: u32 = 8;
+use crate::{Backend, Block, Capabilities, Error, EventKind, Platform, Range, Refusal, Request};
 
 /// A block, and a part of it that is known to read as zero.
 type Served<B> = Result<(Block, Range), Error<<B as Backend>::Error>>;
@@ -37,43 +34,27 @@ pub(super) fn serve<B: Backend, P: Platform>(
         let block = finish(pool, state, want, place.hole, place.range)?;
         return Ok((block, Range::new(block.addr, 0)));
     }
-    retry_if_contended(pool, state, want).map_err(|stop| explain(pool, stop, want.request.size))
-}
-
-/// A shortage is final only if no other thread had memory in transit meanwhile.
-fn retry_if_contended<B: Backend, P: Platform>(
-    pool: &Parts<B, P>,
-    state: Locked<P>,
-    want: &ResolvedRequest,
-) -> Outcome<(Block, Range), B> {
-    let mut next = SlowPath::begin(pool, state, false);
-    let (mut stop, mut may_block) = (Stop::Short(Shortage::Limit), true);
-    for retries_left in (0..=RETRIES).rev() {
-        let Some(mut slow) = next.take() else { break };
-        slow.may_block = may_block;
-        stop = match escalate(&mut slow, want) {
-            Ok(block) => return Ok((block, known_zeros(&slow, Range::new(block.addr, want.request.size)))),
-            Err(stop) => stop,
-        };
-        // What it took goes back, so that an impossible request does not hoard the device.
-        may_block = core::mem::replace(&mut slow.may_block, false);
-        let grown = slow.grown;
-        let _ = reclaim::release_idle(&mut slow, grown);
-        let is_final = matches!(stop, Stop::Error(_)) || slow.ran_alone();
-        drop(slow);
-        if !is_final && retries_left > 0 {
-            // Starting only when alone keeps two threads from each holding half of what the other needs.
-            next = pool.wait_until(|state| SlowPath::begin(pool, state, true)).ok();
-        }
+    let size = want.request.size;
+    if let Some(shortage) = supply::beyond_limit(pool, &state, want.len) {
+        drop(state);
+        return Err(explain(pool, Stop::Short(shortage), size));
     }
-    Err(stop)
+    turns::run_in_turn(
+        pool,
+        state,
+        size,
+        || supply::exceeds_device(pool, want.len),
+        |slow| escalate(slow, want).map(|block| (block, known_zeros(slow, Range::new(block.addr, size)))),
+    )
 }
 
 /// Runs the plan at each effort in turn, for as long as it runs short.
 fn escalate<B: Backend, P: Platform>(slow: &mut SlowPath<B, P>, want: &ResolvedRequest) -> Outcome<Block, B> {
     for effort in [Effort::Normal, Effort::Reclaim] {
         match run_plan(slow, want, effort) {
-            Err(Stop::Short(_)) => supply::release_stranded(slow.pool),
+            Err(Stop::Short(_)) if !supply::exceeds_device(slow.pool, want.len) => {
+                supply::release_stranded(slow.pool)
+            }
             done => return done,
         };
     }
@@ -134,21 +115,17 @@ fn wait_and_map<B: Backend, P: Platform>(
     missing: u64,
 ) -> Outcome<bool, B> {
     supply::ensure_affordable(slow, missing)?;
-    // In address order: a stream forgets its older waits, so starting again from the first range might never end.
-    let mut from = 0;
+    // A claim's pending ranges cannot change, so one pass over them is enough.
+    let node = slow.pool.lock().space.nodes[claim];
+    let mut rest = node.hole().pending;
     loop {
         let state = slow.pool.lock();
-        let node = state.space.nodes[claim];
-        let obstacles = state.pending.obstacles(&state.streams, node.hole().pending, want.reuser);
-        let next = { obstacles }.find(|pending| pending.range().addr >= from).copied();
+        let obstacle = state.pending.skip_to_obstacle(&state.streams, &mut rest, want.reuser);
         drop(state);
-        let Some(pending) = next else { return map_missing_pages(slow, node.range()).map(|()| true) };
-        if !fences::order_after(slow, pending.point().stream(), want.reuser)? {
-            return Ok(false);
-        }
-        // Check this range again after a host wait, which may have passed only some of the stream's epochs.
-        if slow.pool.lock().streams.precedes(pending.point(), want.reuser) {
-            from = pending.range().end();
+        match obstacle {
+            None => return map_missing_pages(slow, node.range()).map(|()| true),
+            Some(point) if !fences::order_after(slow, point.stream(), want.reuser)? => return Ok(false),
+            Some(_) => {}
         }
     }
 }

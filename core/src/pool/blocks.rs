@@ -3,7 +3,7 @@
 use super::node::{BlockData, DEFERRED};
 use super::state::State;
 use crate::placement::Role;
-use crate::streams::uses::{self, Deferred, Remaining};
+use crate::streams::uses::{self, Remaining};
 use crate::streams::{NO_STREAM, StreamIndex};
 use crate::table::{Id, NIL};
 use crate::{After, BlockInfo, Refusal, Request, Stream};
@@ -88,25 +88,18 @@ pub(super) fn free_shared(state: &mut State, id: Id, after: After) -> Result<(),
     if state.pins.holds(id) {
         return Err(Refusal::Pinned);
     }
+    // Registering a stream can change the block's record, so it comes first.
+    let other = state.register(if let After::Stream(stream) = after { Some(stream) } else { None })?;
     let BlockData { stream: own, mut uses, inherited_epoch, .. } = state.space.nodes[id].block();
-    let named = match after {
-        After::OwnStream => own,
-        After::Stream(stream) => state.register(Some(stream))?,
-        After::Nothing => NO_STREAM,
-    };
+    let named = if after == After::OwnStream { own } else { other };
     // `after` covers only the caller's work. That of the block's earlier owners may still be queued on its stream.
     let inherited = if state.streams.is_running(own, inherited_epoch) { own } else { NO_STREAM };
     for stream in [named, inherited].into_iter().filter(|&stream| stream != NO_STREAM) {
         uses = uses::add(&mut state.pending, uses, stream);
     }
-    let uses = uses::close(&mut state.pending, &mut state.streams, uses);
+    let uses = uses::close(&mut state.pending, &mut state.streams, id, uses);
     end(state, id);
-    release_or_defer(state, id, uses, NO_STREAM);
-    Ok(())
-}
-
-fn release_or_defer(state: &mut State, id: Id, uses: Id, reuser: StreamIndex) {
-    match uses::reduce(&mut state.pending, &mut state.streams, uses, reuser) {
+    match uses::reduce(&mut state.pending, &mut state.streams, id, uses, NO_STREAM) {
         Remaining::AtMostOne(point) => state.make_hole(id, point),
         Remaining::Several(uses) => {
             state.space.nodes[id].role = DEFERRED;
@@ -114,14 +107,32 @@ fn release_or_defer(state: &mut State, id: Id, uses: Id, reuser: StreamIndex) {
             state.deferred.push(&mut state.space, id);
         }
     }
+    Ok(())
 }
 
-/// Makes holes of the deferred blocks that are down to one use, given what has passed and what `reuser` has waited for.
-pub(super) fn release_deferred(state: &mut State, reuser: StreamIndex) {
-    let mut old = core::mem::replace(&mut state.deferred, Deferred::NONE);
-    while let Some(id) = old.pop(&state.space) {
-        release_or_defer(state, id, state.space.nodes[id].block().uses, reuser);
+/// After `stream` has made progress, or `reuser` has waited for it: makes holes of the deferred blocks that are down
+/// to one use.
+pub(super) fn release_deferred(state: &mut State, stream: StreamIndex, reuser: StreamIndex) {
+    while let Some(id) = uses::oldest_over(&state.pending, &mut state.streams, stream, reuser) {
+        let uses = state.space.nodes[id].block().uses;
+        match uses::reduce(&mut state.pending, &mut state.streams, id, uses, reuser) {
+            Remaining::Several(uses) => set_uses(state, id, uses),
+            Remaining::AtMostOne(point) => {
+                state.deferred.remove(&mut state.space, id);
+                state.make_hole(id, point);
+            }
+        }
     }
+}
+
+/// All the work queued on `stream` so far has finished.
+pub(super) fn finish_stream(state: &mut State, stream: StreamIndex) {
+    state.streams.finish(stream);
+    release_deferred(state, stream, NO_STREAM);
+}
+
+pub(super) fn finish_all_streams(state: &mut State) {
+    state.streams.indices().for_each(|stream| finish_stream(state, stream));
 }
 
 /// A stream other than `reuser` that a deferred block waits for.

@@ -13,12 +13,12 @@ pub(super) fn begin<B: Backend, P: Platform>(
     stream: Stream,
     set: PrivateSet,
 ) -> Result<(), Error<B::Error>> {
-    let mut state = pool.lock_started()?;
+    let (mut state, deadline) = (pool.lock_started()?, &mut pool.deadline());
     state.ensure_running()?;
     let zone = state.sets.zone_of(set)?;
     let has_holes = state.space.largest_fit(zone) > 0;
     if state.may_wait() && (has_holes || state.sets.find(SetState::Abandoned).is_some()) {
-        SlowPath::run(pool, state, |slow| {
+        SlowPath::run(pool, state, deadline, |slow| {
             release_abandoned(slow);
             // What an earlier graph freed can be reused only if it is seen to be ready now.
             has_holes.then(|| fences::wait_for_all(slow, false)).transpose()
@@ -36,7 +36,7 @@ pub(super) fn begin<B: Backend, P: Platform>(
     state.streams.set_private_zone(index, Some(zone));
     drop(state);
     // A wait or unmap that another thread has begun must be over before the driver starts capturing.
-    Ok(pool.lock_when_quiet().map(drop).or_else(|busy| end(pool, stream).and(Err(busy)))?)
+    Ok(pool.lock_when_quiet(deadline).map(drop).or_else(|busy| end(pool, stream).and(Err(busy)))?)
 }
 
 pub(super) fn end<B: Backend, P: Platform>(pool: &Parts<B, P>, stream: Stream) -> Result<(), Refusal> {

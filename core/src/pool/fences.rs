@@ -4,26 +4,25 @@
 
 use super::blocks::release_deferred;
 use super::parts::Parts;
-use super::slow::{Outcome, SlowPath, Stop, explain};
+use super::slow::{Outcome, SlowPath, Stop};
+use crate::platform::Deadline;
 use crate::streams::{NO_STREAM, StreamIndex, StreamPoint};
 use crate::{Backend, Capabilities, Error, Fault, Fence, Platform, Refusal, Stream};
 
 /// Looks at the fences of the streams that memory is waiting for, in turn, except `skip`.
 pub(super) fn poll<B: Backend, P: Platform>(slow: &mut SlowPath<B, P>, skip: StreamIndex) -> Outcome<(), B> {
-    let state = slow.pool.lock();
-    let (first, end) = (state.poll_cursor + 1, state.streams.indices().end);
-    drop(state);
-    let mut order = (first..end).chain(1..first.min(end));
-    for _ in 0..slow.policy.streams_polled {
-        let mut state = slow.pool.lock();
-        let next = order.find(|&stream| stream != skip && state.streams.is_awaited(stream));
-        let Some(stream) = next.filter(|_| state.may_wait()) else { break };
-        state.poll_cursor = stream;
-        drop(state);
-        unless_capturing(poll_stream(slow.pool, stream), ())?;
-    }
-    release_deferred(&mut slow.pool.lock(), skip);
-    Ok(())
+    poll_streams(slow.pool, skip, slow.policy.streams_polled)
+}
+
+fn poll_streams<B: Backend, P: Platform>(
+    pool: &Parts<B, P>,
+    skip: StreamIndex,
+    most: usize,
+) -> Outcome<(), B> {
+    let mut left = pool.lock().streams.most_awaited();
+    let next = || Some(pool.lock()).filter(|state| state.may_wait())?.streams.next_awaited(&mut left);
+    let mut streams = core::iter::from_fn(next).filter(|&stream| stream != skip).take(most);
+    streams.try_for_each(|stream| unless_capturing(poll_stream(pool, stream), ()))
 }
 
 /// Blocks the host on `stream`, if the slow path still may. Returns whether the stream's work so far has finished.
@@ -31,15 +30,16 @@ pub(super) fn wait_on_host<B: Backend, P: Platform>(
     slow: &mut SlowPath<B, P>,
     stream: StreamIndex,
 ) -> Outcome<bool, B> {
-    if !slow.may_block {
+    if !slow.deadline.may_block() {
         return Ok(false);
     }
-    slow.may_block = unless_capturing(block_on(slow.pool, stream), false)?;
-    if !slow.may_block {
+    let finished = unless_capturing(block_on(slow, stream), false)?;
+    if !finished {
+        slow.deadline = Deadline::OVER;
         // Other streams had all that time to finish.
-        poll(slow, NO_STREAM)?;
+        poll_streams(slow.pool, NO_STREAM, usize::MAX)?;
     }
-    Ok(slow.may_block)
+    Ok(finished)
 }
 
 /// Waits for the streams that memory is waiting for, or for `all` streams. Returns whether they finished.
@@ -69,6 +69,9 @@ pub(super) fn order_after<B: Backend, P: Platform>(
     stream: StreamIndex,
     reuser: StreamIndex,
 ) -> Outcome<bool, B> {
+    if slow.policy.avoids_stalled && slow.pool.lock().streams.is_stalled(stream) {
+        return Ok(false);
+    }
     Ok(unless_capturing(wait_on_device(slow.pool, stream, reuser), false)? || wait_on_host(slow, stream)?)
 }
 
@@ -92,7 +95,7 @@ fn wait_on_device<B: Backend, P: Platform>(
     let mut state = pool.lock();
     state.counters.device_waits += 1;
     state.streams.note_wait(reuser, point);
-    release_deferred(&mut state, reuser);
+    release_deferred(&mut state, stream, reuser);
     Ok(true)
 }
 
@@ -102,6 +105,7 @@ pub(super) fn synchronize<B: Backend, P: Platform>(
     pool: &Parts<B, P>,
     handle: Stream,
     even_unknown: bool,
+    deadline: &mut Deadline,
 ) -> Result<(), Error<B::Error>> {
     let mut state = pool.lock_started()?;
     state.ensure_open()?;
@@ -110,12 +114,11 @@ pub(super) fn synchronize<B: Backend, P: Platform>(
         return Ok(());
     }
     state.ensure_may_wait()?;
-    let _keeps_captures_out = SlowPath::begin_local(pool, state);
-    let finished = match known {
-        Some(stream) => block_on(pool, stream),
-        None => pool.driver().record(handle).map_err(Stop::from).and_then(|fence| wait_out(pool, fence)),
-    };
-    finished.map_err(|stop| explain(pool, stop, 0))?.then_some(()).ok_or(Refusal::TimedOut.into())
+    let finished = SlowPath::run(pool, state, deadline, |slow| match known {
+        Some(stream) => block_on(slow, stream),
+        None => wait_out(slow, pool.driver().record(handle)?),
+    });
+    finished?.then_some(()).ok_or(Refusal::TimedOut.into())
 }
 
 /// Forgets a stream whose work has finished, and returns once no thread of the pool can touch it any more.
@@ -127,9 +130,10 @@ pub(super) fn forget<B: Backend, P: Platform>(pool: &Parts<B, P>, handle: Stream
         return Err(Refusal::Capturing);
     }
     state.streams.forget(stream);
-    release_deferred(&mut state, NO_STREAM);
+    release_deferred(&mut state, stream, NO_STREAM);
     drop(state);
-    pool.wait_until(|state| (!state.streams.is_being_fenced(stream)).then_some(()))?;
+    pool.deadline()
+        .wait_until(&pool.platform, || (!pool.lock().streams.is_being_fenced(stream)).then_some(()))?;
     discard_kept_fence(pool, stream);
     Ok(())
 }
@@ -156,7 +160,7 @@ fn record<B: Backend, P: Platform>(
 fn note_passed<B: Backend, P: Platform>(pool: &Parts<B, P>, point: StreamPoint) {
     let mut state = pool.lock();
     state.streams.pass(point);
-    release_deferred(&mut state, NO_STREAM);
+    release_deferred(&mut state, point.stream(), NO_STREAM);
 }
 
 /// Returns whether the fence has passed. If not, it is kept for the next poll.
@@ -179,14 +183,21 @@ fn poll_stream<B: Backend, P: Platform>(pool: &Parts<B, P>, stream: StreamIndex)
 }
 
 /// Blocks until the work on `stream` so far has finished (`true`) or the timeout is over.
-fn block_on<B: Backend, P: Platform>(pool: &Parts<B, P>, stream: StreamIndex) -> Outcome<bool, B> {
-    let Some((fence, point)) = record(pool, stream)? else { return Ok(true) };
-    Ok(wait_out(pool, fence)?.then(|| note_passed(pool, point)).is_some())
+fn block_on<B: Backend, P: Platform>(slow: &mut SlowPath<B, P>, stream: StreamIndex) -> Outcome<bool, B> {
+    let Some((fence, point)) = record(slow.pool, stream)? else { return Ok(true) };
+    let finished = wait_out(slow, fence)?;
+    if finished {
+        note_passed(slow.pool, point)
+    } else {
+        slow.pool.lock().streams.note_stall(stream)
+    }
+    Ok(finished)
 }
 
-fn wait_out<B: Backend, P: Platform>(pool: &Parts<B, P>, fence: Fence) -> Outcome<bool, B> {
+fn wait_out<B: Backend, P: Platform>(slow: &mut SlowPath<B, P>, fence: Fence) -> Outcome<bool, B> {
+    let pool = slow.pool;
     pool.lock().counters.host_waits += 1;
-    let passed = pool.driver().wait(fence, pool.config.timeout);
+    let passed = slow.deadline.spend(&pool.platform, |left| pool.driver().wait(fence, left));
     pool.backend.discard(fence);
     Ok(passed?)
 }

@@ -2,13 +2,12 @@
 
 use super::node::{LARGE_ZONE, SMALL_ZONE};
 use super::state::State;
-use crate::placement::Role;
 use crate::streams::{NO_STREAM, StreamIndex};
-use crate::table::{Id, NIL};
+use crate::table::Id;
 use crate::{MemoryKind, Range};
 
-/// Holes looked at by size before the search goes round by address instead.
-const HOLES_BY_SIZE: usize = 128;
+/// Holes weighed by size; and holes, or ranges in a hole, found pending before a search settles for a wait.
+const HOLES_WEIGHED: usize = 128;
 
 pub(super) enum Idle {
     /// `range` of `hole` is idle, and the host has seen its work finish. A segment is the whole hole.
@@ -17,39 +16,61 @@ pub(super) enum Idle {
     Behind(StreamIndex),
 }
 
-/// Idle pages, at most `most` bytes rounded up to a page; or an idle segment of any size.
-pub(super) fn find(state: &mut State, most: u64) -> Option<Idle> {
+/// Idle pages, at most `most` bytes rounded up to a page; or an idle segment of any size. Unless it is `thorough`, it
+/// may answer `Behind` while some is ready.
+pub(super) fn find(state: &mut State, most: u64, thorough: bool) -> Option<Idle> {
     if state.pages.idle_bytes() == 0 {
         return None;
     }
-    let (space, mut behind) = (&state.space, None);
-    let mut weigh = |hole| match find_in(state, hole, most)? {
+    let mut behind = None;
+    let mut unless_behind = |idle| match idle {
         Idle::Behind(stream) => {
-            behind = behind.or(Some(stream));
+            behind.get_or_insert(stream);
             None
         }
         ready => Some(ready),
     };
-    let least = state.properties.page_size - space.unit();
-    let mut by_size = [SMALL_ZONE, LARGE_ZONE].into_iter().flat_map(|zone| space.holes_rising(zone, least));
-    let mut found = by_size.by_ref().take(HOLES_BY_SIZE).find_map(&mut weigh);
-    if found.is_none() && by_size.next().is_some() {
-        // Going on from the last find keeps a trim of many holes linear.
-        let cursor =
-            if space.nodes[state.idle_cursor].role == Role::VACANT { NIL } else { state.idle_cursor };
-        let round = space.nodes_after(cursor).chain(space.nodes_after(NIL));
-        found = round.filter(|&id| space.nodes[id].role.is_hole()).find_map(&mut weigh);
-    }
-    drop(by_size);
-    if let Some(Idle::Ready { hole, .. }) = found {
-        state.idle_cursor = state.space.nodes[hole].prev;
+    // Small holes first, so that large ones keep their pages.
+    let small = holes(state, HOLES_WEIGHED).take(HOLES_WEIGHED);
+    let mut found = small.filter_map(|hole| find_in(state, hole, most, false)).find_map(&mut unless_behind);
+    if found.is_none() && index_holes(state) {
+        let (mut left, mut pending) = (state.maybe_idle.len(), 0);
+        while found.is_none() && left > 0 && (thorough || pending < HOLES_WEIGHED) {
+            let hole = state.maybe_idle.pop()?;
+            let idle = find_in(state, hole, most, thorough).inspect(|_| state.maybe_idle.push(hole));
+            (left, pending) = (left - 1, pending + usize::from(idle.is_some()));
+            found = idle.and_then(&mut unless_behind);
+        }
+    } else if found.is_none() {
+        found = holes(state, usize::MAX)
+            .filter_map(|hole| find_in(state, hole, most, true))
+            .find_map(unless_behind);
     }
     found.or(behind.map(Idle::Behind))
 }
 
-fn find_in(state: &State, hole: Id, most: u64) -> Option<Idle> {
+fn holes(state: &State, per_class: usize) -> impl Iterator<Item = Id> {
+    [SMALL_ZONE, LARGE_ZONE]
+        .into_iter()
+        .flat_map(move |zone| state.space.holes_rising(zone, state.least_idle(), per_class))
+}
+
+/// Brings [`State::maybe_idle`] up to date if the nodes have outgrown it, and returns whether there was room.
+fn index_holes(state: &mut State) -> bool {
+    let (known, nodes) = (state.maybe_idle.ids(), state.space.nodes.len());
+    if known < nodes && state.maybe_idle.cover(nodes).is_ok() {
+        for id in known as Id..nodes as Id {
+            if state.space.nodes[id].role.is_hole() {
+                state.note_idle(id);
+            }
+        }
+    }
+    state.maybe_idle.ids() == nodes
+}
+
+fn find_in(state: &State, hole: Id, most: u64, thorough: bool) -> Option<Idle> {
     let State { space, pages, pending, streams, .. } = state;
-    let node = Some(&space.nodes[hole]).filter(|node| !node.is_private())?;
+    let node = Some(&space.nodes[hole]).filter(|node| node.role.is_hole() && !node.is_private())?;
     let mut obstacles = pending.obstacles(streams, node.hole().pending, NO_STREAM);
     if state.properties.kind == MemoryKind::Segments {
         let ready = Idle::Ready { hole, range: node.range() };
@@ -57,12 +78,17 @@ fn find_in(state: &State, hole: Id, most: u64) -> Option<Idle> {
         return space.fills_region(hole).then(|| behind.unwrap_or(ready));
     }
     let whole = pages.whole_pages(node.range())?;
-    let clear = pending.clear_stretches(streams, node.range(), node.hole().pending, NO_STREAM);
+    let ranges = if thorough { usize::MAX } else { HOLES_WEIGHED };
+    let clear = pending.clear_stretches(streams, node.range(), node.hole().pending, NO_STREAM, ranges);
+    let unseen = (!thorough)
+        .then(|| pending.obstacles(streams, node.hole().pending, NO_STREAM).nth(ranges - 1))
+        .flatten();
     // Blocks are cut from the low end of a hole, so its highest pages are missed least.
     match clear.filter_map(|stretch| pages.runs(pages.whole_pages(stretch)?, true).last()).last() {
         Some(run) => Some(Idle::Ready { hole, range: pages.last_pages(run, most) }),
         None => obstacles
             .find(|obstacle| obstacle.range().end() > whole.addr && obstacle.range().addr < whole.end())
+            .or(unseen)
             .map(|obstacle| Idle::Behind(obstacle.point().stream())),
     }
 }

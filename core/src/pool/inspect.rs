@@ -50,7 +50,7 @@ pub(super) fn largest_available(state: &State, room: u64) -> u64 {
         space.largest_fit(LARGE_ZONE)
     } else {
         let holes =
-            [SMALL_ZONE, LARGE_ZONE].into_iter().flat_map(|zone| space.holes_falling(zone, 0).take(4));
+            [SMALL_ZONE, LARGE_ZONE].into_iter().flat_map(|zone| space.holes_falling(zone, 0, 4).take(4));
         let in_place = holes.map(|id| space.nodes[id].hole().backed).max().unwrap_or(0);
         let region = properties.largest_region - (properties.page_size - state.backend_page_size);
         in_place.max(room.saturating_add(state.pages.idle_bytes()).min(region) & !(properties.page_size - 1))

@@ -3,11 +3,10 @@
 use super::idle::{self, Idle};
 use super::parts::Parts;
 use super::policy::Effort;
-use super::slow::{Outcome, SlowPath, Stop, explain};
+use super::slow::{Outcome, SlowPath, Stop};
 use super::state::Phase;
-use super::{blocks, fences, reclaim, supply};
+use super::{blocks, fences, reclaim, supply, turns};
 use crate::pages::Residence;
-use crate::streams::NO_STREAM;
 use crate::{Backend, Error, Platform, Range, Refusal};
 
 type Done<B> = Result<(), Error<<B as Backend>::Error>>;
@@ -26,14 +25,15 @@ pub(super) fn suspend<B: Backend, P: Platform>(pool: &Parts<B, P>, save: CopyRun
     }
     state.phase = Phase::Changing;
     drop(state);
-    let mut next = Phase::Running;
-    let result = pool.lock_when_quiet().map_err(Error::from).and_then(|state| {
-        SlowPath::run(pool, state, |slow| {
+    let (mut next, deadline) = (Phase::Running, &mut pool.deadline());
+    let result = pool.lock_when_quiet(deadline).map_err(Error::from).and_then(|state| {
+        SlowPath::run(pool, state, deadline, |slow| {
             fences::drain(slow)?;
             reclaim::release_idle(slow, u64::MAX)?;
             copy_backed_runs(pool, save)?;
             pool.lock().pages.begin_suspension()?;
             next = Phase::Suspended;
+            let _transit = slow.ensure_transit();
             unmap_all(pool)
         })
     });
@@ -49,25 +49,28 @@ pub(super) fn resume<B: Backend, P: Platform>(pool: &Parts<B, P>, restore: CopyR
     }
     state.phase = Phase::Changing;
     let needed = state.counters.block_bytes;
-    let result = SlowPath::begin(pool, state, false).ok_or(Refusal::Busy.into()).and_then(|mut slow| {
+    let attempt = |slow: &mut SlowPath<B, P>| {
         slow.set_effort(Effort::Reclaim);
         forget_idle_pages(pool)?;
-        for_each_run(pool, Residence::Absent, |gap| match supply::map(&mut slow, gap) {
-            Err(Stop::Short(_)) if reclaim::ask_siblings(&mut slow, gap.len) => Ok(gap.addr),
+        supply::release_stranded(pool);
+        let mapped = for_each_run(pool, Residence::Absent, |gap| match supply::map(slow, gap) {
+            Err(Stop::Short(_)) if reclaim::ask_siblings(slow, gap.len) => Ok(gap.addr),
             mapped => mapped.map(|()| gap.addr),
-        })?;
-        copy_backed_runs(pool, restore)
-    });
-    // Memory is short, so a pool that stays suspended must not sit on half of it.
-    if matches!(result, Err(Stop::Short(_))) {
-        let _ = unmap_all(pool);
-    }
+        });
+        // Memory is short, so a pool that stays suspended must not sit on half of it.
+        if matches!(mapped, Err(Stop::Short(_))) {
+            let _ = unmap_all(pool);
+        }
+        slow.grown = 0;
+        mapped.and_then(|()| copy_backed_runs(pool, restore))
+    };
+    let result = turns::run_in_turn(pool, state, needed, || false, attempt);
     enter_phase(pool, if result.is_ok() { Phase::Running } else { Phase::Suspended });
-    result.map_err(|stop| explain(pool, stop, needed))
+    result
 }
 
 pub(super) fn close<B: Backend, P: Platform>(pool: &Parts<B, P>) -> Done<B> {
-    let mut state = pool.lock();
+    let (mut state, deadline) = (pool.lock(), &mut pool.deadline());
     match state.phase {
         Phase::Forked => return Err(Refusal::Forked.into()),
         Phase::Changing | Phase::Closing => return Err(Refusal::Busy.into()),
@@ -77,9 +80,9 @@ pub(super) fn close<B: Backend, P: Platform>(pool: &Parts<B, P>) -> Done<B> {
         before => {
             state.phase = Phase::Closing;
             drop(state);
-            let drained = pool.lock_when_quiet().map_err(Error::from).and_then(|state| {
+            let drained = pool.lock_when_quiet(deadline).map_err(Error::from).and_then(|state| {
                 let in_use = state.counters.live_blocks > 0 || !state.sets.all_released();
-                SlowPath::run(pool, state, |slow| match in_use && before == Phase::Running {
+                SlowPath::run(pool, state, deadline, |slow| match in_use && before == Phase::Running {
                     true => fences::drain(slow),
                     false => fences::wait_for_all(slow, false)?.then_some(()).ok_or(Refusal::TimedOut.into()),
                 })
@@ -89,7 +92,10 @@ pub(super) fn close<B: Backend, P: Platform>(pool: &Parts<B, P>) -> Done<B> {
         }
     }
     // Threads that close at the same time must not both return the same memory.
-    SlowPath::run(pool, pool.lock_when_quiet()?, |_| return_everything(pool))
+    SlowPath::run(pool, pool.lock_when_quiet(deadline)?, deadline, |slow| {
+        let _transit = slow.ensure_transit();
+        return_everything(pool)
+    })
 }
 
 fn return_everything<B: Backend, P: Platform>(pool: &Parts<B, P>) -> Outcome<(), B> {
@@ -128,9 +134,8 @@ fn forget_idle_pages<B: Backend, P: Platform>(pool: &Parts<B, P>) -> Result<(), 
         return Ok(());
     }
     // No work can have touched memory that is not there.
-    state.streams.finish_all();
-    blocks::release_deferred(state, NO_STREAM);
-    while let Some(Idle::Ready { hole, range }) = idle::find(state, u64::MAX) {
+    blocks::finish_all_streams(state);
+    while let Some(Idle::Ready { hole, range }) = idle::find(state, u64::MAX, true) {
         state.reserve_cut()?;
         let claim = state.claim(hole, range);
         state.pages.forget(range);

@@ -12,7 +12,7 @@
 //! | `parts`, `slow` | the lock beside the backend, and one slow path |
 //! | `fences`, `supply` | calls to the backend |
 //! | `reclaim`, `moves`, `regions`, `capture` | finding memory |
-//! | `allocate`, `lifecycle` | whole slow paths |
+//! | `turns`, `allocate`, `lifecycle` | whole slow paths |
 #![deny(unsafe_code)]
 
 mod allocate;
@@ -35,6 +35,7 @@ mod sets;
 mod slow;
 mod state;
 mod supply;
+mod turns;
 mod warm;
 
 use node::LARGE_ZONE;
@@ -46,8 +47,7 @@ use slow::SlowPath;
 use state::{Phase, State};
 
 use crate::lock::Mutex;
-use crate::platform::Sealed;
-use crate::streams::NO_STREAM;
+use crate::platform::{Deadline, Sealed};
 use crate::table::Id;
 use crate::{
     After, Backend, Block, BlockInfo, Corruption, Error, EventKind, Extent, MemoryKind, Platform, PoolConfig,
@@ -176,7 +176,7 @@ impl<B: Backend, P: Platform> Pool<B, P> {
         }
         state.ensure_running()?;
         state.ensure_may_wait()?;
-        SlowPath::run(&self.parts, state, |slow| {
+        SlowPath::run(&self.parts, state, &mut self.parts.deadline(), |slow| {
             capture::release_abandoned(slow);
             reclaim::trim(slow, keep)
         })
@@ -206,21 +206,21 @@ impl<B: Backend, P: Platform> Pool<B, P> {
     /// Tells the pool that all the work queued on `stream` so far has finished.
     pub fn stream_finished(&self, stream: Stream) {
         let mut state = self.parts.lock();
-        state.streams.find(stream).inspect(|&index| state.streams.finish(index));
+        state.streams.find(stream).inspect(|&index| blocks::finish_stream(&mut state, index));
         self.unlock_after_progress(state, None);
     }
 
     /// Tells the pool that all the work queued so far, on every stream, has finished.
     pub fn all_streams_finished(&self) {
         let mut state = self.parts.lock();
-        state.streams.finish_all();
+        blocks::finish_all_streams(&mut state);
         self.unlock_after_progress(state, Some(EventKind::AllFinished));
     }
 
     /// Waits for the work queued on `stream`, then forgets the stream. Call it before destroying a stream that the
     /// pool has been told of. After an error the pool still knows the stream.
     pub fn retire_stream(&self, stream: Stream) -> Result<(), Error<B::Error>> {
-        fences::synchronize(&self.parts, stream, false)?;
+        fences::synchronize(&self.parts, stream, false, &mut self.parts.deadline())?;
         Ok(self.forget_stream(stream)?)
     }
 
@@ -233,20 +233,20 @@ impl<B: Backend, P: Platform> Pool<B, P> {
     /// Waits for the work queued so far on a block's own stream and on those it is used on, as the host must
     /// before it reads or writes the block.
     pub fn wait_for_block(&self, block: Block) -> Result<(), Error<B::Error>> {
-        let mut previous = None;
+        let (mut previous, mut deadline) = (None, self.parts.deadline());
         loop {
             let (state, id) = self.lock_block(block)?;
             previous = blocks::users(&state, id).filter(|&stream| Some(stream) > previous).min();
             drop(state);
             let Some(stream) = previous else { return Ok(()) };
-            fences::synchronize(&self.parts, stream, false)?;
+            fences::synchronize(&self.parts, stream, false, &mut deadline)?;
         }
     }
 
     /// Waits for the work queued so far on `stream`, which the pool need not know, and does not remember.
     #[doc(hidden)]
     pub fn synchronize(&self, stream: Stream) -> Result<(), Error<B::Error>> {
-        fences::synchronize(&self.parts, stream, true)
+        fences::synchronize(&self.parts, stream, true, &mut self.parts.deadline())
     }
 
     /// Makes an empty private set. Graphs may share one if they never run at the same time.
@@ -285,7 +285,9 @@ impl<B: Backend, P: Platform> Pool<B, P> {
         state.ensure_open()?;
         state.ensure_may_wait()?;
         state.sets.zone_of(set)?;
-        SlowPath::run(&self.parts, state, |slow| capture::release(slow, set, SetState::InUse))
+        SlowPath::run(&self.parts, state, &mut self.parts.deadline(), |slow| {
+            capture::release(slow, set, SetState::InUse)
+        })
     }
 
     /// Like [`release_private_set`](Self::release_private_set), for a caller that cannot try again, such as a destructor.
@@ -295,7 +297,7 @@ impl<B: Backend, P: Platform> Pool<B, P> {
         let mut state = self.parts.lock_started()?;
         state.ensure_open()?;
         state.sets.change(set, SetState::InUse, SetState::Abandoned)?;
-        SlowPath::begin(&self.parts, state, false).iter_mut().for_each(capture::release_abandoned);
+        capture::release_abandoned(&mut SlowPath::begin(&self.parts, state, self.parts.deadline()));
         Ok(())
     }
 
@@ -493,7 +495,6 @@ impl<B: Backend, P: Platform> Pool<B, P> {
 
     /// Releases the lock after word that work has finished.
     fn unlock_after_progress(&self, mut state: Locked<'_, P>, event: Option<EventKind>) {
-        blocks::release_deferred(&mut state, NO_STREAM);
         (state.auto_trim_skips, state.auto_trim_skips_left) = (0, 0);
         self.unlock_after_free(state, event);
     }
@@ -515,8 +516,8 @@ impl<B: Backend, P: Platform> Pool<B, P> {
 impl<B: Backend, P: Platform> Sealed for Pool<B, P> {}
 
 impl<B: Backend, P: Platform> Sibling for Pool<B, P> {
-    fn trim_for_sibling(&self, bytes: u64, may_block: &mut bool) -> u64 {
-        reclaim::trim_for_sibling(&self.parts, bytes, may_block)
+    fn trim_for_sibling(&self, bytes: u64, deadline: &mut Deadline) -> u64 {
+        reclaim::trim_for_sibling(&self.parts, bytes, deadline)
     }
 }
 

@@ -49,12 +49,12 @@ impl NodeData for Payload {
     const HAS_ZONES: bool = true;
 
     #[inline(always)]
-    fn prev_by_size(&self) -> Id {
+    fn link_back(&self) -> Id {
         self.3
     }
 
     #[inline(always)]
-    fn set_prev_by_size(&mut self, id: Id) {
+    fn set_link_back(&mut self, id: Id) {
         self.3 = id;
     }
 }

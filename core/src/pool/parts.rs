@@ -2,6 +2,7 @@
 
 use super::state::{Phase, State};
 use crate::lock::{Guard, Mutex};
+use crate::platform::Deadline;
 use crate::{Backend, Budget, Event, EventKind, Platform, PoolConfig, Refusal};
 
 pub(super) type Locked<'a, P> = Guard<'a, <P as Platform>::Lock, State>;
@@ -32,16 +33,13 @@ impl<B: Backend, P: Platform> Parts<B, P> {
     }
 
     /// The lock, at a moment when no slow path is under way in this pool.
-    pub(super) fn lock_when_quiet(&self) -> Result<Locked<'_, P>, Refusal> {
-        self.wait_until(|state| (state.slow_paths == 0).then_some(state))
+    pub(super) fn lock_when_quiet(&self, deadline: &mut Deadline) -> Result<Locked<'_, P>, Refusal> {
+        deadline.wait_until(&self.platform, || Some(self.lock()).filter(|state| state.slow_paths == 0))
     }
 
-    /// Tries `attempt` under the lock until it gives something or the timeout is over.
-    pub(super) fn wait_until<'a, T>(
-        &'a self,
-        mut attempt: impl FnMut(Locked<'a, P>) -> Option<T>,
-    ) -> Result<T, Refusal> {
-        crate::platform::wait_until(&self.platform, self.config.timeout, || attempt(self.lock()))
+    /// That of a call that begins now.
+    pub(super) fn deadline(&self) -> Deadline {
+        Deadline::after(self.config.timeout)
     }
 
     pub(super) fn budget(&self) -> &Budget<P::Lock> {

@@ -67,15 +67,21 @@ pub(super) fn resize(state: &mut State, block: Block, size: u64) -> Result<Optio
     if len <= node.len {
         return blocks::shrink(state, id, size, len).map(|()| None);
     }
-    let (request, len, zone, stream) = (Request::new(size), len - node.len, node.zone, node.block().stream);
+    let (request, len, zone, stream) =
+        (Request::new(size), len - node.len, node.zone, state.streams.unless_forgotten(node.block().stream));
     let (align, reuser) = (state.space.unit(), state.reuser(stream));
     Ok(Some(ResolvedRequest { request, extends: Some(block), len, align, zone, stream, reuser }))
 }
 
-/// The node of the block that `want` lengthens, unless another thread has resized it since the request was made.
+/// The node of the block that `want` lengthens, unless another thread has since resized it or retired its stream.
 fn block_to_extend(state: &State, block: Block, want: &ResolvedRequest) -> Result<Id, Refusal> {
     let (id, len) = (state.space.resolve(block)?, state.len_for(want.request.size)?);
-    if state.space.nodes[id].len + want.len == len { Ok(id) } else { Err(Refusal::Busy) }
+    let node = &state.space.nodes[id];
+    if node.len + want.len == len && state.streams.unless_forgotten(node.block().stream) == want.stream {
+        Ok(id)
+    } else {
+        Err(Refusal::Busy)
+    }
 }
 
 pub(super) fn next_step(
@@ -141,7 +147,7 @@ pub(super) fn occupy(
         state.space.reserve_index()?;
     }
     let id = state.claim(hole, range);
-    let took_pending = state.consume_pending(id);
+    let took_pending = state.consume_claim(id);
     debug_assert!(!took_pending || want.reuser != NO_STREAM);
     state.space.nodes[id].role = Role::OWNED;
     let Some(block) = extended else {

@@ -4,6 +4,7 @@
 //! | | `Steady` | `Tight` | either, once refused |
 //! |---|---|---|---|
 //! | another stream's pending memory | only above the pending budget | waits for it | waits for it |
+//! | that of a stream that has timed out | left alone | left alone | waits for it |
 //! | pages for a block | new ones | idle ones, then new | as the mode, then the other kind |
 //! | idle segments, before a new one | the smaller ones go | all go | more go until it fits |
 //! | sibling pools | left alone | give up idle pages | give up idle memory |
@@ -16,6 +17,8 @@ const LEAST_PENDING_BUDGET: u64 = 256 << 20;
 const DEFERRED_BUDGET: u32 = 256;
 /// Streams polled on a miss while memory is plentiful.
 const STREAMS_POLLED: usize = 8;
+/// And once it is short.
+const STREAMS_POLLED_WHEN_SHORT: usize = 64;
 
 /// How hard a slow path is trying. Each level is tried when the one before has run short.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -33,6 +36,8 @@ pub(super) enum Effort {
 pub(super) struct Policy {
     pub(super) follows_hints: bool,
     pub(super) streams_polled: usize,
+    /// Grows rather than wait again for a stream that has already let a wait time out.
+    pub(super) avoids_stalled: bool,
     always_waits: bool,
     pending_budget: Option<u64>,
     /// Moves idle pages, or gives up all idle segments, before it takes new memory.
@@ -49,7 +54,8 @@ impl Policy {
         let (tight, refused) = (config.mode == Mode::Tight, effort > Effort::Normal);
         Self {
             follows_hints: !refused,
-            streams_polled: if refused { usize::MAX } else { STREAMS_POLLED },
+            streams_polled: if refused { STREAMS_POLLED_WHEN_SHORT } else { STREAMS_POLLED },
+            avoids_stalled: !refused,
             always_waits: tight || refused,
             pending_budget: config.pending_budget,
             reuses_before_growing: tight,

@@ -6,6 +6,7 @@ use super::policy::Effort;
 use super::slow::{Outcome, SlowPath};
 use super::state::{Phase, State};
 use super::{blocks, fences, supply};
+use crate::platform::Deadline;
 use crate::streams::NO_STREAM;
 use crate::table::Id;
 use crate::{Backend, Platform, Range, Refusal};
@@ -21,20 +22,22 @@ pub(super) fn wait_for_idle<'a, B: Backend, P: Platform>(
     slow: &mut SlowPath<'a, B, P>,
     most: u64,
 ) -> Outcome<Found<'a, P>, B> {
-    let mut has_polled = false;
+    let (mut has_polled, mut thorough) = (false, false);
     loop {
         let mut state = slow.pool.lock();
-        let stream = match state.may_wait().then(|| idle::find(&mut state, most)).flatten() {
+        let stream = match state.may_wait().then(|| idle::find(&mut state, most, thorough)).flatten() {
             None => return Ok(None),
             Some(Idle::Ready { hole, range }) => return Ok(Some((state, hole, range))),
             Some(Idle::Behind(stream)) => stream,
         };
+        let may_wait =
+            slow.deadline.may_block() && !(slow.policy.avoids_stalled && state.streams.is_stalled(stream));
         drop(state);
         if !core::mem::replace(&mut has_polled, true) {
             fences::poll(slow, NO_STREAM)?;
-        } else if slow.may_block {
+        } else if may_wait {
             fences::wait_on_host(slow, stream)?;
-        } else {
+        } else if core::mem::replace(&mut thorough, true) {
             return Ok(None);
         }
     }
@@ -48,6 +51,7 @@ pub(super) fn release_idle<B: Backend, P: Platform>(
     let mut released = 0;
     while released < bytes {
         let Some((state, hole, range)) = wait_for_idle(slow, bytes - released)? else { break };
+        let _transit = slow.ensure_transit();
         released += match state.pages.is_paged() {
             true => release_pages(slow.pool, state, hole, range).map(|()| range.len)?,
             false => release_region(slow.pool, state, hole)?,
@@ -94,7 +98,7 @@ pub(super) fn trim<B: Backend, P: Platform>(slow: &mut SlowPath<B, P>, keep: u64
     slow.set_effort(Effort::Reclaim);
     wait_for_deferred(slow)?;
     let released = supply::release_stranded(slow.pool) + release_above(slow, keep)?;
-    if slow.may_block { Ok(released) } else { Err(Refusal::TimedOut.into()) }
+    if slow.deadline.may_block() { Ok(released) } else { Err(Refusal::TimedOut.into()) }
 }
 
 /// Keeps the idle budget after a free, without waiting. The free itself has succeeded, so errors are dropped: a
@@ -109,9 +113,9 @@ pub(super) fn auto_trim<B: Backend, P: Platform>(pool: &Parts<B, P>, keep: u64) 
     if state.auto_trim_skips_left > 0 {
         return state.auto_trim_skips_left -= 1;
     }
-    let Some(mut slow) = SlowPath::begin(pool, state, false) else { return };
-    slow.may_block = false;
+    let mut slow = SlowPath::begin(pool, state, Deadline::OVER);
     let is_fruitless = release_above(&mut slow, keep).unwrap_or(0) == 0;
+    drop(slow);
     let mut state = pool.lock();
     state.auto_trim_skips =
         if is_fruitless { (2 * state.auto_trim_skips + 1).min(MOST_AUTO_TRIM_SKIPS) } else { 0 };
@@ -121,42 +125,45 @@ pub(super) fn auto_trim<B: Backend, P: Platform>(pool: &Parts<B, P>, keep: u64) 
 /// Has the other pools of the budget give `bytes` back, first without waiting. Returns whether any did.
 pub(super) fn ask_siblings<B: Backend, P: Platform>(slow: &mut SlowPath<B, P>, bytes: u64) -> bool {
     let pool = slow.pool;
-    let ask = |may_block: &mut bool| {
+    let ask = |deadline: &mut Deadline| {
         let mut given = 0;
         pool.platform.for_each_sibling(&mut |sibling| {
             if given < bytes {
-                given += sibling.trim_for_sibling(bytes - given, may_block);
+                given += sibling.trim_for_sibling(bytes - given, deadline);
             }
         });
         given > 0
     };
     let capturing = pool.lock().is_capturing();
-    !capturing && (ask(&mut false) || slow.may_block && ask(&mut slow.may_block))
+    !capturing && (ask(&mut { Deadline::OVER }) || slow.deadline.may_block() && ask(&mut slow.deadline))
 }
 
 /// The other side of [`ask_siblings`].
 pub(super) fn trim_for_sibling<B: Backend, P: Platform>(
     pool: &Parts<B, P>,
     bytes: u64,
-    may_block: &mut bool,
+    deadline: &mut Deadline,
 ) -> u64 {
     let state = pool.lock();
     if !can_give_back(&state) {
         return 0;
     }
-    let slow = &mut SlowPath::begin_local(pool, state);
+    let slow = &mut SlowPath::begin(pool, state, *deadline);
     slow.set_effort(Effort::Reclaim);
-    slow.may_block = *may_block;
-    let released = match release_idle(slow, bytes) {
-        Ok(0) => wait_for_deferred(slow).and_then(|()| release_idle(slow, bytes)),
+    slow.works_for_sibling = true;
+    let stranded = supply::release_stranded(pool);
+    let released = match release_idle(slow, bytes.saturating_sub(stranded)) {
+        Ok(0) if stranded == 0 => wait_for_deferred(slow).and_then(|()| release_idle(slow, bytes)),
         released => released,
     };
-    *may_block = slow.may_block;
-    released.unwrap_or(0)
+    *deadline = slow.deadline;
+    stranded + released.unwrap_or(0)
 }
 
 fn can_give_back(state: &State) -> bool {
-    state.pages.idle_bytes() + state.pending_bytes() > 0 && state.phase == Phase::Running && state.may_wait()
+    state.pages.idle_bytes() + state.pages.stranded_bytes() + state.pending_bytes() > 0
+        && state.phase == Phase::Running
+        && state.may_wait()
 }
 
 fn release_above<B: Backend, P: Platform>(slow: &mut SlowPath<B, P>, keep: u64) -> Outcome<u64, B> {

@@ -27,7 +27,7 @@ pub(super) fn add_region<B: Backend, P: Platform>(
         _ => want.align - state.backend_alignment,
     };
     drop(state);
-    if properties.kind == MemoryKind::Fixed || pool.budget().limit().is_some_and(|limit| want.len > limit) {
+    if properties.kind == MemoryKind::Fixed {
         return Err(Stop::Short(Shortage::Limit));
     }
     let least = round_up(want.len.saturating_add(slack), properties.page_size);
@@ -93,10 +93,7 @@ fn take_segment<'a, B: Backend, P: Platform>(
     if slow.policy.reuses_before_growing {
         reclaim::release_idle(slow, u64::MAX)?;
     } else {
-        let may_block = core::mem::replace(&mut slow.may_block, false);
-        let released = release_smaller_segments(slow, len);
-        slow.may_block = may_block;
-        released?;
+        slow.without_blocking(|slow| release_smaller_segments(slow, len))?;
     }
     loop {
         let allocate = |charge| Ok((Range::new(pool.driver().allocate_segment(len)?, len), charge));

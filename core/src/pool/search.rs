@@ -8,7 +8,8 @@ use crate::streams::{PendingList, StreamIndex};
 use crate::table::Id;
 use crate::{Block, Range, Request};
 
-/// Holes weighed from the smallest that fits, and from the largest, unless memory is running out.
+/// Holes weighed from the smallest that fits, and from the largest, unless memory is running out. The first also
+/// bounds the stretches weighed in one hole.
 const SMALLEST_WEIGHED: usize = 64;
 const LARGEST_WEIGHED: usize = 4;
 /// Runs of backed pages weighed in one hole, likewise.
@@ -67,12 +68,24 @@ fn best_in_zone(state: &State, want: &ResolvedRequest, zone: Zone, scope: Scope)
     let (smallest, largest) =
         if scope.is_exhaustive { (usize::MAX, 0) } else { (SMALLEST_WEIGHED, LARGEST_WEIGHED) };
     let newest = scope.newest.filter(|&id| space.nodes[id].role.is_hole() && space.nodes[id].zone == zone);
-    let holes = space.holes_rising(zone, want.len).take(smallest);
+    let holes = space.holes_rising(zone, want.len, smallest).take(smallest);
     let mut best: Option<Candidate> = None;
-    for hole in holes.chain(space.holes_falling(zone, want.len).take(largest)).chain(newest) {
+    for hole in holes.chain(space.holes_falling(zone, want.len, smallest).take(largest)).chain(newest) {
         let node = &space.nodes[hole];
         let list = if scope.includes_pending { PendingList::EMPTY } else { node.hole().pending };
-        for stretch in pending.clear_stretches(streams, node.range(), list, want.reuser) {
+        // If the low end will do, the pending ranges beyond it need not be read.
+        let (gap, backed) = (gap_to(node.addr, want.align), node.hole().backed);
+        if backed.checked_sub(want.len).is_some_and(|spare| gap <= spare)
+            && pending.is_clear_below(streams, list, node.addr + gap + want.len, want.reuser, usize::MAX)
+        {
+            return Some(Candidate {
+                hole,
+                range: Range::new(node.addr + gap, want.len),
+                missing: 0,
+                cost: 0,
+            });
+        }
+        for stretch in pending.clear_stretches(streams, node.range(), list, want.reuser, smallest) {
             for range in places(state, want, stretch, scope.is_exhaustive) {
                 let missing = pages.missing(range);
                 // Idle pages that the place covers cannot be moved to it, so an exhaustive search counts them too.
@@ -109,8 +122,12 @@ fn places(state: &State, want: &ResolvedRequest, stretch: Range, all: bool) -> i
 pub(super) fn candidate_at(state: &State, want: &ResolvedRequest, hole: Id, addr: u64) -> Option<Candidate> {
     let (node, range) = (&state.space.nodes[hole], Range::new(addr, want.len));
     let list = (node.role.is_hole() && gap_to(addr, want.align) == 0).then(|| node.hole().pending)?;
-    let mut clear = state.pending.clear_stretches(&state.streams, node.range(), list, want.reuser);
-    let missing = clear.any(|clear| clear.covers(range)).then(|| state.pages.missing(range))?;
+    let mut clear =
+        state.pending.clear_stretches(&state.streams, node.range(), list, want.reuser, usize::MAX);
+    let missing = clear
+        .find(|clear| clear.end() > addr)
+        .is_some_and(|clear| clear.covers(range))
+        .then(|| state.pages.missing(range))?;
     Some(Candidate { hole, range, missing, cost: missing })
 }
 

@@ -3,7 +3,8 @@
 use super::parts::{Locked, Parts};
 use super::policy::{Effort, Policy};
 use super::state::State;
-use crate::budget::SlowPathId;
+use crate::budget::Transit;
+use crate::platform::Deadline;
 use crate::{Backend, Error, Fault, OutOfMemory, Platform, Range, Refusal, Shortage};
 
 /// Why a slow path did not get through.
@@ -31,63 +32,77 @@ impl<E> From<Fault<E>> for Stop<E> {
     }
 }
 
-/// While it lives, other threads know that memory may be in transit: they wait for it before they report
-/// out-of-memory, suspend or capture.
+/// One call that uses the backend. A suspend, close or capture waits for those that are under way.
 pub(super) struct SlowPath<'a, B: Backend, P: Platform> {
     pub(super) pool: &'a Parts<B, P>,
-    /// `None` if the budget need not know of it.
-    id: Option<SlowPathId>,
+    /// Set while a request is being served. Any other slow path has memory in transit only while it releases some.
+    pub(super) transit: Option<Transit<'a, P::Lock>>,
+    /// Whether it gives memory up for a sibling's request, whose transit covers it.
+    pub(super) works_for_sibling: bool,
+    /// Whether it was called from inside another, which it must not wait for.
+    pub(super) is_nested: bool,
     pub(super) policy: Policy,
-    /// Whether it may block the host. The first timeout clears this, so that one call never waits twice.
-    pub(super) may_block: bool,
+    pub(super) deadline: Deadline,
     /// The bytes of the new pages that it has mapped, and the latest run of them.
     pub(super) grown: u64,
     pub(super) fresh: Range,
 }
 
 impl<'a, B: Backend, P: Platform> SlowPath<'a, B, P> {
-    /// Begins a slow path and releases the lock. If `alone`, only while no other is under way in the budget.
-    pub(super) fn begin(pool: &'a Parts<B, P>, state: Locked<'_, P>, alone: bool) -> Option<Self> {
-        let id = pool.budget().enter(alone)?;
-        let mut slow = Self::begin_local(pool, state);
-        slow.id = Some(id);
-        Some(slow)
-    }
-
-    /// Begins one that has no memory in transit, or that works for a sibling's, so that the budget need not know.
-    pub(super) fn begin_local(pool: &'a Parts<B, P>, mut state: Locked<'_, P>) -> Self {
+    /// Begins a slow path and releases the lock.
+    pub(super) fn begin(pool: &'a Parts<B, P>, mut state: Locked<'_, P>, deadline: Deadline) -> Self {
         state.slow_paths += 1;
-        let policy = Policy::new(&pool.config, Effort::Normal);
-        Self { pool, id: None, policy, may_block: true, grown: 0, fresh: Range::default() }
+        drop(state);
+        let (is_nested, policy) =
+            (pool.platform.enter_slow_path(), Policy::new(&pool.config, Effort::Normal));
+        Self {
+            pool,
+            transit: None,
+            works_for_sibling: false,
+            is_nested,
+            policy,
+            deadline,
+            grown: 0,
+            fresh: Range::default(),
+        }
     }
 
     /// Releases the lock, and runs `work` as a slow path.
     pub(super) fn run<T>(
         pool: &'a Parts<B, P>,
         state: Locked<'_, P>,
+        deadline: &mut Deadline,
         work: impl FnOnce(&mut Self) -> Outcome<T, B>,
     ) -> Result<T, Error<B::Error>> {
-        let mut slow = Self::begin(pool, state, false).ok_or(Refusal::Busy)?;
-        work(&mut slow).map_err(|stop| explain(pool, stop, 0))
+        let mut slow = Self::begin(pool, state, *deadline);
+        let outcome = work(&mut slow);
+        *deadline = slow.deadline;
+        outcome.map_err(|stop| explain(pool, stop, 0))
     }
 
     pub(super) fn set_effort(&mut self, effort: Effort) {
         self.policy = Policy::new(&self.pool.config, effort);
     }
 
-    /// Whether no other slow path in the budget overlapped with this one, so that what it found is final.
-    pub(super) fn ran_alone(&self) -> bool {
-        self.id.is_none_or(|id| self.pool.budget().ran_alone(id))
+    /// Runs `work`, which may not block the host.
+    pub(super) fn without_blocking<T>(&mut self, work: impl FnOnce(&mut Self) -> T) -> T {
+        let deadline = core::mem::replace(&mut self.deadline, Deadline::OVER);
+        let done = work(self);
+        self.deadline = deadline;
+        done
+    }
+
+    /// Tells the budget that memory is in transit, unless it knows.
+    pub(super) fn ensure_transit(&self) -> Option<Transit<'a, P::Lock>> {
+        (self.transit.is_none() && !self.works_for_sibling).then(|| self.pool.budget().begin_transit())
     }
 }
 
 impl<B: Backend, P: Platform> Drop for SlowPath<'_, B, P> {
     fn drop(&mut self) {
+        self.pool.platform.leave_slow_path();
         let mut state = self.pool.lock();
         state.slow_paths = state.slow_paths.saturating_sub(1);
-        if self.id.is_some() {
-            self.pool.budget().leave();
-        }
     }
 }
 
@@ -120,7 +135,8 @@ pub(super) fn explain<B: Backend, P: Platform>(
 
 /// Blames the pool's own free memory only if there is enough of it.
 fn diagnose(state: &State, shortage: Shortage, requested: u64) -> Shortage {
-    let free = state.pages.held_bytes().saturating_sub(state.counters.block_bytes);
+    let unavailable = state.counters.block_bytes + state.claimed_bytes + state.pages.stranded_bytes();
+    let free = state.pages.held_bytes().saturating_sub(unavailable);
     // Idle pages would have been moved, so they are not to blame.
     let scattered = free.saturating_sub(if state.pages.is_paged() { state.pages.idle_bytes() } else { 0 });
     let needed = requested.saturating_add(state.properties.tail_padding);

@@ -2,15 +2,15 @@
 
 use lock_api::RawMutex;
 
-use super::node::{CLAIMED, HoleData, LARGE_ZONE, Payload, SMALL_ZONE};
+use super::node::{BlockData, CLAIMED, HoleData, LARGE_ZONE, Payload, SMALL_ZONE};
 use super::pins::Pins;
 use super::sets::Sets;
 use crate::budget::{Budget, Charge};
 use crate::pages::Pages;
 use crate::placement::{Space, Zone};
-use crate::streams::uses::Deferred;
+use crate::streams::uses::{self, Deferred};
 use crate::streams::{NO_STREAM, PendingList, PendingRanges, StreamIndex, StreamPoint, Streams};
-use crate::table::{Id, NIL};
+use crate::table::{Id, NIL, Queue};
 use crate::{
     Block, Capabilities, MemoryKind, PoolConfig, Properties, Range, Refusal, Stats, Stream, TableSource,
 };
@@ -19,6 +19,8 @@ use crate::{
 const SMALL_BLOCK: u64 = 512 << 10;
 /// A free makes at most two pending ranges. They are set aside while the block lives, so that freeing cannot fail.
 const RANGES_PER_BLOCK: u64 = 2;
+/// The nodes that are looked through, on average, for each stream that is retired.
+const NODES_PER_RETIRED_STREAM: usize = 32;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Phase {
@@ -50,11 +52,12 @@ pub(super) struct State {
     pub(super) backend_alignment: u64,
     /// The figures that none of the parts above keeps. [`State::stats`] has them all.
     pub(super) counters: Stats,
-    /// Slow paths under way.
+    /// Slow paths under way, and the addresses that they have claimed.
     pub(super) slow_paths: u32,
-    /// Where the last long search for idle pages, and the last round of polling, stopped.
-    pub(super) idle_cursor: Id,
-    pub(super) poll_cursor: StreamIndex,
+    pub(super) claimed_bytes: u64,
+    /// Every hole that has idle memory, and some other nodes, while it has room for all the nodes. It has none until
+    /// a search by size first fails.
+    pub(super) maybe_idle: Queue,
     /// How many frees in a row skip the idle budget after a try that released nothing, and how many are left to.
     pub(super) auto_trim_skips: u32,
     pub(super) auto_trim_skips_left: u32,
@@ -81,8 +84,8 @@ impl State {
             backend_alignment: 0,
             counters: Stats::ZERO,
             slow_paths: 0,
-            idle_cursor: NIL,
-            poll_cursor: NO_STREAM,
+            claimed_bytes: 0,
+            maybe_idle: Queue::new(source),
             auto_trim_skips: 0,
             auto_trim_skips_left: 0,
             is_observed: false,
@@ -162,7 +165,16 @@ impl State {
     /// The index of `stream`. A backend without fences does its work at once, so its streams need none.
     pub(super) fn register(&mut self, stream: Option<Stream>) -> Result<StreamIndex, Refusal> {
         let Some(stream) = stream.filter(|_| self.can(Capabilities::FENCES)) else { return Ok(NO_STREAM) };
-        let index = self.streams.register(stream)?;
+        // One pass over the nodes serves many streams. Isolated ones pass their memory on with their index.
+        let enough =
+            if self.isolates_streams { 1 } else { 1 + self.space.nodes.len() / NODES_PER_RETIRED_STREAM };
+        if self.streams.worth_recycling() >= enough && self.streams.find(stream).is_none() {
+            self.recycle_streams();
+        }
+        let index = self.streams.register(stream).or_else(|refusal| {
+            (self.streams.worth_recycling() > 0).then(|| self.recycle_streams()).ok_or(refusal)?;
+            self.streams.register(stream)
+        })?;
         // A stream that takes over a forgotten one's index takes over its zone too.
         if self.isolates_streams && self.streams.private_zone(index).is_none() {
             let zone = self.sets.create().and_then(|set| self.sets.zone_of(set));
@@ -170,6 +182,20 @@ impl State {
             self.streams.set_private_zone(index, Some(zone));
         }
         Ok(index)
+    }
+
+    /// Takes forgotten streams off the live blocks that name them, so that a new stream can have their index.
+    #[cold]
+    fn recycle_streams(&mut self) {
+        for id in 0..self.space.nodes.len() as Id {
+            let node = &mut self.space.nodes[id];
+            if node.role.is_live() {
+                let (block, streams) = (node.block(), &self.streams);
+                let uses = uses::drop_forgotten(&mut self.pending, streams, block.uses);
+                node.set_block(BlockData { stream: streams.unless_forgotten(block.stream), uses, ..block });
+            }
+        }
+        self.streams.recycle();
     }
 
     /// The stream whose order lets a block on `stream` reuse pending memory. The CPU is on none.
@@ -218,8 +244,11 @@ impl State {
 
     pub(super) fn stats(&self) -> Stats {
         let streams = self.streams.table_bytes() + self.pending.table_bytes();
-        let table_bytes =
-            self.space.table_bytes() + streams + self.sets.table_bytes() + self.pins.table_bytes();
+        let table_bytes = self.space.table_bytes()
+            + self.maybe_idle.table_bytes()
+            + streams
+            + self.sets.table_bytes()
+            + self.pins.table_bytes();
         self.pages.complete(Stats { pending_bytes: self.pending_bytes(), table_bytes, ..self.counters })
     }
 
@@ -267,7 +296,22 @@ impl State {
     fn add_idle(&mut self, hole: Id, part: Range, backed: bool) {
         if !self.space.nodes[hole].is_private() {
             self.pages.add_idle(&self.space, hole, part, backed);
+            if self.maybe_idle.ids() > 0 {
+                self.note_idle(hole);
+            }
         }
+    }
+
+    #[inline(never)]
+    pub(super) fn note_idle(&mut self, hole: Id) {
+        if self.space.nodes[hole].len >= self.least_idle() {
+            self.maybe_idle.push(hole);
+        }
+    }
+
+    /// No shorter hole has idle memory.
+    pub(super) fn least_idle(&self) -> u64 {
+        self.properties.page_size - self.space.unit()
     }
 
     #[inline(always)]
@@ -290,6 +334,7 @@ impl State {
         let below = (gap > 0).then(|| self.space.edit().carve(hole, gap));
         let claim = self.space.edit().carve(hole, range.len);
         self.space.nodes[claim].role = CLAIMED;
+        self.claimed_bytes += range.len;
         self.space.nodes[claim].set_hole(HoleData { backed: 0, pending });
         if above.len > 0 {
             let backed =
@@ -297,7 +342,8 @@ impl State {
             self.space.nodes[hole].set_hole(HoleData { backed, pending: pending_above });
         }
         if let Some(below) = below {
-            self.merge(below, HoleData { backed: backed.min(gap), pending: pending_below });
+            let below = self.merge(below, HoleData { backed: backed.min(gap), pending: pending_below });
+            self.note_idle(below);
         }
         claim
     }
@@ -305,14 +351,16 @@ impl State {
     /// Ends a claim, and returns the hole that it is now part of.
     pub(super) fn unclaim(&mut self, claim: Id) -> Id {
         let (range, pending) = (self.space.nodes[claim].range(), self.space.nodes[claim].hole().pending);
+        self.claimed_bytes -= range.len;
         let merged = self.merge(claim, HoleData { backed: self.pages.backed_prefix(range), pending });
         self.add_idle(merged, range, false);
         merged
     }
 
-    /// Drops the pending ranges of a claim, and returns whether any had yet to pass.
-    pub(super) fn consume_pending(&mut self, claim: Id) -> bool {
+    /// Ends a claim that will not be a hole again. Drops its pending ranges, and returns whether any had yet to pass.
+    pub(super) fn consume_claim(&mut self, claim: Id) -> bool {
         let node = &self.space.nodes[claim];
+        self.claimed_bytes -= node.len;
         self.pending.consume(&mut self.streams, &mut node.hole().pending, node.end())
     }
 
@@ -342,7 +390,7 @@ impl State {
     ) -> Option<(Range, Charge<'a, L>)> {
         let range = self.space.nodes[hole].range();
         let claim = self.claim(hole, range);
-        self.consume_pending(claim);
+        self.consume_claim(claim);
         self.space.remove_region(claim)?;
         self.pages.remove_region(range.addr, budget)
     }

@@ -2,11 +2,32 @@
 
 use super::parts::Parts;
 use super::slow::{Outcome, SlowPath, Stop};
+use super::state::State;
 use crate::budget::Charge;
 use crate::{Backend, Capabilities, Fault, MemoryKind, Platform, Range, Shortage};
 
 /// For more pages than this, asking the device first is cheaper than mapping until it refuses.
 const PAGES_WORTH_ASKING: u64 = 256;
+
+/// Refuses `len` more bytes if they and the pool's live blocks exceed the limit, so that no wait or move could help.
+pub(super) fn beyond_limit<B: Backend, P: Platform>(
+    pool: &Parts<B, P>,
+    state: &State,
+    len: u64,
+) -> Option<Shortage> {
+    let is_fixed = state.properties.kind == MemoryKind::Fixed;
+    let most = if is_fixed { state.pages.held_bytes() } else { pool.budget().ceiling() };
+    (state.counters.block_bytes.saturating_add(len) > most).then_some(Shortage::Limit)
+}
+
+/// Likewise for the whole device, which is asked only about a large request.
+pub(super) fn exceeds_device<B: Backend, P: Platform>(pool: &Parts<B, P>, len: u64) -> bool {
+    let state = pool.lock();
+    let needed = state.counters.block_bytes.saturating_add(len);
+    let worth_asking = len / state.properties.page_size > PAGES_WORTH_ASKING && !state.is_capturing();
+    drop(state);
+    worth_asking && pool.driver().memory_info().is_some_and(|info| needed > info.total)
+}
 
 /// Gives up before any work if `missing` bytes cannot be found even with every idle page.
 pub(super) fn ensure_affordable<B: Backend, P: Platform>(

@@ -8,6 +8,9 @@ use crate::streams::{NO_STREAM, StreamIndex};
 use crate::table::{Id, NIL};
 use crate::{After, Block, Capabilities, Range, Refusal, Request};
 
+/// Pending ranges that the warm path looks through before it leaves a hole to the slow path.
+const WARM_RANGES: usize = 8;
+
 /// Serves a request with no hint or extra alignment, on a known stream, if a hole is ready for it.
 #[cfg_attr(target_pointer_width = "64", inline(always))]
 pub(super) fn allocate(state: &mut State, request: &Request) -> Option<Block> {
@@ -61,7 +64,13 @@ fn best_fit_among_pending(state: &State, zone: Zone, len: u64, reuser: StreamInd
     state.space.best_fit(zone, len, |node| {
         let hole = node.hole();
         hole.backed >= len
-            && state.pending.is_clear_below(&state.streams, hole.pending, node.addr + len, reuser)
+            && state.pending.is_clear_below(
+                &state.streams,
+                hole.pending,
+                node.addr + len,
+                reuser,
+                WARM_RANGES,
+            )
     })
 }
 

@@ -6,9 +6,16 @@
 //! loses no fence and does not make old memory look new. A range that has passed is dropped when it is next met.
 #![forbid(unsafe_code)]
 
+mod names;
 mod pending;
 mod progress;
 pub(crate) mod uses;
 
 pub(crate) use pending::{PendingList, PendingRanges};
-pub(crate) use progress::{NO_STREAM, StreamIndex, StreamPoint, Streams};
+pub(crate) use progress::{StreamPoint, Streams};
+
+/// A stream's place in a pool's table of them.
+pub(crate) type StreamIndex = u16;
+
+/// The index for work that is on no stream.
+pub(crate) const NO_STREAM: StreamIndex = 0;

@@ -2,18 +2,16 @@
 
 use core::iter::{from_fn, successors};
 
-use super::progress::{StreamIndex, StreamPoint, Streams};
+use super::StreamIndex;
+use super::progress::{StreamPoint, Streams};
 use crate::table::{Id, NIL, Records};
 use crate::{Range, Refusal, TableSource};
 
-/// Pending ranges that the warm path looks through before it leaves a hole to the slow path.
-const WARM_RANGES: usize = 8;
-
-/// Addresses that the work up to a point may still use.
+/// Addresses that the work up to a point may still use. A [use](super::uses) of a block is stored as one too.
 #[derive(Clone, Copy)]
 pub(crate) struct PendingRange {
-    start: u64,
-    end: u64,
+    pub(super) start: u64,
+    pub(super) end: u64,
     pub(super) epoch: u64,
     pub(super) next: Id,
     stream: StreamIndex,
@@ -161,7 +159,7 @@ impl PendingRanges {
         PendingList { first: low.first, last: if above.next == NIL { low.last } else { high.last } }
     }
 
-    /// Whether `reuser` may have everything below `end`. It looks at a bounded number of ranges, and says no beyond.
+    /// Whether `reuser` may have everything below `end`. It looks at `most` ranges, and says no beyond.
     #[inline]
     pub(crate) fn is_clear_below(
         &self,
@@ -169,9 +167,10 @@ impl PendingRanges {
         list: PendingList,
         end: u64,
         reuser: StreamIndex,
+        most: usize,
     ) -> bool {
         let mut id = list.first;
-        for _ in 0..WARM_RANGES {
+        for _ in 0..most {
             if id == NIL {
                 return true;
             }
@@ -224,24 +223,19 @@ impl PendingRanges {
         (PendingList { first: list.first, last: last_low }, high)
     }
 
-    /// Keeps the records from `first` on for which `keep` holds; it may change them. Returns those.
-    pub(super) fn retain(
-        &mut self,
-        first: Id,
-        mut keep: impl FnMut(&mut PendingRange) -> bool,
-    ) -> PendingList {
-        let (mut kept, mut id) = (PendingList::EMPTY, first);
-        while id != NIL {
-            let next = core::mem::replace(&mut self.records[id].next, NIL);
-            if keep(&mut self.records[id]) {
-                *if kept.first == NIL { &mut kept.first } else { &mut self.records[kept.last].next } = id;
-                kept.last = id;
-            } else {
-                self.recycle(id);
-            }
-            id = next;
-        }
-        kept
+    pub(super) fn at(&mut self, id: Id) -> &mut PendingRange {
+        &mut self.records[id]
+    }
+
+    /// Shortens `list` so that it begins with a range that `reuser` may not have yet, and returns that one's point.
+    pub(crate) fn skip_to_obstacle(
+        &self,
+        streams: &Streams,
+        list: &mut PendingList,
+        reuser: StreamIndex,
+    ) -> Option<StreamPoint> {
+        list.first = self.ids(list.first).find(|&id| !streams.precedes(self.records[id].point(), reuser))?;
+        Some(self.records[list.first].point())
     }
 
     fn ids(&self, first: Id) -> impl Iterator<Item = Id> {
@@ -268,17 +262,20 @@ impl PendingRanges {
         self.iter(list.first).filter(move |record| !streams.precedes(record.point(), reuser))
     }
 
-    /// The stretches of a hole that `reuser` may have now.
+    /// The stretches of a hole that `reuser` may have now, up to the `most`th range that it may not.
     pub(crate) fn clear_stretches(
         &self,
         streams: &Streams,
         hole: Range,
         list: PendingList,
         reuser: StreamIndex,
+        mut most: usize,
     ) -> impl Iterator<Item = Range> {
+        let list = if streams.pending_for(reuser) == 0 { PendingList::EMPTY } else { list };
         let mut obstacles = self.obstacles(streams, list, reuser);
         let mut start = hole.addr;
         let stretches = from_fn(move || {
+            most = most.checked_sub(1)?;
             (start < hole.end()).then(|| {
                 let (stop, resume) =
                     obstacles.next().map_or((hole.end(), hole.end()), |record| (record.start, record.end));
@@ -309,13 +306,13 @@ mod tests {
         assert_eq!(ranges.vacant, 6);
         let list = ranges.join_around(streams, low, at(30), point, high);
         assert_eq!((ranges.vacant, streams.pending_for(0)), (7, 50));
-        assert_eq!([10, 11].map(|end| ranges.is_clear_below(streams, list, end, other)), [true, false]);
+        assert_eq!([10, 11].map(|end| ranges.is_clear_below(streams, list, end, other, 8)), [true, false]);
         assert!(
-            ranges.is_clear_below(streams, list, 100, own)
-                && ranges.is_clear_below(streams, none, 100, other)
+            ranges.is_clear_below(streams, list, 100, own, 8)
+                && ranges.is_clear_below(streams, none, 100, other, 8)
         );
-        assert!(ranges.clear_stretches(streams, Range::new(0, 60), list, other).eq([at(0)]));
-        assert_eq!(ranges.clear_stretches(streams, Range::new(10, 50), list, other).count(), 0);
+        assert!(ranges.clear_stretches(streams, Range::new(0, 60), list, other, 9).eq([at(0)]));
+        assert_eq!(ranges.clear_stretches(streams, Range::new(10, 50), list, other, 9).count(), 0);
         ranges.reserve(9, true).unwrap();
         assert_eq!(ranges.vacant, 9);
 

@@ -1,14 +1,10 @@
 //! How far each stream has got.
 
+use super::names::Names;
+use super::{NO_STREAM, StreamIndex};
 use crate::placement::Zone;
-use crate::table::{Records, Table};
+use crate::table::{Id, NIL, Queue, Records};
 use crate::{Fence, Refusal, Stream, TableSource};
-
-/// A stream's place in a pool's table of them.
-pub(crate) type StreamIndex = u16;
-
-/// The index for work that is on no stream.
-pub(crate) const NO_STREAM: StreamIndex = 0;
 
 /// Closed epochs that a stream tells apart. Further ones join the newest, which only delays their passing.
 const CLOSED_EPOCHS: usize = 4;
@@ -42,15 +38,18 @@ struct ClosedEpoch {
 /// Epochs go on counting when the record is given to another stream, so old points have all passed.
 #[derive(Clone, Copy)]
 struct StreamState {
-    /// The open epoch. It equals `passed` if and only if there is no `handle`.
+    /// The open epoch. It equals `passed` if and only if no stream has this record.
     epoch: u64,
     passed: u64,
     /// The bytes of this stream's pending ranges that have not passed.
     pending: u64,
-    handle: Option<Stream>,
-    /// Deferred blocks that wait for this stream.
-    deferred: u32,
-    /// By threads that use `handle` outside the lock, so that it must not be destroyed yet.
+    /// The oldest and the newest of its uses of deferred blocks.
+    uses: [Id; 2],
+    /// Whether it is in [`Streams::awaited`].
+    is_queued: bool,
+    /// A wait for it has timed out, and it has not been seen to make progress since.
+    is_stalled: bool,
+    /// By threads that use the stream outside the lock, so that it must not be destroyed yet.
     fences_being_recorded: u32,
     /// The zone of the private set that its blocks come from.
     private_zone: Option<Zone>,
@@ -60,20 +59,25 @@ struct StreamState {
     closed_len: usize,
     /// Points in other streams that all of this one's future work comes after.
     waited: [StreamPoint; REMEMBERED_WAITS],
+    /// The stream that last waited for this one, and up to which epoch. So one request can wait for any number of
+    /// streams, once each.
+    last_waiter: (StreamIndex, u64),
 }
 
 const VACANT: StreamState = StreamState {
     epoch: 0,
     passed: 0,
     pending: 0,
-    handle: None,
-    deferred: 0,
+    uses: [NIL; 2],
+    is_queued: false,
+    is_stalled: false,
     fences_being_recorded: 0,
     private_zone: None,
     fence: None,
     closed: [ClosedEpoch { last_epoch: 0, bytes: 0 }; CLOSED_EPOCHS],
     closed_len: 0,
     waited: [StreamPoint::NONE; REMEMBERED_WAITS],
+    last_waiter: (NO_STREAM, 0),
 };
 
 impl StreamState {
@@ -88,8 +92,13 @@ impl StreamState {
 /// The streams that a pool knows.
 pub(crate) struct Streams {
     states: Records<StreamState>,
-    /// Sorted.
-    by_handle: Table<(Stream, StreamIndex)>,
+    names: Names,
+    /// The indices that can be given out.
+    vacant: Queue,
+    /// Those of forgotten streams, which blocks may still name.
+    retired: Queue,
+    /// Every stream that freed memory is waiting for, and some that it no longer is, in the order of polling.
+    awaited: Queue,
     latest: Option<(Stream, StreamIndex)>,
     /// The sum of all streams' pending bytes.
     pending: u64,
@@ -99,13 +108,22 @@ pub(crate) struct Streams {
 
 impl Streams {
     pub(crate) const fn new(source: &'static dyn TableSource) -> Self {
-        let states = Records::new(source, VACANT);
-        let by_handle = Table::new(source);
-        Self { states, by_handle, latest: None, pending: 0, private_zones: 0, kept_fences: 0 }
+        Self {
+            states: Records::new(source, VACANT),
+            names: Names::new(source),
+            vacant: Queue::new(source),
+            retired: Queue::new(source),
+            awaited: Queue::new(source),
+            latest: None,
+            pending: 0,
+            private_zones: 0,
+            kept_fences: 0,
+        }
     }
 
     pub(crate) fn table_bytes(&self) -> u64 {
-        self.states.bytes() + self.by_handle.bytes()
+        let queues = [&self.vacant, &self.retired, &self.awaited].map(Queue::table_bytes);
+        self.states.bytes() + self.names.table_bytes() + queues.iter().sum::<u64>()
     }
 
     /// Every index that has been given out, and some that have not.
@@ -125,7 +143,7 @@ impl Streams {
 
     /// The backend's name for `stream`, unless it has been forgotten.
     pub(crate) fn handle(&self, stream: StreamIndex) -> Option<Stream> {
-        self.states.get(usize::from(stream))?.handle
+        self.names.name(stream)
     }
 
     #[inline(always)]
@@ -138,12 +156,7 @@ impl Streams {
 
     #[inline(never)]
     fn look_up(&mut self, handle: Stream) -> Option<StreamIndex> {
-        let (_, stream) = *self.latest.insert(*self.by_handle.get(self.position(handle).ok()?)?);
-        Some(stream)
-    }
-
-    fn position(&self, handle: Stream) -> Result<usize, usize> {
-        self.by_handle.binary_search_by_key(&handle, |&(handle, _)| handle)
+        self.names.find(handle).inspect(|&stream| self.latest = Some((handle, stream)))
     }
 
     /// The index of `handle`, which gets one if it is new.
@@ -151,29 +164,57 @@ impl Streams {
         if let Some(stream) = self.find(handle) {
             return Ok(stream);
         }
-        let is_free = |state: &StreamState| state.handle.is_none() && state.fences_being_recorded == 0;
-        let stream = self.indices().find(|&stream| is_free(self.get(stream))).unwrap_or(self.indices().end);
-        if stream == StreamIndex::MAX {
-            return Err(Refusal::Unsupported(
-                "more than 65,534 streams at once: retire those that are destroyed",
-            ));
+        if self.vacant.len() == 0 {
+            self.grow()?;
         }
-        self.states.grow(usize::from(stream) + 1, false, VACANT)?;
-        self.by_handle.insert(self.position(handle).unwrap_or_else(|index| index), (handle, stream))?;
-        let state = self.get_mut(stream);
-        (state.handle, state.epoch, state.waited) = (Some(handle), state.passed + 1, VACANT.waited);
+        let too_many =
+            Refusal::Unsupported("more than 65,534 streams at once: retire those that are destroyed");
+        let stream = self.vacant.pop().ok_or(too_many)? as StreamIndex;
+        self.names.insert(handle, stream);
+        self.get_mut(stream).epoch += 1;
         Ok(stream)
     }
 
-    /// Forgets a stream, all of whose work has finished.
+    fn grow(&mut self) -> Result<(), Refusal> {
+        let known = self.states.len().max(1);
+        let len = (2 * known).min(StreamIndex::MAX.into());
+        self.names.cover(len)?;
+        [&mut self.vacant, &mut self.retired, &mut self.awaited]
+            .into_iter()
+            .try_for_each(|queue| queue.cover(len))?;
+        self.states.grow(len, true, VACANT)?;
+        (known..len).for_each(|stream| self.vacant.push(stream as Id));
+        Ok(())
+    }
+
+    /// Forgets a stream, all of whose work has finished. Its index stays unused until [`recycle`](Self::recycle).
     pub(crate) fn forget(&mut self, stream: StreamIndex) {
         self.finish(stream);
         let state = self.get_mut(stream);
-        state.passed = state.epoch;
-        if let Some(index) = state.handle.take().and_then(|handle| self.position(handle).ok()) {
-            self.by_handle.remove(index);
-        }
+        (state.passed, state.waited) = (state.epoch, VACANT.waited);
+        self.names.remove(stream);
+        self.retired.push(stream.into());
         self.latest = None;
+    }
+
+    /// How many indices [`recycle`](Self::recycle) would free, if a new stream could not have one otherwise.
+    pub(crate) fn worth_recycling(&self) -> usize {
+        if self.vacant.len() == 0 { self.retired.len() } else { 0 }
+    }
+
+    /// Lets the indices of forgotten streams be given out again. No live block may name one.
+    pub(crate) fn recycle(&mut self) {
+        for _ in 0..self.retired.len() {
+            let Some(stream) = self.retired.pop() else { break };
+            if self.states[stream].fences_being_recorded > 0 { &mut self.retired } else { &mut self.vacant }
+                .push(stream);
+        }
+        self.indices().for_each(|stream| self.get_mut(stream).last_waiter = VACANT.last_waiter);
+    }
+
+    /// `stream`, or none if it has been forgotten.
+    pub(crate) fn unless_forgotten(&self, stream: StreamIndex) -> StreamIndex {
+        self.handle(stream).map_or(NO_STREAM, |_| stream)
     }
 
     /// The point for work queued on `stream` up to now, unless that is known to have finished.
@@ -202,11 +243,18 @@ impl Streams {
 
     #[inline(never)]
     fn has_waited(&self, reuser: StreamIndex, point: StreamPoint) -> bool {
-        self.get(reuser).waited.iter().any(|wait| wait.stream == point.stream && wait.epoch >= point.epoch)
+        let (waiter, epoch) = self.get(point.stream).last_waiter;
+        waiter == reuser && epoch >= point.epoch
+            || self
+                .get(reuser)
+                .waited
+                .iter()
+                .any(|wait| wait.stream == point.stream && wait.epoch >= point.epoch)
     }
 
     /// Notes that `reuser` was made to wait for `point` on the device.
     pub(crate) fn note_wait(&mut self, reuser: StreamIndex, point: StreamPoint) {
+        self.get_mut(point.stream).last_waiter = (reuser, point.epoch);
         let waited = &mut self.get_mut(reuser).waited;
         match waited.iter_mut().find(|wait| wait.stream == point.stream) {
             Some(wait) => wait.epoch = wait.epoch.max(point.epoch),
@@ -224,6 +272,9 @@ impl Streams {
             && let Some(closed) = state.closed_bytes(point.epoch)
         {
             *closed += bytes;
+        }
+        if !state.is_queued {
+            self.await_stream(point.stream);
         }
     }
 
@@ -262,7 +313,7 @@ impl Streams {
         while state.closed_len > 0 && state.closed[0].last_epoch <= point.epoch {
             let [oldest, second, third, fourth] = state.closed;
             (state.closed, state.closed_len) = ([second, third, fourth, fourth], state.closed_len - 1);
-            state.passed = oldest.last_epoch;
+            (state.passed, state.is_stalled) = (oldest.last_epoch, false);
             state.pending -= oldest.bytes;
             self.pending -= oldest.bytes;
         }
@@ -276,8 +327,12 @@ impl Streams {
         }
     }
 
-    pub(crate) fn finish_all(&mut self) {
-        self.indices().for_each(|stream| self.finish(stream));
+    pub(crate) fn is_stalled(&self, stream: StreamIndex) -> bool {
+        self.get(stream).is_stalled
+    }
+
+    pub(crate) fn note_stall(&mut self, stream: StreamIndex) {
+        self.get_mut(stream).is_stalled = true;
     }
 
     /// What a new block keeps in order to tell later whether its earlier owners' work has finished: the low half of
@@ -300,11 +355,36 @@ impl Streams {
 
     /// Whether any freed memory is waiting for `stream`.
     pub(crate) fn is_awaited(&self, stream: StreamIndex) -> bool {
-        self.get(stream).pending > 0 || self.get(stream).deferred > 0
+        self.get(stream).pending > 0 || self.get(stream).uses[0] != NIL
     }
 
-    pub(super) fn count_deferred(&mut self, stream: StreamIndex, change: i32) {
-        self.get_mut(stream).deferred = self.get(stream).deferred.wrapping_add_signed(change);
+    #[cold]
+    pub(super) fn await_stream(&mut self, stream: StreamIndex) {
+        self.get_mut(stream).is_queued = true;
+        self.awaited.push(stream.into());
+    }
+
+    /// No fewer than the streams that freed memory is waiting for.
+    pub(crate) fn most_awaited(&self) -> usize {
+        self.awaited.len()
+    }
+
+    /// The next of those streams, in turn. It counts each that it looks at off `left`.
+    pub(crate) fn next_awaited(&mut self, left: &mut usize) -> Option<StreamIndex> {
+        loop {
+            *left = left.checked_sub(1)?;
+            let stream = self.awaited.pop()? as StreamIndex;
+            self.get_mut(stream).is_queued = false;
+            if self.is_awaited(stream) {
+                self.await_stream(stream);
+                return Some(stream);
+            }
+        }
+    }
+
+    /// The oldest and the newest of the stream's uses of deferred blocks.
+    pub(super) fn uses(&mut self, stream: StreamIndex) -> &mut [Id; 2] {
+        &mut self.get_mut(stream).uses
     }
 
     /// Closes the open epoch for a fence that the caller will record before it calls [`end_fence`](Self::end_fence).
@@ -325,7 +405,7 @@ impl Streams {
     /// Keeps the fence that ends at `point` for the next poll, and returns whether there was room.
     pub(crate) fn keep_fence(&mut self, fence: Fence, point: StreamPoint) -> bool {
         let state = &mut self.states[point.stream.into()];
-        let has_room = self.kept_fences < FENCES_KEPT && state.fence.is_none() && state.handle.is_some();
+        let has_room = self.kept_fences < FENCES_KEPT && state.fence.is_none() && state.epoch > state.passed;
         if has_room {
             state.fence = Some((fence, point.epoch));
             self.kept_fences += 1;
@@ -382,7 +462,7 @@ mod tests {
             assert_eq!((streams.pending_for(NO_STREAM), streams.pending_for(stream)), (pending, 0));
         }
         assert!(!streams.remove_pending(points[5], 32) && !streams.is_awaited(stream));
-        streams.get_mut(stream).deferred = 1;
+        streams.get_mut(stream).uses = [1; 2];
         assert!(streams.is_awaited(stream), "a deferred block has no pending bytes");
     }
 
@@ -403,7 +483,8 @@ mod tests {
 
         streams.forget(reuser);
         assert_eq!((streams.now(reuser), streams.find(Stream::new(0))), (None, None));
-        assert_eq!(streams.register(Stream::new(9)), Ok(reuser));
+        streams.recycle();
+        while streams.register(Stream::new(streams.vacant.len() as u64 + 9)) != Ok(reuser) {}
         assert!(!streams.precedes(early, reuser), "a new stream has waited for nothing");
     }
 
@@ -412,6 +493,7 @@ mod tests {
         let (mut streams, [stream]) = registered();
         streams.get_mut(stream).fences_being_recorded = 1;
         streams.forget(stream);
-        assert_ne!(streams.register(Stream::new(1)), Ok(stream));
+        streams.recycle();
+        assert!((1..20).all(|handle| streams.register(Stream::new(handle)) != Ok(stream)));
     }
 }

@@ -33,6 +33,14 @@ pub(crate) struct Machine {
     pub(crate) calls: Vec<&'static str>,
     /// The index in `calls` of the one that is to fail.
     pub(crate) failing_call: Option<usize>,
+    /// How many calls after that one fail too.
+    pub(crate) burst: usize,
+    /// How long a wait that succeeds takes, and how long all waits have taken.
+    pub(crate) wait_time: Duration,
+    pub(crate) clock: Duration,
+    /// While this is set, unmapped memory is not given back, but counted in `stranded`.
+    pub(crate) strands: bool,
+    pub(crate) stranded: u64,
     pub(crate) stalled: BTreeSet<u64>,
     pub(crate) destroyed: BTreeSet<u64>,
     pub(crate) hook: Option<Hook>,
@@ -199,7 +207,8 @@ impl Device {
         let mut machine = self.machine();
         machine.calls.push(name);
         // After a failed test, let the pool's destructor through instead of panicking twice.
-        if machine.failing_call == Some(machine.calls.len() - 1) || std::thread::panicking() {
+        let fails = |first| (first..=first + machine.burst).contains(&(machine.calls.len() - 1));
+        if machine.failing_call.is_some_and(fails) || std::thread::panicking() {
             return Err(Fault::Failed(Injected(name)));
         }
         Ok(machine)
@@ -275,7 +284,18 @@ impl Backend for Device {
     fn unmap(&self, pages: Range) -> Done {
         let mut machine = self.call("unmap")?;
         self.pages_of(pages).for_each(|page| machine.take_away(page));
+        if machine.strands {
+            (machine.used, machine.stranded) = (machine.used + pages.len, machine.stranded + pages.len);
+        }
         Ok(())
+    }
+
+    fn release_stranded(&self) -> u64 {
+        let machine = &mut *self.machine();
+        if !machine.strands {
+            machine.used -= std::mem::take(&mut machine.stranded);
+        }
+        machine.stranded
     }
 
     fn move_page(&self, from: Range, to: u64) -> Result<(), MoveFault<Injected>> {
@@ -314,12 +334,14 @@ impl Backend for Device {
         Ok(passed)
     }
 
-    fn wait(&self, fence: Fence, _: Duration) -> Done<bool> {
+    fn wait(&self, fence: Fence, timeout: Duration) -> Done<bool> {
         let mut machine = self.call("wait")?;
         let clock = machine.fences[&fence.0].clone();
         let passed = clock
             .iter()
             .all(|(stream, &tick)| !machine.stalled.contains(stream) || covers(&machine.ran, *stream, tick));
+        let passed = passed && machine.wait_time <= timeout;
+        machine.clock = machine.clock + if passed { machine.wait_time } else { timeout };
         if passed {
             machine.see(&clock);
         }

@@ -2,6 +2,7 @@
 
 mod budgets;
 mod capture;
+mod contention;
 mod device;
 mod growth;
 mod misuse;
@@ -10,6 +11,7 @@ mod program;
 mod random;
 mod ranges;
 mod rig;
+mod scale;
 mod settings;
 mod streams;
 mod suspend;

@@ -137,9 +137,10 @@ impl Program<'_> {
             }
             (25..28, Some(index)) => self.resize(index),
             (28, Some(index)) => {
-                let Live { block, size, .. } = self.live[index];
+                let Live { block, size, stream, .. } = self.live[index];
                 let info = pool.block_containing(block.addr() + self.bytes.below(size)).unwrap();
-                assert_eq!((info.block, info.size), (block, size));
+                let stream = stream.filter(|_| self.rig.can(Capabilities::FENCES));
+                assert_eq!((info.block, info.size, info.stream), (block, size, stream));
             }
             (29, _) => self
                 .freed
@@ -163,7 +164,9 @@ impl Program<'_> {
             }
             (36, _) => {
                 let failing = self.rig.calls() + self.bytes.below(12) as usize;
-                self.rig.device.machine().failing_call = Some(failing);
+                let machine = &mut *self.rig.device.machine();
+                (machine.failing_call, machine.burst) =
+                    (Some(failing), [0, 0, 2, 9][self.bytes.below(4) as usize]);
             }
             (37, _) if unless_injected(pool.retire_stream(stream)).is_some() => {
                 // The handle now stands for a new stream, which has nothing to do with the old one's blocks.
@@ -175,8 +178,21 @@ impl Program<'_> {
                 let block = (largest > 0).then(|| unless_injected(self.rig.try_allocate(largest))).flatten();
                 block.into_iter().for_each(|block| self.rig.free(block));
             }
+            (40, _) => self.stall(stream),
             _ => self.allocate(stream),
         }
+    }
+
+    /// Allocates twice while `stream` is stalled, and so may be refused.
+    fn stall(&mut self, stream: Stream) {
+        let promises = std::mem::replace(&mut self.promises, false);
+        self.rig.device.machine().stalled.insert(stream.handle);
+        for _ in 0..2 {
+            let other = self.stream();
+            self.allocate(other);
+        }
+        self.rig.device.machine().stalled.clear();
+        self.promises = promises;
     }
 
     fn allocate(&mut self, stream: Stream) {
@@ -187,7 +203,10 @@ impl Program<'_> {
         if let Some(old) = self.freed.last().filter(|_| self.bytes.one_in(8)) {
             request = request.hint(old.addr());
         }
-        match self.rig.try_allocate(request) {
+        let started = self.rig.device.machine().clock;
+        let allocated = self.rig.try_allocate(request);
+        assert!(self.rig.device.machine().clock - started <= self.rig.pool.config().timeout);
+        match allocated {
             Err(Error::OutOfMemory(_)) => {
                 let needed =
                     self.touched_pages() + (size + self.rig.device.properties.tail_padding).div_ceil(PAGE);
@@ -251,8 +270,6 @@ impl Program<'_> {
             result => unless_injected(result).is_some(),
         };
         if resized && end > slack_end {
-            // A lane whose stream was retired may have gone to another, which then orders the block.
-            let stream = stream.or(self.rig.pool.info(block).unwrap().stream);
             self.rig.hand_out(slack_end, end, stream);
             self.rig.device.machine().live.remove(&slack_end);
         }

@@ -1,6 +1,7 @@
 //! A pool on the model device, used as an application would use it.
 
 use std::alloc::{GlobalAlloc, Layout, System};
+use std::cell::Cell;
 use std::ptr::NonNull;
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
@@ -51,7 +52,12 @@ impl Family {
     }
 }
 
+thread_local! {
+    static SLOW_PATHS: Cell<u32> = const { Cell::new(0) };
+}
+
 pub(crate) struct Surroundings {
+    device: Device,
     family: Arc<Family>,
     pub(crate) events: Mutex<Vec<Event>>,
 }
@@ -73,6 +79,19 @@ impl Platform for Surroundings {
     fn pause(&self, time: Duration) -> bool {
         std::thread::sleep(time);
         true
+    }
+
+    /// Only the device's waits take any time.
+    fn now(&self) -> Duration {
+        self.device.machine().clock
+    }
+
+    fn enter_slow_path(&self) -> bool {
+        SLOW_PATHS.replace(SLOW_PATHS.get() + 1) > 0
+    }
+
+    fn leave_slow_path(&self) {
+        SLOW_PATHS.set(SLOW_PATHS.get() - 1);
     }
 
     fn emit(&self, event: Event) {
@@ -108,7 +127,8 @@ impl Rig {
 
     pub(crate) fn on(device: &Device, config: PoolConfig, family: &Arc<Family>) -> Self {
         let device = Device::clone(device);
-        let surroundings = Surroundings { family: family.clone(), events: Mutex::default() };
+        let surroundings =
+            Surroundings { device: device.clone(), family: family.clone(), events: Mutex::default() };
         let pool = Arc::new(Pool::new(device.clone(), surroundings, config, &SystemTables));
         family.pools.lock().unwrap().push(Arc::downgrade(&pool));
         Self { teardown: Arc::new(Teardown(device.clone())), pool, device }

@@ -10,7 +10,7 @@ use super::device::Device;
 use super::rig::{A, Family, MIB, MODES, PAGE, Rig};
 
 /// Makes the next backend call of this name stop at the barrier twice: on arriving, and before going on.
-fn gate(rig: &Rig, call: &'static str) -> Arc<Barrier> {
+pub(crate) fn gate(rig: &Rig, call: &'static str) -> Arc<Barrier> {
     let (barrier, armed) = (Arc::new(Barrier::new(2)), AtomicBool::new(true));
     let inside = barrier.clone();
     rig.device.machine().hook = Some(Arc::new(move |name| {

@@ -17,9 +17,11 @@ impl Pool {
     pub fn allocate_zeroed(&self, request: impl Into<Request>) -> Result<u64> {
         self.ensure_host_memory()?;
         // With no stream, no earlier owner's work can still be writing to it.
-        let request = request.into().on(None).addressed(true);
+        let request = request.into();
+        let (stream, request) = (request.stream(), request.on(None).addressed(true));
         let (block, zeros) = self.core().allocate_noting_zeros(request)?;
-        let _pin = self.pin_block(block).inspect_err(|_| _ = self.core().free(block))?;
+        let used = stream.map_or(Ok(()), |stream| self.use_on(block.addr(), stream));
+        let _pin = used.and_then(|()| self.pin_block(block)).inspect_err(|_| _ = self.core().free(block))?;
         // A stale address in another thread's hands could have shrunk it before the pin.
         let limit = block.addr() + self.core().info(block)?.size.min(request.size());
         for (start, end) in [(block.addr(), zeros.addr), (zeros.end(), limit)] {

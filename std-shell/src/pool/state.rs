@@ -1,5 +1,6 @@
 //! The core's pool with what it gets from the OS: a lock, siblings, sleep, a recorder and fork handling.
 
+use std::cell::Cell;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
@@ -16,6 +17,11 @@ pub(crate) type CorePool = couloir_core::Pool<AnyDriver, OsPlatform>;
 
 /// The address and the contents of each run of pages that a suspend saved, in address order.
 pub(super) type Saved = Vec<(u64, Vec<u8>)>;
+
+thread_local! {
+    /// How many slow paths this thread is inside, and the budgets of the outermost.
+    static SLOW_PATHS: Cell<(usize, [usize; 8])> = const { Cell::new((0, [0; 8])) };
+}
 
 pub(crate) struct OsPlatform {
     pub(super) budget: Budget,
@@ -37,6 +43,24 @@ impl Platform for OsPlatform {
 
     fn pause(&self, time: Duration) -> bool {
         crate::os::threads::pause(time)
+    }
+
+    fn now(&self) -> Duration {
+        let now = rustix::time::clock_gettime(rustix::time::ClockId::Monotonic);
+        Duration::new(now.tv_sec as u64, now.tv_nsec as u32)
+    }
+
+    fn enter_slow_path(&self) -> bool {
+        let (budget, (depth, mut budgets)) = (Arc::as_ptr(&self.budget.0).addr(), SLOW_PATHS.get());
+        let is_nested = depth >= budgets.len() || budgets[..depth].contains(&budget);
+        budgets.iter_mut().skip(depth).take(1).for_each(|next| *next = budget);
+        SLOW_PATHS.set((depth + 1, budgets));
+        is_nested
+    }
+
+    fn leave_slow_path(&self) {
+        let (depth, budgets) = SLOW_PATHS.get();
+        SLOW_PATHS.set((depth - 1, budgets));
     }
 
     #[cold]
