@@ -133,13 +133,53 @@ fn doctor_tests_each_device_and_times_the_calls() {
         .properties()
         .capabilities
         .contains(couloir::backend::Capabilities::MOVE);
-    assert_says(&run.output, if host_moves { "All 25" } else { "All 24" });
+    assert_says(&run.output, if host_moves { "All 31" } else { "All 30" });
     let report = sim.child_report();
     assert_eq!((report["violations"], report["leaks"]), (0, 0));
 
     let run = run_on(&sim, "doctor --device 2");
     assert_eq!(run.status, 2);
     assert_says(&run.errors, "there is no device 2");
+}
+
+/// The name and result of each check in a section of `doctor --json`.
+fn checks_in<'a>(report: &'a serde_json::Value, section: &str) -> Vec<(&'a str, &'a str)> {
+    let section = report["sections"].as_array().unwrap().iter().find(|one| one["name"] == section).unwrap();
+    let checks = section["checks"].as_array().unwrap().iter();
+    checks.map(|check| (check["name"].as_str().unwrap(), check["result"].as_str().unwrap())).collect()
+}
+
+#[test]
+fn doctor_passes_with_renumbered_devices_and_busy_pages_and_says_so_in_json() {
+    let sim = Sim::new(Machine::default().devices(4).visible_devices(vec![1, 3]).busy_unmaps(2));
+    let run = run_on(&sim, "doctor --json");
+    assert_eq!(run.status, 0, "{}", run.output);
+    let report: serde_json::Value = serde_json::from_str(&run.output).unwrap();
+    for check in ["default stream", "unaligned copy", "unmap after a copy"] {
+        assert!(checks_in(&report, "Device 1").contains(&(check, "ok")), "{check}");
+    }
+    assert_eq!(
+        checks_in(&report, "Between devices"),
+        [("copy to device 1", "ok"), ("copy to device 0", "ok")]
+    );
+    assert!(checks_in(&report, "GMem").contains(&("move a page", "skipped")));
+    assert_eq!((&report["failed"], &report["sections"][1]["facts"]["devices"]), (&0.into(), &"2".into()));
+    let maps = report["calls"].as_array().unwrap().iter().find(|call| call["name"] == "aclrtMapMem").unwrap();
+    assert!(maps["count"].as_u64() > Some(0) && maps["mean_seconds"].is_f64());
+    assert_eq!(sim.child_report()["violations"], 0);
+}
+
+#[test]
+fn doctor_fails_when_peers_copy_through_the_host() {
+    let renumbered = Machine::default().devices(4).visible_devices(vec![2, 3]);
+    let run = run_on(&Sim::without_symbols(renumbered, &["aclrtGetLogicDevIdByUserDevId"]), "doctor --json");
+    let report: serde_json::Value = serde_json::from_str(&run.output).unwrap();
+    assert_eq!((run.status, &report["failed"]), (1, &2.into()), "{}", run.output);
+    assert_eq!(checks_in(&report, "Between devices")[0], ("copy to device 1", "failed"));
+    assert_says(&run.output, "went through the host");
+
+    let run = run_on(&Sim::new(Machine::default().peer_access(false)), "doctor");
+    assert_eq!(run.status, 0, "{}", run.output);
 }
 
 #[test]

@@ -1,6 +1,6 @@
 //! The self-tests. Each makes a pool of its own and takes a few pages, so they can run beside other work.
 
-use couloir::acl::{Ascend, GraphMemory, MemoryType};
+use couloir::acl::{Ascend, GraphMemory, MemoryType, Stream};
 use couloir::backend::{Capabilities, MemoryKind};
 use couloir::{Buffer, Config, Contents, Mode, Pool};
 
@@ -11,6 +11,7 @@ pub(super) enum Verdict {
 
 pub(super) type Outcome = Result<Verdict, Box<dyn std::error::Error>>;
 type Check = fn(&Config) -> Outcome;
+type DeviceCheck = fn(&Config, u32) -> Outcome;
 
 pub(super) const OF_ANY_POOL: [(&str, Check); 5] = [
     ("allocate", allocate),
@@ -18,6 +19,14 @@ pub(super) const OF_ANY_POOL: [(&str, Check); 5] = [
     ("move a page", move_page),
     ("eager free", eager_free),
     ("suspend and resume", suspend),
+];
+
+pub(super) const OF_A_DEVICE: [(&str, DeviceCheck); 5] = [
+    ("fence", fence),
+    ("default stream", default_stream),
+    ("unaligned copy", unaligned_copy),
+    ("unmap after a copy", unmap_after_copy),
+    ("capture", capture),
 ];
 
 /// Spans two pages of 2 MiB, with its tail.
@@ -97,24 +106,72 @@ fn suspend(config: &Config) -> Outcome {
     closing(&pool, ensure_holds(&buffer, 1)?)
 }
 
-/// Uploads on one stream and downloads on another, with only a fence between them.
-pub(super) fn fence(config: &Config, device: u32) -> Outcome {
+fn fence(config: &Config, device: u32) -> Outcome {
     let ascend = Ascend::new(config)?;
-    let (first, second) = (ascend.runtime().create_stream(device)?, ascend.runtime().create_stream(device)?);
-    let mut buffer = ascend.device_buffer(BLOCK as usize, &first)?;
+    hand_over(&ascend, &ascend.runtime().create_stream(device)?)
+}
+
+fn default_stream(config: &Config, device: u32) -> Outcome {
+    let ascend = Ascend::new(config)?;
+    ascend.runtime().set_device(device)?;
+    // SAFETY: the default stream lasts as long as the device's default context, which couloir never closes.
+    let stream = unsafe { ascend.runtime().adopt_stream(std::ptr::null_mut()) }?;
+    hand_over(&ascend, &stream)?;
+    drop(ascend.device_buffer::<u8>(BLOCK as usize, &stream)?);
+    ensure_trims(ascend.pool(device, MemoryType::Hbm)?)
+}
+
+fn ensure_trims(pool: &Pool) -> Outcome {
+    pool.trim(0)?;
+    ensure(pool.stats().held_bytes == 0, "idle memory was not given back")
+}
+
+/// Uploads on one stream and downloads on another, with only a fence between them.
+fn hand_over(ascend: &Ascend, first: &Stream) -> Outcome {
+    let second = ascend.runtime().create_stream(first.device())?;
+    let mut buffer = ascend.device_buffer(BLOCK as usize, first)?;
     // The later rounds record the same events again.
     for seed in 0..3 {
         let sent = pattern(BLOCK, seed);
         let (from, to) = (ascend.pinned_copy(&sent)?, ascend.pinned_buffer(sent.len())?);
-        let upload = buffer.upload(from, &first)?;
+        let upload = buffer.upload(from, first)?;
         ensure(*buffer.download(to, &second)?.wait()? == sent, "a stream ran ahead of its fence")?;
         ensure(upload.is_done()?, "a fence that has passed reads as pending")?;
     }
     Ok(Verdict::Passed)
 }
 
+/// Queues a copy in each direction, between odd addresses.
+fn unaligned_copy(config: &Config, device: u32) -> Outcome {
+    const LEN: u64 = 77;
+    let ascend = Ascend::new(config)?;
+    let stream = ascend.runtime().create_stream(device)?;
+    let (from, mut to) =
+        (ascend.pinned_copy(&pattern(1 + LEN, 1))?, ascend.pinned_buffer::<u8>(1 + LEN as usize)?);
+    let buffer = ascend.device_buffer::<u8>(4096, &stream)?;
+    let addr = buffer.addr_on(&stream)?;
+    // SAFETY: every range lies in one of the allocator's blocks, and none is read before the wait.
+    unsafe {
+        ascend.upload_on(from[1..].as_ptr(), addr + 3, LEN, &stream)?;
+        ascend.copy_on(addr + 3, addr + 1029, LEN, &stream)?;
+        ascend.download_on(addr + 1029, to[1..].as_mut_ptr(), LEN, &stream)?;
+    }
+    stream.synchronize()?;
+    ensure(to[1..] == from[1..], "the bytes did not come back")
+}
+
+/// Some chips keep a page busy for a while after the event of a host copy has passed.
+fn unmap_after_copy(config: &Config, device: u32) -> Outcome {
+    let ascend = Ascend::new(config)?;
+    let stream = ascend.runtime().create_stream(device)?;
+    let mut buffer = ascend.device_buffer(BLOCK as usize, &stream)?;
+    buffer.upload(ascend.pinned_copy(&pattern(BLOCK, 1))?, &stream)?.wait()?;
+    drop(buffer);
+    ensure_trims(ascend.pool(device, MemoryType::Hbm)?)
+}
+
 /// Captures two copies through a temporary, for which the pool has to grow, and replays them.
-pub(super) fn capture(config: &Config, device: u32) -> Outcome {
+fn capture(config: &Config, device: u32) -> Outcome {
     let ascend = Ascend::new(config)?;
     if ascend.runtime().missing_calls().contains(&"aclmdlRICaptureBegin") {
         return Ok(Verdict::Skipped("this release cannot capture graphs"));
@@ -146,6 +203,15 @@ pub(super) fn copy_between(config: &Config, device: u32, peer: u32) -> Outcome {
     let (mut from, mut to) =
         (ascend.device_buffer(sent.len(), &here)?, ascend.device_buffer(sent.len(), &there)?);
     from.write(&sent)?;
-    to.copy_from(&from, &here)?;
-    ensure(to.to_vec()? == sent, "the other device did not get the bytes")
+    let runtime = ascend.runtime();
+    let (copied, calls) = runtime.time_calls(|| to.copy_from(&from, &here));
+    copied?;
+    ensure(to.to_vec()? == sent, "the other device did not get the bytes")?;
+    // A refused grant shows only as a second copy, by way of the host.
+    let copies: u64 =
+        calls.iter().filter(|time| time.call.starts_with("aclrtMemcpy")).map(|time| time.count).sum();
+    let can_be_direct = runtime.can_access_peer(device, peer)?
+        && runtime.can_access_peer(peer, device)?
+        && !runtime.missing_calls().contains(&"aclrtMemSetAccess");
+    ensure(copies == 1 || !can_be_direct, "the devices are peers, yet the bytes went through the host")
 }
