@@ -34,8 +34,7 @@ pub(super) fn wait_on_host<B: Backend, P: Platform>(
         return Ok(false);
     }
     let finished = unless_capturing(block_on(slow, stream), false)?;
-    if !finished {
-        slow.deadline = Deadline::OVER;
+    if !slow.deadline.may_block() {
         // Other streams had all that time to finish.
         poll_streams(slow.pool, NO_STREAM, usize::MAX)?;
     }
@@ -60,7 +59,12 @@ pub(super) fn wait_for_all<B: Backend, P: Platform>(
 
 /// Waits for all work that could touch live memory, that of streams unknown to the pool included.
 pub(super) fn drain<B: Backend, P: Platform>(slow: &mut SlowPath<B, P>) -> Outcome<(), B> {
-    if wait_for_all(slow, true)? { Ok(slow.pool.driver().quiesce()?) } else { Err(Refusal::TimedOut.into()) }
+    match wait_for_all(slow, true)? {
+        true => Ok(slow.pool.driver().quiesce()?),
+        // Only a capture that another thread has begun cuts a wait short.
+        false if slow.deadline.may_block() => Err(Refusal::Capturing.into()),
+        false => Err(Refusal::TimedOut.into()),
+    }
 }
 
 /// Orders `reuser` after the work on `stream` so far: on the device if it can, else on the host. Returns whether it did.

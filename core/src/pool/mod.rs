@@ -123,7 +123,10 @@ impl<B: Backend, P: Platform> Pool<B, P> {
         let mut state = self.parts.lock();
         let Some(block) = warm::allocate(&mut state, &request) else {
             drop(state);
-            return allocate::allocate_slowly(&self.parts, request);
+            // Passing on `request` itself would make the warm path store all of it first.
+            let Request { align, hint, tag, addressed, .. } = request;
+            let slowly = Request::new(size).align(align).on(stream).tag(tag).addressed(addressed);
+            return allocate::allocate_slowly(&self.parts, hint.map_or(slowly, |addr| slowly.hint(addr)));
         };
         self.parts.unlock_and_emit(state, || EventKind::Allocated { addr: block.addr, size, stream });
         Ok((block, Range::new(block.addr, 0)))

@@ -5,8 +5,8 @@
 //! out-of-memory, after the work that was ahead of it.
 
 use super::parts::{Locked, Parts};
-use super::reclaim;
 use super::slow::{Outcome, SlowPath, Stop, explain};
+use super::{reclaim, supply};
 use crate::budget::Ticket;
 use crate::platform::Deadline;
 use crate::{Backend, Error, Platform, Refusal};
@@ -35,6 +35,7 @@ pub(super) fn run_in_turn<B: Backend, P: Platform, T>(
         // What it took goes back, so that an impossible request does not hoard the device.
         let grown = core::mem::take(&mut slow.grown);
         let _ = slow.without_blocking(|slow| reclaim::release_idle(slow, grown));
+        supply::release_stranded(pool);
         let was_alone = slow.transit.take().is_some_and(|transit| transit.is_alone());
         if matches!(stop, Stop::Error(_)) || was_alone || slow.is_nested || hopeless() {
             return Err(explain(pool, stop, requested));

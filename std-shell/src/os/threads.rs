@@ -24,6 +24,17 @@ pub(crate) fn pause(time: Duration) -> bool {
     true
 }
 
+/// The time on one of the kernel's clocks. Unlike `rustix`'s, the C library's call works under valgrind.
+pub(crate) fn now(clock: libc::clockid_t) -> Duration {
+    // SAFETY: zeros are a valid `timespec`, which the call only writes to.
+    let now = unsafe {
+        let mut now: libc::timespec = std::mem::zeroed();
+        libc::clock_gettime(clock, &mut now);
+        now
+    };
+    Duration::new(now.tv_sec as u64, now.tv_nsec as u32)
+}
+
 /// Runs a full memory barrier on every thread of the process, and returns whether the kernel allowed that.
 pub fn barrier() -> bool {
     // Registering can take milliseconds, so it waits until the first barrier fails for lack of it.

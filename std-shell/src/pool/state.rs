@@ -46,8 +46,7 @@ impl Platform for OsPlatform {
     }
 
     fn now(&self) -> Duration {
-        let now = rustix::time::clock_gettime(rustix::time::ClockId::Monotonic);
-        Duration::new(now.tv_sec as u64, now.tv_nsec as u32)
+        crate::os::threads::now(libc::CLOCK_MONOTONIC)
     }
 
     fn enter_slow_path(&self) -> bool {

@@ -251,3 +251,13 @@ fn ddr_is_main_memory_with_its_figures() {
     assert!(!rig.sim.log().iter().any(asks_for_ddr));
     rig.finish();
 }
+
+#[test]
+fn a_zeroed_block_is_freed_after_the_stream_that_it_was_asked_for_on() {
+    let rig = Rig::new();
+    let ((stream, _kernels), pinned) = (rig.stream(0), rig.ascend.pinned_pool().unwrap());
+    pinned.free(pinned.allocate_zeroed(couloir::Request::new(MIB).on(stream.id())).unwrap()).unwrap();
+    assert_eq!(pinned.stats().pending_bytes, MIB);
+    drop(stream);
+    rig.finish();
+}

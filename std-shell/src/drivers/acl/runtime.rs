@@ -1,5 +1,6 @@
 //! One loaded ACL library, and what couloir knows of its devices.
 
+use std::panic::AssertUnwindSafe;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -34,7 +35,8 @@ struct Loaded {
     api: &'static Api,
     path: PathBuf,
     devices: Box<[Device]>,
-    pools: PoolList,
+    /// No code that can panic runs under its lock.
+    pools: AssertUnwindSafe<PoolList>,
     trusts_raw_streams: AtomicBool,
     longest_timeout: Mutex<Option<Duration>>,
 }
@@ -78,7 +80,7 @@ impl Runtime {
                 api,
                 path,
                 devices,
-                pools: PoolList::default(),
+                pools: AssertUnwindSafe::default(),
                 trusts_raw_streams: false.into(),
                 longest_timeout: Mutex::default(),
             })));

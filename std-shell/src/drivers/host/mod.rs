@@ -96,8 +96,7 @@ unsafe impl HeapBackend for HostBackend {
     }
 
     fn milliseconds(&self) -> u64 {
-        let now = rustix::time::clock_gettime(rustix::time::ClockId::MonotonicCoarse);
-        now.tv_sec as u64 * 1000 + now.tv_nsec as u64 / 1_000_000
+        crate::os::threads::now(libc::CLOCK_MONOTONIC_COARSE).as_millis() as u64
     }
 
     fn remap_unit(&self) -> Option<usize> {
