@@ -165,9 +165,9 @@ impl State {
     /// The index of `stream`. A backend without fences does its work at once, so its streams need none.
     pub(super) fn register(&mut self, stream: Option<Stream>) -> Result<StreamIndex, Refusal> {
         let Some(stream) = stream.filter(|_| self.can(Capabilities::FENCES)) else { return Ok(NO_STREAM) };
+        let records = self.space.nodes.len() + self.streams.indices().len();
         // One pass over the nodes serves many streams. Isolated ones pass their memory on with their index.
-        let enough =
-            if self.isolates_streams { 1 } else { 1 + self.space.nodes.len() / NODES_PER_RETIRED_STREAM };
+        let enough = if self.isolates_streams { 1 } else { 1 + records / NODES_PER_RETIRED_STREAM };
         if self.streams.worth_recycling() >= enough && self.streams.find(stream).is_none() {
             self.recycle_streams();
         }

@@ -43,6 +43,9 @@ impl Bytes<'_> {
 struct Live {
     block: Block,
     size: u64,
+    /// The most addresses that it may own. Once it has been shared, it may keep them when it shrinks.
+    len: u64,
+    is_shared: bool,
     stream: Option<Stream>,
     addressed: bool,
 }
@@ -121,6 +124,11 @@ impl Program<'_> {
         (!self.live.is_empty()).then(|| self.bytes.below(self.live.len() as u64) as usize)
     }
 
+    fn len_for(&self, size: u64) -> u64 {
+        let properties = &self.rig.device.properties;
+        (size + properties.tail_padding).next_multiple_of(properties.alignment)
+    }
+
     fn launch(&self, stream: Stream, live: &Live) {
         if self.rig.can(Capabilities::FENCES) {
             self.rig.device.machine().launch(stream.handle, live.block.addr(), live.size);
@@ -133,6 +141,7 @@ impl Program<'_> {
             (0..20, Some(index)) => self.free(index),
             (20..25, Some(index)) => {
                 pool.use_on(self.live[index].block, stream).unwrap();
+                self.live[index].is_shared = true;
                 self.launch(stream, &self.live[index]);
             }
             (25..28, Some(index)) => self.resize(index),
@@ -215,7 +224,7 @@ impl Program<'_> {
             result => {
                 let Some(block) = unless_injected(result) else { return };
                 assert_eq!(block.addr() % align, 0);
-                let live = Live { block, size, stream, addressed };
+                let live = Live { block, size, len: self.len_for(size), is_shared: false, stream, addressed };
                 // A block that is never worked on must still not let go of its earlier owners' work.
                 stream
                     .filter(|_| !self.bytes.one_in(4))
@@ -253,18 +262,12 @@ impl Program<'_> {
     }
 
     fn resize(&mut self, index: usize) {
-        let Live { block, size: old, stream, .. } = self.live[index];
+        let Live { block, size: old, len, is_shared, stream, .. } = self.live[index];
         let (size, start) = (self.bytes.size(), block.addr());
         let (old_end, end) =
             [old, size].map(|size| start + size + self.rig.device.properties.tail_padding).into();
         self.rig.device.machine().live.insert(start, end.min(old_end));
-        let slack_end = self
-            .extents()
-            .iter()
-            .find(|extent| extent.range.addr == start && extent.kind != ExtentKind::Region)
-            .unwrap()
-            .range
-            .end();
+        let slack_end = start + len;
         let resized = match self.rig.pool.resize(block, size) {
             Err(Error::OutOfMemory(_) | Error::Refused(Refusal::NoRoom)) if size > old => false,
             result => unless_injected(result).is_some(),
@@ -274,7 +277,10 @@ impl Program<'_> {
             self.rig.device.machine().live.remove(&slack_end);
         }
         self.rig.device.machine().live.insert(start, if resized { end } else { old_end });
-        self.live[index].size = if resized { size } else { old };
+        if resized {
+            let len = self.len_for(size).max(if is_shared { len } else { 0 });
+            (self.live[index].size, self.live[index].len) = (size, len);
+        }
     }
 
     fn sleep(&mut self) {
@@ -295,10 +301,9 @@ impl Program<'_> {
         extents
     }
 
-    /// By the pool's own extents, since a block that shrank may have kept its length.
     fn touched_pages(&self) -> u64 {
-        let blocks = self.extents().into_iter().filter(|extent| matches!(extent.kind, ExtentKind::Live(_)));
-        let pages = blocks.flat_map(|extent| extent.range.addr / PAGE..extent.range.end().div_ceil(PAGE));
+        let pages = |live: &Live| live.block.addr() / PAGE..(live.block.addr() + live.len).div_ceil(PAGE);
+        let pages = self.live.iter().flat_map(pages);
         pages.collect::<BTreeSet<_>>().len() as u64
     }
 
