@@ -35,6 +35,9 @@ struct StreamState {
     registrations: AtomicU64,
 }
 
+// As for the runtime.
+impl std::panic::RefUnwindSafe for StreamState {}
+
 impl Runtime {
     /// A new stream in the default context of `device`.
     pub fn create_stream(self, device: u32) -> Result<Stream, Error> {

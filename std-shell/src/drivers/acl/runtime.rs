@@ -1,6 +1,5 @@
 //! One loaded ACL library, and what couloir knows of its devices.
 
-use std::panic::AssertUnwindSafe;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -35,11 +34,13 @@ struct Loaded {
     api: &'static Api,
     path: PathBuf,
     devices: Box<[Device]>,
-    /// No code that can panic runs under its lock.
-    pools: AssertUnwindSafe<PoolList>,
+    pools: PoolList,
     trusts_raw_streams: AtomicBool,
     longest_timeout: Mutex<Option<Duration>>,
 }
+
+// A panic leaves nothing half changed behind these locks, so they need no poisoning.
+impl std::panic::RefUnwindSafe for Loaded {}
 
 impl Runtime {
     /// Loads the library at `path`, or else at `COULOIR_ACL_LIB`, or else wherever the toolkit is found.
@@ -80,7 +81,7 @@ impl Runtime {
                 api,
                 path,
                 devices,
-                pools: AssertUnwindSafe::default(),
+                pools: PoolList::default(),
                 trusts_raw_streams: false.into(),
                 longest_timeout: Mutex::default(),
             })));
