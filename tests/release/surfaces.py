@@ -30,6 +30,8 @@ def rust(tree: Path) -> set[str]:
             cwd=tree, RUSTC_BOOTSTRAP="1")  # fmt: skip
         listing = target(tree) / "doc" / f"{own}.json"
         for line in run("cargo-public-api", "--rustdoc-json", listing, "-s", cwd=tree).splitlines():
+            if "marker::Freeze for" in line:  # Not part of stable Rust, so no program can depend on it.
+                continue
             # A type of the other crate, or a sealed trait, is shown under its private module, which may move.
             facts.add(re.sub(r"couloir_core::(?:[a-z_]+::)+", "couloir_core::", line))
     return facts

@@ -46,6 +46,9 @@ pub struct Heap<L: HeapLock> {
     state: Mutex<L, State>,
 }
 
+// SAFETY: the state is `Send`, and reached only under the lock.
+unsafe impl<L: HeapLock + Sync> Sync for Heap<L> {}
+
 impl<L: HeapLock> Heap<L> {
     /// A heap with no memory yet.
     #[must_use]

@@ -15,31 +15,42 @@ use lock_api::RawMutex;
 /// masked, such as that of a non-maskable interrupt, must not. In a mutex of your own it masks nothing.
 #[derive(Debug)]
 #[non_exhaustive]
-pub struct CriticalSection(AtomicBool);
+pub struct CriticalSection {
+    held: AtomicBool,
+}
+
+/// Its odd size lets [`Masking`] rule out other locks at compile time. Otherwise an unoptimised program would need a
+/// critical section to link, whatever its lock.
+#[allow(unreachable_pub, dead_code, reason = "it is an associated type of a public one, and is never made")]
+pub struct MaskingMarker([u8; 251]);
 
 // SAFETY: the flag changes only inside a critical section, which also orders memory.
 unsafe impl RawMutex for CriticalSection {
-    const INIT: Self = Self(AtomicBool::new(false));
+    const INIT: Self = Self { held: AtomicBool::new(false) };
 
-    type GuardMarker = lock_api::GuardSend;
+    type GuardMarker = MaskingMarker;
 
     fn lock(&self) {
         while !self.try_lock() {}
     }
 
     fn try_lock(&self) -> bool {
-        critical_section::with(|_| (!self.0.load(Relaxed)).then(|| self.0.store(true, Relaxed)).is_some())
+        critical_section::with(|_| {
+            (!self.held.load(Relaxed)).then(|| self.held.store(true, Relaxed)).is_some()
+        })
     }
 
     unsafe fn unlock(&self) {
-        critical_section::with(|_| self.0.store(false, Relaxed));
+        critical_section::with(|_| self.held.store(false, Relaxed));
     }
 }
 
 /// The lock `L`; or if that is [`CriticalSection`], a critical section, with how to end it while it is held.
 pub(crate) struct Masking<L>(L, Cell<Option<RestoreState>>);
 
-impl<L> Masking<L> {
+impl<L: RawMutex> Masking<L> {
+    const MAY_MASK: bool = size_of::<L::GuardMarker>() == size_of::<MaskingMarker>();
+
     #[inline(always)]
     fn masks() -> bool {
         typeid::of::<L>() == typeid::of::<CriticalSection>()
@@ -58,12 +69,12 @@ unsafe impl<L: RawMutex> RawMutex for Masking<L> {
 
     #[inline(always)]
     fn lock(&self) {
-        if Self::masks() { while !self.try_lock() {} } else { self.0.lock() }
+        if Self::MAY_MASK && Self::masks() { while !self.try_lock() {} } else { self.0.lock() }
     }
 
     #[inline(always)]
     fn try_lock(&self) -> bool {
-        if !Self::masks() {
+        if !(Self::MAY_MASK && Self::masks()) {
             return self.0.try_lock();
         }
         // SAFETY: the section ends just below if the holder itself is calling, and otherwise in `unlock`.
@@ -82,9 +93,12 @@ unsafe impl<L: RawMutex> RawMutex for Masking<L> {
     unsafe fn unlock(&self) {
         // SAFETY: the caller holds the lock, so `try_lock` began the section if there is one.
         unsafe {
-            match Self::masks().then(|| self.1.take()).flatten() {
-                Some(restore) => critical_section::release(restore),
-                None => self.0.unlock(),
+            if Self::MAY_MASK
+                && let Some(restore) = self.1.take()
+            {
+                critical_section::release(restore);
+            } else {
+                self.0.unlock();
             }
         }
     }

@@ -45,7 +45,8 @@ pub(super) fn shrink(state: &mut State, id: Id, size: u64, len: u64) -> Result<(
         state.reserve_cut()?;
         let tail = state.space.edit().split(id, len);
         state.counters.remove_live(0, node.len - len);
-        state.make_hole(tail, state.streams.now(node.block().stream));
+        let point = state.streams.await_now(node.block().stream);
+        state.make_hole(tail, point);
     }
     set_size(state, id, size, false);
     Ok(())

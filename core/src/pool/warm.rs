@@ -86,7 +86,7 @@ pub(super) fn free(state: &mut State, id: Id, after: After) -> Result<(), Refusa
 
 #[inline(never)]
 fn free_on_own_stream(state: &mut State, id: Id) {
-    let point = state.streams.now(state.space.nodes[id].block().stream);
+    let point = state.streams.await_now(state.space.nodes[id].block().stream);
     blocks::end(state, id);
     state.make_hole(id, point);
 }

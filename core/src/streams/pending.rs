@@ -297,7 +297,7 @@ mod tests {
         let (mut ranges, streams) = (PendingRanges::new(tables), &mut Streams::new(tables));
         ranges.reserve(8, true).unwrap();
         let [own, other] = [0, 1].map(|handle| streams.register(Stream::new(handle)).unwrap());
-        let (point, none) = (streams.now(own).unwrap(), PendingList::EMPTY);
+        let (point, none) = (streams.await_now(own).unwrap(), PendingList::EMPTY);
         let at = |addr| Range::new(addr, 10);
         let low = ranges.join_around(streams, none, at(10), point, none);
         let low = ranges.join_around(streams, low, at(20), point, none);

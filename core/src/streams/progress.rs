@@ -224,6 +224,15 @@ impl Streams {
         (state.epoch > state.passed).then_some(StreamPoint { stream, epoch: state.epoch })
     }
 
+    /// Like [`now`](Self::now), for a point that memory is about to wait for.
+    #[inline(always)]
+    pub(crate) fn await_now(&mut self, stream: StreamIndex) -> Option<StreamPoint> {
+        if stream != NO_STREAM && !self.get(stream).is_queued {
+            self.await_stream(stream);
+        }
+        self.now(stream)
+    }
+
     /// The pending bytes that `reuser` may not have yet: those of the other streams.
     #[inline]
     pub(crate) fn pending_for(&self, reuser: StreamIndex) -> u64 {
@@ -273,9 +282,7 @@ impl Streams {
         {
             *closed += bytes;
         }
-        if !state.is_queued {
-            self.await_stream(point.stream);
-        }
+        debug_assert!(state.is_queued);
     }
 
     /// Takes `bytes` behind `point` out of the count. Returns whether they were still pending.
@@ -451,7 +458,8 @@ mod tests {
     fn epochs_pass_one_by_one_and_those_beyond_the_count_pass_with_the_newest() {
         let (mut streams, [stream]) = registered();
         let points = [1, 2, 4, 8, 16, 32].map(|bytes| {
-            streams.add_pending(streams.now(stream).unwrap(), bytes);
+            let point = streams.await_now(stream).unwrap();
+            streams.add_pending(point, bytes);
             streams.close(stream)
         });
         streams.add_pending(points[1], 100);

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::types::MemType;
+use super::{MemType, Result};
 use crate::DriverError;
 
 /// An embedder's hooks into a manager's life, and its own source of memory. A hook that calls back to initialize,

@@ -118,8 +118,7 @@ unsafe impl Send for Slice<'_> {}
 unsafe impl Sync for Slice<'_> {}
 
 /// The mutably borrowed bytes of a [`Buffer`].
-#[derive(Debug, derive_more::Deref)]
-#[deref(forward)]
+#[derive(Debug)]
 pub struct SliceMut<'a>(Slice<'a>);
 
 impl Deref for Slice<'_> {
@@ -128,6 +127,14 @@ impl Deref for Slice<'_> {
     fn deref(&self) -> &[u8] {
         // SAFETY: the pin keeps the memory backed, and the borrow of the buffer keeps writers away.
         unsafe { &*self.bytes }
+    }
+}
+
+impl Deref for SliceMut<'_> {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        &self.0
     }
 }
 
