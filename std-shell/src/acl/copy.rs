@@ -149,13 +149,16 @@ impl Ascend {
             // SAFETY: passed on from the caller.
             (Some(source), Some(target)) if source.id != target.id && unsafe { connect(source, to) } => {
                 let stream = self.copy_stream(source.id)?;
-                // The wait may fail with the copy still queued, so the pools must know of it first.
-                for held in blocks(from, to) {
-                    held.pool.core().use_on(held.info.block, stream.id())?;
+                // SAFETY: as above. The blocks stay pinned until the copy is done, or their pools know of it.
+                let copied =
+                    unsafe { launch(from, to, stream) }.and_then(|()| stream.finish(self.config().timeout));
+                // After a failure it may still be queued. After a success their frees need no fence.
+                for held in blocks(from, to).filter(|_| copied.is_err()) {
+                    if held.pool.core().use_on(held.info.block, stream.id()).is_err() {
+                        std::mem::forget(held.pool.pin_block(held.info.block));
+                    }
                 }
-                // SAFETY: as above, and the pools hold both blocks until the copy is done.
-                unsafe { launch(from, to, stream) }?;
-                stream.finish(self.config().timeout)
+                copied
             }
             // SAFETY: passed on from the caller.
             _ => Ok(unsafe { copy_blocking(from, to) }?),
