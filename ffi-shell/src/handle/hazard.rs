@@ -2,8 +2,8 @@
 //!
 //! The [protocol](super::protocol) needs a full fence on each side. Calls are frequent and destroying is rare, so the
 //! destroyer pays for both with the OS's barrier, and a call makes no atomic read-modify-write at all. Where the
-//! kernel refuses that, each side has its own fence. With `arc-swap` in place of this file, a call took 13 to 19 ns
-//! longer than its Rust twin, not 4 to 7.
+//! kernel refuses that, each side has its own fence. A crate such as `arc-swap` makes two on every call, which
+//! more than doubles what a call through C costs.
 
 use core::cell::Cell;
 use core::ptr;
