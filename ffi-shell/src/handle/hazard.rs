@@ -2,7 +2,7 @@
 //!
 //! The [protocol](super::protocol) needs a full fence on each side. Calls are frequent and destroying is rare, so the
 //! destroyer pays for both with the OS's barrier, and a call makes no atomic read-modify-write at all. Where the
-//! kernel refuses that, each side has its own fence. A crate such as `arc-swap` makes two on every call, which
+//! kernel refuses that, each side has its own fence. `arc-swap` makes two atomic read-modify-writes a call, and
 //! more than doubles what a call through C costs.
 
 use core::cell::Cell;
