@@ -9,7 +9,7 @@ use couloir_core::PrivateSet;
 use super::Stream;
 use crate::drivers::acl::api::Handle;
 use crate::drivers::acl::captures::{CaptureGuard, end_abandoned, end_later};
-use crate::drivers::acl::code::{insist, insist_or_warn};
+use crate::drivers::acl::code::insist;
 use crate::drivers::acl::device::{Context, RawStream, is_capturing};
 use crate::os::lock::Mutex;
 use crate::{DriverError, Pool, Result};
@@ -136,9 +136,7 @@ fn abandon(raw: &RawStream) -> Result<(), DriverError> {
 /// The graph must be the caller's and not running, and its context alive.
 unsafe fn destroy(context: Context, graph: Handle) {
     // SAFETY: passed on from the caller.
-    let destroy = move || context.run(|api| unsafe { api.destroy_graph(graph) });
-    // Another's context may be gone by the next try.
-    if context.is_default() { context.device.refused.release(destroy) } else { insist_or_warn(destroy) }
+    context.release(move || context.run(|api| unsafe { api.destroy_graph(graph) }));
 }
 
 /// Captured work, with the memory that it runs in. Dropping it waits for its launches.

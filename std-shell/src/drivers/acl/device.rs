@@ -239,6 +239,12 @@ impl Context {
         self.device.default_context.get() == Some(&self.handle)
     }
 
+    /// Releases an object of this context. A refusal is tried again later only in the default context: another's
+    /// may be gone by then, and takes its objects with it.
+    pub(crate) fn release(self, release: impl Fn() -> Result<(), DriverError> + Send + 'static) {
+        if self.is_default() { self.device.refused.release(release) } else { code::insist_or_warn(release) }
+    }
+
     pub(crate) fn is_current(self) -> Result<bool, DriverError> {
         Ok(current_context(self.device.api)? == Some(self.handle))
     }

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use couloir_core::{Backend, Capabilities, Fault, Fence, MemoryKind, Properties, Stream};
 
 use super::api::{Api, Handle};
-use super::code::{self, insist_or_warn, milliseconds};
+use super::code::{self, milliseconds};
 use super::device::{Context, Device, is_capturing};
 use super::runtime::Runtime;
 use crate::driver::Done;
@@ -250,11 +250,5 @@ fn create(api: &Api, context: Context) -> Result<Event, DriverError> {
 
 fn destroy(event: Event) {
     // SAFETY: the event is in no table, so nothing uses it again. ACL allows destroying a pending one.
-    let destroy = move || event.context.run(|api| unsafe { api.destroy_event(event.handle) });
-    // Another's context may be gone by the next try, and takes its events with it.
-    if event.context.is_default() {
-        event.context.device.refused.release(destroy)
-    } else {
-        insist_or_warn(destroy)
-    }
+    event.context.release(move || event.context.run(|api| unsafe { api.destroy_event(event.handle) }));
 }
