@@ -80,15 +80,13 @@ fn find_in(state: &State, hole: Id, most: u64, thorough: bool) -> Option<Idle> {
     let whole = pages.whole_pages(node.range())?;
     let ranges = if thorough { usize::MAX } else { HOLES_WEIGHED };
     let clear = pending.clear_stretches(streams, node.range(), node.hole().pending, NO_STREAM, ranges);
-    let unseen = (!thorough)
-        .then(|| pending.obstacles(streams, node.hole().pending, NO_STREAM).nth(ranges - 1))
-        .flatten();
+    let unseen = || pending.obstacles(streams, node.hole().pending, NO_STREAM).nth(ranges - 1);
     // Blocks are cut from the low end of a hole, so its highest pages are missed least.
     match clear.filter_map(|stretch| pages.runs(pages.whole_pages(stretch)?, true).last()).last() {
         Some(run) => Some(Idle::Ready { hole, range: pages.last_pages(run, most) }),
         None => obstacles
             .find(|obstacle| obstacle.range().end() > whole.addr && obstacle.range().addr < whole.end())
-            .or(unseen)
+            .or_else(|| if thorough { None } else { unseen() })
             .map(|obstacle| Idle::Behind(obstacle.point().stream())),
     }
 }
