@@ -2,6 +2,5 @@
 source "$(dirname "$0")/../lib.sh"
 
 conda_env torch python=3.11 pytorch-cpu 'torchvision=*=cpu*' pip pytest hypothesis ruff mypy
-"$TOOLS/torch/bin/ruff" check tests
 debug_build
 "$TOOLS/torch/bin/python" tests/snapshot/check_with_pytorch.py "$TARGET/debug/examples/explain" "$TARGET/debug/couloir"
