@@ -829,8 +829,8 @@ couloir_status couloir_pool_end_capture(couloir_pool pool, const couloir_stream 
 // handle. It is refused during a capture.
 couloir_status couloir_private_set_destroy(couloir_private_set set);
 
-// Like `couloir_private_set_destroy`, but during a capture it succeeds, and the memory follows when the last
-// capture ends.
+// Like `couloir_private_set_destroy`, but during a capture it succeeds. The memory is then released before the next
+// capture, at the next trim, or when memory runs short.
 couloir_status couloir_private_set_abandon(couloir_private_set set);
 
 // Reads the counters, in constant time.

@@ -168,8 +168,8 @@ pub extern "C" fn couloir_private_set_destroy(set: couloir_private_set) -> coulo
     call(|| set.destroy_after(|owned| unless_pool_is_gone(owned.pool.release_private_set(owned.set))))
 }
 
-/// Like `couloir_private_set_destroy`, but during a capture it succeeds, and the memory follows when the last
-/// capture ends.
+/// Like `couloir_private_set_destroy`, but during a capture it succeeds. The memory is then released before the next
+/// capture, at the next trim, or when memory runs short.
 #[unsafe(no_mangle)]
 pub extern "C" fn couloir_private_set_abandon(set: couloir_private_set) -> couloir_status {
     call(|| set.destroy_after(|owned| unless_pool_is_gone(owned.pool.abandon_private_set(owned.set))))
