@@ -41,8 +41,9 @@ int couloirSimQueued(void *stream, uint64_t *count);
 
 /* Changes a setting; README.md lists them. */
 int couloirSimSet(const char *name, const char *value);
-/* Reads a gauge: "calls", "violations", "leaks", "pinned", "launch_queue", "eagerly_freed", "rdma_ranges" or
- * the name of a call; and of `device`, "physical", "peak_physical", "references" or "events". */
+/* Reads a gauge: "calls", "violations", "leaks", "pinned", "launch_queue", "eagerly_freed", "rdma_ranges",
+ * "reserved_addresses", "peak_reserved_addresses", "mappings", "peak_mappings" or the name of a call; and of
+ * `device`, "physical", "peak_physical", "references" or "events". */
 int couloirSimGet(const char *name, int device, uint64_t *value);
 /* After `skip` calls of this name (of any name, if NULL), fails `times` of them with `code` (with a likely
  * code, if 0). A `times` of 0 cancels all failures. */

@@ -116,7 +116,8 @@ impl Sim {
     }
 
     /// Takes what children run in [`Sim::env`] reported as they exited, summed: `violations`, `leaks`,
-    /// `calls`, `peak_physical.N` for each device, and the count of each call made, under its name.
+    /// `calls`, `peak_physical.N` for each device, `reserved_addresses`, `peak_reserved_addresses`,
+    /// `mappings`, `peak_mappings`, and the count of each call made, under its name.
     #[track_caller]
     pub fn child_report(&self) -> BTreeMap<String, u64> {
         let path = self.0.directory.path().join("report");

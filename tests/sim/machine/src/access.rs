@@ -17,8 +17,17 @@ pub(crate) enum Agent {
 
 /// A stretch of an access that lies in one place.
 pub(crate) enum Piece {
-    Device { handle: u64, offset: u64, len: u64 },
-    Host { start: u64, len: u64 },
+    /// Bytes of a handle, reached through its mapping at `base`.
+    Device {
+        handle: u64,
+        base: u64,
+        offset: u64,
+        len: u64,
+    },
+    Host {
+        start: u64,
+        len: u64,
+    },
 }
 
 impl State {
@@ -35,19 +44,6 @@ impl State {
                 self.are_peers(device, mapping.device) && mapping.granted >> device & 1 == 1
             }
         }
-    }
-
-    /// The same bytes as a touch, at the other addresses where its pages are mapped.
-    pub(crate) fn aliases(&self, touch: Touch) -> Vec<Touch> {
-        let mut aliases = Vec::new();
-        for (base, mapping) in self.mappings_under(touch.start, touch.len) {
-            let Backing::Virtual(handle) = mapping.backing else { continue };
-            let offset = touch.start.saturating_sub(base);
-            let len = mapping.len.min(touch.start.saturating_add(touch.len) - base) - offset;
-            let others = self.physical[&handle].mappings.iter().filter(|&&other| other != base);
-            aliases.extend(others.map(|other| Touch { start: other + offset, len, ..touch }));
-        }
-        aliases
     }
 
     /// Finds the memory behind a touch, or says why the agent cannot have it.
@@ -73,7 +69,9 @@ impl State {
             }
             let (offset, len) = (at - base, end.min(base + mapping.len) - at);
             pieces.push(match mapping.backing {
-                Backing::Plain(handle) | Backing::Virtual(handle) => Piece::Device { handle, offset, len },
+                Backing::Plain(handle) | Backing::Virtual(handle) => {
+                    Piece::Device { handle, base, offset, len }
+                }
                 Backing::Host(host) => Piece::Host { start: host + offset, len },
             });
             at += len;
@@ -85,7 +83,7 @@ impl State {
         let mut runs = Vec::new();
         for piece in self.resolve(agent, Touch { start, len, writes: false })? {
             match piece {
-                Piece::Device { handle, offset, len } => {
+                Piece::Device { handle, offset, len, .. } => {
                     self.physical[&handle].bytes.read(offset, len, &mut runs)
                 }
                 Piece::Host { start, len } => {
@@ -106,6 +104,7 @@ impl State {
                 let (Piece::Device { len, .. } | Piece::Host { len, .. }) = piece;
                 let part = run.slice(done, len);
                 match piece {
+                    Piece::Device { handle, base, .. } if self.loses_writes(handle, base) => {}
                     Piece::Device { handle, offset, .. } => self.memory(handle).bytes.write(offset, part),
                     Piece::Host { start, .. } => {
                         // SAFETY: as in `load`.

@@ -44,7 +44,8 @@ impl Addresses {
     /// Takes at least `len` addresses, from a multiple of `align`, itself a multiple of a page.
     pub(crate) fn take(&mut self, len: u64, align: u64) -> Outcome<u64> {
         let len = len.min(WINDOW.end).next_multiple_of(PAGE);
-        let Some(&(room, hole)) = self.by_len.range((len + align - PAGE, 0)..).next() else {
+        let fits = |&&(room, hole): &&(u64, u64)| hole.next_multiple_of(align) + len <= hole + room;
+        let Some(&(room, hole)) = self.by_len.range((len, 0)..).find(fits) else {
             return refuse(RT_MEMORY_ALLOCATION, "device addresses are exhausted");
         };
         Ok(self.cut(hole, room, hole.next_multiple_of(align), len))

@@ -1,10 +1,11 @@
 //! Graph capture: work is stored instead of run, and whatever would wait for it is refused.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
 use crate::args::{Args, Outcome, refuse, require};
 use crate::code::*;
-use crate::queue::Work;
+use crate::queue::{Point, Work};
 use crate::report::{Resource, Rule};
 use crate::state::{State, calls};
 
@@ -31,18 +32,24 @@ pub(crate) struct Capture {
     mode: Mode,
     invalidated: bool,
     /// The order of submission, which is one of the orders that the graph's waits allow.
-    work: Vec<Work>,
-    /// The streams taking part, each with the amount of work that it has added.
-    streams: BTreeMap<u64, u64>,
+    nodes: Vec<Node>,
+    /// The streams taking part, each with how far it has come. Positions count the capture's work alone.
+    streams: BTreeMap<u64, Point>,
     unjoined: BTreeSet<u64>,
 }
 
+/// Work in a graph, and its place in the branch that captured it.
+#[derive(Clone)]
+pub(crate) struct Node {
+    pub(crate) work: Work,
+    pub(crate) point: Point,
+}
+
 /// Where in a capture an event was recorded.
-#[derive(Clone, Copy)]
+#[derive(Clone)]
 pub(crate) struct CapturedPoint {
-    graph: u64,
-    stream: u64,
-    added: u64,
+    pub(crate) graph: u64,
+    point: Point,
 }
 
 impl Capture {
@@ -50,14 +57,20 @@ impl Capture {
         self.streams.contains_key(&stream)
     }
 
+    fn branch(&mut self, stream: u64) -> &mut Point {
+        self.streams.entry(stream).or_insert_with(|| Point { stream, position: 0, clock: Arc::default() })
+    }
+
     pub(crate) fn add(&mut self, stream: u64, work: Work) {
-        self.work.push(work);
-        *self.streams.entry(stream).or_default() += 1;
+        let branch = self.branch(stream);
+        branch.position += 1;
+        let point = branch.clone();
+        self.nodes.push(Node { work, point });
         self.unjoined.insert(stream);
     }
 
     pub(crate) fn point(&self, stream: u64) -> CapturedPoint {
-        CapturedPoint { graph: self.graph, stream, added: self.streams[&stream] }
+        CapturedPoint { graph: self.graph, point: self.streams[&stream].clone() }
     }
 }
 
@@ -85,8 +98,8 @@ impl State {
         self.misuse(Rule::DuringCapture, RT_STREAM_CAPTURED, "the stream is capturing".into())
     }
 
-    pub(crate) fn forbid_captured_event<T>(&mut self, point: CapturedPoint) -> Outcome<T> {
-        if let Some(capture) = self.captures.get_mut(&point.graph) {
+    pub(crate) fn forbid_captured_event<T>(&mut self, graph: u64) -> Outcome<T> {
+        if let Some(capture) = self.captures.get_mut(&graph) {
             capture.invalidated = true;
         }
         self.misuse(Rule::DuringCapture, RT_EVENT_CAPTURED, "the event was recorded in a capture".into())
@@ -107,15 +120,17 @@ impl State {
     }
 
     /// A stream that waits for a captured event joins the capture.
-    pub(crate) fn wait_in_capture(&mut self, stream: u64, point: CapturedPoint) -> Outcome {
-        let elsewhere = self.capture_of(stream).is_some_and(|capture| capture.graph != point.graph);
-        let Some(capture) = self.captures.get_mut(&point.graph).filter(|_| !elsewhere) else {
-            return self.forbid_captured_event(point);
+    pub(crate) fn wait_in_capture(&mut self, stream: u64, captured: CapturedPoint) -> Outcome {
+        let CapturedPoint { graph, point } = captured;
+        let elsewhere = self.capture_of(stream).is_some_and(|capture| capture.graph != graph);
+        let Some(capture) = self.captures.get_mut(&graph).filter(|_| !elsewhere) else {
+            return self.forbid_captured_event(graph);
         };
-        capture.streams.entry(stream).or_default();
+        let branch = capture.branch(stream);
+        branch.clock = Arc::new(point.merged_with(&branch.clock));
         if stream != point.stream
             && point.stream != capture.origin
-            && capture.streams[&point.stream] == point.added
+            && capture.streams[&point.stream].position == point.position
             && capture.unjoined.remove(&point.stream)
         {
             capture.unjoined.insert(stream);
@@ -126,9 +141,11 @@ impl State {
     fn begin_capture(&mut self, address: u64, mode: Mode) -> Outcome {
         let origin = self.own_stream(address)?;
         require(self.capture_of(origin).is_none(), RT_STREAM_CAPTURED, "the stream is already capturing")?;
-        let (graph, thread, streams) = (self.new_handle(), self.thread, BTreeMap::from([(origin, 0)]));
-        let (work, unjoined) = Default::default();
-        let capture = Capture { graph, origin, thread, mode, invalidated: false, work, streams, unjoined };
+        let (graph, thread) = (self.new_handle(), self.thread);
+        let (nodes, streams, unjoined) = Default::default();
+        let mut capture =
+            Capture { graph, origin, thread, mode, invalidated: false, nodes, streams, unjoined };
+        capture.branch(origin);
         self.captures.insert(graph, capture);
         Ok(())
     }
@@ -145,7 +162,7 @@ impl State {
         require(!capture.invalidated, RT_STREAM_CAPTURE_INVALIDATED, "a forbidden call spoiled the capture")?;
         let joined = capture.unjoined.iter().all(|&other| other == stream);
         require(joined, RT_STREAM_UNJOINED, "a stream did not rejoin the one that began the capture")?;
-        self.graphs.insert(graph, capture.work);
+        self.graphs.insert(graph, capture.nodes);
         self.hold(Resource::Graph, graph, 0);
         out.put(graph)
     }
@@ -160,15 +177,16 @@ impl State {
         Ok(())
     }
 
-    fn finished_graph(&mut self, graph: u64) -> Outcome<Vec<Work>> {
+    fn finished_graph(&mut self, graph: u64) -> Outcome<Vec<Node>> {
         require(!self.captures.contains_key(&graph), RT_MODEL_CAPTURED, "the capture has not ended")?;
         self.graphs.get(&graph).cloned().map_or_else(|| self.stale("graph", graph), Ok)
     }
 
     fn execute_graph(&mut self, graph: u64, address: u64) -> Outcome {
-        let (work, stream) = (self.finished_graph(graph)?, self.own_stream(address)?);
+        let (nodes, stream) = (self.finished_graph(graph)?, self.own_stream(address)?);
         self.forbid_if_capturing(stream)?;
-        work.into_iter().try_for_each(|work| self.submit(stream, work))
+        self.check_branches(&nodes);
+        nodes.into_iter().try_for_each(|node| self.submit(stream, node.work))
     }
 
     fn destroy_graph(&mut self, graph: u64) -> Outcome {

@@ -5,6 +5,8 @@
 pub enum Profile {
     /// A 910B with a current runtime (`910b`).
     Ascend910B,
+    /// The 910B with `aliasing` off, whatever that setting says (`no_alias`).
+    NoAlias,
     /// A 310P: 1,023 events, no host registration and no 1 GiB pages (`310p`).
     Ascend310P,
     /// A 910 with only the long-standing calls, so no virtual memory (`old`).
@@ -30,9 +32,13 @@ impl Profile {
         if self == Self::Old { NEWER } else { "" }.split_whitespace()
     }
 
+    pub(crate) fn is_910b(self) -> bool {
+        matches!(self, Self::Ascend910B | Self::NoAlias)
+    }
+
     pub(crate) fn event_limit(self) -> u64 {
         match self {
-            Self::Ascend910B => 65_536,
+            Self::Ascend910B | Self::NoAlias => 65_536,
             Self::Ascend310P => 1023,
             Self::Old => 65_535,
         }
@@ -40,7 +46,7 @@ impl Profile {
 
     pub(crate) fn stream_limit(self) -> u64 {
         match self {
-            Self::Ascend910B => 1984,
+            Self::Ascend910B | Self::NoAlias => 1984,
             Self::Ascend310P => 1024,
             Self::Old => 2048,
         }
@@ -92,7 +98,7 @@ impl Setting for Vec<u64> {
 
 impl Setting for Profile {
     fn parse(text: &str) -> Option<Self> {
-        [Self::Ascend910B, Self::Ascend310P, Self::Old]
+        [Self::Ascend910B, Self::NoAlias, Self::Ascend310P, Self::Old]
             .into_iter()
             .find(|p| p.show().eq_ignore_ascii_case(text))
     }
@@ -100,6 +106,7 @@ impl Setting for Profile {
     fn show(&self) -> String {
         match self {
             Self::Ascend910B => "910b",
+            Self::NoAlias => "no_alias",
             Self::Ascend310P => "310p",
             Self::Old => "old",
         }
@@ -178,6 +185,10 @@ settings! {
     virtual_memory: bool = true,
     /// Whether the granularity query works. Without it the call answers 207000.
     granularity_query: bool = true,
+    /// Whether a handle that is mapped can be mapped again. Without it `aclrtMapMem` answers 507899.
+    aliasing: bool = true,
+    /// Whether a handle's mappings agree. Without it, writes through any but the oldest are silently lost.
+    coherent_aliases: bool = true,
     /// The largest reservation of addresses that succeeds; 0 refuses them all.
     max_reservation: u64 = 8 << 40,
     /// How many unmaps answer 507899 after a queued host copy has used the mapping. A wait for the copy's

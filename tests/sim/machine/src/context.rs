@@ -63,7 +63,7 @@ impl State {
     pub(crate) fn soc_name(&self) -> u64 {
         match self.config.profile {
             _ if self.config.devices == 0 => 0,
-            Profile::Ascend910B => c"Ascend910B1".as_ptr() as u64,
+            Profile::Ascend910B | Profile::NoAlias => c"Ascend910B1".as_ptr() as u64,
             Profile::Ascend310P => c"Ascend310P3".as_ptr() as u64,
             Profile::Old => c"Ascend910A".as_ptr() as u64,
         }

@@ -42,6 +42,9 @@ impl State {
         if !self.config.launch_queue {
             return self.submit(id, work);
         }
+        if self.capture_of(id).is_none() {
+            self.check_launch(work, id);
+        }
         self.launch_queue.queue.push(work);
         self.launch_queue.streams.push_back(self.streams[&id].address);
         Ok(())

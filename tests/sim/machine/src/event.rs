@@ -159,7 +159,7 @@ impl State {
         match self.event(handle)?.record.clone() {
             Record::Never => Ok(None),
             Record::At(point) => Ok(Some(point)),
-            Record::Captured(point) => self.forbid_captured_event(point),
+            Record::Captured(point) => self.forbid_captured_event(point.graph),
         }
     }
 
@@ -190,12 +190,8 @@ impl State {
                 let detail = format!("event {handle:#x} was not recorded in the capture");
                 self.misuse(Rule::DuringCapture, RT_CAPTURE_DEPENDENCY, detail)
             }
-            Record::At(Point { stream, position, clock }) if !self.has_passed(stream, position) => {
-                let mut merged = (*self.streams[&id].clock).clone();
-                for (&other, &seen) in clock.iter().chain([(&stream, &position)]) {
-                    let known = merged.entry(other).or_default();
-                    *known = seen.max(*known);
-                }
+            Record::At(point @ Point { stream, position, .. }) if !self.has_passed(stream, position) => {
+                let mut merged = point.merged_with(&self.streams[&id].clock);
                 merged.retain(|&other, &mut seen| !self.has_passed(other, seen));
                 self.stream(id).clock = Arc::new(merged);
                 self.enqueue(id, Work::Wait { stream, position });

@@ -76,6 +76,11 @@ extern "C" fn report() {
     for device in 0..machine.change(|state| state.device_count()) as u32 {
         let _ = writeln!(text, "peak_physical.{device} {}", machine.physical(device).peak);
     }
+    for (name, usage) in
+        [("reserved_addresses", machine.reserved_addresses()), ("mappings", machine.mappings())]
+    {
+        let _ = writeln!(text, "{name} {}\npeak_{name} {}", usage.now, usage.peak);
+    }
     for (name, count) in machine.counts() {
         let _ = writeln!(text, "{name} {count}");
     }

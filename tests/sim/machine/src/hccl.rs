@@ -3,7 +3,6 @@
 use crate::addresses::WINDOW;
 use crate::args::{Args, Outcome, require};
 use crate::code::*;
-use crate::config::Profile;
 use crate::state::{State, calls};
 
 const MAX_RDMA_RANGES: u64 = 32;
@@ -42,7 +41,7 @@ impl State {
     /// The entries of all calls count against the limit, as they do in the strictest known release.
     fn register_remote(&mut self, args: Args) -> Outcome {
         // The vendor's source returns at once on this chip.
-        if self.config.profile == Profile::Ascend910B {
+        if self.config.profile.is_910b() {
             return Ok(());
         }
         let count = u64::from(args[1] as u32);

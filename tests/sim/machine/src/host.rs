@@ -3,7 +3,6 @@
 use crate::addresses::{PAGE, WINDOW};
 use crate::args::{Args, Outcome, refuse, require};
 use crate::code::*;
-use crate::config::Profile;
 use crate::footprint::Touch;
 use crate::memory::{Backing, Mapping, SMALL_PAGE};
 use crate::report::{Resource, Rule};
@@ -55,6 +54,14 @@ impl State {
         region.is_some_and(|(base, region)| start.saturating_add(len) <= base + region.len)
     }
 
+    /// The host address, length and device address of the registration that holds a host address.
+    pub(crate) fn device_view_around(&self, address: u64) -> Option<(u64, u64, u64)> {
+        let (&host, region) = self.host_regions.range(..=address).next_back()?;
+        let view = region.device_view?;
+        let len = self.mappings.get(&view)?.len;
+        (address - host < len).then_some((host, len, view))
+    }
+
     pub(crate) fn check_not_registered(&mut self, start: u64, len: u64) {
         if self.rdma_ranges.iter().any(|&(at, size)| Touch::write(at, size).overlaps(start, len)) {
             self.violation(Rule::RegisteredMemoryMoved, &format!("{start:#x} is registered for RDMA"));
@@ -92,7 +99,7 @@ impl State {
     fn register_host(&mut self, args: Args) -> Outcome {
         let (start, len, out) = (args.nonzero(0)?, args.nonzero(1)?, args.out(3)?);
         require(matches!(args.int(2), 0 | 4 | 8), INVALID_PARAM, "no such type of registration")?;
-        let able = self.config.profile == Profile::Ascend910B;
+        let able = self.config.profile.is_910b();
         require(able, RT_FEATURE_NOT_SUPPORT, "this chip cannot register host memory")?;
         let device = self.context()?.device;
         let valid = start % SMALL_PAGE == 0 && !WINDOW.contains(&start);

@@ -6,6 +6,7 @@
 
 mod access;
 mod addresses;
+mod alias;
 mod allocator;
 mod args;
 mod busy;
@@ -24,6 +25,7 @@ mod hccl;
 mod host;
 mod machine;
 mod memory;
+mod order;
 mod queue;
 mod report;
 mod state;

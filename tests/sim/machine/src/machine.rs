@@ -252,6 +252,10 @@ impl Machine {
             "violations" => self.violations().len() as u64,
             "leaks" => self.leaks().len() as u64,
             "pinned" => self.pinned().now,
+            "reserved_addresses" => self.reserved_addresses().now,
+            "peak_reserved_addresses" => self.reserved_addresses().peak,
+            "mappings" => self.mappings().now,
+            "peak_mappings" => self.mappings().peak,
             "launch_queue" => self.launches_waiting(),
             "eagerly_freed" => self.eagerly_freed(),
             "rdma_ranges" => self.rdma_ranges().len() as u64,
@@ -341,6 +345,16 @@ impl Machine {
     /// The bytes taken with `aclrtMallocHost`.
     pub fn pinned(&self) -> Usage {
         self.lock().state.pinned
+    }
+
+    /// The bytes of addresses taken with `aclrtReserveMemAddress`.
+    pub fn reserved_addresses(&self) -> Usage {
+        self.lock().state.reserved_addresses
+    }
+
+    /// How many mappings `aclrtMapMem` has made and not lost, on all devices.
+    pub fn mappings(&self) -> Usage {
+        self.lock().state.virtual_mappings
     }
 
     /// The events that exist on a device.

@@ -17,7 +17,7 @@ pub(crate) struct Physical {
     pub(crate) bytes: Sparse,
     /// Whether the client still holds the handle. The memory lasts while it does, or while it is mapped.
     pub(crate) owned: bool,
-    /// The addresses at which `aclrtMapMem` has put it.
+    /// The addresses at which `aclrtMapMem` has put it, oldest first.
     pub(crate) mappings: Vec<u64>,
 }
 
@@ -65,7 +65,7 @@ impl State {
     }
 
     pub(crate) fn require_page_size(&self, page: u64) -> Outcome {
-        let supported = page < GIB || self.config.profile == Profile::Ascend910B;
+        let supported = page < GIB || self.config.profile.is_910b();
         require(supported, RT_FEATURE_NOT_SUPPORT, "this chip has no 1 GiB pages")
     }
 
@@ -109,6 +109,7 @@ impl State {
             }
             Backing::Virtual(handle) => {
                 self.release_physical(handle, |memory| memory.mappings.retain(|&at| at != start));
+                self.virtual_mappings.now -= 1;
                 self.copy_holds.remove(&start);
                 self.let_go(Resource::Mapping, start);
             }

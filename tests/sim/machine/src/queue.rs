@@ -1,4 +1,4 @@
-//! Queued work. It runs only when the host has to see it finished, and races are found as it is queued.
+//! Queued work. It runs only when the host has to see it finished.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
@@ -42,7 +42,7 @@ impl Work {
 #[derive(Default)]
 pub(crate) struct Queue {
     work: VecDeque<Work>,
-    footprint: Footprint,
+    pub(crate) footprint: Footprint,
     pub(crate) finished: u64,
 }
 
@@ -84,41 +84,19 @@ pub(crate) struct Point {
     pub(crate) clock: Arc<Clock>,
 }
 
+impl Point {
+    /// What a stream with this clock knows once it has waited for the point.
+    pub(crate) fn merged_with(&self, clock: &Clock) -> Clock {
+        let mut merged = clock.clone();
+        for (&stream, &seen) in self.clock.iter().chain([(&self.stream, &self.position)]) {
+            let known = merged.entry(stream).or_default();
+            *known = seen.max(*known);
+        }
+        merged
+    }
+}
+
 impl State {
-    /// Names the queue whose unfinished work conflicts with `touch`, unless `stream` is ordered after it.
-    fn rival(&self, touch: Touch, stream: Option<u64>) -> Option<String> {
-        let clock = stream.map(|id| &self.streams[&id].clock);
-        self.busy_streams.iter().filter(|&&id| Some(id) != stream).find_map(|id| {
-            let (other, seen) =
-                (&self.streams[id], clock.and_then(|clock| clock.get(id)).map_or(0, |&at| at));
-            let conflict = seen < other.queue.end() && other.queue.footprint.conflicts(touch, seen);
-            conflict.then(|| format!("stream {:#x}", other.address))
-        })
-    }
-
-    fn hidden_rival(&self, touch: Touch) -> Option<String> {
-        self.launch_queue.queue.footprint.conflicts(touch, 0).then(|| "the launch queue".into())
-    }
-
-    /// Reports memory that is going away under work that has not finished.
-    pub(crate) fn check_idle(&mut self, start: u64, len: u64) {
-        let touch = Touch::write(start, len);
-        if let Some(rival) = self.rival(touch, None).or_else(|| self.hidden_rival(touch)) {
-            self.violation(Rule::ReleaseUnderWork, &format!("{start:#x}+{len} is still used by {rival}"));
-        }
-    }
-
-    /// Reports a race between unfinished work and `work`, which is for `stream` or else acts at once.
-    pub(crate) fn check_order(&mut self, work: Work, stream: Option<u64>) {
-        let race = work
-            .touches()
-            .flat_map(|touch| std::iter::once(touch).chain(self.aliases(touch)))
-            .find_map(|touch| Some((touch, self.rival(touch, stream).or_else(|| self.hidden_rival(touch))?)));
-        if let Some((Touch { start, len, .. }, rival)) = race {
-            self.violation(Rule::Race, &format!("{start:#x}+{len} is not ordered after its use by {rival}"));
-        }
-    }
-
     /// Refuses work whose memory is out of the agent's reach already.
     pub(crate) fn check_reach(&mut self, agent: Agent, work: Work) -> Outcome {
         match work.touches().find_map(|touch| self.resolve(agent, touch).err()) {

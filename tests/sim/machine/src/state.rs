@@ -7,14 +7,14 @@ use crate::addresses::Addresses;
 use crate::allocator::Descriptor;
 use crate::args::{Args, Outcome, refuse, require};
 use crate::busy::CopyHold;
-use crate::capture::{Capture, Mode};
+use crate::capture::{Capture, Mode, Node};
 use crate::code::*;
 use crate::config::{Config, Profile};
 use crate::context::Context;
 use crate::event::Event;
 use crate::host::HostRegion;
 use crate::memory::{Mapping, Physical};
-use crate::queue::{LaunchQueue, Work};
+use crate::queue::LaunchQueue;
 use crate::report::{Resource, Rule, Usage, Violation};
 use crate::stream::Stream;
 use crate::virtual_memory::Reservation;
@@ -69,6 +69,8 @@ pub(crate) struct State {
     pub(crate) mappings: BTreeMap<u64, Mapping>,
     pub(crate) copy_holds: BTreeMap<u64, CopyHold>,
     pub(crate) reservations: BTreeMap<u64, Reservation>,
+    pub(crate) reserved_addresses: Usage,
+    pub(crate) virtual_mappings: Usage,
     pub(crate) host_regions: BTreeMap<u64, HostRegion>,
     pub(crate) pinned: Usage,
     pub(crate) rdma_ranges: Vec<(u64, u64)>,
@@ -84,7 +86,7 @@ pub(crate) struct State {
     pub(crate) launch_queue: LaunchQueue,
     pub(crate) events: BTreeMap<u64, Event>,
     pub(crate) captures: BTreeMap<u64, Capture>,
-    pub(crate) graphs: BTreeMap<u64, Vec<Work>>,
+    pub(crate) graphs: BTreeMap<u64, Vec<Node>>,
 
     pub(crate) descriptors: BTreeMap<u64, Descriptor>,
     pub(crate) allocators: BTreeMap<u64, Descriptor>,

@@ -92,6 +92,7 @@ impl State {
         };
         let len = size.next_multiple_of(PAGE);
         self.reservations.insert(start, Reservation { len, device: None });
+        self.reserved_addresses.add(len);
         self.hold(Resource::Reservation, start, len);
         out.put(start)
     }
@@ -104,6 +105,7 @@ impl State {
         // A client may try this after an unmap that failed, so the refusal is not a violation.
         let mapped = self.mappings.range(start..start + reservation.len).next().is_some();
         require(!mapped, RT_DRV_INTERNAL_ERROR, "the reservation still has mappings")?;
+        self.reserved_addresses.now -= reservation.len;
         self.reservations.remove(&start);
         self.addresses.give_back(start);
         self.let_go(Resource::Reservation, start);
@@ -134,12 +136,14 @@ impl State {
         let (start, len, handle) = (args.nonzero(0)?, args.nonzero(1)?, args.nonzero(3)?);
         require(args[4] == 0, INVALID_PARAM, "flags must be 0")?;
         require(args[2] == 0, RT_PARAM_INVALID, "the offset must be 0")?;
+        let allows_aliases = self.allows_aliases();
         let Some(memory) = self.physical.get_mut(&handle).filter(|memory| memory.owned) else {
             return self.stale("physical handle", handle);
         };
         let driver = |holds, why| require(holds, RT_DRV_INTERNAL_ERROR, why);
         driver(start % memory.page == 0, "the address is not a multiple of the granularity")?;
         driver(len == memory.len, "a handle is mapped whole")?;
+        driver(allows_aliases || memory.mappings.is_empty(), "the handle is already mapped")?;
         let (device, end) = (memory.device, start.saturating_add(len));
         let around = self.reservations.range_mut(..=start).next_back();
         let Some((_, reservation)) = around.filter(|(base, reservation)| end <= **base + reservation.len)
@@ -151,6 +155,7 @@ impl State {
         driver(*reservation.device.get_or_insert(device) == device, "a reservation serves one device")?;
         memory.mappings.push(start);
         self.mappings.insert(start, Mapping::new(len, device, Backing::Virtual(handle)));
+        self.virtual_mappings.add(1);
         self.hold(Resource::Mapping, start, len);
         Ok(())
     }

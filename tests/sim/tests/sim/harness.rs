@@ -87,7 +87,9 @@ fn a_c_program_links_runs_and_reports() {
     assert!(output.status.success() && String::from_utf8_lossy(&output.stderr).contains("ReleaseUnderWork"));
     let report = sim.child_report();
     let figures = ["violations", "leaks", "peak_physical.2", "aclrtMalloc"].map(|name| report[name]);
-    assert_eq!(figures, [1, 1, 4096, 2]);
+    assert_eq!(figures, [1, 2, 4096, 2]);
+    let gauges = ["reserved_addresses", "peak_reserved_addresses", "mappings", "peak_mappings"];
+    assert_eq!(gauges.map(|name| report[name]), [4 << 20, 6 << 20, 0, 0]);
 
     let output = run("ASCEND_RT_VISIBLE_DEVICES", "0,2");
     assert!(String::from_utf8_lossy(&output.stderr).contains("aclrtSetDevice(2)"), "two devices are left");

@@ -1,5 +1,6 @@
 //! The simulator serves right clients and catches wrong ones. Clients call the real shared libraries.
 
+mod aliases;
 mod capture;
 mod client;
 mod devices;

@@ -206,16 +206,32 @@ fn a_host_copy_keeps_its_mappings_busy_past_its_event() {
 }
 
 #[test]
-fn unordered_writes_through_two_aliases_race() {
-    let sim = opened(Config::default());
-    let (first, second, base) = (sim.stream(), sim.stream(), reserve(&sim, 2));
-    let alias = base + PAGE;
-    ok!(sim, aclrtMapMem(alias, PAGE, 0, map_page(&sim, base), 0));
-    first.fill(base + 64, 64, 1);
-    second.fill(alias, 64, 2);
-    second.wait_for(&first);
-    second.fill(alias + 64, 64, 3);
+fn a_process_has_eight_tebibytes_of_addresses() {
+    let (sim, mut out) = (opened(Config::default()), 0u64);
+    let all: Vec<_> = (0..8192).map(|_| reserve(&sim, 512)).collect();
+    assert_eq!(sim.reserved_addresses().now, 8 << 40);
+    assert_eq!(call!(sim, aclrtReserveMemAddress(&raw mut out, PAGE, 0, 0, 1)), RT_MEMORY_ALLOCATION);
+    assert_eq!(call!(sim, aclrtMalloc(&raw mut out, 64, 0)), RT_MEMORY_ALLOCATION);
+    ok!(sim, aclrtReleaseMemAddress(all[100]));
+    assert_eq!(reserve(&sim, 512), all[100]);
     sim.assert_no_violations();
-    first.fill(base + 127, 1, 4);
-    assert_eq!(sim.broken_rules(), [Rule::Race]);
+}
+
+#[test]
+fn gauges_follow_reservations_and_mappings() {
+    let sim = opened(Config::default());
+    let (home, view) = (reserve(&sim, 3), reserve(&sim, 1));
+    ok!(sim, aclrtMapMem(view, PAGE, 0, map_page(&sim, home), 0));
+    sim.malloc(64);
+    ok!(sim, aclrtUnmapMem(view));
+    ok!(sim, aclrtReleaseMemAddress(view));
+    let read = |name: &std::ffi::CStr| {
+        let mut value = 0u64;
+        ok!(sim, couloirSimGet(name.as_ptr(), 0, &raw mut value));
+        value
+    };
+    let names = [c"reserved_addresses", c"peak_reserved_addresses", c"mappings", c"peak_mappings"];
+    assert_eq!(names.map(read), [3 * PAGE, 4 * PAGE, 1, 2]);
+    sim.reset_device(0);
+    assert_eq!(sim.mappings(), Usage { now: 0, peak: 2 });
 }
