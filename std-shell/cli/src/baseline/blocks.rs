@@ -60,39 +60,45 @@ impl Blocks {
     }
 
     /// Takes bytes from the device, if it has them.
-    pub(super) fn charge(&mut self, bytes: u64) -> Option<()> {
+    fn charge(&mut self, bytes: u64) -> Option<()> {
         self.held =
             self.held.checked_add(bytes).filter(|&held| self.limit.is_none_or(|limit| held <= limit))?;
         self.peak_held = self.peak_held.max(self.held);
-        self.driver_calls += 1;
         Some(())
     }
 
-    pub(super) fn refund(&mut self, bytes: u64) {
-        self.held -= bytes;
-        self.driver_calls += 1;
+    /// Takes `bytes` in pages of this size, all or none.
+    pub(super) fn take_pages(&mut self, bytes: u64, page: u64) -> Option<()> {
+        self.charge(bytes)?;
+        self.driver_calls += bytes / page;
+        Some(())
     }
 
-    /// A new segment, as one block, at an address that is a multiple of `alignment`.
-    pub(super) fn add_segment(
-        &mut self,
-        list: List,
-        size: u64,
-        alignment: u64,
-        state: State,
-    ) -> Option<BlockId> {
+    pub(super) fn give_back_pages(&mut self, bytes: u64, page: u64) {
+        self.held -= bytes;
+        self.driver_calls += bytes / page;
+    }
+
+    /// Reserves addresses, as one block that starts at a multiple of `alignment`.
+    pub(super) fn reserve(&mut self, list: List, size: u64, alignment: u64, state: State) -> Option<BlockId> {
         let address = self.next_address.checked_next_multiple_of(alignment)?;
         self.next_address = address.checked_add(size)?;
-        if state != State::Unmapped {
-            self.charge(size)?;
-        }
+        self.driver_calls += 1;
         Some(self.insert(Block { address, size, list, state, before: None, after: None }))
     }
 
-    /// Forgets a segment that is one block.
-    pub(super) fn remove_segment(&mut self, id: BlockId) {
+    /// Gives back a reservation that is one block.
+    pub(super) fn unreserve(&mut self, id: BlockId) {
         self.unlist(id);
         self.vacant.push(id);
+        self.driver_calls += 1;
+    }
+
+    /// Takes addresses and the memory behind them in one call.
+    fn add_segment(&mut self, list: List, size: u64) -> Option<BlockId> {
+        self.next_address.checked_add(size)?;
+        self.charge(size)?;
+        self.reserve(list, size, 1, State::Free)
     }
 
     /// The free blocks of a list that have at least `size` bytes, best fit first.
@@ -115,8 +121,8 @@ impl Blocks {
 
     pub(super) fn release_free_segments(&mut self) {
         for id in self.free_blocks().filter(|&id| self.is_whole_segment(id)).collect::<Vec<_>>() {
-            self.refund(self[id].size);
-            self.remove_segment(id);
+            self.held -= self[id].size;
+            self.unreserve(id);
         }
     }
 
@@ -211,6 +217,6 @@ impl Blocks {
     /// The best fit in a list, or else a new segment of `segment_size`.
     pub(super) fn fit_or_grow(&mut self, list: List, size: u64, segment_size: u64) -> Option<BlockId> {
         let fit = self.fits(list, size).next();
-        fit.or_else(|| self.add_segment(list, segment_size, 1, State::Free))
+        fit.or_else(|| self.add_segment(list, segment_size))
     }
 }

@@ -42,7 +42,7 @@ fn grow(blocks: &mut Blocks, list: List, size: u64) -> Option<BlockId> {
         None => {
             let capacity = blocks.limit.map_or(LIVE_BYTES, |limit| limit.min(LIVE_BYTES));
             let reserved = (capacity + capacity / 8).max(size).next_multiple_of(page);
-            blocks.add_segment(list, reserved, page, State::Unmapped)?
+            blocks.reserve(list, reserved, page, State::Unmapped)?
         }
     };
     while blocks[id].state == State::Unmapped || blocks[id].size < size {
@@ -51,7 +51,7 @@ fn grow(blocks: &mut Blocks, list: List, size: u64) -> Option<BlockId> {
             _ => (blocks[id].after?, size - blocks[id].size),
         };
         let mapped = missing.next_multiple_of(page).min(blocks[gap].size);
-        blocks.charge(mapped)?;
+        blocks.take_pages(mapped, page)?;
         id = blocks.convert(gap, mapped, State::Free);
     }
     Some(id)
@@ -82,9 +82,9 @@ pub(super) fn unmap_free_pages(blocks: &mut Blocks) {
         }
         let pages = if offset == 0 { id } else { blocks.split(id, offset) };
         let gap = blocks.convert(pages, length, State::Unmapped);
-        blocks.refund(length);
+        blocks.give_back_pages(length, page_size(blocks[gap].list));
         if blocks.is_whole_segment(gap) {
-            blocks.remove_segment(gap);
+            blocks.unreserve(gap);
         }
     }
 }

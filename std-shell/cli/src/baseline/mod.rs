@@ -209,7 +209,7 @@ impl Model {
 pub struct Outcome {
     /// The most that it held, or `None` if it ran out of memory.
     pub peak_held_bytes: Option<u64>,
-    /// Segments, or runs of pages, that it took or gave back.
+    /// Pages, segments and reservations that it took or gave back, and second mappings made or removed.
     pub driver_calls: u64,
     /// How often it had to wait for the device and release its cache.
     pub retries: u64,

@@ -96,6 +96,19 @@ fn expandable_segments_unmap_only_whole_pages() {
 }
 
 #[test]
+fn a_call_is_one_page_one_segment_or_one_reservation() {
+    // 90 MiB is one segment, or a reservation and five pages of 20 MiB.
+    for (policy, calls) in [(Policy::Torch, 1), (Policy::Ge, 1), (Policy::TorchExpandable, 6)] {
+        let model = &mut Model::new(policy, Device::default());
+        alloc(model, 0, 90 * MIB);
+        assert_eq!(model.outcome().driver_calls, calls, "{policy:?}");
+        free(model, 0);
+        model.release_cache();
+        assert_eq!(model.outcome().driver_calls, 2 * calls, "{policy:?}");
+    }
+}
+
+#[test]
 fn the_models_keep_their_published_efficiency() {
     let means = Policy::ALL.map(|policy| {
         let held = |trace| run(policy, Device::default(), trace, 1).unwrap().peak_held_bytes.unwrap();
