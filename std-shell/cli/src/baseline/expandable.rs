@@ -8,9 +8,14 @@ fn page_size(list: List) -> u64 {
     if list.bin == SMALL_POOL { 2 * MIB } else { 20 * MIB }
 }
 
-pub(super) fn place(blocks: &mut Blocks, bytes: u64, stream: u32) -> Option<BlockId> {
+/// With `npu`, a block of 2 MiB or more moves up to a multiple of 16 KiB if it still fits, as in torch_npu.
+pub(super) fn place(blocks: &mut Blocks, bytes: u64, stream: u32, npu: bool) -> Option<BlockId> {
     let (size, list) = classify(bytes, stream);
-    let id = best_fit(blocks, list, size).or_else(|| grow(blocks, list, size))?;
+    let mut id = best_fit(blocks, list, size).or_else(|| grow(blocks, list, size))?;
+    let gap = blocks[id].address.next_multiple_of(16 << 10) - blocks[id].address;
+    if npu && size >= 2 * MIB && gap > 0 && gap + size <= blocks[id].size {
+        id = blocks.split(id, gap);
+    }
     Some(blocks.convert(id, size, State::Used))
 }
 

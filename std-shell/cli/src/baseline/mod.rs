@@ -57,7 +57,7 @@ impl Policy {
 pub struct Device {
     /// Its capacity in bytes.
     pub limit: Option<u64>,
-    /// Whether PyTorch adds 32 bytes to each request, as torch_npu does.
+    /// Whether PyTorch is torch_npu, which adds 32 bytes to each request and aligns large expandable blocks.
     pub npu_padding: bool,
 }
 
@@ -183,7 +183,9 @@ impl Model {
     fn place(&mut self, bytes: u64, stream: u32) -> Option<BlockId> {
         match self.policy {
             Policy::Torch => torch::place(&mut self.blocks, bytes + self.padding, stream),
-            Policy::TorchExpandable => expandable::place(&mut self.blocks, bytes + self.padding, stream),
+            Policy::TorchExpandable => {
+                expandable::place(&mut self.blocks, bytes + self.padding, stream, self.padding > 0)
+            }
             Policy::Ge => ge::place(&mut self.blocks, bytes, stream),
         }
     }

@@ -1,6 +1,7 @@
 //! The policy models against what the real allocators did.
 
 use couloir_cli::baseline::{Device, Model, OutOfMemory, Policy, run};
+use couloir_cli::layout::{Kind, Layout};
 use couloir_cli::trace::Event;
 
 use crate::support::{MIB, efficiency, mean, public, recorded, single_stream, snug_limit};
@@ -29,6 +30,51 @@ fn the_torch_model_reserves_what_real_devices_reserved() {
         let outcome = run(Policy::Torch, Device { limit: None, npu_padding }, &public(name), 1).unwrap();
         assert_eq!((outcome.peak_held_bytes, outcome.driver_calls), (Some(bytes), segments), "{name}");
     }
+}
+
+/// Where each run of live bytes starts among the held bytes, and its length.
+fn live_runs(layout: &Layout) -> Vec<(u64, u64)> {
+    let placed = layout.runs().iter().scan(0, |end, &(kind, bytes)| {
+        *end += bytes;
+        Some((kind, *end - bytes, bytes))
+    });
+    placed.filter(|run| run.0 == Kind::Live).map(|(_, start, bytes)| (start, bytes)).collect()
+}
+
+#[test]
+#[ignore = "needs recordings from real devices, in the folder that COULOIR_PUBLIC_TRACES names"]
+fn the_expandable_model_grows_and_places_as_a_real_npu_did() {
+    let trace = public("originals/npu_expandable.pkl");
+    let real = trace.snapshot.as_ref().unwrap();
+    assert_eq!((trace.summary.peak_live_bytes, real.peak_reserved_bytes), (597_327_488, 643_825_664));
+    let mut model =
+        Model::new(Policy::TorchExpandable, Device { limit: None, npu_padding: real.npu_padding });
+    for (index, event) in (0..).zip(trace.events()) {
+        model.apply(event.unwrap()).unwrap();
+        // The recording does not say when the pages under its inherited blocks were mapped.
+        if index >= real.inherited_blocks as u64 {
+            let reserved = real.reserved.iter().rfind(|&&(from, _)| from <= index).unwrap().1;
+            assert_eq!(model.held_bytes(), reserved, "event {index}");
+        }
+        if index == trace.summary.peak_event {
+            assert_eq!(live_runs(&model.layout()), live_runs(&real.layout));
+        }
+    }
+    assert_eq!(model.outcome().peak_held_bytes, Some(real.peak_reserved_bytes));
+}
+
+#[test]
+fn on_an_npu_large_expandable_blocks_move_up_to_16_kib() {
+    let model = &mut Model::new(Policy::TorchExpandable, Device { limit: None, npu_padding: true });
+    assert_eq!(alloc(model, 0, 2 * MIB).0, 0);
+    assert_eq!(alloc(model, 1, 2 * MIB).0, 2 * MIB + 16_384);
+    assert_eq!(alloc(model, 2, MIB).0, 4 * MIB + 16_896, "a smaller block stays");
+    let rest = 15 * MIB - 17_408;
+    assert_eq!(alloc(model, 3, rest - 32), (5 * MIB + 17_408, 20 * MIB), "so does one with no room to move");
+
+    let model = &mut Model::new(Policy::TorchExpandable, Device::default());
+    alloc(model, 0, 2 * MIB + 1);
+    assert_eq!(alloc(model, 1, 2 * MIB).0, 2 * MIB + 512);
 }
 
 #[test]
