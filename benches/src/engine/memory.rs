@@ -48,8 +48,8 @@ fn measure(path: &Path) -> (bool, [Vec<f64>; 3]) {
 /// Prints the tables of docs/performance.md for these traces.
 pub fn print_tables(files: &[impl AsRef<Path>]) {
     let tables = [
-        "No limit, %|`steady`|`tight`|PyTorch|expandable|GE|segments only|one range|`offset-allocator`",
-        "Smallest device, %|`steady`|`tight`|PyTorch|expandable|GE",
+        "No limit, %|`steady`|`tight`|PyTorch|expandable|GE|GE expandable|segments only|one range|`offset-allocator`",
+        "Smallest device, %|`steady`|`tight`|PyTorch|expandable|GE|GE expandable",
         "Bytes moved, %|`tight`|`tight`, snug|`steady`, snug|its host waits",
     ];
     let rows: Vec<_> = files.iter().map(|path| (name_of(path.as_ref()), measure(path.as_ref()))).collect();

@@ -26,6 +26,8 @@ pub(super) struct Block {
     pub(super) size: u64,
     pub(super) list: List,
     pub(super) state: State,
+    /// Orders free blocks of one size.
+    rank: u64,
     /// The neighbours in its segment.
     pub(super) before: Option<BlockId>,
     pub(super) after: Option<BlockId>,
@@ -35,10 +37,12 @@ pub(super) struct Block {
 pub(super) struct Blocks {
     records: Vec<Block>,
     vacant: Vec<BlockId>,
-    /// By list, size and address.
+    /// By list, size and rank.
     free: BTreeMap<(List, u64, u64), BlockId>,
     /// By list and address.
     unmapped: BTreeMap<(List, u64), BlockId>,
+    /// The last rank given, if the latest freed block comes first. Otherwise the rank is the address.
+    last_rank: Option<u64>,
     next_address: u64,
     pub(super) limit: Option<u64>,
     pub(super) held: u64,
@@ -57,6 +61,11 @@ impl Index<BlockId> for Blocks {
 impl Blocks {
     pub(super) fn new(limit: Option<u64>) -> Self {
         Self { limit, ..Self::default() }
+    }
+
+    /// Of free blocks of one size, prefers the latest freed to the lowest.
+    pub(super) fn latest_first(self) -> Self {
+        Self { last_rank: Some(u64::MAX), ..self }
     }
 
     /// Takes bytes from the device, if it has them.
@@ -84,7 +93,7 @@ impl Blocks {
         let address = self.next_address.checked_next_multiple_of(alignment)?;
         self.next_address = address.checked_add(size)?;
         self.driver_calls += 1;
-        Some(self.insert(Block { address, size, list, state, before: None, after: None }))
+        Some(self.insert(Block { address, size, list, state, rank: 0, before: None, after: None }))
     }
 
     /// Gives back a reservation that is one block.
@@ -198,17 +207,20 @@ impl Blocks {
 
     fn list(&mut self, id: BlockId) {
         let Block { list, size, address, state, .. } = self[id];
+        self.last_rank = self.last_rank.map(|rank| rank - 1);
+        let rank = self.last_rank.unwrap_or(address);
+        self.records[id].rank = rank;
         match state {
-            State::Free => self.free.insert((list, size, address), id),
+            State::Free => self.free.insert((list, size, rank), id),
             State::Unmapped => self.unmapped.insert((list, address), id),
             State::Used => None,
         };
     }
 
     fn unlist(&mut self, id: BlockId) {
-        let Block { list, size, address, state, .. } = self[id];
+        let Block { list, size, address, state, rank, .. } = self[id];
         match state {
-            State::Free => self.free.remove(&(list, size, address)),
+            State::Free => self.free.remove(&(list, size, rank)),
             State::Unmapped => self.unmapped.remove(&(list, address)),
             State::Used => None,
         };

@@ -6,13 +6,15 @@
 mod blocks;
 mod expandable;
 mod ge;
+mod ge_expandable;
 mod torch;
 
 use std::io;
 
 use crate::layout::{Kind, Layout};
 use crate::trace::{Event, Trace};
-use blocks::{BlockId, Blocks};
+use blocks::{Block, BlockId, Blocks};
+use ge_expandable::GeExpandable;
 
 /// What to say beside the models' figures with no limit, when a trace uses blocks on several streams.
 pub const STREAM_CAVEAT: &str = "A trace has no clock, so a block used on a second stream is taken to be busy until the \
@@ -27,11 +29,13 @@ pub enum Policy {
     TorchExpandable,
     /// GraphEngine's caching allocator: the bins of 9.1, one cache for each stream, and the retry of r1.5.
     Ge,
+    /// GraphEngine's expandable mode, which maps idle pages at a second address. One allocator for each stream.
+    GeExpandable,
 }
 
 impl Policy {
     /// Every policy, in the order that they are shown.
-    pub const ALL: [Self; 3] = [Self::Torch, Self::TorchExpandable, Self::Ge];
+    pub const ALL: [Self; 4] = [Self::Torch, Self::TorchExpandable, Self::Ge, Self::GeExpandable];
 
     /// Its name in JSON.
     pub fn key(self) -> &'static str {
@@ -39,6 +43,7 @@ impl Policy {
             Self::Torch => "torch",
             Self::TorchExpandable => "torch_expandable",
             Self::Ge => "ge",
+            Self::GeExpandable => "ge_expandable",
         }
     }
 
@@ -48,6 +53,7 @@ impl Policy {
             Self::Torch => "PyTorch default",
             Self::TorchExpandable => "PyTorch expandable",
             Self::Ge => "GE",
+            Self::GeExpandable => "GE expandable",
         }
     }
 }
@@ -73,11 +79,16 @@ struct Live {
     shared: bool,
 }
 
+/// Held bytes: their address, what they are used for, and how many they are.
+type Part = (u64, Kind, u64);
+
 /// A policy part-way through a trace.
 pub struct Model {
     policy: Policy,
     padding: u64,
     blocks: Blocks,
+    /// What [`Policy::GeExpandable`] keeps beside its blocks.
+    stitcher: GeExpandable,
     slots: Vec<Option<Live>>,
     pending: Vec<BlockId>,
     retries: u64,
@@ -86,10 +97,12 @@ pub struct Model {
 impl Model {
     /// A model that holds nothing yet.
     pub fn new(policy: Policy, device: Device) -> Self {
+        let blocks = Blocks::new(device.limit);
         Self {
             policy,
             padding: if device.npu_padding { 32 } else { 0 },
-            blocks: Blocks::new(device.limit),
+            blocks: if policy == Policy::GeExpandable { blocks.latest_first() } else { blocks },
+            stitcher: GeExpandable::default(),
             slots: Vec::new(),
             pending: Vec::new(),
             retries: 0,
@@ -123,6 +136,7 @@ impl Model {
         match self.policy {
             Policy::Torch | Policy::Ge => self.blocks.release_free_segments(),
             Policy::TorchExpandable => expandable::unmap_free_pages(&mut self.blocks),
+            Policy::GeExpandable => self.stitcher.release_cache(&mut self.blocks),
         }
     }
 
@@ -138,25 +152,20 @@ impl Model {
 
     /// What they are used for.
     pub fn layout(&self) -> Layout {
-        let live = self.slots.iter().flatten().map(|live| (live.block, Kind::Live, 0, live.bytes));
-        let pending = self.pending.iter().map(|&id| (id, Kind::Pending, 0, self.blocks[id].size));
-        let free = self.blocks.free_blocks().map(|id| {
-            let (offset, length) = match self.policy {
-                Policy::TorchExpandable => expandable::inner_pages(self.blocks[id]),
-                _ if self.blocks.is_whole_segment(id) => (0, self.blocks[id].size),
-                _ => (0, 0),
-            };
-            (id, Kind::Idle, offset.min(self.blocks[id].size), length)
-        });
-        let mut parts: Vec<_> = live.chain(pending).chain(free).collect();
-        parts.sort_unstable_by_key(|part| self.blocks[part.0].address);
-        let mut layout = Layout::default();
-        for (id, kind, offset, length) in parts {
-            let rest = if kind == Kind::Live { Kind::Rounding } else { Kind::Hole };
-            layout.push(rest, offset);
-            layout.push(kind, length);
-            layout.push(rest, self.blocks[id].size - offset - length);
+        let mut parts = self.unused();
+        for live in self.slots.iter().flatten() {
+            let Block { address, size, .. } = self.blocks[live.block];
+            parts.extend([
+                (address, Kind::Live, live.bytes),
+                (address + live.bytes, Kind::Rounding, size - live.bytes),
+            ]);
         }
+        parts.extend(
+            self.pending.iter().map(|&id| (self.blocks[id].address, Kind::Pending, self.blocks[id].size)),
+        );
+        parts.sort_unstable_by_key(|part| part.0);
+        let mut layout = Layout::default();
+        parts.into_iter().for_each(|(_, kind, bytes)| layout.push(kind, bytes));
         layout
     }
 
@@ -164,6 +173,27 @@ impl Model {
     pub fn outcome(&self) -> Outcome {
         let Blocks { peak_held, driver_calls, .. } = self.blocks;
         Outcome { peak_held_bytes: Some(peak_held), driver_calls, retries: self.retries }
+    }
+
+    /// The held bytes that are in no block.
+    fn unused(&self) -> Vec<Part> {
+        if self.policy == Policy::GeExpandable {
+            return self.stitcher.unused(&self.blocks);
+        }
+        let parts = |id| {
+            let block @ Block { address, size, .. } = self.blocks[id];
+            let (offset, length) = match self.policy {
+                Policy::TorchExpandable => expandable::inner_pages(block),
+                _ => (0, if self.blocks.is_whole_segment(id) { size } else { 0 }),
+            };
+            let (start, end) = (offset.min(size), offset.min(size) + length);
+            [
+                (address, Kind::Hole, start),
+                (address + start, Kind::Idle, length),
+                (address + end, Kind::Hole, size - end),
+            ]
+        };
+        self.blocks.free_blocks().flat_map(parts).collect()
     }
 
     fn alloc(&mut self, slot: usize, bytes: u64, stream: u32) -> Result<(), OutOfMemory> {
@@ -187,6 +217,7 @@ impl Model {
                 expandable::place(&mut self.blocks, bytes + self.padding, stream, self.padding > 0)
             }
             Policy::Ge => ge::place(&mut self.blocks, bytes, stream),
+            Policy::GeExpandable => self.stitcher.place(&mut self.blocks, bytes, stream),
         }
     }
 
@@ -195,14 +226,19 @@ impl Model {
         if live.shared {
             self.pending.push(live.block);
         } else {
-            self.blocks.free(live.block);
+            self.reuse(live.block);
+        }
+    }
+
+    fn reuse(&mut self, block: BlockId) {
+        match self.policy {
+            Policy::GeExpandable => self.stitcher.free(&mut self.blocks, block),
+            _ => self.blocks.free(block),
         }
     }
 
     fn synchronize(&mut self) {
-        for block in self.pending.drain(..) {
-            self.blocks.free(block);
-        }
+        std::mem::take(&mut self.pending).into_iter().for_each(|block| self.reuse(block));
     }
 }
 

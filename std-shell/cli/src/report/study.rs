@@ -91,7 +91,7 @@ impl Study {
     }
 
     /// How many allocators are run.
-    pub const RUNS: u64 = 5;
+    pub const RUNS: u64 = 2 + Policy::ALL.len() as u64;
 
     /// The smallest device of an allocator that was run.
     pub fn smallest_device(&self, subject: Subject) -> Option<u64> {

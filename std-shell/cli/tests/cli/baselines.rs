@@ -94,6 +94,107 @@ fn the_ge_model_places_blocks_as_ge_does() {
 }
 
 #[test]
+fn ge_expandable_packs_multiples_of_64_kib_into_pages_of_8_mib() {
+    const GRANULE: u64 = 64 << 10;
+    let model = &mut Model::new(Policy::GeExpandable, Device::default());
+    for slot in 0..4 {
+        assert_eq!(alloc(model, slot, 1), (u64::from(slot) * GRANULE, 8 * MIB));
+    }
+    assert_eq!(alloc(model, 4, 16 * MIB), (4 * GRANULE, 24 * MIB));
+    free(model, 0);
+    free(model, 2);
+    assert_eq!(alloc(model, 2, 1).0, 2 * GRANULE, "of two equal holes, the latest");
+    free(model, 4);
+    assert_eq!(model.layout().totals(), [3, 3 * GRANULE - 3, 8 * MIB - 3 * GRANULE, 0, 16 * MIB]);
+    model.release_cache();
+    // A reservation, three pages taken and two given back.
+    assert_eq!((model.held_bytes(), model.outcome().driver_calls), (8 * MIB, 6));
+}
+
+#[test]
+fn ge_expandable_stitches_idle_pages_and_keeps_the_view() {
+    let model = &mut Model::new(Policy::GeExpandable, Device::default());
+    let calls = |model: &Model| model.outcome().driver_calls;
+    alloc(model, 0, 16 * MIB);
+    alloc(model, 1, 8 * MIB);
+    free(model, 0);
+    assert_eq!(calls(model), 4);
+
+    // Two idle pages and a new one, mapped under a new reservation.
+    let (view, held) = alloc(model, 0, 17 * MIB);
+    assert_eq!((held, calls(model)), (32 * MIB, 4 + 1 + 1 + 3));
+    assert_eq!(model.layout().totals(), [25 * MIB, 7 * MIB, 0, 0, 0]);
+    assert_eq!(alloc(model, 2, 8 * MIB), (32 * MIB, 40 * MIB), "the hole's pages are lent");
+    free(model, 0);
+    assert_eq!((alloc(model, 0, 24 * MIB), calls(model)), ((view, 40 * MIB), 10));
+
+    // With one of its pages in use at home, the kept view cannot serve.
+    free(model, 0);
+    assert_eq!(alloc(model, 3, 8 * MIB), (24 * MIB, 40 * MIB));
+    let (second_view, held) = alloc(model, 0, 24 * MIB);
+    assert_ne!(second_view, view);
+    assert_eq!((held, calls(model)), (48 * MIB, 10 + 1 + 1 + 3));
+    model.release_cache();
+    assert_eq!((model.held_bytes(), calls(model)), (48 * MIB, 15 + 3 + 1));
+}
+
+/// The pages held and the retries when `pages` are held, one of them idle, and a request needs two.
+fn ge_expandable_grown_from(pages: u64, device: Device) -> (u64, u64) {
+    let model = &mut Model::new(Policy::GeExpandable, device);
+    alloc(model, 0, 8 * MIB);
+    alloc(model, 1, (pages - 1) * 8 * MIB);
+    free(model, 0);
+    (alloc(model, 0, 16 * MIB).1 / (8 * MIB), model.outcome().retries)
+}
+
+#[test]
+fn ge_expandable_grows_in_place_while_it_stays_at_99_percent() {
+    // 198 is 99% of 200, and 197 is less than 99% of 199.
+    assert_eq!(ge_expandable_grown_from(198, Device::default()), (200, 0));
+    assert_eq!(ge_expandable_grown_from(197, Device::default()), (198, 0));
+    assert_eq!(ge_expandable_grown_from(198, limited(199 * 8 * MIB)), (199, 1));
+}
+
+#[test]
+fn ge_expandable_lends_no_page_to_another_stream() {
+    let model = &mut Model::new(Policy::GeExpandable, Device::default());
+    alloc(model, 0, 16 * MIB);
+    free(model, 0);
+    model.apply(Event::Alloc { slot: 0, bytes: 16 * MIB, stream: 1 }).unwrap();
+    assert_eq!(model.layout().totals(), [16 * MIB, 0, 0, 0, 16 * MIB]);
+}
+
+#[test]
+fn a_model_accounts_for_every_held_byte_and_gives_all_back() {
+    let mut random = fastrand::Rng::with_seed(1);
+    for (policy, limit) in
+        Policy::ALL.into_iter().flat_map(|policy| [(policy, None), (policy, Some(400 * MIB))])
+    {
+        let (mut model, mut sizes) = (Model::new(policy, Device { limit, npu_padding: true }), [0; 64]);
+        for _ in 0..5000 {
+            let (slot, stream, most) = (random.u32(..64), random.u32(..2), 1 << random.u32(16..27));
+            let (size, bytes) = (&mut sizes[slot as usize], random.u64(1..most));
+            let (event, after) = match (*size, random.u8(..20)) {
+                (0, _) => (Event::Alloc { slot, bytes, stream }, bytes),
+                (_, 0) => (Event::Step, *size),
+                (_, 1..4) => (Event::Use { slot, stream }, *size),
+                _ => (Event::Free { slot }, 0),
+            };
+            *size = model.apply(event).map_or(0, |()| after);
+            let totals = model.layout().totals();
+            assert_eq!(
+                (totals[0], totals.iter().sum()),
+                (sizes.iter().sum(), model.held_bytes()),
+                "{policy:?}"
+            );
+        }
+        model.end_pass();
+        model.release_cache();
+        assert_eq!(model.held_bytes(), 0, "{policy:?}");
+    }
+}
+
+#[test]
 fn the_npu_pad_moves_requests_over_the_edges() {
     let held = |bytes, npu_padding| {
         alloc(&mut Model::new(Policy::Torch, Device { limit: None, npu_padding }), 0, bytes).1
@@ -160,7 +261,7 @@ fn the_models_keep_their_published_efficiency() {
         let held = |trace| run(policy, Device::default(), trace, 1).unwrap().peak_held_bytes.unwrap();
         format!("{:.1}", mean(single_stream().map(|trace| efficiency(trace, held(trace)))))
     });
-    assert_eq!(means, ["67.6", "90.3", "59.9"]);
+    assert_eq!(means, ["67.6", "90.3", "59.9", "98.5"]);
 }
 
 #[test]
