@@ -32,6 +32,12 @@ bitflags::bitflags! {
         const CPU_ACCESS = 1 << 4;
         /// Newly mapped pages read as zero.
         const ZEROED = 1 << 5;
+        /// [`Backend::alias`] and [`Backend::unalias`] work, and a page may be any multiple of the backend's. The pool
+        /// then [stitches](crate::PoolConfig::stitch), and gives `map` and `unmap` one page a call.
+        const ALIAS = 1 << 6;
+        /// Others allocate from this device too, so the pool leaves them a
+        /// [soft headroom](crate::PoolConfig::soft_headroom). Needs [`Backend::memory_info`].
+        const SHARED = 1 << 7;
     }
 }
 
@@ -208,6 +214,21 @@ pub trait Backend {
     /// Pages: takes the memory from behind the one page `from` and puts it behind `to`. Its contents do not matter.
     fn move_page(&self, from: Range, to: u64) -> Result<(), MoveFault<Self::Error>> {
         Err(MoveFault::new(Fault::Unsupported, false))
+    }
+
+    /// Pages: maps the one `page`, as it was given to [`map`](Self::map), at the reserved addresses from `to` as well.
+    ///
+    /// Each byte is used through one address at a time, in stream order, and what is written through one address is
+    /// never read through another. Different bytes of a page may be in use through different addresses at once, if
+    /// they lie in different 4 KiB blocks. This may be called during a graph capture.
+    fn alias(&self, page: Range, to: u64) -> Result<(), Fault<Self::Error>> {
+        Err(Fault::Unsupported)
+    }
+
+    /// Pages: removes the one mapping that [`alias`](Self::alias) made at `alias`. The page stays where else it is
+    /// mapped, and may be in use there. The pool removes all of a page's aliases before it unmaps the page.
+    fn unalias(&self, alias: Range) -> Result<(), Fault<Self::Error>> {
+        Err(Fault::Unsupported)
     }
 
     /// Records a fence after all the work queued on `stream` so far.

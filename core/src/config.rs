@@ -2,16 +2,17 @@
 
 use core::time::Duration;
 
-use crate::{MemoryKind, Properties, Refusal, Stream};
+use crate::{Capabilities, MemoryKind, Properties, Refusal, Stream};
 
-/// When a pool moves idle pages.
+/// What a pool gives up in order to hold less.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Mode {
-    /// Reuses and moves before it grows, waiting for queued work if it must. Holds the least.
+    /// Reuses idle pages before it grows, waiting for queued work if it must, and keeps its pages small. Holds the
+    /// least.
     Tight,
-    /// Grows first, and moves only when the limit or the driver refuses. A repeating workload with room to
-    /// spare makes no driver call.
+    /// Stitches if it can, and otherwise grows. It waits or moves pages only when memory is short. A repeating
+    /// workload makes no driver call.
     Steady,
 }
 
@@ -19,10 +20,10 @@ pub enum Mode {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct PoolConfig {
-    /// When idle pages move.
+    /// What the pool gives up in order to hold less.
     pub mode: Mode,
-    /// A power of two no smaller than the backend's page, which is the default. Larger pages take fewer driver
-    /// calls and waste more.
+    /// The one size of all pages: a power of two no smaller than the backend's page. Larger pages take fewer driver
+    /// calls and waste more. Default: the backend's, but a `Steady` pool that stitches takes longer ones as it grows.
     pub page_size: Option<u64>,
     /// A free, or word that a stream has finished, gives idle bytes above this back, as far as it can without
     /// waiting. Default: keep everything.
@@ -45,6 +46,15 @@ pub struct PoolConfig {
     /// its own memory, and until it closes the pool never waits, moves or unmaps. Calls that would need to are
     /// refused. Default: `false`.
     pub isolate_streams: bool,
+    /// Whether idle pages are mapped at a second address to make a block, where the backend
+    /// [can](Capabilities::ALIAS). That needs no wait or unmap, as moving them does. Default: `true`.
+    pub stitch: bool,
+    /// Gives each block of a pool that stitches few pages, of up to 1 GiB, so that suspending and resuming take few
+    /// driver calls. Freed memory is then reused less well. It gives way to `page_size`. Default: `false`.
+    pub large_pages: bool,
+    /// Device memory that the pool leaves to others for as long as idle memory can serve instead. No request is
+    /// refused for it. Default: on a [shared](Capabilities::SHARED) device a sixteenth of it, up to 2 GiB; else none.
+    pub soft_headroom: Option<u64>,
 }
 
 impl PoolConfig {
@@ -61,6 +71,9 @@ impl PoolConfig {
             alignment: None,
             tail_padding: true,
             isolate_streams: false,
+            stitch: true,
+            large_pages: false,
+            soft_headroom: None,
         }
     }
 
@@ -70,6 +83,11 @@ impl PoolConfig {
             (self.page_size.unwrap_or(backend.page_size), backend.kind == MemoryKind::Fixed);
         let alignment = self.alignment.unwrap_or(1).max(backend.alignment);
         let tail_padding = if self.tail_padding { backend.tail_padding } else { 0 };
+        let mut capabilities = backend.capabilities;
+        // Without fences a view could never be given up.
+        if !self.stitch || self.isolate_streams || backend.kind != MemoryKind::Pages {
+            capabilities.remove(Capabilities::ALIAS);
+        }
         let rules = [
             (backend.alignment.is_power_of_two(), "the backend's alignment is not a power of two"),
             (self.alignment.is_none_or(u64::is_power_of_two), "the alignment is not a power of two"),
@@ -83,7 +101,7 @@ impl PoolConfig {
         ];
         match rules.iter().find(|(holds, _)| !holds) {
             Some(&(_, broken)) => Err(Refusal::BadConfig(broken)),
-            None => Ok(Properties { page_size, alignment, tail_padding, ..backend }),
+            None => Ok(Properties { capabilities, page_size, alignment, tail_padding, ..backend }),
         }
     }
 }

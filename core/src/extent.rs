@@ -43,4 +43,6 @@ pub enum ExtentKind {
     /// Free addresses with no memory behind them.
     #[default]
     Unbacked,
+    /// Addresses whose memory is reported at others: the pages of a stitched block, or a view that no block uses.
+    Aliased,
 }

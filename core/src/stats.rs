@@ -34,11 +34,15 @@ pub struct Stats {
     pub moves: u64,
     /// The bytes in those pages.
     pub moved_bytes: u64,
+    /// Bytes ever mapped at a second address, to stitch a block.
+    pub stitched_bytes: u64,
+    /// Bytes that are mapped at a second address now, for live blocks or for later ones.
+    pub view_bytes: u64,
     /// Times that the host blocked on a fence.
     pub host_waits: u64,
     /// Times that a stream was made to wait on another.
     pub device_waits: u64,
-    /// Fixed ranges, segments or reservations.
+    /// Fixed ranges, segments or reservations, those of views included.
     pub regions: u64,
     /// Bytes of bookkeeping.
     pub table_bytes: u64,

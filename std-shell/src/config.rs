@@ -52,12 +52,19 @@ pub struct Config {
     pub mode: Option<Mode>,
     /// `COULOIR_LIMIT`: the most that the pool may hold. Default: no limit.
     pub limit: Option<u64>,
-    /// Device memory to leave to others. The host backend cannot tell what is free, and refuses it. Default: 0.
+    /// Device memory to leave to others, even if a request is refused for it. The host backend cannot tell what is
+    /// free, and refuses it. Default: 0.
     pub headroom: u64,
+    /// `COULOIR_HEADROOM`. See [`PoolConfig::soft_headroom`]. It means nothing where the backend cannot tell what is free.
+    pub soft_headroom: Option<u64>,
     /// A budget to share with other pools, in place of `limit` and `headroom`.
     pub budget: Option<Budget>,
-    /// See [`PoolConfig::page_size`]. Default: 2 MiB.
+    /// `COULOIR_STITCH`. See [`PoolConfig::stitch`].
+    pub stitch: Option<bool>,
+    /// See [`PoolConfig::page_size`]. The backend's is 2 MiB.
     pub page_size: Option<u64>,
+    /// See [`PoolConfig::large_pages`].
+    pub large_pages: bool,
     /// See [`PoolConfig::idle_budget`].
     pub idle_budget: Option<u64>,
     /// See [`PoolConfig::pending_budget`].
@@ -94,7 +101,10 @@ impl Default for Config {
             mode: None,
             limit: None,
             headroom: 0,
+            soft_headroom: None,
             budget: None,
+            stitch: None,
+            large_pages: pool.large_pages,
             page_size: pool.page_size,
             idle_budget: pool.idle_budget,
             pending_budget: pool.pending_budget,
@@ -125,6 +135,8 @@ impl Config {
             config.backend = Some(BackendKind::Gmem);
         }
         fill(&mut config.mode, "COULOIR_MODE", parse_mode)?;
+        fill(&mut config.stitch, "COULOIR_STITCH", parse_switch)?;
+        fill(&mut config.soft_headroom, "COULOIR_HEADROOM", parse_size)?;
         if config.budget.is_none() {
             fill(&mut config.limit, "COULOIR_LIMIT", parse_size)?;
         }
@@ -137,7 +149,10 @@ impl Config {
 
     pub(crate) fn for_core(&self, default_mode: Mode) -> PoolConfig {
         let mut pool = PoolConfig::new(self.mode.unwrap_or(default_mode));
+        pool.soft_headroom = self.soft_headroom;
+        pool.stitch = self.stitch.unwrap_or(pool.stitch);
         pool.page_size = self.page_size;
+        pool.large_pages = self.large_pages;
         pool.idle_budget = self.idle_budget;
         pool.pending_budget = self.pending_budget;
         pool.device_waits = self.device_waits;
@@ -154,6 +169,14 @@ fn parse_mode(text: &str) -> Result<Mode, &'static str> {
         "tight" => Ok(Mode::Tight),
         "steady" => Ok(Mode::Steady),
         _ => Err("expected tight or steady"),
+    }
+}
+
+fn parse_switch(text: &str) -> Result<bool, &'static str> {
+    match text.trim().to_ascii_lowercase().as_str() {
+        "1" | "true" | "on" | "yes" => Ok(true),
+        "0" | "false" | "off" | "no" => Ok(false),
+        _ => Err("expected 0 or 1"),
     }
 }
 

@@ -108,5 +108,7 @@ impl Backend for AnyDriver {
         unmap(pages: Range) -> Done;
         release_stranded() -> u64;
         move_page(from: Range, to: u64) -> Result<(), MoveFault<DriverError>>;
+        alias(page: Range, to: u64) -> Done;
+        unalias(alias: Range) -> Done;
     }
 }

@@ -20,7 +20,9 @@ impl Pool {
     pub fn snapshot(&self) -> Vec<u8> {
         let extents = self.walk();
         // As in PyTorch, each run of mapped pages is a segment.
-        let is_gap = |extent: &Extent| matches!(extent.kind, ExtentKind::Region | ExtentKind::Unbacked);
+        let is_gap = |extent: &Extent| {
+            matches!(extent.kind, ExtentKind::Region | ExtentKind::Unbacked | ExtentKind::Aliased)
+        };
         let segments = || extents.split(is_gap).filter(|blocks| !blocks.is_empty());
         let is_expandable = self.properties().kind == MemoryKind::Pages;
 

@@ -1,4 +1,4 @@
-//! Physical memory: which pages a pool holds, where they are, and which of them are idle.
+//! Physical memory: which pages a pool holds, where they are, which of them are idle, and their views.
 //!
 //! Only this module changes the held and idle bytes, and it keeps the budget in step with them. It also finds every
 //! page boundary, so that placing, moving and trimming do not depend on pages having one length.
@@ -7,19 +7,23 @@
 //! backed lies wholly inside one hole or one claim.
 #![forbid(unsafe_code)]
 
+mod lengths;
 mod page_map;
+mod views;
 
 use lock_api::RawMutex;
 
+use self::lengths::{MOST_UNITS, PageLengths};
 use self::page_map::PageMap;
+pub(crate) use self::views::{View, ViewId, Views};
 use crate::budget::{Budget, Charge};
 use crate::error::{Corruption, require};
 use crate::placement::{NodeData, Space};
 use crate::table::{Id, Table};
 use crate::{MemoryKind, Range, Refusal, Stats, TableSource};
 
-/// One piece of physical memory, which the backend maps, moves and unmaps whole. It is known by its home: the
-/// addresses at which holes and blocks count it.
+/// Physical memory that the backend maps, moves and unmaps whole: one or more *units* of the pool's page size. It is
+/// known by its home, the addresses at which holes and blocks count it.
 #[derive(Clone, Copy)]
 pub(crate) struct Page {
     pub(crate) home: Range,
@@ -35,6 +39,8 @@ pub(crate) struct RegionMemory {
     backed: PageMap,
     /// From a suspend to the end of the resume, the pages that really are.
     resident: Option<PageMap>,
+    /// Of the pages that are backed.
+    lengths: PageLengths,
 }
 
 /// Which pages [`Pages::next_run`] looks for. They differ only from a suspend to the end of the resume.
@@ -53,6 +59,9 @@ pub(crate) struct Pages {
     page_size: u64,
     /// In address order.
     regions: Table<RegionMemory>,
+    pub(crate) views: Views,
+    /// Once a page of several units has been mapped: the index of a region that is likely to have some.
+    long_pages_in: Option<usize>,
     held: u64,
     peak_held: u64,
     /// The part of `held` that has no address, since the backend unmapped it and could not give it back.
@@ -70,6 +79,8 @@ impl Pages {
             kind,
             page_size,
             regions,
+            views: Views::new(source),
+            long_pages_in: None,
             held: 0,
             peak_held: 0,
             stranded: 0,
@@ -102,8 +113,10 @@ impl Pages {
             idle_bytes: self.idle.min(self.held),
             moves: self.moves,
             moved_bytes: self.moved_bytes,
-            regions: self.regions.len() as u64,
-            table_bytes: stats.table_bytes + self.regions.bytes() + self.map_bytes,
+            stitched_bytes: self.views.stitched_bytes(),
+            view_bytes: self.views.mapped_bytes(),
+            regions: (self.regions.len() + self.views.count()) as u64,
+            table_bytes: stats.table_bytes + self.regions.bytes() + self.map_bytes + self.views.table_bytes(),
             ..stats
         }
     }
@@ -114,12 +127,14 @@ impl Pages {
 
     /// Makes the record of a region that the backend has given, and room for it.
     pub(crate) fn prepare_region(&mut self, backend_range: Range) -> Result<RegionMemory, Refusal> {
-        let pages = if self.is_paged() { self.whole_pages(backend_range) } else { Some(Range::default()) };
+        let pages =
+            if self.is_paged() { backend_range.shrink_to(self.page_size) } else { Some(Range::default()) };
         let pages = pages.ok_or(Refusal::BadRange(backend_range))?;
         let backed = PageMap::new(pages, self.page_size, self.regions.source())?;
         self.regions.reserve(self.regions.len() + 1)?;
         let usable = if self.is_paged() { pages } else { backend_range };
-        Ok(RegionMemory { usable, backend_range, backed, resident: None })
+        let lengths = PageLengths::new(usable.addr, self.page_size, self.regions.source());
+        Ok(RegionMemory { usable, backend_range, backed, resident: None, lengths })
     }
 
     /// Takes a region in, and with it the `charge` for its memory: none, if it is a reservation.
@@ -137,7 +152,7 @@ impl Pages {
         budget: &'a Budget<L>,
     ) -> Option<(Range, Charge<'a, L>)> {
         let region = self.regions.remove(self.regions_below(addr))?;
-        self.map_bytes -= region.backed.table_bytes();
+        self.map_bytes -= region.backed.table_bytes() + region.lengths.table_bytes();
         let held = if self.is_paged() { 0 } else { region.backend_range.len };
         Some((region.backend_range, self.give_up(held, budget)))
     }
@@ -145,6 +160,29 @@ impl Pages {
     /// The highest region, as the backend gave it.
     pub(crate) fn last_region(&self) -> Option<Range> {
         self.regions.last().map(|region| region.backend_range)
+    }
+
+    /// The longest that a page can be.
+    pub(crate) fn longest_page(&self) -> u64 {
+        self.page_size.saturating_mul(MOST_UNITS)
+    }
+
+    /// Makes room for the record of a page that is about to be mapped.
+    pub(crate) fn prepare_page(&mut self, page: Page) -> Result<(), Refusal> {
+        let index = self.regions_below(page.home.addr);
+        let region = self.regions.get_mut(index).filter(|_| page.home.len > self.page_size);
+        let Some(RegionMemory { lengths, .. }) = region else { return Ok(()) };
+        let (before, reserved) = (lengths.table_bytes(), lengths.reserve(page.home));
+        self.map_bytes += lengths.table_bytes() - before;
+        self.long_pages_in = Some(index);
+        reserved
+    }
+
+    /// Like [`mapped`](Self::mapped), for one page of any length. Needs [`prepare_page`](Self::prepare_page) first.
+    pub(crate) fn mapped_page(&mut self, page: Page, charge: Charge<'_, impl RawMutex>) {
+        let index = self.regions_below(page.home.addr);
+        self.regions.get_mut(index).into_iter().for_each(|region| region.lengths.set(page.home));
+        self.mapped(page.home, charge);
     }
 
     /// The backend has put memory behind `pages`, which are paid for out of `charge`.
@@ -156,6 +194,9 @@ impl Pages {
     /// The backend has taken the memory from behind `pages`.
     pub(crate) fn unmapped(&mut self, pages: Range, budget: &Budget<impl RawMutex>) {
         self.set_resident(pages, false);
+        if self.region_at(pages.addr).is_some_and(|region| region.resident.is_none()) {
+            self.forget(pages);
+        }
         drop(self.give_up(pages.len, budget));
     }
 
@@ -195,10 +236,13 @@ impl Pages {
         self.regions.iter_mut().for_each(|region| region.resident = None);
     }
 
-    /// These absent pages need not come back on resuming.
+    /// These pages, which have no memory, will not come back.
     pub(crate) fn forget(&mut self, pages: Range) {
         let index = self.regions_below(pages.addr);
-        self.regions.get_mut(index).into_iter().for_each(|region| region.backed.set(pages, false));
+        if let Some(region) = self.regions.get_mut(index) {
+            region.backed.set(pages, false);
+            region.lengths.clear(pages);
+        }
     }
 
     /// The first run of such pages at or above `from`.
@@ -216,9 +260,30 @@ impl Pages {
         })
     }
 
-    /// The page that starts at `addr`, or that would be mapped there.
+    /// The page around `addr`, or the unit there if it is not backed.
     pub(crate) fn page_at(&self, addr: u64) -> Page {
-        Page { home: Range::new(addr, self.page_size) }
+        let unit = addr & !(self.page_size - 1);
+        let (start, end) = self.lengths_at(addr).map_or((unit, unit + self.page_size), |of| of.around(unit));
+        Page { home: Range::between(start, end) }
+    }
+
+    /// The pages that `range` touches.
+    pub(crate) fn pages_around(&self, range: Range) -> Range {
+        Range::between(self.page_at(range.addr).home.addr, self.page_at(range.end() - 1).home.end())
+    }
+
+    /// The page that `view` maps at `offset`, and the offset of its start.
+    pub(crate) fn page_in(&self, view: ViewId, offset: u64) -> (Page, u64) {
+        let home = self.views[view].home_of(offset);
+        let page = self.page_at(home);
+        (page, offset - (home - page.home.addr))
+    }
+
+    /// How much of `view` is in the pages that a block of `len` bytes touches.
+    pub(crate) fn pages_of(&self, view: ViewId, len: u64) -> u64 {
+        len.checked_sub(1)
+            .map(|last| self.page_in(view, self.views[view].skipped + last))
+            .map_or(0, |(page, start)| start + page.home.len)
     }
 
     /// The bytes of the pages that `range` touches and that are not backed.
@@ -237,12 +302,15 @@ impl Pages {
     }
 
     pub(crate) fn whole_pages(&self, range: Range) -> Option<Range> {
-        range.shrink_to(self.page_size)
+        Some(self.pages_under(range, range)).filter(|pages| pages.len > 0)
     }
 
     /// The highest pages of `run` that have `bytes` between them, or all of it.
     pub(crate) fn last_pages(&self, run: Range, bytes: u64) -> Range {
-        Range::between(run.end().saturating_sub(bytes).max(run.addr) & !(self.page_size - 1), run.end())
+        Range::between(
+            self.page_at(run.end().saturating_sub(bytes.max(1)).max(run.addr)).home.addr,
+            run.end(),
+        )
     }
 
     /// `range`, widened at each end to the page there if that is not backed.
@@ -259,7 +327,22 @@ impl Pages {
         // Reservations are whole pages, so nothing overflows.
         let mask = self.page_size - 1;
         let start = part.addr.max(hole.addr + mask) & !mask;
-        Range::between(start, (part.addr + part.len + mask).min(hole.addr + hole.len) & !mask)
+        let units = Range::between(start, (part.addr + part.len + mask).min(hole.addr + hole.len) & !mask);
+        if units.len == 0 || self.long_pages_in.is_none() {
+            units
+        } else {
+            self.long_pages_under(hole, units)
+        }
+    }
+
+    /// The whole pages of `hole` that these `units` of it touch.
+    #[inline(always)]
+    fn long_pages_under(&self, hole: Range, units: Range) -> Range {
+        let Some(lengths) = self.lengths_at(units.addr) else { return units };
+        let (first, last) =
+            (lengths.around(units.addr), lengths.around(units.addr + units.len - self.page_size));
+        let start = if first.0 >= hole.addr { first.0 } else { first.1 };
+        Range::between(start, if last.1 <= hole.addr + hole.len { last.1 } else { last.0 })
     }
 
     /// The bytes of `hole` that are idle only because `part` of it is free. If the caller knows that part to be
@@ -302,7 +385,13 @@ impl Pages {
             }
             _ => region.backend_range.len,
         });
-        require(self.held - self.stranded == held.sum(), "held bytes add up")
+        require(self.held - self.stranded == held.sum(), "held bytes add up")?;
+        let views = &self.views;
+        require(views.mapped_bytes() == views.iter().map(View::mapped).sum(), "mapped views add up")?;
+        require(views.lists_all_spare(), "every view that no block fills is listed")?;
+        let is_whole = |home: Range| self.missing(home) == 0 && self.whole_pages(home) == Some(home);
+        let mut homes = views.iter().flat_map(|view| view.homes(0, view.len.max(view.mapped())));
+        require(homes.all(is_whole), "a view has only whole pages that are backed")
     }
 
     fn hold(&mut self, bytes: u64, charge: &mut Charge<'_, impl RawMutex>) {
@@ -321,9 +410,21 @@ impl Pages {
         self.regions.partition_point(|region| region.usable.end() <= addr)
     }
 
-    fn map_at(&self, addr: u64) -> Option<&PageMap> {
+    #[inline(never)]
+    fn region_at(&self, addr: u64) -> Option<&RegionMemory> {
         let region = self.is_paged().then(|| self.regions.get(self.regions_below(addr)))??;
-        region.usable.contains(addr).then_some(&region.backed)
+        region.usable.contains(addr).then_some(region)
+    }
+
+    fn map_at(&self, addr: u64) -> Option<&PageMap> {
+        self.region_at(addr).map(|region| &region.backed)
+    }
+
+    /// `None` where all pages are one unit long.
+    #[inline(always)]
+    fn lengths_at(&self, addr: u64) -> Option<&PageLengths> {
+        let likely = self.regions.get(self.long_pages_in?).filter(|region| region.usable.contains(addr));
+        likely.or_else(|| self.region_at(addr)).map(|region| &region.lengths)
     }
 
     fn set_resident(&mut self, pages: Range, present: bool) {

@@ -22,10 +22,11 @@ impl<D: NodeData> Space<D> {
                 let range = region.ok_or(Corruption("edges and regions are in the same order"))?.range;
                 (cursor, region_end) = (range.addr, range.end());
             } else {
-                require(node.role != Role::VACANT && node.zone == before.zone, "a region has one zone")?;
+                require(node.role != Role::VACANT, "a node in a region is in use")?;
+                require(D::HAS_ZONES || node.zone == before.zone, "without zones all nodes have the same")?;
                 require(node.addr == cursor && node.len > 0, "nodes tile their region")?;
                 require((node.addr | node.len) & (self.unit() - 1) == 0, "nodes are whole units")?;
-                require(!(node.role.is_hole() && before.role.is_hole()), "holes are merged")?;
+                require(!(node.role.is_hole() && before.is_hole_of(node.zone)), "holes are merged")?;
                 let indexed = self.indexed(node.addr) == Some(id);
                 require(
                     indexed == (node.role == Role::BY_ADDRESS),

@@ -55,16 +55,16 @@ impl<D: NodeData> Editor<'_, D> {
     /// Merges a node that is in no list with the holes beside it, and returns the hole that results.
     #[cfg_attr(target_pointer_width = "64", inline(always))]
     pub(crate) fn release(&mut self, id: Id) -> Id {
-        let Node { mut addr, mut len, prev, next, .. } = *self.nodes.at(id);
+        let Node { mut addr, mut len, prev, next, zone, .. } = *self.nodes.at(id);
         let mut merged = id;
         let above = self.nodes.at(next);
-        if above.role.is_hole() {
+        if above.is_hole_of(zone) {
             len += above.len;
             self.remove(id);
             merged = next;
         }
         let below = self.nodes.at(prev);
-        if below.role.is_hole() {
+        if below.is_hole_of(zone) {
             (addr, len) = (below.addr, len + below.len);
             if merged == next {
                 self.bin_remove(prev);
@@ -82,18 +82,6 @@ impl<D: NodeData> Editor<'_, D> {
             self.rebin(merged);
         }
         merged
-    }
-
-    /// Moves a node to another zone.
-    pub(crate) fn rezone(&mut self, id: Id, zone: Zone) {
-        let role = self.nodes.at(id).role;
-        if role.is_hole() {
-            self.bin_remove(id);
-        }
-        self.nodes.at(id).zone = zone;
-        if role.is_hole() {
-            self.bin_insert(id, role.0.into());
-        }
     }
 
     #[cfg_attr(target_pointer_width = "64", inline(always))]

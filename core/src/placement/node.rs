@@ -3,7 +3,7 @@
 use crate::Range;
 use crate::table::{Id, NIL};
 
-/// A set of regions whose holes are searched together.
+/// Addresses whose holes are searched, and merged, together.
 pub(crate) type Zone = u16;
 
 /// What a node stands for. The values below those named are the size classes of holes.
@@ -95,6 +95,12 @@ impl<D: NodeData> Node<D> {
             zone: 0,
             data: D::BLANK,
         }
+    }
+
+    /// Whether a hole of `zone` beside this node would merge with it.
+    #[inline(always)]
+    pub(super) fn is_hole_of(&self, zone: Zone) -> bool {
+        self.role.is_hole() && (!D::HAS_ZONES || self.zone == zone)
     }
 
     /// Regions stop short of the top of the address space, so this cannot overflow.

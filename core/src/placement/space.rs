@@ -19,7 +19,8 @@ pub(crate) struct Region {
 
 /// Regions cut into blocks and holes. The layer above keeps a `D` with each node.
 ///
-/// No two holes are neighbours. An operation that makes nodes needs [`Space::reserve`] first, and so cannot fail.
+/// No two holes of one zone are neighbours, and a node that is not a hole may be given another zone. An operation that
+/// makes nodes needs [`Space::reserve`] first, and so cannot fail.
 pub(crate) struct Space<D> {
     pub(crate) nodes: Records<Node<D>>,
     pub(super) zones: Table<Bins>,
@@ -145,10 +146,11 @@ impl<D: NodeData> Space<D> {
         }
     }
 
-    /// The holes just below and just above a node.
+    /// The holes of its zone just below and just above a node.
     #[inline(always)]
     pub(crate) fn holes_beside(&self, id: Id) -> [Option<&Node<D>>; 2] {
-        let (node, hole) = (&self.nodes[id], |id| Some(&self.nodes[id]).filter(|node| node.role.is_hole()));
+        let node = &self.nodes[id];
+        let hole = |id| Some(&self.nodes[id]).filter(|other| other.is_hole_of(node.zone));
         [hole(node.prev), hole(node.next)]
     }
 
@@ -236,6 +238,11 @@ impl<D: NodeData> Space<D> {
         self.edit().remove(id);
         self.edit().remove(region.edge);
         Some(region)
+    }
+
+    /// Forgets the region around `addr` and leaves its nodes, when no more blocks will be placed.
+    pub(crate) fn abandon_region(&mut self, addr: u64) {
+        self.region_index(addr).map(|index| self.regions.remove(index));
     }
 
     fn region_index(&self, addr: u64) -> Option<usize> {

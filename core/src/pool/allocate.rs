@@ -1,15 +1,19 @@
 //! The slow path of allocating and resizing: carrying out the steps of [`plan`], with rising effort.
 //!
-//! [`serve`] → [`turns::run_in_turn`] → [`escalate`] → [`run_plan`] → [`wait_and_map`] → [`map_missing_pages`]
+//! [`serve`] → [`turns::run_in_turn`] → [`escalate`] → [`run_plan`] → ([`stitch`] →) [`wait_and_map`] →
+//! [`map_missing_pages`]
 
+use super::node::SMALL_ZONE;
 use super::parts::{Locked, Parts};
 use super::plan::{self, Progress, Step};
 use super::policy::{Effort, Policy};
 use super::search::{Candidate, ResolvedRequest};
 use super::slow::{Outcome, SlowPath, Stop, explain};
-use super::{capture, fences, moves, reclaim, regions, supply, turns};
-use crate::table::Id;
-use crate::{Backend, Block, Capabilities, Error, EventKind, Platform, Range, Refusal, Request};
+use super::{capture, fences, moves, reclaim, regions, supply, turns, views};
+use crate::pages::ViewId;
+use crate::placement::Zone;
+use crate::table::{Id, NIL};
+use crate::{Backend, Block, Capabilities, Error, EventKind, Platform, Range, Request, Shortage};
 
 /// A block, and a part of it that is known to read as zero.
 type Served<B> = Result<(Block, Range), Error<<B as Backend>::Error>>;
@@ -29,10 +33,10 @@ pub(super) fn serve<B: Backend, P: Platform>(
     mut state: Locked<P>,
     want: &ResolvedRequest,
 ) -> Served<B> {
-    let policy = Policy::new(&pool.config, Effort::Normal);
-    if let Step::Occupy(place) = plan::next_step(&mut state, want, &policy, &mut { Progress::NONE })? {
-        let block = finish(pool, state, want, place.hole, place.range)?;
-        return Ok((block, Range::new(block.addr, 0)));
+    let policy = Policy::new(&pool.config, state.stitches(), Effort::Normal);
+    let step = plan::next_step(&mut state, want, &policy, &mut { Progress::NONE })?;
+    if let Some(block) = plan::take_at_once(&mut state, want, &step)? {
+        return Ok((finish(pool, state, want, block), Range::new(block.addr, 0)));
     }
     let size = want.request.size;
     if let Some(shortage) = supply::beyond_limit(pool, &state, want.len) {
@@ -50,13 +54,14 @@ pub(super) fn serve<B: Backend, P: Platform>(
 
 /// Runs the plan at each effort in turn, for as long as it runs short.
 fn escalate<B: Backend, P: Platform>(slow: &mut SlowPath<B, P>, want: &ResolvedRequest) -> Outcome<Block, B> {
-    for effort in [Effort::Normal, Effort::Reclaim] {
-        match run_plan(slow, want, effort) {
-            Err(Stop::Short(_)) if !supply::exceeds_device(slow.pool, want.len) => {
-                supply::release_stranded(slow.pool)
-            }
+    let mut effort = Effort::Normal;
+    while effort < Effort::Exhaustive {
+        let shortage = match run_plan(slow, want, effort) {
+            Err(Stop::Short(shortage)) if !supply::exceeds_device(slow.pool, want.len) => shortage,
             done => return done,
         };
+        supply::release_stranded(slow.pool);
+        effort = effort.next(shortage == Shortage::DeviceFull && supply::is_gauged(slow.pool));
     }
     capture::release_abandoned(slow);
     run_plan(slow, want, Effort::Exhaustive)
@@ -73,20 +78,37 @@ fn run_plan<B: Backend, P: Platform>(
     loop {
         slow.fresh = Range::default();
         let mut state = pool.lock();
-        let may_keep_waiting = match plan::next_step(&mut state, want, &slow.policy, &mut progress)? {
-            Step::Occupy(place) => return Ok(finish(pool, state, want, place.hole, place.range)?),
+        let step = plan::next_step(&mut state, want, &slow.policy, &mut progress)?;
+        if let Some(block) = plan::take_at_once(&mut state, want, &step)? {
+            return Ok(finish(pool, state, want, block));
+        }
+        let may_keep_waiting = match step {
             Step::WaitAndMap(Candidate { hole, range, missing, .. }) => {
                 state.reserve_cut()?;
                 let claimed = state.pages.widen_over_gaps(range);
                 let claim = state.claim(hole, claimed);
                 drop(state);
-                let is_ready = wait_and_map(slow, want, claim, missing);
+                let is_ready =
+                    supply::ensure_affordable(slow, missing).and_then(|()| wait_and_map(slow, want, claim));
                 let mut state = pool.lock();
                 let hole = state.unclaim(claim);
                 if is_ready? {
-                    return Ok(finish(pool, state, want, hole, range)?);
+                    let block = plan::occupy(&mut state, want, hole, range)?;
+                    return Ok(finish(pool, state, want, block));
                 }
                 false
+            }
+            Step::Stitch { kept, missing } => {
+                let pieces = plan::claim_pieces(&mut state, want, kept)?;
+                drop(state);
+                let view = stitch(slow, want, (pieces, kept), missing, &mut progress);
+                let mut state = pool.lock();
+                if let Ok(Some(view)) = view {
+                    let block = plan::occupy_view(&mut state, want, view, pieces)?;
+                    return Ok(finish(pool, state, want, block));
+                }
+                plan::unclaim_pieces(&mut state, pieces, kept);
+                view.map(|_| true)?
             }
             step => {
                 drop(state);
@@ -107,14 +129,35 @@ fn run_plan<B: Backend, P: Platform>(
     }
 }
 
+/// Makes the claimed `pieces` ready for the request, and returns their view: the `kept` one, or a new one. With `None`,
+/// `progress` rules out what stood in the way.
+fn stitch<B: Backend, P: Platform>(
+    slow: &mut SlowPath<B, P>,
+    want: &ResolvedRequest,
+    (pieces, kept): (Id, Option<ViewId>),
+    missing: u64,
+    progress: &mut Progress,
+) -> Outcome<Option<ViewId>, B> {
+    supply::ensure_affordable(slow, missing)?;
+    let mut piece = pieces;
+    while piece != NIL {
+        if !wait_and_map(slow, want, piece)? {
+            progress.waits_left = 0;
+            return Ok(None);
+        }
+        piece = slow.pool.lock().space.nodes[piece].link;
+    }
+    let view = if kept.is_some() { kept } else { views::make(slow, pieces, want.align)? };
+    progress.may_stitch = view.is_some();
+    Ok(view)
+}
+
 /// Makes a claim ready for the request. Returns `false` if work on it did not finish, so that another must be found.
 fn wait_and_map<B: Backend, P: Platform>(
     slow: &mut SlowPath<B, P>,
     want: &ResolvedRequest,
     claim: Id,
-    missing: u64,
 ) -> Outcome<bool, B> {
-    supply::ensure_affordable(slow, missing)?;
     // A claim's pending ranges cannot change, so one pass over them is enough.
     let node = slow.pool.lock().space.nodes[claim];
     let mut rest = node.hole().pending;
@@ -123,7 +166,7 @@ fn wait_and_map<B: Backend, P: Platform>(
         let obstacle = state.pending.skip_to_obstacle(&state.streams, &mut rest, want.reuser);
         drop(state);
         match obstacle {
-            None => return map_missing_pages(slow, node.range()).map(|()| true),
+            None => return map_missing_pages(slow, node.range(), node.zone).map(|()| true),
             Some(point) if !fences::order_after(slow, point.stream(), want.reuser)? => return Ok(false),
             Some(_) => {}
         }
@@ -134,36 +177,50 @@ fn wait_and_map<B: Backend, P: Platform>(
 fn map_missing_pages<B: Backend, P: Platform>(
     slow: &mut SlowPath<B, P>,
     mut claimed: Range,
+    zone: Zone,
 ) -> Outcome<(), B> {
     loop {
-        let Some(gap) = slow.pool.lock().pages.runs(claimed, false).next() else { return Ok(()) };
+        let state = slow.pool.lock();
+        let Some(gap) = state.pages.runs(claimed, false).next() else { return Ok(()) };
+        let stitches = state.stitches();
+        drop(state);
         claimed = Range::between(gap.addr, claimed.end());
-        if slow.policy.reuses_before_growing && moves::move_idle_pages(slow, gap)? {
+        let move_idle = |slow: &mut SlowPath<B, P>| moves::move_idle_pages(slow, gap, zone);
+        // Stitching has used the idle pages that it could, but for a small block none.
+        let has_moved = slow.policy.reuses_before_growing
+            && if stitches {
+                zone == SMALL_ZONE && slow.without_blocking(move_idle)?
+            } else {
+                move_idle(slow)?
+            };
+        if has_moved {
             continue;
         }
-        match supply::map(slow, gap) {
+        if slow.policy.asks_siblings_before_growing {
+            reclaim::ask_siblings(slow, gap.len);
+        }
+        match supply::map(slow, gap, zone) {
             Err(Stop::Short(_))
                 if slow.policy.reclaims_pages
-                    && (moves::move_idle_pages(slow, gap)? || reclaim::ask_siblings(slow, gap.len)) => {}
+                    && (move_idle(slow)? || reclaim::ask_siblings(slow, gap.len)) => {}
             mapped => mapped?,
         }
     }
 }
 
-/// Makes the block, releases the lock, and tells the observer.
+/// Releases the lock, and tells the observer of the block.
 fn finish<B: Backend, P: Platform>(
     pool: &Parts<B, P>,
-    mut state: Locked<P>,
+    state: Locked<P>,
     want: &ResolvedRequest,
-    hole: Id,
-    range: Range,
-) -> Result<Block, Refusal> {
-    let (block, Request { size, stream, .. }) = (plan::occupy(&mut state, want, hole, range)?, want.request);
+    block: Block,
+) -> Block {
+    let Request { size, stream, .. } = want.request;
     pool.unlock_and_emit(state, || match want.extends {
         Some(_) => EventKind::Resized { addr: block.addr, size },
         None => EventKind::Allocated { addr: block.addr, size, stream },
     });
-    Ok(block)
+    block
 }
 
 fn known_zeros<B: Backend, P: Platform>(slow: &SlowPath<B, P>, block: Range) -> Range {

@@ -1,10 +1,11 @@
 //! A block's life: how it begins and ends, changes size, and is shared between streams.
 
-use super::node::{BlockData, DEFERRED};
+use super::node::{BlockData, DEFERRED, VIEW_ZONE};
 use super::state::State;
+use super::stitched;
 use crate::placement::Role;
 use crate::streams::uses::{self, Remaining};
-use crate::streams::{NO_STREAM, StreamIndex};
+use crate::streams::{NO_STREAM, StreamIndex, StreamPoint};
 use crate::table::{Id, NIL};
 use crate::{After, BlockInfo, Refusal, Request, Stream};
 
@@ -22,13 +23,23 @@ pub(super) fn init(state: &mut State, id: Id, request: &Request, stream: StreamI
     }
 }
 
-/// Takes a block out of the counters, and makes its handles stale. The caller makes a hole of it.
+/// Takes a block out of the counters, and makes its handles stale. The caller [releases](release) it.
 #[inline(always)]
 pub(super) fn end(state: &mut State, id: Id) {
     let node = &state.space.nodes[id];
     state.counters.remove_live(node.block().size, node.len);
     state.counters.live_blocks -= 1;
     state.space.revoke(id);
+}
+
+/// Gives the memory of a block that has ended back as holes, which are pending behind `point`.
+#[cfg_attr(target_pointer_width = "64", inline(always))]
+pub(super) fn release(state: &mut State, id: Id, point: Option<StreamPoint>) {
+    if state.space.nodes[id].zone == VIEW_ZONE {
+        stitched::free_tail(state, id, 0, point);
+    } else {
+        state.make_hole(id, point);
+    }
 }
 
 pub(super) fn info(state: &State, id: Id) -> BlockInfo {
@@ -40,13 +51,14 @@ pub(super) fn info(state: &State, id: Id) -> BlockInfo {
 /// Gives a block a `size` for which `len` bytes are enough, and which it already has.
 pub(super) fn shrink(state: &mut State, id: Id, size: u64, len: u64) -> Result<(), Refusal> {
     let node = state.space.nodes[id];
+    let is_stitched = node.zone == VIEW_ZONE;
+    let len = if is_stitched { stitched::len_for(state, len) } else { len };
     // Other streams may still be using the tail of a block with uses, so that keeps its length.
     if len < node.len && node.block().uses == NIL {
         state.reserve_cut()?;
-        let tail = state.space.edit().split(id, len);
         state.counters.remove_live(0, node.len - len);
         let point = state.streams.await_now(node.block().stream);
-        state.make_hole(tail, point);
+        if is_stitched { stitched::free_tail(state, id, len, point) } else { state.free_tail(id, len, point) }
     }
     set_size(state, id, size, false);
     Ok(())
@@ -101,7 +113,7 @@ pub(super) fn free_shared(state: &mut State, id: Id, after: After) -> Result<(),
     let uses = uses::close(&mut state.pending, &mut state.streams, id, uses);
     end(state, id);
     match uses::reduce(&mut state.pending, &mut state.streams, id, uses, NO_STREAM) {
-        Remaining::AtMostOne(point) => state.make_hole(id, point),
+        Remaining::AtMostOne(point) => release(state, id, point),
         Remaining::Several(uses) => {
             state.space.nodes[id].role = DEFERRED;
             set_uses(state, id, uses);
@@ -120,7 +132,7 @@ pub(super) fn release_deferred(state: &mut State, stream: StreamIndex, reuser: S
             Remaining::Several(uses) => set_uses(state, id, uses),
             Remaining::AtMostOne(point) => {
                 state.deferred.remove(&mut state.space, id);
-                state.make_hole(id, point);
+                release(state, id, point);
             }
         }
     }

@@ -16,11 +16,11 @@ pub(super) fn begin<B: Backend, P: Platform>(
     let (mut state, deadline) = (pool.lock_started()?, &mut pool.deadline());
     state.ensure_running()?;
     let zone = state.sets.zone_of(set)?;
-    let has_holes = state.space.largest_fit(zone) > 0;
+    let has_holes = state.space.largest_fit(zone) > 0 || state.pending_bytes() > 0 && state.stitches();
     if state.may_wait() && (has_holes || state.sets.find(SetState::Abandoned).is_some()) {
         SlowPath::run(pool, state, deadline, |slow| {
             release_abandoned(slow);
-            // What an earlier graph freed can be reused only if it is seen to be ready now.
+            // Freed memory can serve the capture only if it is seen to be ready now.
             has_holes.then(|| fences::wait_for_all(slow, false)).transpose()
         })?;
         state = pool.lock();

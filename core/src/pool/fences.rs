@@ -6,7 +6,7 @@ use super::blocks::release_deferred;
 use super::parts::Parts;
 use super::slow::{Outcome, SlowPath, Stop};
 use crate::platform::Deadline;
-use crate::streams::{NO_STREAM, StreamIndex, StreamPoint};
+use crate::streams::{NO_STREAM, StreamIndex, StreamPoint, Streams};
 use crate::{Backend, Capabilities, Error, Fault, Fence, Platform, Refusal, Stream};
 
 /// Looks at the fences of the streams that memory is waiting for, in turn, except `skip`.
@@ -22,7 +22,12 @@ fn poll_streams<B: Backend, P: Platform>(
     let mut left = pool.lock().streams.most_awaited();
     let next = || Some(pool.lock()).filter(|state| state.may_wait())?.streams.next_awaited(&mut left);
     let mut streams = core::iter::from_fn(next).filter(|&stream| stream != skip).take(most);
-    streams.try_for_each(|stream| unless_capturing(poll_stream(pool, stream), ()))
+    streams.try_for_each(|stream| poll_stream(pool, stream, |streams| streams.is_awaited(stream)))
+}
+
+/// Looks whether `point` has passed, even if no freed memory is waiting for it.
+pub(super) fn poll_until<B: Backend, P: Platform>(pool: &Parts<B, P>, point: StreamPoint) -> Outcome<(), B> {
+    poll_stream(pool, point.stream(), |streams| !streams.has_passed(point))
 }
 
 /// Blocks the host on `stream`, if the slow path still may. Returns whether the stream's work so far has finished.
@@ -177,11 +182,17 @@ fn query<B: Backend, P: Platform>(pool: &Parts<B, P>, fence: Fence, point: Strea
     Ok(passed?.then(|| note_passed(pool, point)).is_some())
 }
 
-fn poll_stream<B: Backend, P: Platform>(pool: &Parts<B, P>, stream: StreamIndex) -> Outcome<(), B> {
+/// Queries the stream's kept fence. If that has passed and more `is_wanted`, records and queries another.
+fn poll_stream<B: Backend, P: Platform>(
+    pool: &Parts<B, P>,
+    stream: StreamIndex,
+    is_wanted: impl Fn(&Streams) -> bool,
+) -> Outcome<(), B> {
     let kept = pool.lock().streams.take_fence(stream);
     let has_caught_up = kept.map_or(Ok(true), |(fence, point)| query(pool, fence, point))?;
-    if has_caught_up && pool.lock().streams.is_awaited(stream) {
-        record(pool, stream)?.map(|(fence, point)| query(pool, fence, point)).transpose()?;
+    if has_caught_up && is_wanted(&pool.lock().streams) {
+        let recorded = unless_capturing(record(pool, stream), None)?;
+        recorded.map(|(fence, point)| query(pool, fence, point)).transpose()?;
     }
     Ok(())
 }

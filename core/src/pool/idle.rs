@@ -1,7 +1,9 @@
 //! Finding idle memory to move or give back. It is derived from the holes, so a free updates no page record.
 
 use super::node::{LARGE_ZONE, SMALL_ZONE};
+use super::search::ResolvedRequest;
 use super::state::State;
+use crate::range::gap_to;
 use crate::streams::{NO_STREAM, StreamIndex};
 use crate::table::Id;
 use crate::{MemoryKind, Range};
@@ -97,5 +99,16 @@ pub(super) fn find_empty_reservation(state: &State) -> Option<Id> {
         let node = &state.space.nodes[id];
         let is_whole = node.role.is_hole() && !node.is_private() && state.space.fills_region(id);
         is_whole && state.pages.missing(node.range()) == node.len
+    })
+}
+
+/// The smallest public region that the request fits in, that has no block, and whose work has finished.
+pub(super) fn find_free_region(state: &State, want: &ResolvedRequest) -> Option<Id> {
+    let State { space, pending, streams, .. } = state;
+    space.holes_rising(LARGE_ZONE, want.len, HOLES_WEIGHED).take(HOLES_WEIGHED).find(|&hole| {
+        let node = &space.nodes[hole];
+        space.fills_region(hole)
+            && gap_to(node.addr, want.align) <= node.len - want.len
+            && pending.obstacles(streams, node.hole().pending, NO_STREAM).next().is_none()
     })
 }

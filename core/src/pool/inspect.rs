@@ -3,9 +3,10 @@
 use core::iter::{from_fn, once};
 
 use super::blocks;
-use super::node::{CLAIMED, DEFERRED, LARGE_ZONE, Payload, SMALL_ZONE};
+use super::node::{CLAIMED, DEFERRED, LARGE_ZONE, PIECE, Payload, SMALL_ZONE, SPARE};
 use super::state::{Phase, State};
 use crate::error::require;
+use crate::pages::View;
 use crate::placement::{Node, Role};
 use crate::streams::NO_STREAM;
 use crate::table::{Id, NIL};
@@ -18,6 +19,7 @@ pub(super) fn walk(state: &State) -> impl Iterator<Item = Extent> {
         let whole = match (node.role, state.space.region_at(node.addr)) {
             (Role::EDGE, Some(region)) => Some((region.range, ExtentKind::Region)),
             (DEFERRED, _) => Some((node.range(), ExtentKind::Pending)),
+            (PIECE | SPARE, _) => Some((node.range(), ExtentKind::Aliased)),
             (role, _) => role.is_live().then(|| (node.range(), ExtentKind::Live(blocks::info(state, id)))),
         };
         let parts = whole.is_none().then(|| walk_hole(state, id)).into_iter().flatten();
@@ -68,6 +70,7 @@ struct Totals {
     pending: u64,
     deferred: u64,
     ranges: u64,
+    pieces: u64,
 }
 
 pub(super) fn check(state: &State) -> Result<(), Corruption> {
@@ -88,10 +91,14 @@ pub(super) fn check(state: &State) -> Result<(), Corruption> {
         }
         if node.role.is_hole() || node.role == CLAIMED {
             check_pending(state, node, &mut sum)?;
-        } else if node.role != Role::EDGE {
+        } else if node.role == PIECE {
+            sum.pieces += 1;
+        } else if node.role != Role::EDGE && node.role != SPARE {
             check_block(state, node, &mut sum)?;
         }
     }
+    let pieces = pages.views.iter().map(|view| check_view(state, view)).sum::<Result<u64, _>>()?;
+    require(pieces == sum.pieces && pieces == state.pieces, "every piece belongs to a block")?;
     let live = (counters.live_bytes, counters.block_bytes, counters.live_blocks);
     require(live == (sum.live, sum.block, sum.blocks), "live bytes and blocks add up")?;
     require(pages.idle_bytes() == sum.idle, "idle bytes add up")?;
@@ -116,6 +123,21 @@ fn check_block(state: &State, node: &Node<Payload>, sum: &mut Totals) -> Result<
         (sum.live, sum.block, sum.blocks) = (sum.live + block.size, sum.block + node.len, sum.blocks + 1);
     }
     Ok(())
+}
+
+/// Returns the number of its block's pieces.
+fn check_view(state: &State, view: &View) -> Result<u64, Corruption> {
+    let node = &state.space.nodes[view.node];
+    let len = if node.role == SPARE { 0 } else { node.len };
+    let pieces =
+        || state.space.chain(view.pieces).take(state.pieces as usize + 1).map(|id| &state.space.nodes[id]);
+    let are_its_own =
+        pieces().all(|piece| piece.role == PIECE) && pieces().map(Node::range).eq(view.pieces_for(len));
+    require(are_its_own, "a stitched block has set aside the pages that its view maps")?;
+    let len = if len == 0 { 0 } else { view.skipped + len };
+    require(len <= view.needed && view.needed <= view.len, "a view keeps the pages of its block")?;
+    require(len <= view.mapped() || state.phase != Phase::Running, "a stitched block is mapped")?;
+    Ok(pieces().count() as u64)
 }
 
 fn check_pending(state: &State, node: &Node<Payload>, sum: &mut Totals) -> Result<(), Corruption> {

@@ -1,11 +1,12 @@
 //! Suspending, resuming and closing: the calls that take the memory from under live blocks, or put it back.
 
 use super::idle::{self, Idle};
+use super::node::{LARGE_ZONE, PIECE, SPARE};
 use super::parts::Parts;
 use super::policy::Effort;
 use super::slow::{Outcome, SlowPath, Stop};
-use super::state::Phase;
-use super::{blocks, fences, reclaim, supply, turns};
+use super::state::{Phase, State};
+use super::{blocks, fences, reclaim, supply, turns, views};
 use crate::pages::Residence;
 use crate::{Backend, Error, Platform, Range, Refusal};
 
@@ -53,10 +54,13 @@ pub(super) fn resume<B: Backend, P: Platform>(pool: &Parts<B, P>, restore: CopyR
         slow.set_effort(Effort::Reclaim);
         forget_idle_pages(pool)?;
         supply::release_stranded(pool);
-        let mapped = for_each_run(pool, Residence::Absent, |gap| match supply::map(slow, gap) {
-            Err(Stop::Short(_)) if reclaim::ask_siblings(slow, gap.len) => Ok(gap.addr),
-            mapped => mapped.map(|()| gap.addr),
+        let mapped = for_each_run(pool, Residence::Absent, |gap| {
+            match supply::ensure_affordable(slow, gap.len).and_then(|()| supply::map(slow, gap, LARGE_ZONE)) {
+                Err(Stop::Short(_)) if reclaim::ask_siblings(slow, gap.len) => Ok(gap.addr),
+                mapped => mapped.map(|()| gap.addr),
+            }
         });
+        let mapped = mapped.and_then(|()| views::remap_all(pool, |view| view.len));
         // Memory is short, so a pool that stays suspended must not sit on half of it.
         if matches!(mapped, Err(Stop::Short(_))) {
             let _ = unmap_all(pool);
@@ -102,6 +106,7 @@ fn return_everything<B: Backend, P: Platform>(pool: &Parts<B, P>) -> Outcome<(),
     let streams = pool.lock().streams.indices();
     streams.for_each(|stream| fences::discard_kept_fence(pool, stream));
     unmap_all(pool)?;
+    views::release_all(pool)?;
     // What the driver still refuses is the backend's to look after from here on.
     supply::release_stranded(pool);
     pool.lock().pages.set_stranded(0, pool.budget());
@@ -109,8 +114,8 @@ fn return_everything<B: Backend, P: Platform>(pool: &Parts<B, P>) -> Outcome<(),
         let Some(range) = pool.lock().pages.last_region() else { break };
         supply::return_region(pool, range)?;
         let mut state = pool.lock();
-        let last = state.space.regions.len() - 1;
-        state.space.regions.remove(last);
+        let addr = state.space.regions.last().map_or(range.addr, |region| region.range.addr);
+        state.space.abandon_region(addr);
         state.pages.remove_region(range.addr, pool.budget());
     }
     let counters = &mut pool.lock().counters;
@@ -135,6 +140,8 @@ fn forget_idle_pages<B: Backend, P: Platform>(pool: &Parts<B, P>) -> Result<(), 
     }
     // No work can have touched memory that is not there.
     blocks::finish_all_streams(state);
+    let public = state.pages.views.iter_mut().filter(|view| view.captured_by.is_none());
+    public.for_each(|view| view.len = view.len.min(view.needed));
     while let Some(Idle::Ready { hole, range }) = idle::find(state, u64::MAX, true) {
         state.reserve_cut()?;
         let claim = state.claim(hole, range);
@@ -144,13 +151,31 @@ fn forget_idle_pages<B: Backend, P: Platform>(pool: &Parts<B, P>) -> Result<(), 
     Ok(())
 }
 
+/// Passes all the memory to `copy`. That of a stitched block comes last, by the block's own addresses, since no data is
+/// carried from one address of a page to another.
 fn copy_backed_runs<B: Backend, P: Platform>(pool: &Parts<B, P>, copy: CopyRun<B>) -> Outcome<(), B> {
+    let mut copy = |run| copy(run).map_err(|error| Stop::Error(Error::Backend(error)));
     for_each_run(pool, Residence::Backed, |run| {
-        copy(run).map(|()| run.end()).map_err(|error| Stop::Error(Error::Backend(error)))
+        let piece = first_piece(&mut pool.lock(), run).unwrap_or(Range::new(run.end(), 0));
+        (piece.addr > run.addr).then(|| copy(Range::between(run.addr, piece.addr))).transpose()?;
+        Ok(piece.end())
+    })?;
+    views::for_each(pool, |state, view| {
+        let node = state.space.nodes[state.pages.views[view].node];
+        drop(state);
+        if node.role != SPARE && node.len > 0 { copy(node.range()) } else { Ok(()) }
     })
 }
 
+fn first_piece(state: &mut State, run: Range) -> Option<Range> {
+    let first = (state.pieces > 0).then(|| state.space.node_at(run.addr))??;
+    let nodes =
+        core::iter::once(first).chain(state.space.nodes_after(first)).map(|id| &state.space.nodes[id]);
+    nodes.take_while(|node| node.addr < run.end()).find(|node| node.role == PIECE).map(|node| node.range())
+}
+
 fn unmap_all<B: Backend, P: Platform>(pool: &Parts<B, P>) -> Outcome<(), B> {
+    views::remap_all(pool, |_| 0)?;
     for_each_run(pool, Residence::Resident, |run| supply::unmap(pool, run).map(|()| run.end()))
 }
 

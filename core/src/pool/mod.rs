@@ -2,15 +2,15 @@
 //!
 //! | Under the lock | |
 //! |---|---|
-//! | `node`, `sets`, `pins`, `state` | what the lock guards, and changes to holes |
-//! | `blocks`, `warm` | a block's life, and the warm path |
-//! | `policy`, `search`, `plan`, `idle` | the slow path's decisions |
+//! | `node`, `sets`, `pins`, `gauge`, `state` | what the lock guards, and changes to holes |
+//! | `stitched`, `blocks`, `warm` | a block's life, and the warm path |
+//! | `policy`, `search`, `pieces`, `plan`, `idle` | the slow path's decisions |
 //! | `inspect` | walks and self-checks |
 //!
 //! | With the lock released | |
 //! |---|---|
 //! | `parts`, `slow` | the lock beside the backend, and one slow path |
-//! | `fences`, `supply` | calls to the backend |
+//! | `fences`, `supply`, `views` | calls to the backend |
 //! | `reclaim`, `moves`, `regions`, `capture` | finding memory |
 //! | `turns`, `allocate`, `lifecycle` | whole slow paths |
 #![deny(unsafe_code)]
@@ -19,12 +19,14 @@ mod allocate;
 mod blocks;
 mod capture;
 mod fences;
+mod gauge;
 mod idle;
 mod inspect;
 mod lifecycle;
 mod moves;
 mod node;
 mod parts;
+mod pieces;
 mod pins;
 mod plan;
 mod policy;
@@ -34,8 +36,10 @@ mod search;
 mod sets;
 mod slow;
 mod state;
+mod stitched;
 mod supply;
 mod turns;
+mod views;
 mod warm;
 
 use node::LARGE_ZONE;

@@ -3,16 +3,19 @@
 use super::parts::Parts;
 use super::slow::{Outcome, SlowPath, Stop};
 use super::{reclaim, supply};
+use crate::placement::Zone;
 use crate::{Backend, Capabilities, Platform, Range};
 
-/// Moves one run of idle pages to the start of `gap`, which is claimed. Returns whether there was such a run.
+/// Moves one run of idle pages to the start of `gap`, which is claimed for `zone`. Returns whether there was such a run.
 pub(super) fn move_idle_pages<B: Backend, P: Platform>(
     slow: &mut SlowPath<B, P>,
     gap: Range,
+    zone: Zone,
 ) -> Outcome<bool, B> {
     let pool = slow.pool;
     let Some((mut state, hole, source)) = reclaim::wait_for_idle(slow, gap.len)? else { return Ok(false) };
-    if state.can(Capabilities::MOVE) {
+    // The page of a pool that stitches may have views, and need not fit the gap.
+    if state.can(Capabilities::MOVE) && !state.stitches() {
         state.reserve_cut()?;
         let claim = state.claim(hole, source);
         drop(state);
@@ -20,9 +23,10 @@ pub(super) fn move_idle_pages<B: Backend, P: Platform>(
         pool.lock().unclaim(claim);
         return moved.map(|()| true);
     }
-    reclaim::release_pages(pool, state, hole, source)?;
-    pool.lock().pages.count_moves(source);
-    match supply::map(slow, Range::new(gap.addr, source.len)) {
+    reclaim::release_pages(slow, state, hole, source)?;
+    let filled = Range::new(gap.addr, source.len.min(gap.len));
+    pool.lock().pages.count_moves(filled);
+    match supply::map(slow, filled, zone) {
         // Somebody else took the memory in between. The caller will look for more.
         Err(Stop::Short(_)) => Ok(true),
         mapped => mapped.map(|()| true),

@@ -7,14 +7,20 @@ use crate::table::{Id, NIL};
 pub(super) const LARGE_ZONE: Zone = 0;
 /// Small blocks get addresses of their own, so that they do not keep the pages of large holes in use.
 pub(super) const SMALL_ZONE: Zone = 1;
+/// The addresses of views, which have no holes.
+pub(super) const VIEW_ZONE: Zone = 2;
 /// This zone and those above it belong to private sets. Their holes are never idle, since a graph goes on using
 /// what it has freed.
-pub(super) const FIRST_PRIVATE_ZONE: Zone = 2;
+pub(super) const FIRST_PRIVATE_ZONE: Zone = 3;
 
 /// Free addresses that a slow path has set aside, so that it can call the backend with the lock released.
 pub(super) const CLAIMED: Role = Role::set_aside(0);
 /// A freed block that several streams still use.
 pub(super) const DEFERRED: Role = Role::set_aside(1);
+/// Home addresses whose memory a stitched block has. Its `link` is the block's next piece.
+pub(super) const PIECE: Role = Role::set_aside(2);
+/// Addresses of a view that no block has.
+pub(super) const SPARE: Role = Role::set_aside(3);
 
 /// What is known of a hole or a claim.
 #[derive(Clone, Copy)]

@@ -1,13 +1,15 @@
 //! The decisions of the slow path, which are made under the lock: what to do next for a request, and how it ends.
 
-use super::blocks;
+use super::node::{FIRST_PRIVATE_ZONE, SMALL_ZONE};
 use super::policy::Policy;
 use super::search::{self, Candidate, ResolvedRequest, Scope};
 use super::state::State;
+use super::{blocks, pieces, stitched};
+use crate::pages::ViewId;
 use crate::placement::Role;
 use crate::streams::{NO_STREAM, StreamIndex};
 use crate::table::Id;
-use crate::{Block, Range, Refusal, Request};
+use crate::{Block, Range, Refusal, Request, Stats};
 
 /// What a slow path has already done at its present effort.
 #[derive(Clone, Copy)]
@@ -16,6 +18,8 @@ pub(super) struct Progress {
     has_waited_for_all: bool,
     /// The waits that it may still make for other streams. One that times out ends them.
     pub(super) waits_left: u32,
+    /// Cleared when a view cannot be had.
+    pub(super) may_stitch: bool,
     /// The hole of the region that it added last.
     pub(super) newest: Option<Id>,
 }
@@ -25,6 +29,7 @@ impl Progress {
         has_polled: false,
         has_waited_for_all: false,
         waits_left: StreamIndex::MAX as u32,
+        may_stitch: true,
         newest: None,
     };
 }
@@ -35,6 +40,11 @@ pub(super) enum Step {
     Occupy(Candidate),
     /// Claim this place, wait for its pending ranges, map its missing pages, and then occupy it.
     WaitAndMap(Candidate),
+    /// The [chosen](State::chosen) pieces of this kept view lack nothing, so [`occupy_view`].
+    Reuse(ViewId),
+    /// Claim the chosen pieces, wait for their pending ranges, and map the `missing` bytes of pages that they lack.
+    /// Then occupy the `kept` view, or a new one.
+    Stitch { kept: Option<ViewId>, missing: u64 },
     /// See which fences have passed.
     Poll,
     /// Order the request after this stream, which a deferred block waits for.
@@ -53,6 +63,9 @@ pub(super) fn resolve_request(state: &mut State, request: Request) -> Result<Res
     }
     let stream = state.register(request.stream)?;
     let (align, zone) = (request.align.max(state.space.unit()), state.zone_for(len, stream));
+    if zone >= FIRST_PRIVATE_ZONE {
+        state.space.add_zone(zone)?;
+    }
     Ok(ResolvedRequest { request, extends: None, len, align, zone, stream, reuser: state.reuser(stream) })
 }
 
@@ -91,11 +104,10 @@ pub(super) fn next_step(
     progress: &mut Progress,
 ) -> Result<Step, Refusal> {
     state.ensure_running()?;
-    let step_to =
-        |place: Candidate| if place.missing == 0 { Step::Occupy(place) } else { Step::WaitAndMap(place) };
     if let Some(block) = want.extends {
         let node = &state.space.nodes[block_to_extend(state, block, want)?];
-        let place = search::candidate_at(state, want, node.next, node.end()).filter(|_| !node.is_private());
+        let may_grow = !node.is_private() && state.space.nodes[node.next].zone == node.zone;
+        let place = search::candidate_at(state, want, node.next, node.end()).filter(|_| may_grow);
         return place.map(step_to).ok_or(Refusal::NoRoom);
     }
     if let Some(place) = search::hinted_candidate(state, want).filter(|_| policy.follows_hints) {
@@ -106,29 +118,87 @@ pub(super) fn next_step(
         return Ok(Step::WaitForAll);
     }
 
-    let scope =
-        Scope { includes_pending: false, is_exhaustive: policy.is_exhaustive, newest: progress.newest };
+    let (&Policy { is_exhaustive, shares_zones, .. }, newest) = (policy, progress.newest);
+    let scope = Scope { includes_pending: false, is_exhaustive, shares_zones, newest };
     let ready = search::best_candidate(state, want, scope);
-    let cost = ready.map_or(u64::MAX, |place| place.cost);
-    let elsewhere = state.streams.pending_for(want.reuser) + state.deferred.bytes();
-    // Memory that is pending on other streams may spare the request new pages.
-    if cost > 0 && elsewhere > 0 && state.may_wait() {
-        if !core::mem::replace(&mut progress.has_polled, true) {
-            return Ok(Step::Poll);
-        }
-        let peak_live = state.counters.peak_live_bytes;
-        if progress.waits_left > 0 && policy.waits_for(elsewhere, state.deferred.blocks(), peak_live) {
-            if let Some(stream) = blocks::deferring_stream(state, want.reuser) {
-                progress.waits_left -= 1;
-                return Ok(Step::WaitForStream(stream));
-            }
-            let pending = search::best_candidate(state, want, Scope { includes_pending: true, ..scope });
-            if let Some(place) = pending.filter(|place| place.cost < cost) {
-                return Ok(Step::WaitAndMap(place));
-            }
-        }
+    if let Some(place) = ready.filter(|place| place.missing == 0) {
+        return Ok(Step::Occupy(place));
     }
-    Ok(ready.map_or(Step::AddRegion, step_to))
+    // Memory that is pending on other streams may spare the request a view, or new pages.
+    let elsewhere = state.streams.pending_for(want.reuser) + state.deferred.bytes();
+    let may_wait = elsewhere > 0 && state.may_wait();
+    if may_wait && !core::mem::replace(&mut progress.has_polled, true) {
+        return Ok(Step::Poll);
+    }
+    // A small block needs at most a page, which would not be worth a view.
+    let stitches = state.stitches() && progress.may_stitch && state.public_zone(want.len) != SMALL_ZONE;
+    if let Some(view) = stitches.then(|| pieces::choose_kept(state, want, scope)).flatten() {
+        return Ok(Step::Reuse(view));
+    }
+    let growth = ready.map_or(u64::MAX, |place| place.missing);
+    let (held, Stats { block_bytes, peak_live_bytes, .. }) = (state.pages.held_bytes(), state.counters);
+    let stitches =
+        stitches && !policy.tolerates(held.saturating_add(growth), block_bytes.saturating_add(want.len));
+    let stitched = stitches.then(|| choose_for_less(state, want, scope, growth)).flatten();
+    let cost = stitched.or(ready.map(|place| place.cost)).unwrap_or(u64::MAX);
+    // With much pending, the holes that a new view would be made of are gone before it could be used again.
+    let is_worth_waiting = policy.waits_for(elsewhere, state.deferred.blocks(), peak_live_bytes);
+    if may_wait && is_worth_waiting && progress.waits_left > 0 {
+        if let Some(stream) = blocks::deferring_stream(state, want.reuser) {
+            progress.waits_left -= 1;
+            return Ok(Step::WaitForStream(stream));
+        }
+        if let Some(step) = step_over_pending(state, want, scope, stitches, cost.max(1)) {
+            return Ok(step);
+        }
+        // That search has replaced the pieces.
+        stitched.and_then(|_| pieces::choose(state, want, scope));
+    }
+    let step = stitched.map(|missing| Step::Stitch { kept: None, missing });
+    Ok(step.or(ready.map(step_to)).unwrap_or(Step::AddRegion))
+}
+
+fn step_to(place: Candidate) -> Step {
+    if place.missing == 0 { Step::Occupy(place) } else { Step::WaitAndMap(place) }
+}
+
+/// A step that takes memory that is pending on other streams, if it needs fewer than `cost` bytes of new pages.
+fn step_over_pending(
+    state: &mut State,
+    want: &ResolvedRequest,
+    scope: Scope,
+    stitches: bool,
+    cost: u64,
+) -> Option<Step> {
+    let scope = Scope { includes_pending: true, ..scope };
+    let place = search::best_candidate(state, want, scope).filter(|place| place.cost < cost);
+    let cost = place.map_or(cost, |place| place.missing);
+    let stitch = (stitches && cost > 0).then(|| match pieces::choose_kept(state, want, scope) {
+        None => choose_for_less(state, want, scope, cost).map(|missing| Step::Stitch { kept: None, missing }),
+        kept => Some(Step::Stitch { kept, missing: 0 }),
+    });
+    stitch.flatten().or(place.map(Step::WaitAndMap))
+}
+
+/// Chooses the pieces for a new view, and returns the bytes of pages that they lack, if that is less than `growth`.
+fn choose_for_less(state: &mut State, want: &ResolvedRequest, scope: Scope, growth: u64) -> Option<u64> {
+    pieces::choose(state, want, scope).filter(|&missing| missing < growth.min(want.len))
+}
+
+/// Makes the block, if `step` needs no backend.
+pub(super) fn take_at_once(
+    state: &mut State,
+    want: &ResolvedRequest,
+    step: &Step,
+) -> Result<Option<Block>, Refusal> {
+    match *step {
+        Step::Occupy(place) => occupy(state, want, place.hole, place.range).map(Some),
+        Step::Reuse(view) => {
+            let pieces = claim_pieces(state, want, Some(view))?;
+            occupy_view(state, want, view, pieces).map(Some)
+        }
+        _ => Ok(None),
+    }
 }
 
 /// Gives `range` of `hole` to the request. It must be backed, and the request ordered after its pending ranges.
@@ -140,16 +210,18 @@ pub(super) fn occupy(
 ) -> Result<Block, Refusal> {
     let extended = want.extends.map(|block| block_to_extend(state, block, want)).transpose()?;
     // A whole hole needs no node, so without streams an exact fit succeeds even with full tables.
-    if state.space.nodes[hole].range() != range || state.ranges_needed(1) > 0 {
+    if state.space.nodes[hole].range() != range || range.len > want.len || state.ranges_needed(1) > 0 {
+        state.space.reserve(2 + u32::from(range.len > want.len))?;
         state.reserve_cut()?;
     }
     if want.request.addressed {
         state.space.reserve_index()?;
     }
     let id = state.claim(hole, range);
-    let took_pending = state.consume_claim(id);
+    let took_pending = state.consume_claim(id, Role::OWNED, want.zone);
     debug_assert!(!took_pending || want.reuser != NO_STREAM);
-    state.space.nodes[id].role = Role::OWNED;
+    // A private zone keeps the rest of what it has borrowed.
+    state.free_tail(id, want.len, None);
     let Some(block) = extended else {
         blocks::init(state, id, &want.request, want.stream, took_pending);
         return Ok(state.space.handle(id));
@@ -158,4 +230,40 @@ pub(super) fn occupy(
     state.counters.add_live(0, range.len);
     blocks::set_size(state, block, want.request.size, took_pending);
     Ok(state.space.handle(block))
+}
+
+/// Claims the [chosen](State::chosen) pieces, and with them the view that is `kept` for them.
+pub(super) fn claim_pieces(
+    state: &mut State,
+    want: &ResolvedRequest,
+    kept: Option<ViewId>,
+) -> Result<Id, Refusal> {
+    let pieces = stitched::claim_pieces(state)?;
+    if let Some(view) = kept {
+        state.pages.views[view].needed = state.pages.pages_of(view, stitched::len_for(state, want.len));
+    }
+    Ok(pieces)
+}
+
+/// Undoes [`claim_pieces`].
+pub(super) fn unclaim_pieces(state: &mut State, pieces: Id, view: Option<ViewId>) {
+    view.inspect(|&view| state.pages.views.leave(view, 0));
+    stitched::unclaim_pieces(state, pieces);
+}
+
+/// Gives `view` and its claimed `pieces` to the request, which must be ordered after their pending ranges. If that
+/// fails they are unclaimed.
+pub(super) fn occupy_view(
+    state: &mut State,
+    want: &ResolvedRequest,
+    view: ViewId,
+    pieces: Id,
+) -> Result<Block, Refusal> {
+    let len = stitched::len_for(state, want.len);
+    let indexed = if want.request.addressed { state.space.reserve_index() } else { Ok(()) };
+    let occupied = indexed.and_then(|()| stitched::occupy(state, view, pieces, len, want.zone));
+    let (id, took_pending) = occupied.inspect_err(|_| unclaim_pieces(state, pieces, Some(view)))?;
+    state.pages.views[view].captured_by = want.is_private().then_some(want.zone);
+    blocks::init(state, id, &want.request, want.stream, took_pending);
+    Ok(state.space.handle(id))
 }

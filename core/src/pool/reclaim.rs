@@ -5,7 +5,7 @@ use super::parts::{Locked, Parts};
 use super::policy::Effort;
 use super::slow::{Outcome, SlowPath};
 use super::state::{Phase, State};
-use super::{blocks, fences, supply};
+use super::{blocks, fences, supply, views};
 use crate::platform::Deadline;
 use crate::streams::NO_STREAM;
 use crate::table::Id;
@@ -53,16 +53,16 @@ pub(super) fn release_idle<B: Backend, P: Platform>(
         let Some((state, hole, range)) = wait_for_idle(slow, bytes - released)? else { break };
         let _transit = slow.ensure_transit();
         released += match state.pages.is_paged() {
-            true => release_pages(slow.pool, state, hole, range).map(|()| range.len)?,
+            true => release_pages(slow, state, hole, range).map(|()| range.len)?,
             false => release_region(slow.pool, state, hole)?,
         };
     }
     Ok(released)
 }
 
-/// Unmaps the idle `pages` of `hole`.
+/// Unmaps the idle `pages` of `hole`, in views first.
 pub(super) fn release_pages<B: Backend, P: Platform>(
-    pool: &Parts<B, P>,
+    slow: &mut SlowPath<B, P>,
     mut state: Locked<P>,
     hole: Id,
     pages: Range,
@@ -72,8 +72,8 @@ pub(super) fn release_pages<B: Backend, P: Platform>(
     }
     let claim = state.claim(hole, pages);
     drop(state);
-    let unmapped = supply::unmap(pool, pages);
-    pool.lock().unclaim(claim);
+    let unmapped = views::remove_from_views(slow, pages).and_then(|()| supply::unmap(slow.pool, pages));
+    slow.pool.lock().unclaim(claim);
     unmapped
 }
 
@@ -98,6 +98,9 @@ pub(super) fn trim<B: Backend, P: Platform>(slow: &mut SlowPath<B, P>, keep: u64
     slow.set_effort(Effort::Reclaim);
     wait_for_deferred(slow)?;
     let released = supply::release_stranded(slow.pool) + release_above(slow, keep)?;
+    if keep == 0 {
+        views::give_up_all(slow);
+    }
     if slow.deadline.may_block() { Ok(released) } else { Err(Refusal::TimedOut.into()) }
 }
 

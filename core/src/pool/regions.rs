@@ -1,10 +1,11 @@
 //! Getting another region when no hole is long enough: a reservation of addresses, or a segment.
 
-use super::node::{LARGE_ZONE, SMALL_ZONE};
+use super::node::{FIRST_PRIVATE_ZONE, LARGE_ZONE, SMALL_ZONE};
 use super::search::ResolvedRequest;
 use super::slow::{Outcome, SlowPath, Stop};
-use super::{idle, reclaim, supply};
+use super::{idle, reclaim, supply, views};
 use crate::budget::Charge;
+use crate::placement::Zone;
 use crate::table::Id;
 use crate::{Backend, Fault, MemoryKind, Platform, Range, Shortage, round_up};
 
@@ -18,8 +19,15 @@ pub(super) fn add_region<B: Backend, P: Platform>(
     want: &ResolvedRequest,
     again: bool,
 ) -> Outcome<Id, B> {
-    let (pool, state) = (slow.pool, slow.pool.lock());
+    let (pool, mut state) = (slow.pool, slow.pool.lock());
     let properties = state.properties;
+    let zone = if want.borrows(&state) { state.public_zone(want.len) } else { want.zone };
+    // Otherwise each new capture would add a region, while those of released sets lie idle.
+    if let Some(hole) = (zone >= FIRST_PRIVATE_ZONE).then(|| idle::find_free_region(&state, want)).flatten() {
+        let edge = state.space.nodes[hole].prev;
+        state.space.nodes[edge].zone = zone;
+        return Ok(state.rezone(hole, zone));
+    }
     // The block may have to start further in than the address that the backend gives.
     let slack = match properties.kind {
         MemoryKind::Pages => want.align.max(properties.page_size) - state.backend_page_size,
@@ -36,20 +44,21 @@ pub(super) fn add_region<B: Backend, P: Platform>(
         return Err(Stop::Short(Shortage::BlockTooLarge));
     };
     let (range, mut charge) = match properties.kind {
-        MemoryKind::Pages => (reserve(slow, want, least)?, pool.budget().take_charge(0)),
+        MemoryKind::Pages => (reserve(slow, zone, want.len, least)?, pool.budget().take_charge(0)),
         _ => take_segment(slow, least)?,
     };
-    let added = pool.lock().add_region(range, want.zone, &mut charge);
+    let added = pool.lock().add_region(range, zone, &mut charge);
     added.or_else(|refusal| supply::return_region(pool, range).and(Err(refusal.into())))
 }
 
 /// Reserves plenty of addresses, or as many as the backend will give, and no fewer than `least`.
 fn reserve<B: Backend, P: Platform>(
     slow: &mut SlowPath<B, P>,
-    want: &ResolvedRequest,
+    zone: Zone,
+    block_len: u64,
     least: u64,
 ) -> Outcome<Range, B> {
-    let share = match want.zone {
+    let share = match zone {
         LARGE_ZONE => 1,
         SMALL_ZONE => SMALL_RESERVATION_SHARE,
         _ => PRIVATE_RESERVATION_SHARE,
@@ -62,7 +71,7 @@ fn reserve<B: Backend, P: Platform>(
             Err(Fault::Exhausted) if len > least => len /= 2,
             Err(Fault::Exhausted) if slow.policy.reclaims_regions && release_reservations(slow)? => {}
             Err(Fault::Exhausted) => {
-                supply::ensure_affordable(slow, want.len)?;
+                supply::ensure_affordable(slow, block_len)?;
                 return Err(Stop::Short(Shortage::Addresses));
             }
             reserved => return Ok(Range::new(reserved?, len)),
@@ -73,7 +82,7 @@ fn reserve<B: Backend, P: Platform>(
 /// Releases the reservations that have no block in them. Returns whether there were any.
 fn release_reservations<B: Backend, P: Platform>(slow: &mut SlowPath<B, P>) -> Outcome<bool, B> {
     reclaim::release_idle(slow, u64::MAX)?;
-    let mut any = false;
+    let mut any = views::give_up_all(slow);
     loop {
         let state = slow.pool.lock();
         let Some(hole) = idle::find_empty_reservation(&state).filter(|_| state.may_wait()) else {
@@ -95,9 +104,16 @@ fn take_segment<'a, B: Backend, P: Platform>(
     } else {
         slow.without_blocking(|slow| release_smaller_segments(slow, len))?;
     }
+    if slow.policy.asks_siblings_before_growing {
+        reclaim::ask_siblings(slow, len);
+    }
     loop {
-        let allocate = |charge| Ok((Range::new(pool.driver().allocate_segment(len)?, len), charge));
-        match supply::charge(pool, len, len).and_then(allocate) {
+        let allocate = |charge| {
+            let taken = pool.driver().allocate_segment(len).map(|addr| (Range::new(addr, len), charge));
+            supply::note_answer(pool, len, &taken);
+            Ok(taken?)
+        };
+        match supply::charge(slow, len, len).and_then(allocate) {
             Err(Stop::Short(_))
                 if slow.policy.reclaims_regions
                     && (reclaim::release_idle(slow, len)? > 0 || reclaim::ask_siblings(slow, len)) => {}

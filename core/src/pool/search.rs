@@ -4,9 +4,9 @@ use super::node::{FIRST_PRIVATE_ZONE, LARGE_ZONE, SMALL_ZONE};
 use super::state::State;
 use crate::placement::Zone;
 use crate::range::gap_to;
-use crate::streams::{PendingList, StreamIndex};
+use crate::streams::{NO_STREAM, PendingList, StreamIndex};
 use crate::table::Id;
-use crate::{Block, Range, Request};
+use crate::{Block, Range, Request, round_up};
 
 /// Holes weighed from the smallest that fits, and from the largest, unless memory is running out. The first also
 /// bounds the stretches weighed in one hole.
@@ -31,6 +31,36 @@ pub(super) struct ResolvedRequest {
     pub(super) reuser: StreamIndex,
 }
 
+impl ResolvedRequest {
+    pub(super) fn is_private(&self) -> bool {
+        self.zone >= FIRST_PRIVATE_ZONE
+    }
+
+    /// Whether its private zone takes public memory as it needs it, instead of having regions of its own.
+    pub(super) fn borrows(&self, state: &State) -> bool {
+        self.is_private() && state.stitches()
+    }
+
+    /// The zones that it may take memory from, in the order of preference.
+    pub(super) fn zones(&self, state: &State, scope: Scope) -> impl Iterator<Item = Zone> + use<> {
+        let (public, borrows) = (state.public_zone(self.len), self.borrows(state));
+        let other = if public == SMALL_ZONE { LARGE_ZONE } else { SMALL_ZONE };
+        let shares = scope.shares_zones && (borrows || !self.is_private());
+        [Some(self.zone), borrows.then_some(public), shares.then_some(other)].into_iter().flatten()
+    }
+
+    /// The request and its scope as they apply in `zone`. A graph may be launched on any stream, so it borrows only
+    /// memory whose work has finished. It borrows whole units, so that its own holes can be stitched later.
+    pub(super) fn applied_to(&self, state: &State, zone: Zone, scope: Scope) -> (Self, Scope) {
+        if !self.is_private() || zone == self.zone {
+            return (*self, scope);
+        }
+        let unit = state.properties.page_size;
+        let (len, align) = (round_up(self.len, unit).unwrap_or(u64::MAX), self.align.max(unit));
+        (Self { len, align, reuser: NO_STREAM, ..*self }, Scope { includes_pending: false, ..scope })
+    }
+}
+
 /// A place where a block could go.
 #[derive(Clone, Copy)]
 pub(super) struct Candidate {
@@ -47,19 +77,19 @@ pub(super) struct Scope {
     /// Whether places count that are still pending on other streams.
     pub(super) includes_pending: bool,
     pub(super) is_exhaustive: bool,
+    /// Whether small and large blocks may have each other's memory.
+    pub(super) shares_zones: bool,
     /// A hole to weigh in any case: the region that was just added.
     pub(super) newest: Option<Id>,
 }
 
-/// The best place in the request's zone. As a last resort small and large blocks share their addresses.
+/// The best place in the zones that the request may use. What a private zone borrows can be longer than the block.
 pub(super) fn best_candidate(state: &State, want: &ResolvedRequest, scope: Scope) -> Option<Candidate> {
-    let own = best_in_zone(state, want, want.zone, scope);
-    if !scope.is_exhaustive || want.zone >= FIRST_PRIVATE_ZONE {
-        return own;
-    }
-    let other =
-        best_in_zone(state, want, if want.zone == SMALL_ZONE { LARGE_ZONE } else { SMALL_ZONE }, scope);
-    own.into_iter().chain(other).min_by_key(|candidate| candidate.cost)
+    let places = want.zones(state, scope).filter_map(|zone| {
+        let (want, scope) = want.applied_to(state, zone, scope);
+        best_in_zone(state, &want, zone, scope)
+    });
+    places.min_by_key(|candidate| candidate.cost)
 }
 
 /// The place in `zone` that lacks the fewest pages; of equals, the one in the smallest hole.

@@ -52,9 +52,9 @@ impl<'a, B: Backend, P: Platform> SlowPath<'a, B, P> {
     /// Begins a slow path and releases the lock.
     pub(super) fn begin(pool: &'a Parts<B, P>, mut state: Locked<'_, P>, deadline: Deadline) -> Self {
         state.slow_paths += 1;
+        let policy = Policy::new(&pool.config, state.stitches(), Effort::Normal);
         drop(state);
-        let (is_nested, policy) =
-            (pool.platform.enter_slow_path(), Policy::new(&pool.config, Effort::Normal));
+        let is_nested = pool.platform.enter_slow_path();
         Self {
             pool,
             transit: None,
@@ -81,7 +81,7 @@ impl<'a, B: Backend, P: Platform> SlowPath<'a, B, P> {
     }
 
     pub(super) fn set_effort(&mut self, effort: Effort) {
-        self.policy = Policy::new(&self.pool.config, effort);
+        self.policy = Policy::new(&self.pool.config, self.pool.lock().stitches(), effort);
     }
 
     /// Runs `work`, which may not block the host.
@@ -90,6 +90,12 @@ impl<'a, B: Backend, P: Platform> SlowPath<'a, B, P> {
         let done = work(self);
         self.deadline = deadline;
         done
+    }
+
+    /// Calls `attempt` until other threads let it give something. A nested slow path might be waiting for itself.
+    pub(super) fn wait_for_threads<T>(&mut self, attempt: impl FnMut() -> Option<T>) -> Result<T, Refusal> {
+        let deadline = if self.is_nested { &mut { Deadline::OVER } } else { &mut self.deadline };
+        deadline.wait_until(&self.pool.platform, attempt)
     }
 
     /// Tells the budget that memory is in transit, unless it knows.

@@ -2,15 +2,16 @@
 
 use lock_api::RawMutex;
 
-use super::node::{BlockData, CLAIMED, HoleData, LARGE_ZONE, Payload, SMALL_ZONE};
+use super::gauge::Gauge;
+use super::node::{BlockData, CLAIMED, FIRST_PRIVATE_ZONE, HoleData, LARGE_ZONE, Payload, SMALL_ZONE};
 use super::pins::Pins;
 use super::sets::Sets;
 use crate::budget::{Budget, Charge};
 use crate::pages::Pages;
-use crate::placement::{Space, Zone};
+use crate::placement::{Role, Space, Zone};
 use crate::streams::uses::{self, Deferred};
 use crate::streams::{NO_STREAM, PendingList, PendingRanges, StreamIndex, StreamPoint, Streams};
-use crate::table::{Id, NIL, Queue};
+use crate::table::{Id, NIL, Queue, Table};
 use crate::{
     Block, Capabilities, MemoryKind, PoolConfig, Properties, Range, Refusal, Stats, Stream, TableSource,
 };
@@ -55,6 +56,11 @@ pub(super) struct State {
     /// Slow paths under way, and the addresses that they have claimed.
     pub(super) slow_paths: u32,
     pub(super) claimed_bytes: u64,
+    /// The pieces of all stitched blocks.
+    pub(super) pieces: u64,
+    /// The pieces chosen for a request, with their holes. They mean nothing once the lock has been released.
+    pub(super) chosen: Table<(Id, Range)>,
+    pub(super) gauge: Gauge,
     /// Every hole that has idle memory, and some other nodes, while it has room for all the nodes. It has none until
     /// a search by size first fails.
     pub(super) maybe_idle: Queue,
@@ -85,6 +91,9 @@ impl State {
             counters: Stats::ZERO,
             slow_paths: 0,
             claimed_bytes: 0,
+            pieces: 0,
+            chosen: Table::new(source),
+            gauge: Gauge::UNREAD,
             maybe_idle: Queue::new(source),
             auto_trim_skips: 0,
             auto_trim_skips_left: 0,
@@ -115,6 +124,11 @@ impl State {
     #[inline]
     pub(super) fn can(&self, capability: Capabilities) -> bool {
         self.properties.capabilities.contains(capability)
+    }
+
+    #[inline]
+    pub(super) fn stitches(&self) -> bool {
+        self.can(Capabilities::ALIAS)
     }
 
     /// Refuses unless blocks can be allocated.
@@ -206,11 +220,12 @@ impl State {
 
     #[inline]
     pub(super) fn zone_for(&self, len: u64, stream: StreamIndex) -> Zone {
-        self.streams.private_zone(stream).unwrap_or(if len <= self.small_block {
-            SMALL_ZONE
-        } else {
-            LARGE_ZONE
-        })
+        self.streams.private_zone(stream).unwrap_or(self.public_zone(len))
+    }
+
+    #[inline]
+    pub(super) fn public_zone(&self, len: u64) -> Zone {
+        if len <= self.small_block { SMALL_ZONE } else { LARGE_ZONE }
     }
 
     /// The addresses that a block of `size` bytes takes.
@@ -219,10 +234,10 @@ impl State {
         self.space.len_for(size, self.properties.tail_padding)
     }
 
-    /// The pending ranges to keep spare for the live blocks and `more` others.
+    /// The pending ranges to keep spare for the live blocks, their pieces and `more` others.
     #[inline]
     pub(super) fn ranges_needed(&self, more: u64) -> u64 {
-        (self.counters.live_blocks + more) * self.ranges_per_block
+        (self.counters.live_blocks + self.pieces + more) * self.ranges_per_block
     }
 
     /// Makes room for one claim or block to be cut from the middle of a hole.
@@ -246,6 +261,7 @@ impl State {
         let streams = self.streams.table_bytes() + self.pending.table_bytes();
         let table_bytes = self.space.table_bytes()
             + self.maybe_idle.table_bytes()
+            + self.chosen.bytes()
             + streams
             + self.sets.table_bytes()
             + self.pins.table_bytes();
@@ -264,6 +280,15 @@ impl State {
         let merged = self.space.edit().release(id);
         self.space.nodes[merged].set_hole(HoleData { backed, pending });
         self.add_idle(merged, range, true);
+    }
+
+    /// Makes a hole of what a block or piece has beyond `len` bytes. Needs [`State::reserve_cut`] first.
+    #[inline(never)]
+    pub(super) fn free_tail(&mut self, id: Id, len: u64, point: Option<StreamPoint>) {
+        if len < self.space.nodes[id].len {
+            let tail = if len == 0 { id } else { self.space.edit().split(id, len) };
+            self.make_hole(tail, point);
+        }
     }
 
     /// Merges a node that is not a hole yet, and that `hole` describes, with the holes beside it.
@@ -357,11 +382,14 @@ impl State {
         merged
     }
 
-    /// Ends a claim that will not be a hole again. Drops its pending ranges, and returns whether any had yet to pass.
-    pub(super) fn consume_claim(&mut self, claim: Id) -> bool {
-        let node = &self.space.nodes[claim];
+    /// Ends a claim by giving it a `role` in a block for `zone`. A private zone keeps what it takes. Drops the claim's
+    /// pending ranges, and returns whether any had yet to pass.
+    pub(super) fn consume_claim(&mut self, claim: Id, role: Role, zone: Zone) -> bool {
+        let node = &mut self.space.nodes[claim];
+        let mut pending = node.hole().pending;
+        (node.role, node.zone) = (role, if zone >= FIRST_PRIVATE_ZONE { zone } else { node.zone });
         self.claimed_bytes -= node.len;
-        self.pending.consume(&mut self.streams, &mut node.hole().pending, node.end())
+        self.pending.consume(&mut self.streams, &mut pending, node.end())
     }
 
     /// Takes in a fixed range, a segment or a reservation with the `charge` for it, and returns its one hole.
@@ -390,23 +418,40 @@ impl State {
     ) -> Option<(Range, Charge<'a, L>)> {
         let range = self.space.nodes[hole].range();
         let claim = self.claim(hole, range);
-        self.consume_claim(claim);
+        self.consume_claim(claim, Role::OWNED, LARGE_ZONE);
         self.space.remove_region(claim)?;
         self.pages.remove_region(range.addr, budget)
     }
 
-    /// Makes the regions of a private zone, with any blocks that are live in them, ordinary ones. Needs the large zone.
+    /// Gives a node another zone, which has been added, and returns the node that it is then part of.
+    pub(super) fn rezone(&mut self, id: Id, zone: Zone) -> Id {
+        let node = &self.space.nodes[id];
+        let claim = node.role.is_hole().then(|| node.range()).map(|range| self.claim(id, range));
+        self.space.nodes[id].zone = zone;
+        claim.map_or(id, |claim| self.unclaim(claim))
+    }
+
+    /// Makes all that a private zone has ordinary memory, with any blocks that are live in it. Needs the large zone.
     pub(super) fn make_public(&mut self, zone: Zone) {
         for index in 0..self.space.regions.len() {
-            let mut id = self.space.regions.get(index).map_or(NIL, |region| region.edge);
-            while id != NIL && self.space.nodes[id].zone == zone {
-                self.space.edit().rezone(id, LARGE_ZONE);
-                let node = self.space.nodes[id];
-                if node.role.is_hole() {
-                    self.add_idle(id, node.range(), false);
-                }
-                id = node.next;
+            let edge = self.space.regions.get(index).map_or(NIL, |region| region.edge);
+            let owner = self.space.nodes[edge].zone;
+            // A private zone has whole regions, or in a pool that stitches parts of public ones.
+            if owner != zone && !self.stitches() {
+                continue;
             }
+            let public = if owner == zone { LARGE_ZONE } else { owner };
+            self.space.nodes[edge].zone = public;
+            let mut id = self.space.nodes[edge].next;
+            while self.space.nodes[id].role != Role::EDGE {
+                if self.space.nodes[id].zone == zone {
+                    id = self.rezone(id, public);
+                }
+                id = self.space.nodes[id].next;
+            }
+        }
+        for view in self.pages.views.iter_mut() {
+            view.captured_by.take_if(|owner| *owner == zone);
         }
     }
 }

@@ -1,9 +1,13 @@
 //! Taking memory from the backend and giving it back, within the budget. Every result goes to [`crate::pages`].
 
+use super::gauge::Gauge;
+use super::node::SMALL_ZONE;
 use super::parts::Parts;
 use super::slow::{Outcome, SlowPath, Stop};
 use super::state::State;
 use crate::budget::Charge;
+use crate::pages::Page;
+use crate::placement::Zone;
 use crate::{Backend, Capabilities, Fault, MemoryKind, Platform, Range, Shortage};
 
 /// For more pages than this, asking the device first is cheaper than mapping until it refuses.
@@ -36,30 +40,69 @@ pub(super) fn ensure_affordable<B: Backend, P: Platform>(
 ) -> Outcome<(), B> {
     let (state, budget) = (slow.pool.lock(), slow.pool.budget());
     let siblings = budget.held().saturating_sub(state.pages.held_bytes());
-    let spare = if slow.policy.reclaims_pages { state.pages.idle_bytes() + siblings } else { 0 };
+    let reclaims = slow.policy.reclaims_pages || slow.policy.asks_siblings_before_growing;
+    let spare = if reclaims { state.pages.idle_bytes() + siblings } else { 0 };
     let growth = missing.saturating_sub(spare);
     let worth_asking = growth / state.properties.page_size > PAGES_WORTH_ASKING && !state.is_capturing();
     drop(state);
     if growth > budget.room() {
         return Err(Stop::Short(Shortage::Limit));
     }
-    match worth_asking.then(|| slow.pool.driver().memory_info()).flatten() {
-        Some(info) if growth > info.free.saturating_sub(budget.headroom()) => {
-            Err(Stop::Short(Shortage::DeviceFull))
-        }
-        _ => Ok(()),
+    if growth > 0 && growth > device_room(slow, growth, worth_asking) {
+        return Err(Stop::Short(Shortage::DeviceFull));
+    }
+    Ok(())
+}
+
+/// What the device has beyond the headroom, as far as that decides on `bytes`. Where the pool keeps no gauge, the
+/// backend is asked only if the caller `insists`.
+fn device_room<B: Backend, P: Platform>(slow: &SlowPath<B, P>, bytes: u64, insists: bool) -> u64 {
+    let (pool, budget, keeps_headroom) = (slow.pool, slow.pool.budget(), slow.policy.keeps_headroom);
+    let mut state = pool.lock();
+    let is_gauged = Gauge::is_used(&pool.config, state.properties.capabilities)
+        && !state.is_capturing()
+        && !slow.policy.is_exhaustive;
+    if !is_gauged {
+        drop(state);
+        let info = insists.then(|| pool.driver().memory_info()).flatten();
+        return info.map_or(u64::MAX, |info| info.free.saturating_sub(budget.headroom()));
+    }
+    let hard = budget.headroom();
+    if hard > 0 || !state.gauge.is_fresh(budget.held(), bytes, keeps_headroom) {
+        drop(state);
+        let info = pool.driver().memory_info();
+        state = pool.lock();
+        state.gauge.read(&pool.config, info, budget.held(), bytes);
+    }
+    let held = budget.held();
+    state.gauge.room(held, keeps_headroom).min(state.gauge.room(held, false).saturating_sub(hard))
+}
+
+pub(super) fn is_gauged<B: Backend, P: Platform>(pool: &Parts<B, P>) -> bool {
+    Gauge::is_used(&pool.config, pool.lock().properties.capabilities)
+}
+
+/// Tells the gauge how a request to the backend for `bytes` has ended. Its charge must have been settled.
+pub(super) fn note_answer<B: Backend, P: Platform, T>(
+    pool: &Parts<B, P>,
+    bytes: u64,
+    answer: &Result<T, Fault<B::Error>>,
+) {
+    let (gauge, held) = (&mut pool.lock().gauge, pool.budget().held());
+    match answer {
+        Err(Fault::Exhausted) => gauge.refused(held),
+        _ => gauge.took(bytes, held),
     }
 }
 
 /// Charges the budget for as many `step`s of `bytes` as the limit and the headroom allow, and at least one.
-pub(super) fn charge<B: Backend, P: Platform>(
-    pool: &Parts<B, P>,
+pub(super) fn charge<'a, B: Backend, P: Platform>(
+    slow: &SlowPath<'a, B, P>,
     bytes: u64,
     step: u64,
-) -> Outcome<Charge<'_, P::Lock>, B> {
-    let budget = pool.budget();
-    let info = (budget.headroom() > 0).then(|| pool.driver().memory_info()).flatten();
-    let offered = info.map_or(bytes, |info| info.free.saturating_sub(budget.headroom()));
+) -> Outcome<Charge<'a, P::Lock>, B> {
+    let budget = slow.pool.budget();
+    let offered = device_room(slow, bytes, budget.headroom() > 0);
     if offered < step {
         return Err(Stop::Short(Shortage::DeviceFull));
     }
@@ -67,18 +110,65 @@ pub(super) fn charge<B: Backend, P: Platform>(
     if charge.bytes() > 0 { Ok(charge) } else { Err(Stop::Short(Shortage::Limit)) }
 }
 
-/// Puts new pages behind as much of `gap`, from its start, as can be had.
-pub(super) fn map<B: Backend, P: Platform>(slow: &mut SlowPath<B, P>, gap: Range) -> Outcome<(), B> {
-    let page = slow.pool.lock().pages.page_at(gap.addr);
-    let charge = charge(slow.pool, gap.len, page.home.len)?;
-    let (mapped, result) = call_on_pages(slow.pool, Range::new(gap.addr, charge.bytes()), B::map);
-    slow.pool.lock().pages.mapped(mapped, charge);
+/// Puts new pages behind some of `gap`, from its start, for a block of `zone`.
+pub(super) fn map<B: Backend, P: Platform>(
+    slow: &mut SlowPath<B, P>,
+    gap: Range,
+    zone: Zone,
+) -> Outcome<(), B> {
+    let state = slow.pool.lock();
+    let (pages, unit) = (&state.pages, state.properties.page_size);
+    let (len, step) = match state.stitches() {
+        false => (gap.len, unit),
+        // A page that comes back from a suspend has its old length.
+        true if pages.missing(Range::new(gap.addr, unit)) == 0 => {
+            [pages.page_at(gap.addr).home.len; 2].into()
+        }
+        true if zone == SMALL_ZONE => (unit, unit),
+        true => (slow.policy.page_len(pages.held_bytes(), gap.len, unit).min(pages.longest_page()), unit),
+    };
+    let map = if state.stitches() { map_one_page } else { map_units };
+    drop(state);
+    let mapped = map(slow, Range::new(gap.addr, len), step)?;
     slow.grown += mapped.len;
     let continues = slow.fresh.len > 0 && slow.fresh.end() == mapped.addr;
     slow.fresh = Range::between(if continues { slow.fresh.addr } else { mapped.addr }, mapped.end());
+    Ok(())
+}
+
+/// Maps as many pages of one `unit` as can be had, and returns them.
+fn map_units<B: Backend, P: Platform>(slow: &mut SlowPath<B, P>, gap: Range, unit: u64) -> Outcome<Range, B> {
+    let charge = charge(slow, gap.len, unit)?;
+    let (mapped, result) = call_on_pages(slow.pool, Range::new(gap.addr, charge.bytes()), B::map);
+    slow.pool.lock().pages.mapped(mapped, charge);
+    note_answer(slow.pool, mapped.len, &result);
     match result {
-        Err(Fault::Exhausted) if mapped.len > 0 => Ok(()),
-        result => Ok(result?),
+        Err(Fault::Exhausted) if mapped.len > 0 => Ok(mapped),
+        result => Ok(result.inspect_err(|_| slow.grown += mapped.len).map(|()| mapped)?),
+    }
+}
+
+/// Maps one page of as many `step`s of `gap` as can be had, and returns it.
+fn map_one_page<B: Backend, P: Platform>(
+    slow: &mut SlowPath<B, P>,
+    mut gap: Range,
+    step: u64,
+) -> Outcome<Range, B> {
+    loop {
+        let charge = charge(slow, gap.len, step)?;
+        let page = Page { home: Range::new(gap.addr, charge.bytes()) };
+        slow.pool.lock().pages.prepare_page(page)?;
+        let result = slow.pool.driver().map(page.home);
+        match result {
+            Ok(()) => slow.pool.lock().pages.mapped_page(page, charge),
+            Err(Fault::Exhausted) if page.home.len > step => {
+                gap.len = (page.home.len / 4).max(step);
+                continue;
+            }
+            Err(_) => drop(charge),
+        }
+        note_answer(slow.pool, page.home.len, &result);
+        return Ok(result.map(|()| page.home)?);
     }
 }
 
@@ -131,7 +221,8 @@ fn call_on_pages<B: Backend, P: Platform>(
     let (mut done, mut result) = (Range::new(pages.addr, 0), Ok(()));
     while done.len < pages.len && result.is_ok() {
         let state = pool.lock();
-        let part = if state.can(Capabilities::RUNS) { pages } else { state.pages.page_at(done.end()).home };
+        let takes_runs = state.can(Capabilities::RUNS) && !state.stitches();
+        let part = if takes_runs { pages } else { state.pages.page_at(done.end()).home };
         drop(state);
         result = call(pool.driver(), part).map(|()| done.len += part.len);
     }

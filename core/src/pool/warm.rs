@@ -88,7 +88,7 @@ pub(super) fn free(state: &mut State, id: Id, after: After) -> Result<(), Refusa
 fn free_on_own_stream(state: &mut State, id: Id) {
     let point = state.streams.await_now(state.space.nodes[id].block().stream);
     blocks::end(state, id);
-    state.make_hole(id, point);
+    blocks::release(state, id, point);
 }
 
 #[cfg(test)]

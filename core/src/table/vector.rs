@@ -100,6 +100,13 @@ impl<T> Table<T> {
         }
     }
 
+    pub(crate) fn truncate(&mut self, len: usize)
+    where
+        T: Copy,
+    {
+        self.len = self.len.min(len);
+    }
+
     /// Lengthens the table to `len` with copies of `item`.
     pub(crate) fn extend_to(&mut self, len: usize, item: T) -> Result<(), Refusal>
     where

@@ -11,7 +11,7 @@ type Done<T = ()> = Result<T, Fault<DriverError>>;
 /// Far from 0, and a multiple of every page size.
 const FIRST_ADDRESS: u64 = 1 << 44;
 
-/// The dry backend: 2 MiB pages, and fences that pass only when they are waited for. Give it to
+/// The dry backend: pages from 2 MiB that can be stitched, and fences that pass only when they are waited for. Give it to
 /// [`couloir::Pool::with_driver`], with the device's capacity as the limit.
 pub struct Dry {
     properties: Properties,
@@ -23,7 +23,8 @@ impl Dry {
     #[must_use]
     pub fn new(kind: MemoryKind, tail_padding: u64) -> Self {
         let mut properties = Properties::new(kind);
-        properties.capabilities = Capabilities::MOVE | Capabilities::FENCES | Capabilities::STREAM_WAIT;
+        properties.capabilities =
+            Capabilities::MOVE | Capabilities::ALIAS | Capabilities::FENCES | Capabilities::STREAM_WAIT;
         properties.tail_padding = tail_padding;
         properties.reservation = 128 << 30;
         // Keeps a size from a damaged trace from mapping pages for hours.
@@ -64,6 +65,14 @@ impl Backend for Dry {
     }
 
     fn move_page(&self, _: Range, _: u64) -> Result<(), MoveFault<DriverError>> {
+        Ok(())
+    }
+
+    fn alias(&self, _: Range, _: u64) -> Done {
+        Ok(())
+    }
+
+    fn unalias(&self, _: Range) -> Done {
         Ok(())
     }
 

@@ -94,25 +94,26 @@ impl Ascend {
     #[inline]
     pub fn pool(&self, device: u32, memory: MemoryType) -> Result<&Pool> {
         let entry = &self.0.pools.entries(device)?[memory as usize];
-        let open = || self.open(device, LOCATIONS[memory as usize]);
+        let open = || self.open(device, LOCATIONS[memory as usize], false);
         entry.get().map_or_else(|| self.open_once(entry, &self.extras(device)?.opening, open), Ok)
     }
 
     /// A pool of main memory that can be [suspended](Pool::suspend) by itself, such as `"weights"` or
-    /// `"kv_cache"`. The same name gives the same pool. It shares the device's budget.
+    /// `"kv_cache"`. The same name gives the same pool. It shares the device's budget, and has
+    /// [large pages](Config::large_pages).
     pub fn named_pool(&self, device: u32, name: &str) -> Result<Pool> {
         let DeviceExtras { named, opening, .. } = self.extras(device)?;
         let _opening = opening.enter()?;
         if let Some((_, pool)) = named.lock().iter().find(|(known, _)| **known == *name) {
             return Ok(pool.clone());
         }
-        self.open(device, Location::Main).inspect(|new| named.lock().push((name.into(), new.clone())))
+        self.open(device, Location::Main, true).inspect(|new| named.lock().push((name.into(), new.clone())))
     }
 
     /// The pool of pinned host memory. Its budget starts at half the machine's memory, and it keeps at most
     /// 1 GiB idle.
     pub fn pinned_pool(&self) -> Result<&Pool> {
-        let open = || self.open(self.runtime().current_device()?, Location::PinnedHost);
+        let open = || self.open(self.runtime().current_device()?, Location::PinnedHost, false);
         self.open_pinned_pool()
             .map_or_else(|| self.open_once(&self.0.pinned, &self.0.opening_pinned, open), Ok)
     }
@@ -245,8 +246,9 @@ impl Ascend {
         entry.get().map_or_else(|| open().map(|pool| entry.get_or_init(|| pool)), Ok)
     }
 
-    fn open(&self, device: u32, location: Location) -> Result<Pool> {
+    fn open(&self, device: u32, location: Location, sleeps: bool) -> Result<Pool> {
         let (source, mut config) = (&self.0.devices.source, self.0.devices.config_for(device, location)?);
+        config.large_pages |= sleeps;
         if location == Location::PinnedHost {
             // The other settings are meant for device memory.
             let Config { device, mode, budget, idle_budget, timeout, .. } = config;

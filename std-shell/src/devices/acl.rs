@@ -44,16 +44,16 @@ impl Vendor for Runtime {
         location: Location,
         may_page: bool,
         device: u32,
-        timeout: Duration,
+        config: &Config,
     ) -> Result<Arc<dyn Driver>> {
         let memory = match location {
-            Location::Main if may_page => return Ok(Arc::new(AclBackend::paged(*self, device, timeout)?)),
+            Location::Main if may_page => return Ok(Arc::new(AclBackend::paged(*self, device, config)?)),
             Location::Main => AclMemory::Segments(MemoryType::Hbm),
             Location::LowBandwidth => AclMemory::Segments(MemoryType::Ddr),
             Location::PeerToPeer => AclMemory::Segments(MemoryType::P2p),
             Location::PinnedHost => AclMemory::Pinned,
         };
-        Ok(Arc::new(AclBackend::new(*self, device, memory, timeout)?))
+        Ok(Arc::new(AclBackend::new(*self, device, memory, config.timeout)?))
     }
 
     fn synchronize(&self, device: u32, timeout: Duration) -> Result<()> {

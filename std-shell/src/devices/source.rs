@@ -46,7 +46,7 @@ impl Source {
     ) -> Result<Arc<dyn Driver>> {
         match (self.backend, &self.vendor) {
             (backend, Some(vendor)) if backend == BackendKind::Acl || location == Location::PinnedHost => {
-                vendor.driver(location, may_page, self.device(config)?, config.timeout)
+                vendor.driver(location, may_page, self.device(config)?, config)
             }
             (BackendKind::Host, _) => Ok(Arc::new(HostBackend::paged(config.page_size.unwrap_or(HOST_PAGE)))),
             #[cfg(feature = "gmem")]

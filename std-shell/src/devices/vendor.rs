@@ -5,9 +5,9 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::Result;
 use crate::budget::PoolList;
 use crate::driver::Driver;
+use crate::{Config, Result};
 
 /// Where a pool's memory lies.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -36,7 +36,7 @@ pub(crate) trait Vendor: Any + Send + Sync {
         location: Location,
         may_page: bool,
         device: u32,
-        timeout: Duration,
+        config: &Config,
     ) -> Result<Arc<dyn Driver>>;
 
     /// Waits for all the work of `device`.

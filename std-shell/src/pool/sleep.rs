@@ -31,6 +31,7 @@ impl Pool {
         let suspended = self
             .core()
             .suspend(|run| if contents == Contents::Save { self.save(&mut saved, run) } else { Ok(()) });
+        saved.sort_unstable_by_key(|&(addr, _)| addr);
         if suspended.is_err() && !(self.is_suspended() && self.restore(&saved).is_err()) {
             *saved = Saved::default();
         }
@@ -66,16 +67,17 @@ impl Pool {
     }
 
     fn restore(&self, saved: &Saved) -> Result<()> {
-        // Blocks may have been freed meanwhile, so a run that comes back is part of one that was saved.
+        // Blocks may have been freed meanwhile, so a run that comes back need not be one that was saved.
         Ok(self.core().resume(|run| {
-            let Some((start, bytes)) = saved[..saved.partition_point(|(start, _)| *start <= run.addr)].last()
-            else {
-                return Ok(());
-            };
-            let part =
-                bytes.get((run.addr - start) as usize..(run.end() - start) as usize).unwrap_or_default();
-            // SAFETY: the run is backed again, and no block can be borrowed until the pool has resumed.
-            unsafe { self.driver().write(run.addr, part) }
+            let first = saved.partition_point(|(start, bytes)| start + bytes.len() as u64 <= run.addr);
+            saved[first..].iter().take_while(|(start, _)| *start < run.end()).try_for_each(
+                |(start, bytes)| {
+                    let part = &bytes[run.addr.saturating_sub(*start) as usize
+                        ..bytes.len().min((run.end() - start) as usize)];
+                    // SAFETY: the run is backed again, and no block can be borrowed until the pool has resumed.
+                    unsafe { self.driver().write(run.addr.max(*start), part) }
+                },
+            )
         })?)
     }
 }

@@ -137,7 +137,7 @@ fn a_block_that_a_side_stream_reads_is_not_overwritten() {
 
 #[test]
 fn idle_pages_move_so_that_what_fits_succeeds() {
-    let rig = Rig::on(Machine::default().capacity(64 * MIB));
+    let rig = Rig::on(Machine::default().capacity(64 * MIB).profile(Profile::NoAlias));
     let (stream, kernels) = rig.stream(0);
     let size = 8 * MIB - 32;
     let blocks: Vec<_> = (0..8).map(|_| rig.ascend.malloc_on(size, &stream).unwrap()).collect();

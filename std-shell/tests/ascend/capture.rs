@@ -45,7 +45,7 @@ fn running_short_in_a_capture_makes_no_unmap_wait_or_query() {
     let capture = GraphMemory::new(rig.pool(0)).unwrap().capture(&stream).unwrap();
 
     rig.sim.reset_counts();
-    shortage(rig.ascend.malloc_on(24 * MIB, &stream));
+    shortage(rig.ascend.malloc_on(30 * MIB, &stream));
     assert_eq!(refusal(rig.ascend.clear()), Refusal::Capturing);
     assert_eq!(refusal(rig.pool(0).suspend(Contents::Save)), Refusal::Capturing);
     assert_eq!(refusal(rig.download(plain, 64)), Refusal::Capturing);

@@ -88,7 +88,8 @@ fn copies_cross_devices_directly_or_through_the_host() {
 
 #[test]
 fn peer_access_survives_a_page_move() {
-    let rig = Rig::with(Sim::new(Machine::default()), |config| config.mode = Some(Mode::Tight));
+    let rig =
+        Rig::with(Sim::new(Machine::default().aliasing(false)), |config| config.mode = Some(Mode::Tight));
     let source = rig.ascend.malloc(8 * MIB, Some(0)).unwrap();
     rig.upload(&pattern(8 * MIB, 1), source).unwrap();
     let [first, _fence_post] = [6 * MIB, 2 * MIB].map(|size| rig.ascend.malloc(size, Some(1)).unwrap());
@@ -160,7 +161,7 @@ fn peers_are_granted_by_the_drivers_numbers() {
 fn a_page_that_a_finished_copy_still_holds_is_moved_and_released() {
     // The first hold ends by itself, and the second only when the copy's stream is waited for.
     for busy_unmaps in [3, u64::MAX] {
-        let machine = Machine::default().busy_unmaps(busy_unmaps);
+        let machine = Machine::default().busy_unmaps(busy_unmaps).aliasing(false);
         let rig = Rig::with(Sim::new(machine), |config| config.mode = Some(Mode::Tight));
         let (stream, _) = rig.stream(0);
         let upload = |size: usize| {

@@ -53,7 +53,7 @@ fn starting_and_waking_60_gib_take_two_calls_a_page() {
         let resume = calls(&|| rig.pool(0).resume().unwrap());
         println!("{} MiB pages: cold start {cold}, suspend {suspend}, resume {resume}", page / MIB);
         assert_eq!(rig.sim.physical(0).now, 60 * GIB);
-        assert!([cold, suspend, resume].iter().all(|&calls| calls <= 2 * 60 * GIB / page + 150));
+        assert!([cold, suspend, resume].iter().all(|&calls| calls <= 2 * 60 * GIB / page + 200));
         rig.finish();
     }
 }

@@ -31,9 +31,9 @@ enum Backend {
 
 #[derive(Clone, Copy, ValueEnum)]
 enum ModeName {
-    /// Move idle pages before growing
+    /// Hold the least: small pages, and wait for queued work rather than grow
     Tight,
-    /// Grow first, and move pages only when memory is short
+    /// Make few driver calls, and wait only when memory is short
     Steady,
 }
 
@@ -44,9 +44,13 @@ pub(crate) struct Arguments {
     /// Where the memory comes from
     #[arg(long, value_enum, ignore_case = true, default_value = "dry")]
     backend: Backend,
-    /// When idle pages move [default: COULOIR_MODE, or else tight on the host and steady elsewhere]
+    /// What to give up in order to hold less [default: COULOIR_MODE, or else tight on the host and steady elsewhere]
     #[arg(long, value_enum, ignore_case = true)]
     mode: Option<ModeName>,
+    /// Whether idle pages may be mapped at a second address [default: COULOIR_STITCH, or else true]
+    #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    #[arg(value_parser = clap::builder::BoolishValueParser::new(), hide_possible_values = true)]
+    stitch: Option<bool>,
     /// The device's capacity, for the baselines too, such as 24GiB [default: COULOIR_LIMIT, or else none]
     #[arg(long, value_name = "SIZE", value_parser = parse_size, allow_hyphen_values = true)]
     limit: Option<u64>,
@@ -89,10 +93,12 @@ pub(crate) fn run(arguments: &Arguments) -> Result<(), Failure> {
     bar.set_message("replaying");
     let mut passes = Vec::new();
     let outcome = (1..=arguments.repeat).try_for_each(|number| {
-        let (started, calls) = (Instant::now(), pool.stats().driver_calls);
+        let (started, before) = (Instant::now(), pool.stats());
         let outcome = play(&mut driver, &trace, &bar);
+        let after = pool.stats();
         passes.push(Pass {
-            driver_calls: pool.stats().driver_calls - calls,
+            driver_calls: after.driver_calls - before.driver_calls,
+            host_waits: after.host_waits - before.host_waits,
             seconds: started.elapsed().as_secs_f64(),
         });
         outcome.map_err(|cause| if number == 1 { cause } else { format!("pass {number}, {cause}") })
@@ -133,7 +139,7 @@ impl Arguments {
             ModeName::Tight => Mode::Tight,
             ModeName::Steady => Mode::Steady,
         });
-        config.limit = self.limit;
+        (config.limit, config.stitch) = (self.limit, self.stitch);
         let config = config.resolved().map_err(Failure::of_input)?;
         if let Some(recording) = &config.trace {
             self.input.ensure_spared_by(recording, "COULOIR_TRACE")?;

@@ -10,6 +10,7 @@ use serde_json::{Map, json};
 
 pub(super) struct Pass {
     pub(super) driver_calls: u64,
+    pub(super) host_waits: u64,
     pub(super) seconds: f64,
 }
 
@@ -40,7 +41,7 @@ impl Replay<'_> {
             });
             (policy.key().to_owned(), figures)
         };
-        let pass = |pass: &Pass| json!({ "driver_calls": pass.driver_calls, "seconds": pass.seconds });
+        let pass = |pass: &Pass| json!({ "driver_calls": pass.driver_calls, "host_waits": pass.host_waits, "seconds": pass.seconds });
         let snapshot = trace.snapshot.as_ref().map(|snapshot| {
             json!({
                 "device": snapshot.device,
@@ -69,6 +70,7 @@ impl Replay<'_> {
             "efficiency": efficiency(self.peak_held()),
             "driver_calls": stats.driver_calls,
             "moved_bytes": stats.moved_bytes,
+            "stitched_bytes": stats.stitched_bytes,
             "host_waits": stats.host_waits,
             "device_waits": stats.device_waits,
             "seconds": self.seconds(),
@@ -127,8 +129,12 @@ impl fmt::Display for Replay<'_> {
         writeln!(f, "{}\n", if self.device.npu_padding { ", with the NPU's 32-byte pad" } else { "" })?;
         self.table(f)?;
 
-        let share = percent(stats.moved_bytes, stats.cumulative_bytes);
-        writeln!(f, "\nmoved     {} of idle pages, {share} of the bytes allocated", size(stats.moved_bytes))?;
+        writeln!(f)?;
+        let stitched = Some(("stitched", stats.stitched_bytes)).filter(|&(_, bytes)| bytes > 0);
+        for (verb, bytes) in stitched.into_iter().chain([("moved", stats.moved_bytes)]) {
+            let share = percent(bytes, stats.cumulative_bytes);
+            writeln!(f, "{verb:<10}{} of idle pages, {share} of the bytes allocated", size(bytes))?;
+        }
         writeln!(
             f,
             "waits     {} on the host, {} on the device",

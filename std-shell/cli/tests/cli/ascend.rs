@@ -10,8 +10,22 @@ use couloir_sim::{Config as Machine, Profile, Sim};
 use crate::commands::{Run, couloir};
 use crate::support::{MIB, assert_says, efficiency, mean, recorded, single_stream, snug_limit};
 
-/// A replay's counters, the peak of physical memory, and the ACL calls of its last pass.
-fn replay(trace: &Trace, machine: Machine, mode: Mode, passes: u32) -> (Stats, u64, u64) {
+struct Figures {
+    stats: Stats,
+    /// The peak of physical memory.
+    physical: u64,
+    passes: Vec<Calls>,
+}
+
+/// The ACL calls of one pass.
+struct Calls {
+    all: u64,
+    /// Those that allocate, map, unmap or free.
+    of_memory: u64,
+    waits: u64,
+}
+
+fn replay(trace: &Trace, machine: Machine, mode: Mode, passes: u32) -> Figures {
     let sim = Sim::new(machine);
     let mut config = Config::default();
     (config.backend, config.mode, config.use_env) = (Some(BackendKind::Acl), Some(mode), false);
@@ -24,7 +38,7 @@ fn replay(trace: &Trace, machine: Machine, mode: Mode, passes: u32) -> (Stats, u
     // An idle stream passes each fence at once. Where waits are counted, each allocation is followed by a kernel.
     let is_patient = sim.config().patience == u64::MAX;
     let busy = is_patient.then(|| (sim.adopt_stream(streams[0].as_raw() as u64), sim.malloc(8)));
-    for _ in 0..passes {
+    let pass = |_| {
         sim.reset_counts();
         for event in trace.events().map(Result::unwrap) {
             driver.apply(event).unwrap_or_else(|stop| panic!("{}: {stop}", trace.name));
@@ -36,9 +50,21 @@ fn replay(trace: &Trace, machine: Machine, mode: Mode, passes: u32) -> (Stats, u
                 _ => {}
             }
         }
+        busy.iter().for_each(|(kernels, _)| kernels.sync());
         driver.end_pass().unwrap();
-    }
-    let figures = (pool.stats(), sim.physical(0).peak, sim.calls());
+        let count = |words: &[&str]| {
+            let named =
+                sim.counts().into_iter().filter(|(call, _)| words.iter().any(|word| call.contains(word)));
+            named.map(|(_, count)| count).sum()
+        };
+        Calls {
+            all: sim.calls(),
+            of_memory: count(&["Physical", "MapMem", "UnmapMem"]),
+            waits: count(&["Synchronize"]),
+        }
+    };
+    let passes = (0..passes).map(pass).collect();
+    let figures = Figures { stats: pool.stats(), physical: sim.physical(0).peak, passes };
     drop((driver, pool, streams));
     sim.assert_clean();
     figures
@@ -46,6 +72,10 @@ fn replay(trace: &Trace, machine: Machine, mode: Mode, passes: u32) -> (Stats, u
 
 fn roomy() -> Machine {
     Machine::default().capacity(128 << 30)
+}
+
+fn snug(trace: &Trace) -> Machine {
+    Machine::default().capacity(snug_limit(trace)).patience(u64::MAX)
 }
 
 fn moved_percent(stats: &Stats) -> f64 {
@@ -58,24 +88,65 @@ fn model(policy: Policy, trace: &Trace) -> f64 {
 }
 
 #[test]
-fn tight_takes_little_more_of_the_device_than_is_live() {
-    let mean = mean(recorded().iter().map(|trace| {
-        let (stats, physical, _) = replay(trace, roomy(), Mode::Tight, 1);
-        let (efficiency, moved) = (efficiency(trace, physical), moved_percent(&stats));
-        println!("{}: {efficiency:.2}%, moved {moved:.2}%", trace.name);
-        assert!(efficiency >= 98.0 || physical - stats.peak_live_bytes <= 16 * MIB);
-        assert!(moved <= 8.0);
-        efficiency
+fn the_default_takes_little_more_than_is_live_in_few_calls() {
+    let runs: Vec<_> =
+        recorded().iter().map(|trace| (trace, replay(trace, roomy(), Mode::Steady, 1))).collect();
+    let calls = mean(runs.iter().map(|(_, run)| run.passes[0].of_memory as f64));
+    for (trace, Figures { physical, passes, .. }) in &runs {
+        println!("{}: {:.2}% in {} calls", trace.name, efficiency(trace, *physical), passes[0].of_memory);
+        assert!(passes[0].of_memory <= 8000);
+    }
+    let single = runs.iter().filter(|(trace, _)| trace.summary.streams == 1);
+    let efficiency = mean(single.map(|(trace, Figures { stats, physical, .. })| {
+        assert!(efficiency(trace, *physical) >= 97.5 || physical - stats.peak_live_bytes <= 16 * MIB);
+        efficiency(trace, *physical)
     }));
-    println!("tight: {mean:.2}%");
-    assert!(mean >= 99.0);
+    println!("default: {efficiency:.2}% in {calls:.0} calls");
+    assert!(efficiency >= 98.5 && calls <= 4000.0);
 }
 
 #[test]
-fn steady_matches_expandable_segments_and_then_makes_no_call() {
+fn the_default_never_waits_and_settles_even_with_two_percent_to_spare() {
+    for trace in recorded() {
+        for machine in [roomy().patience(u64::MAX), snug(trace)] {
+            let passes = replay(trace, machine, Mode::Steady, 5).passes;
+            println!("{}: {} calls in the last pass", trace.name, passes[4].all);
+            assert!(passes.iter().all(|pass| pass.waits == 0), "{}", trace.name);
+            // Memory passes from one stream to another only by way of a fence.
+            let calls = if trace.summary.streams == 1 { passes[4].all } else { passes[4].of_memory };
+            assert_eq!(calls, 0, "{}", trace.name);
+        }
+    }
+}
+
+#[test]
+fn tight_takes_little_more_of_the_device_than_is_live_whether_it_stitches_or_moves() {
+    for aliasing in [true, false] {
+        let runs =
+            recorded().iter().map(|trace| (trace, replay(trace, roomy().aliasing(aliasing), Mode::Tight, 1)));
+        let (efficiencies, calls): (Vec<_>, Vec<_>) = runs
+            .map(|(trace, Figures { stats, physical, passes })| {
+                assert!(efficiency(trace, physical) >= 98.0 || physical - stats.peak_live_bytes <= 16 * MIB);
+                assert!(moved_percent(&stats) <= 8.0 && (stats.stitched_bytes > 0) == aliasing);
+                (efficiency(trace, physical), passes[0].of_memory as f64)
+            })
+            .unzip();
+        let [efficiency, calls] = [efficiencies, calls].map(|figures| mean(figures.into_iter()));
+        println!("tight, aliasing {aliasing}: {efficiency:.2}% in {calls:.0} calls");
+        assert!(efficiency >= 99.0);
+    }
+}
+
+#[test]
+fn without_aliasing_steady_matches_expandable_segments_and_then_makes_no_call() {
     let ours = mean(single_stream().map(|trace| {
-        assert_eq!(replay(trace, roomy(), Mode::Steady, 3).2, 0, "{}", trace.name);
-        efficiency(trace, replay(trace, roomy(), Mode::Steady, 1).1)
+        assert_eq!(
+            replay(trace, roomy().aliasing(false), Mode::Steady, 3).passes[2].all,
+            0,
+            "{}",
+            trace.name
+        );
+        efficiency(trace, replay(trace, roomy().aliasing(false), Mode::Steady, 1).physical)
     }));
     let theirs = mean(single_stream().map(|trace| model(Policy::TorchExpandable, trace)));
     println!("steady: {ours:.2}% against {theirs:.2}%");
@@ -83,11 +154,10 @@ fn steady_matches_expandable_segments_and_then_makes_no_call() {
 }
 
 #[test]
-fn every_trace_completes_on_a_device_with_two_percent_to_spare() {
+fn without_aliasing_every_trace_completes_on_a_device_with_two_percent_to_spare() {
     let mut host_waits = 0;
     for trace in recorded() {
-        let (stats, ..) =
-            replay(trace, Machine::default().capacity(snug_limit(trace)).patience(u64::MAX), Mode::Steady, 1);
+        let stats = replay(trace, snug(trace).aliasing(false), Mode::Steady, 1).stats;
         if trace.summary.streams == 1 {
             assert!(moved_percent(&stats) <= 5.0, "{}: moved {:.2}%", trace.name, moved_percent(&stats));
             host_waits += stats.host_waits;
@@ -99,7 +169,7 @@ fn every_trace_completes_on_a_device_with_two_percent_to_spare() {
 
 #[test]
 fn a_runtime_without_virtual_memory_still_takes_less_than_torch() {
-    let physical = |trace| replay(trace, roomy().profile(Profile::Old), Mode::Steady, 1).1;
+    let physical = |trace| replay(trace, roomy().profile(Profile::Old), Mode::Steady, 1).physical;
     let ours = mean(recorded().iter().map(|trace| efficiency(trace, physical(trace))));
     let theirs = mean(recorded().iter().map(|trace| model(Policy::Torch, trace)));
     println!("segments: {ours:.2}% against {theirs:.2}%");

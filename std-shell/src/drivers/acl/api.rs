@@ -166,6 +166,7 @@ calls! {
         [unsafe] begin_capture = aclmdlRICaptureBegin(stream: Handle, mode: u32);
         [unsafe] end_capture = aclmdlRICaptureEnd(stream: Handle, graph: &mut Handle);
         [unsafe] capture_status = aclmdlRICaptureGetInfo(stream: Handle, status: &mut u32, graph: &mut Handle);
+        swap_capture_mode = aclmdlRICaptureThreadExchangeMode(mode: &mut u32);
         [unsafe] execute_graph = aclmdlRIExecuteAsync(graph: Handle, stream: Handle);
         [unsafe] destroy_graph = aclmdlRIDestroy(graph: Handle);
     }

@@ -14,14 +14,14 @@ use super::pages::Stranded;
 use super::runtime::Runtime;
 use crate::driver::{Done, Driver, forward};
 use crate::os::lock::Mutex;
-use crate::{DriverError, Error};
+use crate::{Config, DriverError, Error};
 
 /// Kernels may touch this many bytes past a block's end.
 pub(crate) const TAIL: u64 = 32;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum AclMemory {
-    Pages { size: u64 },
+    Pages { size: u64, may_alias: bool },
     Segments(MemoryType),
     Pinned,
 }
@@ -51,10 +51,15 @@ impl AclBackend {
     }
 
     /// Main memory: pages, or segments if the driver says that it has no virtual memory.
-    pub(crate) fn paged(runtime: Runtime, device: u32, timeout: Duration) -> Result<Self, Error> {
-        let mut backend = Self::new(runtime, device, AclMemory::Segments(MemoryType::Hbm), timeout)?;
+    pub(crate) fn paged(runtime: Runtime, device: u32, config: &Config) -> Result<Self, Error> {
+        let mut backend = Self::new(runtime, device, AclMemory::Segments(MemoryType::Hbm), config.timeout)?;
         match backend.device.pages.probe() {
-            Ok(size) => backend.memory = AclMemory::Pages { size },
+            Ok(size) => {
+                // A trial that cannot be made now is made before the first alias.
+                let verdict = || backend.device.aliasing.verdict(backend.device, size);
+                let may_alias = config.stitch != Some(false) && verdict().is_none_or(Result::is_ok);
+                backend.memory = AclMemory::Pages { size, may_alias };
+            }
             Err(error) if code::is_unsupported(&error) => {
                 log::warn!("device {device} has no virtual memory, so it uses segments: {error}");
             }
@@ -165,10 +170,12 @@ impl Backend for AclBackend {
     fn properties(&self) -> Properties {
         let mut properties = self.fences.properties();
         (properties.kind, properties.tail_padding) = (MemoryKind::Segments, TAIL);
+        properties.capabilities |= Capabilities::SHARED;
         match self.memory {
-            AclMemory::Pages { size } => {
+            AclMemory::Pages { size, may_alias } => {
                 properties.kind = MemoryKind::Pages;
                 properties.capabilities |= Capabilities::MOVE;
+                properties.capabilities.set(Capabilities::ALIAS, may_alias);
                 properties.page_size = size;
             }
             AclMemory::Segments(_) => {}
@@ -223,6 +230,18 @@ impl Backend for AclBackend {
             }
             result => result,
         }?)
+    }
+
+    fn alias(&self, page: Range, to: u64) -> Done {
+        let AclMemory::Pages { size, may_alias: true } = self.memory else { return Err(Fault::Unsupported) };
+        match self.device.aliasing.verdict(self.device, size) {
+            Some(Ok(())) => self.device.pages.alias(page, to).map_err(code::allocation_fault),
+            _ => Err(Fault::Unsupported),
+        }
+    }
+
+    fn unalias(&self, alias: Range) -> Done {
+        self.unmap(alias)
     }
 
     fn release_stranded(&self) -> u64 {

@@ -1,5 +1,6 @@
 //! ACL, loaded at run time: its calls, devices, streams and events, and the backend made of them.
 
+mod aliasing;
 pub(crate) mod api;
 pub(crate) mod backend;
 pub(crate) mod captures;

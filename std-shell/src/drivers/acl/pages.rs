@@ -32,8 +32,24 @@ pub(crate) struct PageTable {
 struct MappedPage {
     len: u64,
     page: Handle,
+    /// A second mapping does not own its page.
+    is_alias: bool,
     /// The peers that have been given access. It belongs to the mapping, so a moved page starts with none.
     peers: Vec<u32>,
+}
+
+/// Addresses that only a trial knows of. Dropping it releases them, with whatever is mapped there.
+pub(super) struct TrialReservation {
+    pages: &'static PageTable,
+    pub(super) range: Range,
+}
+
+impl Drop for TrialReservation {
+    fn drop(&mut self) {
+        let Self { pages, range } = *self;
+        // SAFETY: the trial is over, and its copies were blocking ones.
+        pages.refused.release(move || unsafe { pages.release_with_pages(range) });
+    }
 }
 
 impl PageTable {
@@ -58,20 +74,21 @@ impl PageTable {
             self.api.granularity(&mut PhysicalProperties::huge_pages(self.device), 0, &mut size).is_ok();
         // Some drivers have virtual memory and refuse only the query. The trial shows whether the guess holds.
         let size = if answered && size.is_power_of_two() { size } else { HUGE_PAGE };
-        let mut addr = 0;
-        self.api.reserve(&mut addr, size, 0, 0, RESERVE_FLAGS)?;
-        let page = Range::new(addr as u64, size as u64);
-        let stranded = Stranded::default();
-        let result = match self.map(page, &stranded) {
+        let trial = self.reserve_for_trial(size as u64)?;
+        let (page, stranded) = (trial.range, Stranded::default());
+        match self.map(page, &stranded) {
             // SAFETY: nobody else knows the address.
-            Ok(()) => unsafe { self.unmap(page.addr, &stranded) },
+            Ok(()) => unsafe { self.unmap(page.addr, &stranded) }.map(|()| page.len),
             // The device is full just now, which says nothing against its driver.
-            Err(error) if code::is_out_of_memory(&error) => Ok(()),
+            Err(error) if code::is_out_of_memory(&error) => Ok(page.len),
             Err(error) => Err(error),
-        };
-        // SAFETY: as above.
-        self.refused.release(move || unsafe { self.release_with_pages(page) });
-        result.map(|()| page.len)
+        }
+    }
+
+    pub(super) fn reserve_for_trial(&'static self, len: u64) -> Result<TrialReservation, DriverError> {
+        let mut addr = 0;
+        self.api.reserve(&mut addr, len as usize, 0, 0, RESERVE_FLAGS)?;
+        Ok(TrialReservation { pages: self, range: Range::new(addr as u64, len) })
     }
 
     /// Releases a reservation, and whatever is still mapped in it. After an error it can be called again.
@@ -106,14 +123,26 @@ impl PageTable {
             &PhysicalProperties::huge_pages(self.device),
             0,
         )?;
-        self.attach(page, at).inspect_err(|_| self.free(page, at.len, stranded))
+        self.attach(page, at, false).inspect_err(|_| self.free(page, at.len, stranded))
     }
 
+    /// Maps the page at `home` at `to` as well.
+    pub(crate) fn alias(&self, home: Range, to: u64) -> Result<(), DriverError> {
+        let page = self.mappings.lock().get(&home.addr).map(|mapping| mapping.page);
+        self.attach(page.ok_or_else(|| not_mapped("aclrtMapMem"))?, Range::new(to, home.len), true)
+    }
+
+    /// Removes a mapping, and frees its page unless it is an alias.
+    ///
     /// # Safety
-    /// Nothing may use the page at `addr` any more.
+    /// Nothing may use the mapping at `addr` any more.
     pub(crate) unsafe fn unmap(&self, addr: u64, stranded: &Stranded) -> Result<(), DriverError> {
         // SAFETY: passed on from the caller.
-        unsafe { self.detach(addr) }.map(|(page, len)| self.free(page, len, stranded))
+        let MappedPage { page, len, is_alias, .. } = unsafe { self.detach(addr) }?;
+        if !is_alias {
+            self.free(page, len, stranded);
+        }
+        Ok(())
     }
 
     /// # Safety
@@ -125,11 +154,11 @@ impl PageTable {
         stranded: &Stranded,
     ) -> Result<(), MoveFault<DriverError>> {
         // SAFETY: passed on from the caller.
-        let (page, len) =
+        let MappedPage { page, len, .. } =
             unsafe { self.detach(from.addr) }.map_err(|error| MoveFault::new(Fault::Failed(error), false))?;
-        self.attach(page, Range::new(to, from.len)).map_err(|error| {
+        self.attach(page, Range::new(to, from.len), false).map_err(|error| {
             let source_lost =
-                self.attach(page, from).inspect_err(|_| self.free(page, len, stranded)).is_err();
+                self.attach(page, from, false).inspect_err(|_| self.free(page, len, stranded)).is_err();
             MoveFault::new(code::allocation_fault(error), source_lost)
         })
     }
@@ -174,29 +203,26 @@ impl PageTable {
         }
     }
 
-    /// `page` is an unmapped allocation of `at.len` bytes, which no table lists.
-    fn attach(&self, page: Handle, at: Range) -> Result<(), DriverError> {
+    /// `page` is a live allocation of `at.len` bytes, which no table lists unless this `is_alias`.
+    fn attach(&self, page: Handle, at: Range, is_alias: bool) -> Result<(), DriverError> {
         // SAFETY: the handle is alive, and ACL refuses an address that is not reserved and vacant.
         unsafe { self.api.map(at.addr as usize, at.len as usize, 0, page, 0) }?;
-        self.mappings.lock().insert(at.addr, MappedPage { len: at.len, page, peers: Vec::new() });
+        self.mappings.lock().insert(at.addr, MappedPage { len: at.len, page, is_alias, peers: Vec::new() });
         Ok(())
     }
 
-    /// Returns the page and its length.
-    ///
     /// # Safety
     /// Nothing may use the page at `addr` any more.
-    unsafe fn detach(&self, addr: u64) -> Result<(Handle, u64), DriverError> {
-        let Some(mapping) = self.mappings.lock().remove(&addr) else {
-            return Err(code::error("aclrtUnmapMem", code::INVALID_HANDLE, "couloir mapped no page here"));
-        };
-        let page = (mapping.page, mapping.len);
+    unsafe fn detach(&self, addr: u64) -> Result<MappedPage, DriverError> {
+        let mapping = self.mappings.lock().remove(&addr).ok_or_else(|| not_mapped("aclrtUnmapMem"))?;
         // SAFETY: passed on from the caller.
-        retry_while(code::is_busy_unmap, || unsafe { self.api.unmap(addr as usize) })
-            .map(|()| page)
-            .inspect_err(|_| {
+        match retry_while(code::is_busy_unmap, || unsafe { self.api.unmap(addr as usize) }) {
+            Ok(()) => Ok(mapping),
+            Err(error) => {
                 self.mappings.lock().insert(addr, mapping);
-            })
+                Err(error)
+            }
+        }
     }
 
     /// `page` is unmapped, and no table lists it. If the driver refuses, the device keeps it, so it outlasts its pool.
@@ -210,4 +236,8 @@ impl PageTable {
             self.refused.keep(&error, move || free().map(|()| _ = stranded.fetch_sub(len, Relaxed)));
         }
     }
+}
+
+fn not_mapped(call: &'static str) -> DriverError {
+    code::error(call, code::INVALID_HANDLE, "couloir mapped no page here")
 }

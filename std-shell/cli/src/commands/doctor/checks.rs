@@ -74,7 +74,7 @@ fn copy(config: &Config) -> Outcome {
 
 fn move_page(config: &Config) -> Outcome {
     let mut config = config.clone();
-    config.mode = Some(Mode::Tight);
+    (config.mode, config.stitch) = (Some(Mode::Tight), Some(false));
     let pool = Pool::open(&config)?;
     if !pool.properties().capabilities.contains(Capabilities::MOVE) {
         return Ok(Verdict::Skipped("this memory cannot move"));

@@ -1,0 +1,263 @@
+//! Views: reservations in which pages are mapped a second time, one after another.
+//!
+//! ```text
+//!  view   | run | run |  run  | run |        a run is whole pages that are neighbours at home
+//!         |<- needed ->|                     the pages that its block touches
+//!         |<------- len ----->|              the pages that it may still offer
+//!         |<--------- mapped ------>|        more only while it is being cut, and less while it is built or asleep
+//! ```
+
+use core::ops::{Index, IndexMut};
+
+use crate::placement::Zone;
+use crate::streams::StreamPoint;
+use crate::table::{Id, NIL, Table};
+use crate::{Range, Refusal, TableSource};
+
+pub(crate) type ViewId = u32;
+
+/// Pages that are neighbours both at home and in a view.
+#[derive(Clone, Copy)]
+struct Run {
+    offset: u64,
+    home: Range,
+}
+
+pub(crate) struct View {
+    /// As the backend gave it.
+    pub(crate) reservation: Range,
+    pub(crate) addr: u64,
+    /// The bytes of its first page that come before its blocks.
+    pub(crate) skipped: u64,
+    pub(crate) len: u64,
+    pub(crate) needed: u64,
+    mapped: u64,
+    runs: Table<Run>,
+    /// The first node of its region, while it has one, and the first of its block's pieces.
+    pub(crate) node: Id,
+    pub(crate) pieces: Id,
+    /// The private zone whose graphs have captured it. They go on using it after its block is freed.
+    pub(crate) captured_by: Option<Zone>,
+    /// The work that may still reach the addresses beyond `needed`.
+    pub(crate) last_work: Option<StreamPoint>,
+    /// When it was made, and when a block last left it, on [`Views::clock`].
+    pub(crate) made: u64,
+    pub(crate) used: u64,
+    /// A slow path is removing mappings from it.
+    pub(crate) is_being_cut: bool,
+    is_listed: bool,
+}
+
+impl View {
+    pub(crate) fn mapped(&self) -> u64 {
+        self.mapped
+    }
+
+    /// Whether it has addresses or mappings that no block needs.
+    pub(crate) fn has_spare(&self) -> bool {
+        self.needed == 0 || self.needed < self.mapped.max(self.len)
+    }
+
+    /// The home address of the byte at `offset`.
+    pub(crate) fn home_of(&self, offset: u64) -> u64 {
+        let run = self.runs.get(self.runs.partition_point(|run| run.offset + run.home.len <= offset));
+        run.map_or(0, |run| run.home.addr + (offset - run.offset))
+    }
+
+    /// The home addresses of a block of `len` bytes, in order.
+    #[inline]
+    pub(crate) fn pieces_for(&self, len: u64) -> impl Iterator<Item = Range> {
+        self.homes(self.skipped, if len == 0 { 0 } else { self.skipped + len })
+    }
+
+    /// Those of the offsets from `start`, which is in the first run, up to `end`.
+    #[inline]
+    pub(super) fn homes(&self, start: u64, end: u64) -> impl Iterator<Item = Range> {
+        self.runs.iter().take_while(move |run| run.offset < end).map(move |&Run { offset, home }| {
+            Range::between(home.addr + start.saturating_sub(offset), home.addr + home.len.min(end - offset))
+        })
+    }
+
+    /// The lowest offset at which it maps one of `pages`.
+    fn offset_of(&self, pages: Range) -> Option<u64> {
+        let run = self.runs.iter().find(|run| run.home.addr < pages.end() && pages.addr < run.home.end())?;
+        Some(run.offset + pages.addr.saturating_sub(run.home.addr)).filter(|&offset| offset < self.mapped)
+    }
+}
+
+pub(crate) struct Views {
+    records: Table<Option<View>>,
+    vacant: Table<ViewId>,
+    /// Every view that [has spare](View::has_spare), and some that no longer have. Views that their blocks fill are
+    /// left out, so that no search grows with the number of live blocks.
+    listed: Table<ViewId>,
+    /// Stands in for a view that is gone, since no panic may be linked into firmware.
+    none: View,
+    clock: u64,
+    run_bytes: u64,
+    mapped_bytes: u64,
+    stitched_bytes: u64,
+}
+
+impl Views {
+    pub(super) const fn new(source: &'static dyn TableSource) -> Self {
+        Self {
+            records: Table::new(source),
+            vacant: Table::new(source),
+            listed: Table::new(source),
+            none: Self::blank(Table::new(source)),
+            clock: 0,
+            run_bytes: 0,
+            mapped_bytes: 0,
+            stitched_bytes: 0,
+        }
+    }
+
+    const fn blank(runs: Table<Run>) -> View {
+        View {
+            reservation: Range::new(0, 0),
+            addr: 0,
+            skipped: 0,
+            len: 0,
+            needed: 0,
+            mapped: 0,
+            runs,
+            node: NIL,
+            pieces: NIL,
+            captured_by: None,
+            last_work: None,
+            made: 0,
+            used: 0,
+            is_being_cut: false,
+            is_listed: false,
+        }
+    }
+
+    pub(super) fn table_bytes(&self) -> u64 {
+        self.records.bytes() + self.vacant.bytes() + self.listed.bytes() + self.run_bytes
+    }
+
+    pub(super) fn count(&self) -> usize {
+        self.records.len() - self.vacant.len()
+    }
+
+    pub(super) fn mapped_bytes(&self) -> u64 {
+        self.mapped_bytes
+    }
+
+    pub(super) fn stitched_bytes(&self) -> u64 {
+        self.stitched_bytes
+    }
+
+    /// Records a view at `addr` of the pages `homes`, with nothing mapped yet and all of it needed.
+    pub(crate) fn add(
+        &mut self,
+        reservation: Range,
+        addr: u64,
+        homes: impl Iterator<Item = Range> + Clone,
+    ) -> Result<ViewId, Refusal> {
+        let (mut runs, mut len) = (Table::new(self.records.source()), 0);
+        runs.reserve_exact(homes.clone().count())?;
+        for home in homes {
+            runs.push(Run { offset: len, home })?;
+            len += home.len;
+        }
+        if self.vacant.is_empty() {
+            // With this much room, freeing a block or dropping a view cannot fail.
+            let count = self.records.len() + 1;
+            self.vacant.reserve(count).and_then(|()| self.listed.reserve(count))?;
+            self.records.push(None)?;
+            self.vacant.push(count as ViewId - 1)?;
+        }
+        let id = self.vacant.remove(self.vacant.len() - 1).ok_or(Refusal::TablesFull)?;
+        (self.clock, self.run_bytes) = (self.clock + 1, self.run_bytes + runs.bytes());
+        let view = View { reservation, addr, len, needed: len, made: self.clock, ..Self::blank(runs) };
+        self.records.get_mut(id as usize).map(|record| record.insert(view));
+        Ok(id)
+    }
+
+    /// Forgets a view whose reservation has gone back.
+    pub(crate) fn remove(&mut self, id: ViewId) {
+        self.listed.iter().position(|&listed| listed == id).map(|index| self.listed.remove(index));
+        if let Some(view) = self.records.get_mut(id as usize).and_then(Option::take) {
+            self.run_bytes -= view.runs.bytes();
+            let _ = self.vacant.push(id);
+        }
+    }
+
+    /// From now on its block, if it still has one, needs only the first `needed` bytes of a view.
+    pub(crate) fn leave(&mut self, id: ViewId, needed: u64) {
+        self.clock += 1;
+        let clock = self.clock;
+        let view = &mut self[id];
+        (view.needed, view.used) = (needed, clock);
+        if !core::mem::replace(&mut view.is_listed, true) {
+            let _ = self.listed.push(id);
+        }
+    }
+
+    /// The backend has added or removed mappings, so that the first `mapped` bytes of a view are left.
+    pub(crate) fn set_mapped(&mut self, id: ViewId, mapped: u64) {
+        let before = core::mem::replace(&mut self[id].mapped, mapped);
+        self.mapped_bytes = self.mapped_bytes + mapped - before;
+        self.stitched_bytes += mapped.saturating_sub(before);
+    }
+
+    /// The views that have addresses or mappings that no block needs.
+    #[inline]
+    pub(crate) fn spare(&self) -> impl Iterator<Item = (ViewId, &View)> {
+        self.listed.iter().map(|&id| (id, &self[id])).filter(|(_, view)| view.has_spare())
+    }
+
+    /// Takes the views that their blocks fill off the list.
+    pub(crate) fn prune(&mut self) {
+        for index in (0..self.listed.len()).rev() {
+            let Some(&id) = self.listed.get(index).filter(|&&id| !self[id].has_spare()) else { continue };
+            self[id].is_listed = false;
+            self.listed.remove(index);
+        }
+    }
+
+    /// A view that maps one of the idle `pages`, and the offset of the first there.
+    pub(crate) fn over(&self, pages: Range) -> Option<(ViewId, u64)> {
+        self.spare().find_map(|(id, view)| Some((id, view.offset_of(pages)?)))
+    }
+
+    /// The first view whose id is `from` or more.
+    pub(crate) fn next(&self, from: ViewId) -> Option<ViewId> {
+        (from..self.records.len() as ViewId)
+            .find(|&id| matches!(self.records.get(id as usize), Some(Some(_))))
+    }
+
+    pub(crate) fn iter(&self) -> impl Iterator<Item = &View> {
+        self.records.iter().flatten()
+    }
+
+    pub(crate) fn iter_mut(&mut self) -> impl Iterator<Item = &mut View> {
+        self.records.iter_mut().flatten()
+    }
+
+    pub(super) fn lists_all_spare(&self) -> bool {
+        self.iter().filter(|view| view.has_spare()).count() == self.spare().count()
+    }
+}
+
+impl Index<ViewId> for Views {
+    type Output = View;
+
+    #[inline]
+    fn index(&self, id: ViewId) -> &View {
+        let view = self.records.get(id as usize).and_then(Option::as_ref);
+        debug_assert!(view.is_some(), "the view is gone");
+        view.unwrap_or(&self.none)
+    }
+}
+
+impl IndexMut<ViewId> for Views {
+    #[inline]
+    fn index_mut(&mut self, id: ViewId) -> &mut View {
+        let view = self.records.get_mut(id as usize).and_then(Option::as_mut);
+        debug_assert!(view.is_some(), "the view is gone");
+        view.unwrap_or(&mut self.none)
+    }
+}

@@ -1,0 +1,214 @@
+//! Choosing the pieces of a stitched block: those of a kept view, or idle pages for a new one.
+
+use core::cmp::Reverse;
+
+use super::node::{LARGE_ZONE, SMALL_ZONE};
+use super::search::{ResolvedRequest, Scope};
+use super::state::State;
+use super::stitched;
+use crate::pages::ViewId;
+use crate::placement::Zone;
+use crate::streams::PendingList;
+use crate::table::{Id, NIL};
+use crate::{Range, round_up};
+
+/// Runs of pages weighed once there are enough; and holes without any, or stretches in a hole, passed over before a
+/// search that is not exhaustive ends.
+const RUNS_WEIGHED: usize = 64;
+/// With no more holes than this that could have a piece, the one around an address is found without the tree,
+/// whose upkeep would slow the warm path.
+const HOLES_LISTED: usize = 96;
+
+/// [Chooses](State::chosen) idle pages for the request, and gaps for new ones if they are too few. Returns the bytes
+/// of those gaps.
+///
+/// A page is mapped whole, so only the first piece can begin inside one, and only the last can end inside one. Those
+/// two take free parts of pages that are in use, which no other piece could.
+pub(super) fn choose(state: &mut State, want: &ResolvedRequest, scope: Scope) -> Option<u64> {
+    state.chosen.truncate(0);
+    let (mut left, mut lacking) = (stitched::len_for(state, want.len), 0);
+    let [head, tail] = ends(state, want, scope, left);
+    if let Some(head) = head {
+        state.chosen.push(head).ok()?;
+        left -= head.1.len;
+    }
+    let tail_len = tail.map_or(0, |(_, tail)| tail.len);
+    for backed in [true, false] {
+        for zone in want.zones(state, scope) {
+            if left <= tail_len {
+                break;
+            }
+            let ((applied, scope), first) = (want.applied_to(state, zone, scope), state.chosen.len());
+            gather(state, &ResolvedRequest { len: left, zone, ..applied }, scope, backed)?;
+            let count = pick(state.chosen.get_mut(first..)?, left - tail_len);
+            state.chosen.truncate(first + count);
+            // A new page is claimed whole, and so is each unit that a private zone borrows.
+            let is_exact = backed && (zone == want.zone || !want.is_private());
+            let step = if is_exact { 1 } else { state.properties.page_size };
+            for (_, run) in state.chosen.get_mut(first..)? {
+                let enough =
+                    state.pages.page_at(run.addr + run.len.min(left - tail_len) - 1).home.end() - run.addr;
+                run.len = enough.min(round_up(left, step)?);
+                (left, lacking) = (left.saturating_sub(run.len), lacking + if backed { 0 } else { run.len });
+            }
+        }
+    }
+    if left > 0 {
+        let (hole, tail) = tail.filter(|_| left <= tail_len)?;
+        state.chosen.push((hole, Range::new(tail.addr, left))).ok()?;
+    }
+    Some(lacking)
+}
+
+/// The longest free end of a page that a block of `len` bytes could begin in, and the longest free start of another.
+fn ends(state: &State, want: &ResolvedRequest, scope: Scope, len: u64) -> [Option<(Id, Range)>; 2] {
+    let State { space, pages, pending, streams, .. } = state;
+    let (grain, least) = (stitched::len_for(state, 1), least_hole(state));
+    let mut best: [Option<(Id, Range)>; 2] = [None; 2];
+    for hole in space.holes_falling(want.zone, least, RUNS_WEIGHED).take(RUNS_WEIGHED) {
+        let node = &space.nodes[hole];
+        let list = if scope.includes_pending { PendingList::EMPTY } else { node.hole().pending };
+        for stretch in pending.clear_stretches(streams, node.range(), list, want.reuser, RUNS_WEIGHED) {
+            let (low, high) = (pages.page_at(stretch.addr).home, pages.page_at(stretch.end() - 1).home);
+            let start =
+                round_up(stretch.addr.max(low.end().saturating_sub(len - grain)), grain.max(want.align));
+            let head = (low.addr < stretch.addr
+                && low.end() <= stretch.end()
+                && want.align <= state.properties.page_size)
+                .then(|| Range::between(start.unwrap_or(u64::MAX), low.end()));
+            let tail = (stretch.addr <= high.addr && stretch.end() < high.end())
+                .then(|| Range::between(high.addr, stretch.end() & !(grain - 1)));
+            for (best, part) in best.iter_mut().zip([head, tail]) {
+                let longest = best.map_or(least - 1, |(_, best)| best.len);
+                *best = part.filter(|part| part.len > longest).map(|part| (hole, part)).or(*best);
+            }
+        }
+    }
+    let [head, tail] = best;
+    let is_same_page = |(_, tail): &(Id, Range)| {
+        head.is_some_and(|(_, head)| pages.page_at(tail.addr).home.contains(head.addr))
+    };
+    [head, tail.filter(|tail| !is_same_page(tail))]
+}
+
+/// No piece is taken from a shorter hole.
+fn least_hole(state: &State) -> u64 {
+    state.properties.page_size / 4
+}
+
+/// Adds runs of whole pages that are `backed`, or that are not, from the largest holes of the request's zone.
+fn gather(state: &mut State, want: &ResolvedRequest, scope: Scope, backed: bool) -> Option<()> {
+    let (least, most) = (state.least_idle(), if scope.is_exhaustive { usize::MAX } else { RUNS_WEIGHED });
+    let State { space, pages, pending, streams, chosen, .. } = state;
+    let (first, mut bytes, mut fruitless) = (chosen.len(), 0, 0);
+    for hole in space.holes_falling(want.zone, least, usize::MAX) {
+        let (node, before) = (&space.nodes[hole], chosen.len());
+        let list = if scope.includes_pending || !backed { PendingList::EMPTY } else { node.hole().pending };
+        let stretches = pending.clear_stretches(streams, node.range(), list, want.reuser, most);
+        for run in
+            stretches.filter_map(|stretch| pages.whole_pages(stretch)).flat_map(|all| pages.runs(all, backed))
+        {
+            if bytes >= want.len && chosen.len() - first >= RUNS_WEIGHED {
+                return Some(());
+            }
+            chosen.push((hole, run)).ok()?;
+            bytes += run.len;
+        }
+        fruitless += usize::from(chosen.len() == before);
+        if fruitless >= most {
+            break;
+        }
+    }
+    Some(())
+}
+
+/// Moves runs that have `wanted` bytes between them to the front, and returns their number. Each is the smallest that is
+/// enough, or else the largest.
+fn pick(runs: &mut [(Id, Range)], mut wanted: u64) -> usize {
+    runs.sort_unstable_by_key(|&(_, run)| (Reverse(run.len), Reverse(run.addr)));
+    for index in 0..runs.len() {
+        let Some((next, rest)) = runs.get_mut(index..).and_then(<[_]>::split_first_mut) else { break };
+        if next.1.len >= wanted {
+            let smallest = rest.iter_mut().take_while(|(_, run)| run.len >= wanted).last();
+            smallest.into_iter().for_each(|smallest| core::mem::swap(next, smallest));
+            return index + 1;
+        }
+        wanted -= next.1.len;
+    }
+    runs.len()
+}
+
+/// Finds a kept view that starts with enough free pages, and [chooses](State::chosen) them.
+///
+/// It takes the oldest. A workload that repeats then makes the same choices as it did when the newer ones did not
+/// exist yet, and so needs no further view.
+pub(super) fn choose_kept(state: &mut State, want: &ResolvedRequest, scope: Scope) -> Option<ViewId> {
+    let (len, owner) = (stitched::len_for(state, want.len), want.is_private().then_some(want.zone));
+    let zones = owner.map_or([Some(LARGE_ZONE), Some(SMALL_ZONE)], |zone| [Some(zone), None]);
+    let holes = Holes::list(state, zones)?;
+    let State { space, pages, pending, streams, chosen, .. } = state;
+    let is_checked = !scope.includes_pending && streams.pending_for(want.reuser) > 0;
+    let mut hole_with = |piece: Range| {
+        let hole = holes.around(piece.addr).or_else(|| space.node_at(piece.addr))?;
+        let node = &space.nodes[hole];
+        let is_clear = || {
+            let mut clear = pending.clear_stretches(
+                streams,
+                node.range(),
+                node.hole().pending,
+                want.reuser,
+                RUNS_WEIGHED,
+            );
+            clear.any(|stretch| stretch.covers(piece))
+        };
+        let is_free = node.role.is_hole() && node.range().covers(piece) && zones.contains(&Some(node.zone));
+        (is_free && (!is_checked || is_clear())).then_some(hole)
+    };
+    let mut oldest = None;
+    for (id, view) in pages.views.spare() {
+        let is_kept = view.needed == 0
+            && view.captured_by == owner
+            && (view.addr + view.skipped) & (want.align - 1) == 0;
+        if is_kept
+            && view.len.min(view.mapped()) >= view.skipped + len
+            && oldest.is_none_or(|(_, made)| view.made < made)
+            && view.pieces_for(len).all(|piece| hole_with(piece).is_some())
+        {
+            oldest = Some((id, view.made));
+        }
+    }
+    let (id, _) = oldest?;
+    chosen.truncate(0);
+    pages.views[id].pieces_for(len).try_for_each(|piece| chosen.push((hole_with(piece)?, piece)).ok())?;
+    Some(id)
+}
+
+/// The holes that could have a piece, by address, if they are few.
+struct Holes {
+    starts: [(u64, Id); HOLES_LISTED],
+    count: Option<usize>,
+}
+
+impl Holes {
+    /// `None` if there are none.
+    #[inline]
+    fn list(state: &State, zones: [Option<Zone>; 2]) -> Option<Self> {
+        let mut all = (zones.into_iter().flatten())
+            .flat_map(|zone| state.space.holes_rising(zone, least_hole(state), usize::MAX));
+        let (mut starts, mut count) = ([(0, NIL); HOLES_LISTED], 0);
+        for (start, hole) in starts.iter_mut().zip(&mut all) {
+            (*start, count) = ((state.space.nodes[hole].addr, hole), count + 1);
+        }
+        starts.get_mut(..count).filter(|_| count > 0)?.sort_unstable();
+        Some(Self { starts, count: all.next().is_none().then_some(count) })
+    }
+
+    /// The only one that can be around `addr`, unless there were too many to list.
+    #[inline]
+    fn around(&self, addr: u64) -> Option<Id> {
+        let starts = self.starts.get(..self.count?)?;
+        starts
+            .get(starts.partition_point(|&(start, _)| start <= addr).saturating_sub(1))
+            .map(|&(_, hole)| hole)
+    }
+}

@@ -1,0 +1,211 @@
+//! Making views with the backend, and giving them up: when too many are kept, and before their pages go.
+
+use super::parts::{Locked, Parts};
+use super::slow::{Outcome, SlowPath};
+use super::state::State;
+use super::{fences, policy, stitched};
+use crate::pages::{View, ViewId};
+use crate::table::{Id, NIL};
+use crate::{Backend, Fault, Platform, Range, round_up};
+
+/// Maps the pages under the claimed `pieces` in a new view that starts on `align`. `None` if none can be had.
+pub(super) fn make<B: Backend, P: Platform>(
+    slow: &mut SlowPath<B, P>,
+    pieces: Id,
+    align: u64,
+) -> Outcome<Option<ViewId>, B> {
+    let (pool, state) = (slow.pool, slow.pool.lock());
+    let homes = state.space.chain(pieces).map(|piece| state.space.nodes[piece].range());
+    let len: u64 = homes.map(|piece| state.pages.pages_around(piece).len).sum();
+    let align = align.max(state.properties.page_size);
+    let len = len.saturating_add(align - state.backend_page_size);
+    let is_too_long = len > state.properties.largest_region;
+    drop(state);
+    if is_too_long || !make_room(slow) {
+        return Ok(None);
+    }
+    let base = loop {
+        match pool.driver().reserve(len) {
+            Err(Fault::Exhausted) if give_up_oldest(slow, slow.policy.reclaims_regions) => {}
+            Err(Fault::Exhausted) => return Ok(None),
+            reserved => break reserved?,
+        }
+    };
+    let (reservation, addr) = (Range::new(base, len), round_up(base, align).unwrap_or(base));
+    let added = stitched::add_view(&mut pool.lock(), reservation, addr, pieces);
+    let view = added.inspect_err(|_| _ = pool.driver().release(reservation))?;
+    let len = pool.lock().pages.views[view].len;
+    let Err(fault) = remap(pool, view, len) else { return Ok(Some(view)) };
+    let mut state = pool.lock();
+    state.pages.views.leave(view, 0);
+    // What cannot be undone now stays on the list, for a later slow path.
+    let _ = cut(pool, state, view, 0);
+    if let Fault::Failed(_) = fault { Err(fault.into()) } else { Ok(None) }
+}
+
+/// Removes the mappings that views have of the idle `pages`, whose work has finished.
+///
+/// Each view loses all that follows too. Whatever work went through those addresses also had these pages.
+pub(super) fn remove_from_views<B: Backend, P: Platform>(
+    slow: &mut SlowPath<B, P>,
+    pages: Range,
+) -> Outcome<(), B> {
+    let pool = slow.pool;
+    loop {
+        let find = || {
+            let state = pool.lock();
+            let found = state.pages.views.over(pages);
+            found.is_none_or(|(view, _)| !state.pages.views[view].is_being_cut).then_some((state, found))
+        };
+        let (state, found) = slow.wait_for_threads(find)?;
+        let Some((view, offset)) = found else { return Ok(()) };
+        cut(pool, state, view, offset)?;
+    }
+}
+
+/// Gives up every kept view that it can, waiting for their work. Returns whether there were any.
+pub(super) fn give_up_all<B: Backend, P: Platform>(slow: &mut SlowPath<B, P>) -> bool {
+    core::iter::from_fn(|| give_up_oldest(slow, true).then_some(())).count() > 0
+}
+
+/// Maps or unmaps pages of every view until it has as many bytes as `mapped` says. No other slow path may be under way.
+pub(super) fn remap_all<B: Backend, P: Platform>(
+    pool: &Parts<B, P>,
+    mapped: fn(&View) -> u64,
+) -> Outcome<(), B> {
+    for_each(pool, |state, view| {
+        let mapped = mapped(&state.pages.views[view]);
+        drop(state);
+        Ok(remap(pool, view, mapped)?)
+    })
+}
+
+/// Releases the addresses of every view, as the pool closes. Nothing may be mapped in them.
+pub(super) fn release_all<B: Backend, P: Platform>(pool: &Parts<B, P>) -> Outcome<(), B> {
+    for_each(pool, |state, view| {
+        let View { reservation, addr, skipped, node, .. } = state.pages.views[view];
+        drop(state);
+        pool.driver().release(reservation)?;
+        let mut state = pool.lock();
+        (node != NIL).then(|| state.space.abandon_region(addr + skipped));
+        state.pages.views.remove(view);
+        Ok(())
+    })
+}
+
+/// Calls `act` on each view, and gives it the lock.
+pub(super) fn for_each<'a, B: Backend, P: Platform>(
+    pool: &'a Parts<B, P>,
+    mut act: impl FnMut(Locked<'a, P>, ViewId) -> Outcome<(), B>,
+) -> Outcome<(), B> {
+    let mut from = 0;
+    loop {
+        let state = pool.lock();
+        let Some(view) = state.pages.views.next(from) else { return Ok(()) };
+        act(state, view)?;
+        from = view + 1;
+    }
+}
+
+/// Gives up kept views until they are within their bounds. Returns whether there is room for another. Only at twice
+/// the bounds does it wait for their work.
+fn make_room<B: Backend, P: Platform>(slow: &mut SlowPath<B, P>) -> bool {
+    loop {
+        let mut state = slow.pool.lock();
+        state.pages.views.prune();
+        let (count, bytes) = kept(&state).fold((0, 0), |(count, bytes), (_, view)| {
+            (count + 1, bytes + view.reservation.len.saturating_sub(view.needed))
+        });
+        let exceeds =
+            |times| policy::are_too_many_views(count / times, bytes / times, state.pages.held_bytes());
+        let (is_full, is_overfull, may_wait) = (exceeds(1), exceeds(2), state.may_wait());
+        drop(state);
+        if !is_full || !give_up_oldest(slow, is_overfull) {
+            return !is_overfull || !may_wait;
+        }
+    }
+}
+
+/// The views, whole or in part, that are kept only for later requests.
+fn kept(state: &State) -> impl Iterator<Item = (ViewId, &View)> {
+    state.pages.views.spare().filter(|(_, view)| view.captured_by.is_none())
+}
+
+/// Gives up what no block needs of the view that was used least recently, once its work has finished. It blocks the
+/// host only if it `may_block`. Returns whether it did give one up.
+fn give_up_oldest<B: Backend, P: Platform>(slow: &mut SlowPath<B, P>, may_block: bool) -> bool {
+    let (mut has_polled, mut has_waited) = (false, !may_block);
+    loop {
+        let state = slow.pool.lock();
+        let work = |view: &View| view.last_work.filter(|&point| !state.streams.has_passed(point));
+        let candidates = kept(&state).filter(|(_, view)| !view.is_being_cut && state.may_wait());
+        // A view that has lost its pages goes first, and one whose work is still queued last.
+        let oldest = candidates.min_by_key(|(_, view)| (work(view).is_some(), view.len > 0, view.used));
+        let Some((id, view)) = oldest else { return false };
+        let Some(point) = work(view) else {
+            let needed = view.needed;
+            return cut(slow.pool, state, id, needed).is_ok();
+        };
+        let is_stalled = slow.policy.avoids_stalled && state.streams.is_stalled(point.stream());
+        drop(state);
+        let looked = if !core::mem::replace(&mut has_polled, true) {
+            fences::poll_until(slow.pool, point)
+        } else if !core::mem::replace(&mut has_waited, true) && !is_stalled {
+            fences::wait_on_host(slow, point.stream()).map(drop)
+        } else {
+            return false;
+        };
+        if looked.is_err() {
+            return false;
+        }
+    }
+}
+
+/// Takes all but the first `len` bytes from a view, and releases it if nothing is left. No work may still reach them.
+fn cut<B: Backend, P: Platform>(
+    pool: &Parts<B, P>,
+    mut state: Locked<P>,
+    id: ViewId,
+    len: u64,
+) -> Outcome<(), B> {
+    let view = &mut state.pages.views[id];
+    (view.len, view.is_being_cut) = (view.len.min(len), true);
+    let mapped = view.len.min(view.mapped());
+    drop(state);
+    let mut result = remap(pool, id, mapped);
+    let mut state = pool.lock();
+    let View { reservation, len, .. } = state.pages.views[id];
+    if result.is_ok() && len == 0 {
+        // The region goes first, since the backend may at once give its addresses to another thread.
+        let node = core::mem::replace(&mut state.pages.views[id].node, NIL);
+        (node != NIL).then(|| state.space.remove_region(node));
+        drop(state);
+        result = pool.driver().release(reservation);
+        state = pool.lock();
+        if result.is_ok() {
+            state.pages.views.remove(id);
+            return Ok(());
+        }
+    }
+    state.pages.views[id].is_being_cut = false;
+    Ok(result?)
+}
+
+/// Maps or unmaps pages at the end of what a view has, until that is `len` bytes or a call fails.
+fn remap<B: Backend, P: Platform>(pool: &Parts<B, P>, view: ViewId, len: u64) -> Result<(), Fault<B::Error>> {
+    loop {
+        let state = pool.lock();
+        let (addr, mapped) = (state.pages.views[view].addr, state.pages.views[view].mapped());
+        if mapped == len {
+            return Ok(());
+        }
+        let (page, start) = state.pages.page_in(view, if mapped < len { mapped } else { mapped - 1 });
+        drop(state);
+        let mapped = if mapped < len {
+            pool.driver().alias(page.home, addr + start).map(|()| start + page.home.len)?
+        } else {
+            pool.driver().unalias(Range::new(addr + start, page.home.len)).map(|()| start)?
+        };
+        pool.lock().pages.views.set_mapped(view, mapped);
+    }
+}
