@@ -38,7 +38,13 @@ pub(super) fn add_region<B: Backend, P: Platform>(
     if properties.kind == MemoryKind::Fixed {
         return Err(Stop::Short(Shortage::Limit));
     }
-    let least = round_up(want.len.saturating_add(slack), properties.page_size);
+    // Of a reservation only whole pages can be used.
+    let len = if properties.kind == MemoryKind::Pages {
+        round_up(want.len, properties.page_size)
+    } else {
+        Some(want.len)
+    };
+    let least = len.and_then(|len| round_up(len.saturating_add(slack), properties.page_size));
     let Some(least) = least.filter(|&least| least <= properties.largest_region) else {
         supply::ensure_affordable(slow, want.len)?;
         return Err(Stop::Short(Shortage::BlockTooLarge));

@@ -104,3 +104,66 @@ fn a_set_abandoned_during_a_capture_is_released_when_the_last_one_ends() {
     assert_eq!(rig.pool.begin_capture(A, old), Err(Refusal::UnknownSet.into()));
     rig.finish();
 }
+
+#[test]
+fn a_capture_stitches_idle_pages_which_then_stay_the_graphs_own() {
+    let rig = Rig::stitching(Some(12 * PAGE));
+    let blocks = [(); 6].map(|()| rig.busy(2 * PAGE, B));
+    blocks.into_iter().step_by(2).for_each(|block| rig.free(block));
+    let set = rig.pool.create_private_set().unwrap();
+    rig.pool.begin_capture(A, set).unwrap();
+    rig.device.machine().capturing = Some(0);
+    let before = rig.calls();
+    rig.free(rig.busy(6 * PAGE, A));
+    rig.free(rig.busy(5 * PAGE, A));
+    assert_eq!(
+        rig.device.machine().calls[before..],
+        ["reserve", "alias", "alias", "alias", "alias", "alias", "alias"]
+    );
+    rig.device.machine().capturing = None;
+    rig.pool.end_capture(A).unwrap();
+
+    assert_eq!((rig.pool.trim(0), rig.pool.stats().view_bytes), (Ok(0), 6 * PAGE));
+    assert!(rig.try_allocate(PAGE).is_err());
+    rig.pool.release_private_set(set).unwrap();
+    rig.device.machine().captured.clear();
+    assert_eq!((rig.pool.trim(0), rig.pool.stats().view_bytes), (Ok(6 * PAGE), 0));
+    rig.finish();
+}
+
+#[test]
+fn recapturing_takes_no_more_memory_or_regions_than_the_first_capture() {
+    let others = [MemoryKind::Pages, MemoryKind::Segments].map(|kind| Rig::new(kind, Mode::Steady, None));
+    for rig in others.into_iter().chain([Rig::stitching(None)]) {
+        for _ in 0..50 {
+            let set = rig.pool.create_private_set().unwrap();
+            rig.pool.begin_capture(A, set).unwrap();
+            rig.free(rig.busy(8 * PAGE, A));
+            rig.pool.end_capture(A).unwrap();
+            rig.pool.abandon_private_set(set).unwrap();
+        }
+        assert_eq!((rig.held(), rig.pool.stats().regions), (8 * PAGE, 1));
+        rig.finish();
+    }
+}
+
+#[test]
+fn graphs_captured_smallest_first_into_one_set_hold_little_more_than_is_live() {
+    for unit in [MIB, 3 * MIB + 64, 16 * MIB + 64] {
+        for shape in [&[8][..], &[4, 4], &[2, 8, 2], &[1, 3, 4, 1]] {
+            let rig = Rig::stitching(None);
+            let set = rig.pool.create_private_set().unwrap();
+            for batch in 1..=32 {
+                rig.pool.begin_capture(A, set).unwrap();
+                let temporaries: Vec<_> =
+                    shape.iter().map(|share| rig.busy(share * batch * unit, A)).collect();
+                let _output = rig.busy(batch * unit / 4, A);
+                temporaries.into_iter().for_each(|block| rig.free(block));
+                rig.pool.end_capture(A).unwrap();
+            }
+            let efficiency = rig.pool.stats().efficiency();
+            assert!(efficiency >= 1.0 / 1.1, "{unit} x {shape:?}: {efficiency}");
+            rig.finish();
+        }
+    }
+}

@@ -10,6 +10,8 @@ use couloir_core::{
 
 /// For each stream, how many of its pieces of work are covered.
 type Clock = BTreeMap<u64, u64>;
+/// A start and an end.
+type Span = (u64, u64);
 type Hook = Arc<dyn Fn(&'static str) + Send + Sync>;
 type Done<T = ()> = Result<T, Fault<Injected>>;
 
@@ -17,7 +19,9 @@ type Done<T = ()> = Result<T, Fault<Injected>>;
 pub(crate) struct Injected(pub(crate) &'static str);
 
 struct Work {
-    span: (u64, u64),
+    span: Span,
+    /// The same bytes, by the first addresses of their pages.
+    homes: Vec<Span>,
     stream: u64,
     tick: u64,
 }
@@ -47,6 +51,13 @@ pub(crate) struct Machine {
     pub(crate) most_fences: usize,
     /// Start to end, of everything that must stay backed.
     pub(crate) live: BTreeMap<u64, u64>,
+    /// What graphs go on using, freed or not, each with the number of its set; and the set that is capturing.
+    pub(crate) captured: Vec<(Span, u64)>,
+    pub(crate) capturing: Option<u64>,
+    /// Whether a second mapping is answered with "exhausted".
+    pub(crate) refuses_aliases: bool,
+    /// By start: the end of each second mapping, and the start of its page.
+    pub(crate) aliases: BTreeMap<u64, (u64, u64)>,
     next_address: u64,
     regions: BTreeMap<u64, u64>,
     pages: BTreeMap<u64, u64>,
@@ -74,7 +85,39 @@ fn touches(map: &BTreeMap<u64, u64>, start: u64, end: u64) -> bool {
     map.range(..end).next_back().is_some_and(|(_, &stop)| stop > start)
 }
 
+fn overlap(some: &[Span], others: &[Span]) -> bool {
+    some.iter().any(|one| others.iter().any(|other| one.0 < other.1 && other.0 < one.1))
+}
+
 impl Machine {
+    /// Where the bytes of `start..end` are when aliases are followed. A stretch with no alias stays as it is.
+    fn homes(&self, mut start: u64, end: u64) -> Vec<Span> {
+        let mut homes = Vec::new();
+        while let Some((&alias, &(stop, home))) = self.aliases.range(..=start).next_back()
+            && start < stop.min(end)
+        {
+            homes.push((home + (start - alias), home + (stop.min(end) - alias)));
+            start = stop;
+        }
+        homes.extend((start < end).then_some((start, end)));
+        homes
+    }
+
+    /// The bytes of the pages that these spans touch.
+    pub(crate) fn touched(&self, spans: impl Iterator<Item = Span>) -> u64 {
+        let homes: Vec<_> = spans.flat_map(|(start, end)| self.homes(start, end)).collect();
+        let pages = self.pages.iter().filter(|&(&start, &end)| overlap(&homes, &[(start, end)]));
+        pages.map(|(start, end)| end - start).sum()
+    }
+
+    pub(crate) fn page_lengths(&self) -> Vec<u64> {
+        self.pages.iter().map(|(start, end)| end - start).collect()
+    }
+
+    pub(crate) fn reserved_bytes(&self) -> u64 {
+        self.regions.iter().map(|(start, end)| end - start).sum()
+    }
+
     pub(crate) fn count(&self, call: &str) -> usize {
         self.calls.iter().filter(|&&made| made == call).count()
     }
@@ -83,7 +126,8 @@ impl Machine {
     pub(crate) fn launch(&mut self, stream: u64, addr: u64, len: u64) {
         let tick = self.clocks.entry(stream).or_default().entry(stream).or_default();
         *tick += 1;
-        self.works.push(Work { span: (addr, addr + len), stream, tick: *tick });
+        let tick = *tick;
+        self.works.push(Work { span: (addr, addr + len), homes: self.homes(addr, addr + len), stream, tick });
     }
 
     /// Whether unfinished work on `stream` was launched on a block at `addr`.
@@ -116,7 +160,8 @@ impl Machine {
 
     fn assert_no_race(&self, start: u64, end: u64, stream: Option<u64>, what: &str) {
         let clock = stream.and_then(|stream| self.clocks.get(&stream));
-        for work in self.works.iter().filter(|work| work.span.0 < end && start < work.span.1) {
+        let homes = self.homes(start, end);
+        for work in self.works.iter().filter(|work| overlap(&work.homes, &homes)) {
             let ordered = clock.is_some_and(|clock| covers(clock, work.stream, work.tick));
             assert!(ordered, "{what} of {start:#x}..{end:#x} races with work on stream {}", work.stream);
         }
@@ -125,23 +170,62 @@ impl Machine {
     /// A new owner on `stream`, or on the host, gets `start..end`.
     pub(crate) fn hand_out(&mut self, start: u64, end: u64, stream: Option<u64>) {
         assert!(!touches(&self.live, start, end), "{start:#x}..{end:#x} overlaps a live block");
-        self.assert_no_race(start, end, stream, "reuse");
+        let homes = self.homes(start, end);
+        // Two addresses of a page may not share a cache line either.
+        let (low, high) = (start / 4096 * 4096, end.checked_next_multiple_of(4096).unwrap_or(end));
+        let lines = self.homes(low, high);
+        for (&other, &stop) in self.live.iter().filter(|_| !self.aliases.is_empty()) {
+            let is_neighbour = other < high && low < stop;
+            let ours = if is_neighbour { &homes } else { &lines };
+            assert!(
+                !overlap(&self.homes(other, stop), ours),
+                "{start:#x}..{end:#x} is an alias of {other:#x}"
+            );
+        }
+        for &((from, to), _) in self.captured.iter().filter(|&&(_, set)| Some(set) != self.capturing) {
+            assert!(!overlap(&self.homes(from, to), &homes), "{start:#x}..{end:#x} belongs to a graph");
+        }
+        self.captured.extend(self.capturing.map(|set| ((start, end), set)));
+        // A graph can be launched on any stream, so work from before its capture must have finished.
+        let is_new_to_graphs = |homes: &[Span]| {
+            !self.captured.iter().rev().skip(1).any(|&((from, to), _)| overlap(&self.homes(from, to), homes))
+        };
+        self.assert_no_race(
+            start,
+            end,
+            stream.filter(|_| self.capturing.is_none() || !is_new_to_graphs(&homes)),
+            "reuse",
+        );
         self.live.insert(start, end);
     }
 
-    pub(crate) fn is_backed(&self, mut start: u64, end: u64) -> bool {
-        while start < end {
-            match self.pages.range(..=start).next_back() {
-                Some((_, &stop)) if stop > start => start = stop,
-                _ => return false,
+    pub(crate) fn is_backed(&self, start: u64, end: u64) -> bool {
+        self.homes(start, end).into_iter().all(|(mut start, end)| {
+            while start < end {
+                match self.pages.range(..=start).next_back() {
+                    Some((_, &stop)) if stop > start => start = stop,
+                    _ => return false,
+                }
             }
-        }
-        true
+            true
+        })
+    }
+
+    /// `range` is about to lose its mapping.
+    fn assert_unused(&self, range: Range) {
+        let span = [(range.addr, range.end())];
+        assert!(!touches(&self.live, range.addr, range.end()), "a live block lost its memory: {range:x?}");
+        assert!(!self.captured.iter().any(|&(used, _)| overlap(&[used], &span)), "a graph lost {range:x?}");
+        assert!(!self.works.iter().any(|work| overlap(&[work.span], &span)), "{range:x?} went under work");
     }
 
     fn take_away(&mut self, range: Range) {
         assert_eq!(self.pages.remove(&range.addr), Some(range.end()), "not one whole mapping: {range:x?}");
-        assert!(!touches(&self.live, range.addr, range.end()), "a live block lost its memory: {range:x?}");
+        assert!(
+            self.aliases.values().all(|&(_, home)| home != range.addr),
+            "{range:x?} went before its alias"
+        );
+        self.assert_unused(range);
         self.assert_no_race(range.addr, range.end(), None, "release");
         self.used -= range.len;
     }
@@ -197,6 +281,13 @@ impl Device {
         Self { properties, page: properties.page_size, machine: Arc::new(Mutex::new(machine)) }
     }
 
+    /// A paged device that can also map a page twice.
+    pub(crate) fn aliasing(capacity: u64) -> Self {
+        let mut device = Self::new(MemoryKind::Pages, capacity);
+        device.properties.capabilities |= Capabilities::ALIAS;
+        device
+    }
+
     pub(crate) fn machine(&self) -> MutexGuard<'_, Machine> {
         self.machine.lock().unwrap_or_else(|poisoned| poisoned.into_inner())
     }
@@ -216,9 +307,11 @@ impl Device {
 
     fn pages_of(&self, range: Range) -> impl Iterator<Item = Range> {
         assert_eq!(self.properties.kind, MemoryKind::Pages);
-        assert!(range.len == self.page || self.properties.capabilities.contains(Capabilities::RUNS));
+        let page =
+            if self.properties.capabilities.contains(Capabilities::ALIAS) { range.len } else { self.page };
+        assert!(range.len == page || self.properties.capabilities.contains(Capabilities::RUNS));
         assert_eq!((range.addr % self.page, range.len % self.page), (0, 0));
-        (range.addr..range.end()).step_by(self.page as usize).map(|addr| Range::new(addr, self.page))
+        (range.addr..range.end()).step_by(page as usize).map(move |addr| Range::new(addr, page))
     }
 }
 
@@ -266,6 +359,10 @@ impl Backend for Device {
     fn release(&self, reservation: Range) -> Done {
         let mut machine = self.call("release")?;
         assert!(!touches(&machine.pages, reservation.addr, reservation.end()), "released while mapped");
+        assert!(
+            machine.aliases.range(reservation.addr..reservation.end()).next().is_none(),
+            "released with aliases"
+        );
         assert_eq!(machine.regions.remove(&reservation.addr), Some(reservation.end()));
         machine.address_space += reservation.len;
         Ok(())
@@ -311,6 +408,34 @@ impl Backend for Device {
         machine.take_away(from);
         machine.assert_reserved(Range::new(to, from.len));
         machine.put(Range::new(to, from.len));
+        Ok(())
+    }
+
+    fn alias(&self, page: Range, to: u64) -> Done {
+        assert!(self.properties.capabilities.contains(Capabilities::ALIAS));
+        let (mut machine, end) = (self.call("alias")?, to + page.len);
+        assert_eq!(machine.pages.get(&page.addr), Some(&page.end()), "not one whole page: {page:x?}");
+        machine.assert_reserved(Range::new(to, page.len));
+        let below = machine.aliases.range(..end).next_back();
+        assert!(
+            below.is_none_or(|(_, &(stop, _))| stop <= to) && !touches(&machine.pages, to, end),
+            "mapped twice"
+        );
+        if machine.refuses_aliases {
+            return Err(Fault::Exhausted);
+        }
+        machine.aliases.insert(to, (end, page.addr));
+        Ok(())
+    }
+
+    fn unalias(&self, alias: Range) -> Done {
+        let mut machine = self.call("unalias")?;
+        machine.assert_unused(alias);
+        assert_eq!(
+            machine.aliases.remove(&alias.addr).map(|(end, _)| end),
+            Some(alias.end()),
+            "not one alias"
+        );
         Ok(())
     }
 

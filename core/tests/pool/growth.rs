@@ -263,11 +263,14 @@ fn a_repeating_workload_stops_calling_the_driver() {
 
 #[test]
 fn failing_any_one_driver_call_loses_nothing() {
-    for (kind, mode) in
-        [MemoryKind::Pages, MemoryKind::Segments].into_iter().flat_map(|kind| MODES.map(|mode| (kind, mode)))
-    {
+    let devices: [fn() -> Device; 3] = [
+        || Device::new(MemoryKind::Pages, u64::MAX),
+        || Device::new(MemoryKind::Segments, u64::MAX),
+        || Device::aliasing(u64::MAX),
+    ];
+    for (device, mode) in devices.into_iter().flat_map(|device| MODES.map(|mode| (device, mode))) {
         for failing in 0.. {
-            let rig = Rig::new(kind, mode, Some(12 * PAGE));
+            let rig = Rig::on(&device(), PoolConfig::new(mode), &Family::new(Some(12 * PAGE), 0));
             rig.device.machine().failing_call = Some(failing);
             let insist = |size, stream| {
                 let request = Request::new(size).on(couloir_core::Stream::new(stream));
@@ -284,7 +287,8 @@ fn failing_any_one_driver_call_loses_nothing() {
             let device = rig.device.clone();
             rig.finish();
             if device.machine().calls.len() <= failing {
-                assert!(failing > 15);
+                let aliases = device.properties.capabilities.contains(Capabilities::ALIAS);
+                assert!(failing > 15 && (device.machine().count("unalias") > 0) == aliases);
                 break;
             }
         }

@@ -3,8 +3,8 @@
 use std::collections::BTreeSet;
 
 use couloir_core::{
-    After, Block, Capabilities, Error, Extent, ExtentKind, MemoryKind, Platform, PoolConfig, Range, Refusal,
-    Request, Stream,
+    After, Block, Capabilities, Error, Extent, ExtentKind, MemoryKind, Platform, PoolConfig, PrivateSet,
+    Range, Refusal, Request, Stream,
 };
 
 use super::device::{Device, Injected};
@@ -48,6 +48,7 @@ struct Live {
     is_shared: bool,
     stream: Option<Stream>,
     addressed: bool,
+    is_captured: bool,
 }
 
 struct Program<'a> {
@@ -58,6 +59,8 @@ struct Program<'a> {
     streams: u64,
     /// Whether the pool promises that whatever fits is served.
     promises: bool,
+    /// The private sets that are in use, each with a number of its own.
+    sets: Vec<(PrivateSet, u64)>,
 }
 
 /// What a run did, so that a test can tell that the interesting paths were reached.
@@ -73,6 +76,9 @@ pub(crate) fn run(kind: MemoryKind, bytes: &[u8]) -> couloir_core::Stats {
     }
     properties.capabilities.set(Capabilities::RUNS, bytes.one_in(3));
     properties.capabilities.set(Capabilities::CPU_ACCESS, bytes.one_in(6));
+    properties.capabilities.set(Capabilities::ALIAS, kind == MemoryKind::Pages && !bytes.one_in(3));
+    properties.capabilities.set(Capabilities::SHARED, bytes.one_in(2));
+    let aliases = properties.capabilities.contains(Capabilities::ALIAS);
     properties.alignment = [64, 512, 1][bytes.below(3) as usize];
     properties.tail_padding = 32 * bytes.below(2);
     properties.page_size = PAGE >> bytes.below(2);
@@ -84,6 +90,10 @@ pub(crate) fn run(kind: MemoryKind, bytes: &[u8]) -> couloir_core::Stats {
 
     let mut config = PoolConfig::new(MODES[bytes.below(2) as usize]);
     config.page_size = Some(PAGE);
+    if aliases && device.properties.page_size == PAGE && !bytes.one_in(3) {
+        (config.page_size, config.large_pages) = (None, true);
+    }
+    config.soft_headroom = bytes.one_in(4).then_some(CAPACITY / 4);
     config.device_waits = !bytes.one_in(5);
     config.idle_budget = bytes.one_in(5).then_some(8 * PAGE);
     config.pending_budget = bytes.one_in(3).then_some(4 * PAGE);
@@ -99,6 +109,7 @@ pub(crate) fn run(kind: MemoryKind, bytes: &[u8]) -> couloir_core::Stats {
         freed: Vec::new(),
         streams,
         promises: kind == MemoryKind::Pages,
+        sets: Vec::new(),
     };
     while !program.bytes.0.is_empty() {
         program.step();
@@ -188,7 +199,58 @@ impl Program<'_> {
                 block.into_iter().for_each(|block| self.rig.free(block));
             }
             (40, _) => self.stall(stream),
+            (41, _) if self.bytes.one_in(2) => self.capture(stream),
+            (41..43, _) if !self.sets.is_empty() => self.release_set(),
+            (43, _) if self.bytes.one_in(4) => {
+                self.rig.device.machine().refuses_aliases = true;
+                self.allocate(stream);
+                self.rig.device.machine().refuses_aliases = false;
+            }
             _ => self.allocate(stream),
+        }
+    }
+
+    /// Captures a graph on `stream`, into a new set or an old one. It keeps some of its blocks, and frees the others.
+    fn capture(&mut self, stream: Stream) {
+        let pool = self.rig.pool.clone();
+        if self.rig.device.properties.kind == MemoryKind::Fixed || !self.rig.can(Capabilities::FENCES) {
+            return;
+        }
+        if self.sets.is_empty() || self.bytes.one_in(2) {
+            self.sets.push((
+                pool.create_private_set().unwrap(),
+                self.rig.calls() as u64 + (self.bytes.0.len() << 32) as u64,
+            ));
+        }
+        let (set, number) = self.sets[self.bytes.below(self.sets.len() as u64) as usize];
+        if unless_injected(pool.begin_capture(stream, set)).is_none() {
+            return;
+        }
+        let (first, calls) = (self.live.len(), self.rig.calls());
+        self.rig.device.machine().capturing = Some(number);
+        for _ in 0..self.bytes.below(12) {
+            if self.live.len() > first && self.bytes.one_in(2) {
+                let index = first + self.bytes.below((self.live.len() - first) as u64) as usize;
+                let block = self.live.swap_remove(index).block;
+                self.rig.free(block);
+            } else {
+                self.allocate(stream);
+            }
+            self.compare();
+        }
+        self.rig.device.machine().capturing = None;
+        pool.end_capture(stream).unwrap();
+        let machine = self.rig.device.machine();
+        let disturbs =
+            |call: &&str| ["record", "query", "wait", "unmap", "move_page", "free_segment"].contains(call);
+        assert!(!machine.calls[calls..].iter().any(disturbs), "{:?}", &machine.calls[calls..]);
+    }
+
+    fn release_set(&mut self) {
+        let (set, number) = self.sets[0];
+        if unless_injected(self.rig.pool.release_private_set(set)).is_some() {
+            self.rig.device.machine().captured.retain(|&(_, owner)| owner != number);
+            self.sets.remove(0);
         }
     }
 
@@ -206,7 +268,8 @@ impl Program<'_> {
 
     fn allocate(&mut self, stream: Stream) {
         let (size, addressed) = (self.bytes.size(), self.bytes.one_in(2));
-        let stream = (!self.bytes.one_in(6)).then_some(stream);
+        let is_captured = self.rig.device.machine().capturing.is_some();
+        let stream = (is_captured || !self.bytes.one_in(6)).then_some(stream);
         let align = if self.bytes.one_in(5) { 1 << self.bytes.below(19) } else { 1 };
         let mut request = Request::new(size).on(stream).align(align).addressed(addressed);
         if let Some(old) = self.freed.last().filter(|_| self.bytes.one_in(8)) {
@@ -217,14 +280,26 @@ impl Program<'_> {
         assert!(self.rig.device.machine().clock - started <= self.rig.pool.config().timeout);
         match allocated {
             Err(Error::OutOfMemory(_)) => {
-                let needed =
-                    self.touched_pages() + (size + self.rig.device.properties.tail_padding).div_ceil(PAGE);
-                assert!(!self.promises || needed * PAGE > CAPACITY, "{size} bytes would have fitted");
+                let spans = self.live.iter().map(|live| (live.block.addr(), live.block.addr() + live.len));
+                let touched = self.rig.device.machine().touched(spans);
+                let needed = touched + self.len_for(size).next_multiple_of(PAGE);
+                assert!(
+                    !self.promises || !self.sets.is_empty() || needed > CAPACITY,
+                    "{size} bytes would have fitted"
+                );
             }
             result => {
                 let Some(block) = unless_injected(result) else { return };
                 assert_eq!(block.addr() % align, 0);
-                let live = Live { block, size, len: self.len_for(size), is_shared: false, stream, addressed };
+                let live = Live {
+                    block,
+                    size,
+                    len: self.len_for(size),
+                    is_shared: false,
+                    stream,
+                    addressed,
+                    is_captured,
+                };
                 // A block that is never worked on must still not let go of its earlier owners' work.
                 stream
                     .filter(|_| !self.bytes.one_in(4))
@@ -262,7 +337,10 @@ impl Program<'_> {
     }
 
     fn resize(&mut self, index: usize) {
-        let Live { block, size: old, len, is_shared, stream, .. } = self.live[index];
+        let Live { block, size: old, len, is_shared, stream, is_captured, .. } = self.live[index];
+        if is_captured && !self.sets.is_empty() {
+            return;
+        }
         let (size, start) = (self.bytes.size(), block.addr());
         let (old_end, end) =
             [old, size].map(|size| start + size + self.rig.device.properties.tail_padding).into();
@@ -285,26 +363,26 @@ impl Program<'_> {
 
     fn sleep(&mut self) {
         let live = std::mem::take(&mut self.rig.device.machine().live);
+        let captured = std::mem::take(&mut self.rig.device.machine().captured);
         if unless_injected(self.rig.pool.suspend(|_| Ok(()))).is_some() {
             assert_eq!(self.rig.device.machine().used, 0);
         }
+        let freed =
+            self.pick().filter(|_| self.rig.pool.is_suspended()).map(|index| self.live.swap_remove(index));
+        freed.iter().for_each(|live| self.rig.pool.free(live.block).unwrap());
         self.rig.pool.check().unwrap();
         while self.rig.pool.is_suspended() {
             unless_injected(self.rig.pool.resume(|_| Ok(())));
         }
         self.rig.device.machine().live = live;
+        self.rig.device.machine().captured = captured;
+        freed.iter().for_each(|live| self.rig.disown(live.block));
     }
 
     fn extents(&self) -> Vec<Extent> {
         let mut extents = vec![Extent::default(); self.rig.pool.walk(0, &mut []).extents];
         self.rig.pool.walk(0, &mut extents);
         extents
-    }
-
-    fn touched_pages(&self) -> u64 {
-        let pages = |live: &Live| live.block.addr() / PAGE..(live.block.addr() + live.len).div_ceil(PAGE);
-        let pages = self.live.iter().flat_map(pages);
-        pages.collect::<BTreeSet<_>>().len() as u64
     }
 
     fn compare(&self) {
@@ -317,7 +395,10 @@ impl Program<'_> {
         };
         assert_eq!(bytes(ExtentKind::Pending), stats.pending_bytes);
         let backed = bytes(ExtentKind::Free) + stats.pending_bytes + stats.block_bytes;
-        assert_eq!(backed + bytes(ExtentKind::Unbacked), bytes(ExtentKind::Region));
+        assert_eq!(
+            backed + bytes(ExtentKind::Unbacked) + bytes(ExtentKind::Aliased),
+            bytes(ExtentKind::Region)
+        );
         assert!(
             stats.peak_held_bytes <= CAPACITY && stats.held_bytes == self.rig.pool.platform().budget().held()
         );
@@ -326,6 +407,8 @@ impl Program<'_> {
         if self.rig.device.properties.kind != MemoryKind::Fixed {
             assert_eq!(stats.held_bytes, machine.used);
             assert!(machine.live.iter().all(|(&start, &end)| machine.is_backed(start, end)));
+            assert!(machine.captured.iter().all(|&((start, end), _)| machine.is_backed(start, end)));
+            assert_eq!(stats.view_bytes, machine.aliases.iter().map(|(start, (end, _))| end - start).sum());
         }
     }
 
@@ -334,6 +417,9 @@ impl Program<'_> {
         while !self.live.is_empty() {
             self.free(0);
         }
+        while !self.sets.is_empty() {
+            self.release_set();
+        }
         let stats = self.rig.pool.stats();
         if self.rig.device.properties.kind == MemoryKind::Fixed {
             let whole = FIXED
@@ -341,7 +427,7 @@ impl Program<'_> {
             assert_eq!(BTreeSet::from(whole), FIXED.iter().map(|range| range.addr).collect());
         } else {
             self.rig.pool.trim(0).unwrap();
-            assert_eq!(self.rig.held(), 0);
+            assert_eq!((self.rig.held(), self.rig.pool.stats().view_bytes), (0, 0));
         }
         self.rig.finish();
         stats

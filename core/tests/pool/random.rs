@@ -33,5 +33,7 @@ fn random_programs_on_segments() {
 
 #[test]
 fn random_programs_on_pages() {
-    assert!(run_seeds(MemoryKind::Pages).iter().map(|stats| stats.moves).sum::<u64>() > 1000);
+    let runs = run_seeds(MemoryKind::Pages);
+    assert!(runs.iter().map(|stats| stats.moves).sum::<u64>() > 1000);
+    assert!(runs.iter().filter(|stats| stats.stitched_bytes > 4 * stats.peak_held_bytes).count() > 20);
 }

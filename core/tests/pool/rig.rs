@@ -105,6 +105,7 @@ struct Teardown(Device);
 impl Drop for Teardown {
     fn drop(&mut self) {
         self.0.machine().live.clear();
+        self.0.machine().captured.clear();
     }
 }
 
@@ -123,6 +124,11 @@ impl Rig {
 
     pub(crate) fn paged(mode: Mode, limit: Option<u64>) -> Self {
         Self::new(MemoryKind::Pages, mode, limit)
+    }
+
+    /// A steady pool that stitches, with a limit.
+    pub(crate) fn stitching(limit: Option<u64>) -> Self {
+        Self::on(&Device::aliasing(u64::MAX), PoolConfig::new(Mode::Steady), &Family::new(limit, 0))
     }
 
     pub(crate) fn on(device: &Device, config: PoolConfig, family: &Arc<Family>) -> Self {

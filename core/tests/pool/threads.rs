@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Barrier, Mutex, mpsc};
 use std::thread;
 
-use couloir_core::{After, MemoryKind, Mode, PoolConfig, Request, Stream};
+use couloir_core::{After, Capabilities, MemoryKind, Mode, PoolConfig, Request, Stream};
 
 use super::device::Device;
 use super::rig::{A, Family, MIB, MODES, PAGE, Rig};
@@ -42,8 +42,8 @@ fn a_block_is_freed_by_its_address_alone_from_another_thread_after_a_trim() {
 
 #[test]
 fn other_threads_allocate_and_grow_while_a_backend_call_blocks() {
-    for call in ["reserve", "map", "wait", "move_page"] {
-        let rig = Rig::paged(Mode::Tight, None);
+    for call in ["reserve", "map", "wait", "move_page", "alias"] {
+        let rig = if call == "alias" { Rig::stitching(None) } else { Rig::paged(Mode::Tight, None) };
         let barrier = gate(&rig, call);
         thread::scope(|scope| {
             scope.spawn(|| {
@@ -98,10 +98,11 @@ fn running_short_waits_for_memory_that_another_thread_has_in_transit() {
 #[test]
 fn threads_and_pools_under_one_tight_budget_never_fail_while_their_blocks_fit() {
     const THREADS: u64 = 4;
-    for mode in MODES {
-        // Each thread has at most two blocks, each of which touches at most six pages.
-        let (device, family) =
-            (Device::new(MemoryKind::Pages, u64::MAX), Family::new(Some(THREADS * 12 * PAGE), 0));
+    let devices = || [Device::new(MemoryKind::Pages, u64::MAX), Device::aliasing(u64::MAX)];
+    for (mode, device) in MODES.into_iter().flat_map(|mode| devices().map(|device| (mode, device))) {
+        // Each thread has at most two blocks, each of which touches at most six pages at home, or seven in a view.
+        let pages = if device.properties.capabilities.contains(Capabilities::ALIAS) { 14 } else { 12 };
+        let family = Family::new(Some(THREADS * pages * PAGE), 0);
         let rigs = [(); 2].map(|()| Rig::on(&device, PoolConfig::new(mode), &family));
         device.machine().hook = Some(Arc::new(|_| thread::yield_now()));
         thread::scope(|scope| {

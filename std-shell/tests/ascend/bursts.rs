@@ -191,7 +191,11 @@ impl<'a> Worker<'a> {
 }
 
 fn run(seed: u64, tally: &mut BTreeMap<&'static str, u64>) {
-    let machine = Machine::default().capacity(64 * MIB).peer_access(seed % 4 < 3).busy_unmaps(seed % 3);
+    let machine = Machine::default()
+        .capacity(64 * MIB)
+        .peer_access(seed % 4 < 3)
+        .busy_unmaps(seed % 3)
+        .aliasing(seed % 4 != 2);
     let rig = Rig::with(Sim::new(machine), |config| {
         config.mode = Some(if seed & 1 == 0 { Mode::Steady } else { Mode::Tight });
     });
@@ -228,6 +232,7 @@ fn run(seed: u64, tally: &mut BTreeMap<&'static str, u64>) {
     for device in [0, 1] {
         rig.pool(device).check().unwrap();
         assert_eq!(rig.pool(device).stats().held_bytes, 0, "seed {seed}");
+        *tally.entry("stitched").or_default() += rig.pool(device).stats().stitched_bytes;
         assert_eq!(rig.ascend.budget(device).unwrap().held(), rig.sim.physical(device).now, "seed {seed}");
     }
     rig.finish();
@@ -242,5 +247,8 @@ fn bursts_of_failures_on_full_devices_leave_the_right_data_and_no_leak() {
         run(seed, &mut tally);
     }
     println!("{tally:?}");
-    assert_eq!(tally.len(), 10, "each action worked, and memory ran out: {tally:?}");
+    assert!(
+        tally.len() == 11 && tally["stitched"] > 64 * MIB,
+        "each action worked, and memory ran out: {tally:?}"
+    );
 }

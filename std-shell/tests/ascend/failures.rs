@@ -10,8 +10,9 @@ fn again<T>(mut step: impl FnMut() -> Result<T>) -> T {
     step().or_else(|_| step()).unwrap()
 }
 
-/// Grows, moves pages, crosses streams and devices, lends, captures, sleeps and tears down.
-fn exercise(config: &Config) {
+/// Grows, stitches or moves pages, crosses streams and devices, lends, captures, sleeps and tears down.
+/// Says whether it stitched.
+fn exercise(config: &Config) -> bool {
     let ascend = again(|| Ascend::new(config));
     let [main, side] = [(); 2].map(|()| again(|| ascend.runtime().create_stream(0)));
     let pool = again(|| ascend.pool(0, MemoryType::Hbm));
@@ -26,7 +27,7 @@ fn exercise(config: &Config) {
     let source = Range::new(again(|| kept.addr_on(&main)), 256);
     // SAFETY: both blocks are the allocator's.
     again(|| unsafe { ascend.copy_between(source, Range::new(far, 256), None, None) });
-    [late, larger].into_iter().for_each(|addr| ascend.free(addr).unwrap());
+    ascend.free(late).unwrap();
     again(|| ascend.clear());
 
     if ascend.runtime().missing_calls().is_empty() {
@@ -37,11 +38,14 @@ fn exercise(config: &Config) {
             again(|| pool.resume());
         }
     }
+    ascend.free(larger).unwrap();
+    again(|| ascend.clear());
     let mut found = vec![0; 256];
     // SAFETY: the vector is as long as the block.
     again(|| unsafe { ascend.copy_to_host(far, found.as_mut_ptr(), 256, None) });
     assert_eq!((&found, &again(|| kept.to_vec())), (&sent, &sent));
     pool.check().unwrap();
+    pool.stats().stitched_bytes > 0
 }
 
 /// Says whether there was a `k`th call to fail.
@@ -51,7 +55,10 @@ fn survives_failure(sim: &Sim, k: u64) -> bool {
     config.mode = Some(Mode::Tight);
     sim.reset_counts();
     sim.fail_nth(k);
-    exercise(&config);
+    let has_stitched = exercise(&config);
+    assert!(
+        sim.injected_failures() > injected || has_stitched == (sim.config().profile == Profile::Ascend910B)
+    );
     let failed = sim.log().into_iter().nth(k as usize - 1);
     assert_eq!((sim.violations(), sim.leaks()), (vec![], vec![]), "call {k}: {failed:?}");
     assert_eq!((sim.current_context(), sim.device_references(0)), (Some(context), 1), "call {k}: {failed:?}");
@@ -61,9 +68,9 @@ fn survives_failure(sim: &Sim, k: u64) -> bool {
 
 #[test]
 fn whichever_call_fails_the_data_and_the_context_survive_and_nothing_leaks() {
-    // Starting ACL and opening a device happen once, so their failures need a new machine each.
-    assert!((1..=8).all(|k| survives_failure(&Sim::new(Machine::default()), k)));
-    for profile in [Profile::Ascend910B, Profile::Old] {
+    // Starting ACL, opening a device and trying a second mapping happen once, so their failures need a new machine each.
+    assert!((1..=64).all(|k| survives_failure(&Sim::new(Machine::default()), k)));
+    for profile in [Profile::Ascend910B, Profile::NoAlias, Profile::Old] {
         let sim = Sim::new(Machine::default().profile(profile));
         assert!((1..).take_while(|&k| survives_failure(&sim, k)).count() > 100);
     }

@@ -15,5 +15,6 @@ mod loading;
 mod random;
 mod releases;
 mod sleep;
+mod stitching;
 mod support;
 mod timeouts;

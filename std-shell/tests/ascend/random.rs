@@ -77,8 +77,11 @@ fn random_programs_end_with_the_right_data_and_no_leak() {
     // A program on the simulator takes as long as a dozen on the core's model.
     let seeds = seeds / 12;
     for seed in 0..seeds {
-        let machine =
-            Machine::default().capacity(64 * MIB).virtual_memory(seed & 1 == 0).peer_access(seed % 3 > 0);
+        let machine = Machine::default()
+            .capacity(64 * MIB)
+            .virtual_memory(seed & 1 == 0)
+            .peer_access(seed % 3 > 0)
+            .aliasing(seed % 8 != 6);
         let rig = Rig::with(Sim::new(machine), |config| {
             config.mode = Some(if seed & 2 == 0 { Mode::Steady } else { Mode::Tight });
             config.limit = (seed & 4 == 0).then_some(48 * MIB);

@@ -39,21 +39,39 @@ fn pinned_memory_and_segments_refuse_to_sleep() {
     assert!(matches!(refusal(old.pool(0).suspend(Contents::Discard)), Refusal::Unsupported(_)));
 }
 
+fn calls(rig: &Rig, work: impl FnOnce()) -> u64 {
+    let before = rig.sim.calls();
+    work();
+    rig.sim.calls() - before
+}
+
 #[test]
 fn starting_and_waking_60_gib_take_two_calls_a_page() {
-    for page in [2 * MIB, 16 * MIB, 128 * MIB, GIB] {
-        let rig = Rig::with(Sim::new(Machine::default()), |config| config.page_size = Some(page));
-        let calls = |work: &dyn Fn()| {
-            let before = rig.sim.calls();
-            work();
-            rig.sim.calls() - before
-        };
-        let cold = calls(&|| (0..60).for_each(|_| assert!(rig.ascend.malloc(GIB - 32, Some(0)).is_ok())));
-        let suspend = calls(&|| rig.pool(0).suspend(Contents::Discard).unwrap());
-        let resume = calls(&|| rig.pool(0).resume().unwrap());
-        println!("{} MiB pages: cold start {cold}, suspend {suspend}, resume {resume}", page / MIB);
+    for page in [None, Some(2 * MIB), Some(16 * MIB), Some(128 * MIB), Some(GIB)] {
+        let rig = Rig::with(Sim::new(Machine::default()), |config| config.page_size = page);
+        let pool = rig.pool(0);
+        let cold = calls(&rig, || (0..60).for_each(|_| assert!(pool.allocate(GIB - 32).is_ok())));
+        let pages = page.map_or(rig.sim.mappings().now, |page| 60 * GIB / page);
+        let suspend = calls(&rig, || pool.suspend(Contents::Discard).unwrap());
+        let resume = calls(&rig, || pool.resume().unwrap());
+        println!("{pages} pages: cold start {cold}, suspend {suspend}, resume {resume}");
         assert_eq!(rig.sim.physical(0).now, 60 * GIB);
-        assert!([cold, suspend, resume].iter().all(|&calls| calls <= 2 * 60 * GIB / page + 200));
+        assert!([cold, suspend, resume].iter().all(|&calls| calls <= 2 * pages + 150));
+        assert!(page.is_some() || pages < 1200);
         rig.finish();
     }
+}
+
+#[test]
+fn a_named_pool_of_60_gib_fills_sleeps_and_wakes_in_a_few_hundred_calls() {
+    let rig = Rig::new();
+    let pool = rig.ascend.named_pool(0, "cache").unwrap();
+    let cold = calls(&rig, || (0..60).for_each(|_| assert!(pool.allocate(GIB).is_ok())));
+    let suspend = calls(&rig, || pool.suspend(Contents::Discard).unwrap());
+    let resume = calls(&rig, || pool.resume().unwrap());
+    println!("a named pool: cold start {cold}, suspend {suspend}, resume {resume}");
+    assert_eq!(rig.sim.physical(0).now, 60 * GIB + 2 * MIB);
+    assert!([cold, suspend, resume].iter().all(|&calls| calls <= 500));
+    drop(pool);
+    rig.finish();
 }

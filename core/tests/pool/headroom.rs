@@ -1,0 +1,75 @@
+//! The memory that a pool leaves to others on a shared device.
+
+use couloir_core::{Capabilities, MemoryKind, Mode, PoolConfig, Shortage};
+
+use super::device::Device;
+use super::rig::{A, B, Family, GIB, MIB, PAGE, Rig};
+
+/// A steady pool on a shared device of 4 GiB: one that stitches, one that moves pages, and one of segments.
+fn rigs(soft_headroom: Option<u64>) -> [Rig; 3] {
+    let others = [MemoryKind::Pages, MemoryKind::Segments].map(|kind| Device::new(kind, 4 * GIB));
+    let [pages, segments] = others;
+    [Device::aliasing(4 * GIB), pages, segments].map(|mut device| {
+        let mut config = PoolConfig::new(Mode::Steady);
+        config.soft_headroom = soft_headroom;
+        device.properties.capabilities |= Capabilities::SHARED;
+        Rig::on(&device, config, &Family::new(None, 0))
+    })
+}
+
+#[test]
+fn the_headroom_stays_free_while_idle_memory_can_serve_and_is_used_when_it_cannot() {
+    for (setting, headroom) in [(None, 256 * MIB), (Some(GIB), GIB)] {
+        for rig in rigs(setting) {
+            let mut kept = Vec::new();
+            for size in (100..700).step_by(20).map(|size| size * MIB) {
+                let outgrown = rig.busy(size, A);
+                kept.push(rig.busy(size + PAGE, A));
+                rig.free(outgrown);
+                rig.free(kept.swap_remove(0));
+                kept.push(rig.busy(PAGE, A));
+                assert!(rig.held() <= 4 * GIB - headroom);
+            }
+            kept.into_iter().for_each(|block| rig.free(block));
+            let _everything = rig.busy(4 * GIB, A);
+            rig.finish();
+        }
+    }
+}
+
+#[test]
+fn small_blocks_take_idle_memory_before_the_headroom() {
+    let [rig, ..] = rigs(None);
+    rig.free(rig.allocate(4 * GIB - 256 * MIB));
+    (0..2000).for_each(|_| _ = rig.allocate(MIB / 4));
+    assert!(rig.held() <= 4 * GIB - 256 * MIB && rig.pool.stats().host_waits == 0);
+    rig.finish();
+}
+
+#[test]
+fn a_stalled_stream_is_waited_for_once_for_the_sake_of_the_headroom() {
+    let [_, rig, _] = rigs(Some(2 * GIB));
+    rig.free(rig.busy(128 * MIB, B));
+    let _filler = rig.allocate(2 * GIB - 128 * MIB);
+    rig.device.machine().stalled.insert(B.handle);
+    (0..8).for_each(|_| _ = rig.allocate(64 * MIB));
+    assert_eq!(rig.pool.stats().host_waits, 1);
+    rig.device.machine().stalled.clear();
+    rig.finish();
+}
+
+#[test]
+fn a_full_device_is_asked_for_memory_only_as_the_last_resort() {
+    for rig in rigs(Some(0)) {
+        let count = |rig: &Rig| ["map", "allocate_segment"].map(|call| rig.device.machine().count(call));
+        let _all = rig.allocate(4 * GIB - 8 * PAGE);
+        rig.device.machine().capacity -= 8 * PAGE;
+        let before: usize = count(&rig).iter().sum();
+        assert_eq!(rig.shortage(4 * PAGE), Shortage::DeviceFull);
+        assert!(count(&rig).iter().sum::<usize>() - before <= 2);
+
+        rig.device.machine().capacity += 8 * PAGE;
+        let _served = rig.allocate(8 * PAGE);
+        rig.finish();
+    }
+}
