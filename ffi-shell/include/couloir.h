@@ -103,7 +103,7 @@ typedef struct {
 // A source of memory that couloir can open by name.
 typedef uint32_t couloir_backend_kind;
 
-// When a pool moves idle pages.
+// What a pool gives up in order to hold less.
 typedef uint32_t couloir_mode;
 
 // The settings of a pool. A field that is zero takes the environment variable named beside it, if that is set,
@@ -125,11 +125,13 @@ typedef struct {
     bool ignore_env;
     // `COULOIR_LIMIT`: the most bytes that the pool may hold. Default: no limit.
     uint64_t limit;
-    // Device memory to leave to others. It needs a backend that can tell how much is free.
+    // Device memory to leave to others, even if a request is refused for it. It needs a backend that can tell how
+    // much is free.
     uint64_t headroom;
     // A budget to share with other pools, in place of `limit` and `headroom`.
     couloir_budget budget;
-    // A power of two no smaller than the backend's page. Default: 2 MiB.
+    // The one size of all pages: a power of two no smaller than the backend's page. Larger pages take fewer driver
+    // calls and waste more. Default: the backend's, but a steady pool that stitches takes longer ones as it grows.
     uint64_t page_size;
     // Eager free: a free that leaves more idle bytes than this gives the excess back, as far as it can without
     // waiting. 1 keeps none. Default: keep everything.
@@ -154,8 +156,20 @@ typedef struct {
     // For callers that hold launches back on the host, so that a fence could miss one. Each stream reuses only its
     // own memory, and the pool never waits, moves or unmaps until it is destroyed.
     bool isolate_streams;
+    // `COULOIR_STITCH=0`: never map a page at a second address. By default a pool whose backend can do that
+    // stitches blocks from idle pages, which needs no wait or unmap, as moving them does.
+    bool no_stitch;
+    // Gives each block of a pool that stitches few pages, of up to 1 GiB, so that suspending and resuming take few
+    // driver calls. Freed memory is then reused less well. It gives way to `page_size`.
+    bool large_pages;
+    // Makes a `soft_headroom` of 0 mean none, not the default.
+    bool has_soft_headroom;
     // Must be zero.
-    uint8_t reserved[6];
+    uint8_t reserved[3];
+    // `COULOIR_HEADROOM`: device memory that the pool leaves to others for as long as idle memory can serve instead.
+    // No request is refused for it, and it means nothing where the backend cannot tell what is free. Default: on an
+    // Ascend device or another shared one a sixteenth of it, up to 2 GiB; otherwise none.
+    uint64_t soft_headroom;
 } couloir_config;
 
 // A thread-safe caching allocator for one device's or the host's memory.
@@ -235,10 +249,14 @@ typedef struct {
     uint64_t host_waits;
     // Times that a stream was made to wait on another.
     uint64_t device_waits;
-    // Fixed ranges, segments or reservations.
+    // Fixed ranges, segments or reservations, those of views included.
     uint64_t regions;
     // Bytes of bookkeeping.
     uint64_t table_bytes;
+    // Bytes ever mapped at a second address, to stitch a block.
+    uint64_t stitched_bytes;
+    // Bytes that are mapped at a second address now, for live blocks or for later ones.
+    uint64_t view_bytes;
 } couloir_stats;
 
 // How a backend supplies memory.
@@ -254,16 +272,18 @@ typedef struct {
     uint64_t alignment;
     // Bytes that every block owns beyond its size.
     uint64_t tail_padding;
-    // The unit in which the pool takes memory and gives it back.
+    // The unit in which the pool takes memory and gives it back. If it stitches, a page can be several of these.
     uint64_t page_size;
     // How the backend supplies memory.
     couloir_memory_kind kind;
-    // When the pool moves idle pages.
+    // What the pool gives up in order to hold less.
     couloir_mode mode;
     // Whether the CPU can use the pool's addresses as pointers.
     bool is_host_memory;
+    // Whether the pool maps idle pages at a second address to make a block.
+    bool stitches;
     // Zero; later versions may give it a meaning.
-    uint8_t reserved[7];
+    uint8_t reserved[6];
 } couloir_properties;
 
 // Any device, as callbacks. Set those of your `kind`, and leave the rest NULL.
@@ -288,7 +308,8 @@ typedef struct {
     bool is_host_memory;
     // Newly mapped pages read as zero.
     bool zeroed;
-    // `map` and `unmap` take a run of pages, all or nothing. Otherwise they get one page a call.
+    // `map` and `unmap` take a run of pages, all or nothing. Otherwise, and always in a pool that stitches, they get
+    // one page a call.
     bool maps_runs;
     // The memory and the callbacks still work in a forked child.
     bool survives_fork;
@@ -339,6 +360,23 @@ typedef struct {
     // Optional: the last callback, made once the pool and all that was made from it are destroyed. It is not
     // made if opening the pool fails, nor in a forked child unless `survives_fork`.
     void (*destroy)(void *user);
+    // Pages, optional: maps the one `page`, as it was given to `map`, at the reserved addresses from `to` as well.
+    // Set it together with `unalias`. The pool then stitches blocks from idle pages, and its pages have several
+    // lengths: the `len` of `map`, `unmap`, `move_page` and these two can be any multiple of `page_size`.
+    //
+    // Each byte is used through one address at a time, in stream order, and what is written through one address is
+    // never read through another. Different bytes of a page may be in use through different addresses at once, if
+    // they lie in different 4 KiB blocks. It may be called during a graph capture.
+    int32_t (*alias)(void *user, void *page, void *to, uint64_t len);
+    // Pages, optional: removes the one mapping that `alias` made at `addr`, and keeps the addresses. The page stays
+    // where else it is mapped, and may be in use there. The pool removes all of a page's aliases before it unmaps
+    // or moves the page.
+    int32_t (*unalias)(void *user, void *addr, uint64_t len);
+    // Others allocate from this device too, so by default the pool leaves them a `soft_headroom`. It needs
+    // `memory_info`.
+    bool is_shared_device;
+    // Must be zero.
+    uint8_t reserved[7];
 } couloir_backend;
 
 // An arena's settings.
@@ -639,10 +677,11 @@ typedef struct {
 // `COULOIR_MODE` if it is set; otherwise tight on the host and steady on a device.
 #define COULOIR_MODE_DEFAULT 0
 
-// Reuses and moves idle pages before it grows. Holds the least.
+// Reuses idle pages before it grows, waiting for queued work if it must, and keeps its pages small. Holds the least.
 #define COULOIR_MODE_TIGHT 1
 
-// Grows first, and moves pages only when the limit or the driver refuses. Makes the fewest driver calls.
+// Stitches if it can, and otherwise grows. It waits or moves pages only when memory is short. A repeating workload
+// makes no driver call.
 #define COULOIR_MODE_STEADY 2
 
 // They are lost: right for a cache that will be refilled.
@@ -818,8 +857,8 @@ couloir_status couloir_pool_create_private_set(couloir_pool pool, couloir_privat
 // From now on allocations on `stream` come from `set`, and nothing outside a capture into that set gets their
 // memory, even once they are freed. Call it before the driver's capture begins, and for each stream that joins.
 //
-// Until every capture has ended the pool makes no wait, query or unmap, so it can only grow: trim first if
-// memory is short.
+// Until every capture has ended the pool makes no wait, query or unmap, so it cannot move pages. One that
+// stitches can still use its idle pages; trim any other first if memory is short.
 couloir_status couloir_pool_begin_capture(couloir_pool pool, const couloir_stream *stream, couloir_private_set set);
 
 // Ends the capture on `stream`, whether it succeeded or was abandoned. The set keeps its memory.

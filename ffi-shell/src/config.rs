@@ -23,14 +23,15 @@ pub const COULOIR_BACKEND_GMEM: couloir_backend_kind = 2;
 /// This process's own memory.
 pub const COULOIR_BACKEND_HOST: couloir_backend_kind = 3;
 
-/// When a pool moves idle pages.
+/// What a pool gives up in order to hold less.
 pub type couloir_mode = u32;
 
 /// `COULOIR_MODE` if it is set; otherwise tight on the host and steady on a device.
 pub const COULOIR_MODE_DEFAULT: couloir_mode = 0;
-/// Reuses and moves idle pages before it grows. Holds the least.
+/// Reuses idle pages before it grows, waiting for queued work if it must, and keeps its pages small. Holds the least.
 pub const COULOIR_MODE_TIGHT: couloir_mode = 1;
-/// Grows first, and moves pages only when the limit or the driver refuses. Makes the fewest driver calls.
+/// Stitches if it can, and otherwise grows. It waits or moves pages only when memory is short. A repeating workload
+/// makes no driver call.
 pub const COULOIR_MODE_STEADY: couloir_mode = 2;
 
 /// The memory that the pools of one device may hold between them. One that runs short takes the others' idle pages.
@@ -64,11 +65,13 @@ pub struct couloir_config {
     pub ignore_env: bool,
     /// `COULOIR_LIMIT`: the most bytes that the pool may hold. Default: no limit.
     pub limit: u64,
-    /// Device memory to leave to others. It needs a backend that can tell how much is free.
+    /// Device memory to leave to others, even if a request is refused for it. It needs a backend that can tell how
+    /// much is free.
     pub headroom: u64,
     /// A budget to share with other pools, in place of `limit` and `headroom`.
     pub budget: couloir_budget,
-    /// A power of two no smaller than the backend's page. Default: 2 MiB.
+    /// The one size of all pages: a power of two no smaller than the backend's page. Larger pages take fewer driver
+    /// calls and waste more. Default: the backend's, but a steady pool that stitches takes longer ones as it grows.
     pub page_size: u64,
     /// Eager free: a free that leaves more idle bytes than this gives the excess back, as far as it can without
     /// waiting. 1 keeps none. Default: keep everything.
@@ -93,8 +96,20 @@ pub struct couloir_config {
     /// For callers that hold launches back on the host, so that a fence could miss one. Each stream reuses only its
     /// own memory, and the pool never waits, moves or unmaps until it is destroyed.
     pub isolate_streams: bool,
+    /// `COULOIR_STITCH=0`: never map a page at a second address. By default a pool whose backend can do that
+    /// stitches blocks from idle pages, which needs no wait or unmap, as moving them does.
+    pub no_stitch: bool,
+    /// Gives each block of a pool that stitches few pages, of up to 1 GiB, so that suspending and resuming take few
+    /// driver calls. Freed memory is then reused less well. It gives way to `page_size`.
+    pub large_pages: bool,
+    /// Makes a `soft_headroom` of 0 mean none, not the default.
+    pub has_soft_headroom: bool,
     /// Must be zero.
-    pub reserved: [u8; 6],
+    pub reserved: [u8; 3],
+    /// `COULOIR_HEADROOM`: device memory that the pool leaves to others for as long as idle memory can serve instead.
+    /// No request is refused for it, and it means nothing where the backend cannot tell what is free. Default: on an
+    /// Ascend device or another shared one a sixteenth of it, up to 2 GiB; otherwise none.
+    pub soft_headroom: u64,
 }
 
 // SAFETY: it is plain data that starts with its size.
@@ -138,9 +153,9 @@ pub(crate) unsafe fn read_config(config: *const couloir_config) -> Outcome<Confi
     ours.pending_budget = unless_zero(theirs.pending_budget);
     ours.alignment = unless_zero(theirs.alignment);
     (ours.tail_padding, ours.isolate_streams) = (!theirs.no_tail_padding, theirs.isolate_streams);
-    if theirs.reserved != [0; 6] {
-        return Err(bad_config("a reserved field is set, which only a later version can honour"));
-    }
+    (ours.stitch, ours.large_pages) = (theirs.no_stitch.then_some(false), theirs.large_pages);
+    ours.soft_headroom = unless_zero(theirs.soft_headroom).or(theirs.has_soft_headroom.then_some(0));
+    ensure_unset(&theirs.reserved)?;
     ours.timeout = unless_zero(theirs.timeout_ms).map_or(ours.timeout, Duration::from_millis);
     // SAFETY: the caller vouches for the strings.
     unsafe {
@@ -150,6 +165,13 @@ pub(crate) unsafe fn read_config(config: *const couloir_config) -> Outcome<Confi
         ours.trace = path(theirs.trace);
     }
     Ok(ours)
+}
+
+pub(crate) fn ensure_unset(reserved: &[u8]) -> Outcome {
+    if reserved.iter().any(|&byte| byte != 0) {
+        return Err(bad_config("a reserved field is set, which only a later version can honour"));
+    }
+    Ok(())
 }
 
 pub(crate) fn bad_config(reason: impl core::fmt::Display) -> Failed {

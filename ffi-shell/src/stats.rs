@@ -1,8 +1,9 @@
 //! What a pool can tell about itself.
 
 use core::ffi::c_char;
-use core::mem::MaybeUninit;
+use core::mem::{MaybeUninit, offset_of};
 
+use couloir::backend::Capabilities;
 use couloir::{Mode, Stats};
 
 use crate::argument::{Versioned, static_text, write_versioned};
@@ -53,14 +54,20 @@ pub struct couloir_stats {
     pub host_waits: u64,
     /// Times that a stream was made to wait on another.
     pub device_waits: u64,
-    /// Fixed ranges, segments or reservations.
+    /// Fixed ranges, segments or reservations, those of views included.
     pub regions: u64,
     /// Bytes of bookkeeping.
     pub table_bytes: u64,
+    /// Bytes ever mapped at a second address, to stitch a block.
+    pub stitched_bytes: u64,
+    /// Bytes that are mapped at a second address now, for live blocks or for later ones.
+    pub view_bytes: u64,
 }
 
 // SAFETY: it is plain data that starts with its size.
-unsafe impl Versioned for couloir_stats {}
+unsafe impl Versioned for couloir_stats {
+    const FIRST_SIZE: usize = offset_of!(Self, stitched_bytes);
+}
 
 impl From<Stats> for couloir_stats {
     fn from(stats: Stats) -> Self {
@@ -85,6 +92,8 @@ impl From<Stats> for couloir_stats {
             device_waits: stats.device_waits,
             regions: stats.regions,
             table_bytes: stats.table_bytes,
+            stitched_bytes: stats.stitched_bytes,
+            view_bytes: stats.view_bytes,
         }
     }
 }
@@ -101,16 +110,18 @@ pub struct couloir_properties {
     pub alignment: u64,
     /// Bytes that every block owns beyond its size.
     pub tail_padding: u64,
-    /// The unit in which the pool takes memory and gives it back.
+    /// The unit in which the pool takes memory and gives it back. If it stitches, a page can be several of these.
     pub page_size: u64,
     /// How the backend supplies memory.
     pub kind: couloir_memory_kind,
-    /// When the pool moves idle pages.
+    /// What the pool gives up in order to hold less.
     pub mode: couloir_mode,
     /// Whether the CPU can use the pool's addresses as pointers.
     pub is_host_memory: bool,
+    /// Whether the pool maps idle pages at a second address to make a block.
+    pub stitches: bool,
     /// Zero; later versions may give it a meaning.
-    pub reserved: [u8; 7],
+    pub reserved: [u8; 6],
 }
 
 // SAFETY: it is plain data that starts with its size.
@@ -154,7 +165,8 @@ pub unsafe extern "C" fn couloir_pool_properties(
             kind: kind_to_c(pool.properties().kind),
             mode: if pool.mode() == Mode::Tight { COULOIR_MODE_TIGHT } else { COULOIR_MODE_STEADY },
             is_host_memory: pool.is_host_memory(),
-            reserved: [0; 7],
+            stitches: pool.properties().capabilities.contains(Capabilities::ALIAS),
+            reserved: [0; 6],
         })?;
         // SAFETY: the caller passes a struct as long as it says.
         unsafe { write_versioned(properties, facts) }

@@ -138,8 +138,8 @@ pub extern "C" fn couloir_pool_create_private_set(
 /// From now on allocations on `stream` come from `set`, and nothing outside a capture into that set gets their
 /// memory, even once they are freed. Call it before the driver's capture begins, and for each stream that joins.
 ///
-/// Until every capture has ended the pool makes no wait, query or unmap, so it can only grow: trim first if
-/// memory is short.
+/// Until every capture has ended the pool makes no wait, query or unmap, so it cannot move pages. One that
+/// stitches can still use its idle pages; trim any other first if memory is short.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn couloir_pool_begin_capture(
     pool: couloir_pool,

@@ -17,7 +17,7 @@ use super::{
 };
 use crate::argument::{address, pointer, static_text, text, unless_zero};
 use crate::call::Outcome;
-use crate::config::bad_config;
+use crate::config::{bad_config, ensure_unset};
 
 type Done<T = ()> = Result<T, Fault<DriverError>>;
 
@@ -92,7 +92,17 @@ fn properties_of(table: &couloir_backend) -> Outcome<Properties> {
     if !fences && (fence_calls.contains(&true) || table.stream_wait.is_some()) {
         return Err(bad_config("fences need record, query and wait"));
     }
+    if table.alias.is_some() != table.unalias.is_some() {
+        return Err(bad_config("stitching needs both alias and unalias"));
+    }
+    if table.is_shared_device && table.memory_info.is_none() {
+        return Err(bad_config("a shared device needs memory_info"));
+    }
+    ensure_unset(&table.reserved)?;
     let mut properties = Properties::new(kind_of(table)?);
+    if table.alias.is_some() && properties.kind != MemoryKind::Pages {
+        return Err(bad_config("alias and unalias need COULOIR_MEMORY_KIND_PAGES"));
+    }
     for (capability, present) in [
         (Capabilities::MOVE, table.move_page.is_some()),
         (Capabilities::RUNS, table.maps_runs),
@@ -100,6 +110,8 @@ fn properties_of(table: &couloir_backend) -> Outcome<Properties> {
         (Capabilities::STREAM_WAIT, table.stream_wait.is_some()),
         (Capabilities::CPU_ACCESS, table.is_host_memory),
         (Capabilities::ZEROED, table.zeroed),
+        (Capabilities::ALIAS, table.alias.is_some()),
+        (Capabilities::SHARED, table.is_shared_device),
     ] {
         properties.capabilities.set(capability, present);
     }
@@ -172,6 +184,14 @@ impl Backend for Callbacks {
         let mut source_lost = false;
         callback!(self.move_page(pointer(from.addr), pointer(to), from.len, &mut source_lost))
             .map_err(|fault| MoveFault::new(fault, source_lost))
+    }
+
+    fn alias(&self, page: Range, to: u64) -> Done {
+        callback!(self.alias(pointer(page.addr), pointer(to), page.len))
+    }
+
+    fn unalias(&self, alias: Range) -> Done {
+        callback!(self.unalias(pointer(alias.addr), alias.len))
     }
 
     fn record(&self, stream: Stream) -> Done<Fence> {

@@ -3,7 +3,7 @@
 mod driver;
 
 use core::ffi::{c_char, c_void};
-use core::mem::MaybeUninit;
+use core::mem::{MaybeUninit, offset_of};
 
 use couloir::backend::MemoryKind;
 use couloir::{Pool, Range};
@@ -64,7 +64,8 @@ pub struct couloir_backend {
     pub is_host_memory: bool,
     /// Newly mapped pages read as zero.
     pub zeroed: bool,
-    /// `map` and `unmap` take a run of pages, all or nothing. Otherwise they get one page a call.
+    /// `map` and `unmap` take a run of pages, all or nothing. Otherwise, and always in a pool that stitches, they get
+    /// one page a call.
     pub maps_runs: bool,
     /// The memory and the callbacks still work in a forked child.
     pub survives_fork: bool,
@@ -134,10 +135,30 @@ pub struct couloir_backend {
     /// Optional: the last callback, made once the pool and all that was made from it are destroyed. It is not
     /// made if opening the pool fails, nor in a forked child unless `survives_fork`.
     pub destroy: Option<unsafe extern "C" fn(user: *mut c_void)>,
+    /// Pages, optional: maps the one `page`, as it was given to `map`, at the reserved addresses from `to` as well.
+    /// Set it together with `unalias`. The pool then stitches blocks from idle pages, and its pages have several
+    /// lengths: the `len` of `map`, `unmap`, `move_page` and these two can be any multiple of `page_size`.
+    ///
+    /// Each byte is used through one address at a time, in stream order, and what is written through one address is
+    /// never read through another. Different bytes of a page may be in use through different addresses at once, if
+    /// they lie in different 4 KiB blocks. It may be called during a graph capture.
+    pub alias:
+        Option<unsafe extern "C" fn(user: *mut c_void, page: *mut c_void, to: *mut c_void, len: u64) -> i32>,
+    /// Pages, optional: removes the one mapping that `alias` made at `addr`, and keeps the addresses. The page stays
+    /// where else it is mapped, and may be in use there. The pool removes all of a page's aliases before it unmaps
+    /// or moves the page.
+    pub unalias: Option<unsafe extern "C" fn(user: *mut c_void, addr: *mut c_void, len: u64) -> i32>,
+    /// Others allocate from this device too, so by default the pool leaves them a `soft_headroom`. It needs
+    /// `memory_info`.
+    pub is_shared_device: bool,
+    /// Must be zero.
+    pub reserved: [u8; 7],
 }
 
 // SAFETY: it is plain data that starts with its size.
-unsafe impl Versioned for couloir_backend {}
+unsafe impl Versioned for couloir_backend {
+    const FIRST_SIZE: usize = offset_of!(Self, alias);
+}
 
 /// Opens a pool on the caller's backend, which is copied. `config` may be NULL; its choice of backend, device and
 /// libraries does not apply.

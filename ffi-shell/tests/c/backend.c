@@ -187,6 +187,27 @@ static void an_incomplete_backend_is_refused(void) {
     CHECK(!device.destroyed);
 }
 
+static void a_program_built_with_the_first_header_keeps_working(void) {
+    /* That header's sizes. What lies beyond them would be refused if it were read. */
+    enum { BACKEND = 208, CONFIG = 112, STATS = 160, PROPERTIES = 56 };
+    couloir_backend backend = paged(8);
+    couloir_config config = COULOIR_INIT(couloir_config);
+    memset((char *)&backend + BACKEND, 1, sizeof backend - BACKEND);
+    memset((char *)&config + CONFIG, 1, sizeof config - CONFIG);
+    backend.struct_size = BACKEND;
+    config.struct_size = CONFIG;
+    couloir_pool pool;
+    OK(couloir_pool_with_backend(&backend, &config, &pool));
+    allocate(pool, PAGE, NULL);
+
+    couloir_stats stats = {.struct_size = STATS, .stitched_bytes = 7, .view_bytes = 7};
+    OK(couloir_pool_stats(pool, &stats));
+    CHECK(stats.held_bytes == PAGE && stats.table_bytes > 0 && stats.stitched_bytes == 7 && stats.view_bytes == 7);
+    couloir_properties facts = {.struct_size = PROPERTIES};
+    CHECK(!couloir_pool_properties(pool, &facts) && facts.page_size == PAGE && !facts.stitches);
+    finish(pool);
+}
+
 static int32_t allocate_segment(void *user, uint64_t len, void **addr) {
     *addr = user ? malloc(len) : NULL;
     return 0;
@@ -230,5 +251,6 @@ int main(void) {
     RUN(a_callbacks_error_reaches_the_caller);
     RUN(a_callback_may_use_its_pool_but_not_destroy_it);
     RUN(an_incomplete_backend_is_refused);
+    RUN(a_program_built_with_the_first_header_keeps_working);
     RUN(segments_and_fixed_ranges_of_host_memory_can_be_written);
 }
