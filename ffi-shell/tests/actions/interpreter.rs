@@ -55,6 +55,7 @@ struct Model<'a> {
     /// The address and the count under each table and key.
     keys: BTreeMap<(u64, u8), (u64, u64)>,
     suspended: BTreeSet<u64>,
+    stitched_blocks: usize,
 }
 
 fn pointer(addr: u64) -> *mut c_void {
@@ -131,20 +132,26 @@ impl Model<'_> {
             assert!(before.is_none_or(|(start, block)| start + block.size <= addr), "blocks overlap");
             self.blocks.insert(addr, Block { size, pool: owner.pool, owner: owner.id });
             self.addresses.push(addr);
+            let home = DEVICE.with_borrow(|device| device.home_of(addr));
+            self.stitched_blocks += usize::from(home.is_some_and(|home| home != addr));
         }
         status
     }
 
     fn open_pool(&mut self) {
+        let switches = self.byte();
+        let backend = backend(switches & 3 != 0, switches & 4 != 0);
         let config = couloir_config {
             struct_size: size_of::<couloir_config>(),
             ignore_env: true,
             mode: u32::from(self.byte() % 4),
             limit: u64::from(self.byte()) * PAGE,
-            idle_budget: u64::from(self.byte() % 3) * PAGE,
+            idle_budget: u64::from(self.byte().saturating_sub(128) % 3) * PAGE,
+            large_pages: switches & 8 != 0,
+            no_stitch: switches >= 240,
             ..Default::default()
         };
-        let (status, pool) = result(|out| unsafe { couloir_pool_with_backend(&backend(), &config, out) });
+        let (status, pool) = result(|out| unsafe { couloir_pool_with_backend(&backend, &config, out) });
         self.issue(Kind::Pool, None, status, pool.id);
         DEVICE.with_borrow_mut(|device| device.open_pools += usize::from(status == COULOIR_OK));
     }
@@ -293,16 +300,20 @@ impl Model<'_> {
             let asleep = result(|out| couloir_pool_is_suspended(couloir_pool { id: pool.id }, out)).1;
             _ = if asleep { self.suspended.insert(pool.id) } else { self.suspended.remove(&pool.id) };
         }
+        let mut memory = Vec::new();
         DEVICE.with_borrow(|device| {
             for (addr, block) in self.blocks.iter().filter(|(_, block)| !self.suspended.contains(&block.pool))
             {
-                let pages = addr / PAGE..(addr + block.size).div_ceil(PAGE);
-                assert!(
-                    pages.into_iter().all(|page| device.mapped.contains(&(page * PAGE))),
-                    "a block has no memory"
-                );
+                let end = addr + block.size;
+                for unit in (addr / PAGE * PAGE..end).step_by(PAGE as usize) {
+                    let start = unit.max(*addr);
+                    let home = device.home_of(start).expect("a block has no memory");
+                    memory.push((home, home + (end.min(unit + PAGE) - start)));
+                }
             }
         });
+        memory.sort_unstable();
+        assert!(memory.windows(2).all(|pair| pair[0].1 <= pair[1].0), "blocks share memory through an alias");
     }
 
     fn finish(&mut self) {
@@ -314,22 +325,22 @@ impl Model<'_> {
         for kind in [Kind::Pin, Kind::Pool, Kind::Set, Kind::Arena, Kind::Keyed] {
             open(kind).for_each(|id| assert_eq!(destroy(kind, id), COULOIR_OK));
         }
-        let Device { mapped, reservations, fences, open_pools, .. } = DEVICE.take();
+        let Device { mapped, aliases, reservations, fences, open_pools, .. } = DEVICE.take();
         assert_eq!(
-            (mapped.len(), reservations.len(), fences.len(), open_pools),
-            (0, 0, 0, 0),
+            (mapped.len(), aliases.len(), reservations.len(), fences.len(), open_pools),
+            (0, 0, 0, 0, 0),
             "something leaked"
         );
     }
 }
 
-/// Returns how many allocations succeeded.
-pub(crate) fn run(input: &[u8]) -> usize {
+/// Returns how many allocations succeeded, and how many of those were stitched.
+pub(crate) fn run(input: &[u8]) -> (usize, usize) {
     let mut model = Model { input, ..Model::default() };
     model.open_pool();
     while !model.input.is_empty() {
         model.step();
     }
     model.finish();
-    model.addresses.len()
+    (model.addresses.len(), model.stitched_blocks)
 }
