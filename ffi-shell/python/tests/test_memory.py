@@ -1,10 +1,12 @@
 import mmap
+import re
 import subprocess
 import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
+from conftest import WORKSPACE
 
 import couloir
 import couloir.numpy
@@ -37,6 +39,15 @@ def test_statistics_follow_an_array():
     assert growth(after, "allocated_bytes.all.peak") == 5 * MIB + 64
     couloir.reset_peak_memory_stats()
     assert growth(couloir.memory_stats(), "allocated_bytes.all.peak") == 0
+
+
+def test_the_mirror_of_couloir_stats_has_the_headers_fields():
+    header = (WORKSPACE / "ffi-shell/include/couloir.h").read_text()
+    struct = header.partition("} couloir_stats;")[0].rpartition("typedef struct {")[2]
+    fields = re.findall(r"^ +(?:size|uint64)_t (\w+);", struct, re.MULTILINE)
+    assert [field[0] for field in couloir._native.Stats._fields_] == fields
+    stats = couloir.memory_stats("cpu")
+    assert stats["couloir.stitched_bytes"] == stats["couloir.view_bytes"] == 0
 
 
 def test_empty_cache_gives_memory_back_to_the_os():

@@ -84,12 +84,77 @@ def churn(machine, npu):
 
 
 @on_npu
-def test_pages_move_and_streams_share_memory_behind_the_launch_queue(machine, npu):
+def test_pages_are_stitched_and_streams_share_memory_behind_the_launch_queue(machine, npu):
+    churn(machine, npu)
+    stats = couloir.memory_stats()
+    assert stats["couloir.stitched_bytes"] >= stats["couloir.view_bytes"] > 0
+    assert stats["couloir.device_waits"] > 0
+    assert stats["num_ooms"] == 0
+
+
+@on_npu(install=False)
+def test_without_stitching_pages_move_and_a_later_install_cannot_change_that(machine, npu):
+    couloir.torch_npu.install(stitch=False)
+    couloir.torch_npu.install(stitch=False)
+    couloir.torch_npu.install(limit="62MiB")
+    with pytest.raises(couloir.Error, match="only the first call"):
+        couloir.torch_npu.install(headroom=0)
     churn(machine, npu)
     stats = couloir.memory_stats()
     assert stats["couloir.moved_bytes"] > 0
-    assert stats["couloir.device_waits"] > 0
-    assert stats["num_ooms"] == 0
+    assert stats["couloir.stitched_bytes"] == stats["num_ooms"] == 0
+
+
+def held_after_two_streams_take_turns(machine, npu):
+    """The second stream can wait for the first one's 32 MiB, or take the rest of the device."""
+    written(machine, npu.Block(32 * MIB - 512), 1).free()
+    written(machine, npu.Block(32 * MIB - 512, stream=1), 2)
+    return machine["physical"]
+
+
+@on_npu
+def test_a_headroom_is_left_by_default(machine, npu):
+    assert held_after_two_streams_take_turns(machine, npu) == 32 * MIB
+
+
+@on_npu(install=False)
+def test_a_headroom_of_zero_leaves_none_whatever_the_environment_says(machine, npu):
+    os.environ["COULOIR_HEADROOM"] = "8MiB"
+    couloir.torch_npu.install(headroom=0)
+    assert held_after_two_streams_take_turns(machine, npu) == 64 * MIB
+
+
+@on_npu(install=False)
+def test_a_headroom_in_bytes_comes_before_the_environments(machine, npu):
+    os.environ["COULOIR_HEADROOM"] = "0"
+    couloir.torch_npu.install(headroom="8MiB")
+    assert held_after_two_streams_take_turns(machine, npu) == 32 * MIB
+
+
+@on_npu(install=False)
+def test_each_mem_pool_has_its_own_settings_and_bad_ones_are_refused(machine, npu):
+    for settings in ({"stitch": "0"}, {"headroom": 0.1}, {"headroom": True}):
+        with pytest.raises(TypeError, match=next(iter(settings))):
+            couloir.torch_npu.mem_pool(**settings)
+    with pytest.raises(ValueError, match="negative"):
+        couloir.torch_npu.mem_pool(headroom=-1)
+    for stitch in (False, True):
+        pool = couloir.torch_npu.mem_pool(stitch=stitch, headroom="1MiB")
+        # A couloir_properties, whose `stitches` is the byte at 49.
+        facts = (ctypes.c_uint64 * 7)(56)
+        pool._couloir_pool.call("properties", facts)
+        assert bytes(facts)[49] == stitch
+
+
+@on_npu
+def test_a_capture_uses_idle_pages_with_no_trim(machine, npu):
+    npu.use_stream(0)
+    written(machine, npu.Block(50 * MIB), 1).free()
+    held = machine["physical"]
+    npu.hook("begin_allocate_to_pool", 7, 2)
+    assert npu.Block(40 * MIB).address
+    npu.hook("end_allocate_to_pool", 7)
+    assert machine["physical"] == held
 
 
 @on_npu(violations=True)
@@ -202,15 +267,15 @@ def test_torch_npus_own_statistics_and_empty_cache_work(machine, npu):
 @on_npu
 def test_a_graphs_memory_is_its_own_until_the_last_graph_is_released(machine, npu):
     npu.use_stream(0)
-    addresses = set()
+    held = []
     for _ in range(2):
         npu.hook("begin_allocate_to_pool", 7, 2)
         temporaries = [npu.Block(10 * MIB, stream) for stream in (1, 0)]
         for block in temporaries:
-            addresses.add(block.address)
             block.free()
         npu.hook("end_allocate_to_pool", 7)
-    assert len(addresses) == 2
+        held.append(machine["physical"])
+    assert held == [22 * MIB] * 2
     for _ in range(2):
         with pytest.raises(torch.OutOfMemoryError):
             npu.Block(50 * MIB)

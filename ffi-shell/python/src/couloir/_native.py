@@ -59,20 +59,32 @@ def _c_string(text: bytes) -> bytes:
     return text
 
 
+def _parse_size(size: float | str) -> int:
+    text = size if isinstance(size, str) else str(int(size) if isinstance(size, float) else operator.index(size))
+    parsed = ctypes.c_uint64()
+    check(library.couloir_parse_size(_c_string(text.encode()), ctypes.byref(parsed)))
+    return parsed.value
+
+
+def parse_headroom(headroom: float | str | None) -> int | None:
+    """The bytes in a soft headroom, or None for the default."""
+    if headroom is None:
+        return None
+    if isinstance(headroom, bool) or (isinstance(headroom, float) and headroom and not 1 < headroom < math.inf):
+        raise TypeError(f"a headroom is a number of bytes, a text such as '2GiB', or None, not {headroom!r}")
+    return _parse_size(headroom)
+
+
 def parse_limit(limit: float | str | None) -> int:
     """The bytes in a limit, or 0 for none."""
     if limit is None:
         return 0
     if isinstance(limit, bool) or (isinstance(limit, float) and not 1 < limit < math.inf):
         raise TypeError(f"a limit is a number of bytes, a text such as '24GiB', or None, not {limit!r}")
-    text = (
-        limit if isinstance(limit, str) else str(int(limit) if isinstance(limit, float) else operator.index(limit))
-    )
-    size = ctypes.c_uint64()
-    check(library.couloir_parse_size(_c_string(text.encode()), ctypes.byref(size)))
-    if size.value == 0:
+    size = _parse_size(limit)
+    if size == 0:
         raise ValueError("a limit of 0 bytes would refuse everything: None means no limit")
-    return size.value
+    return size
 
 
 class Handle(ctypes.Structure):
@@ -90,7 +102,7 @@ class Stats(ctypes.Structure):
         for name in """
             struct_size live_bytes peak_live_bytes block_bytes peak_block_bytes held_bytes peak_held_bytes
             pending_bytes idle_bytes live_blocks allocations cumulative_bytes failures driver_calls moves
-            moved_bytes host_waits device_waits regions table_bytes
+            moved_bytes host_waits device_waits regions table_bytes stitched_bytes view_bytes
         """.split()  # noqa: SIM905
     )
 

@@ -6,7 +6,7 @@ import itertools
 import os
 import re
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 from . import _compile, _native
 from ._compile import ShimError
@@ -35,13 +35,35 @@ _allocators: dict[int, Any] = {}
 _mem_pool_numbers = itertools.count()
 
 
-def install(*, limit: float | str | None = None) -> None:
+class _Settings(NamedTuple):
+    """What cannot change once a slot's pools are open."""
+
+    stitch: bool = True
+    headroom: int | None = None
+
+
+_settings: dict[int, _Settings] = {}
+
+
+def install(*, limit: float | str | None = None, stitch: bool = True, headroom: float | str | None = None) -> None:
     """Makes couloir the allocator of every NPU, for good. Call it before anything uses an NPU.
 
-    `limit` is the most that couloir may hold on each device. The first call with each version of torch_npu
-    compiles a shim. If that fails it raises `ShimError`, and torch_npu keeps its own allocator.
+    `limit` is the most that couloir may hold on each device. `stitch=False`, like `COULOIR_STITCH=0`, never
+    maps a page at a second address. `headroom` is device memory left to others for as long as idle memory can
+    serve instead: 0 for none, and by default `COULOIR_HEADROOM`, or else a sixteenth of the device, up to 2 GiB.
+    A later call can change only `limit`.
+
+    The first call with each version of torch_npu compiles a shim. If that fails it raises `ShimError`, and
+    torch_npu keeps its own allocator.
     """
-    size, shim = _native.parse_limit(limit), _shim()
+    size, settings, shim = _native.parse_limit(limit), _parse_settings(stitch, headroom), _shim()
+    if not _is_installed():
+        _configure(_WHOLE_PROCESS, settings)
+    elif any(
+        new not in (default, old)
+        for new, default, old in zip(settings, _Settings(), _settings[_WHOLE_PROCESS], strict=True)
+    ):
+        raise Error("only the first call of install() can set stitch or headroom")
     if limit is not None:
         _check(shim.couloir_npu_set_limit(_WHOLE_PROCESS, ctypes.c_uint64(size)))
     if _is_installed():
@@ -61,12 +83,13 @@ def install(*, limit: float | str | None = None) -> None:
     _allocators[_WHOLE_PROCESS] = allocator
 
 
-def mem_pool(*, limit: float | str | None = None) -> Any:
+def mem_pool(*, limit: float | str | None = None, stitch: bool = True, headroom: float | str | None = None) -> Any:
     """A `torch_npu.npu.MemPool` on the current device, for `use_mem_pool`, that can `sleep` by itself.
 
-    torch_npu's own allocator serves everything else, so this is an alternative to `install`.
+    torch_npu's own allocator serves everything else, so this is an alternative to `install`, whose
+    settings it takes.
     """
-    size, npu = _native.parse_limit(limit), _torch_npu().npu
+    size, settings, npu = _native.parse_limit(limit), _parse_settings(stitch, headroom), _torch_npu().npu
     if _is_installed():
         raise Error("a MemPool needs torch_npu's own allocator, which install() has replaced")
     if not hasattr(npu, "MemPool"):
@@ -79,6 +102,7 @@ def mem_pool(*, limit: float | str | None = None) -> Any:
         raise Error(f"a process can make at most {_MEM_POOLS} couloir MemPools: reuse them")
 
     slot = 1 + number
+    _configure(slot, settings)
     _check(shim.couloir_npu_set_limit(slot, ctypes.c_uint64(size)))
     ours = _open_pool(slot, None)
     _allocators[slot] = _pluggable_allocator(f"_{number:02o}")
@@ -103,6 +127,19 @@ def wake(pool: Any = None) -> None:
     for each in _pools_of(pool):
         if each.is_suspended():
             each.call("resume")
+
+
+def _parse_settings(stitch: object, headroom: float | str | None) -> _Settings:
+    # A text such as "0" would count as true.
+    if not isinstance(stitch, bool):
+        raise TypeError(f"stitch is True or False, not {stitch!r}")
+    return _Settings(stitch, _native.parse_headroom(headroom))
+
+
+def _configure(slot: int, settings: _Settings) -> None:
+    headroom = None if settings.headroom is None else ctypes.byref(ctypes.c_uint64(settings.headroom))
+    _shim().couloir_npu_configure(slot, ctypes.c_bool(settings.stitch), headroom)
+    _settings[slot] = settings
 
 
 def _torch_npu() -> ModuleType:

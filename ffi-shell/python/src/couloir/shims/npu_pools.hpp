@@ -15,7 +15,7 @@ constexpr int SLOTS = 65;          // the whole process, then each MemPool
 constexpr size_t ALIGNMENT = 512;  // that of torch_npu's own allocator, which kernels are tuned for
 
 std::mutex opening_lock;
-uint64_t limits[SLOTS];
+couloir_config settings[SLOTS];  // what the user has chosen
 std::atomic<uint64_t> devices_ids[SLOTS];
 
 // The null handle until the slot's first use.
@@ -27,9 +27,9 @@ couloir_status open_devices(int slot) {
     if (devices_ids[slot] != 0) return COULOIR_OK;
     Dl_info acl{};
     dladdr(reinterpret_cast<void *>(&aclrtGetMemInfo), &acl);
-    couloir_config config = COULOIR_INIT(couloir_config);
+    couloir_config config = settings[slot];
+    config.struct_size = sizeof config;
     config.acl_lib = acl.dli_fname;
-    config.limit = limits[slot];
     config.alignment = ALIGNMENT;
     if (slot != WHOLE_PROCESS) {
         // torch_npu's own cache sits on a MemPool. It pads each tensor, and frees a segment only to make room.
@@ -43,9 +43,17 @@ couloir_status open_devices(int slot) {
     return status;
 }
 
+// For a slot that is not open yet. A null `soft_headroom` leaves the default.
+void configure(int slot, bool stitch, const uint64_t *soft_headroom) {
+    std::lock_guard<std::mutex> guard(opening_lock);
+    settings[slot].no_stitch = !stitch;
+    settings[slot].has_soft_headroom = soft_headroom != nullptr;
+    settings[slot].soft_headroom = soft_headroom != nullptr ? *soft_headroom : 0;
+}
+
 couloir_status set_limit(int slot, uint64_t limit) {
     std::lock_guard<std::mutex> guard(opening_lock);
-    limits[slot] = limit;
+    settings[slot].limit = limit;
     return devices_ids[slot] == 0 ? COULOIR_OK : couloir_devices_set_limit(devices_of(slot), limit);
 }
 

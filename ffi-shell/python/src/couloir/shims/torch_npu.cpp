@@ -13,6 +13,8 @@ couloir_status couloir_npu_open_pool(int slot, int device, couloir_pool *pool) {
 
 uint64_t couloir_npu_opened_pool(int slot, int device) { return opened_pool(slot, device).id; }
 
+void couloir_npu_configure(int slot, bool stitch, const uint64_t *headroom) { configure(slot, stitch, headroom); }
+
 couloir_status couloir_npu_set_limit(int slot, uint64_t limit) { return set_limit(slot, limit); }
 
 const char *couloir_npu_take_launch_failure() { return take_launch_failure(); }
