@@ -6,8 +6,9 @@ mod report;
 use std::time::Instant;
 
 use couloir::acl::Runtime;
+use couloir::backend::Capabilities;
 use couloir::gmem::{self, Adapter};
-use couloir::{BackendKind, Config, Error, format_size};
+use couloir::{BackendKind, Config, Error, Pool, format_size};
 
 use super::Failure;
 use report::{Report, micros};
@@ -27,6 +28,7 @@ pub(crate) fn run(arguments: &Arguments) -> Result<(), Failure> {
     // The checks choose their own limits and modes.
     let mut config = Config::default();
     (config.acl_lib, config.gmem_lib, config.use_env) = (wanted.acl_lib, wanted.gmem_lib, false);
+    config.stitch = wanted.stitch;
     let is_needed = |backend| wanted.backend == Some(backend);
 
     let mut report = Report::new(arguments.json);
@@ -102,14 +104,27 @@ fn check_device(report: &mut Report, runtime: Runtime, config: &Config, device: 
         Err(error) => format!("no, so pools use segments: {error}"),
     };
     report.fact("virtual memory", &paging)?;
+    let mut config = config.clone();
+    config.device = Some(device);
+    report.fact("second mappings", &second_mappings(&config))?;
     let is_peer = |&other: &u32| other != device && runtime.can_access_peer(device, other) == Ok(true);
     let peers: Vec<_> = (0..runtime.device_count()).filter(is_peer).map(|peer| peer.to_string()).collect();
     report.fact("peers", &if peers.is_empty() { "none".to_owned() } else { peers.join(", ") })?;
 
-    let mut config = config.clone();
-    config.device = Some(device);
     check_backend(report, &config, BackendKind::Acl)?;
     checks::OF_A_DEVICE.iter().try_for_each(|(name, check)| report.check(name, || check(&config, device)))
+}
+
+/// Whether the device can map a page twice, which a pool tries as it opens.
+fn second_mappings(config: &Config) -> String {
+    let mut trial = config.clone();
+    (trial.backend, trial.stitch) = (Some(BackendKind::Acl), Some(true));
+    match Pool::open(&trial).map(|pool| pool.properties().capabilities.contains(Capabilities::ALIAS)) {
+        Ok(true) if config.stitch == Some(false) => "yes, but COULOIR_STITCH turns stitching off".to_owned(),
+        Ok(true) => "yes, so pools stitch".to_owned(),
+        Ok(false) => "no, so pools do not stitch".to_owned(),
+        Err(error) => format!("unknown: {error}"),
+    }
 }
 
 fn check_gmem(report: &mut Report, adapter: &Adapter, config: &Config) -> Result<(), Failure> {

@@ -177,10 +177,14 @@ fn a_runtime_without_virtual_memory_still_takes_less_than_torch() {
 }
 
 fn run_on(sim: &Sim, arguments: &str) -> Run {
+    run_with(sim, arguments, &[])
+}
+
+fn run_with(sim: &Sim, arguments: &str, more: &[(&str, &str)]) -> Run {
     let variables = sim.env();
     let variables: Vec<_> =
         variables.iter().map(|(name, value)| (&**name, value.to_str().unwrap())).collect();
-    couloir(arguments, &variables, "")
+    couloir(arguments, &[&variables, more].concat(), "")
 }
 
 #[test]
@@ -203,7 +207,7 @@ fn doctor_tests_each_device_and_times_the_calls() {
         .properties()
         .capabilities
         .contains(couloir::backend::Capabilities::MOVE);
-    assert_says(&run.output, if host_moves { "All 31" } else { "All 30" });
+    assert_says(&run.output, if host_moves { "All 33" } else { "All 32" });
     let report = sim.child_report();
     assert_eq!((report["violations"], report["leaks"]), (0, 0));
 
@@ -237,6 +241,41 @@ fn doctor_passes_with_renumbered_devices_and_busy_pages_and_says_so_in_json() {
     let maps = report["calls"].as_array().unwrap().iter().find(|call| call["name"] == "aclrtMapMem").unwrap();
     assert!(maps["count"].as_u64() > Some(0) && maps["mean_seconds"].is_f64());
     assert_eq!(sim.child_report()["violations"], 0);
+}
+
+#[test]
+fn doctor_stitches_under_queued_work_in_little_memory() {
+    for patience in [0, u64::MAX] {
+        let sim = Sim::new(Machine::default().capacity(40 * MIB).patience(patience));
+        let run = run_on(&sim, "doctor --device 0 --json");
+        assert_eq!(run.status, 0, "{}", run.output);
+        assert_eq!(run.json()["sections"][2]["facts"]["second mappings"], "yes, so pools stitch");
+        assert!(checks_in(&run.json(), "Device 0").contains(&("stitch", "ok")));
+        let report = sim.child_report();
+        assert_eq!((report["violations"], report["leaks"]), (0, 0));
+    }
+}
+
+#[test]
+fn doctor_says_why_pools_do_not_stitch_and_still_passes() {
+    let (no, refused) = ("no, so pools do not stitch", "this device cannot map a page twice");
+    for (machine, variable, fact, reason) in [
+        (Machine::default().profile(Profile::NoAlias), "", no, refused),
+        (Machine::default().coherent_aliases(false), "", no, refused),
+        (Machine::default().profile(Profile::Old), "", no, "it needs virtual memory"),
+        (Machine::default(), "0", "yes, but COULOIR_STITCH turns stitching off", "stitching is turned off"),
+    ] {
+        let sim = Sim::new(machine);
+        let run = run_with(&sim, "doctor --device 0 --json", &[("COULOIR_STITCH", variable)]);
+        assert_eq!(run.status, 0, "{}", run.output);
+        let device = &run.json()["sections"][2];
+        let check =
+            device["checks"].as_array().unwrap().iter().find(|check| check["name"] == "stitch").unwrap();
+        assert_eq!(
+            [&device["facts"]["second mappings"], &check["result"], &check["reason"]],
+            [fact, "skipped", reason]
+        );
+    }
 }
 
 #[test]

@@ -21,11 +21,12 @@ pub(super) const OF_ANY_POOL: [(&str, Check); 5] = [
     ("suspend and resume", suspend),
 ];
 
-pub(super) const OF_A_DEVICE: [(&str, DeviceCheck); 5] = [
+pub(super) const OF_A_DEVICE: [(&str, DeviceCheck); 6] = [
     ("fence", fence),
     ("default stream", default_stream),
     ("unaligned copy", unaligned_copy),
     ("unmap after a copy", unmap_after_copy),
+    ("stitch", stitch),
     ("capture", capture),
 ];
 
@@ -168,6 +169,62 @@ fn unmap_after_copy(config: &Config, device: u32) -> Outcome {
     buffer.upload(ascend.pinned_copy(&pattern(BLOCK, 1))?, &stream)?.wait()?;
     drop(buffer);
     ensure_trims(ascend.pool(device, MemoryType::Hbm)?)
+}
+
+/// Uses the same pages at home, through a view, and at home again, with nothing between but the stream's order.
+fn stitch(config: &Config, device: u32) -> Outcome {
+    // The neighbours share pages with the freed blocks, so the stitched one begins and ends in pages that are in use.
+    const FREED: usize = 3 << 20;
+    const KEPT: usize = 2 << 20;
+    const STITCHED: usize = 11 << 19;
+    const SIZES: [usize; 7] = [FREED, KEPT, FREED, KEPT, STITCHED, FREED, FREED];
+
+    if config.stitch == Some(false) {
+        return Ok(Verdict::Skipped("stitching is turned off"));
+    }
+    let ascend = Ascend::new(config)?;
+    let pool = ascend.pool(device, MemoryType::Hbm)?;
+    if pool.properties().kind != MemoryKind::Pages {
+        return Ok(Verdict::Skipped("it needs virtual memory"));
+    }
+    if !pool.properties().capabilities.contains(Capabilities::ALIAS) {
+        return Ok(Verdict::Skipped("this device cannot map a page twice"));
+    }
+    let stream = ascend.runtime().create_stream(device)?;
+    // Taking pinned memory can wait for the device, so that comes before any work is queued.
+    let sent = ascend.pinned_copy(&pattern((STITCHED + SIZES.len()) as u64, 0))?;
+    let mut found =
+        SIZES.map(|size| ascend.pinned_buffer::<u8>(size)).into_iter().collect::<Result<Vec<_>, _>>()?;
+    let bytes_of = |index: usize| &sent[index..][..SIZES[index]];
+    let write = |index: usize| {
+        let addr = ascend.malloc_on(SIZES[index] as u64, &stream)?;
+        // SAFETY: both ranges lie in the allocator's blocks, and nothing writes to `sent`.
+        unsafe { ascend.upload_on(bytes_of(index).as_ptr(), addr, SIZES[index] as u64, &stream) }
+            .map(|()| addr)
+    };
+    let mut read_and_free = |index: usize, addr: u64| {
+        // SAFETY: both ranges lie in the allocator's blocks, and `found` is not read before the wait.
+        unsafe { ascend.download_on(addr, found[index].as_mut_ptr(), SIZES[index] as u64, &stream) }?;
+        ascend.free_on(addr, &stream)
+    };
+
+    let homes = [write(0)?, write(1)?, write(2)?, write(3)?];
+    read_and_free(0, homes[0])?;
+    read_and_free(2, homes[2])?;
+    read_and_free(4, write(4)?)?;
+    let again = [write(5)?, write(6)?];
+    for (index, addr) in [(5, again[0]), (6, again[1]), (1, homes[1]), (3, homes[3])] {
+        read_and_free(index, addr)?;
+    }
+    let stats = pool.stats();
+    stream.synchronize()?;
+
+    ensure(stats.stitched_bytes >= STITCHED as u64, "the pool did not stitch its idle pages")?;
+    ensure(again.iter().all(|addr| homes.contains(addr)), "the first addresses were not used again")?;
+    ensure(stats.host_waits == 0, "the host waited for queued work")?;
+    let is_intact = found.iter().enumerate().all(|(index, found)| **found == *bytes_of(index));
+    ensure(is_intact, "bytes were lost in a page with two addresses: set COULOIR_STITCH=0")?;
+    ensure_trims(pool)
 }
 
 /// Captures two copies through a temporary, for which the pool has to grow, and replays them.
