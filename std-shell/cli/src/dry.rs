@@ -1,6 +1,8 @@
 //! A device that hands out addresses and nothing else, so that a trace of any size runs anywhere.
 
+use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use couloir::backend::{Backend, Capabilities, Driver, Fault, Fence, MemoryKind, MoveFault, Properties};
@@ -16,6 +18,22 @@ const FIRST_ADDRESS: u64 = 1 << 44;
 pub struct Dry {
     properties: Properties,
     next: AtomicU64,
+    long_pages: LongPages,
+}
+
+/// Where the pages longer than the smallest are, which a walk of the pool does not show.
+#[derive(Clone, Default)]
+pub(crate) struct LongPages(Arc<Mutex<BTreeMap<u64, Range>>>);
+
+impl LongPages {
+    fn by_address(&self) -> MutexGuard<'_, BTreeMap<u64, Range>> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// The one that has bytes on both sides of `addr`.
+    pub(crate) fn across(&self, addr: u64) -> Option<Range> {
+        self.by_address().range(..addr).next_back().map(|(_, &page)| page).filter(|page| addr < page.end())
+    }
 }
 
 impl Dry {
@@ -29,7 +47,18 @@ impl Dry {
         properties.reservation = 128 << 30;
         // Keeps a size from a damaged trace from mapping pages for hours.
         properties.largest_region = 16 << 40;
-        Self { properties, next: AtomicU64::new(FIRST_ADDRESS) }
+        Self { properties, next: AtomicU64::new(FIRST_ADDRESS), long_pages: LongPages::default() }
+    }
+
+    pub(crate) fn long_pages(&self) -> LongPages {
+        self.long_pages.clone()
+    }
+
+    fn note(&self, page: Range, is_mapped: bool) {
+        if page.len > self.properties.page_size {
+            let mut pages = self.long_pages.by_address();
+            _ = if is_mapped { pages.insert(page.addr, page) } else { pages.remove(&page.addr) };
+        }
     }
 }
 
@@ -56,15 +85,19 @@ impl Backend for Dry {
         Ok(())
     }
 
-    fn map(&self, _: Range) -> Done {
+    fn map(&self, page: Range) -> Done {
+        self.note(page, true);
         Ok(())
     }
 
-    fn unmap(&self, _: Range) -> Done {
+    fn unmap(&self, page: Range) -> Done {
+        self.note(page, false);
         Ok(())
     }
 
-    fn move_page(&self, _: Range, _: u64) -> Result<(), MoveFault<DriverError>> {
+    fn move_page(&self, from: Range, to: u64) -> Result<(), MoveFault<DriverError>> {
+        self.note(from, false);
+        self.note(Range::new(to, from.len), true);
         Ok(())
     }
 

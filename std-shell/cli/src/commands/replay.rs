@@ -93,9 +93,9 @@ pub(crate) fn run(arguments: &Arguments) -> Result<(), Failure> {
     bar.set_message("replaying");
     let mut passes = Vec::new();
     let outcome = (1..=arguments.repeat).try_for_each(|number| {
-        let (started, before) = (Instant::now(), pool.stats());
+        let (started, before) = (Instant::now(), driver.stats());
         let outcome = play(&mut driver, &trace, &bar);
-        let after = pool.stats();
+        let after = driver.stats();
         passes.push(Pass {
             driver_calls: after.driver_calls - before.driver_calls,
             host_waits: after.host_waits - before.host_waits,
@@ -103,7 +103,7 @@ pub(crate) fn run(arguments: &Arguments) -> Result<(), Failure> {
         });
         outcome.map_err(|cause| if number == 1 { cause } else { format!("pass {number}, {cause}") })
     });
-    let stats = pool.stats();
+    let stats = driver.stats();
     let outcome = outcome.and(pool.close().map_err(|error| error.to_string()));
 
     bar.set_message("modelling the baselines");

@@ -5,10 +5,10 @@ mod verify;
 use std::io;
 
 use couloir::backend::MemoryKind;
-use couloir::{Config, ExtentKind, Mode, Pool, Request, Stream};
+use couloir::{Config, ExtentKind, Mode, Pool, Request, Stats, Stream};
 
 use crate::baseline::Device;
-use crate::dry::Dry;
+use crate::dry::{Dry, LongPages};
 use crate::layout::{Kind, Layout};
 use crate::trace::{Event, Summary};
 pub use verify::Verifier;
@@ -55,11 +55,16 @@ pub struct Driver {
     blocks: Vec<Block>,
     allocations: u64,
     verifier: Option<Verifier>,
+    long_pages: LongPages,
 }
 
 /// A pool on the dry backend.
 pub fn dry_pool(config: &Config, npu_padding: bool) -> couloir::Result<Pool> {
-    Pool::with_driver(Dry::new(MemoryKind::Pages, if npu_padding { 32 } else { 0 }), config)
+    Pool::with_driver(dry_backend(npu_padding), config)
+}
+
+fn dry_backend(npu_padding: bool) -> Dry {
+    Dry::new(MemoryKind::Pages, if npu_padding { 32 } else { 0 })
 }
 
 /// Streams for a backend that takes any number for one.
@@ -76,6 +81,7 @@ impl Driver {
             blocks: vec![Block::default(); summary.slots as usize],
             allocations: 0,
             verifier,
+            long_pages: LongPages::default(),
         }
     }
 
@@ -83,12 +89,24 @@ impl Driver {
     pub fn dry(mode: Mode, device: Device, summary: &Summary) -> Result<Self, Stop> {
         let mut config = Config::default();
         (config.mode, config.limit, config.use_env) = (Some(mode), device.limit, false);
-        Ok(Self::new(dry_pool(&config, device.npu_padding)?, numbered_streams(summary), summary, None))
+        let backend = dry_backend(device.npu_padding);
+        let (long_pages, pool) = (backend.long_pages(), Pool::with_driver(backend, &config)?);
+        Ok(Self { long_pages, ..Self::new(pool, numbered_streams(summary), summary, None) })
     }
 
     /// The pool.
     pub fn pool(&self) -> &Pool {
         &self.pool
+    }
+
+    /// The pool's counters, less the waits and driver calls of the verifier's own copies.
+    pub fn stats(&self) -> Stats {
+        let mut stats = self.pool.stats();
+        if let Some(verifier) = &self.verifier {
+            stats.driver_calls -= verifier.driver_calls;
+            stats.host_waits -= verifier.host_waits;
+        }
+        stats
     }
 
     /// Applies the next event of the trace.
@@ -138,7 +156,7 @@ impl Driver {
         self.pool.budget().held()
     }
 
-    /// What they are used for.
+    /// What they are used for. Only after [`Driver::dry`] does it know which pages are longer than the smallest.
     pub fn layout(&self) -> Layout {
         let (extents, page) = (self.pool.walk(), self.pool.properties().page_size);
         // A lone stream reuses its own frees at once, so to the workload they are not pending.
@@ -153,13 +171,19 @@ impl Driver {
                     layout.push(Kind::Rounding, end - start - block.size);
                 }
                 kind if is_free(kind) => {
-                    let first_page = start.next_multiple_of(page).min(end);
-                    let idle = (end - first_page) / page * page;
+                    let (low, high) = (start.next_multiple_of(page), end / page * page);
+                    let first_page = self.long_pages.across(low).map_or(low, |long| long.end()).min(end);
+                    let idle = self
+                        .long_pages
+                        .across(high)
+                        .map_or(high, |long| long.addr)
+                        .saturating_sub(first_page);
                     layout.push(Kind::Hole, first_page - start);
                     layout.push(Kind::Idle, idle);
                     layout.push(Kind::Hole, end - first_page - idle);
                 }
                 ExtentKind::Pending => layout.push(Kind::Pending, end - start),
+                // A stitched block counts once, at its second address, so `Aliased` extents add nothing.
                 _ => {}
             }
         }

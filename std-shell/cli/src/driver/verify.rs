@@ -9,7 +9,12 @@ use super::{Block, Stop};
 const WORD: u64 = 8;
 
 /// How blocks are checked.
-pub struct Verifier(Method);
+pub struct Verifier {
+    method: Method,
+    /// What its copies have added to the pool's counters.
+    pub(super) driver_calls: u64,
+    pub(super) host_waits: u64,
+}
 
 enum Method {
     /// A mark at both ends of a block and in each page of this size, through pointers.
@@ -21,9 +26,13 @@ enum Method {
 }
 
 impl Verifier {
-    /// Marks every OS page of a block on the host, and every page of the pool on a device.
+    fn new(method: Method) -> Self {
+        Self { method, driver_calls: 0, host_waits: 0 }
+    }
+
+    /// Marks every OS page of a block on the host. On a device it marks every stretch as long as the smallest page.
     pub fn of_contents(pool: &Pool) -> Self {
-        Self(match pool.is_host_memory() {
+        Self::new(match pool.is_host_memory() {
             true => Method::Pointers(rustix::param::page_size() as u64),
             false => Method::Copies(pool.properties().page_size),
         })
@@ -31,11 +40,31 @@ impl Verifier {
 
     /// Checks only that live blocks never overlap.
     pub fn of_addresses() -> Self {
-        Self(Method::Addresses(BTreeMap::new()))
+        Self::new(Method::Addresses(BTreeMap::new()))
     }
 
     pub(super) fn mark(&mut self, pool: &Pool, block: Block) -> Result<(), Stop> {
-        match &mut self.0 {
+        self.counting(pool, |method| method.mark(pool, block))
+    }
+
+    pub(super) fn check(&mut self, pool: &Pool, block: Block) -> Result<(), Stop> {
+        self.counting(pool, |method| method.check(pool, block))
+    }
+
+    fn counting<T>(&mut self, pool: &Pool, act: impl FnOnce(&mut Method) -> T) -> T {
+        if !matches!(self.method, Method::Copies(_)) {
+            return act(&mut self.method);
+        }
+        let (before, result, after) = (pool.stats(), act(&mut self.method), pool.stats());
+        self.driver_calls += after.driver_calls - before.driver_calls;
+        self.host_waits += after.host_waits - before.host_waits;
+        result
+    }
+}
+
+impl Method {
+    fn mark(&mut self, pool: &Pool, block: Block) -> Result<(), Stop> {
+        match self {
             Method::Pointers(page) => marks(block, *page).for_each(|(addr, mark, length)| {
                 // SAFETY: the bytes are in a live block of host memory, which only this replay uses.
                 unsafe { copy(mark.as_ptr(), pointer(addr), length) }
@@ -59,8 +88,8 @@ impl Verifier {
         Ok(())
     }
 
-    pub(super) fn check(&mut self, pool: &Pool, block: Block) -> Result<(), Stop> {
-        let (page, is_direct) = match &mut self.0 {
+    fn check(&mut self, pool: &Pool, block: Block) -> Result<(), Stop> {
+        let (page, is_direct) = match self {
             Method::Pointers(page) => (*page, true),
             Method::Copies(page) => (*page, false),
             Method::Addresses(live) => {

@@ -6,7 +6,7 @@ use serde_json::Value;
 
 use crate::csv_files::CLEAN;
 use crate::snapshots::begun_mid_run;
-use crate::support::{MIB, assert_says, gzip, recorded_path};
+use crate::support::{FRAGMENTED, MIB, assert_says, gzip, recorded_path};
 
 pub(crate) struct Run {
     pub(crate) status: i32,
@@ -25,7 +25,7 @@ pub(crate) fn couloir(arguments: &str, variables: &[(&str, &str)], input: impl A
     let mut file = tempfile::tempfile().unwrap();
     file.write_all(input.as_ref()).and_then(|()| file.rewind()).unwrap();
     let mut command = crate::child::command(env!("CARGO_BIN_EXE_couloir"));
-    for name in ["COULOIR_MODE", "COULOIR_LIMIT", "COULOIR_TRACE"] {
+    for name in ["COULOIR_MODE", "COULOIR_LIMIT", "COULOIR_TRACE", "COULOIR_STITCH", "COULOIR_HEADROOM"] {
         command.env_remove(name);
     }
     let run =
@@ -81,6 +81,7 @@ fn bad_input_and_usage_exit_with_two() {
         ("replay - --limit 1,5G", CLEAN, "comma"),
         ("replay - --limit -1", CLEAN, "negative"),
         ("replay - --repeat 0", CLEAN, "--repeat"),
+        ("replay - --stitch=maybe", CLEAN, "--stitch"),
         ("replay - --device 1", CLEAN, "--device"),
         ("report - -o absent/report.html", CLEAN, "cannot write absent/report.html"),
     ] {
@@ -132,6 +133,66 @@ fn the_device_backends_replay_on_real_streams_and_leave_nothing_behind() {
         let report = sim.child_report();
         assert_eq!([report["aclrtCreateStream"], report["violations"], report["leaks"]], [3, 0, 0]);
     }
+}
+
+#[test]
+fn stitching_is_on_unless_the_flag_or_else_the_variable_says_no() {
+    for (flag, variable, stitches) in [
+        ("", "", true),
+        (" --stitch=false", "", false),
+        ("", "0", false),
+        (" --stitch", "0", true),
+        (" --stitch=false", "1", false),
+    ] {
+        let json =
+            couloir(&format!("replay - --json{flag}"), &[("COULOIR_STITCH", variable)], FRAGMENTED).json();
+        let figures = [&json["stitched_bytes"], &json["peak_held_bytes"]];
+        assert_eq!(
+            figures,
+            if stitches { [8 * MIB, 16 * MIB] } else { [0, 24 * MIB] }.each_ref(),
+            "{flag} {variable}"
+        );
+    }
+    assert_says(&couloir("replay -", &[], FRAGMENTED).output, "stitched  8.00 MiB of idle pages");
+
+    let run = couloir("replay -", &[("COULOIR_STITCH", "maybe")], FRAGMENTED);
+    assert_eq!((run.status, &*run.output), (2, ""));
+    assert_says(&run.errors, "COULOIR_STITCH");
+}
+
+fn of_each_pass(json: &Value, key: &str) -> Vec<u64> {
+    json["passes"].as_array().unwrap().iter().map(|pass| pass[key].as_u64().unwrap()).collect()
+}
+
+#[test]
+fn each_pass_has_its_host_waits_which_moving_needs_and_stitching_does_not() {
+    let replay = |stitch| {
+        couloir(&format!("replay - --json --limit 16M --repeat 3 --stitch={stitch}"), &[], FRAGMENTED).json()
+    };
+    assert_eq!(of_each_pass(&replay(true), "host_waits"), [0; 3]);
+    let moving = replay(false);
+    let waits = of_each_pass(&moving, "host_waits");
+    assert!(waits[0] > 0 && moving["host_waits"] == waits.iter().sum::<u64>(), "{waits:?}");
+}
+
+#[test]
+fn verifying_on_a_device_adds_nothing_to_the_pools_waits_and_calls() {
+    // Fences pass only when they are waited for, so each of the verifier's copies has to wait.
+    let sim = couloir_sim::Sim::new(couloir_sim::Config::default().patience(u64::MAX));
+    let settings = sim.env();
+    let variables: Vec<_> = settings.iter().map(|(name, value)| (&**name, value.to_str().unwrap())).collect();
+    let trace = std::fs::read(recorded_path("mobilenet_edge")).unwrap();
+    let replay =
+        |flag| couloir(&format!("replay - --backend acl --json --repeat 2{flag}"), &variables, &trace).json();
+    let (plain, verified) = (replay(""), replay(" --verify"));
+    let report = sim.child_report();
+    assert!(report["aclrtRecordEvent"] > 0 && report["violations"] == 0 && report["leaks"] == 0);
+    assert_eq!((&verified["verified"], &verified["host_waits"]), (&true.into(), &0.into()));
+    assert_eq!(of_each_pass(&verified, "host_waits"), [0; 2]);
+    assert_eq!(of_each_pass(&verified, "driver_calls"), of_each_pass(&plain, "driver_calls"));
+    assert_eq!(verified["driver_calls"], plain["driver_calls"]);
+    assert!(verified["stitched_bytes"].as_u64() > Some(0), "{verified}");
+    assert!(verified["efficiency"].as_f64() >= Some(0.985), "{verified}");
 }
 
 #[test]

@@ -3,12 +3,13 @@
 use couloir::Mode;
 use couloir_cli::baseline::{Device, Policy, run};
 use couloir_cli::driver::Driver;
+use couloir_cli::layout::Kind;
 use couloir_cli::report::{Study, Subject, page};
 use couloir_cli::trace::Trace;
 
 use crate::commands::couloir;
 use crate::snapshots::{MARKUP, begun_mid_run};
-use crate::support::{MIB, assert_says, read, recorded, recorded_path};
+use crate::support::{MIB, assert_says, read, recorded, recorded_path, stitched_block};
 
 #[test]
 fn each_smallest_device_completes_and_one_page_less_does_not() {
@@ -29,20 +30,24 @@ fn each_smallest_device_completes_and_one_page_less_does_not() {
 
 #[test]
 fn the_map_of_a_pool_accounts_for_every_held_byte() {
+    let mut maps_with_stitched_blocks = 0;
     for (trace, mode) in recorded().iter().flat_map(|trace| [(trace, Mode::Tight), (trace, Mode::Steady)]) {
         let mut driver = Driver::dry(mode, Device::default(), &trace.summary).unwrap();
         for (index, event) in trace.events().take(20_000).enumerate() {
             driver.apply(event.unwrap()).unwrap();
             if index % 499 == 0 {
-                assert_eq!(
-                    driver.layout().totals().iter().sum::<u64>(),
-                    driver.held_bytes(),
-                    "{}",
-                    trace.name
-                );
+                let (totals, stats) = (driver.layout().totals(), driver.stats());
+                assert_eq!(totals.iter().sum::<u64>(), driver.held_bytes(), "{}", trace.name);
+                assert_eq!(totals[Kind::Live as usize], stats.live_bytes, "{}", trace.name);
+                // The pool counts pending pages as idle, and the map does so only for a lone stream.
+                if trace.summary.streams == 1 {
+                    assert_eq!(totals[Kind::Idle as usize], stats.idle_bytes, "{}", trace.name);
+                }
+                maps_with_stitched_blocks += usize::from(stitched_block(driver.pool()).is_some());
             }
         }
     }
+    assert!(maps_with_stitched_blocks > 100, "{maps_with_stitched_blocks}");
 }
 
 #[test]

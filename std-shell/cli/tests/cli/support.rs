@@ -3,9 +3,26 @@
 use std::io::Write;
 use std::path::{Path, PathBuf};
 
+use couloir::{ExtentKind, Pool, Range};
 use couloir_cli::trace::{Event, Trace};
 
 pub(crate) const MIB: u64 = 1 << 20;
+
+/// Two holes of 4 MiB on either side of a live block, and then a request that only both together can serve.
+pub(crate) const FRAGMENTED: &str = "op,id,bytes\nalloc,0,4194272\nalloc,1,4194272\nalloc,2,4194272\nalloc,3,4194272\n\
+    free,0,\nfree,2,\nalloc,4,8388576\nfree,4,\n";
+
+/// A live block in a view. It is alone in its region, but for the spare end of the view.
+pub(crate) fn stitched_block(pool: &Pool) -> Option<Range> {
+    let extents = pool.walk();
+    let mut regions = extents.split(|extent| extent.kind == ExtentKind::Region);
+    regions.find_map(|region| match region {
+        [block] | [block, _] if matches!(block.kind, ExtentKind::Live(_)) => {
+            region[1..].iter().all(|rest| rest.kind == ExtentKind::Aliased).then_some(block.range)
+        }
+        _ => None,
+    })
+}
 
 pub(crate) fn repository() -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("../..")

@@ -1,9 +1,11 @@
 //! `--verify` fails when it should.
 
-use couloir::Pool;
+use couloir::acl::Runtime;
+use couloir::{BackendKind, Config, Pool};
 use couloir_cli::driver::{Driver, Verifier, numbered_streams};
+use couloir_sim::Sim;
 
-use crate::support::{assert_says, events, read};
+use crate::support::{FRAGMENTED, MIB, assert_says, events, read, stitched_block};
 
 #[test]
 fn verifying_notices_a_change_in_any_page_or_at_either_end() {
@@ -25,5 +27,26 @@ fn verifying_notices_a_change_in_any_page_or_at_either_end() {
             .iter_mut()
             .for_each(|byte| *byte ^= 1);
         assert_says(&driver.apply(events(&trace)[1]).unwrap_err().to_string(), "changed at offset");
+    }
+}
+
+#[test]
+fn verifying_notices_a_change_in_any_two_mebibytes_of_a_stitched_block() {
+    let (sim, trace) = (Sim::new(couloir_sim::Config::default()), read(FRAGMENTED));
+    let mut config = Config::default();
+    (config.backend, config.acl_lib, config.use_env) =
+        (Some(BackendKind::Acl), Some(sim.acl_path().into()), false);
+    let stream = Runtime::load(Some(sim.acl_path())).unwrap().create_stream(0).unwrap();
+    let events = events(&trace);
+    let (&free, before) = events.split_last().unwrap();
+    for offset in (0..8 * MIB).step_by(2 * MIB as usize) {
+        let pool = Pool::open(&config).unwrap();
+        let verifier = Some(Verifier::of_contents(&pool));
+        let mut driver = Driver::new(pool.clone(), vec![stream.id()], &trace.summary, verifier);
+        before.iter().for_each(|&event| driver.apply(event).unwrap());
+        let start = stitched_block(&pool).unwrap().addr + offset;
+        // SAFETY: nothing else uses the block meanwhile.
+        unsafe { pool.write(start, &vec![0; 2 * MIB as usize - 1024]) }.unwrap();
+        assert_says(&driver.apply(free).unwrap_err().to_string(), "changed at offset");
     }
 }
