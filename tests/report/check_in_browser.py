@@ -71,11 +71,11 @@ def snapshot_with_markup(path):
 
 def main(couloir, directory):
     directory.mkdir(parents=True, exist_ok=True)
-    # The timeline, and a map for each of five allocators.
-    assert report(couloir, BERT, directory / "trace.html").tags.count("svg") == 6
+    # The timeline, and a map for each of six allocators.
+    assert report(couloir, BERT, directory / "trace.html").tags.count("svg") == 7
     snapshot = snapshot_with_markup(directory / "<img src=x>.pickle")
     document = report(couloir, snapshot, directory / "snapshot.html")
-    assert document.tags.count("svg") == 7
+    assert document.tags.count("svg") == 8
     assert MARKUP in document.text
     assert snapshot.name in document.text
 

@@ -228,7 +228,8 @@ impl Page<'_> {
     }
 
     fn maps(&mut self) -> fmt::Result {
-        let note = "Held memory in address order, all to one scale. Addresses with no memory behind them are left out.";
+        let note = "Held memory in address order, all to one scale. Addresses with no memory behind them are left out. \
+            couloir's stitched blocks are drawn whole, at their second addresses.";
         self.section("map", "The address map at the peak", note)?;
         let legend = Kind::ALL.map(|kind| format!(r#"<li class="{0}">{0}"#, kind_name(kind))).concat();
         write!(self.html, r#"<ul class="legend">{legend}</ul><div class="wide"><table class="maps">"#)?;
