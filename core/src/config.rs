@@ -84,7 +84,7 @@ impl PoolConfig {
         let alignment = self.alignment.unwrap_or(1).max(backend.alignment);
         let tail_padding = if self.tail_padding { backend.tail_padding } else { 0 };
         let mut capabilities = backend.capabilities;
-        // Without fences a view could never be given up.
+        // A pool that isolates its streams never unmaps, so its views would have no bound.
         if !self.stitch || self.isolate_streams || backend.kind != MemoryKind::Pages {
             capabilities.remove(Capabilities::ALIAS);
         }

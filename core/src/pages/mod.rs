@@ -22,6 +22,11 @@ use crate::placement::{NodeData, Space};
 use crate::table::{Id, Table};
 use crate::{MemoryKind, Range, Refusal, Stats, TableSource};
 
+/// The frees for which the idle bytes are kept up after they were wanted.
+const IDLE_LEASE: u32 = 256;
+/// With more nodes than this they are always kept up, so that counting them takes bounded time.
+pub(crate) const MOST_NODES_RECOUNTED: usize = 1 << 14;
+
 /// Physical memory that the backend maps, moves and unmaps whole: one or more *units* of the pool's page size. It is
 /// known by its home, the addresses at which holes and blocks count it.
 #[derive(Clone, Copy)]
@@ -66,7 +71,9 @@ pub(crate) struct Pages {
     peak_held: u64,
     /// The part of `held` that has no address, since the backend unmapped it and could not give it back.
     stranded: u64,
+    /// Kept up only for this many more changes to holes, and then counted afresh when it is next wanted.
     idle: u64,
+    idle_lease: u32,
     moves: u64,
     moved_bytes: u64,
     map_bytes: u64,
@@ -85,6 +92,7 @@ impl Pages {
             peak_held: 0,
             stranded: 0,
             idle: 0,
+            idle_lease: 0,
             moves: 0,
             moved_bytes: 0,
             map_bytes: 0,
@@ -99,18 +107,37 @@ impl Pages {
         self.held
     }
 
+    /// The idle bytes, if they are being kept up. Most calls never ask, so they need not find page boundaries.
+    #[inline(always)]
+    pub(crate) fn idle_bytes(&self) -> Option<u64> {
+        (self.idle_lease > 0).then_some(self.idle)
+    }
+
+    /// The idle bytes of these `holes`.
+    pub(crate) fn count_idle(&self, space: &Space<impl NodeData>, holes: impl Iterator<Item = Id>) -> u64 {
+        let idle = |hole: Id| self.idle_under(space, hole, space.nodes[hole].range(), false);
+        holes.map(idle).sum()
+    }
+
+    /// Keeps the idle bytes up for a while, after counting those of `holes` if need be, and returns them.
     #[inline]
-    pub(crate) fn idle_bytes(&self) -> u64 {
+    pub(crate) fn watch_idle<I: Iterator<Item = Id>>(
+        &mut self,
+        space: &Space<impl NodeData>,
+        holes: impl FnOnce() -> I,
+    ) -> u64 {
+        self.idle = self.idle_bytes().unwrap_or_else(|| self.count_idle(space, holes()));
+        self.idle_lease = IDLE_LEASE;
         self.idle
     }
 
-    /// `stats`, with the figures of physical memory filled in and this module's tables added.
+    /// `stats`, with the other figures of physical memory filled in and this module's tables added.
     pub(crate) fn complete(&self, stats: Stats) -> Stats {
         Stats {
             held_bytes: self.held,
             peak_held_bytes: self.peak_held,
             // A suspended pool holds nothing.
-            idle_bytes: self.idle.min(self.held),
+            idle_bytes: stats.idle_bytes.min(self.held),
             moves: self.moves,
             moved_bytes: self.moved_bytes,
             stitched_bytes: self.views.stitched_bytes(),
@@ -366,13 +393,14 @@ impl Pages {
         }
     }
 
-    /// `part` has just joined `hole`.
+    /// `part` has just joined `hole`, while the idle bytes are kept up.
     #[inline(always)]
     pub(crate) fn add_idle(&mut self, space: &Space<impl NodeData>, hole: Id, part: Range, backed: bool) {
         self.idle += self.idle_under(space, hole, part, backed);
+        self.idle_lease -= u32::from(space.nodes.len() <= MOST_NODES_RECOUNTED);
     }
 
-    /// `part` is about to be cut from `hole`.
+    /// `part` is about to be cut from `hole`, likewise.
     #[inline(always)]
     pub(crate) fn remove_idle(&mut self, space: &Space<impl NodeData>, hole: Id, part: Range, backed: bool) {
         self.idle -= self.idle_under(space, hole, part, backed);

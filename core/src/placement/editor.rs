@@ -55,16 +55,29 @@ impl<D: NodeData> Editor<'_, D> {
     /// Merges a node that is in no list with the holes beside it, and returns the hole that results.
     #[cfg_attr(target_pointer_width = "64", inline(always))]
     pub(crate) fn release(&mut self, id: Id) -> Id {
+        self.release_noting(id, |_| (), |_| ())
+    }
+
+    /// Like [`release`](Self::release), and shows the caller the hole above and then the hole below, if they merge.
+    #[cfg_attr(target_pointer_width = "64", inline(always))]
+    pub(crate) fn release_noting(
+        &mut self,
+        id: Id,
+        note_above: impl FnOnce(&Node<D>),
+        note_below: impl FnOnce(&Node<D>),
+    ) -> Id {
         let Node { mut addr, mut len, prev, next, zone, .. } = *self.nodes.at(id);
         let mut merged = id;
         let above = self.nodes.at(next);
         if above.is_hole_of(zone) {
+            note_above(above);
             len += above.len;
             self.remove(id);
             merged = next;
         }
         let below = self.nodes.at(prev);
         if below.is_hole_of(zone) {
+            note_below(below);
             (addr, len) = (below.addr, len + below.len);
             if merged == next {
                 self.bin_remove(prev);

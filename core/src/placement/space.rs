@@ -146,14 +146,6 @@ impl<D: NodeData> Space<D> {
         }
     }
 
-    /// The holes of its zone just below and just above a node.
-    #[inline(always)]
-    pub(crate) fn holes_beside(&self, id: Id) -> [Option<&Node<D>>; 2] {
-        let node = &self.nodes[id];
-        let hole = |id| Some(&self.nodes[id]).filter(|other| other.is_hole_of(node.zone));
-        [hole(node.prev), hole(node.next)]
-    }
-
     #[inline(always)]
     pub(crate) fn edit(&mut self) -> Editor<'_, D> {
         let Self { nodes, zones, tree, vacancies, unit_shift, .. } = self;

@@ -1,8 +1,8 @@
 //! Finding idle memory to move or give back. It is derived from the holes, so a free updates no page record.
 
-use super::node::{LARGE_ZONE, SMALL_ZONE};
+use super::node::LARGE_ZONE;
 use super::search::ResolvedRequest;
-use super::state::State;
+use super::state::{State, public_holes};
 use crate::range::gap_to;
 use crate::streams::{NO_STREAM, StreamIndex};
 use crate::table::Id;
@@ -21,7 +21,7 @@ pub(super) enum Idle {
 /// Idle pages, at most `most` bytes rounded up to a page; or an idle segment of any size. Unless it is `thorough`, it
 /// may answer `Behind` while some is ready.
 pub(super) fn find(state: &mut State, most: u64, thorough: bool) -> Option<Idle> {
-    if state.pages.idle_bytes() == 0 {
+    if state.idle_bytes() == 0 {
         return None;
     }
     let mut behind = None;
@@ -52,9 +52,7 @@ pub(super) fn find(state: &mut State, most: u64, thorough: bool) -> Option<Idle>
 }
 
 fn holes(state: &State, per_class: usize) -> impl Iterator<Item = Id> {
-    [SMALL_ZONE, LARGE_ZONE]
-        .into_iter()
-        .flat_map(move |zone| state.space.holes_rising(zone, state.least_idle(), per_class))
+    public_holes(&state.space, state.least_idle(), per_class)
 }
 
 /// Brings [`State::maybe_idle`] up to date if the nodes have outgrown it, and returns whether there was room.

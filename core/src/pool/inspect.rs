@@ -4,7 +4,7 @@ use core::iter::{from_fn, once};
 
 use super::blocks;
 use super::node::{CLAIMED, DEFERRED, LARGE_ZONE, PIECE, Payload, SMALL_ZONE, SPARE};
-use super::state::{Phase, State};
+use super::state::{Phase, State, public_holes};
 use crate::error::require;
 use crate::pages::View;
 use crate::placement::{Node, Role};
@@ -46,8 +46,9 @@ fn walk_hole(state: &State, id: Id) -> impl Iterator<Item = (Range, ExtentKind)>
 }
 
 /// The largest size that can be allocated, given `room` more bytes from the backend.
-pub(super) fn largest_available(state: &State, room: u64) -> u64 {
-    let State { space, properties, .. } = state;
+pub(super) fn largest_available(state: &mut State, room: u64) -> u64 {
+    let idle = state.idle_bytes();
+    let State { space, properties, .. } = &*state;
     let len = if properties.kind == MemoryKind::Fixed {
         space.largest_fit(LARGE_ZONE)
     } else {
@@ -55,7 +56,7 @@ pub(super) fn largest_available(state: &State, room: u64) -> u64 {
             [SMALL_ZONE, LARGE_ZONE].into_iter().flat_map(|zone| space.holes_falling(zone, 0, 4).take(4));
         let in_place = holes.map(|id| space.nodes[id].hole().backed).max().unwrap_or(0);
         let region = properties.largest_region - (properties.page_size - state.backend_page_size);
-        in_place.max(room.saturating_add(state.pages.idle_bytes()).min(region) & !(properties.page_size - 1))
+        in_place.max(room.saturating_add(idle).min(region) & !(properties.page_size - 1))
     };
     len.saturating_sub(properties.tail_padding)
 }
@@ -101,7 +102,11 @@ pub(super) fn check(state: &State) -> Result<(), Corruption> {
     require(pieces == sum.pieces && pieces == state.pieces, "every piece belongs to a block")?;
     let live = (counters.live_bytes, counters.block_bytes, counters.live_blocks);
     require(live == (sum.live, sum.block, sum.blocks), "live bytes and blocks add up")?;
-    require(pages.idle_bytes() == sum.idle, "idle bytes add up")?;
+    let counted = pages.count_idle(space, public_holes(space, state.least_idle(), usize::MAX));
+    require(
+        counted == sum.idle && pages.idle_bytes().is_none_or(|idle| idle == counted),
+        "idle bytes add up",
+    )?;
     let total = streams.pending_for(NO_STREAM);
     let by_stream: u64 = streams.indices().map(|stream| total - streams.pending_for(stream)).sum();
     require(total == sum.pending && by_stream == sum.pending, "pending bytes add up")?;

@@ -269,7 +269,8 @@ impl<B: Backend, P: Platform> Pool<B, P> {
     /// From now on allocations on `stream` come from `set`, and nothing outside a capture into that set gets their
     /// memory, even once they are freed. Call it before the driver's capture begins, and for each stream that joins.
     ///
-    /// Until every capture has ended the pool can only grow: [`trim`](Self::trim) first if memory is short.
+    /// Until every capture has ended the pool makes no wait, query or unmap. One that stitches can still use its idle
+    /// pages, and first waits for the work on them. Any other can only grow: [`trim`](Self::trim) it first.
     pub fn begin_capture(&self, stream: Stream, set: PrivateSet) -> Result<(), Error<B::Error>> {
         capture::begin(&self.parts, stream, set)
     }
@@ -439,7 +440,7 @@ impl<B: Backend, P: Platform> Pool<B, P> {
             (None, Some(_)) => u64::MAX,
             (None, None) => reservation,
         };
-        inspect::largest_available(&self.parts.lock(), offered.min(budget.room()))
+        inspect::largest_available(&mut self.parts.lock(), offered.min(budget.room()))
     }
 
     /// Fills `extents` with the regions, blocks and holes in address order, leaving out the first `skip`.
@@ -508,13 +509,13 @@ impl<B: Backend, P: Platform> Pool<B, P> {
 
     /// Releases the lock after a call that may have left memory idle, and keeps the idle budget.
     #[inline(always)]
-    fn unlock_after_free(&self, state: Locked<'_, P>, event: Option<EventKind>) {
-        let idle = state.pages.idle_bytes();
+    fn unlock_after_free(&self, mut state: Locked<'_, P>, event: Option<EventKind>) {
+        let exceeded = self.parts.config.idle_budget.filter(|&keep| state.idle_bytes() > keep);
         match event {
             Some(event) => self.parts.unlock_and_emit(state, || event),
             None => drop(state),
         }
-        if let Some(keep) = self.parts.config.idle_budget.filter(|&keep| idle > keep) {
+        if let Some(keep) = exceeded {
             reclaim::auto_trim(&self.parts, keep);
         }
     }

@@ -130,59 +130,40 @@ pub(super) fn next_step(
     if may_wait && !core::mem::replace(&mut progress.has_polled, true) {
         return Ok(Step::Poll);
     }
+    let (held, Stats { block_bytes, peak_live_bytes, .. }) = (state.pages.held_bytes(), state.counters);
+    // Waiting comes before a view: with much pending, its holes are gone before it could be used again.
+    let waits = may_wait
+        && progress.waits_left > 0
+        && policy.waits_for(elsewhere, state.deferred.blocks(), peak_live_bytes);
+    if let Some(stream) = blocks::deferring_stream(state, want.reuser).filter(|_| waits) {
+        progress.waits_left -= 1;
+        return Ok(Step::WaitForStream(stream));
+    }
+    let pending = Scope { includes_pending: true, ..scope };
+    let behind = waits.then(|| search::best_candidate(state, want, pending)).flatten();
+    if let Some(place) = behind.filter(|place| place.missing == 0) {
+        return Ok(Step::WaitAndMap(place));
+    }
     // A small block needs at most a page, which would not be worth a view.
     let stitches = state.stitches() && progress.may_stitch && state.public_zone(want.len) != SMALL_ZONE;
-    if let Some(view) = stitches.then(|| pieces::choose_kept(state, want, scope)).flatten() {
-        return Ok(Step::Reuse(view));
+    let widest = if waits { pending } else { scope };
+    if let Some(view) = stitches.then(|| pieces::choose_kept(state, want, widest)).flatten() {
+        return Ok(if waits { Step::Stitch { kept: Some(view), missing: 0 } } else { Step::Reuse(view) });
     }
-    let growth = ready.map_or(u64::MAX, |place| place.missing);
-    let (held, Stats { block_bytes, peak_live_bytes, .. }) = (state.pages.held_bytes(), state.counters);
+
+    // What is left needs new pages, or a new view. Of equals, a place at home is taken, and one that is ready.
+    let place = behind.filter(|place| ready.is_none_or(|ready| place.cost < ready.cost)).or(ready);
+    let growth = place.map_or(u64::MAX, |place| place.missing);
     let stitches =
         stitches && !policy.tolerates(held.saturating_add(growth), block_bytes.saturating_add(want.len));
-    let stitched = stitches.then(|| choose_for_less(state, want, scope, growth)).flatten();
-    let cost = stitched.or(ready.map(|place| place.cost)).unwrap_or(u64::MAX);
-    // With much pending, the holes that a new view would be made of are gone before it could be used again.
-    let is_worth_waiting = policy.waits_for(elsewhere, state.deferred.blocks(), peak_live_bytes);
-    if may_wait && is_worth_waiting && progress.waits_left > 0 {
-        if let Some(stream) = blocks::deferring_stream(state, want.reuser) {
-            progress.waits_left -= 1;
-            return Ok(Step::WaitForStream(stream));
-        }
-        if let Some(step) = step_over_pending(state, want, scope, stitches, cost.max(1)) {
-            return Ok(step);
-        }
-        // That search has replaced the pieces.
-        stitched.and_then(|_| pieces::choose(state, want, scope));
-    }
-    let step = stitched.map(|missing| Step::Stitch { kept: None, missing });
-    Ok(step.or(ready.map(step_to)).unwrap_or(Step::AddRegion))
+    Ok(match stitches.then(|| pieces::choose(state, want, widest)).flatten() {
+        Some(missing) if missing < growth.min(want.len) => Step::Stitch { kept: None, missing },
+        _ => place.map_or(Step::AddRegion, Step::WaitAndMap),
+    })
 }
 
 fn step_to(place: Candidate) -> Step {
     if place.missing == 0 { Step::Occupy(place) } else { Step::WaitAndMap(place) }
-}
-
-/// A step that takes memory that is pending on other streams, if it needs fewer than `cost` bytes of new pages.
-fn step_over_pending(
-    state: &mut State,
-    want: &ResolvedRequest,
-    scope: Scope,
-    stitches: bool,
-    cost: u64,
-) -> Option<Step> {
-    let scope = Scope { includes_pending: true, ..scope };
-    let place = search::best_candidate(state, want, scope).filter(|place| place.cost < cost);
-    let cost = place.map_or(cost, |place| place.missing);
-    let stitch = (stitches && cost > 0).then(|| match pieces::choose_kept(state, want, scope) {
-        None => choose_for_less(state, want, scope, cost).map(|missing| Step::Stitch { kept: None, missing }),
-        kept => Some(Step::Stitch { kept, missing: 0 }),
-    });
-    stitch.flatten().or(place.map(Step::WaitAndMap))
-}
-
-/// Chooses the pieces for a new view, and returns the bytes of pages that they lack, if that is less than `growth`.
-fn choose_for_less(state: &mut State, want: &ResolvedRequest, scope: Scope, growth: u64) -> Option<u64> {
-    pieces::choose(state, want, scope).filter(|&missing| missing < growth.min(want.len))
 }
 
 /// Makes the block, if `step` needs no backend.

@@ -110,7 +110,7 @@ pub(super) fn trim<B: Backend, P: Platform>(slow: &mut SlowPath<B, P>, keep: u64
 #[inline(never)]
 pub(super) fn auto_trim<B: Backend, P: Platform>(pool: &Parts<B, P>, keep: u64) {
     let mut state = pool.lock();
-    if !can_give_back(&state) {
+    if !can_give_back(&mut state) {
         return;
     }
     if state.auto_trim_skips_left > 0 {
@@ -147,8 +147,8 @@ pub(super) fn trim_for_sibling<B: Backend, P: Platform>(
     bytes: u64,
     deadline: &mut Deadline,
 ) -> u64 {
-    let state = pool.lock();
-    if !can_give_back(&state) {
+    let mut state = pool.lock();
+    if !can_give_back(&mut state) {
         return 0;
     }
     let slow = &mut SlowPath::begin(pool, state, *deadline);
@@ -163,14 +163,14 @@ pub(super) fn trim_for_sibling<B: Backend, P: Platform>(
     stranded + released.unwrap_or(0)
 }
 
-fn can_give_back(state: &State) -> bool {
-    state.pages.idle_bytes() + state.pages.stranded_bytes() + state.pending_bytes() > 0
+fn can_give_back(state: &mut State) -> bool {
+    state.idle_bytes() + state.pages.stranded_bytes() + state.pending_bytes() > 0
         && state.phase == Phase::Running
         && state.may_wait()
 }
 
 fn release_above<B: Backend, P: Platform>(slow: &mut SlowPath<B, P>, keep: u64) -> Outcome<u64, B> {
-    let excess = slow.pool.lock().pages.idle_bytes().saturating_sub(keep);
+    let excess = slow.pool.lock().idle_bytes().saturating_sub(keep);
     release_idle(slow, excess)
 }
 

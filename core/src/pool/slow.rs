@@ -128,7 +128,7 @@ pub(super) fn explain<B: Backend, P: Platform>(
     state.counters.failures += 1;
     let stats = state.stats();
     Error::OutOfMemory(OutOfMemory {
-        cause: diagnose(&state, shortage, requested),
+        cause: diagnose(&state, stats.idle_bytes, shortage, requested),
         requested,
         live_bytes: stats.live_bytes,
         held_bytes: stats.held_bytes,
@@ -140,11 +140,11 @@ pub(super) fn explain<B: Backend, P: Platform>(
 }
 
 /// Blames the pool's own free memory only if there is enough of it.
-fn diagnose(state: &State, shortage: Shortage, requested: u64) -> Shortage {
+fn diagnose(state: &State, idle: u64, shortage: Shortage, requested: u64) -> Shortage {
     let unavailable = state.counters.block_bytes + state.claimed_bytes + state.pages.stranded_bytes();
     let free = state.pages.held_bytes().saturating_sub(unavailable);
     // Idle pages would have been moved, so they are not to blame.
-    let scattered = free.saturating_sub(if state.pages.is_paged() { state.pages.idle_bytes() } else { 0 });
+    let scattered = free.saturating_sub(if state.pages.is_paged() { idle } else { 0 });
     let needed = requested.saturating_add(state.properties.tail_padding);
     match (shortage, state.pending_bytes()) {
         (Shortage::Addresses | Shortage::BlockTooLarge, _) => shortage,

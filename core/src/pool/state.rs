@@ -7,7 +7,7 @@ use super::node::{BlockData, CLAIMED, FIRST_PRIVATE_ZONE, HoleData, LARGE_ZONE, 
 use super::pins::Pins;
 use super::sets::Sets;
 use crate::budget::{Budget, Charge};
-use crate::pages::Pages;
+use crate::pages::{MOST_NODES_RECOUNTED, Pages};
 use crate::placement::{Role, Space, Zone};
 use crate::streams::uses::{self, Deferred};
 use crate::streams::{NO_STREAM, PendingList, PendingRanges, StreamIndex, StreamPoint, Streams};
@@ -243,6 +243,7 @@ impl State {
     /// Makes room for one claim or block to be cut from the middle of a hole.
     pub(super) fn reserve_cut(&mut self) -> Result<(), Refusal> {
         self.space.reserve(2)?;
+        self.watch_if_large();
         self.pending.reserve(self.ranges_needed(2), false)
     }
 
@@ -250,6 +251,7 @@ impl State {
     pub(super) fn reserve_blocks(&mut self, blocks: u32) -> Result<(), Refusal> {
         const FOR_CLAIMS_AND_EDGES: u32 = 8;
         self.space.grow(blocks.saturating_mul(2).saturating_add(FOR_CLAIMS_AND_EDGES), true)?;
+        self.watch_if_large();
         self.pending.reserve(self.ranges_needed(2 * u64::from(blocks) + 2), true)
     }
 
@@ -257,7 +259,21 @@ impl State {
         self.streams.pending_for(NO_STREAM) + self.deferred.bytes()
     }
 
-    pub(super) fn stats(&self) -> Stats {
+    /// The bytes of the pages or segments that lie wholly inside public holes.
+    #[inline]
+    pub(super) fn idle_bytes(&mut self) -> u64 {
+        let least = self.least_idle();
+        self.pages.watch_idle(&self.space, || public_holes(&self.space, least, usize::MAX))
+    }
+
+    fn watch_if_large(&mut self) {
+        if self.space.nodes.len() > MOST_NODES_RECOUNTED {
+            self.idle_bytes();
+        }
+    }
+
+    pub(super) fn stats(&mut self) -> Stats {
+        let idle_bytes = self.idle_bytes();
         let streams = self.streams.table_bytes() + self.pending.table_bytes();
         let table_bytes = self.space.table_bytes()
             + self.maybe_idle.table_bytes()
@@ -265,19 +281,23 @@ impl State {
             + streams
             + self.sets.table_bytes()
             + self.pins.table_bytes();
-        self.pages.complete(Stats { pending_bytes: self.pending_bytes(), table_bytes, ..self.counters })
+        self.pages.complete(Stats {
+            pending_bytes: self.pending_bytes(),
+            idle_bytes,
+            table_bytes,
+            ..self.counters
+        })
     }
 
     /// Turns a block's addresses, which are all backed, into a hole that is pending behind `point`.
     #[cfg_attr(target_pointer_width = "64", inline(always))]
     pub(super) fn make_hole(&mut self, id: Id, point: Option<StreamPoint>) {
         let range = self.space.nodes[id].range();
-        let (backed, [below, above]) = self.merged_with_neighbours(id, range.len);
+        let (merged, backed, [below, above]) = self.merge_addresses(id, range.len, range.len);
         let pending = match point {
             Some(point) => self.pending.join_around(&mut self.streams, below, range, point, above),
             None => self.pending.join(&self.streams, below, above),
         };
-        let merged = self.space.edit().release(id);
         self.space.nodes[merged].set_hole(HoleData { backed, pending });
         self.add_idle(merged, range, true);
     }
@@ -293,41 +313,50 @@ impl State {
 
     /// Merges a node that is not a hole yet, and that `hole` describes, with the holes beside it.
     fn merge(&mut self, id: Id, hole: HoleData) -> Id {
-        let (backed, [below, above]) = self.merged_with_neighbours(id, hole.backed);
+        let (merged, backed, [below, above]) =
+            self.merge_addresses(id, self.space.nodes[id].len, hole.backed);
         let pending = self.pending.join(&self.streams, hole.pending, above);
         let pending = self.pending.join(&self.streams, below, pending);
-        let merged = self.space.edit().release(id);
         self.space.nodes[merged].set_hole(HoleData { backed, pending });
         merged
     }
 
-    /// For a node whose first `backed` bytes are backed: the same figure once it has merged with the holes beside
-    /// it, and the pending lists of the hole below and the hole above.
+    /// Merges a node of `len` bytes, whose first `backed` are backed, with the holes beside it. Returns the hole, the same
+    /// figure for it, and the pending lists that the hole below and the hole above had.
     #[inline(always)]
-    fn merged_with_neighbours(&self, id: Id, mut backed: u64) -> (u64, [PendingList; 2]) {
-        let ([below, above], mut lists) = (self.space.holes_beside(id), [PendingList::EMPTY; 2]);
-        if let Some(above) = above.map(|node| node.hole()) {
-            backed += if backed == self.space.nodes[id].len { above.backed } else { 0 };
-            lists[1] = above.pending;
-        }
-        if let Some((len, below)) = below.map(|node| (node.len, node.hole())) {
-            backed = below.backed + if below.backed == len { backed } else { 0 };
-            lists[0] = below.pending;
-        }
-        (backed, lists)
+    fn merge_addresses(&mut self, id: Id, len: u64, backed: u64) -> (Id, u64, [PendingList; 2]) {
+        let none = HoleData { backed: 0, pending: PendingList::EMPTY };
+        let (mut above, mut below, mut below_len) = (none, none, 0);
+        let merged = self.space.edit().release_noting(
+            id,
+            |hole| above = hole.hole(),
+            |hole| (below, below_len) = (hole.hole(), hole.len),
+        );
+        let backed = backed + if backed == len { above.backed } else { 0 };
+        (
+            merged,
+            below.backed + if below.backed == below_len { backed } else { 0 },
+            [below.pending, above.pending],
+        )
     }
 
     #[inline(always)]
     fn add_idle(&mut self, hole: Id, part: Range, backed: bool) {
-        if !self.space.nodes[hole].is_private() {
-            self.pages.add_idle(&self.space, hole, part, backed);
-            if self.maybe_idle.ids() > 0 {
-                self.note_idle(hole);
-            }
+        if self.pages.idle_bytes().is_some() || self.maybe_idle.ids() > 0 {
+            self.add_watched_idle(hole, part, backed);
         }
     }
 
     #[inline(never)]
+    fn add_watched_idle(&mut self, hole: Id, part: Range, backed: bool) {
+        if !self.space.nodes[hole].is_private() {
+            if self.pages.idle_bytes().is_some() {
+                self.pages.add_idle(&self.space, hole, part, backed);
+            }
+            self.note_idle(hole);
+        }
+    }
+
     pub(super) fn note_idle(&mut self, hole: Id) {
         if self.space.nodes[hole].len >= self.least_idle() {
             self.maybe_idle.push(hole);
@@ -341,6 +370,13 @@ impl State {
 
     #[inline(always)]
     pub(super) fn remove_idle(&mut self, hole: Id, part: Range, backed: bool) {
+        if self.pages.idle_bytes().is_some() {
+            self.remove_watched_idle(hole, part, backed);
+        }
+    }
+
+    #[inline(never)]
+    fn remove_watched_idle(&mut self, hole: Id, part: Range, backed: bool) {
         if !self.space.nodes[hole].is_private() {
             self.pages.remove_idle(&self.space, hole, part, backed);
         }
@@ -454,4 +490,9 @@ impl State {
             view.captured_by.take_if(|owner| *owner == zone);
         }
     }
+}
+
+/// The holes of at least `len` bytes that no private zone has, small ones first, among the first `per_class` of each class.
+pub(super) fn public_holes(space: &Space<Payload>, len: u64, per_class: usize) -> impl Iterator<Item = Id> {
+    [SMALL_ZONE, LARGE_ZONE].into_iter().flat_map(move |zone| space.holes_rising(zone, len, per_class))
 }

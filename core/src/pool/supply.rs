@@ -38,10 +38,10 @@ pub(super) fn ensure_affordable<B: Backend, P: Platform>(
     slow: &SlowPath<B, P>,
     missing: u64,
 ) -> Outcome<(), B> {
-    let (state, budget) = (slow.pool.lock(), slow.pool.budget());
+    let (mut state, budget) = (slow.pool.lock(), slow.pool.budget());
     let siblings = budget.held().saturating_sub(state.pages.held_bytes());
     let reclaims = slow.policy.reclaims_pages || slow.policy.asks_siblings_before_growing;
-    let spare = if reclaims { state.pages.idle_bytes() + siblings } else { 0 };
+    let spare = if reclaims { state.idle_bytes() + siblings } else { 0 };
     let growth = missing.saturating_sub(spare);
     let worth_asking = growth / state.properties.page_size > PAGES_WORTH_ASKING && !state.is_capturing();
     drop(state);

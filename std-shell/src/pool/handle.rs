@@ -118,8 +118,8 @@ impl Pool {
     /// From now on allocations on `stream` come from `set`, and nothing outside a capture into that set gets their
     /// memory, even once they are freed. Call it before the driver's capture begins, and for each stream that joins.
     ///
-    /// Until every capture has ended the pool makes no wait, query or unmap, so it can only grow:
-    /// [`trim`](Self::trim) first if memory is short.
+    /// Until every capture has ended the pool makes no wait, query or unmap. One that stitches can still use its idle
+    /// pages, and first waits for the work on them. Any other can only grow: [`trim`](Self::trim) it first.
     pub fn begin_capture(&self, stream: Stream, set: PrivateSet) -> Result<()> {
         Ok(self.core().begin_capture(stream, set)?)
     }
@@ -199,7 +199,7 @@ impl Pool {
         self.core().properties().unwrap_or_else(|_| self.driver().properties())
     }
 
-    /// When the pool moves idle pages.
+    /// What the pool gives up in order to hold less.
     #[must_use]
     pub fn mode(&self) -> Mode {
         self.core().config().mode
