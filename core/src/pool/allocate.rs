@@ -91,12 +91,17 @@ fn run_plan<B: Backend, P: Platform>(
                 let is_ready =
                     supply::ensure_affordable(slow, missing).and_then(|()| wait_and_map(slow, want, claim));
                 let mut state = pool.lock();
+                let borrows = matches!(is_ready, Ok(true)) && plan::must_borrow(&state, want, claim);
+                if borrows {
+                    state.space.nodes[claim].zone = want.zone;
+                }
                 let hole = state.unclaim(claim);
-                if is_ready? {
+                if is_ready? && !borrows {
                     let block = plan::occupy(&mut state, want, hole, range)?;
                     return Ok(finish(pool, state, want, block));
                 }
-                false
+                progress.newest = borrows.then_some(hole).or(progress.newest);
+                borrows
             }
             Step::Stitch { kept, missing } => {
                 let pieces = plan::claim_pieces(&mut state, want, kept)?;

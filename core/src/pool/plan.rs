@@ -20,7 +20,7 @@ pub(super) struct Progress {
     pub(super) waits_left: u32,
     /// Cleared when a view cannot be had.
     pub(super) may_stitch: bool,
-    /// The hole of the region that it added last.
+    /// The hole that it added last, as a new region or by borrowing.
     pub(super) newest: Option<Id>,
 }
 
@@ -38,7 +38,8 @@ impl Progress {
 pub(super) enum Step {
     /// Nothing is lacking, so [`occupy`] this place.
     Occupy(Candidate),
-    /// Claim this place, wait for its pending ranges, map its missing pages, and then occupy it.
+    /// Claim this place, wait for its pending ranges, map its missing pages, and then occupy it, unless it
+    /// [is to be borrowed](must_borrow).
     WaitAndMap(Candidate),
     /// The [chosen](State::chosen) pieces of this kept view lack nothing, so [`occupy_view`].
     Reuse(ViewId),
@@ -122,7 +123,11 @@ pub(super) fn next_step(
     let scope = Scope { includes_pending: false, is_exhaustive, shares_zones, newest };
     let ready = search::best_candidate(state, want, scope);
     if let Some(place) = ready.filter(|place| place.missing == 0) {
-        return Ok(Step::Occupy(place));
+        return Ok(if must_borrow(state, want, place.hole) {
+            Step::WaitAndMap(place)
+        } else {
+            Step::Occupy(place)
+        });
     }
     // Memory that is pending on other streams may spare the request a view, or new pages.
     let elsewhere = state.streams.pending_for(want.reuser) + state.deferred.bytes();
@@ -162,6 +167,11 @@ pub(super) fn next_step(
     })
 }
 
+/// Whether a place in `hole` goes to the request's private zone, which then has room for the block.
+pub(super) fn must_borrow(state: &State, want: &ResolvedRequest, hole: Id) -> bool {
+    want.is_private() && state.space.nodes[hole].zone != want.zone
+}
+
 fn step_to(place: Candidate) -> Step {
     if place.missing == 0 { Step::Occupy(place) } else { Step::WaitAndMap(place) }
 }
@@ -191,18 +201,15 @@ pub(super) fn occupy(
 ) -> Result<Block, Refusal> {
     let extended = want.extends.map(|block| block_to_extend(state, block, want)).transpose()?;
     // A whole hole needs no node, so without streams an exact fit succeeds even with full tables.
-    if state.space.nodes[hole].range() != range || range.len > want.len || state.ranges_needed(1) > 0 {
-        state.space.reserve(2 + u32::from(range.len > want.len))?;
+    if state.space.nodes[hole].range() != range || state.ranges_needed(1) > 0 {
         state.reserve_cut()?;
     }
     if want.request.addressed {
         state.space.reserve_index()?;
     }
     let id = state.claim(hole, range);
-    let took_pending = state.consume_claim(id, Role::OWNED, want.zone);
+    let took_pending = state.consume_claim(id, Role::OWNED);
     debug_assert!(!took_pending || want.reuser != NO_STREAM);
-    // A private zone keeps the rest of what it has borrowed.
-    state.free_tail(id, want.len, None);
     let Some(block) = extended else {
         blocks::init(state, id, &want.request, want.stream, took_pending);
         return Ok(state.space.handle(id));
@@ -242,9 +249,9 @@ pub(super) fn occupy_view(
 ) -> Result<Block, Refusal> {
     let len = stitched::len_for(state, want.len);
     let indexed = if want.request.addressed { state.space.reserve_index() } else { Ok(()) };
-    let occupied = indexed.and_then(|()| stitched::occupy(state, view, pieces, len, want.zone));
+    let occupied = indexed
+        .and_then(|()| stitched::occupy(state, view, pieces, len, want.is_private().then_some(want.zone)));
     let (id, took_pending) = occupied.inspect_err(|_| unclaim_pieces(state, pieces, Some(view)))?;
-    state.pages.views[view].captured_by = want.is_private().then_some(want.zone);
     blocks::init(state, id, &want.request, want.stream, took_pending);
     Ok(state.space.handle(id))
 }

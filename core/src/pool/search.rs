@@ -79,17 +79,46 @@ pub(super) struct Scope {
     pub(super) is_exhaustive: bool,
     /// Whether small and large blocks may have each other's memory.
     pub(super) shares_zones: bool,
-    /// A hole to weigh in any case: the region that was just added.
+    /// A hole to weigh in any case: the one that was just added.
     pub(super) newest: Option<Id>,
 }
 
-/// The best place in the zones that the request may use. What a private zone borrows can be longer than the block.
+/// The best place in the zones that the request may use. For a request that
+/// [borrows](ResolvedRequest::borrows), a place in a public zone is what its own zone must take before the block fits.
 pub(super) fn best_candidate(state: &State, want: &ResolvedRequest, scope: Scope) -> Option<Candidate> {
     let places = want.zones(state, scope).filter_map(|zone| {
         let (want, scope) = want.applied_to(state, zone, scope);
         best_in_zone(state, &want, zone, scope)
     });
-    places.min_by_key(|candidate| candidate.cost)
+    let extensions = want.borrows(state).then(|| extensions(state, want)).into_iter().flatten();
+    // Of equals, a hole of its own zone comes first, and then the least to borrow.
+    let borrowed =
+        |place: &Candidate| if state.space.nodes[place.hole].zone == want.zone { 0 } else { place.range.len };
+    places
+        .chain(extensions)
+        .min_by_key(|place| (place.cost, if want.is_private() { borrowed(place) } else { 0 }))
+}
+
+/// The public places that would make a hole of the request's private zone long enough.
+fn extensions(state: &State, want: &ResolvedRequest) -> impl Iterator<Item = Candidate> {
+    let State { space, pending, streams, .. } = state;
+    space.holes_falling(want.zone, 0, SMALLEST_WEIGHED).take(SMALLEST_WEIGHED).filter_map(move |hole| {
+        let node = &space.nodes[hole];
+        let clear = pending.clear_stretches(
+            streams,
+            node.range(),
+            node.hole().pending,
+            want.reuser,
+            SMALLEST_WEIGHED,
+        );
+        let last =
+            clear.last().filter(|last| last.end() == node.end() && !space.nodes[node.next].is_private())?;
+        let end =
+            round_up(round_up(last.addr, want.align)?.checked_add(want.len)?, state.properties.page_size)?;
+        let rest =
+            ResolvedRequest { len: end.checked_sub(node.end())?, align: 1, reuser: NO_STREAM, ..*want };
+        candidate_at(state, &rest, node.next, node.end()).filter(|_| rest.len > 0)
+    })
 }
 
 /// The place in `zone` that lacks the fewest pages; of equals, the one in the smallest hole.
@@ -115,7 +144,8 @@ fn best_in_zone(state: &State, want: &ResolvedRequest, zone: Zone, scope: Scope)
                 cost: 0,
             });
         }
-        for stretch in pending.clear_stretches(streams, node.range(), list, want.reuser, smallest) {
+        let most = if Some(hole) == newest { usize::MAX } else { smallest };
+        for stretch in pending.clear_stretches(streams, node.range(), list, want.reuser, most) {
             for range in places(state, want, stretch, scope.is_exhaustive) {
                 let missing = pages.missing(range);
                 // Idle pages that the place covers cannot be moved to it, so an exhaustive search counts them too.

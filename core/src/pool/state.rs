@@ -3,7 +3,7 @@
 use lock_api::RawMutex;
 
 use super::gauge::Gauge;
-use super::node::{BlockData, CLAIMED, FIRST_PRIVATE_ZONE, HoleData, LARGE_ZONE, Payload, SMALL_ZONE};
+use super::node::{BlockData, CLAIMED, HoleData, LARGE_ZONE, Payload, SMALL_ZONE};
 use super::pins::Pins;
 use super::sets::Sets;
 use crate::budget::{Budget, Charge};
@@ -418,12 +418,11 @@ impl State {
         merged
     }
 
-    /// Ends a claim by giving it a `role` in a block for `zone`. A private zone keeps what it takes. Drops the claim's
-    /// pending ranges, and returns whether any had yet to pass.
-    pub(super) fn consume_claim(&mut self, claim: Id, role: Role, zone: Zone) -> bool {
+    /// Ends a claim by giving it another `role`. Drops its pending ranges, and returns whether any had yet to pass.
+    pub(super) fn consume_claim(&mut self, claim: Id, role: Role) -> bool {
         let node = &mut self.space.nodes[claim];
         let mut pending = node.hole().pending;
-        (node.role, node.zone) = (role, if zone >= FIRST_PRIVATE_ZONE { zone } else { node.zone });
+        node.role = role;
         self.claimed_bytes -= node.len;
         self.pending.consume(&mut self.streams, &mut pending, node.end())
     }
@@ -454,7 +453,7 @@ impl State {
     ) -> Option<(Range, Charge<'a, L>)> {
         let range = self.space.nodes[hole].range();
         let claim = self.claim(hole, range);
-        self.consume_claim(claim, Role::OWNED, LARGE_ZONE);
+        self.consume_claim(claim, Role::OWNED);
         self.space.remove_region(claim)?;
         self.pages.remove_region(range.addr, budget)
     }

@@ -74,24 +74,26 @@ pub(super) fn add_view(
 }
 
 /// Makes the node of a block of `len` bytes in `view`, out of its claimed `pieces`. Returns it, and whether any of
-/// them was still pending. It fails only before it has changed anything.
+/// them was still pending. A `private` zone keeps both view and pieces. It fails only before it has changed anything.
 pub(super) fn occupy(
     state: &mut State,
     view: ViewId,
     pieces: Id,
     len: u64,
-    zone: Zone,
+    private: Option<Zone>,
 ) -> Result<(Id, bool), Refusal> {
     let count = state.space.chain(pieces).count() as u64;
     state.space.reserve(2)?;
     state.pending.reserve(state.ranges_needed(count + 2), false)?;
     let (mut piece, mut took_pending) = (pieces, false);
     while piece != NIL {
-        took_pending |= state.consume_claim(piece, PIECE, zone);
-        piece = state.space.nodes[piece].link;
+        took_pending |= state.consume_claim(piece, PIECE);
+        let node = &mut state.space.nodes[piece];
+        (piece, node.zone) = (node.link, private.unwrap_or(node.zone));
     }
     state.pieces += count;
     state.pages.views[view].pieces = pieces;
+    state.pages.views[view].captured_by = private;
     // The last piece can have been claimed up to the end of a unit, on which no work was pending.
     keep(state, view, len, None);
     let block = state.pages.views[view].node;

@@ -2,7 +2,7 @@
 
 use couloir_core::{MemoryKind, Mode, Refusal, Request, Shortage};
 
-use super::rig::{A, B, MIB, MODES, PAGE, Rig};
+use super::rig::{A, B, C, MIB, MODES, PAGE, Rig};
 
 #[test]
 fn a_capture_that_runs_short_makes_no_wait_query_or_unmap() {
@@ -166,4 +166,26 @@ fn graphs_captured_smallest_first_into_one_set_hold_little_more_than_is_live() {
             rig.finish();
         }
     }
+}
+
+#[test]
+fn a_capture_on_a_growing_pool_packs_its_blocks_with_no_view() {
+    let rig = Rig::stitching(None);
+    rig.pool.begin_capture(A, rig.pool.create_private_set().unwrap()).unwrap();
+    (0..8).for_each(|_| _ = rig.busy(5 * MIB, A));
+    assert_eq!((rig.held(), rig.pool.stats().stitched_bytes), (40 * MIB, 0));
+    rig.pool.end_capture(A).unwrap();
+    rig.finish();
+}
+
+#[test]
+fn a_capture_borrows_once_beside_a_hole_full_of_other_streams_frees() {
+    let rig = Rig::stitching(Some(400 * MIB));
+    let set = rig.pool.create_private_set().unwrap();
+    [A, B, C].into_iter().for_each(|stream| rig.pool.begin_capture(stream, set).unwrap());
+    let blocks: Vec<_> = (0..200).map(|index| rig.busy(MIB, [B, C][index % 2])).collect();
+    blocks.into_iter().for_each(|block| rig.free(block));
+    let _block = rig.busy(2 * PAGE, A);
+    assert_eq!(rig.held(), 204 * MIB);
+    rig.finish();
 }

@@ -267,15 +267,16 @@ def test_torch_npus_own_statistics_and_empty_cache_work(machine, npu):
 @on_npu
 def test_a_graphs_memory_is_its_own_until_the_last_graph_is_released(machine, npu):
     npu.use_stream(0)
-    held = []
+    addresses = set()
     for _ in range(2):
         npu.hook("begin_allocate_to_pool", 7, 2)
         temporaries = [npu.Block(10 * MIB, stream) for stream in (1, 0)]
         for block in temporaries:
+            addresses.add(block.address)
             block.free()
         npu.hook("end_allocate_to_pool", 7)
-        held.append(machine["physical"])
-    assert held == [22 * MIB] * 2
+    assert len(addresses) == 2
+    assert machine["physical"] == 22 * MIB
     for _ in range(2):
         with pytest.raises(torch.OutOfMemoryError):
             npu.Block(50 * MIB)
