@@ -14,11 +14,13 @@ const STEPS: u64 = 2000;
 /// Sets up a pool of size `n`, runs its steps through [`counted`], and returns the calls that those made.
 type Workload = fn(n: u64) -> u64;
 
-const WORKLOADS: [(&str, Workload, [u64; 2]); 9] = [
+const WORKLOADS: [(&str, Workload, [u64; 2]); 11] = [
     ("warm, among live blocks", warm, [10_000, 1_000_000]),
     ("one request over pending frees, for each free", claim_over_frees, [2_500, 25_000]),
     ("moving pages, beside small blocks", moves_beside_small_blocks, [100_000, 1_000_000]),
     ("moving pages, among large blocks and holes", moves_among_holes, [2_000, 20_000]),
+    ("stitching, among large blocks and holes", stitching_among_holes, [2_000, 20_000]),
+    ("reusing a view, beside stitched blocks", view_beside_stitched, [2_000, 20_000]),
     ("aligned, among holes that are too short", aligned_among_holes, [10_000, 100_000]),
     ("a stream finishes, beside deferred blocks", finish_beside_deferred, [10_000, 100_000]),
     ("a new stream for each request, among streams", new_streams, [6_000, 60_000]),
@@ -62,10 +64,14 @@ fn warm(n: u64) -> u64 {
     counted(&mut || workload.run())
 }
 
-fn tight() -> Pool {
+fn dry_pool(mode: Mode, stitch: bool) -> Pool {
     let mut config = Config::default();
-    (config.mode, config.use_env) = (Some(Mode::Tight), false);
+    (config.mode, config.stitch, config.use_env) = (Some(mode), Some(stitch), false);
     Pool::with_driver(Dry::new(MemoryKind::Pages, 0), &config).unwrap()
+}
+
+fn tight() -> Pool {
+    dry_pool(Mode::Tight, false)
 }
 
 fn on(stream: u64, size: u64) -> Request {
@@ -110,6 +116,19 @@ fn moves_beside_small_blocks(n: u64) -> u64 {
 
 fn moves_among_holes(n: u64) -> u64 {
     churn(&tight(), n, |rng| Request::new(rng.u64(MIB..17 * MIB)))
+}
+
+fn stitching_among_holes(n: u64) -> u64 {
+    churn(&dry_pool(Mode::Steady, true), n, |rng| Request::new(rng.u64(MIB..17 * MIB)))
+}
+
+fn view_beside_stitched(n: u64) -> u64 {
+    let pool = dry_pool(Mode::Steady, true);
+    let blocks = take_all(&pool, (0..4 * n).map(|_| Request::new(2 * MIB)));
+    free_all(&pool, blocks.into_iter().step_by(2));
+    take_all(&pool, (1..n).map(|_| Request::new(4 * MIB)));
+    let step = |_| pool.free(pool.allocate(4 * MIB).unwrap()).unwrap();
+    counted(&mut || 2 * (0..STEPS).map(step).count() as u64)
 }
 
 fn aligned_among_holes(n: u64) -> u64 {

@@ -12,9 +12,9 @@ use couloir_cli::trace::Trace;
 use super::{Offset, Pass, Placement, fill, name_of};
 
 /// The counters after one pass, or `None` if memory ran out.
-fn replay(trace: &Trace, kind: MemoryKind, mode: Mode, limit: Option<u64>) -> Option<Stats> {
+fn replay(trace: &Trace, kind: MemoryKind, mode: Mode, stitch: bool, limit: Option<u64>) -> Option<Stats> {
     let mut config = Config::default();
-    (config.mode, config.limit, config.use_env) = (Some(mode), limit, false);
+    (config.mode, config.stitch, config.limit, config.use_env) = (Some(mode), Some(stitch), limit, false);
     let pool = Pool::with_driver(Dry::new(kind, 0), &config).expect("a pool");
     let mut driver = Driver::new(pool, numbered_streams(&trace.summary), &trace.summary, None);
     trace.events().try_for_each(|event| driver.apply(event?)).ok().map(|()| driver.pool().stats())
@@ -26,23 +26,23 @@ fn measure(path: &Path) -> (bool, [Vec<f64>; 3]) {
     let study = Study::new(&trace, false, &|| ()).expect("a trace that replays");
     let live = trace.summary.peak_live_bytes;
     let share = |held: Option<u64>| held.map_or(f64::NAN, |held| 100.0 * live as f64 / held as f64);
-    let moved = |stats: Option<Stats>| {
-        stats.map_or(f64::NAN, |stats| 100.0 * stats.moved_bytes as f64 / stats.cumulative_bytes as f64)
-    };
-
     let mut roomy: Vec<_> =
         study.findings.iter().map(|finding| share(Some(finding.peak_held_bytes))).collect();
-    roomy.push(share(
-        replay(&trace, MemoryKind::Segments, Mode::Steady, None).map(|stats| stats.peak_held_bytes),
-    ));
+    let segments = replay(&trace, MemoryKind::Segments, Mode::Steady, false, None);
+    roomy.push(share(segments.map(|stats| stats.peak_held_bytes)));
     roomy.extend([fill::<Placement>(&pass), fill::<Offset>(&pass)].map(|fill| 100.0 * fill));
     let smallest = study.findings.iter().map(|finding| share(finding.smallest_device)).collect();
 
     let snug = Some(live + live / 50 + (8 << 20));
-    let runs = [(Mode::Tight, None), (Mode::Tight, snug), (Mode::Steady, snug)];
-    let runs = runs.map(|(mode, limit)| replay(&trace, MemoryKind::Pages, mode, limit));
-    let waits = runs[2].map_or(f64::NAN, |stats| stats.host_waits as f64);
-    (trace.summary.streams == 1, [roomy, smallest, runs.map(moved).into_iter().chain([waits]).collect()])
+    let [steady, tight, snug] = [(Mode::Steady, None), (Mode::Tight, None), (Mode::Steady, snug)]
+        .map(|(mode, limit)| replay(&trace, MemoryKind::Pages, mode, false, limit));
+    let held = |stats: Option<Stats>| share(stats.map(|stats| stats.peak_held_bytes));
+    let moved = |stats: Option<Stats>| {
+        stats.map_or(f64::NAN, |stats| 100.0 * stats.moved_bytes as f64 / stats.cumulative_bytes as f64)
+    };
+    let waits = snug.map_or(f64::NAN, |stats| stats.host_waits as f64);
+    let unstitched = vec![held(steady), held(tight), moved(tight), moved(snug), waits];
+    (trace.summary.streams == 1, [roomy, smallest, unstitched])
 }
 
 /// Prints the tables of docs/performance.md for these traces.
@@ -50,7 +50,7 @@ pub fn print_tables(files: &[impl AsRef<Path>]) {
     let tables = [
         "No limit, %|`steady`|`tight`|PyTorch|expandable|GE|GE expandable|segments only|one range|`offset-allocator`",
         "Smallest device, %|`steady`|`tight`|PyTorch|expandable|GE|GE expandable",
-        "Bytes moved, %|`tight`|`tight`, snug|`steady`, snug|its host waits",
+        "Stitching off|`steady`, %|`tight`, %|its bytes moved, %|snug `steady`: bytes moved, %|its host waits",
     ];
     let rows: Vec<_> = files.iter().map(|path| (name_of(path.as_ref()), measure(path.as_ref()))).collect();
     for (index, header) in tables.into_iter().enumerate() {

@@ -35,6 +35,8 @@ couloir_status open_devices(int slot) {
         // torch_npu's own cache sits on a MemPool. It pads each tensor, and frees a segment only to make room.
         config.no_tail_padding = true;
         config.idle_budget = 1;
+        // These are the pools that sleep.
+        config.large_pages = true;
     }
     couloir_devices devices{};
     couloir_status status = couloir_acl_set_launch_hook(config.acl_lib, drain_launch_queue, nullptr);
