@@ -123,12 +123,14 @@ fn stitching_among_holes(n: u64) -> u64 {
 }
 
 fn view_beside_stitched(n: u64) -> u64 {
-    let pool = dry_pool(Mode::Steady, true);
+    let pool = dry_pool(Mode::Tight, true);
     let blocks = take_all(&pool, (0..4 * n).map(|_| Request::new(2 * MIB)));
     free_all(&pool, blocks.into_iter().step_by(2));
     take_all(&pool, (1..n).map(|_| Request::new(4 * MIB)));
     let step = |_| pool.free(pool.allocate(4 * MIB).unwrap()).unwrap();
-    counted(&mut || 2 * (0..STEPS).map(step).count() as u64)
+    let calls = counted(&mut || 2 * (0..STEPS).map(step).count() as u64);
+    assert_eq!(pool.stats().view_bytes, 4 * n * MIB);
+    calls
 }
 
 fn aligned_among_holes(n: u64) -> u64 {

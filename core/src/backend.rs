@@ -220,7 +220,8 @@ pub trait Backend {
     ///
     /// Each byte is used through one address at a time, in stream order, and what is written through one address is
     /// never read through another. Different bytes of a page may be in use through different addresses at once, if
-    /// they lie in different 4 KiB blocks. This may be called during a graph capture.
+    /// they lie in different 4 KiB blocks. This may be called during a graph capture. After `Unsupported` the
+    /// pool moves pages from then on.
     fn alias(&self, page: Range, to: u64) -> Result<(), Fault<Self::Error>> {
         Err(Fault::Unsupported)
     }

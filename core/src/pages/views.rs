@@ -29,6 +29,7 @@ pub(crate) struct View {
     pub(crate) addr: u64,
     /// The bytes of its first page that come before its blocks.
     pub(crate) skipped: u64,
+    /// This length and the next two are those of the diagram above.
     pub(crate) len: u64,
     pub(crate) needed: u64,
     mapped: u64,
@@ -41,8 +42,8 @@ pub(crate) struct View {
     /// The work that may still reach the addresses beyond `needed`.
     pub(crate) last_work: Option<StreamPoint>,
     /// When it was made, and when a block last left it, on [`Views::clock`].
-    pub(crate) made: u64,
-    pub(crate) used: u64,
+    pub(crate) made_at: u64,
+    pub(crate) used_at: u64,
     /// A slow path is removing mappings from it.
     pub(crate) is_being_cut: bool,
     is_listed: bool,
@@ -78,10 +79,11 @@ impl View {
         })
     }
 
-    /// The lowest offset at which it maps one of `pages`.
+    /// The lowest offset at which it has, or is to have, one of `pages`.
     fn offset_of(&self, pages: Range) -> Option<u64> {
         let run = self.runs.iter().find(|run| run.home.addr < pages.end() && pages.addr < run.home.end())?;
-        Some(run.offset + pages.addr.saturating_sub(run.home.addr)).filter(|&offset| offset < self.mapped)
+        Some(run.offset + pages.addr.saturating_sub(run.home.addr))
+            .filter(|&offset| offset < self.len.max(self.mapped))
     }
 }
 
@@ -126,8 +128,8 @@ impl Views {
             pieces: NIL,
             captured_by: None,
             last_work: None,
-            made: 0,
-            used: 0,
+            made_at: 0,
+            used_at: 0,
             is_being_cut: false,
             is_listed: false,
         }
@@ -171,7 +173,7 @@ impl Views {
         }
         let id = self.vacant.remove(self.vacant.len() - 1).ok_or(Refusal::TablesFull)?;
         (self.clock, self.run_bytes) = (self.clock + 1, self.run_bytes + runs.bytes());
-        let view = View { reservation, addr, len, needed: len, made: self.clock, ..Self::blank(runs) };
+        let view = View { reservation, addr, len, needed: len, made_at: self.clock, ..Self::blank(runs) };
         self.records.get_mut(id as usize).map(|record| record.insert(view));
         Ok(id)
     }
@@ -190,7 +192,7 @@ impl Views {
         self.clock += 1;
         let clock = self.clock;
         let view = &mut self[id];
-        (view.needed, view.used) = (needed, clock);
+        (view.needed, view.used_at) = (needed, clock);
         if !core::mem::replace(&mut view.is_listed, true) {
             let _ = self.listed.push(id);
         }

@@ -13,7 +13,7 @@ use super::{capture, fences, moves, reclaim, regions, supply, turns, views};
 use crate::pages::ViewId;
 use crate::placement::Zone;
 use crate::table::{Id, NIL};
-use crate::{Backend, Block, Capabilities, Error, EventKind, Platform, Range, Request, Shortage};
+use crate::{Backend, Block, Capabilities, Error, EventKind, Platform, Range, Refusal, Request, Shortage};
 
 /// A block, and a part of it that is known to read as zero.
 type Served<B> = Result<(Block, Range), Error<<B as Backend>::Error>>;
@@ -61,7 +61,8 @@ fn escalate<B: Backend, P: Platform>(slow: &mut SlowPath<B, P>, want: &ResolvedR
             done => return done,
         };
         supply::release_stranded(slow.pool);
-        effort = effort.next(shortage == Shortage::DeviceFull && supply::is_gauged(slow.pool));
+        let may_be_headroom = shortage == Shortage::DeviceFull && supply::is_gauged(slow.pool);
+        effort = effort.next(may_be_headroom, slow.pool.lock().stitches());
     }
     capture::release_abandoned(slow);
     run_plan(slow, want, Effort::Exhaustive)
@@ -82,7 +83,7 @@ fn run_plan<B: Backend, P: Platform>(
         if let Some(block) = plan::take_at_once(&mut state, want, &step)? {
             return Ok(finish(pool, state, want, block));
         }
-        let may_keep_waiting = match step {
+        match step {
             Step::WaitAndMap(Candidate { hole, range, missing, .. }) => {
                 state.reserve_cut()?;
                 let claimed = state.pages.widen_over_gaps(range);
@@ -91,17 +92,17 @@ fn run_plan<B: Backend, P: Platform>(
                 let is_ready =
                     supply::ensure_affordable(slow, missing).and_then(|()| wait_and_map(slow, want, claim));
                 let mut state = pool.lock();
-                let borrows = matches!(is_ready, Ok(true)) && plan::must_borrow(&state, want, claim);
-                if borrows {
+                if matches!(is_ready, Ok(true)) && plan::must_borrow(&state, want, claim) {
                     state.space.nodes[claim].zone = want.zone;
+                    progress.newest = Some(state.unclaim(claim));
+                    continue;
                 }
                 let hole = state.unclaim(claim);
-                if is_ready? && !borrows {
+                if is_ready? {
                     let block = plan::occupy(&mut state, want, hole, range)?;
                     return Ok(finish(pool, state, want, block));
                 }
-                progress.newest = borrows.then_some(hole).or(progress.newest);
-                borrows
+                progress.waits_left = 0;
             }
             Step::Stitch { kept, missing } => {
                 let pieces = plan::claim_pieces(&mut state, want, kept)?;
@@ -113,23 +114,25 @@ fn run_plan<B: Backend, P: Platform>(
                     return Ok(finish(pool, state, want, block));
                 }
                 plan::unclaim_pieces(&mut state, pieces, kept);
-                view.map(|_| true)?
+                match view {
+                    // A place at home can use the short ends of pages, which pieces pass over.
+                    Err(Stop::Short(_)) if slow.policy.is_exhaustive => progress.may_stitch = false,
+                    view => view.map(drop)?,
+                }
             }
             step => {
                 drop(state);
                 match step {
-                    Step::Poll => fences::poll(slow, want.reuser).map(|()| true)?,
-                    Step::WaitForStream(stream) => fences::order_after(slow, stream, want.reuser)?,
-                    Step::WaitForAll => fences::wait_for_all(slow, false).map(|_| true)?,
-                    _ => regions::add_region(slow, want, progress.newest.is_some()).map(|hole| {
-                        progress.newest = Some(hole);
-                        true
-                    })?,
+                    Step::Poll => fences::poll(slow, want.reuser)?,
+                    Step::WaitForStream(stream) => {
+                        if !fences::order_after(slow, stream, want.reuser)? {
+                            progress.waits_left = 0;
+                        }
+                    }
+                    Step::WaitForAll => fences::wait_for_all(slow, false).map(drop)?,
+                    _ => progress.newest = Some(regions::add_region(slow, want, progress.newest.is_some())?),
                 }
             }
-        };
-        if !may_keep_waiting {
-            progress.waits_left = 0;
         }
     }
 }
@@ -184,25 +187,29 @@ fn map_missing_pages<B: Backend, P: Platform>(
     mut claimed: Range,
     zone: Zone,
 ) -> Outcome<(), B> {
+    let mut asks_siblings = slow.policy.asks_siblings_before_growing;
     loop {
         let state = slow.pool.lock();
         let Some(gap) = state.pages.runs(claimed, false).next() else { return Ok(()) };
-        let stitches = state.stitches();
+        let makes_views = state.makes_views();
         drop(state);
         claimed = Range::between(gap.addr, claimed.end());
         let move_idle = |slow: &mut SlowPath<B, P>| moves::move_idle_pages(slow, gap, zone);
-        // Stitching has used the idle pages that it could, but for a small block none.
-        let has_moved = slow.policy.reuses_before_growing
-            && if stitches {
-                zone == SMALL_ZONE && slow.without_blocking(move_idle)?
-            } else {
-                move_idle(slow)?
-            };
+        let has_moved = match (slow.policy.reuses_before_growing, makes_views) {
+            (true, false) => move_idle(slow)?,
+            // A large block has had its chance at idle pages by stitching. A small one takes any that is ready.
+            (true, true) if zone == SMALL_ZONE => match slow.without_blocking(move_idle) {
+                Err(Stop::Error(Error::Refused(Refusal::Busy))) => false,
+                moved => moved?,
+            },
+            _ => false,
+        };
         if has_moved {
             continue;
         }
-        if slow.policy.asks_siblings_before_growing {
-            reclaim::ask_siblings(slow, gap.len);
+        if core::mem::take(&mut asks_siblings) {
+            let missing = slow.pool.lock().pages.missing(claimed);
+            slow.without_blocking(|slow| reclaim::ask_siblings(slow, missing));
         }
         match supply::map(slow, gap, zone) {
             Err(Stop::Short(_))

@@ -1,10 +1,10 @@
 //! Graph capture, during which the pool makes no wait, query or unmap.
 
-use super::fences;
 use super::node::LARGE_ZONE;
 use super::parts::Parts;
 use super::sets::{PrivateSet, SetState};
 use super::slow::{Outcome, SlowPath};
+use super::{fences, idle, reclaim};
 use crate::streams::NO_STREAM;
 use crate::{Backend, Error, Platform, Refusal, Stream};
 
@@ -16,12 +16,14 @@ pub(super) fn begin<B: Backend, P: Platform>(
     let (mut state, deadline) = (pool.lock_started()?, &mut pool.deadline());
     state.ensure_running()?;
     let zone = state.sets.zone_of(set)?;
-    let has_holes = state.space.largest_fit(zone) > 0 || state.pending_bytes() > 0 && state.stitches();
-    if state.may_wait() && (has_holes || state.sets.find(SetState::Abandoned).is_some()) {
+    let may_reuse = state.space.largest_fit(zone) > 0 || state.stitches();
+    if state.may_wait() {
         SlowPath::run(pool, state, deadline, |slow| {
             release_abandoned(slow);
+            // They are only idle memory, so a capture can do without their release.
+            let _ = release_vacated_regions(slow);
             // Freed memory can serve the capture only if it is seen to be ready now.
-            has_holes.then(|| fences::wait_for_all(slow, false)).transpose()
+            may_reuse.then(|| fences::wait_unless_stalled(slow)).transpose()
         })?;
         state = pool.lock();
         state.ensure_running()?;
@@ -68,6 +70,22 @@ pub(super) fn release_abandoned<B: Backend, P: Platform>(slow: &mut SlowPath<B, 
         drop(state);
         if next.is_none_or(|set| release(slow, set, SetState::Abandoned).is_err()) {
             return;
+        }
+    }
+}
+
+/// Gives back the regions of released sets. Otherwise each new capture would add a region while those lie idle.
+fn release_vacated_regions<B: Backend, P: Platform>(slow: &mut SlowPath<B, P>) -> Outcome<(), B> {
+    loop {
+        let state = slow.pool.lock();
+        let Some(hole) = idle::find_vacated_region(&state).filter(|_| state.may_wait()) else {
+            return Ok(());
+        };
+        let (_transit, pages) =
+            (slow.ensure_transit(), state.pages.runs(state.space.nodes[hole].range(), true).next());
+        match pages {
+            Some(pages) => reclaim::release_pages(slow, state, hole, pages)?,
+            None => reclaim::release_region(slow.pool, state, hole).map(drop)?,
         }
     }
 }

@@ -51,12 +51,25 @@ pub(super) fn wait_for_all<B: Backend, P: Platform>(
     slow: &mut SlowPath<B, P>,
     all: bool,
 ) -> Outcome<bool, B> {
+    wait_for_each(slow, |streams, stream| {
+        streams.is_awaited(stream) || all && streams.handle(stream).is_some()
+    })
+}
+
+/// Waits for the streams that memory is waiting for, except those that are still stalled.
+pub(super) fn wait_unless_stalled<B: Backend, P: Platform>(slow: &mut SlowPath<B, P>) -> Outcome<bool, B> {
+    poll_streams(slow.pool, NO_STREAM, usize::MAX)?;
+    wait_for_each(slow, |streams, stream| streams.is_awaited(stream) && !streams.is_stalled(stream))
+}
+
+fn wait_for_each<B: Backend, P: Platform>(
+    slow: &mut SlowPath<B, P>,
+    is_wanted: impl Fn(&Streams, StreamIndex) -> bool,
+) -> Outcome<bool, B> {
     let (pool, mut finished) = (slow.pool, true);
     let indices = pool.lock().streams.indices();
     for stream in indices {
-        let state = pool.lock();
-        let is_wanted = state.streams.is_awaited(stream) || all && state.streams.handle(stream).is_some();
-        drop(state);
+        let is_wanted = is_wanted(&pool.lock().streams, stream);
         finished &= !is_wanted || wait_on_host(slow, stream)?;
     }
     Ok(finished)

@@ -6,7 +6,7 @@ use crate::{Capabilities, MemoryInfo, PoolConfig};
 const HEADROOM_SHARE: u64 = 16;
 const MOST_HEADROOM: u64 = 2 << 30;
 /// The pool may take this share of the headroom between two readings, in which others may have taken memory too.
-const UNREAD_SHARE: u64 = 4;
+const ALLOWANCE_SHARE: u64 = 4;
 /// The most requests in a row that go by an old reading that left no room.
 const MOST_SKIPS: u32 = 1024;
 
@@ -15,7 +15,7 @@ pub(super) struct Gauge {
     ceiling: u64,
     soft_headroom: u64,
     /// The bytes that the pool may take before it must read again.
-    unread: u64,
+    allowance: u64,
     /// How many requests in a row believe that there is no room, and how many are left to.
     skips: u32,
     skips_left: u32,
@@ -23,7 +23,7 @@ pub(super) struct Gauge {
 
 impl Gauge {
     pub(super) const UNREAD: Self =
-        Self { ceiling: u64::MAX, soft_headroom: 0, unread: 0, skips: 0, skips_left: 0 };
+        Self { ceiling: u64::MAX, soft_headroom: 0, allowance: 0, skips: 0, skips_left: 0 };
 
     /// Whether a pool with these settings keeps an eye on its device.
     pub(super) fn is_used(config: &PoolConfig, capabilities: Capabilities) -> bool {
@@ -35,11 +35,11 @@ impl Gauge {
         self.ceiling.saturating_sub(held).saturating_sub(if keeps_headroom { self.soft_headroom } else { 0 })
     }
 
-    /// Whether the last reading will do to decide on `bytes`. A request that has no idle memory to turn to, and so
+    /// Returns whether the last reading will do to decide on `bytes`, and counts that use. A request that has no idle memory to turn to, and so
     /// does not keep the headroom, is never refused on an old one.
-    pub(super) fn is_fresh(&mut self, held: u64, bytes: u64, keeps_headroom: bool) -> bool {
+    pub(super) fn trust_last_reading(&mut self, held: u64, bytes: u64, keeps_headroom: bool) -> bool {
         if bytes <= self.room(held, keeps_headroom) {
-            return bytes <= self.unread;
+            return bytes <= self.allowance;
         }
         let skips = keeps_headroom && self.skips_left > 0;
         self.skips_left -= u32::from(skips);
@@ -51,7 +51,7 @@ impl Gauge {
         let default = |info: MemoryInfo| (info.total / HEADROOM_SHARE).min(MOST_HEADROOM);
         self.soft_headroom = config.soft_headroom.or(info.map(default)).unwrap_or(0);
         self.ceiling = info.map_or(u64::MAX, |info| held.saturating_add(info.free));
-        self.unread = bytes.saturating_add(self.soft_headroom / UNREAD_SHARE);
+        self.allowance = bytes.saturating_add(self.soft_headroom / ALLOWANCE_SHARE);
         if self.room(held, true) < bytes {
             self.back_off();
         }
@@ -59,7 +59,7 @@ impl Gauge {
 
     /// The pool has taken `bytes`, and the pools hold `held`.
     pub(super) fn took(&mut self, bytes: u64, held: u64) {
-        self.unread = self.unread.saturating_sub(bytes);
+        self.allowance = self.allowance.saturating_sub(bytes);
         if self.room(held, true) > 0 {
             (self.skips, self.skips_left) = (0, 0);
         }

@@ -1,9 +1,6 @@
 //! Finding idle memory to move or give back. It is derived from the holes, so a free updates no page record.
 
-use super::node::LARGE_ZONE;
-use super::search::ResolvedRequest;
 use super::state::{State, public_holes};
-use crate::range::gap_to;
 use crate::streams::{NO_STREAM, StreamIndex};
 use crate::table::Id;
 use crate::{MemoryKind, Range};
@@ -100,13 +97,13 @@ pub(super) fn find_empty_reservation(state: &State) -> Option<Id> {
     })
 }
 
-/// The smallest public region that the request fits in, that has no block, and whose work has finished.
-pub(super) fn find_free_region(state: &State, want: &ResolvedRequest) -> Option<Id> {
+/// A region that a released set has left, with no block or pending work in it.
+pub(super) fn find_vacated_region(state: &State) -> Option<Id> {
     let State { space, pending, streams, .. } = state;
-    space.holes_rising(LARGE_ZONE, want.len, HOLES_WEIGHED).take(HOLES_WEIGHED).find(|&hole| {
-        let node = &space.nodes[hole];
-        space.fills_region(hole)
-            && gap_to(node.addr, want.align) <= node.len - want.len
-            && pending.obstacles(streams, node.hole().pending, NO_STREAM).next().is_none()
+    let edges = space.regions.iter().map(|region| &space.nodes[region.edge]);
+    edges.filter(|edge| edge.is_private()).map(|edge| edge.next).find(|&id| {
+        let node = &space.nodes[id];
+        let is_whole = node.role.is_hole() && !node.is_private() && space.fills_region(id);
+        is_whole && pending.obstacles(streams, node.hole().pending, NO_STREAM).next().is_none()
     })
 }

@@ -213,14 +213,17 @@ impl<B: Backend, P: Platform> Pool<B, P> {
     /// Tells the pool that all the work queued on `stream` so far has finished.
     pub fn stream_finished(&self, stream: Stream) {
         let mut state = self.parts.lock();
-        state.streams.find(stream).inspect(|&index| blocks::finish_stream(&mut state, index));
+        let known = state.streams.find(stream).filter(|_| state.ensure_open().is_ok());
+        known.inspect(|&index| blocks::finish_stream(&mut state, index));
         self.unlock_after_progress(state, None);
     }
 
     /// Tells the pool that all the work queued so far, on every stream, has finished.
     pub fn all_streams_finished(&self) {
         let mut state = self.parts.lock();
-        blocks::finish_all_streams(&mut state);
+        if state.ensure_open().is_ok() {
+            blocks::finish_all_streams(&mut state);
+        }
         self.unlock_after_progress(state, Some(EventKind::AllFinished));
     }
 

@@ -12,9 +12,8 @@ use crate::streams::PendingList;
 use crate::table::{Id, NIL};
 use crate::{Range, round_up};
 
-/// Runs of pages weighed once there are enough; and holes without any, or stretches in a hole, passed over before a
-/// search that is not exhaustive ends.
-const RUNS_WEIGHED: usize = 64;
+/// The bound on each part of a search that is not exhaustive: runs of pages, holes, and stretches in one hole.
+const MOST_WEIGHED: usize = 64;
 /// With no more holes than this that could have a piece, the one around an address is found without the tree,
 /// whose upkeep would slow the warm path.
 const HOLES_LISTED: usize = 96;
@@ -65,10 +64,10 @@ fn ends(state: &State, want: &ResolvedRequest, scope: Scope, len: u64) -> [Optio
     let State { space, pages, pending, streams, .. } = state;
     let (grain, least) = (stitched::len_for(state, 1), least_hole(state));
     let mut best: [Option<(Id, Range)>; 2] = [None; 2];
-    for hole in space.holes_falling(want.zone, least, RUNS_WEIGHED).take(RUNS_WEIGHED) {
+    for hole in space.holes_falling(want.zone, least, MOST_WEIGHED).take(MOST_WEIGHED) {
         let node = &space.nodes[hole];
         let list = if scope.includes_pending { PendingList::EMPTY } else { node.hole().pending };
-        for stretch in pending.clear_stretches(streams, node.range(), list, want.reuser, RUNS_WEIGHED) {
+        for stretch in pending.clear_stretches(streams, node.range(), list, want.reuser, MOST_WEIGHED) {
             let (low, high) = (pages.page_at(stretch.addr).home, pages.page_at(stretch.end() - 1).home);
             let start =
                 round_up(stretch.addr.max(low.end().saturating_sub(len - grain)), grain.max(want.align));
@@ -98,7 +97,7 @@ fn least_hole(state: &State) -> u64 {
 
 /// Adds runs of whole pages that are `backed`, or that are not, from the largest holes of the request's zone.
 fn gather(state: &mut State, want: &ResolvedRequest, scope: Scope, backed: bool) -> Option<()> {
-    let (least, most) = (state.least_idle(), if scope.is_exhaustive { usize::MAX } else { RUNS_WEIGHED });
+    let (least, most) = (state.least_idle(), if scope.is_exhaustive { usize::MAX } else { MOST_WEIGHED });
     let State { space, pages, pending, streams, chosen, .. } = state;
     let (first, mut bytes, mut fruitless) = (chosen.len(), 0, 0);
     for hole in space.holes_falling(want.zone, least, usize::MAX) {
@@ -108,7 +107,7 @@ fn gather(state: &mut State, want: &ResolvedRequest, scope: Scope, backed: bool)
         for run in
             stretches.filter_map(|stretch| pages.whole_pages(stretch)).flat_map(|all| pages.runs(all, backed))
         {
-            if bytes >= want.len && chosen.len() - first >= RUNS_WEIGHED {
+            if bytes >= want.len && chosen.len() - first >= MOST_WEIGHED {
                 return Some(());
             }
             chosen.push((hole, run)).ok()?;
@@ -157,7 +156,7 @@ pub(super) fn choose_kept(state: &mut State, want: &ResolvedRequest, scope: Scop
                 node.range(),
                 node.hole().pending,
                 want.reuser,
-                RUNS_WEIGHED,
+                MOST_WEIGHED,
             );
             clear.any(|stretch| stretch.covers(piece))
         };
@@ -170,11 +169,11 @@ pub(super) fn choose_kept(state: &mut State, want: &ResolvedRequest, scope: Scop
             && view.captured_by == owner
             && (view.addr + view.skipped) & (want.align - 1) == 0;
         if is_kept
-            && view.len.min(view.mapped()) >= view.skipped + len
-            && oldest.is_none_or(|(_, made)| view.made < made)
+            && view.len.min(view.mapped()).saturating_sub(view.skipped) >= len
+            && oldest.is_none_or(|(_, made)| view.made_at < made)
             && view.pieces_for(len).all(|piece| hole_with(piece).is_some())
         {
-            oldest = Some((id, view.made));
+            oldest = Some((id, view.made_at));
         }
     }
     let (id, _) = oldest?;

@@ -136,7 +136,8 @@ pub(super) fn next_step(
         return Ok(Step::Poll);
     }
     let (held, Stats { block_bytes, peak_live_bytes, .. }) = (state.pages.held_bytes(), state.counters);
-    // Waiting comes before a view: with much pending, its holes are gone before it could be used again.
+    // Waiting is tried before stitching. The holes among many pending frees never recur, so their view would be
+    // used only once.
     let waits = may_wait
         && progress.waits_left > 0
         && policy.waits_for(elsewhere, state.deferred.blocks(), peak_live_bytes);
@@ -150,7 +151,7 @@ pub(super) fn next_step(
         return Ok(Step::WaitAndMap(place));
     }
     // A small block needs at most a page, which would not be worth a view.
-    let stitches = state.stitches() && progress.may_stitch && state.public_zone(want.len) != SMALL_ZONE;
+    let stitches = state.makes_views() && progress.may_stitch && state.public_zone(want.len) != SMALL_ZONE;
     let widest = if waits { pending } else { scope };
     if let Some(view) = stitches.then(|| pieces::choose_kept(state, want, widest)).flatten() {
         return Ok(if waits { Step::Stitch { kept: Some(view), missing: 0 } } else { Step::Reuse(view) });

@@ -11,7 +11,7 @@
 //! | idle segments, before a new one | the smaller ones go | all go | more go until it fits |
 //! | sibling pools | left alone | give up idle pages | give up idle memory |
 //!
-//! Before it grows into the soft headroom, a pool does as `Tight`, and asks its siblings.
+//! Before it grows into the soft headroom, a pool does as `Tight`, and takes what its siblings have ready.
 
 use crate::{Mode, PoolConfig};
 
@@ -55,10 +55,11 @@ pub(super) enum Effort {
 }
 
 impl Effort {
-    /// The level to try after this one, which may have run short only `for_headroom`.
-    pub(super) fn next(self, for_headroom: bool) -> Self {
+    /// The level to try after this one, which may have run short only `for_headroom`. A pool that `stitches` never
+    /// skips a level, since it seldom has to block the host.
+    pub(super) fn next(self, for_headroom: bool, stitches: bool) -> Self {
         match self {
-            Self::Normal if for_headroom => Self::Headroom,
+            Self::Normal if for_headroom || stitches => Self::Headroom,
             Self::Normal | Self::Headroom => Self::Reclaim,
             Self::Reclaim | Self::Exhaustive => Self::Exhaustive,
         }
@@ -112,7 +113,8 @@ impl Policy {
             // A move blocks the host, so a pool that stitches first looks for any other way.
             reclaims_pages: refused || frugal && !stitches,
             reclaims_regions: refused,
-            shares_zones: effort == Effort::Exhaustive || refused && stitches,
+            // That spares a pool that stitches a host wait, unless a small block could pin a gibibyte for it.
+            shares_zones: effort == Effort::Exhaustive || refused && stitches && !config.large_pages,
             is_exhaustive: effort == Effort::Exhaustive,
             page_length: match config.page_size {
                 None if config.large_pages => PageLength::WholeBlock,

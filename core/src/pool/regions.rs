@@ -1,6 +1,6 @@
 //! Getting another region when no hole is long enough: a reservation of addresses, or a segment.
 
-use super::node::{FIRST_PRIVATE_ZONE, LARGE_ZONE, SMALL_ZONE};
+use super::node::{LARGE_ZONE, SMALL_ZONE};
 use super::search::ResolvedRequest;
 use super::slow::{Outcome, SlowPath, Stop};
 use super::{idle, reclaim, supply, views};
@@ -19,15 +19,9 @@ pub(super) fn add_region<B: Backend, P: Platform>(
     want: &ResolvedRequest,
     again: bool,
 ) -> Outcome<Id, B> {
-    let (pool, mut state) = (slow.pool, slow.pool.lock());
+    let (pool, state) = (slow.pool, slow.pool.lock());
     let properties = state.properties;
     let zone = if want.borrows(&state) { state.public_zone(want.len) } else { want.zone };
-    // Otherwise each new capture would add a region, while those of released sets lie idle.
-    if let Some(hole) = (zone >= FIRST_PRIVATE_ZONE).then(|| idle::find_free_region(&state, want)).flatten() {
-        let edge = state.space.nodes[hole].prev;
-        state.space.nodes[edge].zone = zone;
-        return Ok(state.rezone(hole, zone));
-    }
     // The block may have to start further in than the address that the backend gives.
     let slack = match properties.kind {
         MemoryKind::Pages => want.align.max(properties.page_size) - state.backend_page_size,
@@ -111,7 +105,7 @@ fn take_segment<'a, B: Backend, P: Platform>(
         slow.without_blocking(|slow| release_smaller_segments(slow, len))?;
     }
     if slow.policy.asks_siblings_before_growing {
-        reclaim::ask_siblings(slow, len);
+        slow.without_blocking(|slow| reclaim::ask_siblings(slow, len));
     }
     loop {
         let allocate = |charge| {

@@ -61,6 +61,8 @@ pub(super) struct State {
     /// The pieces chosen for a request, with their holes. They mean nothing once the lock has been released.
     pub(super) chosen: Table<(Id, Range)>,
     pub(super) gauge: Gauge,
+    /// The backend said that it could alias, and has since answered that it cannot.
+    pub(super) has_lost_aliasing: bool,
     /// Every hole that has idle memory, and some other nodes, while it has room for all the nodes. It has none until
     /// a search by size first fails.
     pub(super) maybe_idle: Queue,
@@ -94,6 +96,7 @@ impl State {
             pieces: 0,
             chosen: Table::new(source),
             gauge: Gauge::UNREAD,
+            has_lost_aliasing: false,
             maybe_idle: Queue::new(source),
             auto_trim_skips: 0,
             auto_trim_skips_left: 0,
@@ -129,6 +132,10 @@ impl State {
     #[inline]
     pub(super) fn stitches(&self) -> bool {
         self.can(Capabilities::ALIAS)
+    }
+
+    pub(super) fn makes_views(&self) -> bool {
+        self.stitches() && !self.has_lost_aliasing
     }
 
     /// Refuses unless blocks can be allocated.
@@ -365,7 +372,7 @@ impl State {
 
     /// No shorter hole has idle memory.
     pub(super) fn least_idle(&self) -> u64 {
-        self.properties.page_size - self.space.unit()
+        self.properties.page_size.saturating_sub(self.space.unit())
     }
 
     #[inline(always)]
@@ -459,7 +466,7 @@ impl State {
     }
 
     /// Gives a node another zone, which has been added, and returns the node that it is then part of.
-    pub(super) fn rezone(&mut self, id: Id, zone: Zone) -> Id {
+    fn rezone(&mut self, id: Id, zone: Zone) -> Id {
         let node = &self.space.nodes[id];
         let claim = node.role.is_hole().then(|| node.range()).map(|range| self.claim(id, range));
         self.space.nodes[id].zone = zone;
@@ -470,13 +477,13 @@ impl State {
     pub(super) fn make_public(&mut self, zone: Zone) {
         for index in 0..self.space.regions.len() {
             let edge = self.space.regions.get(index).map_or(NIL, |region| region.edge);
+            // An edge keeps the zone that its region was made for.
             let owner = self.space.nodes[edge].zone;
             // A private zone has whole regions, or in a pool that stitches parts of public ones.
             if owner != zone && !self.stitches() {
                 continue;
             }
             let public = if owner == zone { LARGE_ZONE } else { owner };
-            self.space.nodes[edge].zone = public;
             let mut id = self.space.nodes[edge].next;
             while self.space.nodes[id].role != Role::EDGE {
                 if self.space.nodes[id].zone == zone {

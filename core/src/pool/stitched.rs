@@ -68,6 +68,7 @@ pub(super) fn add_view(
         .add_region(Range::new(addr + skipped, len), VIEW_ZONE)
         .inspect_err(|_| pages.views.remove(view))?;
     let node = space.edit().carve(hole, len);
+    // A free finds the view through the marker before its block, whose link has no other use.
     let edge = space.nodes[node].prev;
     (space.nodes[node].role, space.nodes[edge].link, pages.views[view].node) = (SPARE, view, node);
     Ok(view)
@@ -95,7 +96,7 @@ pub(super) fn occupy(
     state.pages.views[view].pieces = pieces;
     state.pages.views[view].captured_by = private;
     // The last piece can have been claimed up to the end of a unit, on which no work was pending.
-    keep(state, view, len, None);
+    cut_to(state, view, len, None);
     let block = state.pages.views[view].node;
     state.space.nodes[block].role = Role::OWNED;
     Ok((block, took_pending))
@@ -106,14 +107,14 @@ pub(super) fn occupy(
 #[cold]
 pub(super) fn free_tail(state: &mut State, id: Id, len: u64, point: Option<StreamPoint>) {
     let view = state.space.nodes[state.space.nodes[id].prev].link;
-    keep(state, view, len, point);
+    cut_to(state, view, len, point);
     // Whoever had the view before had the same first byte, so this work comes after theirs.
     state.pages.views[view].last_work = point;
     state.pages.views.leave(view, state.pages.pages_of(view, len));
 }
 
-/// Makes the view's first node, and its pieces together, `len` bytes long.
-fn keep(state: &mut State, view: ViewId, len: u64, point: Option<StreamPoint>) {
+/// Makes the view's first node, and its pieces together, `len` bytes long, and frees the rest of the pieces.
+fn cut_to(state: &mut State, view: ViewId, len: u64, point: Option<StreamPoint>) {
     let (mut piece, mut last, mut left) = (state.pages.views[view].pieces, NIL, len);
     while piece != NIL {
         let (next, kept) = (state.space.nodes[piece].link, state.space.nodes[piece].len.min(left));

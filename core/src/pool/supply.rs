@@ -68,7 +68,7 @@ fn device_room<B: Backend, P: Platform>(slow: &SlowPath<B, P>, bytes: u64, insis
         return info.map_or(u64::MAX, |info| info.free.saturating_sub(budget.headroom()));
     }
     let hard = budget.headroom();
-    if hard > 0 || !state.gauge.is_fresh(budget.held(), bytes, keeps_headroom) {
+    if hard > 0 || !state.gauge.trust_last_reading(budget.held(), bytes, keeps_headroom) {
         drop(state);
         let info = pool.driver().memory_info();
         state = pool.lock();
@@ -122,7 +122,8 @@ pub(super) fn map<B: Backend, P: Platform>(
         false => (gap.len, unit),
         // A page that comes back from a suspend has its old length.
         true if pages.missing(Range::new(gap.addr, unit)) == 0 => {
-            [pages.page_at(gap.addr).home.len; 2].into()
+            let len = pages.page_at(gap.addr).home.len;
+            (len, len)
         }
         true if zone == SMALL_ZONE => (unit, unit),
         true => (slow.policy.page_len(pages.held_bytes(), gap.len, unit).min(pages.longest_page()), unit),

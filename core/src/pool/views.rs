@@ -8,6 +8,9 @@ use crate::pages::{View, ViewId};
 use crate::table::{Id, NIL};
 use crate::{Backend, Fault, Platform, Range, round_up};
 
+/// Freeing many stitched blocks can leave many views above the bounds. One request gives up no more than this.
+const MOST_GIVEN_UP: usize = 8;
+
 /// Maps the pages under the claimed `pieces` in a new view that starts on `align`. `None` if none can be had.
 pub(super) fn make<B: Backend, P: Platform>(
     slow: &mut SlowPath<B, P>,
@@ -38,8 +41,9 @@ pub(super) fn make<B: Backend, P: Platform>(
     let Err(fault) = remap(pool, view, len) else { return Ok(Some(view)) };
     let mut state = pool.lock();
     state.pages.views.leave(view, 0);
+    state.has_lost_aliasing |= matches!(fault, Fault::Unsupported);
     // What cannot be undone now stays on the list, for a later slow path.
-    let _ = cut(pool, state, view, 0);
+    let _ = state.may_wait().then(|| cut(pool, state, view, 0));
     if let Fault::Failed(_) = fault { Err(fault.into()) } else { Ok(None) }
 }
 
@@ -65,6 +69,7 @@ pub(super) fn remove_from_views<B: Backend, P: Platform>(
 
 /// Gives up every kept view that it can, waiting for their work. Returns whether there were any.
 pub(super) fn give_up_all<B: Backend, P: Platform>(slow: &mut SlowPath<B, P>) -> bool {
+    let _transit = slow.ensure_transit();
     core::iter::from_fn(|| give_up_oldest(slow, true).then_some(())).count() > 0
 }
 
@@ -110,7 +115,7 @@ pub(super) fn for_each<'a, B: Backend, P: Platform>(
 /// Gives up kept views until they are within their bounds. Returns whether there is room for another. Only at twice
 /// the bounds does it wait for their work.
 fn make_room<B: Backend, P: Platform>(slow: &mut SlowPath<B, P>) -> bool {
-    loop {
+    for _ in 0..MOST_GIVEN_UP {
         let mut state = slow.pool.lock();
         state.pages.views.prune();
         let (count, bytes) = kept(&state).fold((0, 0), |(count, bytes), (_, view)| {
@@ -124,6 +129,7 @@ fn make_room<B: Backend, P: Platform>(slow: &mut SlowPath<B, P>) -> bool {
             return !is_overfull || !may_wait;
         }
     }
+    true
 }
 
 /// The views, whole or in part, that are kept only for later requests.
@@ -139,8 +145,8 @@ fn give_up_oldest<B: Backend, P: Platform>(slow: &mut SlowPath<B, P>, may_block:
         let state = slow.pool.lock();
         let work = |view: &View| view.last_work.filter(|&point| !state.streams.has_passed(point));
         let candidates = kept(&state).filter(|(_, view)| !view.is_being_cut && state.may_wait());
-        // A view that has lost its pages goes first, and one whose work is still queued last.
-        let oldest = candidates.min_by_key(|(_, view)| (work(view).is_some(), view.len > 0, view.used));
+        // Those whose work is still queued go last.
+        let oldest = candidates.min_by_key(|(_, view)| (work(view).is_some(), view.used_at));
         let Some((id, view)) = oldest else { return false };
         let Some(point) = work(view) else {
             let needed = view.needed;
@@ -188,6 +194,11 @@ fn cut<B: Backend, P: Platform>(
         }
     }
     state.pages.views[id].is_being_cut = false;
+    if result.is_err() {
+        // It goes to the back, so that the others can still be given up.
+        let needed = state.pages.views[id].needed;
+        state.pages.views.leave(id, needed);
+    }
     Ok(result?)
 }
 

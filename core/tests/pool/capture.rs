@@ -189,3 +189,31 @@ fn a_capture_borrows_once_beside_a_hole_full_of_other_streams_frees() {
     assert_eq!(rig.held(), 204 * MIB);
     rig.finish();
 }
+
+#[test]
+fn a_small_capture_leaves_idle_memory_to_the_pool() {
+    let limit = Some(520 * PAGE);
+    let others = [MemoryKind::Pages, MemoryKind::Segments].map(|kind| Rig::new(kind, Mode::Steady, limit));
+    for rig in others.into_iter().chain([Rig::stitching(limit)]) {
+        rig.free(rig.allocate(512 * PAGE));
+        rig.pool.begin_capture(A, rig.pool.create_private_set().unwrap()).unwrap();
+        let _kept = rig.busy(512, A);
+        rig.pool.end_capture(A).unwrap();
+        assert_eq!(rig.pool.trim(0), Ok(512 * PAGE));
+        rig.finish();
+    }
+}
+
+#[test]
+fn only_the_first_capture_waits_for_a_stalled_stream() {
+    let rig = Rig::stitching(None);
+    rig.free(rig.busy(PAGE, B));
+    rig.device.machine().stalled.insert(B.handle);
+    for _ in 0..3 {
+        rig.pool.begin_capture(A, rig.pool.create_private_set().unwrap()).unwrap();
+        rig.pool.end_capture(A).unwrap();
+    }
+    assert_eq!(rig.pool.stats().host_waits, 1);
+    rig.device.machine().stalled.clear();
+    rig.finish();
+}

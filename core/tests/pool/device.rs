@@ -54,8 +54,8 @@ pub(crate) struct Machine {
     /// What graphs go on using, freed or not, each with the number of its set; and the set that is capturing.
     pub(crate) captured: Vec<(Span, u64)>,
     pub(crate) capturing: Option<u64>,
-    /// Whether a second mapping is answered with "exhausted".
-    pub(crate) refuses_aliases: bool,
+    /// The answer to every second mapping, if they are refused.
+    pub(crate) alias_refusal: Option<Fault<Injected>>,
     /// By start: the end of each second mapping, and the start of its page.
     pub(crate) aliases: BTreeMap<u64, (u64, u64)>,
     next_address: u64,
@@ -273,7 +273,7 @@ impl Device {
         let machine = Machine {
             capacity,
             address_space: u64::MAX,
-            largest_reservation: u64::MAX,
+            largest_reservation: 1 << 56,
             // Aligned to a backend's page, and to no larger one.
             next_address: (1 << 40) + properties.page_size,
             ..Machine::default()
@@ -421,9 +421,7 @@ impl Backend for Device {
             below.is_none_or(|(_, &(stop, _))| stop <= to) && !touches(&machine.pages, to, end),
             "mapped twice"
         );
-        if machine.refuses_aliases {
-            return Err(Fault::Exhausted);
-        }
+        machine.alias_refusal.clone().map_or(Ok(()), Err)?;
         machine.aliases.insert(to, (end, page.addr));
         Ok(())
     }

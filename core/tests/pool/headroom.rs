@@ -73,3 +73,22 @@ fn a_full_device_is_asked_for_memory_only_as_the_last_resort() {
         rig.finish();
     }
 }
+
+#[test]
+fn siblings_give_what_they_have_ready_and_no_more_than_is_needed() {
+    let (mut device, family) = (Device::aliasing(4 * GIB), Family::new(None, 0));
+    device.properties.capabilities |= Capabilities::SHARED;
+    let [rig, sibling] = [(); 2].map(|()| Rig::on(&device, PoolConfig::new(Mode::Steady), &family));
+    let _filler = rig.allocate(GIB);
+    [sibling.allocate(GIB), sibling.busy(2 * GIB - 256 * MIB, B)]
+        .into_iter()
+        .for_each(|block| sibling.free(block));
+    device.machine().stalled.insert(B.handle);
+    let _served = rig.allocate(256 * MIB);
+    assert!((2540 * MIB..=2560 * MIB).contains(&sibling.held()));
+    let _in_the_headroom = rig.allocate(GIB - 64 * MIB);
+    assert_eq!(sibling.pool.stats().host_waits, 0);
+    device.machine().stalled.clear();
+    sibling.pool.close().unwrap();
+    rig.finish();
+}

@@ -3,8 +3,8 @@
 use std::collections::BTreeSet;
 
 use couloir_core::{
-    After, Block, Capabilities, Error, Extent, ExtentKind, MemoryKind, Platform, PoolConfig, PrivateSet,
-    Range, Refusal, Request, Stream,
+    After, Block, Capabilities, Error, Extent, ExtentKind, Fault, MemoryKind, Platform, PoolConfig,
+    PrivateSet, Range, Refusal, Request, Stream,
 };
 
 use super::device::{Device, Injected};
@@ -201,10 +201,15 @@ impl Program<'_> {
             (40, _) => self.stall(stream),
             (41, _) if self.bytes.one_in(2) => self.capture(stream),
             (41..43, _) if !self.sets.is_empty() => self.release_set(),
+            (44, _) => {
+                let size = u64::MAX - self.bytes.below(8 * PAGE);
+                assert!(pool.allocate(Request::new(size).on(stream)).is_err());
+            }
             (43, _) if self.bytes.one_in(4) => {
-                self.rig.device.machine().refuses_aliases = true;
+                self.rig.device.machine().alias_refusal =
+                    Some(if self.bytes.one_in(8) { Fault::Unsupported } else { Fault::Exhausted });
                 self.allocate(stream);
-                self.rig.device.machine().refuses_aliases = false;
+                self.rig.device.machine().alias_refusal = None;
             }
             _ => self.allocate(stream),
         }

@@ -59,3 +59,14 @@ fn isolated_streams_reuse_only_their_own_memory_and_need_no_fence() {
         rig.finish();
     }
 }
+
+#[test]
+fn a_fixed_pool_may_be_aligned_beyond_its_page_size() {
+    let mut config = PoolConfig::new(Mode::Steady);
+    config.alignment = Some(4 * MIB);
+    let rig = Rig::on(&Device::new(MemoryKind::Fixed, u64::MAX), config, &Family::new(None, 0));
+    rig.pool.add_range(couloir_core::Range::new(64 * MIB, 64 * MIB)).unwrap();
+    let _block = rig.allocate(1);
+    assert_eq!((rig.pool.stats().block_bytes, rig.pool.stats().idle_bytes), (4 * MIB, 0));
+    rig.finish();
+}

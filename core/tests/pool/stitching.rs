@@ -1,6 +1,10 @@
 //! Stitched blocks, the views that are kept for them, and pages of several lengths.
 
-use couloir_core::{After, Block, Extent, ExtentKind, Mode, PoolConfig, Range, Refusal, Request, Stats};
+use std::sync::{Arc, Mutex};
+
+use couloir_core::{
+    After, Block, Extent, ExtentKind, Fault, Mode, PoolConfig, Range, Refusal, Request, Stats,
+};
 
 use super::device::Device;
 use super::rig::{A, B, Family, GIB, MIB, MODES, PAGE, Rig};
@@ -52,8 +56,12 @@ fn a_block_can_begin_and_end_in_pages_that_other_blocks_use() {
     let rig = Rig::stitching(Some(4 * PAGE));
     let [_, low, _, _, high, _] = [MIB, MIB, PAGE, PAGE, MIB, MIB].map(|size| rig.busy(size, A));
     [low, high].into_iter().for_each(|block| rig.free(block));
-    let _block = rig.busy(PAGE, A);
+    let block = rig.busy(PAGE, A);
     assert_eq!(rig.pool.stats().live_bytes, 4 * PAGE);
+    rig.free(block);
+    for size in (0..64).map(|bits| u64::MAX - (1 << bits)) {
+        assert!(rig.pool.allocate(Request::new(size).on(A)).is_err(), "the view served {size} bytes");
+    }
     rig.finish();
 }
 
@@ -131,7 +139,8 @@ fn pages_move_when_no_view_can_be_had() {
         let rig = Rig::stitching(Some(12 * PAGE));
         let _kept = fragment(&rig, 4);
         let mut machine = rig.device.machine();
-        (machine.refuses_aliases, machine.address_space) = (true, if has_addresses { GIB } else { 0 });
+        machine.alias_refusal = Some(Fault::Exhausted);
+        machine.address_space = if has_addresses { GIB } else { 0 };
         drop(machine);
         let _block = rig.busy(8 * PAGE, A);
         assert_eq!((rig.pool.stats().moved_bytes, rig.pool.stats().regions), (8 * PAGE, 1));
@@ -214,10 +223,14 @@ fn a_suspend_saves_each_byte_once_and_by_the_address_of_its_block() {
     let (freed, stitched) = (rig.busy(3 * PAGE, A), rig.busy(3 * PAGE, A));
     let live = std::mem::take(&mut rig.device.machine().live);
     let (mut saved, mut restored) = (Vec::new(), Vec::new());
-    rig.pool.suspend(|run| Ok(saved.push(run))).unwrap();
+    let note = |runs: &mut Vec<Range>, run| {
+        runs.push(run);
+        Ok(())
+    };
+    rig.pool.suspend(|run| note(&mut saved, run)).unwrap();
     assert_eq!((rig.device.machine().used, rig.pool.stats().view_bytes), (0, 0));
     rig.pool.free(freed).unwrap();
-    rig.pool.resume(|run| Ok(restored.push(run))).unwrap();
+    rig.pool.resume(|run| note(&mut restored, run)).unwrap();
 
     let mut expected: Vec<_> = kept.iter().map(|block| Range::new(block.addr(), PAGE)).collect();
     expected.extend([freed, stitched].map(|block| Range::new(block.addr(), 3 * PAGE)));
@@ -239,5 +252,89 @@ fn a_sibling_gets_pages_that_kept_views_still_map() {
     sibling.free(sibling.busy(8 * PAGE, B));
     assert_eq!((rig.held(), rig.pool.stats().view_bytes), (4 * PAGE, 0));
     sibling.pool.close().unwrap();
+    rig.finish();
+}
+
+#[test]
+fn a_backend_that_turns_out_not_to_alias_is_asked_once() {
+    let rig = Rig::on(&Device::aliasing(u64::MAX), PoolConfig::new(Mode::Tight), &Family::new(None, 0));
+    rig.device.machine().alias_refusal = Some(Fault::Unsupported);
+    for _ in 0..2 {
+        let _kept = fragment(&rig, 4);
+        let _block = rig.busy(8 * PAGE, A);
+    }
+    assert_eq!((rig.held(), rig.device.machine().count("alias")), (24 * PAGE, 1));
+    rig.finish();
+}
+
+#[test]
+fn what_fits_only_at_home_is_served_there() {
+    let rig = Rig::stitching(Some(13 * PAGE));
+    let pairs: Vec<_> = (0..4).map(|_| (rig.busy(2 * PAGE, A), rig.busy(PAGE, A))).collect();
+    let _leaves_a_short_end = rig.busy(PAGE - MIB / 4, A);
+    pairs.into_iter().for_each(|(freed, _)| rig.free(freed));
+    let _block = rig.busy(8 * PAGE + MIB / 4, A);
+    rig.finish();
+}
+
+#[test]
+fn at_the_limit_a_small_block_does_not_pin_a_long_page() {
+    for large_pages in [false, true] {
+        let mut config = PoolConfig::new(Mode::Steady);
+        config.large_pages = large_pages;
+        let rig = Rig::on(&Device::aliasing(u64::MAX), config, &Family::new(Some(4 * GIB), 0));
+        rig.free(if large_pages { rig.busy(4 * GIB, B) } else { rig.allocate(4 * GIB) });
+        let _small = rig.busy(512, A);
+        rig.pool.trim(0).unwrap();
+        assert_eq!(rig.held(), PAGE);
+        rig.finish();
+    }
+}
+
+#[test]
+fn a_small_block_is_served_while_another_thread_cuts_the_view_of_an_idle_page() {
+    let rig = Rig::on(&Device::aliasing(u64::MAX), PoolConfig::new(Mode::Tight), &Family::new(None, 0));
+    let _kept = fragment(&rig, 4);
+    rig.free(rig.busy(8 * PAGE, A));
+    let barrier = super::threads::gate(&rig, "unalias");
+    std::thread::scope(|scope| {
+        scope.spawn(|| rig.pool.trim(7 * PAGE).unwrap());
+        barrier.wait();
+        let served = rig.try_allocate(512);
+        barrier.wait();
+        let _block = served.unwrap();
+    });
+    rig.finish();
+}
+
+#[test]
+fn one_request_gives_up_only_a_few_of_thousands_of_views() {
+    let rig = Rig::on(&Device::aliasing(u64::MAX), PoolConfig::new(Mode::Tight), &Family::new(None, 0));
+    let take = |count, size| (0..count).map(|_| rig.pool.allocate(size).unwrap()).collect::<Vec<_>>();
+    take(6000, PAGE).into_iter().step_by(2).for_each(|block| rig.pool.free(block).unwrap());
+    take(1500, 2 * PAGE).into_iter().for_each(|block| rig.pool.free(block).unwrap());
+    let (before, regions) = (rig.calls(), rig.pool.stats().regions);
+    take(1, 3 * PAGE);
+    assert!(rig.calls() - before < 40 && rig.pool.stats().regions < regions);
+    rig.finish();
+}
+
+#[test]
+fn a_closed_pool_ignores_word_of_a_stitched_blocks_streams() {
+    let rig = Rig::stitching(None);
+    let _kept = fragment(&rig, 4);
+    let block = rig.allocate(Request::new(8 * PAGE).on(A));
+    rig.pool.use_on(block, B).unwrap();
+    rig.device.machine().live.clear();
+    // The free comes after the close has waited for both streams.
+    let (pool, waits) = (rig.pool.clone(), Mutex::new(0));
+    rig.device.machine().hook = Some(Arc::new(move |call| {
+        let mut waits = waits.lock().unwrap();
+        *waits += u32::from(call == "wait");
+        (*waits == 2 && call == "wait").then(|| pool.free(block).unwrap());
+    }));
+    rig.pool.close().unwrap();
+    rig.device.machine().hook = None;
+    rig.pool.all_streams_finished();
     rig.finish();
 }

@@ -236,7 +236,8 @@ impl Backend for AclBackend {
         let AclMemory::Pages { size, may_alias: true } = self.memory else { return Err(Fault::Unsupported) };
         match self.device.aliasing.verdict(self.device, size) {
             Some(Ok(())) => self.device.pages.alias(page, to).map_err(code::allocation_fault),
-            _ => Err(Fault::Unsupported),
+            Some(Err(_)) => Err(Fault::Unsupported),
+            None => Err(Fault::Exhausted),
         }
     }
 
