@@ -1,7 +1,5 @@
 //! Finding out whether a device can map a page at two addresses, which no document promises.
 
-use std::sync::OnceLock;
-
 use couloir_core::Range;
 
 use super::api::Direction;
@@ -16,23 +14,17 @@ type Verdict = Result<(), DriverError>;
 /// Lets a thread make blocking copies while a capture is under way.
 const RELAXED_CAPTURE: u32 = 2;
 
-/// The result of one device's trial.
-#[derive(Default)]
-pub(crate) struct Aliasing(OnceLock<Verdict>);
-
-impl Aliasing {
-    /// Tries pages of `size` bytes, once. `None` if the trial could not be made just now, as on a full device.
-    pub(crate) fn verdict(&self, device: &'static Device, size: u64) -> Option<&Verdict> {
-        if self.0.get().is_none() {
-            let may_pass = |error: &DriverError| !code::is_out_of_memory(error);
-            let verdict = retry_while(may_pass, || try_two_addresses(device, size)).ok()?;
-            if let Err(why) = &verdict {
-                log::warn!("device {} cannot map a page twice, so its pools move pages: {why}", device.id);
-            }
-            return Some(self.0.get_or_init(|| verdict));
-        }
-        self.0.get()
+/// Tries pages of `size` bytes, once for each device. `None` if the trial could not be made just now, as on a full one.
+pub(super) fn verdict(device: &'static Device, size: u64) -> Option<&'static Verdict> {
+    if let Some(known) = device.aliasing.get() {
+        return Some(known);
     }
+    let may_pass = |error: &DriverError| !code::is_out_of_memory(error);
+    let verdict = retry_while(may_pass, || try_two_addresses(device, size)).ok()?;
+    if let Err(why) = &verdict {
+        log::warn!("device {} cannot map a page twice, so its pools move pages: {why}", device.id);
+    }
+    Some(device.aliasing.get_or_init(|| verdict))
 }
 
 /// Maps one page in two reservations, as a pool does, and passes it back and forth.

@@ -7,11 +7,11 @@ use std::time::Duration;
 use couloir_core::{Backend, Capabilities, Fault, MemoryInfo, MemoryKind, MoveFault, Properties, Range};
 
 use super::api::{Api, Direction};
-use super::code;
 use super::device::{Device, MemoryType};
 use super::fences::Fences;
 use super::pages::Stranded;
 use super::runtime::Runtime;
+use super::{aliasing, code};
 use crate::driver::{Done, Driver, forward};
 use crate::os::lock::Mutex;
 use crate::{Config, DriverError, Error};
@@ -56,7 +56,7 @@ impl AclBackend {
         match backend.device.pages.probe() {
             Ok(size) => {
                 // A trial that cannot be made now is made before the first alias.
-                let verdict = || backend.device.aliasing.verdict(backend.device, size);
+                let verdict = || aliasing::verdict(backend.device, size);
                 let may_alias = config.stitch != Some(false) && verdict().is_none_or(Result::is_ok);
                 backend.memory = AclMemory::Pages { size, may_alias };
             }
@@ -234,7 +234,7 @@ impl Backend for AclBackend {
 
     fn alias(&self, page: Range, to: u64) -> Done {
         let AclMemory::Pages { size, may_alias: true } = self.memory else { return Err(Fault::Unsupported) };
-        match self.device.aliasing.verdict(self.device, size) {
+        match aliasing::verdict(self.device, size) {
             Some(Ok(())) => self.device.pages.alias(page, to).map_err(code::allocation_fault),
             Some(Err(_)) => Err(Fault::Unsupported),
             None => Err(Fault::Exhausted),

@@ -14,7 +14,6 @@ use std::time::{Duration, Instant};
 use couloir_core::{MemoryInfo, Stream};
 use rustix_futex_sync::RwLock;
 
-use super::aliasing::Aliasing;
 use super::api::{Api, Direction, Handle};
 use super::captures::{CaptureGate, end_abandoned};
 use super::code::{self, insist, insist_or_warn, milliseconds};
@@ -57,7 +56,8 @@ pub(crate) struct Device {
     pub(crate) api: &'static Api,
     pub(crate) id: u32,
     pub(crate) pages: PageTable,
-    pub(super) aliasing: Aliasing,
+    /// Whether a page can be mapped twice, or why not, once that has been tried.
+    pub(super) aliasing: OnceLock<Result<(), DriverError>>,
     /// The streams made or adopted here, by generation.
     pub(crate) streams: Mutex<BTreeMap<u64, Arc<RawStream>>>,
     pub(crate) captures: CaptureGate,
@@ -82,7 +82,7 @@ impl Device {
             api,
             id,
             pages: PageTable::new(api, id, refused),
-            aliasing: Aliasing::default(),
+            aliasing: OnceLock::new(),
             captures: CaptureGate::default(),
             refused,
             unfinished: Leftovers::default(),
