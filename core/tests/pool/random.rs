@@ -16,7 +16,7 @@ fn run_seeds(kind: MemoryKind) -> Vec<Stats> {
     for counter in
         [|stats: &Stats| stats.failures, |stats: &Stats| stats.host_waits, |stats: &Stats| stats.device_waits]
     {
-        assert!(runs.iter().map(counter).sum::<u64>() > 50, "the programs hardly press the pool");
+        assert!(runs.iter().map(counter).sum::<u64>() > seeds / 2, "the programs hardly press the pool");
     }
     runs
 }
@@ -35,5 +35,7 @@ fn random_programs_on_segments() {
 fn random_programs_on_pages() {
     let runs = run_seeds(MemoryKind::Pages);
     assert!(runs.iter().map(|stats| stats.moves).sum::<u64>() > 1000);
-    assert!(runs.iter().filter(|stats| stats.stitched_bytes > 4 * stats.peak_held_bytes).count() > 20);
+    assert!(
+        runs.iter().filter(|stats| stats.stitched_bytes > 4 * stats.peak_held_bytes).count() > runs.len() / 5
+    );
 }
