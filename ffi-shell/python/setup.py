@@ -1,4 +1,4 @@
-"""Builds libcouloir_ffi.so with cargo, and puts it and its header in the package."""
+"""Builds libcouloir_ffi.so and the `couloir` program with cargo, and puts them and the header in the package."""
 
 import json
 import os
@@ -13,7 +13,6 @@ from setuptools.command.build_ext import build_ext
 
 HERE = Path(__file__).resolve().parent
 WORKSPACE = HERE.parents[1]
-LIBRARY = "libcouloir_ffi.so"
 
 
 def workspace_version() -> str:
@@ -24,21 +23,24 @@ def workspace_version() -> str:
     return found[1]
 
 
-def build_library() -> Path:
+def build(crate: str, product: str) -> Path:
     cargo = shutil.which(os.environ.get("CARGO", "cargo"))
     if cargo is None:
         raise SystemExit("building couloir needs Rust, and `cargo` is not on the PATH: see https://rustup.rs")
-    command = [cargo, "build", "--release", "-p", "couloir-ffi", "--message-format=json-render-diagnostics"]
+    command = [cargo, "build", "--release", "-p", crate, "--message-format=json-render-diagnostics"]
     built = subprocess.run(command, cwd=WORKSPACE, stdout=subprocess.PIPE, text=True, check=True)
     files = (Path(name) for line in built.stdout.splitlines() for name in json.loads(line).get("filenames", []))
-    return next(file for file in files if file.name == LIBRARY)
+    return next(file for file in files if file.name == product)
 
 
 class BuildWithCargo(build_ext):  # type: ignore[misc]
     def run(self) -> None:
         package = (HERE / "src" if self.inplace else Path(self.build_lib)) / "couloir"
-        (package / "shims").mkdir(parents=True, exist_ok=True)
-        shutil.copy(build_library(), package)
+        for folder in ("bin", "shims"):
+            (package / folder).mkdir(parents=True, exist_ok=True)
+        # One at a time, or cargo would give the library the features that the program's dependencies ask for.
+        shutil.copy(build("couloir-ffi", "libcouloir_ffi.so"), package)
+        shutil.copy(build("couloir-cli", "couloir"), package / "bin")
         shutil.copy(HERE.parent / "include" / "couloir.h", package / "shims")
 
     def get_ext_filename(self, fullname: str) -> str:
