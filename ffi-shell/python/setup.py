@@ -7,9 +7,10 @@ import shutil
 import subprocess
 from pathlib import Path
 
-from setuptools import Extension, setup
+from setuptools import Distribution, Extension, setup
 from setuptools.command.bdist_wheel import bdist_wheel
 from setuptools.command.build_ext import build_ext
+from setuptools.command.install_scripts import install_scripts
 
 HERE = Path(__file__).resolve().parent
 WORKSPACE = HERE.parents[1]
@@ -47,6 +48,24 @@ class BuildWithCargo(build_ext):  # type: ignore[misc]
         return fullname.replace(".", os.sep) + ".so"
 
 
+class InstallPth(install_scripts):  # type: ignore[misc]
+    """Adds the .pth file. This step is the one that writes into both ordinary and editable wheels."""
+
+    def run(self) -> None:
+        super().run()
+        # Beside a wheel's `scripts` folder, `platlib` stands for site-packages.
+        site_packages = Path(self.install_dir).with_name("platlib")
+        site_packages.mkdir(parents=True, exist_ok=True)
+        shutil.copy(HERE / "src" / "couloir_with.pth", site_packages)
+
+
+class AlwaysInstallsScripts(Distribution):  # type: ignore[misc]
+    """An editable build would otherwise skip `InstallPth`."""
+
+    def has_scripts(self) -> bool:
+        return True
+
+
 class WheelForAnyPython(bdist_wheel):  # type: ignore[misc]
     """The library is loaded through ctypes, so the wheel depends on the platform alone."""
 
@@ -57,5 +76,7 @@ class WheelForAnyPython(bdist_wheel):  # type: ignore[misc]
 setup(
     version=workspace_version(),
     ext_modules=[Extension("couloir.libcouloir_ffi", sources=[])],
-    cmdclass={"build_ext": BuildWithCargo, "bdist_wheel": WheelForAnyPython},
+    distclass=AlwaysInstallsScripts,
+    scripts=[],
+    cmdclass={"build_ext": BuildWithCargo, "install_scripts": InstallPth, "bdist_wheel": WheelForAnyPython},
 )

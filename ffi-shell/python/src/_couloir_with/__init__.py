@@ -1,0 +1,109 @@
+"""Installs the plug-ins that COULOIR_WITH names, each once the program has imported its framework.
+
+couloir_with.pth calls `_start`. This is outside `couloir` because importing that package loads the library,
+which a process that uses no framework has no need of.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+
+from ._watcher import _Watcher
+
+# Importing typing would slow the start of every process.
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from types import FrameType, ModuleType
+    from typing import NoReturn
+
+_VARIABLE = "COULOIR_WITH"
+
+# The names that the variable takes, and the others that each implies.
+_NAMES = {"numpy": (), "torch": (), "torch_npu": (), "vllm": ("torch_npu",), "sglang": ("torch_npu",)}
+
+# A name, the modules that must have finished importing, and the module whose `install()` is then called.
+# Rows that become ready together are installed in this order.
+_PLUG_INS = (
+    ("numpy", ("numpy",), "couloir.numpy"),
+    ("torch", ("torch",), "couloir.torch"),
+    # Either of these can import the other, so either can be the last to finish.
+    ("torch_npu", ("torch", "torch_npu"), "couloir.torch_npu"),
+)
+
+_asked: set[str] = set()
+_pending: dict[str, tuple[str, ...]] = {}
+_watcher: _Watcher | None = None
+
+
+def _is_asked_for(name: str) -> bool:
+    """Whether the variable had `name`, or a name that implies it, when this process started."""
+    return name in _asked
+
+
+def _start() -> None:
+    global _watcher
+    # `site` can read a .pth file twice.
+    if _watcher is not None:
+        return
+    for name in filter(None, map(str.strip, os.environ[_VARIABLE].split(","))):
+        if name not in _NAMES:
+            _stop(f"{_VARIABLE} has the unknown name {name!r}. It takes, with commas between: {', '.join(_NAMES)}")
+        _asked.update((name, *_NAMES[name]))
+    _pending.update({plug_in: modules for name, modules, plug_in in _PLUG_INS if _is_asked_for(name)})
+    _watcher = _Watcher(set(_pending).union(*_pending.values()), _install_ready)
+    sys.meta_path.insert(0, _watcher)
+    # An earlier .pth file may have imported a framework.
+    _install_ready()
+
+
+def _install_ready() -> None:
+    assert _watcher is not None
+    for plug_in, modules in list(_pending.items()):
+        # A plug-in that is importing its framework has no `install` yet. Its own end brings us back here.
+        if _watcher.imported.issuperset(modules) and plug_in not in _watcher.importing:
+            try:
+                _install_once(plug_in)
+            except Exception as error:
+                sys.__excepthook__(type(error), error, error.__traceback__)
+                _stop(f"{_VARIABLE} asks for {plug_in}.install(), which failed: {error}")
+
+
+def _install_once(name: str) -> None:
+    import importlib
+    import threading
+
+    plug_in = importlib.import_module(name)
+    # That import, or another thread, may have taken the entry.
+    modules = _pending.pop(name, None)
+    if modules is None or _is_installing(plug_in):
+        return
+    # A compiler wrapper that imports torch would start the shim's build again, without end. With other threads
+    # the variable stays, as they may be starting workers, and the wrapper's own process ends the recursion.
+    hidden = os.environ.pop(_VARIABLE, None) if threading.active_count() == 1 else None
+    try:
+        plug_in.install()
+    except BaseException:
+        # After a KeyboardInterrupt the program can import the framework again.
+        _pending[name] = modules
+        raise
+    finally:
+        if hidden is not None:
+            os.environ[_VARIABLE] = hidden
+
+
+def _is_installing(plug_in: ModuleType) -> bool:
+    """Whether the program's own call of `install()` is what imports the framework. It may hold a lock."""
+    frame: FrameType | None = sys._getframe()
+    while frame and not (frame.f_globals is vars(plug_in) and frame.f_code.co_name == "install"):
+        frame = frame.f_back
+    return frame is not None
+
+
+def _stop(message: str) -> NoReturn:
+    # No exception would do: `site` and `try: import torch` swallow most, and SystemExit ends only its thread.
+    try:
+        print(f"couloir: {message}", file=sys.stderr, flush=True)
+        sys.stdout.flush()
+    finally:
+        os._exit(1)
