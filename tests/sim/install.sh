@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Builds the simulator, and puts its three libraries in a folder under the vendor's names.
+# Builds the simulator, and puts its libraries in a folder under the vendor's names.
 set -euo pipefail
 folder=${1:?usage: $0 FOLDER}
 manifest=(--manifest-path "$(dirname "$0")/Cargo.toml")
@@ -9,3 +9,4 @@ target=$(cargo metadata "${manifest[@]}" --no-deps --format-version 1 | sed 's/.
 for name in ascendcl gmem hccl; do
     install -D -m 755 "$target/debug/libsimulated_$name.so" "$folder/lib$name.so"
 done
+"$(dirname "$0")/companions/build.sh" "$folder"

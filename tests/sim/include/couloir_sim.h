@@ -36,14 +36,18 @@ int couloirSimPeek(void *to, const void *from, size_t size);
 int couloirSimShareHost(void *address, size_t size);
 /* How many kernels, copies, records and waits on a stream have not run yet. */
 int couloirSimQueued(void *stream, uint64_t *count);
+/* Zeroes the counts of calls and of bytes copied. */
+int couloirSimResetCounts(void);
+/* Lowers every peak to the quantity now. */
+int couloirSimResetPeaks(void);
+/* Fails with 207000, and has aclGetRecentErrMsg say that the simulator cannot run `call`. */
+int couloirSimRefuse(const char *call);
 
 /* These three are in libgmem.so and libhccl.so too. */
 
 /* Changes a setting; README.md lists them. */
 int couloirSimSet(const char *name, const char *value);
-/* Reads a gauge: "calls", "violations", "leaks", "pinned", "launch_queue", "eagerly_freed", "rdma_ranges",
- * "reserved_addresses", "peak_reserved_addresses", "mappings", "peak_mappings" or the name of a call; and of
- * `device`, "physical", "peak_physical", "references" or "events". */
+/* Reads a gauge; README.md lists them. Only the gauges of one device look at `device`. */
 int couloirSimGet(const char *name, int device, uint64_t *value);
 /* After `skip` calls of this name (of any name, if NULL), fails `times` of them with `code` (with a likely
  * code, if 0). A `times` of 0 cancels all failures. */

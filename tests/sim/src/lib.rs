@@ -7,7 +7,7 @@ mod library;
 mod sim;
 
 pub use couloir_sim_machine::{
-    CallRecord, Config, Failure, Leak, Machine, Profile, Resource, Rule, Usage, Violation, code,
+    CallRecord, Config, Copied, Failure, Leak, Machine, Profile, Resource, Rule, Usage, Violation, code,
 };
 pub use framework::{Graph, Stream};
 pub use gate::Gate;

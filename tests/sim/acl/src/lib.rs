@@ -1,6 +1,8 @@
 //! `libascendcl.so`, simulated, with the simulator's kernels and controls (`include/couloir_sim.h`).
 
 couloir_sim_machine::export! {
+    home: Own;
+
     aclInit(config_path: Ptr);
     aclFinalize();
     aclFinalizeReference(count: Ptr);
@@ -12,6 +14,8 @@ couloir_sim_machine::export! {
     aclrtSetDevice(device: i32);
     aclrtGetDevice(device: Ptr);
     aclrtGetLogicDevIdByUserDevId(device: i32, logic: Ptr);
+    aclrtGetPhyDevIdByUserDevId(device: i32, physical: Ptr);
+    aclrtGetPrimaryCtxState(device: i32, flags: Ptr, active: Ptr);
     aclrtResetDevice(device: i32);
     aclrtResetDeviceForce(device: i32);
     aclrtSynchronizeDevice();
@@ -21,6 +25,28 @@ couloir_sim_machine::export! {
     aclrtSetCurrentContext(context: Ptr);
     aclrtGetCurrentContext(context: Ptr);
 
+    aclsysGetCANNVersion(package: i32, version: Ptr);
+    aclsysGetVersionStr(package: Ptr, version: Ptr);
+    aclGetDeviceCapability(device: u32, property: i32, value: Ptr);
+    aclrtGetDeviceInfo(device: u32, attribute: i32, value: Ptr);
+    aclrtGetDeviceResLimit(device: i32, kind: i32, value: Ptr);
+    aclrtGetResInCurrentThread(kind: i32, value: Ptr);
+    aclrtDeviceGetUuid(device: i32, uuid: Ptr);
+
+    aclSetCompileopt(option: i32, value: Ptr);
+    aclGetCompileopt(option: i32, value: Ptr, room: usize);
+    aclGetCompileoptSize(option: i32) -> usize;
+    aclrtSetSysParamOpt(option: i32, value: i64);
+    aclrtCtxSetSysParamOpt(option: i32, value: i64);
+    aclrtGetSysParamOpt(option: i32, value: Ptr);
+    aclrtSetDeviceSatMode(mode: i32);
+    aclrtSetOpExecuteTimeOut(seconds: u32);
+    aclrtSetOpExecuteTimeOutV2(microseconds: u64, actual: Ptr);
+    aclrtSetOpWaitTimeout(seconds: u32);
+    aclrtSetStreamFailureMode(stream: Ptr, mode: u64);
+    aclrtSetStreamOverflowSwitch(stream: Ptr, on: u32);
+    aclrtSetStreamAttribute(stream: Ptr, attribute: i32, value: Ptr);
+
     aclrtMalloc(out: Ptr, size: usize, policy: i32);
     aclrtMallocAlign32(out: Ptr, size: usize, policy: i32);
     aclrtFree(address: Ptr);
@@ -28,11 +54,14 @@ couloir_sim_machine::export! {
     aclrtMallocHost(out: Ptr, size: usize);
     aclrtFreeHost(address: Ptr);
     aclrtHostRegister(address: Ptr, size: u64, kind: i32, out: Ptr);
+    aclrtHostRegisterV2(address: Ptr, size: u64, flags: u32);
+    aclrtHostGetDevicePointer(address: Ptr, out: Ptr, flags: u32);
     aclrtHostUnregister(address: Ptr);
     aclrtGetMemInfo(attribute: i32, free: Ptr, total: Ptr);
     aclrtPointerGetAttributes(address: Ptr, attributes: Ptr);
     aclrtMemcpy(to: Ptr, room: usize, from: Ptr, count: usize, kind: i32);
     aclrtMemcpyAsync(to: Ptr, room: usize, from: Ptr, count: usize, kind: i32, stream: Ptr);
+    aclrtMemcpyAsyncWithCondition(to: Ptr, room: usize, from: Ptr, count: usize, kind: i32, stream: Ptr);
     aclrtMemset(to: Ptr, room: usize, value: i32, count: usize);
     aclrtMemsetAsync(to: Ptr, room: usize, value: i32, count: usize, stream: Ptr);
     aclrtDeviceCanAccessPeer(can: Ptr, device: i32, peer: i32);
@@ -46,6 +75,7 @@ couloir_sim_machine::export! {
     aclrtSynchronizeStream(stream: Ptr);
     aclrtSynchronizeStreamWithTimeout(stream: Ptr, timeout: i32);
     aclrtStreamQuery(stream: Ptr, status: Ptr);
+    aclrtStreamGetId(stream: Ptr, id: Ptr);
     aclrtStreamWaitEvent(stream: Ptr, event: Ptr);
     aclrtCreateEvent(out: Ptr);
     aclrtCreateEventWithFlag(out: Ptr, flags: u32);
@@ -55,6 +85,7 @@ couloir_sim_machine::export! {
     aclrtResetEvent(event: Ptr, stream: Ptr);
     aclrtQueryEventStatus(event: Ptr, status: Ptr);
     aclrtQueryEvent(event: Ptr, status: Ptr);
+    aclrtEventElapsedTime(milliseconds: Ptr, start: Ptr, end: Ptr);
     aclrtSynchronizeEvent(event: Ptr);
     aclrtSynchronizeEventWithTimeout(event: Ptr, timeout: i32);
 
@@ -89,7 +120,31 @@ couloir_sim_machine::export! {
     aclmdlRICaptureGetInfo(stream: Ptr, status: Ptr, graph: Ptr);
     aclmdlRICaptureThreadExchangeMode(mode: Ptr);
     aclmdlRIExecuteAsync(graph: Ptr, stream: Ptr);
+    aclmdlRIGetId(graph: Ptr, id: Ptr);
     aclmdlRIDestroy(graph: Ptr);
+
+    // The vendor has these in `libopapi.so`. Ours is empty, and leads a look-up here.
+    aclCreateTensor(
+        shape: Ptr, rank: u64, data_type: i32, strides: Ptr, offset: i64, format: i32,
+        storage_shape: Ptr, storage_rank: u64, storage: Ptr
+    ) -> Ptr;
+    aclDestroyTensor(tensor: Ptr);
+    aclCreateScalar(value: Ptr, data_type: i32) -> Ptr;
+    aclDestroyScalar(scalar: Ptr);
+    aclnnInplaceZeroGetWorkspaceSize(tensor: Ptr, size: Ptr, executor: Ptr);
+    aclnnInplaceZero(workspace: Ptr, size: u64, executor: Ptr, stream: Ptr);
+    aclnnInplaceOneGetWorkspaceSize(tensor: Ptr, size: Ptr, executor: Ptr);
+    aclnnInplaceOne(workspace: Ptr, size: u64, executor: Ptr, stream: Ptr);
+    aclnnInplaceFillScalarGetWorkspaceSize(tensor: Ptr, value: Ptr, size: Ptr, executor: Ptr);
+    aclnnInplaceFillScalar(workspace: Ptr, size: u64, executor: Ptr, stream: Ptr);
+    aclnnInplaceAddGetWorkspaceSize(tensor: Ptr, other: Ptr, scale: Ptr, size: Ptr, executor: Ptr);
+    aclnnInplaceAdd(workspace: Ptr, size: u64, executor: Ptr, stream: Ptr);
+    aclnnInplaceAddsGetWorkspaceSize(tensor: Ptr, other: Ptr, scale: Ptr, size: Ptr, executor: Ptr);
+    aclnnInplaceAdds(workspace: Ptr, size: u64, executor: Ptr, stream: Ptr);
+    aclnnAddGetWorkspaceSize(tensor: Ptr, other: Ptr, scale: Ptr, out: Ptr, size: Ptr, executor: Ptr);
+    aclnnAdd(workspace: Ptr, size: u64, executor: Ptr, stream: Ptr);
+    aclnnAddsGetWorkspaceSize(tensor: Ptr, other: Ptr, scale: Ptr, out: Ptr, size: Ptr, executor: Ptr);
+    aclnnAdds(workspace: Ptr, size: u64, executor: Ptr, stream: Ptr);
 
     couloirSimFill(stream: Ptr, address: Ptr, size: usize, word: u64);
     couloirSimCheck(stream: Ptr, address: Ptr, size: usize, word: u64);
@@ -102,4 +157,7 @@ couloir_sim_machine::export! {
     couloirSimTakeMemory(device: i32, bytes: u64);
     couloirSimPeek(to: Ptr, from: Ptr, size: usize);
     couloirSimShareHost(address: Ptr, size: usize);
+    couloirSimResetCounts();
+    couloirSimResetPeaks();
+    couloirSimRefuse(call: Ptr);
 }

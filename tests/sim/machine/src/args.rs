@@ -4,6 +4,8 @@ use std::ffi::CStr;
 
 use crate::code::INVALID_PARAM;
 
+pub(crate) const MAX_ARGS: usize = 9;
+
 /// Why a call did not succeed.
 pub(crate) enum Stop {
     /// It fails with this code and this text for `aclGetRecentErrMsg`.
@@ -24,7 +26,7 @@ pub(crate) fn require(holds: bool, code: i32, why: &str) -> Outcome {
 
 /// Arguments widened to 64 bits, whose pointers are null or as the call's C contract asks.
 #[derive(Clone, Copy)]
-pub(crate) struct Args([u64; 7]);
+pub(crate) struct Args([u64; MAX_ARGS]);
 
 /// A caller's output parameter that is not null.
 pub(crate) struct Out<T>(*mut T);
@@ -44,8 +46,8 @@ impl Args {
         Self(std::array::from_fn(|i| values.get(i).copied().unwrap_or(0)))
     }
 
-    pub(crate) fn all(self) -> [u64; 7] {
-        self.0
+    pub(crate) fn for_log(self) -> [u64; 7] {
+        std::array::from_fn(|index| self.0[index])
     }
 
     pub(crate) fn int(self, index: usize) -> i32 {
@@ -78,6 +80,12 @@ impl Args {
     pub(crate) fn text(self, index: usize) -> Outcome<String> {
         // SAFETY: a string argument ends in a NUL, by the call's contract.
         Ok(unsafe { CStr::from_ptr(self.nonzero(index)? as *const _) }.to_string_lossy().into_owned())
+    }
+
+    /// Writes a string and its NUL to the buffer that an argument points to.
+    pub(crate) fn put_text(self, index: usize, text: &str) -> Outcome {
+        let buffer = self.nonzero(index)?;
+        (buffer..).zip(text.bytes().chain([0])).try_for_each(|(at, byte)| Out(at as *mut u8).put(byte))
     }
 }
 

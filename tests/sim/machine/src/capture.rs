@@ -7,7 +7,7 @@ use crate::args::{Args, Outcome, refuse, require};
 use crate::code::*;
 use crate::queue::{Point, Work};
 use crate::report::{Resource, Rule};
-use crate::state::{State, calls};
+use crate::state::{State, calls, serial_number};
 
 /// `aclmdlRICaptureMode`: which threads may make blocking copies and fills during a capture.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
@@ -83,6 +83,13 @@ calls!(capture_call(s, a) {
         a.out(0)?.put(std::mem::replace(&mut s.this_thread().capture_mode, mode) as i32)
     },
     "aclmdlRIExecuteAsync" => s.execute_graph(a.nonzero(0)?, a[1]),
+    "aclmdlRIGetId" => {
+        let graph = a.nonzero(0)?;
+        if !s.captures.contains_key(&graph) && !s.graphs.contains_key(&graph) {
+            return s.stale("graph", graph);
+        }
+        a.out(1)?.put(serial_number(graph))
+    },
     "aclmdlRIDestroy" => s.destroy_graph(a.nonzero(0)?),
 });
 

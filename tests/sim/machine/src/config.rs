@@ -28,7 +28,9 @@ impl Profile {
             aclrtAllocatorRegister aclrtAllocatorUnregister aclrtAllocatorGetByStream \
             aclmdlRICaptureBegin aclmdlRICaptureEnd aclmdlRICaptureGetInfo \
             aclmdlRICaptureThreadExchangeMode aclmdlRIExecuteAsync aclmdlRIDestroy \
-            aclrtSynchronizeDeviceWithTimeout aclrtGetLogicDevIdByUserDevId";
+            aclrtSynchronizeDeviceWithTimeout aclrtGetLogicDevIdByUserDevId \
+            aclsysGetCANNVersion aclsysGetVersionStr aclrtGetPhyDevIdByUserDevId aclrtGetPrimaryCtxState \
+            aclrtMemcpyAsyncWithCondition aclrtHostRegisterV2 aclrtHostGetDevicePointer aclmdlRIGetId";
         if self == Self::Old { NEWER } else { "" }.split_whitespace()
     }
 
@@ -196,6 +198,9 @@ settings! {
     busy_unmaps: u64 = 0,
     /// The largest pinned allocation that succeeds.
     max_pinned: u64 = 64 << 30,
+    /// The longest copy between the host and a device that moves its bytes. A longer one is checked and
+    /// counted, and leaves its destination as it was, so it takes no time and no resident memory.
+    max_moved_copy: u64 = u64::MAX,
     /// Whether devices can reach each other's memory.
     peer_access: bool = true,
     /// Whether a new stream takes the address of the last one destroyed.
@@ -208,6 +213,8 @@ settings! {
     max_timeout_ms: u64 = u64::MAX,
     /// Whether kernels wait in a queue on the host until it is drained, as torch_npu's do.
     launch_queue: bool = false,
+    /// The bytes of workspace that each `aclnn` operator asks for, and overwrites.
+    operator_workspace: u64 = 0,
     /// Whether the kernel has GMem. Without it the library loads and every call fails.
     gmem: bool = true,
     /// What a valid registration with HCCL answers; 5 is "not supported".

@@ -16,7 +16,7 @@ pub(crate) struct Context {
 }
 
 calls!(context_call(s, a) {
-    "aclInit" => s.init(),
+    "aclInit" => s.init(a),
     "aclFinalize" => s.finalize(),
     "aclFinalizeReference" => s.finalize_reference(a),
     "aclrtGetVersion" => s.version(a),
@@ -27,7 +27,12 @@ calls!(context_call(s, a) {
         Err(_) if s.config.default_device => a.out(0)?.put(0i32),
         context => a.out(0)?.put(context?.device as i32),
     },
-    "aclrtGetLogicDevIdByUserDevId" => a.out(1)?.put(s.logic_id(s.device_index(a.int(0))?)),
+    "aclrtGetLogicDevIdByUserDevId" | "aclrtGetPhyDevIdByUserDevId" => {
+        a.out(1)?.put(s.logic_id(s.device_index(a.int(0))?))
+    },
+    "aclrtGetPrimaryCtxState" => {
+        a.out(2)?.put(i32::from(s.devices[s.device_index(a.int(0))?].default_context.is_some()))
+    },
     "aclrtResetDevice" => s.reset_device(a.int(0), false),
     "aclrtResetDeviceForce" => s.reset_device(a.int(0), true),
     "aclrtSynchronizeDevice" | "aclrtSynchronizeDeviceWithTimeout" => {
@@ -69,12 +74,25 @@ impl State {
         }
     }
 
-    fn init(&mut self) -> Outcome {
+    fn init(&mut self, args: Args) -> Outcome {
         let restart = self.finalized && self.config.profile == Profile::Old;
         require(!restart, REPEAT_FINALIZE, "this runtime cannot start again")?;
+        if self.init_count == 0 && args[0] != 0 {
+            self.read_init_file(&args.text(0)?)?;
+        }
         self.finalized = false;
         self.init_count += 1;
         require(self.init_count == 1, REPEAT_INITIALIZE, "the runtime is already initialized")
+    }
+
+    /// Of the file's JSON only the default device matters here, and torch_npu allows none but device 0.
+    fn read_init_file(&mut self, path: &str) -> Outcome {
+        if !path.is_empty() {
+            let text = std::fs::read_to_string(path)
+                .or_else(|why| refuse(INVALID_FILE, format!("{path}: {why}")))?;
+            self.config.default_device |= text.contains("\"default_device\"");
+        }
+        Ok(())
     }
 
     fn finalize(&mut self) -> Outcome {

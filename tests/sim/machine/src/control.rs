@@ -3,7 +3,8 @@
 use crate::access::Agent;
 use crate::args::{Args, Outcome, refuse, require};
 use crate::code::*;
-use crate::queue::Work;
+use crate::element::{Element, Number};
+use crate::queue::{Addend, Work};
 use crate::state::{State, calls};
 
 calls!(control_call(s, a) {
@@ -11,7 +12,8 @@ calls!(control_call(s, a) {
     "couloirSimCheck" => s.launch(a[0], Work::Check { at: a[1], len: a.nonzero(2)?, word: a[3] }),
     "couloirSimCopy" => s.launch(a[0], Work::Copy { to: a[1], from: a[2], len: a.nonzero(3)? }),
     "couloirSimAdd" => {
-        s.launch(a[0], Work::Add { to: a[1], left: a[2], right: a[3], len: a.nonzero(4)?.saturating_mul(4) })
+        let (len, element, scale) = (a.nonzero(4)?.saturating_mul(4), Element::Float32, Number::Integer(1));
+        s.launch(a[0], Work::Add { to: a[1], left: a[2], right: Addend::At(a[3]), len, element, scale })
     },
     "couloirSimDrainLaunchQueue" => s.drain_launch_queue(),
     "couloirSimStall" => {
@@ -30,9 +32,10 @@ calls!(control_call(s, a) {
         Ok(())
     },
     "couloirSimPeek" => {
-        let work = Work::Copy { to: a.nonzero(0)?, from: a.nonzero(1)?, len: a.nonzero(2)? };
-        s.perform(Agent::Caller, work).or_else(|why| refuse(RT_PARAM_INVALID, why))
+        let (to, runs) = (a.nonzero(0)?, s.load(Agent::Caller, a.nonzero(1)?, a.nonzero(2)?));
+        runs.and_then(|runs| s.store(Agent::Caller, to, &runs)).or_else(|why| refuse(RT_PARAM_INVALID, why))
     },
+    "couloirSimRefuse" => refuse(RT_FEATURE_NOT_SUPPORT, format!("the simulator cannot run {}", a.text(0)?)),
     "couloirSimSet" => s.config.set(&a.text(0)?, &a.text(1)?).or_else(|why| refuse(INVALID_PARAM, why)),
 });
 

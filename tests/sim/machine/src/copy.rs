@@ -4,6 +4,7 @@ use crate::access::Agent;
 use crate::addresses::WINDOW;
 use crate::args::{Args, Outcome, require};
 use crate::code::*;
+use crate::footprint::Touch;
 use crate::memory::{Backing, Mapping};
 use crate::queue::Work;
 use crate::report::Rule;
@@ -11,7 +12,7 @@ use crate::state::{State, calls};
 
 calls!(copy_call(s, a) {
     "aclrtMemcpy" => s.copy_now(a),
-    "aclrtMemcpyAsync" => s.copy_later(a),
+    "aclrtMemcpyAsync" | "aclrtMemcpyAsyncWithCondition" => s.copy_later(a),
     "aclrtMemset" => s.act_now(fill_of(a)?),
     "aclrtMemsetAsync" => {
         let (work, stream) = (fill_of(a)?, s.own_stream(a[4])?);
@@ -38,6 +39,21 @@ fn copy_of(args: Args) -> Outcome<Work> {
 }
 
 impl State {
+    /// Copies bytes, and counts those that cross between the host and a device.
+    pub(crate) fn copy(&mut self, agent: Agent, to: u64, from: u64, len: u64) -> Result<(), String> {
+        let crosses = WINDOW.contains(&to) != WINDOW.contains(&from);
+        if crosses && len > self.config.max_moved_copy {
+            self.resolve(agent, Touch { start: from, len, writes: false })?;
+            self.resolve(agent, Touch::write(to, len))?;
+        } else {
+            self.store(agent, to, &self.load(agent, from, len)?)?;
+        }
+        if crosses {
+            *if WINDOW.contains(&to) { &mut self.copied.to_device } else { &mut self.copied.to_host } += len;
+        }
+        Ok(())
+    }
+
     /// Does work at once, waiting for no stream.
     fn act_now(&mut self, work: Work) -> Outcome {
         self.context()?;

@@ -1,8 +1,9 @@
 //! Events, in the three kinds that the three ways of making one give.
 
 use std::sync::Arc;
+use std::time::Instant;
 
-use crate::args::{Args, Outcome, Stop, require};
+use crate::args::{Args, Outcome, Stop, refuse, require};
 use crate::capture::CapturedPoint;
 use crate::code::*;
 use crate::queue::{Point, Work};
@@ -10,6 +11,7 @@ use crate::report::{Resource, Rule};
 use crate::state::{State, calls};
 
 const SYNC: u32 = 0x1;
+const TIME_LINE: u32 = 0x8;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Kind {
@@ -32,6 +34,8 @@ pub(crate) struct Event {
     context: u64,
     device: usize,
     record: Record,
+    /// Work takes no time here, so an event has the host's time of its record.
+    recorded_at: Option<Instant>,
     queries: u64,
 }
 
@@ -43,7 +47,7 @@ impl Event {
 }
 
 calls!(event_call(s, a) {
-    "aclrtCreateEvent" => s.create_event(a, Kind::Plain, SYNC),
+    "aclrtCreateEvent" => s.create_event(a, Kind::Plain, SYNC | TIME_LINE),
     "aclrtCreateEventWithFlag" => s.create_event(a, Kind::WithFlag, a[1] as u32),
     "aclrtCreateEventExWithFlag" => s.create_event(a, Kind::Ex, a[1] as u32),
     "aclrtDestroyEvent" => s.destroy_event(a.nonzero(0)?),
@@ -55,6 +59,10 @@ calls!(event_call(s, a) {
         a.out(1)?.put(u32::from(!s.query_event(a[0])?))
     },
     "aclrtSynchronizeEvent" | "aclrtSynchronizeEventWithTimeout" => s.synchronize_event(a.nonzero(0)?),
+    "aclrtEventElapsedTime" => {
+        let (start, end) = (s.event_time(a.nonzero(1)?)?, s.event_time(a.nonzero(2)?)?);
+        a.out(0)?.put(((end - start).as_secs_f32() - (start - end).as_secs_f32()) * 1000.0)
+    },
     "aclrtStreamWaitEvent" => s.wait_event(a[0], a.nonzero(1)?),
 });
 
@@ -82,7 +90,15 @@ impl State {
         let valid = matches!(flags, 0x10 | 0x20 | 0x40) || (flags != 0 && flags & !0xB == 0);
         require(valid, RT_PARAM_INVALID, "bad event flags")?;
         let device = context.device;
-        let event = Event { kind, flags, context: context.handle, device, record: Record::Never, queries: 0 };
+        let event = Event {
+            kind,
+            flags,
+            context: context.handle,
+            device,
+            record: Record::Never,
+            recorded_at: None,
+            queries: 0,
+        };
         if event.is_resettable() {
             require(self.has_event_slot(device), RT_NO_EVENT_RESOURCE, "the device has no more events")?;
             self.devices[device].event_slots += 1;
@@ -142,7 +158,7 @@ impl State {
                 Record::At(Point { stream: id, position: stream.queue.end(), clock: stream.clock.clone() })
             }
         };
-        *self.event(handle)? = Event { record, queries: 0, ..event };
+        *self.event(handle)? = Event { record, recorded_at: Some(Instant::now()), queries: 0, ..event };
         Ok(())
     }
 
@@ -173,6 +189,14 @@ impl State {
             let _ = self.run_to(point.stream, point.position);
         }
         Ok(self.has_passed(point.stream, point.position))
+    }
+
+    fn event_time(&mut self, handle: u64) -> Outcome<Instant> {
+        require(self.event(handle)?.flags & TIME_LINE != 0, RT_PARAM_INVALID, "the event keeps no time")?;
+        match (self.recorded_point(handle)?, self.event(handle)?.recorded_at) {
+            (Some(point), Some(time)) if self.has_passed(point.stream, point.position) => Ok(time),
+            _ => refuse(RT_EVENT_NOT_COMPLETE, "the event has not happened"),
+        }
     }
 
     fn synchronize_event(&mut self, handle: u64) -> Outcome {

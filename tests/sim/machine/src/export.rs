@@ -1,13 +1,17 @@
-//! What each shared library is made of. A library has a machine of its own, set up from the environment,
-//! unless the harness attaches it to one in the test's process.
+//! What each shared library is made of. A library finds its machine on its first call, as its `HOME` says,
+//! unless the harness has attached it to one in the test's process.
 
+use std::ffi::{CStr, CString, OsStr};
 use std::fmt::Write as _;
 use std::io::Write as _;
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::path::Path;
 use std::sync::OnceLock;
 
+use crate::args::MAX_ARGS;
 use crate::{Caller, Config, Machine};
 
-type Entry = unsafe extern "C" fn(*const Machine, *const u8, usize, *const [u64; 7]) -> u64;
+type Entry = unsafe extern "C" fn(*const Machine, *const u8, usize, *const [u64; MAX_ARGS]) -> u64;
 
 /// A machine, and the code in the same binary that calls it.
 #[derive(Clone, Copy)]
@@ -23,7 +27,7 @@ impl Attachment {
             machine: *const Machine,
             name: *const u8,
             len: usize,
-            args: *const [u64; 7],
+            args: *const [u64; MAX_ARGS],
         ) -> u64 {
             // SAFETY: `forward` passes a `str` and an array, and an attached machine outlives its library.
             unsafe {
@@ -35,6 +39,15 @@ impl Attachment {
     }
 }
 
+/// Where a library that nobody has attached finds its machine.
+#[derive(Clone, Copy)]
+pub enum Home {
+    /// It makes one, set up from the environment.
+    Own,
+    /// It shares that of the `libascendcl.so` in its folder, and makes one only if there is none.
+    BesideAcl,
+}
+
 static ATTACHMENT: OnceLock<Attachment> = OnceLock::new();
 static OWN_MACHINE: OnceLock<Machine> = OnceLock::new();
 
@@ -44,10 +57,38 @@ pub unsafe fn attach(attachment: Attachment) {
     let _ = ATTACHMENT.set(attachment);
 }
 
+pub fn attachment(home: Home) -> Attachment {
+    *ATTACHMENT.get_or_init(|| {
+        let shared = match home {
+            Home::Own => None,
+            Home::BesideAcl => attachment_of_acl(),
+        };
+        shared.unwrap_or_else(|| Attachment::to(own_machine()))
+    })
+}
+
+fn attachment_of_acl() -> Option<Attachment> {
+    // SAFETY: all zeros is a valid `Dl_info`, and `dladdr` gives a name that lasts while we are loaded.
+    let own_path = unsafe {
+        let mut info: libc::Dl_info = std::mem::zeroed();
+        let found = libc::dladdr((&raw const ATTACHMENT).cast(), &mut info) != 0;
+        found.then(|| CStr::from_ptr(info.dli_fname))?
+    };
+    let path = Path::new(OsStr::from_bytes(own_path.to_bytes())).with_file_name("libascendcl.so");
+    let path = CString::new(path.into_os_string().into_vec()).ok()?;
+    // SAFETY: only a simulated library has this symbol, with this type. The library is never closed, so its
+    // machine outlives ours.
+    unsafe {
+        let library = libc::dlopen(path.as_ptr(), libc::RTLD_NOW);
+        let symbol = (!library.is_null()).then(|| libc::dlsym(library, c"couloirSimAttachment".as_ptr()))?;
+        Some(std::mem::transmute::<*mut libc::c_void, Option<extern "C" fn() -> Attachment>>(symbol)?())
+    }
+}
+
 /// # Safety
 /// As for [`Machine::call`].
-pub unsafe fn forward(name: &str, args: &[u64]) -> u64 {
-    let Attachment { machine, entry } = *ATTACHMENT.get_or_init(|| Attachment::to(own_machine()));
+pub unsafe fn forward(home: Home, name: &str, args: &[u64]) -> u64 {
+    let Attachment { machine, entry } = attachment(home);
     let args = std::array::from_fn(|index| args.get(index).copied().unwrap_or(0));
     // SAFETY: our caller vouches for the arguments, and the caller of `attach` for the machine.
     unsafe { entry(machine as *const Machine, name.as_ptr(), name.len(), &args) }
@@ -102,10 +143,12 @@ macro_rules! export {
         #[unsafe(no_mangle)]
         pub unsafe extern "C" fn $name($($arg: $type),*) -> $crate::export!(@returns $($returns)?) {
             // SAFETY: passed on from our caller.
-            unsafe { $crate::export::forward(stringify!($name), &[$($arg as u64),*]) as _ }
+            unsafe { $crate::export::forward(HOME, stringify!($name), &[$($arg as u64),*]) as _ }
         }
     )*};
-    ($($functions:tt)*) => {
+    (home: $home:ident; $($functions:tt)*) => {
+        const HOME: $crate::export::Home = $crate::export::Home::$home;
+
         /// Any C pointer or handle.
         type Ptr = *mut ::std::ffi::c_void;
 
@@ -115,6 +158,12 @@ macro_rules! export {
         pub unsafe extern "C" fn couloirSimAttach(attachment: $crate::export::Attachment) {
             // SAFETY: passed on from our caller.
             unsafe { $crate::export::attach(attachment) }
+        }
+
+        /// Lets another simulated library share this one's machine.
+        #[unsafe(no_mangle)]
+        pub extern "C" fn couloirSimAttachment() -> $crate::export::Attachment {
+            $crate::export::attachment(HOME)
         }
 
         $crate::export! { @functions

@@ -8,6 +8,9 @@ use crate::memory::{Backing, Mapping, SMALL_PAGE};
 use crate::report::{Resource, Rule};
 use crate::state::{State, calls};
 
+/// `aclrtHostRegisterV2`'s flags: mapped, I/O memory, read-only and pinned.
+const REGISTER_FLAGS: u64 = 0x2 | 0x4 | 0x8 | 0x1000_0000;
+
 /// Anonymous memory of our own.
 pub(crate) struct OsMapping {
     pub(crate) start: u64,
@@ -41,7 +44,22 @@ pub(crate) struct HostRegion {
 calls!(host_call(s, a) {
     "aclrtMallocHost" => s.malloc_host(a),
     "aclrtFreeHost" => s.free_host(a.nonzero(0)?),
-    "aclrtHostRegister" => s.register_host(a),
+    "aclrtHostRegister" => {
+        let (start, len, out) = (a.nonzero(0)?, a.nonzero(1)?, a.out(3)?);
+        require(matches!(a.int(2), 0 | 4 | 8), INVALID_PARAM, "no such type of registration")?;
+        out.put(s.register_host(start, len)?)
+    },
+    "aclrtHostRegisterV2" => {
+        require(a[2] != 0 && a[2] & !REGISTER_FLAGS == 0, INVALID_PARAM, "bad registration flags")?;
+        s.register_host(a.nonzero(0)?, a.nonzero(1)?).map(drop)
+    },
+    "aclrtHostGetDevicePointer" => {
+        require(a[2] == 0, INVALID_PARAM, "flags must be 0")?;
+        match s.device_view_around(a.nonzero(0)?) {
+            Some((host, _, view)) => a.out(1)?.put(view + (a[0] - host)),
+            None => refuse(HOST_MEMORY_NOT_REGISTERED, "the memory is not registered"),
+        }
+    },
     "aclrtHostUnregister" => s.unregister_host(a.nonzero(0)?),
     "couloirSimShareHost" => s.share_host(a.nonzero(0)?, a[1]),
     "gmemFreeEager" => s.free_eager(a),
@@ -96,9 +114,8 @@ impl State {
         Ok(())
     }
 
-    fn register_host(&mut self, args: Args) -> Outcome {
-        let (start, len, out) = (args.nonzero(0)?, args.nonzero(1)?, args.out(3)?);
-        require(matches!(args.int(2), 0 | 4 | 8), INVALID_PARAM, "no such type of registration")?;
+    /// Gives the device's address for the memory.
+    fn register_host(&mut self, start: u64, len: u64) -> Outcome<u64> {
         let able = self.config.profile.is_910b();
         require(able, RT_FEATURE_NOT_SUPPORT, "this chip cannot register host memory")?;
         let device = self.context()?.device;
@@ -114,7 +131,7 @@ impl State {
         let new = HostRegion { len, allocation: None, device_view: None };
         self.host_regions.entry(start).or_insert(new).device_view = Some(view);
         self.hold(Resource::HostRegistration, start, len);
-        out.put(view)
+        Ok(view)
     }
 
     fn unregister_host(&mut self, start: u64) -> Outcome {

@@ -10,7 +10,7 @@ use crate::args::{Args, Outcome, Stop, refuse, require};
 use crate::code::*;
 use crate::config::Config;
 use crate::host::OsMapping;
-use crate::report::{CallRecord, Leak, Rule, Usage, Violation};
+use crate::report::{CallRecord, Copied, Leak, Rule, Usage, Violation};
 use crate::state::State;
 
 const LOG_LENGTH: usize = 1 << 16;
@@ -71,12 +71,22 @@ fn thread_token() -> u64 {
     TOKEN.get()
 }
 
-fn returns_pointer(name: &str) -> bool {
-    matches!(name, "aclGetRecentErrMsg" | "aclrtGetSocName" | "aclrtAllocatorCreateDesc")
+/// Whether a call returns a pointer or a number, and so 0 when it fails.
+fn returns_value(name: &str) -> bool {
+    matches!(
+        name,
+        "aclGetRecentErrMsg"
+            | "aclrtGetSocName"
+            | "aclrtAllocatorCreateDesc"
+            | "aclCreateTensor"
+            | "aclCreateScalar"
+            | "aclGetCompileoptSize"
+            | "HcclGetCommConfigCapability"
+    )
 }
 
 fn failed(name: &str, code: i32) -> u64 {
-    if returns_pointer(name) { 0 } else { code as u64 }
+    if returns_value(name) { 0 } else { code as u64 }
 }
 
 fn likely_failure(name: &str) -> i32 {
@@ -162,6 +172,14 @@ impl Machine {
             "couloirSimRunOperator" => return self.run_operator(args) as u64,
             "couloirSimGet" => self.get(args),
             "couloirSimFail" => self.fail_from_c(args),
+            "couloirSimResetCounts" => {
+                self.reset_counts();
+                Ok(0)
+            }
+            "couloirSimResetPeaks" => {
+                self.reset_peaks();
+                Ok(0)
+            }
             _ if counted => self.client_call(name, args),
             _ => self.run(self.lock(), name, args, false).1,
         };
@@ -194,7 +212,7 @@ impl Machine {
             inner.log.pop_front();
         }
         let code = if let Err(Stop::Refused(code, _)) = outcome { code } else { 0 };
-        inner.log.push_back(CallRecord { name: kept_name, args: args.all(), code });
+        inner.log.push_back(CallRecord { name: kept_name, args: args.for_log(), code });
         outcome
     }
 
@@ -249,9 +267,15 @@ impl Machine {
         let device = || self.change(|state| state.device_index(args.int(1)));
         let value = match args.text(0)?.as_str() {
             "calls" => self.calls(),
+            "acl_calls" => {
+                self.counts().iter().filter(|(name, _)| name.starts_with("acl")).map(|(_, n)| n).sum()
+            }
+            "copied_to_device" => self.copied().to_device,
+            "copied_to_host" => self.copied().to_host,
             "violations" => self.violations().len() as u64,
             "leaks" => self.leaks().len() as u64,
             "pinned" => self.pinned().now,
+            "peak_pinned" => self.pinned().peak,
             "reserved_addresses" => self.reserved_addresses().now,
             "peak_reserved_addresses" => self.reserved_addresses().peak,
             "mappings" => self.mappings().now,
@@ -325,11 +349,26 @@ impl Machine {
         self.lock().log.iter().cloned().collect()
     }
 
-    /// Zeroes the counts and empties the log.
+    /// Zeroes the counts of calls and of bytes copied, and empties the log.
     pub fn reset_counts(&self) {
         let mut inner = self.lock();
         inner.counts.clear();
         inner.log.clear();
+        inner.state.copied = Copied::default();
+    }
+
+    /// Lowers every peak to the quantity now.
+    pub fn reset_peaks(&self) {
+        let State { devices, pinned, reserved_addresses, virtual_mappings, .. } = &mut self.lock().state;
+        let of_devices = devices.iter_mut().flat_map(|device| [&mut device.physical, &mut device.events]);
+        for usage in of_devices.chain([pinned, reserved_addresses, virtual_mappings]) {
+            usage.peak = usage.now;
+        }
+    }
+
+    /// The bytes of the copies between the host and the devices that have run, whoever made them.
+    pub fn copied(&self) -> Copied {
+        self.lock().state.copied
     }
 
     /// How many threads are waiting for a stalled stream.

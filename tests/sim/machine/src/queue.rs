@@ -7,6 +7,7 @@ use crate::access::Agent;
 use crate::args::{Outcome, Stop};
 use crate::bytes::Run;
 use crate::code::*;
+use crate::element::{Element, Number};
 use crate::footprint::{Footprint, Touch};
 use crate::report::Rule;
 use crate::state::State;
@@ -14,12 +15,19 @@ use crate::state::State;
 /// For each stream, the last position that is known to come before some point.
 pub(crate) type Clock = BTreeMap<u64, u64>;
 
+/// The right side of a sum: memory, or a word repeated.
+#[derive(Clone, Copy)]
+pub(crate) enum Addend {
+    At(u64),
+    Word(u64),
+}
+
 #[derive(Clone, Copy)]
 pub(crate) enum Work {
     Fill { at: u64, len: u64, word: u64 },
     Check { at: u64, len: u64, word: u64 },
     Copy { to: u64, from: u64, len: u64 },
-    Add { to: u64, left: u64, right: u64, len: u64 },
+    Add { to: u64, left: u64, right: Addend, len: u64, element: Element, scale: Number },
     Wait { stream: u64, position: u64 },
     Record { holds_slot: bool },
 }
@@ -30,7 +38,10 @@ impl Work {
             Self::Fill { at, len, .. } => (len, Some(at), [None, None]),
             Self::Check { at, len, .. } => (len, None, [Some(at), None]),
             Self::Copy { to, from, len } => (len, Some(to), [Some(from), None]),
-            Self::Add { to, left, right, len } => (len, Some(to), [Some(left), Some(right)]),
+            Self::Add { to, left, right: Addend::At(right), len, .. } => {
+                (len, Some(to), [Some(left), Some(right)])
+            }
+            Self::Add { to, left, len, .. } => (len, Some(to), [Some(left), None]),
             Self::Wait { .. } | Self::Record { .. } => (0, None, [None, None]),
         };
         let reads = read.into_iter().flatten().map(move |start| Touch { start, len, writes: false });
@@ -166,26 +177,29 @@ impl State {
     pub(crate) fn perform(&mut self, agent: Agent, work: Work) -> Result<(), String> {
         match work {
             Work::Fill { at, len, word } => self.store(agent, at, &[Run::repeat(word, len)]),
-            Work::Copy { to, from, len } => self.store(agent, to, &self.load(agent, from, len)?),
+            Work::Copy { to, from, len } => self.copy(agent, to, from, len),
             Work::Check { at, len, word } => self.check_pattern(agent, at, Run::repeat(word, len)),
-            Work::Add { to, left, right, len } => {
-                let (left, right) =
-                    (self.load_floats(agent, left, len)?, self.load_floats(agent, right, len)?);
-                let sums: Vec<u8> = left.iter().zip(right).flat_map(|(a, b)| (a + b).to_ne_bytes()).collect();
+            Work::Add { to, left, right, len, element, scale } => {
+                let right = match right {
+                    Addend::At(at) => self.load_bytes(agent, at, len)?,
+                    Addend::Word(word) => word.to_le_bytes().into(),
+                };
+                let mut sums = self.load_bytes(agent, left, len)?;
+                element.add(&mut sums, &right, scale);
                 self.store(agent, to, &[Run::of(&sums)])
             }
             Work::Wait { .. } | Work::Record { .. } => Ok(()),
         }
     }
 
-    fn load_floats(&self, agent: Agent, at: u64, len: u64) -> Result<Vec<f32>, String> {
+    fn load_bytes(&self, agent: Agent, at: u64, len: u64) -> Result<Vec<u8>, String> {
         let mut bytes = Vec::new();
         for run in self.load(agent, at, len)? {
             let start = bytes.len();
             bytes.resize(start + run.len as usize, 0);
             run.copy_to(&mut bytes[start..]);
         }
-        Ok(bytes.as_chunks().0.iter().map(|&float| f32::from_ne_bytes(float)).collect())
+        Ok(bytes)
     }
 
     fn check_pattern(&mut self, agent: Agent, at: u64, pattern: Run) -> Result<(), String> {

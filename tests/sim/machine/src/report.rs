@@ -52,6 +52,7 @@ pub enum Resource {
     Graph,
     AllocatorDescriptor,
     AllocatorRegistration,
+    Communicator,
 }
 
 /// Something that a client took and still holds.
@@ -81,12 +82,21 @@ impl Usage {
     }
 }
 
+/// The bytes that copies have carried between the host and the devices.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Copied {
+    /// From the host to a device.
+    pub to_device: u64,
+    /// From a device to the host.
+    pub to_host: u64,
+}
+
 /// An entry of the call log.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct CallRecord {
     /// The C name.
     pub name: Arc<str>,
-    /// The arguments, then zeros.
+    /// The first seven arguments, then zeros.
     pub args: [u64; 7],
     /// The result code; 0 for a call that returned a pointer.
     pub code: i32,

@@ -14,14 +14,23 @@ use crate::context::Context;
 use crate::event::Event;
 use crate::host::HostRegion;
 use crate::memory::{Mapping, Physical};
+use crate::operator::Operators;
+use crate::options::Options;
 use crate::queue::LaunchQueue;
-use crate::report::{Resource, Rule, Usage, Violation};
+use crate::report::{Copied, Resource, Rule, Usage, Violation};
 use crate::stream::Stream;
 use crate::virtual_memory::Reservation;
 
 const MAX_DEVICES: u64 = 64;
 /// A broken client can break a rule on every call; the first breaches are the ones that tell.
 const MAX_VIOLATIONS: usize = 1000;
+const FIRST_HANDLE: u64 = 0x30 << 40;
+const HANDLE_STEP: u64 = 64;
+
+/// A small number that tells a handle from all others.
+pub(crate) fn serial_number(handle: u64) -> u32 {
+    ((handle - FIRST_HANDLE) / HANDLE_STEP) as u32
+}
 
 #[derive(Default)]
 pub(crate) struct Device {
@@ -60,6 +69,7 @@ pub(crate) struct State {
 
     pub(crate) init_count: u64,
     pub(crate) finalized: bool,
+    pub(crate) options: Options,
     pub(crate) threads: BTreeMap<u64, Thread>,
     pub(crate) devices: Vec<Device>,
     pub(crate) contexts: BTreeMap<u64, Context>,
@@ -76,7 +86,10 @@ pub(crate) struct State {
     pub(crate) rdma_ranges: Vec<(u64, u64)>,
     /// Each communicator, with each of its tags.
     pub(crate) hccl_tags: BTreeSet<(u64, String)>,
+    /// The device of each communicator.
+    pub(crate) communicators: BTreeMap<u64, usize>,
     pub(crate) eagerly_freed: u64,
+    pub(crate) copied: Copied,
 
     /// Streams by an id that is never reused, and those ids by the address that the client knows.
     pub(crate) streams: BTreeMap<u64, Stream>,
@@ -88,6 +101,7 @@ pub(crate) struct State {
     pub(crate) captures: BTreeMap<u64, Capture>,
     pub(crate) graphs: BTreeMap<u64, Vec<Node>>,
 
+    pub(crate) operators: Operators,
     pub(crate) descriptors: BTreeMap<u64, Descriptor>,
     pub(crate) allocators: BTreeMap<u64, Descriptor>,
 }
@@ -97,7 +111,7 @@ impl State {
         Self { config, devices: (0..MAX_DEVICES).map(|_| Device::default()).collect(), ..Self::default() }
     }
 
-    /// Makes a call, and returns its pointer if it has one to return.
+    /// Makes a call, and returns its pointer or size if it has one to return.
     pub(crate) fn dispatch(&mut self, name: &str, args: Args) -> Outcome<u64> {
         let missing = self.config.profile == Profile::Old && Profile::Old.missing_calls().any(|c| c == name);
         require(!missing, RT_FEATURE_NOT_SUPPORT, "this runtime is too old for the call")?;
@@ -107,6 +121,9 @@ impl State {
             "aclGetRecentErrMsg" => return Ok(self.fetch_errors()),
             "aclrtGetSocName" => return Ok(self.soc_name()),
             "aclrtAllocatorCreateDesc" => return Ok(self.create_descriptor()),
+            "aclGetCompileoptSize" => return self.compile_option_size(args),
+            "aclCreateTensor" => return self.create_tensor(args),
+            "aclCreateScalar" => return self.create_scalar(args),
             _ => {}
         }
         let families = [
@@ -121,6 +138,10 @@ impl State {
             Self::capture_call,
             Self::allocator_call,
             Self::control_call,
+            Self::collective_call,
+            Self::identity_call,
+            Self::option_call,
+            Self::operator_call,
         ];
         let outcome = families.iter().find_map(|family| family(self, name, args));
         outcome.unwrap_or_else(|| refuse(RT_FEATURE_NOT_SUPPORT, "there is no such call")).map(|()| 0)
@@ -128,7 +149,7 @@ impl State {
 
     pub(crate) fn new_handle(&mut self) -> u64 {
         self.last_handle += 1;
-        (0x30 << 40) + self.last_handle * 64
+        FIRST_HANDLE + self.last_handle * HANDLE_STEP
     }
 
     pub(crate) fn this_thread(&mut self) -> &mut Thread {

@@ -6,7 +6,7 @@ use crate::args::{Args, Outcome, require};
 use crate::code::*;
 use crate::queue::{Clock, Queue};
 use crate::report::{Resource, Rule};
-use crate::state::{State, calls};
+use crate::state::{State, calls, serial_number};
 
 #[derive(Default)]
 pub(crate) struct Stream {
@@ -30,6 +30,7 @@ calls!(stream_call(s, a) {
     "aclrtDestroyStreamForce" => s.destroy_stream(a.nonzero(0)?, false),
     "aclrtSynchronizeStream" | "aclrtSynchronizeStreamWithTimeout" => s.synchronize_stream(a[0]),
     "aclrtStreamQuery" => s.query_stream(a),
+    "aclrtStreamGetId" => a.out(1)?.put(serial_number(s.find_stream(a[0])?)),
 });
 
 impl State {
