@@ -75,6 +75,7 @@ couloir_sim_machine::export! {
     aclrtSynchronizeStream(stream: Ptr);
     aclrtSynchronizeStreamWithTimeout(stream: Ptr, timeout: i32);
     aclrtStreamQuery(stream: Ptr, status: Ptr);
+    aclrtCtxGetCurrentDefaultStream(out: Ptr);
     aclrtStreamGetId(stream: Ptr, id: Ptr);
     aclrtStreamWaitEvent(stream: Ptr, event: Ptr);
     aclrtCreateEvent(out: Ptr);

@@ -41,7 +41,8 @@ impl State {
             Backing::Host(_) => true,
             Backing::Plain(_) => self.are_peers(device, mapping.device),
             Backing::Virtual(_) => {
-                self.are_peers(device, mapping.device) && mapping.granted >> device & 1 == 1
+                let granted = mapping.granted >> device & 1 == 1 || !self.config.peer_grants;
+                granted && self.are_peers(device, mapping.device)
             }
         }
     }

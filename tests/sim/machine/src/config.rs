@@ -203,6 +203,8 @@ settings! {
     max_moved_copy: u64 = u64::MAX,
     /// Whether devices can reach each other's memory.
     peer_access: bool = true,
+    /// Whether a peer needs `aclrtMemSetAccess` to reach virtual memory. torch_npu never makes that call.
+    peer_grants: bool = true,
     /// Whether a new stream takes the address of the last one destroyed.
     recycle_streams: bool = true,
     /// Whether plain and pinned allocations are aligned to the promised 64 bytes and no more.

@@ -119,7 +119,7 @@ impl State {
         let able = self.config.profile.is_910b();
         require(able, RT_FEATURE_NOT_SUPPORT, "this chip cannot register host memory")?;
         let device = self.context()?.device;
-        let valid = start % SMALL_PAGE == 0 && !WINDOW.contains(&start);
+        let valid = start.is_multiple_of(SMALL_PAGE) && !WINDOW.contains(&start);
         require(valid, RT_PARAM_INVALID, "not a host address aligned to 4 KiB")?;
         if let Some((&base, region)) = self.host_regions.range(..start.saturating_add(len)).next_back() {
             let pinned_only = base == start && len <= region.len && region.device_view.is_none();

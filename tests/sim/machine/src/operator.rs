@@ -41,8 +41,12 @@ pub(crate) struct Operators {
 }
 
 calls!(operator_call(s, a) {
-    "aclDestroyTensor" => s.operators.tensors.remove(&a[0]).map_or_else(|| s.not_live("tensor", a[0]), |_| Ok(())),
-    "aclDestroyScalar" => s.operators.scalars.remove(&a[0]).map_or_else(|| s.not_live("scalar", a[0]), |_| Ok(())),
+    "aclDestroyTensor" => {
+        s.operators.tensors.remove(&a[0]).map_or_else(|| s.not_live("tensor", a[0]), |_| Ok(()))
+    },
+    "aclDestroyScalar" => {
+        s.operators.scalars.remove(&a[0]).map_or_else(|| s.not_live("scalar", a[0]), |_| Ok(()))
+    },
     "aclnnInplaceZeroGetWorkspaceSize" => s.plan_fill(a, Number::Integer(0), 1),
     "aclnnInplaceOneGetWorkspaceSize" => s.plan_fill(a, Number::Integer(1), 1),
     "aclnnInplaceFillScalarGetWorkspaceSize" => s.scalar(a[1]).and_then(|value| s.plan_fill(a, value, 2)),

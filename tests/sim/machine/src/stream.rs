@@ -30,6 +30,7 @@ calls!(stream_call(s, a) {
     "aclrtDestroyStreamForce" => s.destroy_stream(a.nonzero(0)?, false),
     "aclrtSynchronizeStream" | "aclrtSynchronizeStreamWithTimeout" => s.synchronize_stream(a[0]),
     "aclrtStreamQuery" => s.query_stream(a),
+    "aclrtCtxGetCurrentDefaultStream" => a.out(0)?.put(s.streams[&s.context()?.default_stream].address),
     "aclrtStreamGetId" => a.out(1)?.put(serial_number(s.find_stream(a[0])?)),
 });
 

@@ -29,13 +29,13 @@ macro_rules! make {
 pub(crate) use {call, make, ok};
 
 pub(crate) fn invoke(sim: &Sim, name: &str, args: &[u64]) -> u64 {
-    let [a, b, c, d, e, f, g] = std::array::from_fn(|i| args.get(i).copied().unwrap_or(0));
+    let [a, b, c, d, e, f, g, h, i] = std::array::from_fn(|i| args.get(i).copied().unwrap_or(0));
     // SAFETY: on 64-bit Linux every integer and pointer argument takes one register or slot, and spare ones
     // are ignored. The tests pass host pointers only to their own live memory.
     unsafe {
-        let function: unsafe extern "C" fn(u64, u64, u64, u64, u64, u64, u64) -> u64 =
+        let function: unsafe extern "C" fn(u64, u64, u64, u64, u64, u64, u64, u64, u64) -> u64 =
             sim.symbol(name).expect(name);
-        function(a, b, c, d, e, f, g)
+        function(a, b, c, d, e, f, g, h, i)
     }
 }
 

@@ -3,9 +3,13 @@
 mod aliases;
 mod capture;
 mod client;
+mod collectives;
 mod devices;
+mod frameworks;
+mod gauges;
 mod harness;
 mod host;
 mod memory;
+mod operators;
 mod ordering;
 mod runtime;
