@@ -14,11 +14,21 @@ struct Account {
     limit: u64,
     headroom: u64,
     held: u64,
+    /// The part of `held` that is not on its way from or to the backend, and the most that it has been.
+    settled: u64,
+    peak: u64,
     /// Slow paths that may have memory in transit.
     in_transit: u32,
     /// How many such have ever begun.
     begun: u64,
     turns: Turns,
+}
+
+impl Account {
+    fn settle(&mut self, bytes: u64) {
+        self.settled += bytes;
+        self.peak = self.peak.max(self.settled);
+    }
 }
 
 /// The requests that wait to be served alone, oldest first. Any of them can give up.
@@ -56,6 +66,8 @@ impl<L: RawMutex> Budget<L> {
             limit,
             headroom,
             held: 0,
+            settled: 0,
+            peak: 0,
             in_transit: 0,
             begun: 0,
             turns: Turns { first: 0, issued: 0, held: 0 },
@@ -122,11 +134,23 @@ impl<L: RawMutex> Budget<L> {
 
     /// Charges `bytes` that a pool holds whether or not they fit.
     pub(crate) fn overdraw(&self, bytes: u64) {
-        self.0.lock().held += bytes;
+        let mut account = self.0.lock();
+        account.held += bytes;
+        account.settle(bytes);
+    }
+
+    pub(crate) fn peak(&self) -> u64 {
+        self.0.lock().peak
+    }
+
+    pub(crate) fn reset_peak(&self) {
+        let mut account = self.0.lock();
+        account.peak = account.settled;
     }
 
     /// Takes over the charge for `bytes` that an earlier [`Charge::keep`] left standing.
     pub(crate) fn take_charge(&self, bytes: u64) -> Charge<'_, L> {
+        self.0.lock().settled -= bytes;
         Charge { budget: self, bytes }
     }
 
@@ -207,6 +231,7 @@ impl<L: RawMutex> Charge<'_, L> {
     /// Leaves `bytes` charged, since the pool now holds them.
     pub(crate) fn keep(&mut self, bytes: u64) {
         self.bytes -= bytes;
+        self.budget.0.lock().settle(bytes);
     }
 }
 

@@ -2,7 +2,7 @@
 
 use core::time::Duration;
 
-use crate::{Capabilities, MemoryKind, Properties, Refusal, Stream};
+use crate::{Capabilities, MemoryKind, PrivateSet, Properties, Refusal, Stream};
 
 /// What a pool gives up in order to hold less.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -52,6 +52,9 @@ pub struct PoolConfig {
     /// Gives each block of a pool that stitches few pages, of up to 1 GiB, so that suspending and resuming take few
     /// driver calls. Freed memory is then reused less well. It gives way to `page_size`. Default: `false`.
     pub large_pages: bool,
+    /// In a paged pool, a block of more than half a backend's page starts on such a page and takes whole ones, as
+    /// engines that register memory for transfers demand. Default: `false`.
+    pub align_large_blocks: bool,
     /// Device memory that the pool leaves to others for as long as idle memory can serve instead. No request is
     /// refused for it. Default: on a [shared](Capabilities::SHARED) device a sixteenth of it, up to 2 GiB; else none.
     pub soft_headroom: Option<u64>,
@@ -73,6 +76,7 @@ impl PoolConfig {
             isolate_streams: false,
             stitch: true,
             large_pages: false,
+            align_large_blocks: false,
             soft_headroom: None,
         }
     }
@@ -114,6 +118,9 @@ pub struct Request {
     pub(crate) align: u64,
     pub(crate) stream: Option<Stream>,
     pub(crate) hint: Option<u64>,
+    /// Whether nothing but the hint will do.
+    pub(crate) is_exact: bool,
+    pub(crate) set: Option<PrivateSet>,
     pub(crate) tag: u16,
     pub(crate) addressed: bool,
 }
@@ -122,7 +129,16 @@ impl Request {
     /// `size` bytes at the backend's alignment, on no stream: the memory is ready for anybody at once.
     #[inline]
     pub const fn new(size: u64) -> Self {
-        Self { size, align: 1, stream: None, hint: None, tag: 0, addressed: false }
+        Self {
+            size,
+            align: 1,
+            stream: None,
+            hint: None,
+            is_exact: false,
+            set: None,
+            tag: 0,
+            addressed: false,
+        }
     }
 
     /// Starts the block on a multiple of `align`, a power of two.
@@ -140,7 +156,21 @@ impl Request {
     /// Places the block at `addr` if that is free, aligned and ready, and otherwise as usual.
     #[inline]
     pub const fn hint(self, addr: u64) -> Self {
-        Self { hint: Some(addr), ..self }
+        Self { hint: Some(addr), is_exact: false, ..self }
+    }
+
+    /// Places the block at `addr`, or refuses with [`Refusal::NoRoom`]. It waits for earlier owners' work if it must.
+    /// A private set keeps its addresses, so this can bring back any block that the set once had.
+    #[inline]
+    pub const fn at(self, addr: u64) -> Self {
+        Self { hint: Some(addr), is_exact: true, ..self }
+    }
+
+    /// Takes the block from a private set, whether or not its stream is being captured. Once it is freed, only that
+    /// set gets its memory.
+    #[inline]
+    pub fn in_set(self, set: impl Into<Option<PrivateSet>>) -> Self {
+        Self { set: set.into(), ..self }
     }
 
     /// Keeps a number with the block, which walks and look-ups report.

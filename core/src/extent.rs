@@ -1,6 +1,6 @@
 //! What a placer or a pool tells a caller about its blocks and holes.
 
-use crate::{Block, Range, Stream};
+use crate::{Block, PrivateSet, Range, Stream};
 
 /// What is known of a live block.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -26,6 +26,8 @@ pub struct Extent {
     pub range: Range,
     /// What they are used for.
     pub kind: ExtentKind,
+    /// The private set that has this block or hole, if any.
+    pub set: Option<PrivateSet>,
 }
 
 /// What an [`Extent`] is used for.

@@ -170,7 +170,7 @@ impl Placer {
                     (node.range(), ExtentKind::Live(info))
                 }
             };
-            Extent { range, kind }
+            Extent { range, kind, set: None }
         })
     }
 

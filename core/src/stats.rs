@@ -16,6 +16,14 @@ pub struct Stats {
     pub held_bytes: u64,
     /// The most that `held_bytes` has been.
     pub peak_held_bytes: u64,
+    /// The most that all the pools of its budget have held together.
+    pub peak_budget_bytes: u64,
+    /// Bytes ever taken from the backend, or added as fixed ranges.
+    pub taken_bytes: u64,
+    /// Pages, segments or fixed ranges ever taken.
+    pub pages_taken: u64,
+    /// Those that have gone back.
+    pub pages_returned: u64,
     /// Freed bytes whose work is not known to have finished.
     pub pending_bytes: u64,
     /// Held bytes in pages or segments that no block touches, pending or not.

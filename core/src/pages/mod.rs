@@ -69,6 +69,9 @@ pub(crate) struct Pages {
     long_pages_in: Option<usize>,
     held: u64,
     peak_held: u64,
+    taken_bytes: u64,
+    pages_taken: u64,
+    pages_returned: u64,
     /// The part of `held` that has no address, since the backend unmapped it and could not give it back.
     stranded: u64,
     /// Kept up only for this many more changes to holes, and then counted afresh when it is next wanted.
@@ -90,6 +93,9 @@ impl Pages {
             long_pages_in: None,
             held: 0,
             peak_held: 0,
+            taken_bytes: 0,
+            pages_taken: 0,
+            pages_returned: 0,
             stranded: 0,
             idle: 0,
             idle_lease: 0,
@@ -136,6 +142,9 @@ impl Pages {
         Stats {
             held_bytes: self.held,
             peak_held_bytes: self.peak_held,
+            taken_bytes: self.taken_bytes,
+            pages_taken: self.pages_taken,
+            pages_returned: self.pages_returned,
             // A suspended pool holds nothing.
             idle_bytes: stats.idle_bytes.min(self.held),
             moves: self.moves,
@@ -167,6 +176,7 @@ impl Pages {
     /// Takes a region in, and with it the `charge` for its memory: none, if it is a reservation.
     pub(crate) fn add_region(&mut self, region: RegionMemory, charge: &mut Charge<'_, impl RawMutex>) {
         self.map_bytes += region.backed.table_bytes();
+        self.pages_taken += u64::from(!self.is_paged());
         self.hold(charge.bytes(), charge);
         // `prepare_region` made room.
         let _ = self.regions.insert(self.regions_below(region.usable.addr), region);
@@ -180,6 +190,7 @@ impl Pages {
     ) -> Option<(Range, Charge<'a, L>)> {
         let region = self.regions.remove(self.regions_below(addr))?;
         self.map_bytes -= region.backed.table_bytes() + region.lengths.table_bytes();
+        self.pages_returned += u64::from(!self.is_paged());
         let held = if self.is_paged() { 0 } else { region.backend_range.len };
         Some((region.backend_range, self.give_up(held, budget)))
     }
@@ -215,12 +226,14 @@ impl Pages {
     /// The backend has put memory behind `pages`, which are paid for out of `charge`.
     pub(crate) fn mapped(&mut self, pages: Range, mut charge: Charge<'_, impl RawMutex>) {
         self.set_resident(pages, true);
+        self.pages_taken += self.count(pages);
         self.hold(pages.len, &mut charge);
     }
 
     /// The backend has taken the memory from behind `pages`.
     pub(crate) fn unmapped(&mut self, pages: Range, budget: &Budget<impl RawMutex>) {
         self.set_resident(pages, false);
+        self.pages_returned += self.count(pages);
         if self.region_at(pages.addr).is_some_and(|region| region.resident.is_none()) {
             self.forget(pages);
         }
@@ -269,6 +282,35 @@ impl Pages {
         if let Some(region) = self.regions.get_mut(index) {
             region.backed.set(pages, false);
             region.lengths.clear(pages);
+        }
+    }
+
+    /// Makes each unit of `pages` a page of its own. They must have no memory, and lie in no view.
+    pub(crate) fn split(&mut self, pages: Range) {
+        let index = self.regions_below(pages.addr);
+        self.regions.get_mut(index).into_iter().for_each(|region| region.lengths.clear(pages));
+        self.idle_lease = 0;
+    }
+
+    /// Makes one page of such units.
+    pub(crate) fn join(&mut self, page: Page) -> Result<(), Refusal> {
+        self.prepare_page(page)?;
+        let index = self.regions_below(page.home.addr);
+        self.regions.get_mut(index).into_iter().for_each(|region| region.lengths.set(page.home));
+        Ok(())
+    }
+
+    /// The first run of backed pages at or above `from` that no view has.
+    pub(crate) fn next_run_outside_views(&self, mut from: u64) -> Option<Range> {
+        loop {
+            let run = self.next_run(from, Residence::Backed)?;
+            let homes = self.views.iter().flat_map(|view| view.homes(0, view.len));
+            let inside = homes.filter(|home| home.addr < run.end() && home.end() > run.addr);
+            match inside.min_by_key(|home| home.addr) {
+                None => return Some(run),
+                Some(home) if home.addr > run.addr => return Some(Range::between(run.addr, home.addr)),
+                Some(home) => from = home.end(),
+            }
         }
     }
 
@@ -422,9 +464,19 @@ impl Pages {
         require(homes.all(is_whole), "a view has only whole pages that are backed")
     }
 
+    /// How many pages make up `pages`.
+    fn count(&self, pages: Range) -> u64 {
+        if self.long_pages_in.is_none() {
+            return pages.len / self.page_size;
+        }
+        let starts = core::iter::successors(Some(pages.addr), |&addr| Some(self.page_at(addr).home.end()));
+        starts.take_while(|&addr| addr < pages.end()).count() as u64
+    }
+
     fn hold(&mut self, bytes: u64, charge: &mut Charge<'_, impl RawMutex>) {
         charge.keep(bytes);
         self.held += bytes;
+        self.taken_bytes = self.taken_bytes.wrapping_add(bytes);
         self.peak_held = self.peak_held.max(self.held);
     }
 

@@ -15,8 +15,26 @@ use crate::placement::Zone;
 use crate::table::{Id, NIL};
 use crate::{Backend, Block, Capabilities, Error, EventKind, Platform, Range, Refusal, Request, Shortage};
 
-/// A block, and a part of it that is known to read as zero.
-type Served<B> = Result<(Block, Range), Error<<B as Backend>::Error>>;
+/// A new block, with what the shells need to know of it.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Allocated {
+    /// Its handle.
+    pub block: Block,
+    /// Its size with padding and rounding. A stitched block can take up to 4 KiB more.
+    pub len: u64,
+    /// A part of it, often empty, that is known to read as zero.
+    pub zeros: Range,
+}
+
+impl Allocated {
+    #[inline(always)]
+    pub(super) fn new(block: Block, len: u64) -> Self {
+        Self { block, len, zeros: Range::new(block.addr, 0) }
+    }
+}
+
+type Served<B> = Result<Allocated, Error<<B as Backend>::Error>>;
 
 /// Serves a request that the warm path could not.
 #[cold]
@@ -36,7 +54,7 @@ pub(super) fn serve<B: Backend, P: Platform>(
     let policy = Policy::new(&pool.config, state.stitches(), Effort::Normal);
     let step = plan::next_step(&mut state, want, &policy, &mut { Progress::NONE })?;
     if let Some(block) = plan::take_at_once(&mut state, want, &step)? {
-        return Ok((finish(pool, state, want, block), Range::new(block.addr, 0)));
+        return Ok(Allocated::new(finish(pool, state, want, block), want.len));
     }
     let size = want.request.size;
     if let Some(shortage) = supply::beyond_limit(pool, &state, want.len) {
@@ -48,7 +66,10 @@ pub(super) fn serve<B: Backend, P: Platform>(
         state,
         size,
         || supply::exceeds_device(pool, want.len),
-        |slow| escalate(slow, want).map(|block| (block, known_zeros(slow, Range::new(block.addr, size)))),
+        |slow| {
+            let block = escalate(slow, want)?;
+            Ok(Allocated { block, len: want.len, zeros: known_zeros(slow, Range::new(block.addr, size)) })
+        },
     )
 }
 
@@ -123,7 +144,7 @@ fn run_plan<B: Backend, P: Platform>(
             step => {
                 drop(state);
                 match step {
-                    Step::Poll => fences::poll(slow, want.reuser)?,
+                    Step::Poll(skipped) => fences::poll(slow, skipped)?,
                     Step::WaitForStream(stream) => {
                         if !fences::order_after(slow, stream, want.reuser)? {
                             progress.waits_left = 0;

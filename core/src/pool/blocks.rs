@@ -88,6 +88,26 @@ pub(super) fn use_on(state: &mut State, id: Id, stream: Stream) -> Result<(), Re
     Ok(())
 }
 
+/// Passes the use of a live or deferred block by `stream` on to `waiter`, which has waited for it.
+pub(super) fn withdraw_use(state: &mut State, id: Id, stream: StreamIndex, waiter: StreamIndex) {
+    let block = state.space.nodes[id].block();
+    if !uses::streams_in(&state.pending, block.uses).any(|user| user == stream) {
+        return;
+    }
+    if state.space.nodes[id].role == DEFERRED {
+        let uses = uses::hand_over(&mut state.pending, &mut state.streams, id, block.uses, [stream, waiter]);
+        return reduce_deferred(state, id, uses, NO_STREAM);
+    }
+    let uses = uses::remove(&mut state.pending, block.uses, stream);
+    state.space.nodes[id].set_block(if waiter == block.stream {
+        // Like an earlier owner's work, this counts whatever the free comes after.
+        BlockData { uses, inherited_epoch: state.streams.inherited_epoch(waiter, true), ..block }
+    } else {
+        // This takes the record that was just dropped.
+        BlockData { uses: uses::add(&mut state.pending, uses, waiter), ..block }
+    });
+}
+
 /// The streams that may be working on a live block: its own, then those it is used on.
 pub(super) fn users(state: &State, id: Id) -> impl Iterator<Item = Stream> {
     let BlockData { stream: own, uses, .. } = state.space.nodes[id].block();
@@ -127,13 +147,16 @@ pub(super) fn free_shared(state: &mut State, id: Id, after: After) -> Result<(),
 /// to one use.
 pub(super) fn release_deferred(state: &mut State, stream: StreamIndex, reuser: StreamIndex) {
     while let Some(id) = uses::oldest_over(&state.pending, &mut state.streams, stream, reuser) {
-        let uses = state.space.nodes[id].block().uses;
-        match uses::reduce(&mut state.pending, &mut state.streams, id, uses, reuser) {
-            Remaining::Several(uses) => set_uses(state, id, uses),
-            Remaining::AtMostOne(point) => {
-                state.deferred.remove(&mut state.space, id);
-                release(state, id, point);
-            }
+        reduce_deferred(state, id, state.space.nodes[id].block().uses, reuser);
+    }
+}
+
+fn reduce_deferred(state: &mut State, id: Id, uses: Id, reuser: StreamIndex) {
+    match uses::reduce(&mut state.pending, &mut state.streams, id, uses, reuser) {
+        Remaining::Several(uses) => set_uses(state, id, uses),
+        Remaining::AtMostOne(point) => {
+            state.deferred.remove(&mut state.space, id);
+            release(state, id, point);
         }
     }
 }

@@ -2,9 +2,9 @@
 
 use core::iter::{from_fn, once};
 
-use super::blocks;
-use super::node::{CLAIMED, DEFERRED, LARGE_ZONE, PIECE, Payload, SMALL_ZONE, SPARE};
+use super::node::{CLAIMED, DEFERRED, LARGE_ZONE, PIECE, Payload, SMALL_ZONE, SPARE, VIEW_ZONE};
 use super::state::{Phase, State, public_holes};
+use super::{blocks, stitched};
 use crate::error::require;
 use crate::pages::View;
 use crate::placement::{Node, Role};
@@ -23,7 +23,13 @@ pub(super) fn walk(state: &State) -> impl Iterator<Item = Extent> {
             (role, _) => role.is_live().then(|| (node.range(), ExtentKind::Live(blocks::info(state, id)))),
         };
         let parts = whole.is_none().then(|| walk_hole(state, id)).into_iter().flatten();
-        whole.into_iter().chain(parts).map(|(range, kind)| Extent { range, kind })
+        let zone = match node.role {
+            Role::EDGE | PIECE | SPARE => None,
+            _ if node.zone == VIEW_ZONE => state.pages.views[stitched::view_of(state, id)].captured_by,
+            _ => Some(node.zone),
+        };
+        let set = zone.and_then(|zone| state.sets.owner_of(zone));
+        whole.into_iter().chain(parts).map(move |(range, kind)| Extent { range, kind, set })
     })
 }
 
@@ -58,7 +64,11 @@ pub(super) fn largest_available(state: &mut State, room: u64) -> u64 {
         let region = properties.largest_region - (properties.page_size - state.backend_page_size);
         in_place.max(room.saturating_add(idle).min(region) & !(properties.page_size - 1))
     };
-    len.saturating_sub(properties.tail_padding)
+    let size = len.saturating_sub(properties.tail_padding);
+    if size <= state.largest_packed {
+        return size;
+    }
+    (len & !(state.backend_page_size - 1)).saturating_sub(properties.tail_padding).max(state.largest_packed)
 }
 
 /// What the counters should be, added up from the nodes.

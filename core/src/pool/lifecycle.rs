@@ -1,20 +1,21 @@
 //! Suspending, resuming and closing: the calls that take the memory from under live blocks, or put it back.
 
-use super::idle::{self, Idle};
 use super::node::{LARGE_ZONE, PIECE, SPARE};
 use super::parts::Parts;
 use super::policy::Effort;
 use super::slow::{Outcome, SlowPath, Stop};
 use super::state::{Phase, State};
-use super::{blocks, fences, reclaim, supply, turns, views};
+use super::{dormant, fences, reclaim, supply, turns, views};
 use crate::pages::Residence;
 use crate::{Backend, Error, Platform, Range, Refusal};
 
 type Done<B> = Result<(), Error<<B as Backend>::Error>>;
+/// Saves or restores the contents.
+type CopyAll<'a, B> = &'a mut dyn FnMut() -> Outcome<(), B>;
 /// Saves or restores a run of pages.
 type CopyRun<'a, B> = &'a mut dyn FnMut(Range) -> Result<(), <B as Backend>::Error>;
 
-pub(super) fn suspend<B: Backend, P: Platform>(pool: &Parts<B, P>, save: CopyRun<B>) -> Done<B> {
+pub(super) fn suspend<B: Backend, P: Platform>(pool: &Parts<B, P>, save: CopyAll<B>) -> Done<B> {
     let mut state = pool.lock_started()?;
     state.ensure_running()?;
     if !state.pages.is_paged() {
@@ -31,7 +32,7 @@ pub(super) fn suspend<B: Backend, P: Platform>(pool: &Parts<B, P>, save: CopyRun
         SlowPath::run(pool, state, deadline, |slow| {
             fences::drain(slow)?;
             reclaim::release_idle(slow, u64::MAX)?;
-            copy_backed_runs(pool, save)?;
+            save()?;
             pool.lock().pages.begin_suspension()?;
             next = Phase::Suspended;
             let _transit = slow.ensure_transit();
@@ -42,17 +43,19 @@ pub(super) fn suspend<B: Backend, P: Platform>(pool: &Parts<B, P>, save: CopyRun
     result
 }
 
-pub(super) fn resume<B: Backend, P: Platform>(pool: &Parts<B, P>, restore: CopyRun<B>) -> Done<B> {
+pub(super) fn resume<B: Backend, P: Platform>(pool: &Parts<B, P>, restore: CopyAll<B>) -> Done<B> {
     let mut state = pool.lock();
     state.ensure_open()?;
     if state.phase != Phase::Suspended {
         return Err(Refusal::NotSuspended.into());
     }
+    // Putting the contents back could spoil a capture.
+    state.ensure_may_wait()?;
     state.phase = Phase::Changing;
     let needed = state.counters.block_bytes;
     let attempt = |slow: &mut SlowPath<B, P>| {
         slow.set_effort(Effort::Reclaim);
-        forget_idle_pages(pool)?;
+        dormant::choose_pages(&mut pool.lock(), &pool.config)?;
         supply::release_stranded(pool);
         let mapped = for_each_run(pool, Residence::Absent, |gap| {
             match supply::ensure_affordable(slow, gap.len).and_then(|()| supply::map(slow, gap, LARGE_ZONE)) {
@@ -66,7 +69,7 @@ pub(super) fn resume<B: Backend, P: Platform>(pool: &Parts<B, P>, restore: CopyR
             let _ = unmap_all(pool);
         }
         slow.grown = 0;
-        mapped.and_then(|()| copy_backed_runs(pool, restore))
+        mapped.and_then(|()| restore())
     };
     let result = turns::run_in_turn(pool, state, needed, || false, attempt);
     enter_phase(pool, if result.is_ok() { Phase::Running } else { Phase::Suspended });
@@ -131,30 +134,17 @@ fn enter_phase<B: Backend, P: Platform>(pool: &Parts<B, P>, phase: Phase) {
     state.phase = phase;
 }
 
-/// Drops the pages of blocks that were freed during the suspension, which need not come back.
-fn forget_idle_pages<B: Backend, P: Platform>(pool: &Parts<B, P>) -> Result<(), Refusal> {
-    let state = &mut *pool.lock();
-    // After a suspend that stopped halfway some are still there, and all simply come back.
-    if state.pages.held_bytes() > state.pages.stranded_bytes() {
-        return Ok(());
-    }
-    // No work can have touched memory that is not there.
-    blocks::finish_all_streams(state);
-    let public = state.pages.views.iter_mut().filter(|view| view.captured_by.is_none());
-    public.for_each(|view| view.len = view.len.min(view.needed));
-    while let Some(Idle::Ready { hole, range }) = idle::find(state, u64::MAX, true) {
-        state.reserve_cut()?;
-        let claim = state.claim(hole, range);
-        state.pages.forget(range);
-        state.unclaim(claim);
-    }
-    Ok(())
+pub(super) fn as_outcome<B: Backend>(copied: Result<(), B::Error>) -> Outcome<(), B> {
+    copied.map_err(|error| Stop::Error(Error::Backend(error)))
 }
 
 /// Passes all the memory to `copy`. That of a stitched block comes last, by the block's own addresses, since no data is
 /// carried from one address of a page to another.
-fn copy_backed_runs<B: Backend, P: Platform>(pool: &Parts<B, P>, copy: CopyRun<B>) -> Outcome<(), B> {
-    let mut copy = |run| copy(run).map_err(|error| Stop::Error(Error::Backend(error)));
+pub(super) fn copy_backed_runs<B: Backend, P: Platform>(
+    pool: &Parts<B, P>,
+    copy: CopyRun<B>,
+) -> Outcome<(), B> {
+    let mut copy = |run| as_outcome::<B>(copy(run));
     for_each_run(pool, Residence::Backed, |run| {
         let piece = first_piece(&mut pool.lock(), run).unwrap_or(Range::new(run.end(), 0));
         (piece.addr > run.addr).then(|| copy(Range::between(run.addr, piece.addr))).transpose()?;

@@ -4,7 +4,7 @@
 //! |---|---|
 //! | `node`, `sets`, `pins`, `gauge`, `state` | what the lock guards, and changes to holes |
 //! | `stitched`, `blocks`, `warm` | a block's life, and the warm path |
-//! | `policy`, `search`, `pieces`, `plan`, `idle` | the slow path's decisions |
+//! | `policy`, `search`, `pieces`, `plan`, `idle`, `dormant` | the slow path's decisions |
 //! | `inspect` | walks and self-checks |
 //!
 //! | With the lock released | |
@@ -18,6 +18,7 @@
 mod allocate;
 mod blocks;
 mod capture;
+mod dormant;
 mod fences;
 mod gauge;
 mod idle;
@@ -42,10 +43,10 @@ mod turns;
 mod views;
 mod warm;
 
-use node::LARGE_ZONE;
+pub use allocate::Allocated;
+use node::{DEFERRED, LARGE_ZONE};
 use parts::{Locked, Parts};
 use pins::Pins;
-pub use sets::PrivateSet;
 use sets::SetState;
 use slow::SlowPath;
 use state::{Phase, State};
@@ -55,7 +56,7 @@ use crate::platform::{Deadline, Sealed};
 use crate::table::Id;
 use crate::{
     After, Backend, Block, BlockInfo, Corruption, Error, EventKind, Extent, MemoryKind, Platform, PoolConfig,
-    Properties, Range, Refusal, Request, Sibling, Stats, Stream, TableSource,
+    PrivateSet, Properties, Range, Refusal, Request, Sibling, Stats, Stream, TableSource,
 };
 
 /// A caching allocator over a [`Backend`]. With a paged backend, an allocation succeeds whenever the pages that
@@ -113,27 +114,26 @@ impl<B: Backend, P: Platform> Pool<B, P> {
     /// Allocates a block.
     #[inline(always)]
     pub fn allocate(&self, request: impl Into<Request>) -> Result<Block, Error<B::Error>> {
-        self.allocate_noting_zeros(request).map(|(block, _)| block)
+        self.allocate_in_detail(request).map(|allocated| allocated.block)
     }
 
-    /// Allocates a block, and also returns a part of it, often empty, that is known to read as zero.
+    /// Allocates a block, and tells more of it.
     #[inline(always)]
     #[doc(hidden)]
-    pub fn allocate_noting_zeros(
-        &self,
-        request: impl Into<Request>,
-    ) -> Result<(Block, Range), Error<B::Error>> {
+    pub fn allocate_in_detail(&self, request: impl Into<Request>) -> Result<Allocated, Error<B::Error>> {
         let request @ Request { size, stream, .. } = request.into();
         let mut state = self.parts.lock();
-        let Some(block) = warm::allocate(&mut state, &request) else {
+        let Some((block, len)) = warm::allocate(&mut state, &request) else {
             drop(state);
             // Passing on `request` itself would make the warm path store all of it first.
-            let Request { align, hint, tag, addressed, .. } = request;
+            let Request { align, hint, is_exact, set, tag, addressed, .. } = request;
             let slowly = Request::new(size).align(align).on(stream).tag(tag).addressed(addressed);
-            return allocate::allocate_slowly(&self.parts, hint.map_or(slowly, |addr| slowly.hint(addr)));
+            let slowly =
+                hint.map_or(slowly, |addr| if is_exact { slowly.at(addr) } else { slowly.hint(addr) });
+            return allocate::allocate_slowly(&self.parts, set.map_or(slowly, |set| slowly.in_set(set)));
         };
         self.parts.unlock_and_emit(state, || EventKind::Allocated { addr: block.addr, size, stream });
-        Ok((block, Range::new(block.addr, 0)))
+        Ok(Allocated::new(block, len))
     }
 
     /// Changes a block's size and keeps its address and contents, or refuses with
@@ -210,6 +210,27 @@ impl<B: Backend, P: Platform> Pool<B, P> {
         Ok(())
     }
 
+    /// Withdraws a [use](Self::use_on) of the block at `addr` by `stream`, once `waiter` has been made to wait for all
+    /// of that stream's work on it. If `waiter` is the block's own stream, it can then reuse the block as soon as that is
+    /// freed.
+    ///
+    /// The block may have been freed already. Where there is no such use, nothing happens.
+    pub fn withdraw_use(&self, addr: u64, stream: Stream, waiter: Stream) -> Result<(), Refusal> {
+        let mut state = self.parts.lock_started()?;
+        state.ensure_open()?;
+        // Registering a stream can change the block's record, so it comes first.
+        let waiter = state.register(Some(waiter))?;
+        let id = state.space.indexed(addr).or_else(|| state.space.node_at(addr));
+        let id = id.ok_or(Refusal::ForeignAddress(addr))?;
+        let node = &state.space.nodes[id];
+        let is_block = node.addr == addr && (node.role.is_live() || node.role == DEFERRED);
+        if let Some(stream) = state.streams.find(stream).filter(|&stream| is_block && stream != waiter) {
+            blocks::withdraw_use(&mut state, id, stream, waiter);
+        }
+        self.unlock_after_free(state, None);
+        Ok(())
+    }
+
     /// Tells the pool that all the work queued on `stream` so far has finished.
     pub fn stream_finished(&self, stream: Stream) {
         let mut state = self.parts.lock();
@@ -283,6 +304,18 @@ impl<B: Backend, P: Platform> Pool<B, P> {
         capture::end(&self.parts, stream)
     }
 
+    /// Tells the pool that a capture is about to begin, for a caller that chooses each block's set itself, with
+    /// [`Request::in_set`]. It is otherwise like [`begin_capture`](Self::begin_capture). Calls count, and a suspended
+    /// pool takes them too.
+    pub fn capture_begins(&self) -> Result<(), Error<B::Error>> {
+        capture::announce(&self.parts)
+    }
+
+    /// Undoes one [`capture_begins`](Self::capture_begins).
+    pub fn capture_ended(&self) -> Result<(), Refusal> {
+        capture::retract(&self.parts)
+    }
+
     /// Whether a capture is under way on any stream.
     #[doc(hidden)]
     pub fn is_capturing(&self) -> bool {
@@ -324,7 +357,16 @@ impl<B: Backend, P: Platform> Pool<B, P> {
         &self,
         mut save: impl FnMut(Range) -> Result<(), B::Error>,
     ) -> Result<(), Error<B::Error>> {
-        lifecycle::suspend(&self.parts, &mut save)
+        lifecycle::suspend(&self.parts, &mut || lifecycle::copy_backed_runs(&self.parts, &mut save))
+    }
+
+    /// Like [`suspend`](Self::suspend), with one call of `save`, which can [walk](Self::walk) the pool.
+    #[doc(hidden)]
+    pub fn suspend_at_once(
+        &self,
+        mut save: impl FnMut() -> Result<(), B::Error>,
+    ) -> Result<(), Error<B::Error>> {
+        lifecycle::suspend(&self.parts, &mut || lifecycle::as_outcome::<B>(save()))
     }
 
     /// Puts pages behind every live block and private set again, and passes each run of them to `restore`.
@@ -334,7 +376,16 @@ impl<B: Backend, P: Platform> Pool<B, P> {
         &self,
         mut restore: impl FnMut(Range) -> Result<(), B::Error>,
     ) -> Result<(), Error<B::Error>> {
-        lifecycle::resume(&self.parts, &mut restore)
+        lifecycle::resume(&self.parts, &mut || lifecycle::copy_backed_runs(&self.parts, &mut restore))
+    }
+
+    /// Like [`resume`](Self::resume), with one call of `restore`, which can [walk](Self::walk) the pool.
+    #[doc(hidden)]
+    pub fn resume_at_once(
+        &self,
+        mut restore: impl FnMut() -> Result<(), B::Error>,
+    ) -> Result<(), Error<B::Error>> {
+        lifecycle::resume(&self.parts, &mut || lifecycle::as_outcome::<B>(restore()))
     }
 
     /// Whether the pool has given its pages back.
@@ -378,14 +429,16 @@ impl<B: Backend, P: Platform> Pool<B, P> {
 
     /// The counters.
     pub fn stats(&self) -> Stats {
-        self.parts.lock().stats()
+        let mut state = self.parts.lock();
+        Stats { peak_budget_bytes: self.parts.budget().peak(), ..state.stats() }
     }
 
-    /// Lowers each peak to the present value.
+    /// Lowers each peak to the present value, that of its budget too.
     pub fn reset_peaks(&self) {
         let State { counters, pages, .. } = &mut *self.parts.lock();
         (counters.peak_live_bytes, counters.peak_block_bytes) = (counters.live_bytes, counters.block_bytes);
         pages.reset_peak();
+        self.parts.budget().reset_peak();
     }
 
     /// What is known of a live block.
@@ -535,7 +588,8 @@ impl<B: Backend, P: Platform> Sibling for Pool<B, P> {
 impl<B: Backend, P: Platform> Drop for Pool<B, P> {
     fn drop(&mut self) {
         // Nobody is left to unpin, or to end a capture. If the driver is still capturing, its waits fail.
-        let State { pins, streams, space, .. } = self.parts.state.get_mut();
+        let State { pins, streams, space, captures, .. } = self.parts.state.get_mut();
+        *captures = 0;
         *pins = Pins::new(space.nodes.source());
         streams.indices().for_each(|stream| _ = streams.set_private_zone(stream, None));
         // A passing fault gets a second try. Memory whose work may still be running is leaked, never unmapped.

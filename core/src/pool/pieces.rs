@@ -144,7 +144,9 @@ fn pick(runs: &mut [(Id, Range)], mut wanted: u64) -> usize {
 pub(super) fn choose_kept(state: &mut State, want: &ResolvedRequest, scope: Scope) -> Option<ViewId> {
     let (len, owner) = (stitched::len_for(state, want.len), want.is_private().then_some(want.zone));
     let zones = owner.map_or([Some(LARGE_ZONE), Some(SMALL_ZONE)], |zone| [Some(zone), None]);
-    let holes = Holes::list(state, zones)?;
+    let exactly = want.request.hint.filter(|_| want.request.is_exact);
+    // A piece that must be had can lie in a hole that is too short to be listed.
+    let holes = if exactly.is_some() { Holes::UNLISTED } else { Holes::list(state, zones)? };
     let State { space, pages, pending, streams, chosen, .. } = state;
     let is_checked = !scope.includes_pending && streams.pending_for(want.reuser) > 0;
     let mut hole_with = |piece: Range| {
@@ -167,7 +169,8 @@ pub(super) fn choose_kept(state: &mut State, want: &ResolvedRequest, scope: Scop
     for (id, view) in pages.views.spare() {
         let is_kept = view.needed == 0
             && view.captured_by == owner
-            && (view.addr + view.skipped) & (want.align - 1) == 0;
+            && (view.addr + view.skipped) & (want.align - 1) == 0
+            && exactly.is_none_or(|addr| addr == view.addr + view.skipped);
         if is_kept
             && view.len.min(view.mapped()).saturating_sub(view.skipped) >= len
             && oldest.is_none_or(|(_, made)| view.made_at < made)
@@ -189,6 +192,8 @@ struct Holes {
 }
 
 impl Holes {
+    const UNLISTED: Self = Self { starts: [(0, NIL); HOLES_LISTED], count: None };
+
     /// `None` if there are none.
     #[inline]
     fn list(state: &State, zones: [Option<Zone>; 2]) -> Option<Self> {

@@ -46,8 +46,8 @@ pub(super) enum Step {
     /// Claim the chosen pieces, wait for their pending ranges, and map the `missing` bytes of pages that they lack.
     /// Then occupy the `kept` view, or a new one.
     Stitch { kept: Option<ViewId>, missing: u64 },
-    /// See which fences have passed.
-    Poll,
+    /// See which fences have passed, of every stream but this one.
+    Poll(StreamIndex),
     /// Order the request after this stream, which a deferred block waits for.
     WaitForStream(StreamIndex),
     /// Wait for all pending memory.
@@ -63,7 +63,9 @@ pub(super) fn resolve_request(state: &mut State, request: Request) -> Result<Res
         return Err(Refusal::BadAlignment(request.align));
     }
     let stream = state.register(request.stream)?;
-    let (align, zone) = (request.align.max(state.space.unit()), state.zone_for(len, stream));
+    let least = if request.size > state.largest_packed { state.backend_page_size } else { 1 };
+    let align = request.align.max(state.space.unit()).max(least);
+    let zone = request.set.map_or(Ok(state.zone_for(len, stream)), |set| state.sets.zone_of(set))?;
     if zone >= FIRST_PRIVATE_ZONE {
         state.space.add_zone(zone)?;
     }
@@ -105,6 +107,10 @@ pub(super) fn next_step(
     progress: &mut Progress,
 ) -> Result<Step, Refusal> {
     state.ensure_running()?;
+    want.request.set.map(|set| state.sets.zone_of(set)).transpose()?;
+    if want.request.is_exact {
+        return step_to_exact_place(state, want, progress);
+    }
     if let Some(block) = want.extends {
         let node = &state.space.nodes[block_to_extend(state, block, want)?];
         let may_grow = !node.is_private() && state.space.nodes[node.next].zone == node.zone;
@@ -132,8 +138,11 @@ pub(super) fn next_step(
     // Memory that is pending on other streams may spare the request a view, or new pages.
     let elsewhere = state.streams.pending_for(want.reuser) + state.deferred.bytes();
     let may_wait = elsewhere > 0 && state.may_wait();
-    if may_wait && !core::mem::replace(&mut progress.has_polled, true) {
-        return Ok(Step::Poll);
+    // A private set borrows only memory whose work has finished, that of its own stream too.
+    let skipped = if want.borrows(state) { NO_STREAM } else { want.reuser };
+    let is_worth_polling = state.streams.pending_for(skipped) + state.deferred.bytes() > 0;
+    if is_worth_polling && state.may_wait() && !core::mem::replace(&mut progress.has_polled, true) {
+        return Ok(Step::Poll(skipped));
     }
     let (held, Stats { block_bytes, peak_live_bytes, .. }) = (state.pages.held_bytes(), state.counters);
     // Waiting is tried before stitching. The holes among many pending frees never recur, so their view would be
@@ -166,6 +175,24 @@ pub(super) fn next_step(
         Some(missing) if missing < growth.min(want.len) => Step::Stitch { kept: None, missing },
         _ => place.map_or(Step::AddRegion, Step::WaitAndMap),
     })
+}
+
+/// The next step for a request that takes only one address: at home, or that of a kept view.
+fn step_to_exact_place(
+    state: &mut State,
+    want: &ResolvedRequest,
+    progress: &mut Progress,
+) -> Result<Step, Refusal> {
+    if let Some(place) = search::hinted_candidate(state, want) {
+        return Ok(step_to(place));
+    }
+    let ready = Scope { includes_pending: false, is_exhaustive: true, shares_zones: false, newest: None };
+    if let Some(view) = pieces::choose_kept(state, want, ready) {
+        return Ok(Step::Reuse(view));
+    }
+    let may_help = state.may_wait() && state.pending_bytes() > 0;
+    let has_waited = core::mem::replace(&mut progress.has_waited_for_all, true);
+    if may_help && !has_waited { Ok(Step::WaitForAll) } else { Err(Refusal::NoRoom) }
 }
 
 /// Whether a place in `hole` goes to the request's private zone, which then has room for the block.

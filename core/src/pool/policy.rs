@@ -27,6 +27,8 @@ const STREAMS_POLLED_WHEN_SHORT: usize = 64;
 /// of the pool, calls grow with the logarithm of its size, and waste stays near 1%.
 const PAGE_SHARE: u64 = 192;
 const LONGEST_PAGE: u64 = 1 << 30;
+/// Blocks that have outlived a suspend are seldom freed, so on resuming they share pages of this share of the pool.
+const RESUMED_PAGE_SHARE: u64 = 64;
 /// `Steady` grows rather than stitch while it would hold no more than this share beyond its blocks.
 const SLACK_SHARE: u64 = 256;
 
@@ -39,6 +41,12 @@ const KEPT_BYTES: u64 = 256 << 30;
 /// Whether a pool that holds `held` must give up one of `count` kept views, of `bytes` in all, before it makes another.
 pub(super) fn are_too_many_views(count: u64, bytes: u64, held: u64) -> bool {
     count >= KEPT_VIEWS || bytes > held.saturating_mul(KEPT_SHARE).min(KEPT_BYTES.max(held))
+}
+
+/// The least and the most that a page should have on resuming, where `blocks` bytes are live. `None` if pages come back
+/// as they were.
+pub(super) fn resumed_page_lens(config: &PoolConfig, blocks: u64) -> Option<(u64, u64)> {
+    (config.large_pages && config.page_size.is_none()).then_some((blocks / RESUMED_PAGE_SHARE, LONGEST_PAGE))
 }
 
 /// How hard a slow path is trying. Each level is tried when the one before has run short.
@@ -72,6 +80,8 @@ enum PageLength {
     OneUnit,
     ShareOfPool,
     WholeBlock,
+    /// The next block may begin in the last unit, and must not keep a long page in use.
+    AllButLastUnit,
 }
 
 /// What a slow path may do.
@@ -117,7 +127,8 @@ impl Policy {
             shares_zones: effort == Effort::Exhaustive || refused && stitches && !config.large_pages,
             is_exhaustive: effort == Effort::Exhaustive,
             page_length: match config.page_size {
-                None if config.large_pages => PageLength::WholeBlock,
+                None if config.large_pages && config.align_large_blocks => PageLength::WholeBlock,
+                None if config.large_pages => PageLength::AllButLastUnit,
                 None if !tight => PageLength::ShareOfPool,
                 _ => PageLength::OneUnit,
             },
@@ -141,8 +152,8 @@ impl Policy {
         let len = match self.page_length {
             PageLength::OneUnit => unit,
             PageLength::ShareOfPool => ((held + lacking) / PAGE_SHARE).min(lacking),
-            // The next block may begin in the last unit, and must not keep a long page in use.
-            PageLength::WholeBlock => lacking - unit,
+            PageLength::WholeBlock => lacking,
+            PageLength::AllButLastUnit => lacking - unit,
         };
         (len.min(LONGEST_PAGE) & !(unit - 1)).max(unit)
     }

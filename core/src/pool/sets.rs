@@ -3,11 +3,7 @@
 use super::node::FIRST_PRIVATE_ZONE;
 use crate::placement::Zone;
 use crate::table::Table;
-use crate::{Refusal, TableSource};
-
-/// The memory that one or more captured graphs use, freed temporaries included.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct PrivateSet(u64);
+use crate::{PrivateSet, Refusal, TableSource};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum SetState {
@@ -50,6 +46,11 @@ impl Sets {
 
     pub(super) fn zone_of(&mut self, set: PrivateSet) -> Result<Zone, Refusal> {
         self.change(set, SetState::InUse, SetState::InUse)
+    }
+
+    /// The set that has `zone`, if that is a private one.
+    pub(super) fn owner_of(&self, zone: Zone) -> Option<PrivateSet> {
+        self.0.get(usize::from(zone.checked_sub(FIRST_PRIVATE_ZONE)?)).map(|&(set, _)| set)
     }
 
     pub(super) fn find(&self, wanted: SetState) -> Option<PrivateSet> {

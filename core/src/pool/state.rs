@@ -14,6 +14,7 @@ use crate::streams::{NO_STREAM, PendingList, PendingRanges, StreamIndex, StreamP
 use crate::table::{Id, NIL, Queue, Table};
 use crate::{
     Block, Capabilities, MemoryKind, PoolConfig, Properties, Range, Refusal, Stats, Stream, TableSource,
+    round_up,
 };
 
 /// Blocks up to this size go to the small zone.
@@ -51,6 +52,10 @@ pub(super) struct State {
     /// The properties that the pool's settings can raise, as the backend gave them.
     pub(super) backend_page_size: u64,
     pub(super) backend_alignment: u64,
+    /// Larger blocks start on a backend's page, and take whole ones.
+    pub(super) largest_packed: u64,
+    /// Captures that the pool has been told of without a stream.
+    pub(super) captures: u32,
     /// The figures that none of the parts above keeps. [`State::stats`] has them all.
     pub(super) counters: Stats,
     /// Slow paths under way, and the addresses that they have claimed.
@@ -90,6 +95,8 @@ impl State {
             properties: Properties::new(MemoryKind::Fixed),
             backend_page_size: 0,
             backend_alignment: 0,
+            largest_packed: u64::MAX,
+            captures: 0,
             counters: Stats::ZERO,
             slow_paths: 0,
             claimed_bytes: 0,
@@ -119,6 +126,10 @@ impl State {
         self.space.set_unit(alignment);
         self.isolates_streams = config.isolate_streams;
         self.small_block = if kind == MemoryKind::Fixed { 0 } else { SMALL_BLOCK.min(page_size / 4) };
+        if config.align_large_blocks && kind == MemoryKind::Pages {
+            // The large zone then has only whole pages, so none of its holes starts inside one.
+            (self.largest_packed, self.small_block) = (backend.page_size / 2, backend.page_size - 1);
+        }
         self.ranges_per_block = if self.can(Capabilities::FENCES) { RANGES_PER_BLOCK } else { 0 };
         self.phase = Phase::Running;
         Ok(())
@@ -161,7 +172,7 @@ impl State {
     }
 
     pub(super) fn is_capturing(&self) -> bool {
-        self.streams.has_private_zones() && !self.isolates_streams
+        self.captures > 0 || self.streams.has_private_zones() && !self.isolates_streams
     }
 
     /// Whether the pool may use fences, and so move or give back memory.
@@ -238,7 +249,11 @@ impl State {
     /// The addresses that a block of `size` bytes takes.
     #[inline]
     pub(super) fn len_for(&self, size: u64) -> Result<u64, Refusal> {
-        self.space.len_for(size, self.properties.tail_padding)
+        let len = self.space.len_for(size, self.properties.tail_padding)?;
+        if size <= self.largest_packed {
+            return Ok(len);
+        }
+        round_up(len, self.backend_page_size).ok_or(Refusal::TooLarge(size))
     }
 
     /// The pending ranges to keep spare for the live blocks, their pieces and `more` others.

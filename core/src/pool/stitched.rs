@@ -102,11 +102,15 @@ pub(super) fn occupy(
     Ok((block, took_pending))
 }
 
+pub(super) fn view_of(state: &State, block: Id) -> ViewId {
+    state.space.nodes[state.space.nodes[block].prev].link
+}
+
 /// Cuts the stitched block `id` down to `len` bytes, or ends it if that is 0. The rest of its memory is then pending
 /// behind `point`. Unless it ends, this needs [`State::reserve_cut`] first.
 #[cold]
 pub(super) fn free_tail(state: &mut State, id: Id, len: u64, point: Option<StreamPoint>) {
-    let view = state.space.nodes[state.space.nodes[id].prev].link;
+    let view = view_of(state, id);
     cut_to(state, view, len, point);
     // Whoever had the view before had the same first byte, so this work comes after theirs.
     state.pages.views[view].last_work = point;

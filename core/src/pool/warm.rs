@@ -11,11 +11,13 @@ use crate::{After, Block, Capabilities, Range, Refusal, Request};
 /// Pending ranges that the warm path looks through before it leaves a hole to the slow path.
 const WARM_RANGES: usize = 8;
 
-/// Serves a request with no hint or extra alignment, on a known stream, if a hole is ready for it.
+/// Serves a request with no hint, set or extra alignment, on a known stream, if a hole is ready for it. Returns
+/// the block and its length.
 #[cfg_attr(target_pointer_width = "64", inline(always))]
-pub(super) fn allocate(state: &mut State, request: &Request) -> Option<Block> {
+pub(super) fn allocate(state: &mut State, request: &Request) -> Option<(Block, u64)> {
     // Inlined, most of these tests fold away.
     let plain = request.hint.is_none()
+        && request.set.is_none()
         && (request.align == 1 || request.align.is_power_of_two() && request.align <= state.space.unit())
         && (!request.addressed || state.space.has_index());
     let stream = match request.stream {
@@ -23,7 +25,7 @@ pub(super) fn allocate(state: &mut State, request: &Request) -> Option<Block> {
         _ => NO_STREAM,
     };
     let id = plain.then(|| take_best_hole(state, request.size, stream, request.tag, request.addressed))??;
-    Some(state.space.handle(id))
+    Some((state.space.handle(id), state.space.nodes[id].len))
 }
 
 /// Cuts a block from the low end of the best hole whose first bytes are backed, and not pending on another stream.
@@ -37,7 +39,7 @@ fn take_best_hole(
 ) -> Option<Id> {
     let has_records =
         state.space.spare_records() > 0 && state.pending.spare_records() >= state.ranges_needed(1);
-    if !has_records || state.phase != Phase::Running {
+    if !has_records || state.phase != Phase::Running || size > state.largest_packed {
         return None;
     }
     let len = state.len_for(size).ok()?;
@@ -109,11 +111,11 @@ mod tests {
         state.reserve_blocks(4).and_then(|()| state.space.reserve_index()).unwrap();
         let requests = [0, 1].map(|handle| Request::new(1024).on(Stream::new(handle)).addressed(true));
         requests.iter().for_each(|request| _ = state.register(request.stream).unwrap());
-        let blocks = [0, 0, 1, 1].map(|index| allocate(&mut state, &requests[index]).unwrap());
+        let blocks = [0, 0, 1, 1].map(|index| allocate(&mut state, &requests[index]).unwrap().0);
         for block in [blocks[0], blocks[2]] {
             free(&mut state, block.node, After::OwnStream).unwrap();
         }
         assert_eq!(allocate(&mut state, &Request::new(1)), None);
-        assert_eq!([1, 0].map(|index| allocate(&mut state, &requests[index]).unwrap().addr), [2048, 0]);
+        assert_eq!([1, 0].map(|index| allocate(&mut state, &requests[index]).unwrap().0.addr), [2048, 0]);
     }
 }

@@ -37,6 +37,29 @@ pub(crate) fn add(ranges: &mut PendingRanges, uses: Id, stream: StreamIndex) -> 
     if is_known { uses } else { ranges.make(Range::default(), StreamPoint { stream, epoch: u64::MAX }, uses) }
 }
 
+/// Drops the use of a live block by `stream`. Returns the list.
+pub(crate) fn remove(ranges: &mut PendingRanges, uses: Id, stream: StreamIndex) -> Id {
+    retain(ranges, uses, |_, _, point| point.stream != stream)
+}
+
+/// Replaces the closed use of `block` by `stream` with one by `waiter`, which has waited for it. Returns the list.
+pub(crate) fn hand_over(
+    ranges: &mut PendingRanges,
+    streams: &mut Streams,
+    block: Id,
+    uses: Id,
+    [stream, waiter]: [StreamIndex; 2],
+) -> Id {
+    let Some(now) = streams.now(waiter) else { return uses };
+    let others = retain(ranges, uses, |ranges, id, point| {
+        (point.stream == stream || point.stream == waiter).then(|| dequeue(ranges, streams, id)).is_none()
+    });
+    // This takes a record that was dropped just above.
+    let uses = ranges.make(Range::default(), now, others);
+    enqueue(ranges, streams, uses, block, now);
+    uses
+}
+
 /// Drops the uses of a live block by streams that have been forgotten. Returns the list.
 pub(crate) fn drop_forgotten(ranges: &mut PendingRanges, streams: &Streams, uses: Id) -> Id {
     retain(ranges, uses, |_, _, point| streams.handle(point.stream).is_some())

@@ -217,3 +217,34 @@ fn only_the_first_capture_waits_for_a_stalled_stream() {
     rig.device.machine().stalled.clear();
     rig.finish();
 }
+
+#[test]
+fn a_request_that_names_a_set_needs_no_capture_and_can_borrow_what_its_stream_freed() {
+    let rig = Rig::stitching(None);
+    let set = rig.pool.create_private_set().unwrap();
+    rig.free(rig.busy(8 * PAGE, A));
+    rig.device.machine().run(A.handle);
+    let private = rig.allocate(Request::new(8 * PAGE).on(A).in_set(set));
+    assert_eq!(rig.held(), 8 * PAGE);
+    rig.free(private);
+    assert_eq!(rig.pool.trim(0), Ok(0));
+    assert_ne!(rig.busy(8 * PAGE, A).addr(), private.addr());
+
+    rig.pool.release_private_set(set).unwrap();
+    assert_eq!(rig.pool.allocate(Request::new(1).in_set(set)), Err(Refusal::UnknownSet.into()));
+    rig.finish();
+}
+
+#[test]
+fn captures_with_no_stream_count_and_keep_a_suspended_pool_asleep() {
+    let rig = Rig::stitching(None);
+    rig.pool.suspend(|_| Ok(())).unwrap();
+    (0..2).for_each(|_| rig.pool.capture_begins().unwrap());
+    for _ in 0..2 {
+        assert_eq!(rig.pool.resume(|_| Ok(())), Err(Refusal::Capturing.into()));
+        rig.pool.capture_ended().unwrap();
+    }
+    assert_eq!(rig.pool.capture_ended(), Err(Refusal::NotCapturing));
+    rig.pool.resume(|_| Ok(())).unwrap();
+    rig.finish();
+}

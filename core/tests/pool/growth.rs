@@ -1,7 +1,7 @@
 //! Growing, moving pages and giving them back.
 
 use couloir_core::{
-    Capabilities, Error, MemoryKind, Mode, Platform, PoolConfig, Range, Refusal, Request, Shortage,
+    Allocated, Capabilities, Error, MemoryKind, Mode, Platform, PoolConfig, Range, Refusal, Request, Shortage,
 };
 
 use super::device::Device;
@@ -231,13 +231,13 @@ fn only_newly_mapped_pages_are_reported_as_zero() {
     let mut device = Device::new(MemoryKind::Pages, GIB);
     device.properties.capabilities |= Capabilities::ZEROED;
     let rig = Rig::on(&device, PoolConfig::new(Mode::Tight), &Family::new(None, 0));
-    let (first, zeros) = rig.pool.allocate_noting_zeros(3 * PAGE - 1).unwrap();
+    let Allocated { block: first, zeros, .. } = rig.pool.allocate_in_detail(3 * PAGE - 1).unwrap();
     assert_eq!(zeros, Range::new(first.addr(), 3 * PAGE - 1));
     rig.pool.free(first).unwrap();
-    let (second, zeros) = rig.pool.allocate_noting_zeros(5 * PAGE).unwrap();
+    let Allocated { block: second, zeros, .. } = rig.pool.allocate_in_detail(5 * PAGE).unwrap();
     assert_eq!(zeros, Range::new(first.addr() + 3 * PAGE, 2 * PAGE));
     rig.pool.free(second).unwrap();
-    assert_eq!(rig.pool.allocate_noting_zeros(4 * PAGE).unwrap().1.len, 0);
+    assert_eq!(rig.pool.allocate_in_detail(4 * PAGE).unwrap().zeros.len, 0);
 }
 
 #[test]

@@ -48,7 +48,8 @@ struct Live {
     is_shared: bool,
     stream: Option<Stream>,
     addressed: bool,
-    is_captured: bool,
+    /// The number of the set that it came from.
+    set: Option<u64>,
 }
 
 struct Program<'a> {
@@ -61,6 +62,8 @@ struct Program<'a> {
     promises: bool,
     /// The private sets that are in use, each with a number of its own.
     sets: Vec<(PrivateSet, u64)>,
+    /// The set that requests name.
+    named_set: Option<PrivateSet>,
 }
 
 /// What a run did, so that a test can tell that the interesting paths were reached.
@@ -93,6 +96,7 @@ pub(crate) fn run(kind: MemoryKind, bytes: &[u8]) -> couloir_core::Stats {
     if aliases && device.properties.page_size == PAGE && !bytes.one_in(3) {
         (config.page_size, config.large_pages) = (None, true);
     }
+    config.align_large_blocks = bytes.one_in(4);
     config.soft_headroom = bytes.one_in(4).then_some(CAPACITY / 4);
     config.device_waits = !bytes.one_in(5);
     config.idle_budget = bytes.one_in(5).then_some(8 * PAGE);
@@ -110,6 +114,7 @@ pub(crate) fn run(kind: MemoryKind, bytes: &[u8]) -> couloir_core::Stats {
         streams,
         promises: kind == MemoryKind::Pages,
         sets: Vec::new(),
+        named_set: None,
     };
     while !program.bytes.0.is_empty() {
         program.step();
@@ -137,7 +142,16 @@ impl Program<'_> {
 
     fn len_for(&self, size: u64) -> u64 {
         let properties = &self.rig.device.properties;
-        (size + properties.tail_padding).next_multiple_of(properties.alignment)
+        let unit = if self.is_large(size) { properties.page_size } else { properties.alignment };
+        (size + properties.tail_padding).next_multiple_of(unit)
+    }
+
+    /// Whether a block of `size` bytes must have whole pages.
+    fn is_large(&self, size: u64) -> bool {
+        let properties = &self.rig.device.properties;
+        self.rig.pool.config().align_large_blocks
+            && properties.kind == MemoryKind::Pages
+            && size > properties.page_size / 2
     }
 
     fn launch(&self, stream: Stream, live: &Live) {
@@ -211,8 +225,61 @@ impl Program<'_> {
                 self.allocate(stream);
                 self.rig.device.machine().alias_refusal = None;
             }
+            (45..47, Some(index)) => self.withdraw(index, stream),
+            (47, _) if !self.sets.is_empty() => self.allocate_in_set(stream),
+            (48, _) if !self.sets.is_empty() => self.bring_back(stream),
             _ => self.allocate(stream),
         }
+    }
+
+    /// Uses a block on `stream`, has another stream wait for that, and withdraws the use: before the free or after it.
+    fn withdraw(&mut self, index: usize, stream: Stream) {
+        let (block, other) = (self.live[index].block, self.stream());
+        let waiter = self.live[index].stream.filter(|_| !self.bytes.one_in(4)).unwrap_or(other);
+        self.rig.pool.use_on(block, stream).unwrap();
+        self.live[index].is_shared = true;
+        self.launch(stream, &self.live[index]);
+        if self.bytes.one_in(2) {
+            self.free(index);
+            self.rig.try_allocate(1).into_iter().for_each(|small| self.rig.free(small));
+        }
+        self.rig.device.machine().order(waiter.handle, stream.handle);
+        let withdrawn = self.rig.pool.withdraw_use(block.addr(), stream, waiter);
+        assert!(withdrawn.is_ok() || !self.rig.pool.owns(block.addr()));
+    }
+
+    /// Allocates in a set while nothing is being captured.
+    fn allocate_in_set(&mut self, stream: Stream) {
+        let (set, number) = self.sets[self.bytes.below(self.sets.len() as u64) as usize];
+        self.rig.device.machine().capturing = Some(number);
+        self.named_set = Some(set);
+        self.allocate(stream);
+        (self.named_set, self.rig.device.machine().capturing) = (None, None);
+    }
+
+    /// Frees all the blocks of a set, lets another block have their memory, and asks for them again at their addresses.
+    fn bring_back(&mut self, stream: Stream) {
+        let (set, number) = self.sets[self.bytes.below(self.sets.len() as u64) as usize];
+        let mut blocks = Vec::new();
+        while let Some(index) = self.live.iter().position(|live| live.set == Some(number)) {
+            blocks.push((self.live[index].block.addr(), self.live[index].size));
+            self.free(index);
+        }
+        (self.named_set, self.rig.device.machine().capturing) = (Some(set), Some(number));
+        let count = self.live.len();
+        self.allocate(stream);
+        (self.live.len() > count).then(|| self.free(count));
+        for (addr, size) in blocks {
+            let stream = Some(self.stream());
+            let request = Request::new(size).on(stream).in_set(set).at(addr);
+            let Some(block) = unless_injected(self.rig.try_allocate(request)) else { continue };
+            assert_eq!(block.addr(), addr);
+            let (len, set) = (self.len_for(size), Some(number));
+            self.live.push(Live { block, size, len, is_shared: false, stream, addressed: false, set });
+            let again = self.rig.pool.allocate(request);
+            assert!(matches!(again, Err(Error::Refused(Refusal::NoRoom) | Error::Backend(_))), "{again:?}");
+        }
+        (self.named_set, self.rig.device.machine().capturing) = (None, None);
     }
 
     /// Captures a graph on `stream`, into a new set or an old one. It keeps some of its blocks, and frees the others.
@@ -228,9 +295,12 @@ impl Program<'_> {
             ));
         }
         let (set, number) = self.sets[self.bytes.below(self.sets.len() as u64) as usize];
-        if unless_injected(pool.begin_capture(stream, set)).is_none() {
+        let is_named = self.bytes.one_in(2);
+        let begun = if is_named { pool.capture_begins() } else { pool.begin_capture(stream, set) };
+        if unless_injected(begun).is_none() {
             return;
         }
+        self.named_set = is_named.then_some(set);
         let (first, calls) = (self.live.len(), self.rig.calls());
         self.rig.device.machine().capturing = Some(number);
         for _ in 0..self.bytes.below(12) {
@@ -243,8 +313,8 @@ impl Program<'_> {
             }
             self.compare();
         }
-        self.rig.device.machine().capturing = None;
-        pool.end_capture(stream).unwrap();
+        (self.named_set, self.rig.device.machine().capturing) = (None, None);
+        if is_named { pool.capture_ended() } else { pool.end_capture(stream) }.unwrap();
         let machine = self.rig.device.machine();
         let disturbs =
             |call: &&str| ["record", "query", "wait", "unmap", "move_page", "free_segment"].contains(call);
@@ -273,10 +343,11 @@ impl Program<'_> {
 
     fn allocate(&mut self, stream: Stream) {
         let (size, addressed) = (self.bytes.size(), self.bytes.one_in(2));
-        let is_captured = self.rig.device.machine().capturing.is_some();
-        let stream = (is_captured || !self.bytes.one_in(6)).then_some(stream);
+        let set = self.rig.device.machine().capturing;
+        let stream = (set.is_some() || !self.bytes.one_in(6)).then_some(stream);
         let align = if self.bytes.one_in(5) { 1 << self.bytes.below(19) } else { 1 };
-        let mut request = Request::new(size).on(stream).align(align).addressed(addressed);
+        let mut request =
+            Request::new(size).on(stream).align(align).addressed(addressed).in_set(self.named_set);
         if let Some(old) = self.freed.last().filter(|_| self.bytes.one_in(8)) {
             request = request.hint(old.addr());
         }
@@ -296,15 +367,9 @@ impl Program<'_> {
             result => {
                 let Some(block) = unless_injected(result) else { return };
                 assert_eq!(block.addr() % align, 0);
-                let live = Live {
-                    block,
-                    size,
-                    len: self.len_for(size),
-                    is_shared: false,
-                    stream,
-                    addressed,
-                    is_captured,
-                };
+                assert!(!self.is_large(size) || block.addr() % self.rig.device.properties.page_size == 0);
+                let live =
+                    Live { block, size, len: self.len_for(size), is_shared: false, stream, addressed, set };
                 // A block that is never worked on must still not let go of its earlier owners' work.
                 stream
                     .filter(|_| !self.bytes.one_in(4))
@@ -342,8 +407,8 @@ impl Program<'_> {
     }
 
     fn resize(&mut self, index: usize) {
-        let Live { block, size: old, len, is_shared, stream, is_captured, .. } = self.live[index];
-        if is_captured && !self.sets.is_empty() {
+        let Live { block, size: old, len, is_shared, stream, set, .. } = self.live[index];
+        if set.is_some() && !self.sets.is_empty() {
             return;
         }
         let (size, start) = (self.bytes.size(), block.addr());
@@ -395,6 +460,11 @@ impl Program<'_> {
         let (stats, extents) = (self.rig.pool.stats(), self.extents());
         assert_eq!(stats.live_bytes, self.live.iter().map(|live| live.size).sum::<u64>());
         assert_eq!(stats.live_blocks, self.live.len() as u64);
+        for live in &self.live {
+            let set = self.sets.iter().find(|&&(_, number)| Some(number) == live.set).map(|&(set, _)| set);
+            let extent = extents.iter().rfind(|extent| extent.range.addr == live.block.addr());
+            assert_eq!(extent.map(|extent| extent.set), Some(set));
+        }
         let bytes = |kind| {
             extents.iter().filter(|extent| extent.kind == kind).map(|extent| extent.range.len).sum::<u64>()
         };
@@ -411,6 +481,8 @@ impl Program<'_> {
         assert!(machine.skew != 0 || backed == stats.held_bytes);
         if self.rig.device.properties.kind != MemoryKind::Fixed {
             assert_eq!(stats.held_bytes, machine.used);
+            assert_eq!(stats.pages_taken - stats.pages_returned, machine.page_lengths().len() as u64);
+            assert_eq!(stats.peak_budget_bytes, stats.peak_held_bytes);
             assert!(machine.live.iter().all(|(&start, &end)| machine.is_backed(start, end)));
             assert!(machine.captured.iter().all(|&((start, end), _)| machine.is_backed(start, end)));
             assert_eq!(stats.view_bytes, machine.aliases.iter().map(|(start, (end, _))| end - start).sum());

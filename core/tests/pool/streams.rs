@@ -196,3 +196,31 @@ fn the_device_catches_a_use_that_the_pool_was_not_told_of() {
     rig.free(block);
     let _reused = rig.busy(MIB, A);
 }
+
+#[test]
+fn a_withdrawn_use_lets_the_blocks_own_stream_reuse_it_with_no_fence() {
+    for is_freed_first in [false, true] {
+        let rig = Rig::paged(Mode::Steady, None);
+        let block = rig.busy(4 * PAGE, A);
+        rig.share(block, B);
+        is_freed_first.then(|| rig.free(block));
+        rig.device.machine().order(A.handle, B.handle);
+        rig.pool.withdraw_use(block.addr(), B, A).unwrap();
+        (!is_freed_first).then(|| rig.free(block));
+        let calls = rig.calls();
+        assert_eq!((rig.busy(4 * PAGE, A).addr(), rig.calls()), (block.addr(), calls));
+        rig.finish();
+    }
+}
+
+#[test]
+fn withdrawing_one_use_keeps_the_others() {
+    let rig = Rig::paged(Mode::Steady, None);
+    let block = rig.busy(4 * PAGE, A);
+    [B, C].into_iter().for_each(|stream| rig.share(block, stream));
+    rig.device.machine().order(A.handle, B.handle);
+    rig.pool.withdraw_use(block.addr(), B, A).unwrap();
+    rig.free(block);
+    assert_ne!(rig.busy(4 * PAGE, A).addr(), block.addr());
+    rig.finish();
+}

@@ -74,3 +74,43 @@ fn a_suspended_pool_can_be_dropped() {
     suspend(&rig);
     rig.finish();
 }
+
+/// A pool that is meant to sleep.
+fn sleeper() -> Rig {
+    let mut config = PoolConfig::new(Mode::Steady);
+    (config.large_pages, config.align_large_blocks) = (true, true);
+    Rig::on(&Device::aliasing(u64::MAX), config, &Family::new(None, 0))
+}
+
+fn sleep_and_wake(rig: &Rig) {
+    let live = std::mem::take(&mut rig.device.machine().live);
+    rig.pool.suspend(|_| Ok(())).unwrap();
+    rig.pool.resume(|_| Ok(())).unwrap();
+    assert!(live.iter().all(|(&start, &end)| rig.device.machine().is_backed(start, end)));
+    rig.device.machine().live = live;
+}
+
+#[test]
+fn aligned_blocks_have_a_page_each_and_smaller_ones_are_packed() {
+    let rig = sleeper();
+    for size in [PAGE / 2 + 1, 5 * PAGE + 1, 7 * PAGE] {
+        assert_eq!(rig.allocate(size).addr() % PAGE, 0);
+    }
+    assert_eq!(rig.device.machine().page_lengths(), [PAGE, 6 * PAGE, 7 * PAGE]);
+    (0..4).for_each(|_| _ = rig.allocate(PAGE / 2));
+    assert_eq!(rig.held(), 16 * PAGE);
+    rig.finish();
+}
+
+#[test]
+fn blocks_share_pages_after_a_resume_and_the_next_one_leaves_out_what_was_freed() {
+    let rig = sleeper();
+    let blocks: Vec<_> = (0..640).map(|_| rig.allocate(3 * PAGE)).collect();
+    sleep_and_wake(&rig);
+    assert_eq!(rig.device.machine().page_lengths(), [30 * PAGE; 64]);
+
+    blocks.iter().skip(1).step_by(2).for_each(|&block| rig.free(block));
+    sleep_and_wake(&rig);
+    assert_eq!(rig.held(), 320 * 3 * PAGE);
+    rig.finish();
+}

@@ -81,7 +81,7 @@ impl<B: HeapBackend, P: Platform> ThreadedHeap<B, P> {
     /// A block from the pool, and the part of it that is known to be zero.
     pub(super) fn take_from_pool(&self, size: usize, align: usize) -> Option<(NonNull<u8>, Range)> {
         let request = Request::new(size as u64).align(align as u64).addressed(true);
-        let (block, zeros) = self.pool.allocate_noting_zeros(request).ok()?;
+        let crate::Allocated { block, zeros, .. } = self.pool.allocate_in_detail(request).ok()?;
         Some((NonNull::new(ptr::with_exposed_provenance_mut(block.addr() as usize))?, zeros))
     }
 
