@@ -65,6 +65,8 @@ pub struct Config {
     pub page_size: Option<u64>,
     /// See [`PoolConfig::large_pages`].
     pub large_pages: bool,
+    /// See [`PoolConfig::align_large_blocks`].
+    pub align_large_blocks: bool,
     /// See [`PoolConfig::idle_budget`].
     pub idle_budget: Option<u64>,
     /// See [`PoolConfig::pending_budget`].
@@ -105,6 +107,7 @@ impl Default for Config {
             budget: None,
             stitch: None,
             large_pages: pool.large_pages,
+            align_large_blocks: pool.align_large_blocks,
             page_size: pool.page_size,
             idle_budget: pool.idle_budget,
             pending_budget: pool.pending_budget,
@@ -153,6 +156,7 @@ impl Config {
         pool.stitch = self.stitch.unwrap_or(pool.stitch);
         pool.page_size = self.page_size;
         pool.large_pages = self.large_pages;
+        pool.align_large_blocks = self.align_large_blocks;
         pool.idle_budget = self.idle_budget;
         pool.pending_budget = self.pending_budget;
         pool.device_waits = self.device_waits;

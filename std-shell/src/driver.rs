@@ -49,6 +49,41 @@ pub unsafe trait Driver: Backend<Error = DriverError> + Send + Sync + 'static {
         unsafe { std::ptr::copy(bytes.as_ptr(), destination, bytes.len()) };
         Ok(())
     }
+
+    /// `len` bytes of host memory that it can fill faster than by [`read`](Self::read), if it has any.
+    #[doc(hidden)]
+    fn backup(&self, len: u64) -> Option<Box<dyn Backup>> {
+        None
+    }
+}
+
+/// Some of a pool's addresses, and where their bytes lie in a [`Backup`].
+#[derive(Clone, Copy)]
+#[allow(unreachable_pub, reason = "a hidden method of a public trait leads to it")]
+pub struct Part {
+    pub(crate) range: Range,
+    pub(crate) offset: u64,
+}
+
+/// Host memory for the contents of a suspended pool.
+#[allow(unreachable_pub, reason = "a hidden method of a public trait returns it")]
+pub trait Backup: Send {
+    /// Its length in bytes.
+    fn capacity(&self) -> u64;
+
+    /// Copies the parts to the host, and waits for that.
+    ///
+    /// # Safety
+    ///
+    /// Each part must lie within the capacity, and be backed memory of the driver that nothing uses meanwhile.
+    unsafe fn save(&mut self, parts: &[Part]) -> Result<(), DriverError>;
+
+    /// Copies the parts back, and waits for that.
+    ///
+    /// # Safety
+    ///
+    /// As for [`save`](Self::save), which must have covered them.
+    unsafe fn restore(&mut self, parts: &[Part]) -> Result<(), DriverError>;
 }
 
 fn host_pointer(

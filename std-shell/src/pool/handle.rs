@@ -129,6 +129,18 @@ impl Pool {
         Ok(self.core().end_capture(stream)?)
     }
 
+    /// Tells the pool that a capture is about to begin, for a caller that chooses each block's set itself, with
+    /// [`Request::in_set`](crate::Request::in_set). It is otherwise like [`begin_capture`](Self::begin_capture). Calls
+    /// count, and a suspended pool takes them too.
+    pub fn capture_begins(&self) -> Result<()> {
+        Ok(self.core().capture_begins()?)
+    }
+
+    /// Undoes one [`capture_begins`](Self::capture_begins).
+    pub fn capture_ended(&self) -> Result<()> {
+        Ok(self.core().capture_ended()?)
+    }
+
     /// Gives a set's memory to the rest of the pool, once its graphs will never be launched again.
     pub fn release_private_set(&self, set: PrivateSet) -> Result<()> {
         Ok(self.core().release_private_set(set)?)
@@ -147,6 +159,7 @@ impl Pool {
         let closed = self.core().close();
         self.0.gone.fetch_or(self.core().ensure_open().is_err(), Ordering::Relaxed);
         closed?;
+        self.drop_backup();
         // A recording that failed has said so, and the pool is closed all the same.
         let _ = self.stop_recording();
         Ok(())

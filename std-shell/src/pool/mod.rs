@@ -3,6 +3,7 @@
 mod buffer;
 mod handle;
 mod raw;
+mod saved;
 mod sleep;
 mod state;
 

@@ -1,7 +1,7 @@
 //! Blocks known by their address alone, as C and the frameworks know them. None of these calls can release or
 //! change a block that a [`Buffer`](super::Buffer) owns.
 
-use couloir_core::{After, Block, BlockInfo, Request, Stream};
+use couloir_core::{After, Allocated, Block, BlockInfo, Range, Request, Stream};
 
 use super::Pool;
 use crate::Result;
@@ -13,13 +13,21 @@ impl Pool {
         Ok(self.core().allocate(request.into().addressed(true))?.addr())
     }
 
+    /// Like [`allocate`](Self::allocate), with the block's padding and rounding in the length.
+    #[doc(hidden)]
+    #[inline(always)]
+    pub fn allocate_range(&self, request: Request) -> Result<Range> {
+        let Allocated { block, len, .. } = self.core().allocate_in_detail(request.addressed(true))?;
+        Ok(Range::new(block.addr(), len))
+    }
+
     /// Like [`allocate`](Self::allocate), for a block of host memory that reads as zero. Fresh pages are not touched.
     pub fn allocate_zeroed(&self, request: impl Into<Request>) -> Result<u64> {
         self.ensure_host_memory()?;
         // With no stream, no earlier owner's work can still be writing to it.
         let request = request.into();
         let (stream, request) = (request.stream(), request.on(None).addressed(true));
-        let (block, zeros) = self.core().allocate_noting_zeros(request)?;
+        let Allocated { block, zeros, .. } = self.core().allocate_in_detail(request)?;
         let used = stream.map_or(Ok(()), |stream| self.use_on(block.addr(), stream));
         let _pin = used.and_then(|()| self.pin_block(block)).inspect_err(|_| _ = self.core().free(block))?;
         // A stale address in another thread's hands could have shrunk it before the pin.
@@ -53,6 +61,17 @@ impl Pool {
     /// Says that the block around `addr` is also used on `stream`. Its free then comes after the work queued there.
     pub fn use_on(&self, addr: u64, stream: Stream) -> Result<()> {
         Ok(self.core().use_on(self.block_containing(addr)?.block, stream)?)
+    }
+
+    /// Withdraws a [use](Self::use_on) of the block at `addr` by `stream`, and passes it on to `waiter`. If that is the
+    /// block's own stream, it can then reuse the block as soon as that is freed. The block may have been freed already.
+    /// Where there is no such use, nothing happens.
+    ///
+    /// # Safety
+    ///
+    /// `waiter` must have been made to wait for all the work of `stream` on the block that is at `addr` now.
+    pub unsafe fn withdraw_use(&self, addr: u64, stream: Stream, waiter: Stream) -> Result<()> {
+        Ok(self.core().withdraw_use(addr, stream, waiter)?)
     }
 
     /// The live block around `addr`, its padding included: in O(1) for the address that `allocate` gave, else O(log n).

@@ -1,10 +1,10 @@
 //! Suspend and resume, with the contents kept on the host meanwhile if the caller wants them.
 
-use couloir_core::{Range, Refusal};
+use couloir_core::Refusal;
 
 use super::Pool;
-use super::state::Saved;
-use crate::{DriverError, Result};
+use super::saved::Saved;
+use crate::Result;
 
 /// What becomes of the bytes in a pool's blocks while it is suspended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -12,7 +12,8 @@ use crate::{DriverError, Result};
 pub enum Contents {
     /// They are lost: right for a cache that will be refilled.
     Discard,
-    /// They are copied to the host, and back on resuming.
+    /// Those of live blocks and private sets are copied to the host, and back on resuming. An Ascend device does that
+    /// with queued copies through pinned memory, or through ordinary memory if it can pin too little.
     Save,
 }
 
@@ -27,13 +28,13 @@ impl Pool {
         if self.is_suspended() {
             return Err(Refusal::Suspended.into());
         }
-        saved.clear();
-        let suspended = self
-            .core()
-            .suspend(|run| if contents == Contents::Save { self.save(&mut saved, run) } else { Ok(()) });
-        saved.sort_unstable_by_key(|&(addr, _)| addr);
-        if suspended.is_err() && !(self.is_suspended() && self.restore(&saved).is_err()) {
-            *saved = Saved::default();
+        let suspended = self.core().suspend_at_once(|| match contents {
+            // SAFETY: the pool is backed, its work has finished, and no block is borrowed while it suspends.
+            Contents::Save => unsafe { saved.save(&self.core().backend().0, &self.walk()) },
+            Contents::Discard => Ok(()),
+        });
+        if suspended.is_err() && !(self.is_suspended() && self.restore(&mut saved).is_err()) {
+            saved.clear();
         }
         Ok(suspended?)
     }
@@ -42,8 +43,20 @@ impl Pool {
     /// with all that was saved, and the call can be repeated.
     pub fn resume(&self) -> Result<()> {
         let mut saved = self.0.saved.try_lock().ok_or(Refusal::Busy)?;
-        self.restore(&saved)?;
-        *saved = Saved::default();
+        self.restore(&mut saved).map(|()| saved.clear())
+    }
+
+    /// With `true`, takes the host memory for [saving](Contents::Save) the present contents now, and from then on keeps
+    /// it between suspends, since pinning memory can take far longer than copying to it. With `false`, the default,
+    /// each resume gives it back.
+    pub fn keep_backup(&self, keep: bool) -> Result<()> {
+        self.core().ensure_open()?;
+        let mut saved = self.0.saved.try_lock().ok_or(Refusal::Busy)?;
+        if keep {
+            saved.keep(&self.core().backend().0, &self.walk())?;
+        } else {
+            saved.stop_keeping();
+        }
         Ok(())
     }
 
@@ -53,31 +66,13 @@ impl Pool {
         self.core().is_suspended()
     }
 
-    fn save(&self, saved: &mut Saved, run: Range) -> Result<(), DriverError> {
-        let mut bytes = Vec::new();
-        let len = usize::try_from(run.len).ok().filter(|&len| bytes.try_reserve_exact(len).is_ok());
-        bytes.resize(
-            len.ok_or(DriverError::new("saving a pool to the host", libc::ENOMEM.into(), "ENOMEM"))?,
-            0,
-        );
-        // SAFETY: the run is backed, its work has finished, and no block is borrowed while the pool suspends.
-        unsafe { self.driver().read(run.addr, &mut bytes) }?;
-        saved.push((run.addr, bytes));
-        Ok(())
+    /// Gives the backup of a closed pool back.
+    pub(super) fn drop_backup(&self) {
+        self.0.saved.try_lock().into_iter().for_each(|mut saved| *saved = Saved::default());
     }
 
-    fn restore(&self, saved: &Saved) -> Result<()> {
-        // Blocks may have been freed meanwhile, so a run that comes back need not be one that was saved.
-        Ok(self.core().resume(|run| {
-            let first = saved.partition_point(|(start, bytes)| start + bytes.len() as u64 <= run.addr);
-            saved[first..].iter().take_while(|(start, _)| *start < run.end()).try_for_each(
-                |(start, bytes)| {
-                    let part = &bytes[run.addr.saturating_sub(*start) as usize
-                        ..bytes.len().min((run.end() - start) as usize)];
-                    // SAFETY: the run is backed again, and no block can be borrowed until the pool has resumed.
-                    unsafe { self.driver().write(run.addr.max(*start), part) }
-                },
-            )
-        })?)
+    fn restore(&self, saved: &mut Saved) -> Result<()> {
+        // SAFETY: the pool is backed again, and no block can be borrowed until it has resumed.
+        Ok(self.core().resume_at_once(|| unsafe { saved.restore(&self.walk()) })?)
     }
 }

@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use couloir_core::{Event, Platform, Sibling, Stream};
 
+use super::saved::Saved;
 use crate::budget::{AnyPool, Budget};
 use crate::driver::AnyDriver;
 use crate::os::fork::{Member, Rank, Registered};
@@ -14,9 +15,6 @@ use crate::os::lock::{ForkLock, Mutex, OsLock};
 use crate::record::Recorder;
 
 pub(crate) type CorePool = couloir_core::Pool<AnyDriver, OsPlatform>;
-
-/// The address and the contents of each run of pages that a suspend saved, in address order.
-pub(super) type Saved = Vec<(u64, Vec<u8>)>;
 
 thread_local! {
     /// How many slow paths this thread is inside, and the budgets of the outermost.

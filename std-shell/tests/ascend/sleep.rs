@@ -66,12 +66,85 @@ fn starting_and_waking_60_gib_take_two_calls_a_page() {
 fn a_named_pool_of_60_gib_fills_sleeps_and_wakes_in_a_few_hundred_calls() {
     let rig = Rig::new();
     let pool = rig.ascend.named_pool(0, "cache").unwrap();
-    let cold = calls(&rig, || (0..60).for_each(|_| assert!(pool.allocate(GIB).is_ok())));
+    let cold = calls(&rig, || (0..60).for_each(|_| assert!(pool.allocate(GIB - 32).is_ok())));
     let suspend = calls(&rig, || pool.suspend(Contents::Discard).unwrap());
     let resume = calls(&rig, || pool.resume().unwrap());
     println!("a named pool: cold start {cold}, suspend {suspend}, resume {resume}");
-    assert_eq!(rig.sim.physical(0).now, 60 * GIB + 2 * MIB);
-    assert!([cold, suspend, resume].iter().all(|&calls| calls <= 500));
+    assert_eq!(rig.sim.physical(0).now, 60 * GIB);
+    assert!([cold, suspend, resume].iter().all(|&calls| calls <= 300));
     drop(pool);
+    rig.finish();
+}
+
+#[test]
+fn only_live_bytes_are_saved_and_neighbours_share_a_queued_copy() {
+    let rig = Rig::new();
+    let pool = rig.ascend.named_pool(0, "weights").unwrap();
+    let sizes = [3 * MIB, 40 * MIB, 5 * MIB, 1000, 1000, 1000];
+    let blocks = sizes.map(|size| pool.allocate(size).unwrap());
+    (0..6).for_each(|index| rig.upload(&pattern(sizes[index], index as u64), blocks[index]).unwrap());
+    pool.free(blocks[1]).unwrap();
+    rig.sim.reset_counts();
+    pool.suspend(Contents::Save).unwrap();
+    assert!((8 * MIB + 3000..8 * MIB + 4096).contains(&rig.sim.copied().to_host));
+    assert_eq!(["aclrtMemcpy", "aclrtMemcpyAsync"].map(|call| rig.sim.count(call)), [0, 3]);
+
+    pool.free(blocks[2]).unwrap();
+    pool.resume().unwrap();
+    assert_eq!(rig.sim.copied().to_device, rig.sim.copied().to_host - 5 * MIB);
+    for index in [0, 3, 4, 5] {
+        assert!(rig.download(blocks[index], sizes[index]).unwrap() == pattern(sizes[index], index as u64));
+    }
+    drop(pool);
+    rig.finish();
+}
+
+#[test]
+fn a_kept_backup_is_pinned_in_advance_and_only_once() {
+    let rig = Rig::new();
+    let pool = rig.pool(0);
+    pool.allocate(9 * MIB).unwrap();
+    pool.keep_backup(true).unwrap();
+    assert_eq!(rig.sim.pinned().now, 9 * MIB);
+    for _ in 0..3 {
+        pool.suspend(Contents::Save).and_then(|()| pool.resume()).unwrap();
+    }
+    assert_eq!(rig.sim.count("aclrtMallocHost"), 1);
+
+    pool.allocate(MIB).unwrap();
+    pool.suspend(Contents::Save).unwrap();
+    pool.keep_backup(false).unwrap();
+    assert!(rig.sim.pinned().now >= 10 * MIB);
+    pool.resume().unwrap();
+    assert_eq!(rig.sim.pinned().now, 0);
+    rig.finish();
+}
+
+#[test]
+fn contents_go_to_ordinary_memory_when_too_little_can_be_pinned() {
+    let rig = Rig::on(Machine::default().max_pinned(MIB));
+    let (block, bytes) = (rig.pool(0).allocate(3 * MIB).unwrap(), pattern(3 * MIB, 1));
+    rig.upload(&bytes, block).unwrap();
+    rig.pool(0).suspend(Contents::Save).and_then(|()| rig.pool(0).resume()).unwrap();
+    assert!(rig.download(block, 3 * MIB).unwrap() == bytes);
+    rig.finish();
+}
+
+#[test]
+fn no_memory_goes_under_copies_whose_wait_failed() {
+    const TIMED_OUT: i32 = 507_046;
+    let rig = Rig::new();
+    let (pool, bytes) = (rig.pool(0), pattern(3 * MIB, 1));
+    let [kept, freed] = [(); 2].map(|()| pool.allocate(3 * MIB).unwrap());
+    rig.upload(&bytes, kept).unwrap();
+    rig.sim.fail_always("aclrtSynchronizeStreamWithTimeout", TIMED_OUT);
+    assert!(pool.suspend(Contents::Save).is_err() && !pool.is_suspended());
+    pool.free(freed).unwrap();
+    assert!(pool.trim(0).is_err());
+    rig.sim.assert_no_violations();
+
+    rig.sim.stop_failing();
+    pool.suspend(Contents::Save).and_then(|()| pool.resume()).unwrap();
+    assert!(rig.download(kept, 3 * MIB).unwrap() == bytes);
     rig.finish();
 }

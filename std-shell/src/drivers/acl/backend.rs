@@ -1,18 +1,20 @@
 //! ACL as a pool's backend: device pages, device segments, or pinned host segments.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use couloir_core::{Backend, Capabilities, Fault, MemoryInfo, MemoryKind, MoveFault, Properties, Range};
 
 use super::api::{Api, Direction};
+use super::backup::{Copies, PinnedBackup};
 use super::device::{Device, MemoryType};
 use super::fences::Fences;
 use super::pages::Stranded;
 use super::runtime::Runtime;
 use super::{aliasing, code};
-use crate::driver::{Done, Driver, forward};
+use crate::driver::{Backup, Done, Driver, forward};
 use crate::os::lock::Mutex;
 use crate::{Config, DriverError, Error};
 
@@ -31,6 +33,7 @@ pub(crate) struct AclBackend {
     device: &'static Device,
     memory: AclMemory,
     fences: Fences,
+    copies: Arc<Copies>,
     stranded: Stranded,
     /// The lengths of the pool's reservations or segments, by address, in case it fails to close.
     regions: Mutex<BTreeMap<u64, u64>>,
@@ -46,8 +49,8 @@ impl AclBackend {
     ) -> Result<Self, Error> {
         let mut fences = Fences::new(runtime, device, memory == AclMemory::Pinned)?;
         fences.timeout = timeout;
-        let (stranded, regions) = Default::default();
-        Ok(Self { runtime, device: runtime.device(device)?, memory, fences, stranded, regions })
+        let (device, (stranded, regions)) = (runtime.device(device)?, Default::default());
+        Ok(Self { runtime, device, memory, fences, copies: Copies::new(device, timeout), stranded, regions })
     }
 
     /// Main memory: pages, or segments if the driver says that it has no virtual memory.
@@ -221,6 +224,7 @@ impl Backend for AclBackend {
     }
 
     fn unmap(&self, page: Range) -> Done {
+        self.copies.settle()?;
         // SAFETY: the pool unmaps a page only after its work has finished.
         let unmap = || unsafe { self.device.pages.unmap(page.addr, &self.stranded) };
         Ok(match unmap() {
@@ -251,6 +255,7 @@ impl Backend for AclBackend {
     }
 
     fn move_page(&self, from: Range, to: u64) -> Result<(), MoveFault<DriverError>> {
+        self.copies.settle().map_err(|error| MoveFault::new(Fault::Failed(error), false))?;
         // SAFETY: the pool moves only idle pages whose work has finished.
         let move_page = || unsafe { self.device.pages.move_page(from, to, &self.stranded) };
         match move_page() {
@@ -284,5 +289,11 @@ unsafe impl Driver for AclBackend {
     unsafe fn write(&self, addr: u64, bytes: &[u8]) -> Result<(), DriverError> {
         // SAFETY: the caller vouches for the destination.
         unsafe { self.copy(bytes.as_ptr() as usize, addr as usize, bytes.len(), Direction::Upload) }
+    }
+
+    fn backup(&self, len: u64) -> Option<Box<dyn Backup>> {
+        let pinned = PinnedBackup::new(&self.copies, len);
+        let pinned = pinned.inspect_err(|error| log::warn!("a pool is saved to ordinary memory: {error}"));
+        Some(Box::new(pinned.ok()?))
     }
 }

@@ -416,7 +416,7 @@ pub(crate) unsafe fn is_capturing(api: &Api, stream: Handle) -> Result<bool, Dri
 
 /// # Safety
 /// `stream` must be alive.
-unsafe fn wait(api: &Api, stream: Handle, timeout: Duration) -> Result<(), DriverError> {
+pub(super) unsafe fn wait(api: &Api, stream: Handle, timeout: Duration) -> Result<(), DriverError> {
     // SAFETY: passed on from the caller.
     unsafe {
         match api.wait_stream(stream, milliseconds(timeout)) {

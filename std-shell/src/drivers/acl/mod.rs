@@ -3,6 +3,7 @@
 mod aliasing;
 pub(crate) mod api;
 pub(crate) mod backend;
+mod backup;
 pub(crate) mod captures;
 pub(crate) mod code;
 pub(crate) mod device;
