@@ -164,8 +164,11 @@ typedef struct {
     bool large_pages;
     // Makes a `soft_headroom` of 0 mean none, not the default.
     bool has_soft_headroom;
+    // In a paged pool, a block of more than half a backend's page starts on such a page and takes whole ones, as
+    // engines that register memory for transfers demand.
+    bool align_large_blocks;
     // Must be zero.
-    uint8_t reserved[3];
+    uint8_t reserved[2];
     // `COULOIR_HEADROOM`: device memory that the pool leaves to others for as long as idle memory can serve instead.
     // No request is refused for it, and it means nothing where the backend cannot tell what is free. Default: on an
     // Ascend device or another shared one a sixteenth of it, up to 2 GiB; otherwise none.
@@ -190,11 +193,36 @@ typedef struct {
     void *context;
 } couloir_stream;
 
+// The memory that one or more captured graphs use, freed temporaries included. It works only with the pool
+// handle that made it.
+typedef struct {
+    // Opaque; 0 is the null handle.
+    uint64_t id;
+} couloir_private_set;
+
+// All that can be said of a block to allocate.
+typedef struct {
+    // See `COULOIR_INIT`.
+    size_t struct_size;
+    // As for `couloir_pool_allocate`.
+    uint64_t size;
+    // Likewise.
+    uint64_t align;
+    // Likewise.
+    const couloir_stream *stream;
+    // Unless it is null, the block comes from this set, whether or not its stream is being captured. Once it is freed,
+    // only that set gets its memory.
+    couloir_private_set set;
+    // Unless it is NULL, the block starts here, or the call gives `COULOIR_NO_ROOM`. It waits for earlier owners' work if
+    // it must. A set keeps its addresses, so this can bring back any block that the set once had.
+    void *at;
+} couloir_request;
+
 // A block, a mapping or another run of addresses.
 typedef struct {
     // Where it starts.
     void *addr;
-    // How long it is. For a pool's block, the bytes that were asked for.
+    // How long it is. For a pool's block, the bytes that were asked for, unless a call says otherwise.
     uint64_t len;
 } couloir_range;
 
@@ -203,13 +231,6 @@ typedef struct {
     // Opaque; 0 is the null handle.
     uint64_t id;
 } couloir_pin;
-
-// The memory that one or more captured graphs use, freed temporaries included. It works only with the pool
-// handle that made it.
-typedef struct {
-    // Opaque; 0 is the null handle.
-    uint64_t id;
-} couloir_private_set;
 
 // A pool's counters at one moment.
 typedef struct {
@@ -257,6 +278,14 @@ typedef struct {
     uint64_t stitched_bytes;
     // Bytes that are mapped at a second address now, for live blocks or for later ones.
     uint64_t view_bytes;
+    // The most that all the pools of its budget have held together.
+    uint64_t peak_budget_bytes;
+    // Bytes ever taken from the backend, or added as fixed ranges.
+    uint64_t taken_bytes;
+    // Pages, segments or fixed ranges ever taken.
+    uint64_t pages_taken;
+    // Those that have gone back.
+    uint64_t pages_returned;
 } couloir_stats;
 
 // How a backend supplies memory.
@@ -285,6 +314,23 @@ typedef struct {
     // Zero; later versions may give it a meaning.
     uint8_t reserved[6];
 } couloir_properties;
+
+// What some of a pool's addresses are used for. Later versions may add kinds.
+typedef uint32_t couloir_extent_kind;
+
+// One step of a walk over a pool.
+typedef struct {
+    // Set by couloir. Later versions may add fields.
+    size_t struct_size;
+    // The addresses, with any rounding and padding.
+    couloir_range range;
+    // The bytes that a live block asked for, and otherwise 0.
+    uint64_t size;
+    // The `couloir_private_set_number` of the set that has this block or hole, or 0.
+    uint64_t set_number;
+    // What the addresses are used for.
+    couloir_extent_kind kind;
+} couloir_extent;
 
 // Any device, as callbacks. Set those of your `kind`, and leave the rest NULL.
 //
@@ -687,8 +733,26 @@ typedef struct {
 // They are lost: right for a cache that will be refilled.
 #define COULOIR_CONTENTS_DISCARD 0
 
-// They are copied to the host, and back on resuming.
+// Those of live blocks and private sets are copied to the host, and back on resuming.
 #define COULOIR_CONTENTS_SAVE 1
+
+// Opens a fixed range, segment or reservation, which the extents up to the next such one tile.
+#define COULOIR_EXTENT_REGION 0
+
+// A live block.
+#define COULOIR_EXTENT_LIVE 1
+
+// Free, with memory behind it.
+#define COULOIR_EXTENT_FREE 2
+
+// Freed, but queued work may still use it.
+#define COULOIR_EXTENT_PENDING 3
+
+// Free addresses with no memory behind them.
+#define COULOIR_EXTENT_UNBACKED 4
+
+// Addresses whose memory is reported at others: the pages of a stitched block, or a view that no block uses.
+#define COULOIR_EXTENT_ALIASED 5
 
 // The caller adds ranges with `couloir_pool_add_range`.
 #define COULOIR_MEMORY_KIND_FIXED 1
@@ -789,6 +853,10 @@ couloir_status couloir_pool_suspend(couloir_pool pool, couloir_contents contents
 // all that was saved, and the call can be repeated.
 couloir_status couloir_pool_resume(couloir_pool pool);
 
+// With true, takes the host memory for saving the present contents now, and from then on keeps it between suspends,
+// since pinning memory can take far longer than copying to it. With false, the default, each resume gives it back.
+couloir_status couloir_pool_keep_backup(couloir_pool pool, bool keep);
+
 // Whether the pool has given its pages back.
 couloir_status couloir_pool_is_suspended(couloir_pool pool, bool *suspended);
 
@@ -802,6 +870,9 @@ couloir_status couloir_pool_allocate(couloir_pool pool,
                                      uint64_t align,
                                      const couloir_stream *stream,
                                      void **addr);
+
+// Like `couloir_pool_allocate`, with every option. The `len` of `block` includes its padding and rounding.
+couloir_status couloir_pool_allocate_with(couloir_pool pool, const couloir_request *options, couloir_range *block);
 
 // Allocates host memory that reads as zero, without touching fresh pages. `COULOIR_UNSUPPORTED` on a device.
 couloir_status couloir_pool_allocate_zeroed(couloir_pool pool, uint64_t size, uint64_t align, void **addr);
@@ -840,6 +911,16 @@ couloir_status couloir_pin_destroy(couloir_pin pin);
 // Says that the block around `addr` is also used on `stream`. Its free then comes after the work queued there.
 couloir_status couloir_pool_use_on(couloir_pool pool, const void *addr, const couloir_stream *stream);
 
+// Withdraws a use of the block that starts at `addr` by `stream`, once `waiter` has been made to wait for all of that
+// stream's work on it. If `waiter` is the block's own stream, it can then reuse the block as soon as that is freed.
+//
+// The block may have been freed already, but no other may have been allocated at `addr` since. Where there is no such
+// use, nothing happens.
+couloir_status couloir_pool_withdraw_use(couloir_pool pool,
+                                         const void *addr,
+                                         const couloir_stream *stream,
+                                         const couloir_stream *waiter);
+
 // Tells the pool that all the work queued on `stream` so far has finished, which saves it a fence. That must be
 // true, also of work queued before a free that another thread makes during this call.
 couloir_status couloir_pool_stream_finished(couloir_pool pool, const couloir_stream *stream);
@@ -864,6 +945,16 @@ couloir_status couloir_pool_begin_capture(couloir_pool pool, const couloir_strea
 // Ends the capture on `stream`, whether it succeeded or was abandoned. The set keeps its memory.
 couloir_status couloir_pool_end_capture(couloir_pool pool, const couloir_stream *stream);
 
+// Tells the pool that a capture is about to begin, for a caller that names each block's set itself, in a
+// `couloir_request`. It is otherwise like `couloir_pool_begin_capture`. Calls count, and a suspended pool takes them too.
+couloir_status couloir_pool_capture_begins(couloir_pool pool);
+
+// Undoes one `couloir_pool_capture_begins`.
+couloir_status couloir_pool_capture_ended(couloir_pool pool);
+
+// The number by which a `couloir_extent` names the set. It is never 0.
+couloir_status couloir_private_set_number(couloir_private_set set, uint64_t *number);
+
 // Gives a set's memory to the rest of its pool, once its graphs will never be launched again, and destroys the
 // handle. It is refused during a capture.
 couloir_status couloir_private_set_destroy(couloir_private_set set);
@@ -875,7 +966,7 @@ couloir_status couloir_private_set_abandon(couloir_private_set set);
 // Reads the counters, in constant time.
 couloir_status couloir_pool_stats(couloir_pool pool, couloir_stats *stats);
 
-// Lowers each peak to the present value.
+// Lowers each peak to the present value, that of its budget too.
 couloir_status couloir_pool_reset_peaks(couloir_pool pool);
 
 // A size that can be allocated now, if nothing else takes memory first.
@@ -886,6 +977,12 @@ couloir_status couloir_pool_properties(couloir_pool pool, couloir_properties *pr
 
 // Checks every invariant of the bookkeeping, in O(n log n). A broken one is `COULOIR_INTERNAL_ERROR`.
 couloir_status couloir_pool_check(couloir_pool pool);
+
+// Calls `visit` on each extent that the pool has at one moment, in address order. No lock is held meanwhile. `visit`
+// must not throw.
+couloir_status couloir_pool_walk(couloir_pool pool,
+                                 void (*visit)(void *user, const couloir_extent *extent),
+                                 void *user);
 
 // Opens a pool on the caller's backend, which is copied. `config` may be NULL; its choice of backend, device and
 // libraries does not apply.
@@ -1093,8 +1190,12 @@ couloir_status couloir_devices_pool(couloir_devices devices, uint32_t device, co
 // Like `couloir_devices_pool`, but gives the null handle for a pool that has not been opened.
 couloir_status couloir_devices_pool_if_open(couloir_devices devices, uint32_t device, couloir_pool *pool);
 
-// Like `couloir_devices_pool`, for the pool that has a live block around `addr`.
-couloir_status couloir_devices_pool_of(couloir_devices devices, const void *addr, couloir_pool *pool);
+// A new handle to another pool on `device`, as for `couloir_ascend_named_pool`. The pool closes once `devices` and all
+// such handles have been destroyed.
+couloir_status couloir_devices_named_pool(couloir_devices devices,
+                                          uint32_t device,
+                                          const char *name,
+                                          couloir_pool *pool);
 
 // Changes the limit of every device, whether or not its pool is open; 0 removes it.
 couloir_status couloir_devices_set_limit(couloir_devices devices, uint64_t limit);

@@ -6,12 +6,12 @@ use core::slice;
 
 use couloir::{After, Pin, Range, Request};
 
-use crate::argument::{address, buffer, pointer};
+use crate::argument::{Versioned, address, buffer, pointer, read_versioned};
 use crate::call::{call, call_with_out};
 use crate::handle::{Handle, handle};
 use crate::pool::couloir_pool;
 use crate::status::couloir_status;
-use crate::streams::couloir_stream;
+use crate::streams::{couloir_private_set, couloir_stream};
 
 /// A block, a mapping or another run of addresses.
 #[repr(C)]
@@ -19,7 +19,7 @@ use crate::streams::couloir_stream;
 pub struct couloir_range {
     /// Where it starts.
     pub addr: *mut c_void,
-    /// How long it is. For a pool's block, the bytes that were asked for.
+    /// How long it is. For a pool's block, the bytes that were asked for, unless a call says otherwise.
     pub len: u64,
 }
 
@@ -28,6 +28,29 @@ impl From<Range> for couloir_range {
         Self { addr: pointer(range.addr), len: range.len }
     }
 }
+
+/// All that can be said of a block to allocate.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct couloir_request {
+    /// See `COULOIR_INIT`.
+    pub struct_size: usize,
+    /// As for `couloir_pool_allocate`.
+    pub size: u64,
+    /// Likewise.
+    pub align: u64,
+    /// Likewise.
+    pub stream: *const couloir_stream,
+    /// Unless it is null, the block comes from this set, whether or not its stream is being captured. Once it is freed,
+    /// only that set gets its memory.
+    pub set: couloir_private_set,
+    /// Unless it is NULL, the block starts here, or the call gives `COULOIR_NO_ROOM`. It waits for earlier owners' work if
+    /// it must. A set keeps its addresses, so this can bring back any block that the set once had.
+    pub at: *mut c_void,
+}
+
+// SAFETY: it is plain data that starts with its size.
+unsafe impl Versioned for couloir_request {}
 
 /// Keeps a block allocated and backed.
 #[repr(C)]
@@ -58,6 +81,24 @@ pub unsafe extern "C" fn couloir_pool_allocate(
     addr: Option<&mut MaybeUninit<*mut c_void>>,
 ) -> couloir_status {
     call_with_out(addr, || pool.with(|pool| Ok(pointer(pool.allocate(request(size, align, stream))?))))
+}
+
+/// Like `couloir_pool_allocate`, with every option. The `len` of `block` includes its padding and rounding.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn couloir_pool_allocate_with(
+    pool: couloir_pool,
+    options: *const couloir_request,
+    block: Option<&mut MaybeUninit<couloir_range>>,
+) -> couloir_status {
+    call_with_out(block, || {
+        // SAFETY: the caller passes a struct as long as it says.
+        let couloir_request { size, align, stream, set, at, .. } = unsafe { read_versioned(options) }?;
+        let set = (set.id != 0).then(|| set.with(|set| set.in_pool(pool))).transpose()?;
+        // SAFETY: the caller passes a stream or null.
+        let anywhere = request(size, align, unsafe { stream.as_ref() }).in_set(set);
+        let request = if at.is_null() { anywhere } else { anywhere.at(address(at)) };
+        pool.with(|pool| Ok(pool.allocate_range(request)?.into()))
+    })
 }
 
 /// Allocates host memory that reads as zero, without touching fresh pages. `COULOIR_UNSUPPORTED` on a device.

@@ -104,8 +104,11 @@ pub struct couloir_config {
     pub large_pages: bool,
     /// Makes a `soft_headroom` of 0 mean none, not the default.
     pub has_soft_headroom: bool,
+    /// In a paged pool, a block of more than half a backend's page starts on such a page and takes whole ones, as
+    /// engines that register memory for transfers demand.
+    pub align_large_blocks: bool,
     /// Must be zero.
-    pub reserved: [u8; 3],
+    pub reserved: [u8; 2],
     /// `COULOIR_HEADROOM`: device memory that the pool leaves to others for as long as idle memory can serve instead.
     /// No request is refused for it, and it means nothing where the backend cannot tell what is free. Default: on an
     /// Ascend device or another shared one a sixteenth of it, up to 2 GiB; otherwise none.
@@ -154,6 +157,7 @@ pub(crate) unsafe fn read_config(config: *const couloir_config) -> Outcome<Confi
     ours.alignment = unless_zero(theirs.alignment);
     (ours.tail_padding, ours.isolate_streams) = (!theirs.no_tail_padding, theirs.isolate_streams);
     (ours.stitch, ours.large_pages) = (theirs.no_stitch.then_some(false), theirs.large_pages);
+    ours.align_large_blocks = theirs.align_large_blocks;
     ours.soft_headroom = unless_zero(theirs.soft_headroom).or(theirs.has_soft_headroom.then_some(0));
     ensure_unset(&theirs.reserved)?;
     ours.timeout = unless_zero(theirs.timeout_ms).map_or(ours.timeout, Duration::from_millis);

@@ -30,6 +30,8 @@ pub mod streams;
 
 #[cfg(feature = "std")]
 pub mod stats;
+#[cfg(feature = "std")]
+pub mod walk;
 
 #[cfg(feature = "std")]
 pub mod backend;

@@ -84,7 +84,7 @@ pub type couloir_contents = u32;
 
 /// They are lost: right for a cache that will be refilled.
 pub const COULOIR_CONTENTS_DISCARD: couloir_contents = 0;
-/// They are copied to the host, and back on resuming.
+/// Those of live blocks and private sets are copied to the host, and back on resuming.
 pub const COULOIR_CONTENTS_SAVE: couloir_contents = 1;
 
 /// Opens a pool, which holds no memory yet. `config` may be NULL for the defaults.
@@ -171,6 +171,13 @@ pub extern "C" fn couloir_pool_suspend(pool: couloir_pool, contents: couloir_con
 #[unsafe(no_mangle)]
 pub extern "C" fn couloir_pool_resume(pool: couloir_pool) -> couloir_status {
     call(|| pool.with(|pool| Ok(pool.resume()?)))
+}
+
+/// With true, takes the host memory for saving the present contents now, and from then on keeps it between suspends,
+/// since pinning memory can take far longer than copying to it. With false, the default, each resume gives it back.
+#[unsafe(no_mangle)]
+pub extern "C" fn couloir_pool_keep_backup(pool: couloir_pool, keep: bool) -> couloir_status {
+    call(|| pool.with(|pool| Ok(pool.keep_backup(keep)?)))
 }
 
 /// Whether the pool has given its pages back.

@@ -62,6 +62,14 @@ pub struct couloir_stats {
     pub stitched_bytes: u64,
     /// Bytes that are mapped at a second address now, for live blocks or for later ones.
     pub view_bytes: u64,
+    /// The most that all the pools of its budget have held together.
+    pub peak_budget_bytes: u64,
+    /// Bytes ever taken from the backend, or added as fixed ranges.
+    pub taken_bytes: u64,
+    /// Pages, segments or fixed ranges ever taken.
+    pub pages_taken: u64,
+    /// Those that have gone back.
+    pub pages_returned: u64,
 }
 
 // SAFETY: it is plain data that starts with its size.
@@ -94,6 +102,10 @@ impl From<Stats> for couloir_stats {
             table_bytes: stats.table_bytes,
             stitched_bytes: stats.stitched_bytes,
             view_bytes: stats.view_bytes,
+            peak_budget_bytes: stats.peak_budget_bytes,
+            taken_bytes: stats.taken_bytes,
+            pages_taken: stats.pages_taken,
+            pages_returned: stats.pages_returned,
         }
     }
 }
@@ -134,7 +146,7 @@ pub unsafe extern "C" fn couloir_pool_stats(pool: couloir_pool, stats: *mut coul
     call(|| pool.with(|pool| unsafe { write_versioned(stats, pool.stats().into()) }))
 }
 
-/// Lowers each peak to the present value.
+/// Lowers each peak to the present value, that of its budget too.
 #[unsafe(no_mangle)]
 pub extern "C" fn couloir_pool_reset_peaks(pool: couloir_pool) -> couloir_status {
     call(|| pool.visit(|pool| pool.reset_peaks()))

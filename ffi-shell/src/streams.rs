@@ -64,7 +64,7 @@ pub(crate) struct SetOfPool {
 handle!(couloir_private_set, PrivateSet, "private set", SetOfPool);
 
 impl SetOfPool {
-    fn in_pool(&self, pool: couloir_pool) -> Outcome<PrivateSet> {
+    pub(crate) fn in_pool(&self, pool: couloir_pool) -> Outcome<PrivateSet> {
         if self.made_through.id == pool.id { Ok(self.set) } else { Err(Refusal::UnknownSet.into()) }
     }
 }
@@ -85,6 +85,26 @@ pub unsafe extern "C" fn couloir_pool_use_on(
     stream: Option<&couloir_stream>,
 ) -> couloir_status {
     on_stream(pool, stream, |pool, stream| pool.use_on(address(addr), stream))
+}
+
+/// Withdraws a use of the block that starts at `addr` by `stream`, once `waiter` has been made to wait for all of that
+/// stream's work on it. If `waiter` is the block's own stream, it can then reuse the block as soon as that is freed.
+///
+/// The block may have been freed already, but no other may have been allocated at `addr` since. Where there is no such
+/// use, nothing happens.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn couloir_pool_withdraw_use(
+    pool: couloir_pool,
+    addr: *const c_void,
+    stream: Option<&couloir_stream>,
+    waiter: Option<&couloir_stream>,
+) -> couloir_status {
+    call(|| {
+        let (stream, waiter) =
+            (couloir_stream::required(stream)?, waiter.ok_or_else(|| Failed::null("waiter"))?.id());
+        // SAFETY: the caller vouches for the order of the streams.
+        pool.with(|pool| Ok(unsafe { pool.withdraw_use(address(addr), stream, waiter) }?))
+    })
 }
 
 /// Tells the pool that all the work queued on `stream` so far has finished, which saves it a fence. That must be
@@ -159,6 +179,28 @@ pub unsafe extern "C" fn couloir_pool_end_capture(
     stream: Option<&couloir_stream>,
 ) -> couloir_status {
     on_stream(pool, stream, Pool::end_capture)
+}
+
+/// Tells the pool that a capture is about to begin, for a caller that names each block's set itself, in a
+/// `couloir_request`. It is otherwise like `couloir_pool_begin_capture`. Calls count, and a suspended pool takes them too.
+#[unsafe(no_mangle)]
+pub extern "C" fn couloir_pool_capture_begins(pool: couloir_pool) -> couloir_status {
+    call(|| pool.with(|pool| Ok(pool.capture_begins()?)))
+}
+
+/// Undoes one `couloir_pool_capture_begins`.
+#[unsafe(no_mangle)]
+pub extern "C" fn couloir_pool_capture_ended(pool: couloir_pool) -> couloir_status {
+    call(|| pool.with(|pool| Ok(pool.capture_ended()?)))
+}
+
+/// The number by which a `couloir_extent` names the set. It is never 0.
+#[unsafe(no_mangle)]
+pub extern "C" fn couloir_private_set_number(
+    set: couloir_private_set,
+    number: Option<&mut MaybeUninit<u64>>,
+) -> couloir_status {
+    call_with_out(number, || set.visit(|owned| owned.set.number()))
 }
 
 /// Gives a set's memory to the rest of its pool, once its graphs will never be launched again, and destroys the

@@ -1,13 +1,13 @@
 //! A pool on each device, apart from the process's allocator: what a framework's plug-in needs.
 
-use core::ffi::c_void;
+use core::ffi::c_char;
 use core::mem::MaybeUninit;
 use std::boxed::Box;
 use std::sync::OnceLock;
 
 use couloir::acl::{Ascend, MemoryType};
 
-use crate::argument::{address, unless_zero};
+use crate::argument::{text, unless_zero};
 use crate::call::{Outcome, call, call_with_out};
 use crate::config::{couloir_config, read_config};
 use crate::handle::{Handle, handle};
@@ -84,14 +84,20 @@ pub extern "C" fn couloir_devices_pool_if_open(
     call_with_out(pool, || Ok(devices.visit(handle)?.unwrap_or_default()))
 }
 
-/// Like `couloir_devices_pool`, for the pool that has a live block around `addr`.
+/// A new handle to another pool on `device`, as for `couloir_ascend_named_pool`. The pool closes once `devices` and all
+/// such handles have been destroyed.
 #[unsafe(no_mangle)]
-pub extern "C" fn couloir_devices_pool_of(
+pub unsafe extern "C" fn couloir_devices_named_pool(
     devices: couloir_devices,
-    addr: *const c_void,
+    device: u32,
+    name: *const c_char,
     pool: Option<&mut MaybeUninit<couloir_pool>>,
 ) -> couloir_status {
-    call_with_out(pool, || devices.with(|devices| devices.pool(devices.ascend.device_of(address(addr))?)))
+    call_with_out(pool, || {
+        // SAFETY: the caller passes a C string.
+        let name = unsafe { text(name, "name") }?;
+        couloir_pool::viewing(devices.with(|devices| Ok(devices.ascend.named_pool(device, name)?))?)
+    })
 }
 
 /// Changes the limit of every device, whether or not its pool is open; 0 removes it.

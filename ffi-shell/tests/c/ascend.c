@@ -147,14 +147,57 @@ static void a_plug_in_has_one_pool_on_each_device(void) {
     allocate(pool, 1, NULL);
     CHECK((uintptr_t)allocate(pool, 1, NULL) % 512 == 0);
     GIVES(COULOIR_OUT_OF_MEMORY, couloir_pool_allocate(pool, 3 * MIB, 0, NULL, &refused));
-    CHECK(!couloir_devices_pool_of(devices, block + 7, &same) && same.id == pool.id);
-    GIVES(COULOIR_BAD_ADDRESS, couloir_devices_pool_of(devices, &config, &same));
+    OK(couloir_devices_named_pool(devices, 1, "cache", &same));
+    GIVES(COULOIR_OUT_OF_MEMORY, couloir_pool_allocate(same, 3 * MIB, 0, NULL, &refused));
+    OK(couloir_pool_destroy(same));
 
     GIVES(COULOIR_INVALID_ARGUMENT, couloir_pool_destroy(pool));
     uint64_t before = gauge("physical", 1);
     OK(couloir_devices_destroy(devices));
     CHECK(gauge("physical", 1) == before - 4 * MIB);
     GIVES(COULOIR_BAD_HANDLE, couloir_pool_free(pool, block));
+}
+
+static void add_to_set(void *bytes, const couloir_extent *extent) {
+    if (extent->set_number != 0) ((uint64_t *)bytes)[extent->kind == COULOIR_EXTENT_LIVE] += extent->range.len;
+}
+
+static void a_request_names_its_set_and_can_bring_a_block_back(void) {
+    couloir_pool pool = open_pool(COULOIR_BACKEND_ACL, 0);
+    couloir_request request = COULOIR_INIT(couloir_request);
+    couloir_range first, second, again;
+    request.size = MIB;
+    OK(couloir_pool_create_private_set(pool, &request.set));
+    OK(couloir_pool_capture_begins(pool));
+    OK(couloir_pool_allocate_with(pool, &request, &first));
+    OK(couloir_pool_allocate_with(pool, &request, &second));
+    GIVES(COULOIR_CAPTURING, couloir_pool_trim(pool, 0, NULL));
+    OK(couloir_pool_capture_ended(pool));
+    CHECK(first.len == MIB + 64);
+
+    request.at = second.addr;
+    GIVES(COULOIR_NO_ROOM, couloir_pool_allocate_with(pool, &request, &again));
+    OK(couloir_pool_free(pool, first.addr));
+    OK(couloir_pool_free(pool, second.addr));
+    CHECK(!couloir_pool_allocate_with(pool, &request, &again) && again.addr == second.addr);
+    uint64_t bytes[2] = {0, 0};
+    OK(couloir_pool_walk(pool, add_to_set, bytes));
+    CHECK(bytes[1] == again.len && bytes[0] + bytes[1] == stats_of(pool).held_bytes);
+    OK(couloir_private_set_destroy(request.set));
+    OK(couloir_pool_destroy(pool));
+}
+
+static void a_withdrawn_use_does_not_hold_a_block_back(void) {
+    couloir_pool pool = open_pool(COULOIR_BACKEND_ACL, 0);
+    couloir_stream own = {new_stream(), NULL}, other = {new_stream(), NULL};
+    void *block = allocate(pool, 6 * MIB, &own);
+    OK(couloir_pool_use_on(pool, block, &other));
+    GIVES(COULOIR_INVALID_ARGUMENT, couloir_pool_withdraw_use(pool, block, &other, NULL));
+    OK(couloir_pool_withdraw_use(pool, block, &other, &own));
+    OK(couloir_pool_free(pool, block));
+    uint64_t calls = stats_of(pool).driver_calls;
+    CHECK(allocate(pool, 6 * MIB, &own) == block && stats_of(pool).driver_calls == calls);
+    OK(couloir_pool_destroy(pool));
 }
 
 int main(void) {
@@ -166,6 +209,8 @@ int main(void) {
     RUN(a_named_pool_sleeps_and_outlives_its_handles);
     RUN(a_refused_workspace_is_explained);
     RUN(a_plug_in_has_one_pool_on_each_device);
+    RUN(a_request_names_its_set_and_can_bring_a_block_back);
+    RUN(a_withdrawn_use_does_not_hold_a_block_back);
     RUN(gmem_says_why_it_is_off);
     CHECK(gauge("violations", 0) == 0);
 }
