@@ -55,7 +55,7 @@ struct Inner {
 pub struct Machine {
     inner: Mutex<Inner>,
     changed: Condvar,
-    /// The process that made the first call.
+    /// The process that first called the runtime.
     owner: AtomicU32,
     /// A counter that forked children share with their parent.
     calls_after_fork: OsMapping,
@@ -150,8 +150,7 @@ impl Machine {
     }
 
     pub(crate) fn is_forked_child(&self) -> bool {
-        let pid = std::process::id();
-        self.owner.compare_exchange(0, pid, Relaxed, Relaxed).is_err_and(|owner| owner != pid)
+        ![0, std::process::id()].contains(&self.owner.load(Relaxed))
     }
 
     /// Makes the call with this C name. Returns its result code, sign-extended, or its pointer.
@@ -160,6 +159,10 @@ impl Machine {
     /// The arguments, each widened to 64 bits, must meet the call's C contract. Handles and device addresses
     /// are checked and may have any value.
     pub unsafe fn call(&self, caller: Caller, name: &str, args: &[u64]) -> u64 {
+        // The version queries only read files. torch_npu makes one as it is imported, and programs fork after that.
+        if !name.starts_with("aclsys") {
+            let _ = self.owner.compare_exchange(0, std::process::id(), Relaxed, Relaxed);
+        }
         // A thread that is gone may have held the lock at the fork, so a child must not take it.
         if self.is_forked_child() {
             self.calls_after_fork().fetch_add(1, Relaxed);
