@@ -124,7 +124,7 @@ def test_workers_forked_while_another_thread_allocates():
 
     def churn():
         # Straight into the pool, so that its lock is the only one that a fork can find taken.
-        pool, block = couloir._native.host_pool().handle, ctypes.c_void_p()
+        pool, block = couloir._host.pool().handle, ctypes.c_void_p()
         while forking:
             library.couloir_pool_allocate(
                 pool, ctypes.c_uint64(3 * MIB), ctypes.c_uint64(0), None, ctypes.byref(block)

@@ -71,25 +71,18 @@ def _install_ready() -> None:
 
 def _install_once(name: str) -> None:
     import importlib
-    import threading
 
     plug_in = importlib.import_module(name)
     # That import, or another thread, may have taken the entry.
     modules = _pending.pop(name, None)
     if modules is None or _is_installing(plug_in):
         return
-    # A compiler wrapper that imports torch would start the shim's build again, without end. With other threads
-    # the variable stays, as they may be starting workers, and the wrapper's own process ends the recursion.
-    hidden = os.environ.pop(_VARIABLE, None) if threading.active_count() == 1 else None
     try:
         plug_in.install()
     except BaseException:
         # After a KeyboardInterrupt the program can import the framework again.
         _pending[name] = modules
         raise
-    finally:
-        if hidden is not None:
-            os.environ[_VARIABLE] = hidden
 
 
 def _is_installing(plug_in: ModuleType) -> bool:

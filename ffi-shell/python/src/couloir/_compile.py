@@ -24,12 +24,14 @@ class ShimError(Error):
     """The C++ shim for the installed torch or torch_npu could not be built."""
 
 
-def load(name: str, torch: ModuleType, extensions: Sequence[ModuleType] = ()) -> ctypes.CDLL:
+def load(
+    name: str, torch: ModuleType, extensions: Sequence[ModuleType] = (), macros: Sequence[str] = ()
+) -> ctypes.CDLL:
     """Loads shims/`name`.cpp, built for `torch` and for the libraries of its `extensions`."""
     inputs = [file.read_text("utf-8") for file in sorted(SOURCES.glob("*.[ch]*"))]
     inputs += [str(package.__version__) for package in (torch, *extensions)]
     # A build from source can keep its version and change its headers.
-    inputs += [str(torch.version.git_version), str(torch.compiled_with_cxx11_abi()), platform.machine()]
+    inputs += [str(torch.version.git_version), str(torch.compiled_with_cxx11_abi()), platform.machine(), *macros]
     file = f"{name}-{hashlib.sha256(repr(inputs).encode()).hexdigest()[:20]}.so"
 
     cache = _cache_directory()
@@ -44,7 +46,7 @@ def load(name: str, torch: ModuleType, extensions: Sequence[ModuleType] = ()) ->
         scratch, keep = tempfile.TemporaryDirectory(), False
     with scratch:
         built = Path(scratch.name, file)
-        _build(SOURCES / f"{name}.cpp", _flags(torch, extensions), built)
+        _build(SOURCES / f"{name}.cpp", [*(f"-D{macro}" for macro in macros), *_flags(torch, extensions)], built)
         # The rename is atomic, so the ranks of a job can all do this at once.
         built = built.replace(cache / file) if keep else built
         try:
@@ -94,10 +96,12 @@ def _compiler() -> list[str]:
 
 
 def _build(source: Path, flags: list[str], output: Path) -> None:
+    # A compiler wrapper that imports torch would otherwise start this build again.
+    env = {name: value for name, value in os.environ.items() if name != "COULOIR_WITH"}
     failures = []
     for standard in STANDARDS:
         command = [*_compiler(), standard, "-O2", "-shared", "-fPIC", str(source), "-o", str(output), *flags]
-        result = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
+        result = subprocess.run(command, env=env, capture_output=True, text=True, errors="replace", check=False)
         if result.returncode == 0:
             return
         failures.append(f"$ {shlex.join(command)}\n{result.stderr[:2000]}")

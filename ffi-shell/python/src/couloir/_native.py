@@ -19,7 +19,6 @@ StrPath = str | os.PathLike[str]
 T = TypeVar("T")
 
 _OUT_OF_MEMORY, _INVALID_ARGUMENT, _BAD_CONFIG, _DRIVER_ERROR, _IO_ERROR = 1, 2, 5, 17, 21
-_BACKEND_HOST = 3
 
 
 class Error(RuntimeError):
@@ -38,41 +37,38 @@ def check(status: int) -> None:
         raise kinds.get(status, Error)(last_error())
 
 
+_locks: dict[tuple[object, int], threading.Lock] = {}
+
+
+def process_lock(key: object) -> threading.Lock:
+    """A lock that a forked child finds open, since it must not wait for a thread that it does not have."""
+    return _locks.setdefault((key, os.getpid()), threading.Lock())
+
+
 def once(make: Callable[[], T]) -> Callable[[], T]:
     """Like functools.cache, but racing threads get the same value. A failure is tried again."""
     made: list[T] = []
-    locks: dict[int, threading.Lock] = {}
 
     def get() -> T:
         if not made:
-            # A forked child must not wait for a thread that it does not have.
-            with locks.setdefault(os.getpid(), threading.Lock()):
+            with process_lock(make):
                 made.extend([] if made else [make()])
         return made[0]
 
     return get
 
 
-def _c_string(text: bytes) -> bytes:
+def c_string(text: bytes) -> bytes:
     if b"\0" in text:
         raise ValueError("embedded null byte")
     return text
 
 
-def _parse_size(size: float | str) -> int:
+def parse_size(size: float | str) -> int:
     text = size if isinstance(size, str) else str(int(size) if isinstance(size, float) else operator.index(size))
     parsed = ctypes.c_uint64()
-    check(library.couloir_parse_size(_c_string(text.encode()), ctypes.byref(parsed)))
+    check(library.couloir_parse_size(c_string(text.encode()), ctypes.byref(parsed)))
     return parsed.value
-
-
-def parse_headroom(headroom: float | str | None) -> int | None:
-    """The bytes in a soft headroom, or None for the default."""
-    if headroom is None:
-        return None
-    if isinstance(headroom, bool) or (isinstance(headroom, float) and headroom and not 1 < headroom < math.inf):
-        raise TypeError(f"a headroom is a number of bytes, a text such as '2GiB', or None, not {headroom!r}")
-    return _parse_size(headroom)
 
 
 def parse_limit(limit: float | str | None) -> int:
@@ -81,7 +77,7 @@ def parse_limit(limit: float | str | None) -> int:
         return 0
     if isinstance(limit, bool) or (isinstance(limit, float) and not 1 < limit < math.inf):
         raise TypeError(f"a limit is a number of bytes, a text such as '24GiB', or None, not {limit!r}")
-    size = _parse_size(limit)
+    size = parse_size(limit)
     if size == 0:
         raise ValueError("a limit of 0 bytes would refuse everything: None means no limit")
     return size
@@ -92,8 +88,23 @@ class Handle(ctypes.Structure):
 
 
 class Config(ctypes.Structure):
-    # Zero is each setting's default, and the library accepts a longer struct than its own.
-    _fields_ = (("struct_size", ctypes.c_size_t), ("backend", ctypes.c_uint32), ("rest", ctypes.c_char * 500))
+    """couloir_config. Zero is each setting's default."""
+
+    _fields_ = tuple(
+        (name, kind)
+        for kind, names in (
+            (ctypes.c_size_t, "struct_size"),
+            (ctypes.c_uint32, "backend mode device"),
+            (ctypes.c_bool, "has_device no_device_waits ignore_env"),
+            (ctypes.c_uint64, "limit headroom budget page_size idle_budget pending_budget timeout_ms"),
+            (ctypes.c_char_p, "acl_lib gmem_lib hccl_lib trace"),
+            (ctypes.c_uint64, "alignment"),
+            (ctypes.c_bool, "no_tail_padding isolate_streams no_stitch large_pages"),
+            (ctypes.c_bool, "has_soft_headroom align_large_blocks"),
+            (ctypes.c_uint64, "soft_headroom"),
+        )
+        for name in names.split()
+    )
 
 
 class Stats(ctypes.Structure):
@@ -103,6 +114,7 @@ class Stats(ctypes.Structure):
             struct_size live_bytes peak_live_bytes block_bytes peak_block_bytes held_bytes peak_held_bytes
             pending_bytes idle_bytes live_blocks allocations cumulative_bytes failures driver_calls moves
             moved_bytes host_waits device_waits regions table_bytes stitched_bytes view_bytes
+            peak_budget_bytes taken_bytes pages_taken pages_returned
         """.split()  # noqa: SIM905
     )
 
@@ -123,7 +135,7 @@ class Pool:
 
     def call_on_file(self, name: str, *paths: StrPath) -> None:
         """For a call whose only dealings with the OS are with a file."""
-        encoded = [_c_string(os.fsencode(path)) for path in paths]
+        encoded = [c_string(os.fsencode(path)) for path in paths]
         status = getattr(library, f"couloir_pool_{name}")(self.handle, *encoded)
         if status in (_DRIVER_ERROR, _IO_ERROR):
             raise OSError(library.couloir_last_driver_code(), last_error())
@@ -154,15 +166,3 @@ class Pool:
         handler = ctypes.c_void_p()
         check(library.couloir_numpy_handler(self.handle, ctypes.byref(handler)))
         return handler.value
-
-
-@once
-def host_pool() -> Pool:
-    """The pool that NumPy and PyTorch share, whatever COULOIR_BACKEND says. Its settings are the environment's."""
-    config, handle = Config(ctypes.sizeof(Config), _BACKEND_HOST), Handle()
-    check(library.couloir_pool_open(ctypes.byref(config), ctypes.byref(handle)))
-    open_host_pools.append(Pool(handle))
-    return open_host_pools[0]
-
-
-open_host_pools: list[Pool] = []

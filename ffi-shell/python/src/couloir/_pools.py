@@ -3,9 +3,9 @@
 import sys
 from types import ModuleType
 
-from . import _native
+from . import _host, _native
 
-# "cpu", "npu", "npu:1", an NPU's number, a torch.device, or a pool from couloir.torch_npu.mem_pool().
+# "cpu", "npu", "npu:1", an NPU's number, a torch.device, a couloir.torch_npu.region() or a mem_pool().
 Device = object
 
 
@@ -21,9 +21,9 @@ def find(device: Device) -> _native.Pool:
         return pool
     kind, colon, index = (f"npu:{device}" if type(device) is int else str(device)).partition(":")
     if kind not in ("cpu", "npu") or (colon and not (index.isascii() and index.isdigit() and len(index) < 4)):
-        raise ValueError(f"expected 'cpu', 'npu', 'npu:N' or a pool from mem_pool(), not {device!r}")
+        raise ValueError(f"expected 'cpu', 'npu', 'npu:N', a region() or a pool from mem_pool(), not {device!r}")
     if kind == "cpu":
-        return _native.host_pool()
+        return _host.pool()
     if not (npu and npu._is_installed()):
         raise _native.Error("couloir does not manage this device: call couloir.torch_npu.install() first")
     pool = npu._process_pool(int(index) if index else None)
@@ -35,4 +35,4 @@ def one_or_all(device: Device) -> list[_native.Pool]:
     if device is not None:
         return [find(device)]
     npu = _npu()
-    return _native.open_host_pools + (npu._open_pools() if npu else [])
+    return _host.opened + (npu._open_pools() if npu else [])

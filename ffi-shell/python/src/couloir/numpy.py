@@ -7,26 +7,31 @@ import sys
 import threading
 from collections.abc import Callable
 from types import FrameType, ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy
 
-from . import _native
+from . import _host, _native
 from ._installation import Installation
+from ._settings import Settings
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
 __all__ = ["install"]
 
 _SET_HANDLER_SLOT = 304
 
 
-def install(*, limit: float | str | None = None) -> Installation:
+def install(*, limit: float | str | None = None, **settings: "Unpack[Settings]") -> Installation:
     """Allocates new arrays from couloir, in this thread and in the threads that are started from now on.
 
     In a `with` block, the previous handler comes back at the end. `limit` is passed to `couloir.set_limit`.
+    The other `settings` count only if this is the first use of the host's pool.
     """
-    handler = _handler()
+    pool, handler = _host.pool(settings), _handler()
     if limit is not None:
-        _native.host_pool().set_limit(limit)
+        pool.set_limit(limit)
     previous = _set_handler()(handler)
     hook = _ThreadHook(handler)
 
@@ -90,7 +95,7 @@ def _handler() -> object:
     wrap = _python_api("PyCapsule_New", ctypes.py_object, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p)
     # A capsule borrows its name, and arrays can outlive this module when the interpreter exits.
     name = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_char_p)(("strdup", ctypes.CDLL(None)))(b"mem_handler")
-    capsule = wrap(_native.host_pool().numpy_handler(), name, None)
+    capsule = wrap(_host.pool().numpy_handler(), name, None)
     _explain_memory_errors()
     return capsule
 

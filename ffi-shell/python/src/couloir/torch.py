@@ -1,24 +1,29 @@
 """PyTorch's CPU tensors in couloir's host pool."""
 
 import ctypes
+from typing import TYPE_CHECKING
 
 import torch
 
-from . import _compile, _native
+from . import _compile, _host, _native
 from ._compile import ShimError
 from ._installation import Installation
+from ._settings import Settings
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
 __all__ = ["ShimError", "install"]
 
 
-def install(*, limit: float | str | None = None) -> Installation:
+def install(*, limit: float | str | None = None, **settings: "Unpack[Settings]") -> Installation:
     """Allocates new CPU tensors from couloir, in every thread. Existing tensors stay where they are.
 
     The first call with each version of torch compiles a small shim, and raises `ShimError` if it cannot.
     In a `with` block, the previous allocator takes over again at the end. `limit` is passed to
-    `couloir.set_limit`.
+    `couloir.set_limit`. The other `settings` count only if this is the first use of the host's pool.
     """
-    shim, pool = _shim(), _native.host_pool()
+    shim, pool = _shim(), _host.pool(settings)
     if limit is not None:
         pool.set_limit(limit)
     if not shim.couloir_torch_cpu_install(pool.handle):

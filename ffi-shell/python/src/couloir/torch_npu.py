@@ -1,51 +1,43 @@
 """torch_npu's tensors in couloir's pools: all of them with `install`, or some with `mem_pool`."""
 
 import ctypes
-import importlib
 import itertools
 import os
 import re
-from types import ModuleType
-from typing import Any, NamedTuple
+import threading
+from typing import TYPE_CHECKING, Any
 
-from . import _compile, _native
+from . import _native, _npu_shim, _settings
 from ._compile import ShimError
 from ._native import Error, Pool
+from ._npu_shim import Pools
+from ._settings import Settings
 
-__all__ = ["ShimError", "install", "mem_pool", "sleep", "wake"]
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
-# The shim's numbering of its pools.
-_WHOLE_PROCESS, _MEM_POOLS, _DEVICES = 0, 64, 128
+__all__ = ["Region", "ShimError", "install", "is_asleep", "keep_backup", "mem_pool", "region", "sleep", "wake"]
 
-# torch_npu's setters, and the shim's function for each.
-_HOOKS = {
-    "set_record_stream_fn": "record_stream",
-    "set_reset_fn": "empty_cache",
-    "set_memory_fraction_fn": "memory_fraction",
-    "set_base_alloc_fn": "base_alloc",
-    "set_get_device_stats_fn": "stats",
-    "set_reset_peak_status_fn": "reset_peaks",
-    "set_begin_allocate_to_pool": "begin_capture",
-    "set_end_allocate_to_pool_fn": "end_capture",
-    "set_release_pool": "release_graph",
-}
+# That of torch_npu's own allocator, which kernels are tuned for.
+_ALIGNMENT = 512
+_MOST_MEM_POOLS = 64
 
-# By slot. torch_npu keeps plain pointers to them, so they are never dropped.
-_allocators: dict[int, Any] = {}
+# Empty until install().
+_whole_process: list[Pools] = []
+_first_settings: dict[str, object] = {}
+_regions: "dict[str, Region]" = {}
+# torch_npu keeps plain pointers to the allocators, so they are never dropped.
+_mem_pools: list[tuple[Pools, Any]] = []
 _mem_pool_numbers = itertools.count()
 
 
-class _Settings(NamedTuple):
-    """What cannot change once a slot's pools are open."""
-
-    stitch: bool = True
-    headroom: int | None = None
-
-
-_settings: dict[int, _Settings] = {}
-
-
-def install(*, limit: float | str | None = None, stitch: bool = True, headroom: float | str | None = None) -> None:
+def install(
+    *,
+    limit: float | str | None = None,
+    stitch: bool = True,
+    headroom: float | str | None = None,
+    **settings: "Unpack[Settings]",
+) -> None:
     """Makes couloir the allocator of every NPU, for good. Call it before anything uses an NPU.
 
     `limit` is the most that couloir may hold on each device. `stitch=False`, like `COULOIR_STITCH=0`, never
@@ -56,149 +48,164 @@ def install(*, limit: float | str | None = None, stitch: bool = True, headroom: 
     The first call with each version of torch_npu compiles a shim. If that fails it raises `ShimError`, and
     torch_npu keeps its own allocator.
     """
-    size, settings, shim = _native.parse_limit(limit), _parse_settings(stitch, headroom), _shim()
-    if not _is_installed():
-        _configure(_WHOLE_PROCESS, settings)
-    elif any(
-        new not in (default, old)
-        for new, default, old in zip(settings, _Settings(), _settings[_WHOLE_PROCESS], strict=True)
-    ):
-        raise Error("only the first call of install() can set stitch or headroom")
+    size, parsed, shim = _native.parse_limit(limit), _parse(stitch, headroom, settings), _npu_shim.shim()
+    with _native.process_lock(__name__):
+        if _is_installed():
+            _settings.ensure_unchanged(_first_settings, parsed)
+        else:
+            parsed = {"alignment": _ALIGNMENT, **parsed}
+            address = shim.couloir_npu_install(ctypes.byref(_settings.to_config(parsed)))
+            if not address:
+                raise Error("call couloir.torch_npu.install() before anything uses an NPU")
+            _first_settings.update(parsed)
+            _whole_process.append(Pools(address))
     if limit is not None:
-        _check(shim.couloir_npu_set_limit(_WHOLE_PROCESS, ctypes.c_uint64(size)))
-    if _is_installed():
-        return
-
-    allocator = _pluggable_allocator("")
-    native = allocator.allocator()
-    if not hasattr(native, "set_record_stream_fn"):
-        raise Error("this torch_npu cannot pass record_stream to a plug-in: upgrade it")
-    for setter, function in _HOOKS.items():
-        if hasattr(native, setter):
-            getattr(native, setter)(ctypes.cast(shim[f"couloir_npu_{function}"], ctypes.c_void_p).value)
-    try:
-        _torch_npu().npu.memory.change_current_allocator(allocator)
-    except RuntimeError as error:
-        raise Error(f"call couloir.torch_npu.install() before anything uses an NPU: {error}") from error
-    _allocators[_WHOLE_PROCESS] = allocator
+        _whole_process[0].set_limit(size)
 
 
-def mem_pool(*, limit: float | str | None = None, stitch: bool = True, headroom: float | str | None = None) -> Any:
+class Region:
+    """A context whose tensors `sleep` together. `region` makes it, and it can be entered any number of times."""
+
+    def __init__(self, tag: str | None, pools: Pools | None) -> None:
+        self._tag, self._pools, self._outer = tag, pools, threading.local()
+
+    def __enter__(self) -> "Region":
+        pointer = self._pools and self._pools.pointer
+        outer = _npu_shim.shim().couloir_npu_enter_region(pointer)
+        vars(self._outer).setdefault("stack", []).append(outer)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        _npu_shim.shim().couloir_npu_enter_region(ctypes.c_void_p(self._outer.stack.pop()))
+
+    def __repr__(self) -> str:
+        return f"couloir.torch_npu.region({self._tag!r})"
+
+    @property
+    def _couloir_pool(self) -> Pool:
+        return (self._pools or _whole_process[0]).on(None)
+
+
+def region(tag: str | None) -> Region:
+    """The context in which this thread's new tensors, and graphs, belong to `tag`. It needs `install`.
+
+    Regions nest, and `region(None)` steps outside them all. A tensor of more than 1 MiB starts on 2 MiB.
+    """
+    if not _is_installed():
+        raise Error("a region needs couloir.torch_npu.install(), or COULOIR_WITH=torch_npu")
+    if tag is None:
+        return Region(None, None)
+    if not isinstance(tag, str):
+        raise TypeError(f"a tag is a text, not {tag!r}")
+    with _native.process_lock(__name__):
+        if tag not in _regions:
+            address = _npu_shim.shim().couloir_npu_make_region(_native.c_string(tag.encode()))
+            _regions[tag] = Region(tag, Pools(address))
+    return _regions[tag]
+
+
+def mem_pool(
+    *,
+    limit: float | str | None = None,
+    stitch: bool = True,
+    headroom: float | str | None = None,
+    **settings: "Unpack[Settings]",
+) -> Any:
     """A `torch_npu.npu.MemPool` on the current device, for `use_mem_pool`, that can `sleep` by itself.
 
-    torch_npu's own allocator serves everything else, so this is an alternative to `install`, whose
-    settings it takes.
+    It is for programs that keep torch_npu's own allocator, and takes the settings of `install`.
     """
-    size, settings, npu = _native.parse_limit(limit), _parse_settings(stitch, headroom), _torch_npu().npu
-    if _is_installed():
-        raise Error("a MemPool needs torch_npu's own allocator, which install() has replaced")
-    if not hasattr(npu, "MemPool"):
-        raise Error("this torch_npu has no MemPool: upgrade it, or use install()")
+    size, parsed, npu = _native.parse_limit(limit), _parse(stitch, headroom, settings), _npu_shim.torch_npu().npu
     for name in ("PYTORCH_NPU_ALLOC_CONF", "PYTORCH_ALLOC_CONF"):
         if re.search(r"expandable_segments\s*:\s*True", os.environ.get(name, "")):
             raise Error(f"torch_npu bypasses a MemPool's allocator while {name} has expandable_segments:True")
-    shim, number = _shim(), next(_mem_pool_numbers)
-    if number >= _MEM_POOLS:
-        raise Error(f"a process can make at most {_MEM_POOLS} couloir MemPools: reuse them")
+    shim, number = _npu_shim.shim(), next(_mem_pool_numbers)
+    if number >= _MOST_MEM_POOLS:
+        raise Error(f"a process can make at most {_MOST_MEM_POOLS} couloir MemPools: reuse them")
 
-    slot = 1 + number
-    _configure(slot, settings)
-    _check(shim.couloir_npu_set_limit(slot, ctypes.c_uint64(size)))
-    ours = _open_pool(slot, None)
-    _allocators[slot] = _pluggable_allocator(f"_{number:02o}")
-    pool = npu.MemPool(_allocators[slot].allocator())
-    pool._couloir_pool, pool._couloir_slot = ours, slot
+    # torch_npu's own cache sits on top. It pads each tensor, and frees a segment only to make room.
+    defaults = {"alignment": _ALIGNMENT, "tail_padding": False, "idle_budget": 0, "large_pages": True}
+    config = _settings.to_config(_settings.parse(defaults) | parsed)
+    pools = Pools(shim.couloir_npu_make_mem_pool(number, ctypes.byref(config)))
+    pools.set_limit(size)
+    ours = pools.on(None)
+    # The loader knows the shim by this path even if it could not be cached, and the file is gone.
+    functions = (f"couloir_npu_{name}_{number:02o}" for name in ("alloc", "free"))
+    allocator = npu.memory.NPUPluggableAllocator(shim._name, *functions)
+    _mem_pools.append((pools, allocator))
+    pool = npu.MemPool(allocator.allocator())
+    pool._couloir_pool, pool._pools = ours, pools
     return pool
 
 
-def sleep(pool: Any = None, *, discard: bool = False) -> None:
-    """Gives the memory of a `mem_pool()`, or of every couloir pool, back to the devices. Addresses are kept.
+def sleep(pool: Any = None, *, tag: str | None = None, discard: bool = False) -> None:
+    """Gives the memory of a tag, a `mem_pool()` or every couloir pool back to the devices. Addresses are kept.
 
     The contents are saved on the host, unless `discard` says that they may be lost. Nothing may use the
-    tensors, or make new ones there, until `wake`. A pool that is asleep already stays as it is.
+    tensors, or make new ones there, until `wake`. What is asleep already stays as it is.
     """
-    for each in _pools_of(pool):
-        if not each.is_suspended():
-            each.call("suspend", 0 if discard else 1)
+    with _native.process_lock(sleep):
+        for each in _pools_of(pool, tag):
+            if not each.is_suspended():
+                each.call("suspend", 0 if discard else 1)
 
 
-def wake(pool: Any = None) -> None:
+def wake(pool: Any = None, *, tag: str | None = None) -> None:
     """Puts memory behind the tensors again. If there is too little it raises `MemoryError`, and can be repeated."""
-    for each in _pools_of(pool):
-        if each.is_suspended():
-            each.call("resume")
+    with _native.process_lock(sleep):
+        for each in filter(Pool.is_suspended, _pools_of(pool, tag)):
+            try:
+                each.call("resume")
+            except MemoryError:
+                # The pools have given each other what they had. torch_npu may still hold some of its own.
+                _npu_shim.torch_npu().npu.empty_cache()
+                each.call("resume")
 
 
-def _parse_settings(stitch: object, headroom: float | str | None) -> _Settings:
-    # A text such as "0" would count as true.
-    if not isinstance(stitch, bool):
-        raise TypeError(f"stitch is True or False, not {stitch!r}")
-    return _Settings(stitch, _native.parse_headroom(headroom))
+def is_asleep(pool: Any = None, *, tag: str | None = None) -> bool:
+    """Whether any of the memory that `wake` would bring back is asleep."""
+    return any(each.is_suspended() for each in _pools_of(pool, tag))
 
 
-def _configure(slot: int, settings: _Settings) -> None:
-    headroom = None if settings.headroom is None else ctypes.byref(ctypes.c_uint64(settings.headroom))
-    _shim().couloir_npu_configure(slot, ctypes.c_bool(settings.stitch), headroom)
-    _settings[slot] = settings
+def keep_backup(pool: Any = None, *, tag: str | None = None, keep: bool = True) -> None:
+    """Pins the host memory that `sleep` would need now, and keeps it between sleeps, until `keep=False`.
+
+    Pinning can take far longer than copying. By default `sleep` pins, and `wake` gives that memory back.
+    """
+    with _native.process_lock(sleep):
+        for each in _pools_of(pool, tag):
+            each.call("keep_backup", ctypes.c_bool(keep))
 
 
-def _torch_npu() -> ModuleType:
-    return importlib.import_module("torch_npu")
-
-
-@_native.once
-def _shim() -> ctypes.CDLL:
-    try:
-        shim = _compile.load("torch_npu", importlib.import_module("torch"), [_torch_npu()])
-    except ShimError as error:
-        raise ShimError(
-            f"{error}\nWithout the shim couloir cannot see record_stream or torch_npu's launch queue, so it has "
-            "not been installed. A shim built on another machine with the same packages can be copied into "
-            "COULOIR_CACHE_DIR."
-        ) from error
-    shim.couloir_npu_opened_pool.restype = ctypes.c_uint64
-    shim.couloir_npu_take_launch_failure.restype = ctypes.c_char_p
-    return shim
-
-
-def _pluggable_allocator(suffix: str) -> Any:
-    # The loader knows the shim by this path even if it could not be cached, and the file is gone.
-    path = _shim()._name
-    return _torch_npu().npu.memory.NPUPluggableAllocator(
-        path, f"couloir_npu_alloc{suffix}", f"couloir_npu_free{suffix}"
-    )
-
-
-def _check(status: int) -> None:
-    if status != 0 and (failure := _shim().couloir_npu_take_launch_failure()):
-        raise RuntimeError(failure.decode(errors="replace"))
-    _native.check(status)
+def _parse(stitch: object, headroom: object, others: Settings) -> dict[str, object]:
+    # True is the default, which leaves the choice to the environment.
+    return _settings.parse({"stitch": None if stitch is True else stitch, "headroom": headroom, **others})
 
 
 def _is_installed() -> bool:
-    return _WHOLE_PROCESS in _allocators
-
-
-def _open_pool(slot: int, device: int | None) -> Pool:
-    # This also makes torch_npu initialise ACL, which it must do before couloir would.
-    current, handle = _torch_npu().npu.current_device(), _native.Handle()
-    _check(_shim().couloir_npu_open_pool(slot, current if device is None else device, ctypes.byref(handle)))
-    return Pool(handle, _check)
+    return bool(_whole_process)
 
 
 def _process_pool(device: int | None) -> Pool:
-    return _open_pool(_WHOLE_PROCESS, device)
+    return _whole_process[0].on(device)
 
 
-def _open_pools(slots: list[int] | None = None) -> list[Pool]:
-    places = itertools.product(list(_allocators) if slots is None else slots, range(_DEVICES))
-    ids = (_shim().couloir_npu_opened_pool(slot, device) for slot, device in places)
-    return [Pool(_native.Handle(number), _check) for number in ids if number]
+def _open_pools() -> list[Pool]:
+    everything = [*_whole_process, *(each._pools for each in list(_regions.values())), *(p for p, _ in _mem_pools)]
+    return [pool for pools in everything if pools for pool in pools.opened()]
 
 
-def _pools_of(pool: Any) -> list[Pool]:
-    if pool is None and not _allocators:
-        raise Error("couloir manages no NPU memory: call install() or mem_pool() first")
-    if pool is not None and not hasattr(pool, "_couloir_slot"):
-        raise TypeError(f"expected a pool from couloir.torch_npu.mem_pool(), not {pool!r}")
-    return _open_pools(None if pool is None else [pool._couloir_slot])
+def _pools_of(pool: Any, tag: str | None) -> list[Pool]:
+    if pool is not None and tag is not None:
+        raise TypeError("give a tag or a pool, not both")
+    wanted = tag if pool is None else pool
+    if wanted is None:
+        if not (_whole_process or _mem_pools):
+            raise Error("couloir manages no NPU memory: call install() or mem_pool() first")
+        return _open_pools()
+    if isinstance(wanted, str) and wanted not in _regions:
+        raise ValueError(f"no region has the tag {wanted!r}. The tags are {sorted(_regions)}")
+    pools = getattr(_regions[wanted] if isinstance(wanted, str) else wanted, "_pools", None)
+    if not isinstance(pools, Pools):
+        raise TypeError(f"expected a tag, a region() or a pool from couloir.torch_npu.mem_pool(), not {wanted!r}")
+    return pools.opened()

@@ -6,6 +6,7 @@
 
 #include <c10/core/DeviceGuard.h>
 #include <sys/prctl.h>
+#include <torch_npu/csrc/core/npu/NPUCachingAllocator.h>
 #include <torch_npu/csrc/core/npu/NPUStream.h>
 
 #include <cstdio>
@@ -21,6 +22,8 @@
 
 namespace {
 
+namespace caching = c10_npu::NPUCachingAllocator;
+using c10_npu::MempoolId_t;
 using c10_npu::NPUStream;
 
 std::mutex streams_lock;
@@ -51,9 +54,9 @@ const char *take_launch_failure() {
     return text.c_str();
 }
 
-// For destructors, and for callers that expect no exception.
+// For destructors, and for callers that expect no exception. A forked child has nothing to give back.
 void complain_unless_ok(couloir_status status) {
-    if (status == COULOIR_OK) return;
+    if (status == COULOIR_OK || status == COULOIR_FORKED) return;
     const char *failure = take_launch_failure();
     std::fprintf(stderr, "couloir under torch_npu: %s\n", failure != nullptr ? failure : couloir_last_error());
 }
@@ -66,6 +69,18 @@ aclrtStream remember(NPUStream stream) {
     std::lock_guard<std::mutex> guard(streams_lock);
     known_streams.insert_or_assign(handle, stream);
     return handle;
+}
+
+// Like `remember`, for the stream of nearly every call.
+aclrtStream remember_often(NPUStream stream) {
+    thread_local struct {
+        c10::DeviceIndex device = -1;
+        c10::StreamId id = 0;
+        aclrtStream handle = nullptr;
+    } last;
+    if (C10_UNLIKELY(last.id != stream.id() || last.device != stream.device_index()))
+        last = {stream.device_index(), stream.id(), remember(stream)};
+    return last.handle;
 }
 
 std::optional<NPUStream> recall(aclrtStream handle) {

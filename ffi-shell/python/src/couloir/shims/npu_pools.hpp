@@ -1,102 +1,130 @@
-// The shim's pools: one for each device, in the whole process and in each MemPool.
+// The shim's pools, and the captures that they must all be told of.
 #pragma once
 
 #include <dlfcn.h>
 
 #include <atomic>
+#include <list>
+#include <vector>
 
 #include "npu_launches.hpp"
 
 namespace {
 
 constexpr int DEVICES = 128;  // all that a c10::DeviceIndex can name
-constexpr int WHOLE_PROCESS = 0;
-constexpr int SLOTS = 65;          // the whole process, then each MemPool
-constexpr size_t ALIGNMENT = 512;  // that of torch_npu's own allocator, which kernels are tuned for
 
-std::mutex opening_lock;
-couloir_config settings[SLOTS];  // what the user has chosen
-std::atomic<uint64_t> devices_ids[SLOTS];
+// One pool on each device, opened on first use: those of the whole process, of a region, or of a `mem_pool()`.
+struct Pools {
+    // A region's pools have this name among those of the whole process. The others have their own `devices`.
+    std::optional<std::string> region;
+    couloir_config settings{};
+    std::string trace;
+    couloir_devices devices{};
+    std::atomic<uint64_t> ids[DEVICES]{};
 
-// The null handle until the slot's first use.
-couloir_devices devices_of(int slot) { return {devices_ids[slot].load()}; }
+    couloir_pool opened(int device) const { return {ids[device].load(std::memory_order_acquire)}; }
+};
+
+// The pools behind the allocator on one device: that of the whole process, and those of regions.
+struct DevicePools {
+    std::vector<couloir_pool> open;
+    // For each capture under way, the pools that have been told of it.
+    std::list<std::vector<couloir_pool>> captures;
+};
+
+std::mutex pools_lock;
+Pools &whole_process = *new Pools;
+auto *const device_pools = new DevicePools[DEVICES];
 
 // Not before the first use: torch_npu must be the one to initialise ACL, with its own settings.
-couloir_status open_devices(int slot) {
-    std::lock_guard<std::mutex> guard(opening_lock);
-    if (devices_ids[slot] != 0) return COULOIR_OK;
+couloir_status open_devices(Pools &pools) {
+    if (pools.devices.id != 0) return COULOIR_OK;
     Dl_info acl{};
     dladdr(reinterpret_cast<void *>(&aclrtGetMemInfo), &acl);
-    couloir_config config = settings[slot];
-    config.struct_size = sizeof config;
+    couloir_config config = pools.settings;
     config.acl_lib = acl.dli_fname;
-    config.alignment = ALIGNMENT;
-    if (slot != WHOLE_PROCESS) {
-        // torch_npu's own cache sits on a MemPool. It pads each tensor, and frees a segment only to make room.
-        config.no_tail_padding = true;
-        config.idle_budget = 1;
-        // These are the pools that sleep.
-        config.large_pages = true;
-    }
-    couloir_devices devices{};
+    config.trace = pools.trace.empty() ? nullptr : pools.trace.c_str();
     couloir_status status = couloir_acl_set_launch_hook(config.acl_lib, drain_launch_queue, nullptr);
-    if (status == COULOIR_OK) status = couloir_devices_open(&config, &devices);
-    devices_ids[slot] = devices.id;
-    return status;
+    return status == COULOIR_OK ? couloir_devices_open(&config, &pools.devices) : status;
 }
 
-// For a slot that is not open yet. A null `soft_headroom` leaves the default.
-void configure(int slot, bool stitch, const uint64_t *soft_headroom) {
-    std::lock_guard<std::mutex> guard(opening_lock);
-    settings[slot].no_stitch = !stitch;
-    settings[slot].has_soft_headroom = soft_headroom != nullptr;
-    settings[slot].soft_headroom = soft_headroom != nullptr ? *soft_headroom : 0;
+couloir_status open_pool(Pools &pools, int device, couloir_pool *pool) {
+    std::lock_guard<std::mutex> guard(pools_lock);
+    if (device >= 0 && device < DEVICES && (*pool = pools.opened(device)).id != 0) return COULOIR_OK;
+    Pools &owner = pools.region ? whole_process : pools;
+    if (couloir_status status = open_devices(owner)) return status;
+    auto number = static_cast<uint32_t>(device);
+    couloir_status status = pools.region ? couloir_devices_named_pool(owner.devices, number, pools.region->c_str(), pool)
+                                         : couloir_devices_pool(owner.devices, number, pool);
+    if (status != COULOIR_OK) return status;
+    if (&owner == &whole_process) {
+        device_pools[device].open.push_back(*pool);
+        // A new pool has nothing to wait for, so this does not drain.
+        for (auto &told : device_pools[device].captures)
+            if (couloir_pool_capture_begins(*pool) == COULOIR_OK) told.push_back(*pool);
+    }
+    pools.ids[device].store(pool->id, std::memory_order_release);
+    return COULOIR_OK;
 }
 
-couloir_status set_limit(int slot, uint64_t limit) {
-    std::lock_guard<std::mutex> guard(opening_lock);
-    settings[slot].limit = limit;
-    return devices_ids[slot] == 0 ? COULOIR_OK : couloir_devices_set_limit(devices_of(slot), limit);
-}
-
-couloir_pool opened_pool(int slot, int device) {
-    couloir_pool pool{};
-    if (devices_ids[slot] != 0) couloir_devices_pool_if_open(devices_of(slot), static_cast<uint32_t>(device), &pool);
+// `device` must be below DEVICES.
+couloir_pool pool_of(Pools &pools, int device) {
+    couloir_pool pool = pools.opened(device);
+    if (C10_UNLIKELY(pool.id == 0)) check(open_pool(pools, device, &pool));
     return pool;
 }
 
-couloir_status find_pool(int slot, int device, couloir_pool *pool) {
-    couloir_status status = C10_LIKELY(devices_ids[slot] != 0) ? COULOIR_OK : open_devices(slot);
-    return status == COULOIR_OK ? couloir_devices_pool(devices_of(slot), static_cast<uint32_t>(device), pool) : status;
+std::vector<couloir_pool> open_pools(int device) {
+    std::lock_guard<std::mutex> guard(pools_lock);
+    return device_pools[device].open;
 }
 
-couloir_pool process_pool(int device) {
-    couloir_pool pool;
-    check(find_pool(WHOLE_PROCESS, device, &pool));
-    return pool;
+void configure(Pools &pools, const couloir_config &settings) {
+    std::lock_guard<std::mutex> guard(pools_lock);
+    pools.settings = settings;
+    pools.trace = settings.trace != nullptr ? settings.trace : "";
 }
 
-// The null handle for a tensor from another source.
-couloir_pool owner_of(const void *data) {
-    couloir_pool pool{};
-    couloir_devices_pool_of(devices_of(WHOLE_PROCESS), data, &pool);
-    return pool;
+couloir_status set_limit(Pools &pools, uint64_t limit) {
+    std::lock_guard<std::mutex> guard(pools_lock);
+    pools.settings.limit = limit;
+    return pools.devices.id == 0 ? COULOIR_OK : couloir_devices_set_limit(pools.devices, limit);
 }
 
-// torch_npu calls this with its allocator locked, which its launch thread may be waiting for. A drain could
-// deadlock, so a segment has no stream and needs no fence: as for aclrtFree, torch_npu drains the queue and waits
-// for the device before it frees one. NULL makes it release its cache and try again.
-void *allocate_segment(int slot, size_t size, int device) {
-    couloir_pool pool;
-    void *data = nullptr;
-    couloir_status status = find_pool(slot, device, &pool);
-    if (status == COULOIR_OK && size > 0) status = couloir_pool_allocate(pool, size, 0, nullptr, &data);
-    complain_unless_ok(status);
-    return data;
-}
+// While it lives, no pool of its device waits for work or unmaps.
+class Capture {
+public:
+    explicit Capture(int device) : device(device) {
+        pool_of(whole_process, device);
+        std::unique_lock<std::mutex> guard(pools_lock);
+        auto pools = device_pools[device].open;
+        told = device_pools[device].captures.emplace(device_pools[device].captures.end());
+        for (couloir_pool pool : pools) {
+            guard.unlock();
+            if (couloir_status status = couloir_pool_capture_begins(pool)) end(), check(status);
+            guard.lock();
+            told->push_back(pool);
+        }
+    }
 
-void free_block(int slot, void *data, int device) {
-    if (data != nullptr) complain_unless_ok(couloir_pool_free(opened_pool(slot, device), data));
-}
+    Capture(const Capture &) = delete;
+
+    ~Capture() { end(); }
+
+    static bool is_under_way(int device) {
+        std::lock_guard<std::mutex> guard(pools_lock);
+        return !device_pools[device].captures.empty();
+    }
+
+private:
+    void end() {
+        std::lock_guard<std::mutex> guard(pools_lock);
+        for (couloir_pool pool : *told) complain_unless_ok(couloir_pool_capture_ended(pool));
+        device_pools[device].captures.erase(told);
+    }
+
+    int device;
+    std::list<std::vector<couloir_pool>>::iterator told;
+};
 
 }  // namespace

@@ -1,0 +1,112 @@
+"""The settings of a pool, as keyword arguments."""
+
+import ctypes
+import math
+import os
+from collections.abc import Callable, Mapping
+from typing import Any, Literal, TypedDict
+
+from . import _native
+
+Size = float | str
+
+
+class Settings(TypedDict, total=False):
+    """What `install` and `mem_pool` take besides `limit`. One that is absent or None keeps its default."""
+
+    mode: Literal["tight", "steady"] | None
+    hard_headroom: Size | None
+    page_size: Size | None
+    large_pages: bool | None
+    align_large_blocks: bool | None
+    idle_budget: Size | None
+    pending_budget: Size | None
+    device_waits: bool | None
+    timeout: float | None
+    alignment: Size | None
+    tail_padding: bool | None
+    isolate_streams: bool | None
+    trace: _native.StrPath | None
+    use_env: bool | None
+
+
+def _size(name: str, value: Any) -> int:
+    # A fraction of the device is a likely mistake.
+    if isinstance(value, bool) or (isinstance(value, float) and value and not 1 < value < math.inf):
+        raise TypeError(f"{name} is a number of bytes, a text such as '2GiB', or None, not {value!r}")
+    return _native.parse_size(value)
+
+
+def _budget(name: str, value: Any) -> int:
+    # To the library 0 is the default, and one byte is as good as none.
+    return max(1, _size(name, value))
+
+
+def _switch(name: str, value: Any) -> bool:
+    # A text such as "0" would count as true.
+    if not isinstance(value, bool):
+        raise TypeError(f"{name} is True or False, not {value!r}")
+    return value
+
+
+def _opposite(name: str, value: Any) -> bool:
+    return not _switch(name, value)
+
+
+def _mode(name: str, value: Any) -> int:
+    if value not in ("tight", "steady"):
+        raise ValueError(f"{name} is 'tight' or 'steady', not {value!r}")
+    return 1 if value == "tight" else 2
+
+
+def _milliseconds(name: str, value: Any) -> int:
+    if isinstance(value, bool) or not isinstance(value, int | float) or not value >= 0:
+        raise ValueError(f"{name} is a number of seconds, not {value!r}")
+    return max(1, round(min(value * 1000, 2**63)))
+
+
+def _path(name: str, value: Any) -> bytes:
+    return _native.c_string(os.fsencode(value))
+
+
+# Each setting's field of couloir_config, and how to read its value.
+_FIELDS: dict[str, tuple[str, Callable[[str, Any], object]]] = {
+    "mode": ("mode", _mode),
+    "stitch": ("no_stitch", _opposite),
+    "headroom": ("soft_headroom", _size),
+    "hard_headroom": ("headroom", _size),
+    "page_size": ("page_size", _size),
+    "large_pages": ("large_pages", _switch),
+    "align_large_blocks": ("align_large_blocks", _switch),
+    "idle_budget": ("idle_budget", _budget),
+    "pending_budget": ("pending_budget", _budget),
+    "device_waits": ("no_device_waits", _opposite),
+    "timeout": ("timeout_ms", _milliseconds),
+    "alignment": ("alignment", _size),
+    "tail_padding": ("no_tail_padding", _opposite),
+    "isolate_streams": ("isolate_streams", _switch),
+    "trace": ("trace", _path),
+    "use_env": ("ignore_env", _opposite),
+}
+
+
+def parse(settings: Mapping[str, object]) -> dict[str, object]:
+    """The values for the fields of couloir_config, by the names of the settings that were given."""
+    if unknown := settings.keys() - _FIELDS.keys():
+        raise TypeError(f"{min(unknown)!r} is not a setting. These are: limit, {', '.join(_FIELDS)}")
+    return {name: _FIELDS[name][1](name, value) for name, value in settings.items() if value is not None}
+
+
+def to_config(parsed: Mapping[str, object]) -> _native.Config:
+    config = _native.Config(ctypes.sizeof(_native.Config), has_soft_headroom="headroom" in parsed)
+    for name, value in parsed.items():
+        setattr(config, _FIELDS[name][0], value)
+    return config
+
+
+def ensure_unchanged(first: Mapping[str, object], later: Mapping[str, object]) -> None:
+    """Refuses settings that differ from those of a pool that is open."""
+    config = to_config(first)
+    for name, value in later.items():
+        if value != getattr(config, _FIELDS[name][0]) or (name == "headroom" and name not in first):
+            raise _native.Error(f"only the first call of install() can set {name}")

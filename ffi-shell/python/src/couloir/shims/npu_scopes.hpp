@@ -1,0 +1,150 @@
+// Graph pools and MemPools, each a private set in every pool that it allocates from, and the scopes that send
+// allocations to them.
+#pragma once
+
+#include <torch_npu/csrc/core/npu/sys_ctrl/npu_sys_ctrl.h>
+
+#include <algorithm>
+#include <functional>
+#include <memory>
+
+#include "npu_pools.hpp"
+
+namespace {
+
+constexpr MempoolId_t NO_MEMPOOL{0, 0};
+
+// Where an allocation goes.
+struct Route {
+    MempoolId_t mempool = NO_MEMPOOL;
+    couloir_private_set set{};
+    // torch_npu's own allocator keeps the MemPools whose segments are not ours to choose.
+    bool is_foreign = false;
+};
+
+// Once torch_npu has shut down, its streams are gone.
+bool is_npu_running() { return c10_npu::NpuSysCtrl::GetInstance().GetInitFlag(); }
+
+class Scopes {
+public:
+    bool any() const { return count.load(std::memory_order_acquire) > 0; }
+
+    // The innermost scope that takes allocations on `stream` decides.
+    Route route(int device, aclrtStream stream, couloir_pool pool) {
+        std::lock_guard<std::mutex> guard(lock);
+        for (auto scope = scopes.rbegin(); scope != scopes.rend(); ++scope) {
+            if (scope->device != device || !scope->includes(stream)) continue;
+            MemPool &mempool = mempools[{device, scope->id}];
+            if (mempool.is_foreign || has_foreign_context()) return {scope->id, {}, true};
+            couloir_private_set &set = mempool.sets[pool.id];
+            if (set.id == 0) check(couloir_pool_create_private_set(pool, &set));
+            return {scope->id, set};
+        }
+        return {};
+    }
+
+    void begin(int device, MempoolId_t id, std::function<bool(aclrtStream)> includes, std::unique_ptr<Capture> capture) {
+        std::lock_guard<std::mutex> guard(lock);
+        ++mempools[{device, id}].users;
+        scopes.push_back({device, id, std::move(includes), std::move(capture)});
+        count = scopes.size();
+    }
+
+    void end(int device, MempoolId_t id) {
+        std::lock_guard<std::mutex> guard(lock);
+        scopes.remove_if([&](const Scope &scope) { return scope.device == device && scope.id == id; });
+        count = scopes.size();
+    }
+
+    // Between the two parts of a conditional node no scope is open, and the capture goes on.
+    void mark_capture_begin(int device) {
+        auto capture = std::make_unique<Capture>(device);
+        std::lock_guard<std::mutex> guard(lock);
+        marked.emplace(device, std::move(capture));
+    }
+
+    void mark_capture_end(int device) {
+        std::lock_guard<std::mutex> guard(lock);
+        if (auto found = marked.find(device); found != marked.end()) marked.erase(found);
+    }
+
+    void add_user(int device, MempoolId_t id) { change(device, id, [](MemPool &mempool) { ++mempool.users; }); }
+
+    void make_foreign(int device, MempoolId_t id) {
+        change(device, id, [](MemPool &mempool) { mempool.is_foreign = true; });
+    }
+
+    void set_use_on_oom(int device, MempoolId_t id, bool is_used) {
+        change(device, id, [&](MemPool &mempool) { mempool.is_used_on_oom = is_used; });
+    }
+
+    void remove_user(int device, MempoolId_t id) {
+        std::unique_lock<std::mutex> guard(lock);
+        auto found = mempools.find({device, id});
+        if (found == mempools.end() || --found->second.users > 0) return;
+        auto sets = std::move(found->second.sets);
+        mempools.erase(found);
+        guard.unlock();
+        for (auto [pool, set] : sets)
+            if (set.id != 0 && is_npu_running()) complain_unless_ok(couloir_private_set_abandon(set));
+    }
+
+    // Whether couloir, and not torch_npu's own allocator, has this pool's memory.
+    bool is_ours(int device, MempoolId_t id) {
+        std::lock_guard<std::mutex> guard(lock);
+        auto found = mempools.find({device, id});
+        return found != mempools.end() && !found->second.is_foreign;
+    }
+
+    // The routes to the sets in `pool`: of every graph pool and MemPool, or of those that lend their memory.
+    std::vector<Route> routes_in(couloir_pool pool, bool only_used_on_oom = false) {
+        std::lock_guard<std::mutex> guard(lock);
+        std::vector<Route> routes;
+        for (auto &[key, mempool] : mempools) {
+            auto found = mempool.sets.find(pool.id);
+            if (found != mempool.sets.end() && (mempool.is_used_on_oom || !only_used_on_oom))
+                routes.push_back({key.second, found->second});
+        }
+        return routes;
+    }
+
+private:
+    struct MemPool {
+        int users = 0;
+        bool is_foreign = false, is_used_on_oom = false;
+        std::map<uint64_t, couloir_private_set> sets;  // by pool
+    };
+
+    struct Scope {
+        int device;
+        MempoolId_t id;
+        std::function<bool(aclrtStream)> includes;
+        std::unique_ptr<Capture> capture;  // none for a MemPool
+    };
+
+    // Older releases never tell the allocator of a MemPool's own, and leave it in the thread's context.
+    static bool has_foreign_context() {
+#ifdef HAS_createOrIncrefPool
+        return false;
+#else
+        c10_npu::MemPool *active = c10_npu::MemPoolContext::getActiveMemPool();
+        return active != nullptr && active->allocator() != nullptr;
+#endif
+    }
+
+    template <typename Change>
+    void change(int device, MempoolId_t id, Change change) {
+        std::lock_guard<std::mutex> guard(lock);
+        change(mempools[{device, id}]);
+    }
+
+    std::mutex lock;
+    std::map<std::pair<int, MempoolId_t>, MemPool> mempools;
+    std::list<Scope> scopes;
+    std::multimap<int, std::unique_ptr<Capture>> marked;
+    std::atomic<size_t> count{0};
+};
+
+Scopes &scopes = *new Scopes;
+
+}  // namespace
