@@ -491,6 +491,7 @@ typedef struct {
 } couloir_acl_stream;
 
 // One pool of main memory for each Ascend device, all with the same settings. Each is opened on first use.
+// The devices in use get access to each other's pages, so that a framework's own copies between them work.
 typedef struct {
     // Opaque; 0 is the null handle.
     uint64_t id;

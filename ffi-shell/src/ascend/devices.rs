@@ -15,6 +15,7 @@ use crate::pool::{OpenPool, couloir_pool, trust_callers_streams};
 use crate::status::couloir_status;
 
 /// One pool of main memory for each Ascend device, all with the same settings. Each is opened on first use.
+/// The devices in use get access to each other's pages, so that a framework's own copies between them work.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default)]
 pub struct couloir_devices {
@@ -44,6 +45,7 @@ impl Devices {
             return Ok(handle.0);
         }
         let new = LentHandle(couloir_pool::lent(self.ascend.pool(device, MemoryType::Hbm)?.clone())?);
+        self.ascend.runtime().open_to_peers(device)?;
         Ok(self.handles[device as usize].get_or_init(|| new).0)
     }
 }
@@ -96,7 +98,11 @@ pub unsafe extern "C" fn couloir_devices_named_pool(
     call_with_out(pool, || {
         // SAFETY: the caller passes a C string.
         let name = unsafe { text(name, "name") }?;
-        couloir_pool::viewing(devices.with(|devices| Ok(devices.ascend.named_pool(device, name)?))?)
+        let open = |ascend: &Ascend| {
+            let pool = ascend.named_pool(device, name)?;
+            ascend.runtime().open_to_peers(device).map(|()| pool)
+        };
+        couloir_pool::viewing(devices.with(|devices| Ok(open(&devices.ascend)?))?)
     })
 }
 

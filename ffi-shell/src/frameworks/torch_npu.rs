@@ -29,7 +29,9 @@ fn pool_of(device: c_int) -> Outcome<&'static Pool> {
             Ascend::new(&config).map(|new| ASCEND.get_or_init(|| new))?
         }
     };
-    Ok(ascend.pool(device, MemoryType::Hbm)?)
+    let pool = ascend.pool(device, MemoryType::Hbm)?;
+    ascend.runtime().open_to_peers(device)?;
+    Ok(pool)
 }
 
 /// The `alloc_fn` of a torch_npu `NPUPluggableAllocator`, for where the Python package's shim cannot be built. It

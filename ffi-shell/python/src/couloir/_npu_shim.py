@@ -56,8 +56,7 @@ def check(status: int) -> None:
     _native.check(status)
 
 
-@_native.once
-def _load() -> ctypes.CDLL:
+def _build() -> ctypes.CDLL:
     package = torch_npu()
     try:
         library = _compile.load("torch_npu", importlib.import_module("torch"), [package], _macros(package))
@@ -73,6 +72,9 @@ def _load() -> ctypes.CDLL:
         getattr(library, f"couloir_npu_{name}").restype = ctypes.c_void_p
     library.couloir_npu_take_launch_failure.restype = ctypes.c_char_p
     return library
+
+
+_load = _native.once(_build)
 
 
 def _macros(package: ModuleType) -> list[str]:

@@ -7,7 +7,7 @@ import re
 import threading
 from typing import TYPE_CHECKING, Any
 
-from . import _native, _npu_shim, _settings
+from . import _native, _npu_profiler, _npu_shim, _settings
 from ._compile import ShimError
 from ._native import Error, Pool
 from ._npu_shim import Pools
@@ -59,6 +59,7 @@ def install(
                 raise Error("call couloir.torch_npu.install() before anything uses an NPU")
             _first_settings.update(parsed)
             _whole_process.append(Pools(address))
+            _npu_profiler.correct_parser()
     if limit is not None:
         _whole_process[0].set_limit(size)
 

@@ -67,6 +67,8 @@ pub(crate) struct Device {
     pub(crate) unfinished: Leftovers,
     /// Set once there may be work in a context that [`Device::synchronize`] cannot wait for.
     pub(crate) has_hidden_work: AtomicBool,
+    /// Whether it is among the devices that can reach each other's pages.
+    pub(super) is_open_to_peers: AtomicBool,
     default_context: OnceLock<Handle>,
     opening: Mutex<()>,
     /// The peers asked about so far, and whether this device can now reach each.
@@ -87,6 +89,7 @@ impl Device {
             refused,
             unfinished: Leftovers::default(),
             has_hidden_work: false.into(),
+            is_open_to_peers: false.into(),
             streams: Mutex::default(),
             default_context: OnceLock::new(),
             opening: Mutex::default(),

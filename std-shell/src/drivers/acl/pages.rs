@@ -27,6 +27,8 @@ pub(crate) struct PageTable {
     device: u32,
     refused: &'static Leftovers,
     mappings: Mutex<BTreeMap<u64, MappedPage>>,
+    /// The peers that get access to each mapping as it is made.
+    open_to: Mutex<Vec<u32>>,
 }
 
 struct MappedPage {
@@ -54,7 +56,7 @@ impl Drop for TrialReservation {
 
 impl PageTable {
     pub(crate) fn new(api: &'static Api, device: u32, refused: &'static Leftovers) -> Self {
-        Self { api, device, refused, mappings: Mutex::default() }
+        Self { api, device, refused, mappings: Mutex::default(), open_to: Mutex::default() }
     }
 
     /// Takes one page through every call, since a library can have the symbols and its driver lack the feature.
@@ -193,6 +195,21 @@ impl PageTable {
         Ok(())
     }
 
+    /// Gives `peer` access to every page, now and from now on, for copies that couloir does not make itself.
+    pub(crate) fn open_to(&self, peer: u32) {
+        self.open_to.lock().push(peer);
+        let mapped: Vec<Range> = self.mappings.lock().iter().map(|(&addr, page)| Range::new(addr, page.len)).collect();
+        mapped.into_iter().for_each(|page| self.try_to_share(page, peer));
+    }
+
+    /// Only a peer's copy needs the grant, and that then fails by itself.
+    fn try_to_share(&self, page: Range, peer: u32) {
+        // SAFETY: should the page go meanwhile, the driver refuses, or grants what `attach` grants anyway.
+        if let Err(error) = unsafe { self.share(page, peer) } {
+            log::warn!("device {peer} cannot reach a page of device {}: {error}", self.device);
+        }
+    }
+
     /// The driver's number for `device`. A grant takes that, where every other call takes the user's.
     fn logical_number(&self, device: u32) -> Result<u32, DriverError> {
         let is_renumbered = || std::env::var_os("ASCEND_RT_VISIBLE_DEVICES").is_some();
@@ -208,6 +225,8 @@ impl PageTable {
         // SAFETY: the handle is alive, and ACL refuses an address that is not reserved and vacant.
         unsafe { self.api.map(at.addr as usize, at.len as usize, 0, page, 0) }?;
         self.mappings.lock().insert(at.addr, MappedPage { len: at.len, page, is_alias, peers: Vec::new() });
+        let peers = self.open_to.lock().clone();
+        peers.into_iter().for_each(|peer| self.try_to_share(at, peer));
         Ok(())
     }
 

@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed, Ordering::SeqCst};
 use std::time::Duration;
 
 use couloir_core::{MemoryInfo, Mode, PoolConfig, Refusal, Stream};
@@ -182,6 +182,23 @@ impl Runtime {
     /// retired from that pool.
     pub unsafe fn trust_raw_streams(self) {
         self.0.trusts_raw_streams.store(true, Relaxed);
+    }
+
+    /// Lets `device`, and the others that this is called for, reach each other's pages. A framework that copies between
+    /// devices by itself enables peer access, which covers only plain allocations.
+    #[doc(hidden)]
+    pub fn open_to_peers(self, device: u32) -> Result<(), Error> {
+        let new = self.device(device)?;
+        if new.is_open_to_peers.load(SeqCst) || new.is_open_to_peers.swap(true, SeqCst) {
+            return Ok(());
+        }
+        for peer in self.devices().iter().filter(|peer| peer.id != device && peer.is_open_to_peers.load(SeqCst)) {
+            if new.can_access(peer).unwrap_or(false) {
+                new.pages.open_to(peer.id);
+                peer.pages.open_to(device);
+            }
+        }
+        Ok(())
     }
 
     /// Runs `work`, and times each ACL call that couloir makes meanwhile, on any thread.

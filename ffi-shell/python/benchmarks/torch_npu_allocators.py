@@ -1,0 +1,160 @@
+"""Compares couloir with torch_npu's own allocator, under the real torch_npu on the simulator.
+
+Each contender runs in a process of its own. Memory and driver calls are the simulator's counts.
+"""
+
+import argparse
+import csv
+import ctypes
+import gzip
+import multiprocessing
+import os
+import random
+import statistics
+import tempfile
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch_npu
+
+import couloir.torch_npu
+from couloir import _compile, _npu_shim
+
+MIB = 1 << 20
+TRACES = Path(__file__).resolve().parents[3] / "benches" / "traces"
+CONTENDERS = ("couloir", "native", "expandable")
+MEMORY_CALLS = "Malloc MallocAlign32 Free MallocPhysical MapMem UnmapMem FreePhysical ReserveMemAddress ReleaseMemAddress"
+acl = ctypes.CDLL("libascendcl.so")
+
+
+def gauge(name: str) -> int:
+    value = ctypes.c_uint64()
+    if acl.couloirSimGet(name.encode(), 0, ctypes.byref(value)) != 0:
+        raise RuntimeError(f"the simulator has no gauge {name}")
+    return value.value
+
+
+def become(contender: str) -> None:
+    # Large enough that nobody is pressed.
+    acl.couloirSimSet(b"capacity", b"128G")
+    os.environ["MULTI_STREAM_MEMORY_REUSE"] = "1"
+    if contender == "couloir":
+        couloir.torch_npu.install()
+    elif contender == "expandable":
+        torch_npu._C._npu_npuCachingAllocator_set_allocator_settings("expandable_segments:True")
+
+
+def process(contender: str) -> ProcessPoolExecutor:
+    return ProcessPoolExecutor(1, multiprocessing.get_context("fork"), become, (contender,))
+
+
+def measure(contender: str, work: Callable[..., Any], *arguments: object) -> Any:
+    with process(contender) as child:
+        return child.submit(work, *arguments).result()
+
+
+def read(trace: Path) -> list[dict[str, str]]:
+    with gzip.open(trace, "rt") as file:
+        return list(csv.DictReader(file))
+
+
+def replay(trace: Path) -> tuple[float, int]:
+    """The efficiency and the memory calls of two passes."""
+    events = read(trace)
+    for _ in range(2):
+        live, now, peak = {}, 0, 0
+        for event in events:
+            if event["op"] == "alloc":
+                live[event["id"]] = torch.empty(int(event["bytes"]), dtype=torch.uint8, device="npu")
+                peak = max(peak, now := now + int(event["bytes"]))
+            elif event["op"] == "free":
+                now -= live.pop(event["id"]).numel()
+    return peak / gauge("peak_physical"), sum(gauge(f"aclrt{call}") for call in MEMORY_CALLS.split())
+
+
+def compare_traces(folder: Path) -> None:
+    traces = [trace for trace in sorted(folder.glob("*.csv.gz")) if {e["stream"] for e in read(trace)} <= {"", "0"}]
+    print("| Trace |", " | ".join(f"{name}, %" for name in CONTENDERS), "|", *(f"{name}, calls |" for name in CONTENDERS))
+    rows = []
+    for trace in traces:
+        efficiencies, calls = zip(*(measure(contender, replay, trace) for contender in CONTENDERS), strict=True)
+        rows.append((*efficiencies, *calls))
+        print(f"| {trace.name.split('.')[0]} |", *(f"{100 * x:.1f} |" for x in efficiencies), *(f"{x:,} |" for x in calls))
+    columns = list(zip(*rows, strict=True))
+    print("| **mean, total** |", *(f"{100 * statistics.mean(c):.1f} |" for c in columns[:3]), *(f"{sum(c):,} |" for c in columns[3:]))
+
+
+def all_reduce(count: int, is_captured: bool) -> int:
+    def layers() -> None:
+        for _ in range(count):
+            layer = torch.empty(8 * MIB, device="npu")
+            torch.distributed.all_reduce(layer)
+
+    torch.npu.set_device(0)
+    with tempfile.TemporaryDirectory() as folder:
+        store = torch.distributed.FileStore(f"{folder}/store", 1)
+        torch.distributed.init_process_group("hccl", store=store, rank=0, world_size=1)
+        torch.distributed.all_reduce(torch.empty(8 * MIB, device="npu"))
+        torch.npu.synchronize()
+        if is_captured:
+            with torch.npu.graph(torch.npu.NPUGraph()):
+                layers()
+        else:
+            layers()
+        torch.npu.synchronize()
+    return gauge("peak_physical")
+
+
+def compare_collectives() -> None:
+    print("\n| All-reduces of 32 MiB |", *(f"{name}, peak MiB |" for name in CONTENDERS))
+    for name, arguments in {"640 eager": (640, False), "64 captured": (64, True)}.items():
+        print(f"| {name} |", *(f"{measure(contender, all_reduce, *arguments) // MIB} |" for contender in CONTENDERS))
+
+
+def time_warm_calls(library: str, slot_count: int) -> float:
+    torch.npu.init()
+    chance, count = random.Random(1), 20_000
+    slots = (ctypes.c_int64 * count)(*(chance.randrange(slot_count) for _ in range(count)))
+    sizes = (ctypes.c_int64 * count)(*(int(2 ** chance.uniform(6, 24)) for _ in range(count)))
+    function = ctypes.CDLL(library).time_warm_calls
+    function.restype = ctypes.c_double
+    return float(function(slots, sizes, count, slot_count))
+
+
+def compare_warm_calls(rounds: int) -> None:
+    print("\n| Live tensors |", *(f"{name}, ns |" for name in CONTENDERS), "couloir / the faster |")
+    with tempfile.TemporaryDirectory() as folder:
+        library = Path(folder, "warm.so")
+        _compile._build(Path(__file__).with_name("npu_warm.cpp"), _compile._flags(torch, [torch_npu]), library)
+        for slot_count in (1, 1000):
+            children = [process(contender) for contender in CONTENDERS]
+            # They take turns, and the first rounds only warm them.
+            times = [[child.submit(time_warm_calls, str(library), slot_count).result() for child in children] for _ in range(rounds + 5)][5:]
+            for child in children:
+                child.shutdown()
+            medians = (statistics.median(column) for column in zip(*times, strict=True))
+            ratio = statistics.median(ours / min(theirs) for ours, *theirs in times)
+            print(f"| {slot_count:,} |", *(f"{median:.0f} |" for median in medians), f"{ratio:.2f} |")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", choices=("traces", "collectives", "warm"))
+    parser.add_argument("--traces", type=Path, default=TRACES, help="a folder of traces")
+    parser.add_argument("--rounds", type=int, default=41)
+    arguments = parser.parse_args()
+    # The shim is built once, and not in each process.
+    _npu_shim.shim()
+    if arguments.only in (None, "traces"):
+        compare_traces(arguments.traces)
+    if arguments.only in (None, "collectives"):
+        compare_collectives()
+    if arguments.only in (None, "warm"):
+        compare_warm_calls(arguments.rounds)
+
+
+if __name__ == "__main__":
+    main()
