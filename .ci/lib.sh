@@ -73,3 +73,8 @@ cargo_tool() {
         (cd "$TOOLS" && env -u CARGO_TARGET_DIR cargo install --quiet "$1" --version "$2" --locked --debug --root "$root")
     PATH=$root/bin:$PATH
 }
+
+# torch_env RELEASE: makes $TOOLS/torch-RELEASE, with that PyTorch and the tools for Python.
+torch_env() {
+    conda_env "torch-$1" python=3.11 "pytorch-cpu=$1" 'torchvision=*=cpu*' pip pytest hypothesis ruff mypy psutil pyyaml
+}

@@ -850,6 +850,14 @@ couloir_status couloir_pool_set_limit(couloir_pool pool, uint64_t limit);
 // It is refused during a capture, while a block is pinned, and on a backend without virtual memory.
 couloir_status couloir_pool_suspend(couloir_pool pool, couloir_contents contents);
 
+// Like `couloir_pool_suspend` with `COULOIR_CONTENTS_SAVE`, but the blocks that start at the `count` addresses in
+// `discarded` may lose their bytes. Other addresses there are ignored.
+//
+// # Safety
+//
+// `discarded` has `count` items.
+couloir_status couloir_pool_suspend_discarding(couloir_pool pool, const void *const *discarded, size_t count);
+
 // Puts pages behind every block again, at the same addresses. After a failure the pool is still suspended, with
 // all that was saved, and the call can be repeated.
 couloir_status couloir_pool_resume(couloir_pool pool);

@@ -1,12 +1,13 @@
 //! Opening and destroying pools, their limit, and giving memory back.
 
+use core::ffi::c_void;
 use core::mem::MaybeUninit;
 use core::ops::Deref;
 
 use couloir::acl::Ascend;
 use couloir::{Contents, Error, Pool, Refusal};
 
-use crate::argument::unless_zero;
+use crate::argument::{address, items, unless_zero};
 use crate::call::{Failed, Outcome, call, call_with_optional_out, call_with_out};
 use crate::config::{couloir_config, read_config};
 use crate::handle::{Handle, handle};
@@ -163,6 +164,25 @@ pub extern "C" fn couloir_pool_suspend(pool: couloir_pool, contents: couloir_con
             other => return Err(Failed::invalid(format_args!("{other} is not a couloir_contents"))),
         };
         pool.with(|pool| Ok(pool.suspend(contents)?))
+    })
+}
+
+/// Like `couloir_pool_suspend` with `COULOIR_CONTENTS_SAVE`, but the blocks that start at the `count` addresses in
+/// `discarded` may lose their bytes. Other addresses there are ignored.
+///
+/// # Safety
+///
+/// `discarded` has `count` items.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn couloir_pool_suspend_discarding(
+    pool: couloir_pool,
+    discarded: *const *const c_void,
+    count: usize,
+) -> couloir_status {
+    call(|| {
+        // SAFETY: the caller vouches for the items.
+        let discarded = unsafe { items(discarded, count) }?.iter().copied().map(address);
+        pool.with(|pool| Ok(pool.suspend_discarding(discarded)?))
     })
 }
 

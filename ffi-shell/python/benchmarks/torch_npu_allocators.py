@@ -26,7 +26,9 @@ from couloir import _compile, _npu_shim
 MIB = 1 << 20
 TRACES = Path(__file__).resolve().parents[3] / "benches" / "traces"
 CONTENDERS = ("couloir", "native", "expandable")
-MEMORY_CALLS = "Malloc MallocAlign32 Free MallocPhysical MapMem UnmapMem FreePhysical ReserveMemAddress ReleaseMemAddress"
+MEMORY_CALLS = (
+    "Malloc MallocAlign32 Free MallocPhysical MapMem UnmapMem FreePhysical ReserveMemAddress ReleaseMemAddress"
+)
 acl = ctypes.CDLL("libascendcl.so")
 
 
@@ -77,14 +79,27 @@ def replay(trace: Path) -> tuple[float, int]:
 
 def compare_traces(folder: Path) -> None:
     traces = [trace for trace in sorted(folder.glob("*.csv.gz")) if {e["stream"] for e in read(trace)} <= {"", "0"}]
-    print("| Trace |", " | ".join(f"{name}, %" for name in CONTENDERS), "|", *(f"{name}, calls |" for name in CONTENDERS))
+    print(
+        "| Trace |",
+        " | ".join(f"{name}, %" for name in CONTENDERS),
+        "|",
+        *(f"{name}, calls |" for name in CONTENDERS),
+    )
     rows = []
     for trace in traces:
         efficiencies, calls = zip(*(measure(contender, replay, trace) for contender in CONTENDERS), strict=True)
         rows.append((*efficiencies, *calls))
-        print(f"| {trace.name.split('.')[0]} |", *(f"{100 * x:.1f} |" for x in efficiencies), *(f"{x:,} |" for x in calls))
+        print(
+            f"| {trace.name.split('.')[0]} |",
+            *(f"{100 * x:.1f} |" for x in efficiencies),
+            *(f"{x:,} |" for x in calls),
+        )
     columns = list(zip(*rows, strict=True))
-    print("| **mean, total** |", *(f"{100 * statistics.mean(c):.1f} |" for c in columns[:3]), *(f"{sum(c):,} |" for c in columns[3:]))
+    print(
+        "| **mean, total** |",
+        *(f"{100 * statistics.mean(c):.1f} |" for c in columns[:3]),
+        *(f"{sum(c):,} |" for c in columns[3:]),
+    )
 
 
 def all_reduce(count: int, is_captured: bool) -> int:
@@ -111,7 +126,9 @@ def all_reduce(count: int, is_captured: bool) -> int:
 def compare_collectives() -> None:
     print("\n| All-reduces of 32 MiB |", *(f"{name}, peak MiB |" for name in CONTENDERS))
     for name, arguments in {"640 eager": (640, False), "64 captured": (64, True)}.items():
-        print(f"| {name} |", *(f"{measure(contender, all_reduce, *arguments) // MIB} |" for contender in CONTENDERS))
+        print(
+            f"| {name} |", *(f"{measure(contender, all_reduce, *arguments) // MIB} |" for contender in CONTENDERS)
+        )
 
 
 def time_warm_calls(library: str, slot_count: int) -> float:
@@ -132,7 +149,10 @@ def compare_warm_calls(rounds: int) -> None:
         for slot_count in (1, 1000):
             children = [process(contender) for contender in CONTENDERS]
             # They take turns, and the first rounds only warm them.
-            times = [[child.submit(time_warm_calls, str(library), slot_count).result() for child in children] for _ in range(rounds + 5)][5:]
+            times = [
+                [child.submit(time_warm_calls, str(library), slot_count).result() for child in children]
+                for _ in range(rounds + 5)
+            ][5:]
             for child in children:
                 child.shutdown()
             medians = (statistics.median(column) for column in zip(*times, strict=True))

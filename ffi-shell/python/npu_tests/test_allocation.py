@@ -117,7 +117,9 @@ def test_a_warm_stream_calls_no_driver():
 def test_aligned_tensors_start_where_they_should():
     kept = [empty(100)]
     for kibibytes in (1, 64, 2048, 3):
-        tensor = torch_npu.empty_with_format([5000], dtype=torch.uint8, device="npu", base_addr_aligned_kb=kibibytes)
+        tensor = torch_npu.empty_with_format(
+            [5000], dtype=torch.uint8, device="npu", base_addr_aligned_kb=kibibytes
+        )
         assert tensor.data_ptr() % (kibibytes << 10) == 0
         kept.append(tensor.fill_(kibibytes % 251))
     assert [int(tensor.cpu()[-1]) for tensor in kept[1:]] == [1, 64, 2048 % 251, 3]

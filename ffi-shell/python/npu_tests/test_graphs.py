@@ -57,7 +57,10 @@ def test_a_graphs_memory_is_its_own_until_the_last_graph_is_gone():
 def test_graphs_that_share_a_pool_hold_no_more_than_on_torch_npus_allocator():
     def scenario():
         pool = torch.npu.graph_pool_handle()
-        graphs = [capture(lambda: (full(n * MIB, n + 1), empty(n * MIB))[0][: n * 4096].clone(), pool) for n in range(1, 33)]  # noqa: B023
+        graphs = [
+            capture(lambda: (full(n * MIB, n + 1), empty(n * MIB))[0][: n * 4096].clone(), pool)
+            for n in range(1, 33)
+        ]
         for value, (graph, output) in enumerate(graphs, 2):
             graph.replay()
             assert holds(output, value)
@@ -182,7 +185,9 @@ def test_another_librarys_mem_pool_works_as_it_does_without_couloir(tmp_path):
 
 def live_in(pool):
     segments = [segment for segment in torch.npu.memory_snapshot() if segment["segment_pool_id"] == pool]
-    return {block["address"] for each in segments for block in each["blocks"] if block["state"] == "active_allocated"}
+    return {
+        block["address"] for each in segments for block in each["blocks"] if block["state"] == "active_allocated"
+    }
 
 
 def peek(address):

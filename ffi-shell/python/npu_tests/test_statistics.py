@@ -43,7 +43,9 @@ def test_reserved_bytes_are_what_the_device_has_given():
         stats = torch.npu.memory_stats()
         for name in ("reserved_bytes", "segment", "inactive_split_bytes"):
             assert stats[f"{name}.all.allocated"] - stats[f"{name}.all.freed"] == stats[f"{name}.all.current"]
-            assert stats[f"{name}.all.current"] == sum(stats[f"{name}.{k}_pool.current"] for k in ("small", "large"))
+            assert stats[f"{name}.all.current"] == sum(
+                stats[f"{name}.{k}_pool.current"] for k in ("small", "large")
+            )
         return stats["reserved_bytes.all.current"], stats["reserved_bytes.all.peak"]
 
     kept = empty(100)
@@ -85,7 +87,9 @@ def fragment():
 def test_a_snapshot_adds_up_to_the_statistics():
     tensors, segments = fragment(), torch.npu.memory_snapshot()
     live = [block for each in segments for block in each["blocks"] if block["state"] == "active_allocated"]
-    assert {(block["address"], block["requested_size"]) for block in live} == {(t.data_ptr(), len(t)) for t in tensors}
+    assert {(block["address"], block["requested_size"]) for block in live} == {
+        (t.data_ptr(), len(t)) for t in tensors
+    }
     assert all(sum(block["size"] for block in each["blocks"]) == each["total_size"] for each in segments)
     assert sum(each["total_size"] for each in segments) == torch.npu.memory_reserved()
     assert sum(each["allocated_size"] for each in segments) == torch.npu.memory_allocated()
@@ -169,7 +173,9 @@ def test_the_ascend_profiler_lists_the_same_tensors(tmp_path):
         folder, profiler = tmp_path / torch.npu.get_allocator_backend(), torch_npu.profiler
         full(1, 0)
         handler = profiler.tensorboard_trace_handler(str(folder))
-        with profiler.profile(activities=[profiler.ProfilerActivity.CPU], profile_memory=True, on_trace_ready=handler):
+        with profiler.profile(
+            activities=[profiler.ProfilerActivity.CPU], profile_memory=True, on_trace_ready=handler
+        ):
             first = torch.empty(MIB, device="npu")
             kept.append(first + 1)
             del first

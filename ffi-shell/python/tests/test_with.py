@@ -210,14 +210,9 @@ class TestOrder:
         printed = run("torch_npu", "import torch", TORCH_DEVICE_BACKEND_AUTOLOAD=1)
         assert printed == ["autoload", "install torch_npu"]
 
-    @pytest.mark.parametrize(("name", "other"), [("vllm", "sglang"), ("sglang", "vllm")])
-    def test_a_server_implies_torch_npu(self, run, name, other):
-        code = f"""
-            import torch
-            from _couloir_with import _is_asked_for
-            assert _is_asked_for({name!r}) and not _is_asked_for({other!r})
-        """
-        assert run(name, code) == ["torch_npu", "torch", "install torch_npu"]
+    @pytest.mark.parametrize("name", ["vllm", "sglang"])
+    def test_a_server_implies_torch_npu(self, run, name):
+        assert run(name, "import torch") == ["torch_npu", "torch", "install torch_npu"]
 
     def test_the_programs_own_install_is_not_entered_again(self, run):
         printed = run("torch_npu", "import couloir.torch_npu; couloir.torch_npu.install(' by hand')")

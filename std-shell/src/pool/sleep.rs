@@ -1,6 +1,8 @@
 //! Suspend and resume, with the contents kept on the host meanwhile if the caller wants them.
 
-use couloir_core::Refusal;
+use std::collections::HashSet;
+
+use couloir_core::{ExtentKind, Refusal};
 
 use super::Pool;
 use super::saved::Saved;
@@ -24,13 +26,29 @@ impl Pool {
     /// It is refused during a capture, while memory is borrowed or pinned, and on a backend without virtual
     /// memory. After any error nothing is lost that was to be saved, and the pool is running again if it can be.
     pub fn suspend(&self, contents: Contents) -> Result<()> {
+        self.suspend_with(contents, &HashSet::new())
+    }
+
+    /// Like [`suspend`](Self::suspend) with [`Contents::Save`], but the blocks that start at the addresses in `discarded`
+    /// may lose their bytes. Other addresses there are ignored.
+    pub fn suspend_discarding(&self, discarded: impl IntoIterator<Item = u64>) -> Result<()> {
+        self.suspend_with(Contents::Save, &discarded.into_iter().collect())
+    }
+
+    fn suspend_with(&self, contents: Contents, discarded: &HashSet<u64>) -> Result<()> {
         let mut saved = self.0.saved.try_lock().ok_or(Refusal::Busy)?;
         if self.is_suspended() {
             return Err(Refusal::Suspended.into());
         }
         let suspended = self.core().suspend_at_once(|| match contents {
-            // SAFETY: the pool is backed, its work has finished, and no block is borrowed while it suspends.
-            Contents::Save => unsafe { saved.save(&self.core().backend().0, &self.walk()) },
+            Contents::Save => {
+                let mut extents = self.walk();
+                extents.retain(|it| {
+                    !(matches!(it.kind, ExtentKind::Live(_)) && discarded.contains(&it.range.addr))
+                });
+                // SAFETY: the pool is backed, its work has finished, and no block is borrowed while it suspends.
+                unsafe { saved.save(&self.core().backend().0, &extents) }
+            }
             Contents::Discard => Ok(()),
         });
         if suspended.is_err() && !(self.is_suspended() && self.restore(&mut saved).is_err()) {

@@ -148,3 +148,17 @@ fn no_memory_goes_under_copies_whose_wait_failed() {
     assert!(rig.download(kept, 3 * MIB).unwrap() == bytes);
     rig.finish();
 }
+
+#[test]
+fn blocks_that_may_be_lost_are_not_saved_and_their_neighbours_are() {
+    let rig = Rig::new();
+    let (stream, kernels) = rig.stream(0);
+    let blocks = [0; 3].map(|_| rig.pool(0).allocate(3 * MIB).unwrap());
+    blocks.iter().for_each(|&block| kernels.fill(block, 3 * MIB, 7));
+    rig.pool(0).suspend_discarding([blocks[1], blocks[2] + 8, 1]).unwrap();
+    assert_eq!(rig.sim.pinned().now, 6 * MIB);
+    rig.pool(0).resume().unwrap();
+    [blocks[0], blocks[2]].iter().for_each(|&block| kernels.check(block, 3 * MIB, 7));
+    drop(stream);
+    rig.finish();
+}

@@ -12,7 +12,7 @@ library() {
 
 library acl_op_compiler "$here/torch_npu.c"
 library runtime "$here/vllm_ascend.c"
-for name in acl_tdt_channel ge_runner graph opapi \
+for name in acl_tdt_channel ge_runner graph opapi ascend_hal \
     ascend_dump ascendalog c_sec error_manager ge_common_base mmpa platform profapi register unified_dlog; do
     library "$name" "$here/empty.c"
 done

@@ -29,36 +29,41 @@ _PLUG_INS = (
     ("torch", ("torch",), "couloir.torch"),
     # Either of these can import the other, so either can be the last to finish.
     ("torch_npu", ("torch", "torch_npu"), "couloir.torch_npu"),
+    ("vllm", ("torch", "torch_npu", "vllm_ascend.device_allocator.camem"), "couloir._vllm"),
 )
 
 _asked: set[str] = set()
 _pending: dict[str, tuple[str, ...]] = {}
-_watcher: _Watcher | None = None
 
 
-def _is_asked_for(name: str) -> bool:
-    """Whether the variable had `name`, or a name that implies it, when this process started."""
-    return name in _asked
+def _names() -> list[str]:
+    return [name for name in map(str.strip, os.environ.get(_VARIABLE, "").split(",")) if name]
 
 
 def _start() -> None:
-    global _watcher
-    # `site` can read a .pth file twice.
-    if _watcher is not None:
-        return
-    for name in filter(None, map(str.strip, os.environ[_VARIABLE].split(","))):
+    """Takes up the names that are new. `site` can read a .pth file twice, and vLLM calls this again."""
+    known = set(_asked)
+    for name in _names():
         if name not in _NAMES:
             _stop(f"{_VARIABLE} has the unknown name {name!r}. It takes, with commas between: {', '.join(_NAMES)}")
         _asked.update((name, *_NAMES[name]))
-    _pending.update({plug_in: modules for name, modules, plug_in in _PLUG_INS if _is_asked_for(name)})
-    _watcher = _Watcher(set(_pending).union(*_pending.values()), _install_ready)
-    sys.meta_path.insert(0, _watcher)
-    # An earlier .pth file may have imported a framework.
+    _pending.update({plug_in: modules for name, modules, plug_in in _PLUG_INS if name in _asked - known})
+    _watcher.watch(set(_pending).union(*_pending.values()))
+    if "sglang" in _asked:
+        _watcher.replaced["torch_memory_saver"] = f"{__path__[0]}/_torch_memory_saver.py"
+    if _watcher not in sys.meta_path:
+        sys.meta_path.insert(0, _watcher)
+    # A framework may have been imported already.
     _install_ready()
 
 
+def _start_under_vllm() -> None:
+    """vLLM's entry point. It serves a process that got the variable after its start, as Ray's workers can."""
+    if "vllm" in _names():
+        _start()
+
+
 def _install_ready() -> None:
-    assert _watcher is not None
     for plug_in, modules in list(_pending.items()):
         # A plug-in that is importing its framework has no `install` yet. Its own end brings us back here.
         if _watcher.imported.issuperset(modules) and plug_in not in _watcher.importing:
@@ -67,6 +72,9 @@ def _install_ready() -> None:
             except Exception as error:
                 sys.__excepthook__(type(error), error, error.__traceback__)
                 _stop(f"{_VARIABLE} asks for {plug_in}.install(), which failed: {error}")
+
+
+_watcher = _Watcher(_install_ready)
 
 
 def _install_once(name: str) -> None:

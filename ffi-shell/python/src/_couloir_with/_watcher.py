@@ -7,7 +7,7 @@ import sys
 # Importing typing would slow the start of every process.
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable, Iterable, Sequence
+    from collections.abc import Callable, Sequence
     from importlib.machinery import ModuleSpec
     from types import ModuleType
     from typing import Any
@@ -16,14 +16,25 @@ if TYPE_CHECKING:
 class _Watcher:
     """A finder for `sys.meta_path`. It calls `on_import` after the body of each module in `names` has run."""
 
-    def __init__(self, names: Iterable[str], on_import: Callable[[], None]) -> None:
-        self.names, self.on_import = set(names), on_import
+    def __init__(self, on_import: Callable[[], None]) -> None:
+        self.on_import = on_import
+        self.names: set[str] = set()
         self.importing: set[str] = set()
-        self.imported = self.names & sys.modules.keys()
+        self.imported: set[str] = set()
+        # Modules that are loaded from a file of ours instead.
+        self.replaced: dict[str, str] = {}
+
+    def watch(self, names: set[str]) -> None:
+        self.imported |= (names - self.names) & sys.modules.keys()
+        self.names |= names
 
     def find_spec(
         self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
+        if name in self.replaced:
+            from importlib.util import spec_from_file_location
+
+            return spec_from_file_location(name, self.replaced[name])
         if name not in self.names or name in self.imported:
             return None
         for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:

@@ -28,7 +28,9 @@ class Pools:
         """The pool of `device`, or of the current one, which this opens."""
         # This also makes torch_npu initialise ACL, which it must do before couloir would.
         current, handle = torch_npu().npu.current_device(), _native.Handle()
-        check(shim().couloir_npu_open_pool(self.pointer, current if device is None else device, ctypes.byref(handle)))
+        check(
+            shim().couloir_npu_open_pool(self.pointer, current if device is None else device, ctypes.byref(handle))
+        )
         return _native.Pool(handle, check)
 
     def opened(self) -> list[_native.Pool]:

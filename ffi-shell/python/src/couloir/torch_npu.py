@@ -5,6 +5,7 @@ import itertools
 import os
 import re
 import threading
+from collections.abc import Collection
 from typing import TYPE_CHECKING, Any
 
 from . import _native, _npu_profiler, _npu_shim, _settings
@@ -139,16 +140,22 @@ def mem_pool(
     return pool
 
 
-def sleep(pool: Any = None, *, tag: str | None = None, discard: bool = False) -> None:
+def sleep(pool: Any = None, *, tag: str | None = None, discard: bool | Collection[int] = False) -> None:
     """Gives the memory of a tag, a `mem_pool()` or every couloir pool back to the devices. Addresses are kept.
 
-    The contents are saved on the host, unless `discard` says that they may be lost. Nothing may use the
-    tensors, or make new ones there, until `wake`. What is asleep already stays as it is.
+    The contents are saved on the host, but for those that `discard` says may be lost: all of them, or those of
+    the storages with these `data_ptr()`s. Nothing may use the tensors, or make new ones there, until `wake`.
+    What is asleep already stays as it is.
     """
+    lost = (ctypes.c_void_p * len(discard))(*discard) if isinstance(discard, Collection) else None
     with _native.process_lock(sleep):
         for each in _pools_of(pool, tag):
-            if not each.is_suspended():
+            if each.is_suspended():
+                continue
+            if lost is None:
                 each.call("suspend", 0 if discard else 1)
+            else:
+                each.call("suspend_discarding", lost, ctypes.c_size_t(len(lost)))
 
 
 def wake(pool: Any = None, *, tag: str | None = None) -> None:

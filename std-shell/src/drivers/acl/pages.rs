@@ -198,7 +198,8 @@ impl PageTable {
     /// Gives `peer` access to every page, now and from now on, for copies that couloir does not make itself.
     pub(crate) fn open_to(&self, peer: u32) {
         self.open_to.lock().push(peer);
-        let mapped: Vec<Range> = self.mappings.lock().iter().map(|(&addr, page)| Range::new(addr, page.len)).collect();
+        let mapped: Vec<Range> =
+            self.mappings.lock().iter().map(|(&addr, page)| Range::new(addr, page.len)).collect();
         mapped.into_iter().for_each(|page| self.try_to_share(page, peer));
     }
 

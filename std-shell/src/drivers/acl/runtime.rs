@@ -192,7 +192,9 @@ impl Runtime {
         if new.is_open_to_peers.load(SeqCst) || new.is_open_to_peers.swap(true, SeqCst) {
             return Ok(());
         }
-        for peer in self.devices().iter().filter(|peer| peer.id != device && peer.is_open_to_peers.load(SeqCst)) {
+        for peer in
+            self.devices().iter().filter(|peer| peer.id != device && peer.is_open_to_peers.load(SeqCst))
+        {
             if new.can_access(peer).unwrap_or(false) {
                 new.pages.open_to(peer.id);
                 peer.pages.open_to(device);

@@ -58,6 +58,7 @@ couloir_sim_machine::export! {
     aclrtHostGetDevicePointer(address: Ptr, out: Ptr, flags: u32);
     aclrtHostUnregister(address: Ptr);
     aclrtGetMemInfo(attribute: i32, free: Ptr, total: Ptr);
+    aclrtGetMemUsageInfo(device: i32, modules: Ptr, room: usize, count: Ptr);
     aclrtPointerGetAttributes(address: Ptr, attributes: Ptr);
     aclrtMemcpy(to: Ptr, room: usize, from: Ptr, count: usize, kind: i32);
     aclrtMemcpyAsync(to: Ptr, room: usize, from: Ptr, count: usize, kind: i32, stream: Ptr);

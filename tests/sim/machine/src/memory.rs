@@ -50,6 +50,8 @@ calls!(memory_call(s, a) {
     "aclrtFree" => s.free(a.nonzero(0)?, false),
     "aclrtFreeWithDevSync" => s.free(a.nonzero(0)?, true),
     "aclrtGetMemInfo" => s.memory_info(a),
+    // The runtime's own modules hold nothing here.
+    "aclrtGetMemUsageInfo" => a.out(3)?.put(0_usize),
     "aclrtPointerGetAttributes" => s.pointer_attributes(a),
 });
 
