@@ -58,7 +58,7 @@ def test_graphs_that_share_a_pool_hold_no_more_than_on_torch_npus_allocator():
     def scenario():
         pool = torch.npu.graph_pool_handle()
         graphs = [
-            capture(lambda: (full(n * MIB, n + 1), empty(n * MIB))[0][: n * 4096].clone(), pool)
+            capture(lambda n=n: (full(n * MIB, n + 1), empty(n * MIB))[0][: n * 4096].clone(), pool)
             for n in range(1, 33)
         ]
         for value, (graph, output) in enumerate(graphs, 2):
@@ -159,7 +159,12 @@ ANOTHER_LIBRARY = """
 #include <stddef.h>
 int aclrtMalloc(void **, size_t, int), aclrtFree(void *);
 size_t taken;
-void *take(size_t size, int device, void *stream) { void *p = 0; aclrtMalloc(&p, size, 0); taken += size; return p; }
+void *take(size_t size, int device, void *stream) {
+    void *p = 0;
+    aclrtMalloc(&p, size, 0);
+    taken += size;
+    return p;
+}
 void give(void *p, size_t size, int device, void *stream) { aclrtFree(p); }
 """
 

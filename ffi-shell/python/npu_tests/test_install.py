@@ -98,7 +98,8 @@ def test_with_no_compiler_nothing_is_installed(monkeypatch):
 
 
 def test_an_untested_release_gets_a_warning(monkeypatch):
-    monkeypatch.setattr(_npu_shim._compile, "load", lambda *_, built=_npu_shim.shim(): ctypes.CDLL(built._name))
+    built = _npu_shim.shim()
+    monkeypatch.setattr(_npu_shim._compile, "load", lambda *_: ctypes.CDLL(built._name))
     monkeypatch.setattr(torch_npu, "__version__", "2.130.0")
     with pytest.warns(UserWarning, match=r"tested with torch_npu 2\.10 and 2\.13, and this is 2\.130\.0"):
         _npu_shim._build()
