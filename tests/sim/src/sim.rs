@@ -24,6 +24,8 @@ struct Shared {
     gmem: OnceLock<PrivateCopy>,
     hccl: OnceLock<PrivateCopy>,
     directory: TempDir,
+    /// The card's folder, if the harness made it. It goes with the last machine on the card.
+    card: Option<Arc<TempDir>>,
 }
 
 impl Deref for Sim {
@@ -48,12 +50,39 @@ impl Sim {
 
     /// A new machine whose libraries also lack these symbols.
     pub fn without_symbols(config: Config, symbols: &[&str]) -> Self {
+        Self::build(config, symbols, None)
+    }
+
+    /// A new machine on a card of its own, which [`Sim::other_process`] and children in [`Sim::env`] share.
+    pub fn on_new_card(config: Config) -> Self {
+        let card = TempDir::with_prefix("couloir-card").expect("a directory can be made");
+        Self::build(config.card(card.path().into()), &[], Some(Arc::new(card)))
+    }
+
+    /// Another process on this machine's card, with the same settings. Dropping it is that process's death,
+    /// once the code under test has closed its libraries.
+    #[track_caller]
+    pub fn other_process(&self) -> Self {
+        let config = self.config();
+        assert!(config.card != Path::new(""), "the machine is on no card");
+        Self::build(config, &[], self.0.card.clone())
+    }
+
+    fn build(config: Config, symbols: &[&str], card: Option<Arc<TempDir>>) -> Self {
         let mut hidden: Vec<_> = config.profile.missing_calls().map(String::from).collect();
         hidden.extend(symbols.iter().map(|&symbol| symbol.into()));
         // The build directory allows execution, which the system's temporary one may not.
         let directory = TempDir::with_prefix_in("machine", env!("OUT_DIR")).expect("a directory can be made");
         let (acl, gmem, hccl) = Default::default();
-        Self(Arc::new(Shared { machine: Arc::new(Machine::new(config)), hidden, acl, gmem, hccl, directory }))
+        Self(Arc::new(Shared {
+            machine: Arc::new(Machine::new(config)),
+            hidden,
+            acl,
+            gmem,
+            hccl,
+            directory,
+            card,
+        }))
     }
 
     fn library<'a>(&self, copy: &'a OnceLock<PrivateCopy>, file: &str) -> &'a PrivateCopy {
@@ -102,7 +131,8 @@ impl Sim {
         unsafe { library.symbol(name) }
     }
 
-    /// The environment in which a child process gets a new machine with these settings and libraries.
+    /// The environment in which a child process gets a new machine with these settings and libraries. With
+    /// a card, the child is another process on it.
     pub fn env(&self) -> Vec<(String, OsString)> {
         let report = self.0.directory.path().join("report");
         let paths = [

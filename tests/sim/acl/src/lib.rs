@@ -103,6 +103,11 @@ couloir_sim_machine::export! {
     aclrtMemSetPidToShareableHandle(shared: u64, pids: Ptr, count: usize);
     aclrtMemImportFromShareableHandle(shared: u64, device: i32, out: Ptr);
     aclrtDeviceGetBareTgid(pid: Ptr);
+    aclrtIpcMemGetExportKey(address: Ptr, size: usize, key: Ptr, room: usize, flags: u64);
+    aclrtIpcMemSetImportPid(key: Ptr, pids: Ptr, count: usize);
+    aclrtIpcMemImportByKey(out: Ptr, key: Ptr, flags: u64);
+    aclrtIpcMemClose(key: Ptr);
+    aclrtIpcGetEventHandle(event: Ptr, out: Ptr);
 
     aclrtAllocatorCreateDesc() -> Ptr;
     aclrtAllocatorDestroyDesc(descriptor: Ptr);
@@ -162,4 +167,19 @@ couloir_sim_machine::export! {
     couloirSimResetCounts();
     couloirSimResetPeaks();
     couloirSimRefuse(call: Ptr);
+}
+
+/// `aclrtIpcEventHandle`. Only its first word is used.
+#[repr(C)]
+pub struct IpcEventHandle([u8; 8], [u8; 56]);
+
+/// This call takes a structure by value, which `export!` cannot widen to a word.
+///
+/// # Safety
+/// `out` must be null or valid for writing a pointer.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn aclrtIpcOpenEventHandle(handle: IpcEventHandle, out: Ptr) -> i32 {
+    let args = [u64::from_ne_bytes(handle.0), out as u64];
+    // SAFETY: passed on from our caller.
+    unsafe { couloir_sim_machine::export::forward(HOME, "aclrtIpcOpenEventHandle", &args) as i32 }
 }

@@ -85,7 +85,7 @@ impl State {
         for piece in self.resolve(agent, Touch { start, len, writes: false })? {
             match piece {
                 Piece::Device { handle, offset, len, .. } => {
-                    self.physical[&handle].bytes.read(offset, len, &mut runs)
+                    self.read_memory(handle, offset, len, &mut runs)?
                 }
                 Piece::Host { start, len } => {
                     // SAFETY: `resolve` admits only live pinned memory and what the caller vouches for.
@@ -106,7 +106,7 @@ impl State {
                 let part = run.slice(done, len);
                 match piece {
                     Piece::Device { handle, base, .. } if self.loses_writes(handle, base) => {}
-                    Piece::Device { handle, offset, .. } => self.memory(handle).bytes.write(offset, part),
+                    Piece::Device { handle, offset, .. } => self.write_memory(handle, [(offset, part)])?,
                     Piece::Host { start, .. } => {
                         // SAFETY: as in `load`.
                         part.copy_to(unsafe {

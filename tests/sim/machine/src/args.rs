@@ -10,7 +10,7 @@ pub(crate) const MAX_ARGS: usize = 9;
 pub(crate) enum Stop {
     /// It fails with this code and this text for `aclGetRecentErrMsg`.
     Refused(i32, String),
-    /// It waits for a stalled stream. It is made again from the start when the machine changes.
+    /// It waits for a stalled stream or another process. It is made again from the start when the machine changes.
     Blocked,
 }
 

@@ -3,6 +3,8 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use crate::card::{Replica, put_words, take_words};
+
 /// What memory holds before it is written. The driver does not zero it.
 const UNWRITTEN: u64 = 0xA5A5_A5A5_A5A5_A5A5;
 
@@ -52,6 +54,17 @@ impl Run {
         }
     }
 
+    /// Appends the change that writes this run at an offset: the offset, the length, and the word or the bytes.
+    pub(crate) fn encode(&self, at: u64, changes: &mut Vec<u8>) {
+        match &self.content {
+            Content::Word(word) => put_words(changes, &[at, self.len, 0, *word]),
+            Content::Bytes(bytes, start) => {
+                put_words(changes, &[at, self.len, self.len, 0]);
+                changes.extend_from_slice(&bytes[*start..][..self.len as usize]);
+            }
+        }
+    }
+
     fn byte(&self, index: u64) -> u8 {
         match &self.content {
             Content::Word(word) => word.to_le_bytes()[(index % 8) as usize],
@@ -69,7 +82,29 @@ impl Run {
 #[derive(Default)]
 pub(crate) struct Sparse(BTreeMap<u64, Run>);
 
+impl Replica for Sparse {
+    fn apply(&mut self, mut changes: &[u8]) {
+        while let Some([at, len, byte_count, word]) = take_words(&mut changes) {
+            match changes.split_off(..byte_count as usize) {
+                Some([]) => self.write(at, Run::repeat(word, len)),
+                Some(bytes) => self.write(at, Run::of(bytes)),
+                None => return,
+            }
+        }
+    }
+
+    fn snapshot(&self) -> Vec<u8> {
+        let mut changes = Vec::new();
+        self.0.iter().for_each(|(&at, run)| run.encode(at, &mut changes));
+        changes
+    }
+}
+
 impl Sparse {
+    pub(crate) fn into_runs(self) -> impl Iterator<Item = (u64, Run)> {
+        self.0.into_iter()
+    }
+
     fn split_at(&mut self, at: u64) {
         let Some((&start, run)) = self.0.range_mut(..at).next_back() else { return };
         let kept = at - start;

@@ -1,5 +1,7 @@
 //! What kind of machine to simulate. Each setting has one name for Rust, C and the environment.
 
+use std::path::PathBuf;
+
 /// A chip and a release of its runtime.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Profile {
@@ -30,7 +32,9 @@ impl Profile {
             aclmdlRICaptureThreadExchangeMode aclmdlRIExecuteAsync aclmdlRIDestroy \
             aclrtSynchronizeDeviceWithTimeout aclrtGetLogicDevIdByUserDevId \
             aclsysGetCANNVersion aclsysGetVersionStr aclrtGetPhyDevIdByUserDevId aclrtGetPrimaryCtxState \
-            aclrtMemcpyAsyncWithCondition aclrtHostRegisterV2 aclrtHostGetDevicePointer aclmdlRIGetId";
+            aclrtMemcpyAsyncWithCondition aclrtHostRegisterV2 aclrtHostGetDevicePointer aclmdlRIGetId \
+            aclrtIpcMemGetExportKey aclrtIpcMemSetImportPid aclrtIpcMemImportByKey aclrtIpcMemClose \
+            aclrtIpcGetEventHandle aclrtIpcOpenEventHandle";
         if self == Self::Old { NEWER } else { "" }.split_whitespace()
     }
 
@@ -95,6 +99,16 @@ impl Setting for Vec<u64> {
 
     fn show(&self) -> String {
         self.iter().map(u64::to_string).collect::<Vec<_>>().join(",")
+    }
+}
+
+impl Setting for PathBuf {
+    fn parse(text: &str) -> Option<Self> {
+        Some(text.into())
+    }
+
+    fn show(&self) -> String {
+        self.display().to_string()
     }
 }
 
@@ -183,6 +197,9 @@ settings! {
     default_device: bool = false,
     /// The bytes of memory on each device.
     capacity: u64 = 64 << 30,
+    /// A folder. Machines that name the same one are processes on the same devices. Empty is a machine that
+    /// is alone. A machine stays on the first card that it joins.
+    card: PathBuf = PathBuf::new(),
     /// Whether the driver has virtual memory. Without it the calls exist and answer 207000.
     virtual_memory: bool = true,
     /// Whether the granularity query works. Without it the call answers 207000.

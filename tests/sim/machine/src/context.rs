@@ -42,7 +42,7 @@ calls!(context_call(s, a) {
     "aclrtDestroyContext" => s.destroy_context(a.nonzero(0)?),
     "aclrtSetCurrentContext" => s.set_context(a.nonzero(0)?),
     "aclrtGetCurrentContext" => a.out(0)?.put(s.context()?.handle),
-    "aclrtDeviceGetBareTgid" => a.out(0)?.put(std::process::id()),
+    "aclrtDeviceGetBareTgid" => a.out(0)?.put(s.bare_tgid()),
     "aclrtDeviceCanAccessPeer" => s.can_access_peer(a),
     "aclrtDeviceEnablePeerAccess" => s.set_peer_access(a, true),
     "aclrtDeviceDisablePeerAccess" => s.set_peer_access(a, false),

@@ -27,7 +27,7 @@ calls!(control_call(s, a) {
     },
     "couloirSimTakeMemory" => {
         let device = s.device_index(a.int(0))?;
-        let available = s.config.capacity.saturating_sub(s.devices[device].physical.now);
+        let available = s.config.capacity.saturating_sub(s.used_bytes(device)?);
         s.devices[device].taken_by_others = a[1].min(available);
         Ok(())
     },

@@ -67,6 +67,7 @@ impl State {
     fn copy_now(&mut self, args: Args) -> Outcome {
         require((0..=5).contains(&args.int(4)), INVALID_PARAM, "no such kind of copy")?;
         let work = copy_of(args)?;
+        self.check_copy_by_key([args[0], args[2]], true)?;
         if args[0] == args[2] {
             return self.context().map(drop);
         }
@@ -97,6 +98,7 @@ impl State {
             (4, _) | (1 | 5, (false, true)) | (2, (true, false)) | (3 | 6 | 7, (true, true))
         );
         require(agrees, RT_PARAM_INVALID, "the kind of copy does not match the addresses")?;
+        self.check_copy_by_key([args[0], args[2]], false)?;
         let pageable = |start: u64| !WINDOW.contains(&start) && !self.is_pinned(start, args[3]);
         if !pageable(args[0]) && !pageable(args[2]) {
             self.submit(stream, work)?;

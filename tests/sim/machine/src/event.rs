@@ -1,11 +1,13 @@
 //! Events, in the three kinds that the three ways of making one give.
 
-use std::sync::Arc;
 use std::time::Instant;
 
 use crate::args::{Args, Outcome, Stop, refuse, require};
 use crate::capture::CapturedPoint;
+use crate::card::Name;
 use crate::code::*;
+use crate::context::Context;
+use crate::ipc_event::{IPC, Latest};
 use crate::queue::{Point, Work};
 use crate::report::{Resource, Rule};
 use crate::state::{State, calls};
@@ -25,6 +27,8 @@ enum Record {
     Never,
     At(Point),
     Captured(CapturedPoint),
+    /// The number of a record that another process has queued.
+    Elsewhere(u64),
 }
 
 #[derive(Clone)]
@@ -37,9 +41,25 @@ pub(crate) struct Event {
     /// Work takes no time here, so an event has the host's time of its record.
     recorded_at: Option<Instant>,
     queries: u64,
+    /// What an interprocess event is on the card, which then knows its latest record.
+    pub(crate) object: Option<u64>,
 }
 
 impl Event {
+    fn new(kind: Kind, flags: u32, context: Context) -> Self {
+        let Context { handle: context, device, .. } = context;
+        Self {
+            kind,
+            flags,
+            context,
+            device,
+            record: Record::Never,
+            recorded_at: None,
+            queries: 0,
+            object: None,
+        }
+    }
+
     /// Such an event holds one of the device's slots for life, and is reset between uses.
     fn is_resettable(&self) -> bool {
         self.kind == Kind::WithFlag && self.flags & SYNC != 0
@@ -67,7 +87,7 @@ calls!(event_call(s, a) {
 });
 
 impl State {
-    fn event(&mut self, handle: u64) -> Outcome<&mut Event> {
+    pub(crate) fn event(&mut self, handle: u64) -> Outcome<&mut Event> {
         if !self.events.contains_key(&handle) {
             return self.stale("event", handle);
         }
@@ -87,27 +107,30 @@ impl State {
 
     fn create_event(&mut self, args: Args, kind: Kind, flags: u32) -> Outcome {
         let (out, context) = (args.out(0)?, self.context()?);
-        let valid = matches!(flags, 0x10 | 0x20 | 0x40) || (flags != 0 && flags & !0xB == 0);
+        let valid = matches!(flags, 0x10 | 0x20 | IPC) || (flags != 0 && flags & !0xB == 0);
         require(valid, RT_PARAM_INVALID, "bad event flags")?;
-        let device = context.device;
-        let event = Event {
-            kind,
-            flags,
-            context: context.handle,
-            device,
-            record: Record::Never,
-            recorded_at: None,
-            queries: 0,
-        };
+        if flags == IPC {
+            require(kind == Kind::Ex, RT_FEATURE_NOT_SUPPORT, "only an Ex event can be interprocess")?;
+            return out.put(self.add_ipc_event(context, self.create_ipc_object()?));
+        }
+        let (device, event) = (context.device, Event::new(kind, flags, context));
         if event.is_resettable() {
             require(self.has_event_slot(device), RT_NO_EVENT_RESOURCE, "the device has no more events")?;
             self.devices[device].event_slots += 1;
         }
-        self.devices[device].events.add(1);
+        out.put(self.add_event(event))
+    }
+
+    pub(crate) fn add_ipc_event(&mut self, context: Context, object: u64) -> u64 {
+        self.add_event(Event { object: Some(object), ..Event::new(Kind::Ex, IPC, context) })
+    }
+
+    fn add_event(&mut self, event: Event) -> u64 {
+        self.devices[event.device].events.add(1);
         let handle = self.new_handle();
         self.events.insert(handle, event);
         self.hold(Resource::Event, handle, 0);
-        out.put(handle)
+        handle
     }
 
     fn destroy_event(&mut self, handle: u64) -> Outcome {
@@ -115,6 +138,12 @@ impl State {
         self.devices[event.device].events.now -= 1;
         self.devices[event.device].event_slots -= u64::from(event.is_resettable());
         self.let_go(Resource::Event, handle);
+        if let Some((card, object)) = self.card.as_ref().zip(event.object) {
+            card.tell(|ledger| {
+                ledger.end_export(Name::of(object));
+                ledger.release(object);
+            });
+        }
         Ok(())
     }
 
@@ -141,6 +170,10 @@ impl State {
         if event.device != self.streams[&id].device {
             let detail = format!("event {handle:#x} belongs to device {}", event.device);
             return self.misuse(Rule::WrongContext, RT_STREAM_CONTEXT, detail);
+        }
+        if let Some(object) = event.object {
+            self.event(handle)?.queries = 0;
+            return self.record_ipc_event(object, id);
         }
         let needs_reset = event.is_resettable() && !matches!(event.record, Record::Never);
         require(!needs_reset, RT_PARAM_INVALID, "the event must be reset before it is recorded again")?;
@@ -170,56 +203,88 @@ impl State {
         Ok(())
     }
 
-    /// The point that the host would be asking about, if the event has been recorded.
-    fn recorded_point(&mut self, handle: u64) -> Outcome<Option<Point>> {
-        match self.event(handle)?.record.clone() {
-            Record::Never => Ok(None),
-            Record::At(point) => Ok(Some(point)),
+    fn record_of(&mut self, handle: u64) -> Outcome<Record> {
+        let event = self.event(handle)?;
+        let Some(object) = event.object else { return Ok(event.record.clone()) };
+        Ok(match self.latest_record(object)? {
+            Latest::None => Record::Never,
+            Latest::Here(point) => Record::At(point),
+            Latest::Elsewhere(record) => Record::Elsewhere(record),
+        })
+    }
+
+    /// As `record_of`, for the host, which may not ask about a captured record.
+    fn record_for_host(&mut self, handle: u64) -> Outcome<Record> {
+        match self.record_of(handle)? {
             Record::Captured(point) => self.forbid_captured_event(point.graph),
+            record => Ok(record),
         }
     }
 
     fn query_event(&mut self, handle: u64) -> Outcome<bool> {
-        let Some(point) = self.recorded_point(handle)? else {
-            return Ok(self.event(handle)?.kind == Kind::Ex);
-        };
+        let (record, patience) = (self.record_for_host(handle)?, self.config.patience);
         let event = self.event(handle)?;
         event.queries += 1;
-        if event.queries > self.config.patience {
-            let _ = self.run_to(point.stream, point.position);
+        let due = event.queries > patience;
+        match record {
+            Record::At(point) => {
+                if due {
+                    let _ = self.run_to(point.stream, point.position);
+                }
+                Ok(self.has_passed(point.stream, point.position))
+            }
+            Record::Elsewhere(record) => Ok(due && matches!(self.demand_record(record), Ok(true))),
+            _ => {
+                event.queries = 0;
+                Ok(event.kind == Kind::Ex)
+            }
         }
-        Ok(self.has_passed(point.stream, point.position))
     }
 
     fn event_time(&mut self, handle: u64) -> Outcome<Instant> {
         require(self.event(handle)?.flags & TIME_LINE != 0, RT_PARAM_INVALID, "the event keeps no time")?;
-        match (self.recorded_point(handle)?, self.event(handle)?.recorded_at) {
-            (Some(point), Some(time)) if self.has_passed(point.stream, point.position) => Ok(time),
+        match (self.record_for_host(handle)?, self.event(handle)?.recorded_at) {
+            (Record::At(point), Some(time)) if self.has_passed(point.stream, point.position) => Ok(time),
             _ => refuse(RT_EVENT_NOT_COMPLETE, "the event has not happened"),
         }
     }
 
     fn synchronize_event(&mut self, handle: u64) -> Outcome {
-        let Some(point) = self.recorded_point(handle)? else { return Ok(()) };
-        self.run_to(point.stream, point.position)?;
-        self.report_fault(point.stream)
+        match self.record_for_host(handle)? {
+            Record::At(point) => {
+                self.run_to(point.stream, point.position)?;
+                self.report_fault(point.stream)
+            }
+            Record::Elsewhere(record) => {
+                require(self.demand_record(record)?, RT_EVENT_SYNC_TIMEOUT, "the recording process has died")
+            }
+            _ => Ok(()),
+        }
     }
 
     fn wait_event(&mut self, address: u64, handle: u64) -> Outcome {
         let (id, event) = (self.own_stream(address)?, self.event(handle)?.clone());
-        require(event.flags & SYNC != 0, RT_PARAM_INVALID, "a stream can wait only for a SYNC event")?;
-        match event.record {
+        require(
+            event.flags & (SYNC | IPC) != 0,
+            RT_PARAM_INVALID,
+            "a stream can wait only for a SYNC event",
+        )?;
+        if event.object.is_some() {
+            self.forbid_ipc_event_in_capture(id)?;
+        }
+        match self.record_of(handle)? {
             Record::Captured(point) => self.wait_in_capture(id, point),
             _ if self.capture_of(id).is_some() => {
                 let detail = format!("event {handle:#x} was not recorded in the capture");
                 self.misuse(Rule::DuringCapture, RT_CAPTURE_DEPENDENCY, detail)
             }
             Record::At(point @ Point { stream, position, .. }) if !self.has_passed(stream, position) => {
-                let mut merged = point.merged_with(&self.streams[&id].clock);
-                merged.retain(|&other, &mut seen| !self.has_passed(other, seen));
-                self.stream(id).clock = Arc::new(merged);
+                self.set_clock(id, point.merged_with(&self.streams[&id].clock));
                 self.enqueue(id, Work::Wait { stream, position });
                 Ok(())
+            }
+            Record::Elsewhere(record) => {
+                self.wait_for_process(id, event.object.expect("only the card has such records"), record)
             }
             _ => Ok(()),
         }

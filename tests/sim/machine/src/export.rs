@@ -107,6 +107,7 @@ fn own_machine() -> &'static Machine {
 /// Prints the violations, and appends `name value` lines to the file that `COULOIR_SIM_REPORT` names.
 extern "C" fn report() {
     let Some(machine) = OWN_MACHINE.get().filter(|machine| !machine.is_forked_child()) else { return };
+    machine.stop_serving();
     let violations = machine.violations();
     for violation in violations.iter().take(10) {
         let _ = writeln!(std::io::stderr(), "simulator: {:?}: {}", violation.rule, violation.detail);

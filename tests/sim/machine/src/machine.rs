@@ -4,6 +4,7 @@ use std::cell::Cell;
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use crate::args::{Args, Outcome, Stop, refuse, require};
@@ -15,6 +16,8 @@ use crate::state::State;
 
 const LOG_LENGTH: usize = 1 << 16;
 const MAX_PENDING_ERRORS: usize = 16;
+/// How often a machine looks at the card while it waits for another process, or another may wait for it.
+const CARD_POLL: Duration = Duration::from_millis(1);
 
 /// Who makes a call.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -49,11 +52,13 @@ struct Inner {
     failures: Vec<Failure>,
     injected: u64,
     blocked: u64,
+    /// The thread of `serve_other_processes`, from the first record that one of them could wait for.
+    server: Option<JoinHandle<()>>,
 }
 
 /// One simulated host with its devices.
 pub struct Machine {
-    inner: Mutex<Inner>,
+    inner: Arc<Mutex<Inner>>,
     changed: Condvar,
     /// The process that first called the runtime.
     owner: AtomicU32,
@@ -98,6 +103,28 @@ fn likely_failure(name: &str) -> i32 {
     }
 }
 
+/// Runs what other processes wait for, as a real device would while this process makes no call.
+fn serve_other_processes(inner: &Mutex<Inner>) {
+    loop {
+        std::thread::sleep(CARD_POLL);
+        let mut inner = inner.lock().unwrap_or_else(PoisonError::into_inner);
+        if inner.server.is_none() {
+            return;
+        }
+        if !inner.state.ipc.records.is_empty() {
+            inner.state.run_demanded_records();
+        }
+    }
+}
+
+impl Drop for Machine {
+    fn drop(&mut self) {
+        if !self.is_forked_child() {
+            self.stop_serving();
+        }
+    }
+}
+
 impl Inner {
     /// Counts a call, and returns its name in a form that the log can keep.
     fn count(&mut self, name: &str) -> Arc<str> {
@@ -129,7 +156,7 @@ impl Machine {
     /// A machine on which nothing has happened yet.
     pub fn new(config: Config) -> Self {
         Self {
-            inner: Mutex::new(Inner { state: State::new(config), ..Inner::default() }),
+            inner: Arc::new(Mutex::new(Inner { state: State::new(config), ..Inner::default() })),
             changed: Condvar::new(),
             owner: AtomicU32::new(0),
             calls_after_fork: OsMapping::new(8, libc::MAP_SHARED).expect("one page can be mapped"),
@@ -142,6 +169,14 @@ impl Machine {
 
     pub(crate) fn change<T>(&self, change: impl FnOnce(&mut State) -> T) -> T {
         change(&mut self.lock().state)
+    }
+
+    /// Ends the machine's own thread, which must not outlive the library that has its code.
+    pub(crate) fn stop_serving(&self) {
+        let server = self.lock().server.take();
+        if let Some(server) = server {
+            let _ = server.join();
+        }
     }
 
     fn calls_after_fork(&self) -> &AtomicU64 {
@@ -241,6 +276,10 @@ impl Machine {
             let outcome = require(timeout_ms >= -1, RT_PARAM_INVALID, "the timeout is below -1")
                 .and_then(|()| state.dispatch(name, args));
             if !matches!(outcome, Err(Stop::Blocked)) {
+                if inner.server.is_none() && !inner.state.ipc.records.is_empty() {
+                    let shared = self.inner.clone();
+                    inner.server = Some(std::thread::spawn(move || serve_other_processes(&shared)));
+                }
                 if inner.blocked > 0 {
                     self.changed.notify_all();
                 }
@@ -251,6 +290,7 @@ impl Machine {
             let Some(left) = Duration::from_millis(limit).checked_sub(waited) else {
                 return (inner, refuse(timeout_code, "the wait timed out"));
             };
+            let left = if state.card.is_some() { left.min(CARD_POLL) } else { left };
             inner.blocked += 1;
             inner = self.changed.wait_timeout(inner, left).unwrap_or_else(PoisonError::into_inner).0;
             inner.blocked -= 1;
@@ -264,6 +304,19 @@ impl Machine {
             times => self.fail(Failure { call: args.text(0).ok(), skip: args[1], times, code }),
         }
         Ok(0)
+    }
+
+    fn read_card(&self, gauge: impl FnOnce(&State) -> Outcome<u64>) -> Outcome<u64> {
+        self.change(|state| state.join_card().and_then(|()| gauge(state)))
+    }
+
+    #[track_caller]
+    fn card_gauge(&self, gauge: impl FnOnce(&State) -> Outcome<u64>) -> u64 {
+        match self.read_card(gauge) {
+            Ok(value) => value,
+            Err(Stop::Refused(_, why)) => panic!("{why}"),
+            Err(Stop::Blocked) => unreachable!("a gauge waits for no work"),
+        }
     }
 
     fn get(&self, args: Args) -> Outcome<u64> {
@@ -288,6 +341,11 @@ impl Machine {
             "rdma_ranges" => self.rdma_ranges().len() as u64,
             "physical" => self.physical(device()? as u32).now,
             "peak_physical" => self.physical(device()? as u32).peak,
+            "card_physical" => {
+                let device = device()?;
+                self.read_card(|state| state.used_bytes(device))?
+            }
+            "card_exports" => self.read_card(State::live_exports)?,
             "references" => self.device_references(device()? as u32),
             "events" => self.events(device()? as u32).now,
             name if ["acl", "gmem", "Hc"].iter().any(|prefix| name.starts_with(prefix)) => self.count(name),
@@ -387,6 +445,18 @@ impl Machine {
     /// The bytes taken with `aclrtMallocHost`.
     pub fn pinned(&self) -> Usage {
         self.lock().state.pinned
+    }
+
+    /// The bytes that all processes on the card hold on a device. Shared memory counts once.
+    #[track_caller]
+    pub fn card_physical(&self, device: u32) -> u64 {
+        self.card_gauge(|state| state.used_bytes(device as usize))
+    }
+
+    /// How many shareable handles, keys and event handles are alive on the card.
+    #[track_caller]
+    pub fn card_exports(&self) -> u64 {
+        self.card_gauge(State::live_exports)
     }
 
     /// The bytes of addresses taken with `aclrtReserveMemAddress`.

@@ -6,6 +6,7 @@ use crate::bytes::Sparse;
 use crate::code::*;
 use crate::config::Profile;
 use crate::report::{Resource, Rule};
+use crate::sharing::Share;
 use crate::state::{State, calls};
 
 pub(crate) const SMALL_PAGE: u64 = 4096;
@@ -19,6 +20,14 @@ pub(crate) struct Physical {
     pub(crate) owned: bool,
     /// The addresses at which `aclrtMapMem` has put it, oldest first.
     pub(crate) mappings: Vec<u64>,
+    /// Set once it is exported or imported. The card then has its bytes, and `bytes` is empty.
+    pub(crate) share: Option<Box<Share>>,
+}
+
+impl Physical {
+    pub(crate) fn new(device: usize, len: u64, page: u64) -> Self {
+        Self { device, len, page, bytes: Sparse::default(), owned: true, mappings: Vec::new(), share: None }
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -56,9 +65,12 @@ calls!(memory_call(s, a) {
 });
 
 impl State {
-    pub(crate) fn free_bytes(&self, device: usize) -> u64 {
-        let device = &self.devices[device];
-        self.config.capacity.saturating_sub(device.physical.now).saturating_sub(device.taken_by_others)
+    fn free_bytes(&self, device: usize) -> Outcome<u64> {
+        Ok(self.room_beside(device, self.used_bytes(device)?))
+    }
+
+    fn room_beside(&self, device: usize, used: u64) -> u64 {
+        self.config.capacity.saturating_sub(used).saturating_sub(self.devices[device].taken_by_others)
     }
 
     /// How far past a page boundary a plain or pinned allocation starts.
@@ -72,15 +84,21 @@ impl State {
     }
 
     pub(crate) fn take_physical(&mut self, device: usize, len: u64, page: u64) -> Outcome<u64> {
-        let (len, free) = (len.checked_next_multiple_of(page).unwrap_or(u64::MAX), self.free_bytes(device));
-        if len > free {
-            return refuse(RT_MEMORY_ALLOCATION, format!("device {device} has {free} bytes free, not {len}"));
+        let len = len.checked_next_multiple_of(page).unwrap_or(u64::MAX);
+        let fits = |used| match self.room_beside(device, used) {
+            free if len <= free => Ok(()),
+            free => refuse(RT_MEMORY_ALLOCATION, format!("device {device} has {free} bytes free, not {len}")),
+        };
+        match &self.card {
+            Some(card) => card.ledger(|ledger| {
+                let device = self.card_device(device);
+                fits(ledger.used(device)).map(|()| ledger.charge(device, len as i64))
+            })?,
+            None => fits(self.devices[device].physical.now)?,
         }
         self.devices[device].physical.add(len);
         let handle = self.new_handle();
-        let memory =
-            Physical { device, len, page, bytes: Sparse::default(), owned: true, mappings: Vec::new() };
-        self.physical.insert(handle, memory);
+        self.physical.insert(handle, Physical::new(device, len, page));
         Ok(handle)
     }
 
@@ -92,11 +110,16 @@ impl State {
     pub(crate) fn release_physical(&mut self, handle: u64, change: impl FnOnce(&mut Physical)) {
         let memory = self.memory(handle);
         change(memory);
-        if let Physical { owned: false, device, len, .. } = *memory
-            && memory.mappings.is_empty()
-        {
-            self.devices[device].physical.now -= len;
-            self.physical.remove(&handle);
+        if memory.owned {
+            return;
+        }
+        self.end_export_of(handle);
+        if self.physical[&handle].mappings.is_empty() {
+            let memory = self.physical.remove(&handle).expect("just found");
+            if memory.import().is_none() {
+                self.devices[memory.device].physical.now -= memory.len;
+            }
+            self.return_to_card(&memory);
         }
     }
 
@@ -105,6 +128,7 @@ impl State {
         self.check_idle(start, mapping.len);
         match mapping.backing {
             Backing::Plain(handle) => {
+                self.forget_keys_at(start);
                 self.release_physical(handle, |memory| memory.owned = false);
                 self.addresses.give_back(start);
                 self.let_go(Resource::Allocation, start);
@@ -150,7 +174,7 @@ impl State {
             return refuse(INVALID_PARAM, "the padded size overflows");
         };
         let device = self.context()?.device;
-        let huge_fits = len <= self.free_bytes(device) / PAGE * PAGE;
+        let huge_fits = len <= self.free_bytes(device)? / PAGE * PAGE;
         let page = match policy {
             0 | 3 if len > PAGE / 2 && huge_fits => PAGE,
             1 | 4 => PAGE,
@@ -175,6 +199,7 @@ impl State {
             let detail = format!("{start:#x} is not the start of a live plain allocation");
             return self.misuse(Rule::WrongRelease, RT_PARAM_INVALID, detail);
         };
+        self.forbid_free_under_key(start)?;
         if synchronize {
             self.synchronize_device(device)?;
         }
@@ -187,7 +212,7 @@ impl State {
         require((0..=17).contains(&attribute), INVALID_PARAM, "no such memory attribute")?;
         let device = self.context()?.device;
         let lacking = matches!(attribute, 0 | 2 | 3 | 6 | 7) && self.config.profile != Profile::Ascend310P;
-        free.put(if lacking { 0 } else { self.free_bytes(device) })?;
+        free.put(if lacking { 0 } else { self.free_bytes(device)? })?;
         total.put(if lacking { 0 } else { self.config.capacity })
     }
 

@@ -30,6 +30,8 @@ pub(crate) enum Work {
     Add { to: u64, left: u64, right: Addend, len: u64, element: Element, scale: Number },
     Wait { stream: u64, position: u64 },
     Record { holds_slot: bool },
+    IpcWait { object: u64, record: u64 },
+    IpcRecord { record: u64 },
 }
 
 impl Work {
@@ -42,7 +44,9 @@ impl Work {
                 (len, Some(to), [Some(left), Some(right)])
             }
             Self::Add { to, left, len, .. } => (len, Some(to), [Some(left), None]),
-            Self::Wait { .. } | Self::Record { .. } => (0, None, [None, None]),
+            Self::Wait { .. } | Self::Record { .. } | Self::IpcWait { .. } | Self::IpcRecord { .. } => {
+                (0, None, [None, None])
+            }
         };
         let reads = read.into_iter().flatten().map(move |start| Touch { start, len, writes: false });
         reads.chain(written.map(|start| Touch::write(start, len)))
@@ -142,7 +146,15 @@ impl State {
         if let Work::Record { holds_slot: true } = work {
             self.devices[device].event_slots -= 1;
         }
+        self.finish_ipc_work(work);
         Some(work)
+    }
+
+    /// Gives a stream a clock, less what has run.
+    pub(crate) fn set_clock(&mut self, id: u64, mut clock: Clock) {
+        clock
+            .retain(|&other, &mut seen| !self.has_passed(other, seen) || self.ipc.waits.contains_key(&other));
+        self.stream(id).clock = Arc::new(clock);
     }
 
     pub(crate) fn has_passed(&self, stream: u64, position: u64) -> bool {
@@ -157,8 +169,12 @@ impl State {
                 return Err(Stop::Blocked);
             }
             let (work, device, address) = (stream.queue.work[0], stream.device, stream.address);
-            if let Work::Wait { stream, position } = work {
-                self.run_to(stream, position)?;
+            match work {
+                Work::Wait { stream, position } => self.run_to(stream, position)?,
+                Work::IpcWait { record, .. } if !self.demand_record(record)? => {
+                    self.stream(id).abandoned = true
+                }
+                _ => {}
             }
             self.dequeue(id);
             if let Err(detail) = self.perform(Agent::Device(device), work) {
@@ -188,7 +204,7 @@ impl State {
                 element.add(&mut sums, &right, scale);
                 self.store(agent, to, &[Run::of(&sums)])
             }
-            Work::Wait { .. } | Work::Record { .. } => Ok(()),
+            Work::Wait { .. } | Work::Record { .. } | Work::IpcWait { .. } | Work::IpcRecord { .. } => Ok(()),
         }
     }
 

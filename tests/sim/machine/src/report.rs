@@ -53,6 +53,7 @@ pub enum Resource {
     AllocatorDescriptor,
     AllocatorRegistration,
     Communicator,
+    Key,
 }
 
 /// Something that a client took and still holds.

@@ -8,11 +8,14 @@ use crate::allocator::Descriptor;
 use crate::args::{Args, Outcome, refuse, require};
 use crate::busy::CopyHold;
 use crate::capture::{Capture, Mode, Node};
+use crate::card::{Card, Name};
 use crate::code::*;
 use crate::config::{Config, Profile};
 use crate::context::Context;
 use crate::event::Event;
 use crate::host::HostRegion;
+use crate::ipc_event::IpcWork;
+use crate::keys::OpenKey;
 use crate::memory::{Mapping, Physical};
 use crate::operator::Operators;
 use crate::options::Options;
@@ -101,6 +104,10 @@ pub(crate) struct State {
     pub(crate) captures: BTreeMap<u64, Capture>,
     pub(crate) graphs: BTreeMap<u64, Vec<Node>>,
 
+    pub(crate) card: Option<Card>,
+    pub(crate) keys: BTreeMap<Name, OpenKey>,
+    pub(crate) ipc: IpcWork,
+
     pub(crate) operators: Operators,
     pub(crate) descriptors: BTreeMap<u64, Descriptor>,
     pub(crate) allocators: BTreeMap<u64, Descriptor>,
@@ -117,6 +124,10 @@ impl State {
         require(!missing, RT_FEATURE_NOT_SUPPORT, "this runtime is too old for the call")?;
         let stopped = self.finalized && (name.starts_with("aclrt") || name.starts_with("aclmdl"));
         require(!stopped, UNINITIALIZE, "the runtime has been finalized")?;
+        // A version query may come before a fork, and the other calls explain or mend a card that is unusable.
+        if !name.starts_with("aclsys") && !matches!(name, "aclGetRecentErrMsg" | "couloirSimSet") {
+            self.join_card()?;
+        }
         match name {
             "aclGetRecentErrMsg" => return Ok(self.fetch_errors()),
             "aclrtGetSocName" => return Ok(self.soc_name()),
@@ -142,6 +153,9 @@ impl State {
             Self::identity_call,
             Self::option_call,
             Self::operator_call,
+            Self::shareable_call,
+            Self::key_call,
+            Self::ipc_event_call,
         ];
         let outcome = families.iter().find_map(|family| family(self, name, args));
         outcome.unwrap_or_else(|| refuse(RT_FEATURE_NOT_SUPPORT, "there is no such call")).map(|()| 0)

@@ -17,6 +17,8 @@ pub(crate) struct Stream {
     pub(crate) clock: Arc<Clock>,
     pub(crate) stalled: bool,
     pub(crate) faulted: bool,
+    /// Whether it has waited for a record whose process died first. A real stream would wait for ever.
+    pub(crate) abandoned: bool,
     queries: u64,
 }
 
@@ -86,7 +88,10 @@ impl State {
     }
 
     pub(crate) fn report_fault(&mut self, id: u64) -> Outcome {
-        let faulted = self.streams.get_mut(&id).is_some_and(|stream| std::mem::take(&mut stream.faulted));
+        let Some(stream) = self.streams.get_mut(&id) else { return Ok(()) };
+        let (faulted, abandoned) =
+            (std::mem::take(&mut stream.faulted), std::mem::take(&mut stream.abandoned));
+        require(!abandoned, RT_STREAM_SYNC_TIMEOUT, "the stream waited for a process that has died")?;
         require(!faulted, RT_AICORE_EXCEPTION, "a kernel touched memory that it cannot reach")
     }
 

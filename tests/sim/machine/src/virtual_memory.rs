@@ -11,6 +11,8 @@ pub(crate) struct Reservation {
     len: u64,
     /// The device whose memory was first mapped here.
     device: Option<usize>,
+    /// Whether the handle that was first mapped here was imported.
+    imported: Option<bool>,
 }
 
 /// `aclrtPhysicalMemProp`.
@@ -47,12 +49,10 @@ calls!(virtual_memory_call(s, a) {
     "aclrtUnmapMem" => s.with_virtual_memory()?.unmap(a.nonzero(0)?),
     "aclrtMemGetAllocationGranularity" => s.with_virtual_memory()?.granularity(a),
     "aclrtMemSetAccess" => s.with_virtual_memory()?.set_access(a),
-    "aclrtMemExportToShareableHandle" | "aclrtMemSetPidToShareableHandle"
-    | "aclrtMemImportFromShareableHandle" => refuse(RT_FEATURE_NOT_SUPPORT, "handles cannot be shared"),
 });
 
 impl State {
-    fn with_virtual_memory(&mut self) -> Outcome<&mut Self> {
+    pub(crate) fn with_virtual_memory(&mut self) -> Outcome<&mut Self> {
         require(self.config.virtual_memory, RT_FEATURE_NOT_SUPPORT, "the driver has no virtual memory")?;
         Ok(self)
     }
@@ -91,7 +91,7 @@ impl State {
             chosen => self.addresses.take_at(chosen, size)?,
         };
         let len = size.next_multiple_of(PAGE);
-        self.reservations.insert(start, Reservation { len, device: None });
+        self.reservations.insert(start, Reservation { len, device: None, imported: None });
         self.reserved_addresses.add(len);
         self.hold(Resource::Reservation, start, len);
         out.put(start)
@@ -153,6 +153,9 @@ impl State {
         let last = self.mappings.range(..end).next_back();
         driver(last.is_none_or(|(at, mapping)| at + mapping.len <= start), "the range is already mapped")?;
         driver(*reservation.device.get_or_insert(device) == device, "a reservation serves one device")?;
+        let imported = memory.import().is_some();
+        let unmixed = *reservation.imported.get_or_insert(imported) == imported;
+        driver(unmixed, "a reservation serves own handles or imported ones, not both")?;
         memory.mappings.push(start);
         self.mappings.insert(start, Mapping::new(len, device, Backing::Virtual(handle)));
         self.virtual_mappings.add(1);
@@ -184,8 +187,7 @@ impl State {
             require(valid && grant.reserved == [0; 12], INVALID_PARAM, "bad access description")?;
             require(grant.flags == READ_WRITE, RT_FEATURE_NOT_SUPPORT, "a grant is for reading and writing")?;
             // The runtime passes this number to the driver without translating it.
-            let named = |&device: &usize| self.logic_id(device) == grant.location_id;
-            let Some(device) = (0..self.device_count() as usize).find(named) else {
+            let Some(device) = self.visible_device(grant.location_id as u64) else {
                 return refuse(RT_INVALID_DEVICEID, "the driver has no visible device of this number");
             };
             let connected = device == mapping.device || self.config.peer_access;

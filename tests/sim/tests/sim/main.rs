@@ -2,6 +2,7 @@
 
 mod aliases;
 mod capture;
+mod card;
 mod client;
 mod collectives;
 mod devices;
@@ -9,7 +10,11 @@ mod frameworks;
 mod gauges;
 mod harness;
 mod host;
+mod ipc_events;
+mod keys;
 mod memory;
 mod operators;
 mod ordering;
+mod processes;
 mod runtime;
+mod shareable;

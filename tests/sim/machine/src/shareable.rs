@@ -1,0 +1,48 @@
+//! Physical handles that other processes import by number.
+
+use crate::args::{Args, Outcome, require};
+use crate::card::{Kind, Name};
+use crate::code::*;
+use crate::report::Resource;
+use crate::sharing::has_allow_list;
+use crate::state::{State, calls};
+
+calls!(shareable_call(s, a) {
+    "aclrtMemExportToShareableHandle" => s.with_shareable_handles()?.export_handle(a),
+    "aclrtMemSetPidToShareableHandle" => s.with_shareable_handles()?.allow(Name::of(a[0]), Kind::Handle, a),
+    "aclrtMemImportFromShareableHandle" => s.with_shareable_handles()?.import_handle(a),
+});
+
+impl State {
+    fn with_shareable_handles(&mut self) -> Outcome<&mut Self> {
+        self.card()?;
+        self.with_virtual_memory()
+    }
+
+    fn export_handle(&mut self, args: Args) -> Outcome {
+        let (handle, out) = (args.nonzero(0)?, args.out(3)?);
+        require(args.int(1) == 0, INVALID_PARAM, "the handle type must be 0")?;
+        let has_allow_list = has_allow_list(args[2])?;
+        let Some(memory) = self.physical.get(&handle).filter(|memory| memory.owned) else {
+            return self.stale("physical handle", handle);
+        };
+        require(
+            memory.share.is_none(),
+            RT_DRV_INTERNAL_ERROR,
+            "the handle is already exported, or is imported",
+        )?;
+        let (len, object) = (memory.len, self.share(handle)?);
+        self.card()?.ledger(|ledger| {
+            ledger.export(Name::of(object), Kind::Handle, has_allow_list, 0, len);
+            out.put(object)
+        })
+    }
+
+    fn import_handle(&mut self, args: Args) -> Outcome {
+        let (out, device) = (args.out(2)?, self.device_index(args.int(1))?);
+        require(self.devices[device].contexts > 0, RT_CONTEXT_NULL, "the device has not been opened")?;
+        let handle = self.import(Name::of(args[0]), Kind::Handle, device, false)?;
+        self.hold(Resource::PhysicalHandle, handle, self.physical[&handle].len);
+        out.put(handle)
+    }
+}
