@@ -121,6 +121,7 @@ pub struct Request {
     /// Whether nothing but the hint will do.
     pub(crate) is_exact: bool,
     pub(crate) set: Option<PrivateSet>,
+    pub(crate) has_own_pages: bool,
     pub(crate) tag: u16,
     pub(crate) addressed: bool,
 }
@@ -136,6 +137,7 @@ impl Request {
             hint: None,
             is_exact: false,
             set: None,
+            has_own_pages: false,
             tag: 0,
             addressed: false,
         }
@@ -171,6 +173,13 @@ impl Request {
     #[inline]
     pub fn in_set(self, set: impl Into<Option<PrivateSet>>) -> Self {
         Self { set: set.into(), ..self }
+    }
+
+    /// Whether the block gets new pages, or a new segment, that no other block will ever have. Another process that is
+    /// given its memory then sees nothing else. Each such block costs driver calls, and it cannot be part of a capture.
+    #[inline]
+    pub const fn own_pages(self, has_own_pages: bool) -> Self {
+        Self { has_own_pages, ..self }
     }
 
     /// Keeps a number with the block, which walks and look-ups report.

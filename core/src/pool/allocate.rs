@@ -9,9 +9,10 @@ use super::plan::{self, Progress, Step};
 use super::policy::{Effort, Policy};
 use super::search::{Candidate, ResolvedRequest};
 use super::slow::{Outcome, SlowPath, Stop, explain};
-use super::{capture, fences, moves, reclaim, regions, supply, turns, views};
+use super::{capture, fences, idle, moves, reclaim, regions, supply, turns, views};
 use crate::pages::ViewId;
 use crate::placement::Zone;
+use crate::streams::NO_STREAM;
 use crate::table::{Id, NIL};
 use crate::{Backend, Block, Capabilities, Error, EventKind, Platform, Range, Refusal, Request, Shortage};
 
@@ -151,6 +152,10 @@ fn run_plan<B: Backend, P: Platform>(
                         }
                     }
                     Step::WaitForAll => fences::wait_for_all(slow, false).map(drop)?,
+                    Step::ReleaseOwnRegions => {
+                        fences::poll(slow, NO_STREAM)?;
+                        reclaim::release_regions(slow, idle::find_freed_own_region)?;
+                    }
                     _ => progress.newest = Some(regions::add_region(slow, want, progress.newest.is_some())?),
                 }
             }

@@ -67,8 +67,8 @@ fn prepare<'a, B: Backend, P: Platform>(
     }
     SlowPath::run(pool, state, deadline, |slow| {
         release_abandoned(slow);
-        // They are only idle memory, so a capture can do without their release.
-        let _ = release_vacated_regions(slow);
+        // Otherwise each capture would add a region while those lie idle. It can do without their release, though.
+        let _ = reclaim::release_regions(slow, idle::find_vacated_region);
         // Freed memory can serve the capture only if it is seen to be ready now.
         may_reuse.then(|| fences::wait_unless_stalled(slow)).transpose()
     })?;
@@ -98,22 +98,6 @@ pub(super) fn release_abandoned<B: Backend, P: Platform>(slow: &mut SlowPath<B, 
         drop(state);
         if next.is_none_or(|set| release(slow, set, SetState::Abandoned).is_err()) {
             return;
-        }
-    }
-}
-
-/// Gives back the regions of released sets. Otherwise each new capture would add a region while those lie idle.
-fn release_vacated_regions<B: Backend, P: Platform>(slow: &mut SlowPath<B, P>) -> Outcome<(), B> {
-    loop {
-        let state = slow.pool.lock();
-        let Some(hole) = idle::find_vacated_region(&state).filter(|_| state.may_wait()) else {
-            return Ok(());
-        };
-        let (_transit, pages) =
-            (slow.ensure_transit(), state.pages.runs(state.space.nodes[hole].range(), true).next());
-        match pages {
-            Some(pages) => reclaim::release_pages(slow, state, hole, pages)?,
-            None => reclaim::release_region(slow.pool, state, hole).map(drop)?,
         }
     }
 }

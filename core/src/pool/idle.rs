@@ -1,5 +1,6 @@
 //! Finding idle memory to move or give back. It is derived from the holes, so a free updates no page record.
 
+use super::node::OWN_ZONE;
 use super::state::{State, public_holes};
 use crate::streams::{NO_STREAM, StreamIndex};
 use crate::table::Id;
@@ -99,11 +100,25 @@ pub(super) fn find_empty_reservation(state: &State) -> Option<Id> {
 
 /// A region that a released set has left, with no block or pending work in it.
 pub(super) fn find_vacated_region(state: &State) -> Option<Id> {
-    let State { space, pending, streams, .. } = state;
+    let space = &state.space;
     let edges = space.regions.iter().map(|region| &space.nodes[region.edge]);
     edges.filter(|edge| edge.is_private()).map(|edge| edge.next).find(|&id| {
         let node = &space.nodes[id];
-        let is_whole = node.role.is_hole() && !node.is_private() && space.fills_region(id);
-        is_whole && pending.obstacles(streams, node.hole().pending, NO_STREAM).next().is_none()
+        node.role.is_hole() && !node.is_private() && space.fills_region(id) && is_finished(state, id)
     })
+}
+
+/// The holes that freed blocks with pages of their own have left, each a whole region.
+pub(super) fn freed_own_regions(state: &State) -> impl Iterator<Item = Id> {
+    let holes = state.space.holes_falling(OWN_ZONE, 0, HOLES_WEIGHED).take(HOLES_WEIGHED);
+    holes.filter(|&hole| state.space.fills_region(hole))
+}
+
+/// One of those, with no pending work in it.
+pub(super) fn find_freed_own_region(state: &State) -> Option<Id> {
+    freed_own_regions(state).find(|&hole| is_finished(state, hole))
+}
+
+fn is_finished(state: &State, hole: Id) -> bool {
+    state.pending.obstacles(&state.streams, state.space.nodes[hole].hole().pending, NO_STREAM).next().is_none()
 }

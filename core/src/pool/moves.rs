@@ -1,5 +1,6 @@
 //! Moving pages: taking idle memory from under a hole and putting it under a new block. Live data never moves.
 
+use super::node::OWN_ZONE;
 use super::parts::Parts;
 use super::slow::{Outcome, SlowPath, Stop};
 use super::{reclaim, supply};
@@ -14,8 +15,9 @@ pub(super) fn move_idle_pages<B: Backend, P: Platform>(
 ) -> Outcome<bool, B> {
     let pool = slow.pool;
     let Some((mut state, hole, source)) = reclaim::wait_for_idle(slow, gap.len)? else { return Ok(false) };
-    // The page of a pool that stitches may have views, and need not fit the gap.
-    if state.can(Capabilities::MOVE) && !state.stitches() {
+    // The page of a pool that stitches may have views, and need not fit the gap. A block's own is never another's.
+    let is_own = zone == OWN_ZONE || state.space.nodes[hole].zone == OWN_ZONE;
+    if state.can(Capabilities::MOVE) && !state.stitches() && !is_own {
         state.reserve_cut()?;
         let claim = state.claim(hole, source);
         drop(state);

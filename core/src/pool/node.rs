@@ -9,9 +9,11 @@ pub(super) const LARGE_ZONE: Zone = 0;
 pub(super) const SMALL_ZONE: Zone = 1;
 /// The addresses of views, which have no holes.
 pub(super) const VIEW_ZONE: Zone = 2;
+/// A region for each block that has pages of its own. Its holes serve no request, and their memory only goes back.
+pub(super) const OWN_ZONE: Zone = 3;
 /// This zone and those above it belong to private sets. Their holes are never idle, since a graph goes on using
 /// what it has freed.
-pub(super) const FIRST_PRIVATE_ZONE: Zone = 3;
+pub(super) const FIRST_PRIVATE_ZONE: Zone = 4;
 
 /// Free addresses that a slow path has set aside, so that it can call the backend with the lock released.
 pub(super) const CLAIMED: Role = Role::set_aside(0);

@@ -1,21 +1,22 @@
 //! The decisions of the slow path, which are made under the lock: what to do next for a request, and how it ends.
 
-use super::node::{FIRST_PRIVATE_ZONE, SMALL_ZONE};
+use super::node::{FIRST_PRIVATE_ZONE, OWN_ZONE, SMALL_ZONE};
 use super::policy::Policy;
 use super::search::{self, Candidate, ResolvedRequest, Scope};
 use super::state::State;
-use super::{blocks, pieces, stitched};
+use super::{blocks, idle, pieces, stitched};
 use crate::pages::ViewId;
 use crate::placement::Role;
 use crate::streams::{NO_STREAM, StreamIndex};
 use crate::table::Id;
-use crate::{Block, Range, Refusal, Request, Stats};
+use crate::{Block, MemoryKind, Range, Refusal, Request, Stats, round_up};
 
 /// What a slow path has already done at its present effort.
 #[derive(Clone, Copy)]
 pub(super) struct Progress {
     has_polled: bool,
     has_waited_for_all: bool,
+    has_released_own: bool,
     /// The waits that it may still make for other streams. One that times out ends them.
     pub(super) waits_left: u32,
     /// Cleared when a view cannot be had.
@@ -28,6 +29,7 @@ impl Progress {
     pub(super) const NONE: Self = Self {
         has_polled: false,
         has_waited_for_all: false,
+        has_released_own: false,
         waits_left: StreamIndex::MAX as u32,
         may_stitch: true,
         newest: None,
@@ -52,6 +54,8 @@ pub(super) enum Step {
     WaitForStream(StreamIndex),
     /// Wait for all pending memory.
     WaitForAll,
+    /// Give back the regions of freed blocks that had pages of their own.
+    ReleaseOwnRegions,
     /// Get another segment or reservation.
     AddRegion,
 }
@@ -66,10 +70,22 @@ pub(super) fn resolve_request(state: &mut State, request: Request) -> Result<Res
     let least = if request.size > state.largest_packed { state.backend_page_size } else { 1 };
     let align = request.align.max(state.space.unit()).max(least);
     let zone = request.set.map_or(Ok(state.zone_for(len, stream)), |set| state.sets.zone_of(set))?;
+    let want = ResolvedRequest { request, extends: None, len, align, zone, stream, reuser: state.reuser(stream) };
+    if request.has_own_pages {
+        return with_own_pages(state, want);
+    }
     if zone >= FIRST_PRIVATE_ZONE {
         state.space.add_zone(zone)?;
     }
-    Ok(ResolvedRequest { request, extends: None, len, align, zone, stream, reuser: state.reuser(stream) })
+    Ok(want)
+}
+
+fn with_own_pages(state: &State, want: ResolvedRequest) -> Result<ResolvedRequest, Refusal> {
+    if want.is_private() || want.request.is_exact || state.properties.kind == MemoryKind::Fixed {
+        return Err(Refusal::Unsupported("own pages in a private set, in fixed ranges or at a given address"));
+    }
+    let len = round_up(want.len, state.properties.page_size).ok_or(Refusal::TooLarge(want.request.size))?;
+    Ok(ResolvedRequest { len, zone: OWN_ZONE, ..want })
 }
 
 /// Resizes a live block if it need not get longer, and otherwise returns the request for what it lacks.
@@ -114,15 +130,22 @@ pub(super) fn next_step(
     if let Some(block) = want.extends {
         let node = &state.space.nodes[block_to_extend(state, block, want)?];
         let may_grow = !node.is_private() && state.space.nodes[node.next].zone == node.zone;
-        let place = search::candidate_at(state, want, node.next, node.end()).filter(|_| may_grow);
+        let place = search::candidate_at(state, want, node.next, node.end()).filter(|_| may_grow && node.zone != OWN_ZONE);
         return place.map(step_to).ok_or(Refusal::NoRoom);
     }
-    if let Some(place) = search::hinted_candidate(state, want).filter(|_| policy.follows_hints) {
+    if want.zone == OWN_ZONE && let Some(hole) = progress.newest {
+        return Ok(search::own_candidate(state, want, hole).map_or(Step::AddRegion, step_to));
+    }
+    if let Some(place) = search::hinted_candidate(state, want).filter(|_| want.zone != OWN_ZONE && policy.follows_hints) {
         return Ok(step_to(place));
     }
     let is_worth_waiting = policy.is_exhaustive && state.may_wait() && state.pending_bytes() > 0;
     if is_worth_waiting && !core::mem::replace(&mut progress.has_waited_for_all, true) {
         return Ok(Step::WaitForAll);
+    }
+
+    if want.zone == OWN_ZONE {
+        return Ok(step_to_own_regions(state, progress).unwrap_or(Step::AddRegion));
     }
 
     let (&Policy { is_exhaustive, shares_zones, .. }, newest) = (policy, progress.newest);
@@ -166,6 +189,9 @@ pub(super) fn next_step(
         return Ok(if waits { Step::Stitch { kept: Some(view), missing: 0 } } else { Step::Reuse(view) });
     }
 
+    if let Some(step) = step_to_own_regions(state, progress) {
+        return Ok(step);
+    }
     // What is left needs new pages, or a new view. Of equals, a place at home is taken, and one that is ready.
     let place = behind.filter(|place| ready.is_none_or(|ready| place.cost < ready.cost)).or(ready);
     let growth = place.map_or(u64::MAX, |place| place.missing);
@@ -175,6 +201,12 @@ pub(super) fn next_step(
         Some(missing) if missing < growth.min(want.len) => Step::Stitch { kept: None, missing },
         _ => place.map_or(Step::AddRegion, Step::WaitAndMap),
     })
+}
+
+/// No request can have the memory of those regions, so it goes back before the pool takes more.
+fn step_to_own_regions(state: &State, progress: &mut Progress) -> Option<Step> {
+    let is_due = state.may_wait() && idle::freed_own_regions(state).next().is_some();
+    (is_due && !core::mem::replace(&mut progress.has_released_own, true)).then_some(Step::ReleaseOwnRegions)
 }
 
 /// The next step for a request that takes only one address: at home, or that of a kept view.

@@ -77,6 +77,8 @@ impl Effort {
 /// How long the new pages of a pool that stitches are.
 #[derive(Clone, Copy)]
 enum PageLength {
+    /// The settings ask for one size.
+    Fixed,
     OneUnit,
     ShareOfPool,
     WholeBlock,
@@ -130,7 +132,8 @@ impl Policy {
                 None if config.large_pages && config.align_large_blocks => PageLength::WholeBlock,
                 None if config.large_pages => PageLength::AllButLastUnit,
                 None if !tight => PageLength::ShareOfPool,
-                _ => PageLength::OneUnit,
+                None => PageLength::OneUnit,
+                Some(_) => PageLength::Fixed,
             },
         }
     }
@@ -147,9 +150,12 @@ impl Policy {
     }
 
     /// The length of the next page, in whole `unit`s, when a pool that holds `held` has a gap of `lacking` to fill.
-    /// A page never runs on beyond the block, so that freeing the block leaves it idle.
-    pub(super) fn page_len(&self, held: u64, lacking: u64, unit: u64) -> u64 {
+    /// A page never runs on beyond the block, so that freeing the block leaves it idle. One that `is_own` has no other
+    /// use, and each is a handle to share, so those are as few as can be.
+    pub(super) fn page_len(&self, held: u64, lacking: u64, unit: u64, is_own: bool) -> u64 {
         let len = match self.page_length {
+            PageLength::Fixed => unit,
+            _ if is_own => lacking,
             PageLength::OneUnit => unit,
             PageLength::ShareOfPool => ((held + lacking) / PAGE_SHARE).min(lacking),
             PageLength::WholeBlock => lacking,

@@ -93,6 +93,23 @@ pub(super) fn release_region<B: Backend, P: Platform>(
     returned.map(|()| range.len)
 }
 
+/// Gives back each region whose one hole `find` gives, with its pages.
+pub(super) fn release_regions<B: Backend, P: Platform>(
+    slow: &mut SlowPath<B, P>,
+    find: fn(&State) -> Option<Id>,
+) -> Outcome<(), B> {
+    loop {
+        let state = slow.pool.lock();
+        let Some(hole) = find(&state).filter(|_| state.may_wait()) else { return Ok(()) };
+        let (_transit, pages) =
+            (slow.ensure_transit(), state.pages.runs(state.space.nodes[hole].range(), true).next());
+        match pages {
+            Some(pages) => release_pages(slow, state, hole, pages)?,
+            None => release_region(slow.pool, state, hole).map(drop)?,
+        }
+    }
+}
+
 /// Gives back the idle bytes above `keep`, waiting for their work if need be.
 pub(super) fn trim<B: Backend, P: Platform>(slow: &mut SlowPath<B, P>, keep: u64) -> Outcome<u64, B> {
     slow.set_effort(Effort::Reclaim);
@@ -100,6 +117,7 @@ pub(super) fn trim<B: Backend, P: Platform>(slow: &mut SlowPath<B, P>, keep: u64
     let released = supply::release_stranded(slow.pool) + release_above(slow, keep)?;
     if keep == 0 {
         views::give_up_all(slow);
+        release_regions(slow, idle::find_freed_own_region)?;
     }
     if slow.deadline.may_block() { Ok(released) } else { Err(Refusal::TimedOut.into()) }
 }

@@ -1,6 +1,6 @@
 //! Getting another region when no hole is long enough: a reservation of addresses, or a segment.
 
-use super::node::{LARGE_ZONE, SMALL_ZONE};
+use super::node::{LARGE_ZONE, OWN_ZONE, SMALL_ZONE};
 use super::search::ResolvedRequest;
 use super::slow::{Outcome, SlowPath, Stop};
 use super::{idle, reclaim, supply, views};
@@ -61,6 +61,7 @@ fn reserve<B: Backend, P: Platform>(
     let share = match zone {
         LARGE_ZONE => 1,
         SMALL_ZONE => SMALL_RESERVATION_SHARE,
+        OWN_ZONE => u64::MAX,
         _ => PRIVATE_RESERVATION_SHARE,
     };
     let properties = slow.pool.lock().properties;

@@ -1,6 +1,6 @@
 //! The slow search for a place: anywhere in a hole, and at the least cost in pages.
 
-use super::node::{FIRST_PRIVATE_ZONE, LARGE_ZONE, SMALL_ZONE};
+use super::node::{FIRST_PRIVATE_ZONE, LARGE_ZONE, OWN_ZONE, SMALL_ZONE};
 use super::state::State;
 use crate::placement::Zone;
 use crate::range::gap_to;
@@ -196,5 +196,15 @@ pub(super) fn hinted_candidate(state: &mut State, want: &ResolvedRequest) -> Opt
     let hole = state.space.node_at(addr)?;
     let zone = state.space.nodes[hole].zone;
     candidate_at(state, want, hole, addr)
-        .filter(|_| zone == want.zone || zone.max(want.zone) < FIRST_PRIVATE_ZONE)
+        .filter(|_| zone == want.zone || zone.max(want.zone) < OWN_ZONE)
+}
+
+/// The place for a block with pages of its own in the region that was just added for it, if that is still there.
+pub(super) fn own_candidate(state: &State, want: &ResolvedRequest, hole: Id) -> Option<Candidate> {
+    let node = &state.space.nodes[hole];
+    let is_new = node.role.is_hole()
+        && node.zone == OWN_ZONE
+        && state.space.fills_region(hole)
+        && state.pages.runs(node.range(), true).next().is_none();
+    candidate_at(state, want, hole, round_up(node.addr, want.align).filter(|_| is_new)?)
 }

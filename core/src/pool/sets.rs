@@ -32,7 +32,7 @@ impl Sets {
             return Ok(entry.0);
         }
         let zone = Zone::try_from(self.0.len() + usize::from(FIRST_PRIVATE_ZONE));
-        let set = PrivateSet(zone.map_err(|_| Refusal::Unsupported("more than 65,533 private sets"))?.into());
+        let set = PrivateSet(zone.map_err(|_| Refusal::Unsupported("more than 65,532 private sets"))?.into());
         self.0.push((set, SetState::InUse)).map(|()| set)
     }
 

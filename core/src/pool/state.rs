@@ -3,7 +3,7 @@
 use lock_api::RawMutex;
 
 use super::gauge::Gauge;
-use super::node::{BlockData, CLAIMED, HoleData, LARGE_ZONE, Payload, SMALL_ZONE};
+use super::node::{BlockData, CLAIMED, HoleData, LARGE_ZONE, OWN_ZONE, Payload, SMALL_ZONE};
 use super::pins::Pins;
 use super::sets::Sets;
 use crate::budget::{Budget, Charge};
@@ -513,7 +513,7 @@ impl State {
     }
 }
 
-/// The holes of at least `len` bytes that no private zone has, small ones first, among the first `per_class` of each class.
+/// The holes of at least `len` bytes that no private zone has, those missed least first, among the first `per_class` of each class.
 pub(super) fn public_holes(space: &Space<Payload>, len: u64, per_class: usize) -> impl Iterator<Item = Id> {
-    [SMALL_ZONE, LARGE_ZONE].into_iter().flat_map(move |zone| space.holes_rising(zone, len, per_class))
+    [OWN_ZONE, SMALL_ZONE, LARGE_ZONE].into_iter().flat_map(move |zone| space.holes_rising(zone, len, per_class))
 }

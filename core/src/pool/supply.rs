@@ -1,7 +1,7 @@
 //! Taking memory from the backend and giving it back, within the budget. Every result goes to [`crate::pages`].
 
 use super::gauge::Gauge;
-use super::node::SMALL_ZONE;
+use super::node::{OWN_ZONE, SMALL_ZONE};
 use super::parts::Parts;
 use super::slow::{Outcome, SlowPath, Stop};
 use super::state::State;
@@ -126,7 +126,10 @@ pub(super) fn map<B: Backend, P: Platform>(
             (len, len)
         }
         true if zone == SMALL_ZONE => (unit, unit),
-        true => (slow.policy.page_len(pages.held_bytes(), gap.len, unit).min(pages.longest_page()), unit),
+        true => {
+            let len = slow.policy.page_len(pages.held_bytes(), gap.len, unit, zone == OWN_ZONE);
+            (len.min(pages.longest_page()), unit)
+        }
     };
     let map = if state.stitches() { map_one_page } else { map_units };
     drop(state);

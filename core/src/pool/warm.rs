@@ -11,13 +11,14 @@ use crate::{After, Block, Capabilities, Range, Refusal, Request};
 /// Pending ranges that the warm path looks through before it leaves a hole to the slow path.
 const WARM_RANGES: usize = 8;
 
-/// Serves a request with no hint, set or extra alignment, on a known stream, if a hole is ready for it. Returns
+/// Serves a request with no hint, set, own pages or extra alignment, on a known stream, if a hole is ready for it. Returns
 /// the block and its length.
 #[cfg_attr(target_pointer_width = "64", inline(always))]
 pub(super) fn allocate(state: &mut State, request: &Request) -> Option<(Block, u64)> {
     // Inlined, most of these tests fold away.
     let plain = request.hint.is_none()
         && request.set.is_none()
+        && !request.has_own_pages
         && (request.align == 1 || request.align.is_power_of_two() && request.align <= state.space.unit())
         && (!request.addressed || state.space.has_index());
     let stream = match request.stream {

@@ -7,6 +7,7 @@ mod device;
 mod growth;
 mod headroom;
 mod misuse;
+mod own_pages;
 mod placer;
 mod program;
 mod random;

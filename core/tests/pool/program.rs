@@ -351,6 +351,8 @@ impl Program<'_> {
         if let Some(old) = self.freed.last().filter(|_| self.bytes.one_in(8)) {
             request = request.hint(old.addr());
         }
+        let is_own = set.is_none() && self.rig.device.properties.kind != MemoryKind::Fixed && self.bytes.one_in(12);
+        let request = request.own_pages(is_own);
         let started = self.rig.device.machine().clock;
         let allocated = self.rig.try_allocate(request);
         assert!(self.rig.device.machine().clock - started <= self.rig.pool.config().timeout);
@@ -368,8 +370,8 @@ impl Program<'_> {
                 let Some(block) = unless_injected(result) else { return };
                 assert_eq!(block.addr() % align, 0);
                 assert!(!self.is_large(size) || block.addr() % self.rig.device.properties.page_size == 0);
-                let live =
-                    Live { block, size, len: self.len_for(size), is_shared: false, stream, addressed, set };
+                let len = self.len_for(size).next_multiple_of(if is_own { PAGE } else { 1 });
+                let live = Live { block, size, len, is_shared: false, stream, addressed, set };
                 // A block that is never worked on must still not let go of its earlier owners' work.
                 stream
                     .filter(|_| !self.bytes.one_in(4))
