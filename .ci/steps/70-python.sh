@@ -8,11 +8,11 @@ scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
 
 cd "$package"
-"$tools/ruff" check --config pyproject.toml . "$examples"
-"$tools/ruff" format --check --config pyproject.toml . "$examples"
+"$tools/ruff" check --config pyproject.toml . "$ROOT/examples"
+"$tools/ruff" format --check --config pyproject.toml . "$ROOT/examples"
 "$tools/ruff" check "$ROOT/tests"
 "$tools/ruff" format --check "$ROOT/tests"
-"$tools/mypy" --cache-dir "$scratch/mypy" src setup.py benchmarks "$examples"
+"$tools/mypy" --cache-dir "$scratch/mypy" src setup.py benchmarks "$ROOT"/examples/*/*.py
 
 cd "$scratch"
 "$tools/pip" wheel -q --no-deps "$package"

@@ -63,6 +63,9 @@
 #define COULOIR_PLACER_BYTES(blocks, ranges) (6144 + 128 * (size_t)(blocks) + 384 * (size_t)(ranges))
 
 #ifndef COULOIR_NO_STD
+// In place of a process's id: every process that can use the device.
+#define COULOIR_ANY_PROCESS 18446744073709551615ull
+
 // From a callback: no memory or addresses are left. The pool makes room, or asks for less, and tries again.
 #define COULOIR_FAULT_EXHAUSTED -1000001
 
@@ -216,6 +219,11 @@ typedef struct {
     // Unless it is NULL, the block starts here, or the call gives `COULOIR_NO_ROOM`. It waits for earlier owners' work if
     // it must. A set keeps its addresses, so this can bring back any block that the set once had.
     void *at;
+    // Whether the block gets new pages, or a new segment, that no other block will ever have, so that a process that it
+    // is exported to sees nothing else. Each such block costs driver calls, and it cannot be in a set.
+    bool own_pages;
+    // Zero; later versions may give it a meaning.
+    uint8_t reserved[7];
 } couloir_request;
 
 // A block, a mapping or another run of addresses.
@@ -231,6 +239,18 @@ typedef struct {
     // Opaque; 0 is the null handle.
     uint64_t id;
 } couloir_pin;
+
+// Keeps a block where other processes can import it.
+typedef struct {
+    // Opaque; 0 is the null handle.
+    uint64_t id;
+} couloir_export;
+
+// Another process's memory, mapped here. It stays valid even if that process dies.
+typedef struct {
+    // Opaque; 0 is the null handle.
+    uint64_t id;
+} couloir_import;
 
 // A pool's counters at one moment.
 typedef struct {
@@ -286,6 +306,8 @@ typedef struct {
     uint64_t pages_taken;
     // Those that have gone back.
     uint64_t pages_returned;
+    // Bytes of other processes' pages and segments that this process has mapped on the pool's device.
+    uint64_t imported_bytes;
 } couloir_stats;
 
 // How a backend supplies memory.
@@ -972,6 +994,43 @@ couloir_status couloir_private_set_destroy(couloir_private_set set);
 // capture, at the next trim, or when memory runs short.
 couloir_status couloir_private_set_abandon(couloir_private_set set);
 
+// The id by which an exporter allows this process. It is not `getpid()`.
+couloir_status couloir_pool_process_id(couloir_pool pool, uint64_t *id);
+
+// Lets the `count` processes in `to` import the `len` bytes at `addr`, which lie in one live block. Until the export is
+// destroyed the block is pinned. This does not wait for work on the block.
+//
+// A device shares whole pages or segments. Those processes can reach whatever else lies on them, now or later, unless the
+// block was allocated with `own_pages`.
+couloir_status couloir_pool_export(couloir_pool pool,
+                                   const void *addr,
+                                   uint64_t len,
+                                   const uint64_t *to,
+                                   size_t count,
+                                   couloir_export *exported);
+
+// What `couloir_pool_import` takes, to be sent in any way. The bytes are read-only, and last as long as the export.
+couloir_status couloir_export_bytes(couloir_export exported, couloir_range *bytes);
+
+// Ends an export. Call it once the importers have destroyed their imports.
+couloir_status couloir_export_destroy(couloir_export exported);
+
+// Maps the memory of another process's export on the pool's device. It does not count against the pool's limit.
+//
+// Bytes that are damaged, stale or not an export give `COULOIR_INVALID_ARGUMENT`, and an export that the device refuses,
+// as when it is not for this process, `COULOIR_DRIVER_ERROR`.
+couloir_status couloir_pool_import(couloir_pool pool,
+                                   const void *data,
+                                   size_t len,
+                                   couloir_import *imported);
+
+// The exported bytes, at this process's addresses.
+couloir_status couloir_import_range(couloir_import imported, couloir_range *range);
+
+// Destroying the last import of a mapping waits for the device's work, and unmaps it. If that work cannot be waited for,
+// as during a capture, the next such call or `couloir_pool_trim` does it.
+couloir_status couloir_import_destroy(couloir_import imported);
+
 // Reads the counters, in constant time.
 couloir_status couloir_pool_stats(couloir_pool pool, couloir_stats *stats);
 
@@ -1062,6 +1121,17 @@ void couloir_torch_npu_free(void *addr, size_t size, int device, void *stream);
 // A handle to the pool behind `couloir_torch_npu_alloc` on a device, for its statistics, limit and recording.
 // Destroying the handle leaves the pool open.
 couloir_status couloir_torch_npu_pool(int device, couloir_pool *pool);
+
+// For the Python package's shim: like `couloir_pool_export` to any process, in torch_npu's format if that can hold it.
+// `offset` gets the place of `addr` in what an import gives.
+couloir_status couloir_torch_npu_export(couloir_pool pool,
+                                        const void *addr,
+                                        uint64_t len,
+                                        uint64_t *offset,
+                                        couloir_export *exported);
+
+// For that shim too: like `couloir_pool_import`, and also takes torch_npu's format.
+couloir_status couloir_torch_npu_import(couloir_pool pool, const void *data, size_t len, couloir_import *imported);
 
 // Reads a size such as "24GiB", "1.5 GB", "512m" or "4096", as `COULOIR_LIMIT` is read. Every unit is a power of
 // 1,024.

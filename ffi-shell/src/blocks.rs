@@ -47,6 +47,11 @@ pub struct couloir_request {
     /// Unless it is NULL, the block starts here, or the call gives `COULOIR_NO_ROOM`. It waits for earlier owners' work if
     /// it must. A set keeps its addresses, so this can bring back any block that the set once had.
     pub at: *mut c_void,
+    /// Whether the block gets new pages, or a new segment, that no other block will ever have, so that a process that it
+    /// is exported to sees nothing else. Each such block costs driver calls, and it cannot be in a set.
+    pub own_pages: bool,
+    /// Zero; later versions may give it a meaning.
+    pub reserved: [u8; 7],
 }
 
 // SAFETY: it is plain data that starts with its size.
@@ -92,10 +97,11 @@ pub unsafe extern "C" fn couloir_pool_allocate_with(
 ) -> couloir_status {
     call_with_out(block, || {
         // SAFETY: the caller passes a struct as long as it says.
-        let couloir_request { size, align, stream, set, at, .. } = unsafe { read_versioned(options) }?;
+        let couloir_request { size, align, stream, set, at, own_pages, .. } =
+            unsafe { read_versioned(options) }?;
         let set = (set.id != 0).then(|| set.with(|set| set.in_pool(pool))).transpose()?;
         // SAFETY: the caller passes a stream or null.
-        let anywhere = request(size, align, unsafe { stream.as_ref() }).in_set(set);
+        let anywhere = request(size, align, unsafe { stream.as_ref() }).in_set(set).own_pages(own_pages);
         let request = if at.is_null() { anywhere } else { anywhere.at(address(at)) };
         pool.with(|pool| Ok(pool.allocate_range(request)?.into()))
     })

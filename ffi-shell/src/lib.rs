@@ -29,6 +29,9 @@ pub mod blocks;
 pub mod streams;
 
 #[cfg(feature = "std")]
+pub mod sharing;
+
+#[cfg(feature = "std")]
 pub mod stats;
 #[cfg(feature = "std")]
 pub mod walk;

@@ -70,6 +70,8 @@ pub struct couloir_stats {
     pub pages_taken: u64,
     /// Those that have gone back.
     pub pages_returned: u64,
+    /// Bytes of other processes' pages and segments that this process has mapped on the pool's device.
+    pub imported_bytes: u64,
 }
 
 // SAFETY: it is plain data that starts with its size.
@@ -106,6 +108,7 @@ impl From<Stats> for couloir_stats {
             taken_bytes: stats.taken_bytes,
             pages_taken: stats.pages_taken,
             pages_returned: stats.pages_returned,
+            imported_bytes: 0,
         }
     }
 }
@@ -142,8 +145,12 @@ unsafe impl Versioned for couloir_properties {}
 /// Reads the counters, in constant time.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn couloir_pool_stats(pool: couloir_pool, stats: *mut couloir_stats) -> couloir_status {
-    // SAFETY: the caller passes a struct as long as it says.
-    call(|| pool.with(|pool| unsafe { write_versioned(stats, pool.stats().into()) }))
+    call(|| {
+        let ours = pool
+            .visit(|pool| couloir_stats { imported_bytes: pool.imported_bytes(), ..pool.stats().into() })?;
+        // SAFETY: the caller passes a struct as long as it says.
+        unsafe { write_versioned(stats, ours) }
+    })
 }
 
 /// Lowers each peak to the present value, that of its budget too.

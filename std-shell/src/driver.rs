@@ -55,6 +55,12 @@ pub unsafe trait Driver: Backend<Error = DriverError> + Send + Sync + 'static {
     fn backup(&self, len: u64) -> Option<Box<dyn Backup>> {
         None
     }
+
+    /// Itself, if it is one of couloir's own drivers that can do more than this trait says.
+    #[doc(hidden)]
+    fn as_any(&self) -> Option<&dyn std::any::Any> {
+        None
+    }
 }
 
 /// Some of a pool's addresses, and where their bytes lie in a [`Backup`].

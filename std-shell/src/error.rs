@@ -2,7 +2,9 @@
 
 use std::{fmt, io};
 
-use couloir_core::{OutOfMemory, Refusal};
+use couloir_core::{OutOfMemory, Range, Refusal};
+
+use crate::size::format_size;
 
 /// The result of a call that can fail.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -66,6 +68,19 @@ pub enum Error {
         /// The block's size.
         size: u64,
     },
+    /// The pool cannot be suspended while these ranges of it are exported.
+    #[error("the pool cannot sleep while other processes may use {}: end those exports first", list(.0))]
+    Exported(Box<[Range]>),
+    /// The bytes are not those of an export that can be imported here.
+    #[error("the export cannot be imported: {0}")]
+    BadExport(&'static str),
+}
+
+fn list(ranges: &[Range]) -> String {
+    const MOST_NAMED: usize = 16;
+    let named = ranges.iter().take(MOST_NAMED).map(|it| format!("{} at {:#x}", format_size(it.len), it.addr));
+    let rest = (ranges.len() > MOST_NAMED).then(|| format!("and {} more", ranges.len() - MOST_NAMED));
+    named.chain(rest).collect::<Vec<_>>().join(", ")
 }
 
 /// Refuses unless `len` bytes at `offset` lie inside `size` bytes.

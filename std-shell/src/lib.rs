@@ -44,11 +44,15 @@ pub use couloir_core::{
     After, ArenaConfig, ArenaStats, Block, BlockInfo, Corruption, Extent, ExtentKind, KeyInfo, Mark, Mode,
     OutOfMemory, PrivateSet, Range, Refusal, Request, Shortage, Stats, Stream, round_down, round_up,
 };
+#[cfg(feature = "acl")]
+pub use drivers::acl::sharing::{exports::ProcessId, message::check_export_parser};
 pub use error::{DriverError, Error, Result};
 pub use heap::{HostHeap, HostHeapStats};
 #[cfg(feature = "acl")]
 pub use library::LoadError;
 pub use pool::{Buffer, Contents, Pin, Pool, Slice, SliceMut};
+#[cfg(feature = "acl")]
+pub use pool::{Export, Import};
 pub use session::{Arena, BlockMut, HostArena, Keyed};
 pub use size::{ParseSizeError, format_size, parse_size};
 

@@ -120,5 +120,9 @@ pub(super) fn find_freed_own_region(state: &State) -> Option<Id> {
 }
 
 fn is_finished(state: &State, hole: Id) -> bool {
-    state.pending.obstacles(&state.streams, state.space.nodes[hole].hole().pending, NO_STREAM).next().is_none()
+    state
+        .pending
+        .obstacles(&state.streams, state.space.nodes[hole].hole().pending, NO_STREAM)
+        .next()
+        .is_none()
 }

@@ -127,7 +127,12 @@ impl<B: Backend, P: Platform> Pool<B, P> {
             drop(state);
             // Passing on `request` itself would make the warm path store all of it first.
             let Request { align, hint, is_exact, set, has_own_pages, tag, addressed, .. } = request;
-            let slowly = Request::new(size).align(align).on(stream).tag(tag).addressed(addressed).own_pages(has_own_pages);
+            let slowly = Request::new(size)
+                .align(align)
+                .on(stream)
+                .tag(tag)
+                .addressed(addressed)
+                .own_pages(has_own_pages);
             let slowly =
                 hint.map_or(slowly, |addr| if is_exact { slowly.at(addr) } else { slowly.hint(addr) });
             return allocate::allocate_slowly(&self.parts, set.map_or(slowly, |set| slowly.in_set(set)));

@@ -70,7 +70,8 @@ pub(super) fn resolve_request(state: &mut State, request: Request) -> Result<Res
     let least = if request.size > state.largest_packed { state.backend_page_size } else { 1 };
     let align = request.align.max(state.space.unit()).max(least);
     let zone = request.set.map_or(Ok(state.zone_for(len, stream)), |set| state.sets.zone_of(set))?;
-    let want = ResolvedRequest { request, extends: None, len, align, zone, stream, reuser: state.reuser(stream) };
+    let want =
+        ResolvedRequest { request, extends: None, len, align, zone, stream, reuser: state.reuser(stream) };
     if request.has_own_pages {
         return with_own_pages(state, want);
     }
@@ -82,7 +83,9 @@ pub(super) fn resolve_request(state: &mut State, request: Request) -> Result<Res
 
 fn with_own_pages(state: &State, want: ResolvedRequest) -> Result<ResolvedRequest, Refusal> {
     if want.is_private() || want.request.is_exact || state.properties.kind == MemoryKind::Fixed {
-        return Err(Refusal::Unsupported("own pages in a private set, in fixed ranges or at a given address"));
+        return Err(Refusal::Unsupported(
+            "own pages in a private set, in fixed ranges or at a given address",
+        ));
     }
     let len = round_up(want.len, state.properties.page_size).ok_or(Refusal::TooLarge(want.request.size))?;
     Ok(ResolvedRequest { len, zone: OWN_ZONE, ..want })
@@ -130,13 +133,18 @@ pub(super) fn next_step(
     if let Some(block) = want.extends {
         let node = &state.space.nodes[block_to_extend(state, block, want)?];
         let may_grow = !node.is_private() && state.space.nodes[node.next].zone == node.zone;
-        let place = search::candidate_at(state, want, node.next, node.end()).filter(|_| may_grow && node.zone != OWN_ZONE);
+        let place = search::candidate_at(state, want, node.next, node.end())
+            .filter(|_| may_grow && node.zone != OWN_ZONE);
         return place.map(step_to).ok_or(Refusal::NoRoom);
     }
-    if want.zone == OWN_ZONE && let Some(hole) = progress.newest {
+    if want.zone == OWN_ZONE
+        && let Some(hole) = progress.newest
+    {
         return Ok(search::own_candidate(state, want, hole).map_or(Step::AddRegion, step_to));
     }
-    if let Some(place) = search::hinted_candidate(state, want).filter(|_| want.zone != OWN_ZONE && policy.follows_hints) {
+    if let Some(place) =
+        search::hinted_candidate(state, want).filter(|_| want.zone != OWN_ZONE && policy.follows_hints)
+    {
         return Ok(step_to(place));
     }
     let is_worth_waiting = policy.is_exhaustive && state.may_wait() && state.pending_bytes() > 0;

@@ -195,8 +195,7 @@ pub(super) fn hinted_candidate(state: &mut State, want: &ResolvedRequest) -> Opt
     let addr = want.request.hint?;
     let hole = state.space.node_at(addr)?;
     let zone = state.space.nodes[hole].zone;
-    candidate_at(state, want, hole, addr)
-        .filter(|_| zone == want.zone || zone.max(want.zone) < OWN_ZONE)
+    candidate_at(state, want, hole, addr).filter(|_| zone == want.zone || zone.max(want.zone) < OWN_ZONE)
 }
 
 /// The place for a block with pages of its own in the region that was just added for it, if that is still there.

@@ -515,5 +515,7 @@ impl State {
 
 /// The holes of at least `len` bytes that no private zone has, those missed least first, among the first `per_class` of each class.
 pub(super) fn public_holes(space: &Space<Payload>, len: u64, per_class: usize) -> impl Iterator<Item = Id> {
-    [OWN_ZONE, SMALL_ZONE, LARGE_ZONE].into_iter().flat_map(move |zone| space.holes_rising(zone, len, per_class))
+    [OWN_ZONE, SMALL_ZONE, LARGE_ZONE]
+        .into_iter()
+        .flat_map(move |zone| space.holes_rising(zone, len, per_class))
 }

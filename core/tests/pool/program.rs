@@ -351,7 +351,8 @@ impl Program<'_> {
         if let Some(old) = self.freed.last().filter(|_| self.bytes.one_in(8)) {
             request = request.hint(old.addr());
         }
-        let is_own = set.is_none() && self.rig.device.properties.kind != MemoryKind::Fixed && self.bytes.one_in(12);
+        let is_own =
+            set.is_none() && self.rig.device.properties.kind != MemoryKind::Fixed && self.bytes.one_in(12);
         let request = request.own_pages(is_own);
         let started = self.rig.device.machine().clock;
         let allocated = self.rig.try_allocate(request);

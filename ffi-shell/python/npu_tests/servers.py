@@ -1,7 +1,7 @@
 """The few real modules of vLLM, vllm-ascend and SGLang that deal with memory, without the rest of those servers.
 
-Their wheels must be on the path. Each package's own `__init__` is skipped, and what the modules import from the rest
-is supplied here.
+Their wheels must be on the path. Each package's own `__init__` is skipped, and what the modules import from the
+rest is supplied here.
 """
 
 import ctypes

@@ -1,18 +1,20 @@
-//! torch_npu's two pluggable-allocator symbols, for use with no shim.
+//! torch_npu's two pluggable-allocator symbols, for use with no shim, and its format for shared tensors.
 //!
-//! torch_npu holds launches back on the host, so no fence of ours can be trusted. So its streams are isolated.
+//! torch_npu holds launches back on the host, so with no shim no fence can be trusted, and its streams are isolated.
 
 use core::ffi::{c_int, c_void};
 use core::mem::MaybeUninit;
 use std::sync::OnceLock;
 
 use couloir::acl::{Ascend, MemoryType};
-use couloir::{Config, Pool, Request, Stream};
+use couloir::{Config, Pool, Range, Request, Stream};
 
 use super::complain_unless_ok;
-use crate::argument::{address, pointer};
+use crate::argument::{address, bytes, pointer};
 use crate::call::{Failed, Outcome, call, call_with_out};
+use crate::handle::Handle;
 use crate::pool::couloir_pool;
+use crate::sharing::{couloir_export, couloir_import};
 use crate::status::couloir_status;
 
 /// Not the process's shared allocator, whose other users need their fences.
@@ -72,4 +74,38 @@ pub extern "C" fn couloir_torch_npu_pool(
     pool: Option<&mut MaybeUninit<couloir_pool>>,
 ) -> couloir_status {
     call_with_out(pool, || couloir_pool::viewing(pool_of(device)?.clone()))
+}
+
+/// For the Python package's shim: like `couloir_pool_export` to any process, in torch_npu's format if that can hold it.
+/// `offset` gets the place of `addr` in what an import gives.
+#[unsafe(no_mangle)]
+pub extern "C" fn couloir_torch_npu_export(
+    pool: couloir_pool,
+    addr: *const c_void,
+    len: u64,
+    offset: Option<&mut MaybeUninit<u64>>,
+    exported: Option<&mut MaybeUninit<couloir_export>>,
+) -> couloir_status {
+    call_with_out(exported, || {
+        let offset = offset.ok_or_else(|| Failed::null("offset"))?.write(0);
+        let export;
+        (export, *offset) =
+            pool.with(|pool| Ok(pool.export_for_torch_npu(Range::new(address(addr), len))?))?;
+        couloir_export::create(export)
+    })
+}
+
+/// For that shim too: like `couloir_pool_import`, and also takes torch_npu's format.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn couloir_torch_npu_import(
+    pool: couloir_pool,
+    data: *const c_void,
+    len: usize,
+    imported: Option<&mut MaybeUninit<couloir_import>>,
+) -> couloir_status {
+    call_with_out(imported, || {
+        // SAFETY: the caller lends the bytes.
+        let data = unsafe { bytes(data.cast(), len) }?;
+        pool.with(|pool| couloir_import::create(pool.import_from_torch_npu(data)?))
+    })
 }

@@ -28,6 +28,8 @@ pub(crate) enum Kind {
     AclStream,
     Manager,
     Devices,
+    Export,
+    Import,
 }
 
 /// A C handle to an `Object`.

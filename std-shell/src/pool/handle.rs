@@ -53,7 +53,8 @@ impl Pool {
         let pool = Self(Registered::new(|this| {
             let platform = OsPlatform { budget, recorder: Default::default(), this: this.clone() };
             let core = CorePool::new(AnyDriver(driver), platform, config.for_core(default_mode), &OsTables);
-            PoolState { core, device: config.device, saved: Default::default(), gone: false.into() }
+            let (saved, exported) = Default::default();
+            PoolState { core, device: config.device, saved, exported, gone: false.into() }
         }));
         pool.core().start()?;
         pool.budget().0.pools.add(pool.downgrade());
@@ -78,6 +79,8 @@ impl Pool {
     /// Gives idle memory back until at most `keep` idle bytes remain, waiting for the work on it if need be.
     /// Returns the bytes that went.
     pub fn trim(&self, keep: u64) -> Result<u64> {
+        #[cfg(feature = "acl")]
+        self.unmap_dropped_imports();
         Ok(self.core().trim(keep)?)
     }
 

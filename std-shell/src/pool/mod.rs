@@ -4,11 +4,15 @@ mod buffer;
 mod handle;
 mod raw;
 mod saved;
+#[cfg(feature = "acl")]
+mod sharing;
 mod sleep;
 mod state;
 
 pub use buffer::{Buffer, Slice, SliceMut};
 pub use handle::Pool;
 pub use raw::Pin;
+#[cfg(feature = "acl")]
+pub use sharing::{Export, Import};
 pub use sleep::Contents;
 pub(crate) use state::CorePool;

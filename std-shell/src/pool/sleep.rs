@@ -2,11 +2,11 @@
 
 use std::collections::HashSet;
 
-use couloir_core::{ExtentKind, Refusal};
+use couloir_core::{ExtentKind, Range, Refusal};
 
 use super::Pool;
 use super::saved::Saved;
-use crate::Result;
+use crate::{Error, Result};
 
 /// What becomes of the bytes in a pool's blocks while it is suspended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -23,7 +23,7 @@ impl Pool {
     /// Waits for all queued work, then gives every page back to the device and keeps the addresses. Blocks can
     /// still be freed, but nothing may touch them until [`resume`](Self::resume).
     ///
-    /// It is refused during a capture, while memory is borrowed or pinned, and on a backend without virtual
+    /// It is refused during a capture, while memory is borrowed, pinned or exported, and on a backend without virtual
     /// memory. After any error nothing is lost that was to be saved, and the pool is running again if it can be.
     pub fn suspend(&self, contents: Contents) -> Result<()> {
         self.suspend_with(contents, &HashSet::new())
@@ -54,7 +54,14 @@ impl Pool {
         if suspended.is_err() && !(self.is_suspended() && self.restore(&mut saved).is_err()) {
             saved.clear();
         }
-        Ok(suspended?)
+        suspended.map_err(|error| self.naming_exports(error.into()))
+    }
+
+    fn naming_exports(&self, error: Error) -> Error {
+        if error != Refusal::Pinned.into() || self.0.exported.lock().is_empty() {
+            return error;
+        }
+        Error::Exported(self.0.exported.lock().keys().map(|&(addr, len)| Range::new(addr, len)).collect())
     }
 
     /// Puts pages behind every block again, at the same addresses. After an error the pool is still suspended,

@@ -1,6 +1,7 @@
 //! The core's pool with what it gets from the OS: a lock, siblings, sleep, a recorder and fork handling.
 
 use std::cell::Cell;
+use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
@@ -72,6 +73,8 @@ pub(crate) struct PoolState {
     pub(super) device: Option<u32>,
     /// Only ever tried, never waited for, so a fork need not take it.
     pub(super) saved: Mutex<Saved>,
+    /// How many exports there are of each address and length. Only device pools have any, so a fork need not take it.
+    pub(super) exported: Mutex<BTreeMap<(u64, u64), usize>>,
     /// Set once the pool is closed, or lost in a fork, for callers that hand out memory without its lock.
     pub(super) gone: AtomicBool,
 }

@@ -14,6 +14,7 @@ mod lender;
 mod loading;
 mod random;
 mod releases;
+mod sharing;
 mod sleep;
 mod stitching;
 mod support;

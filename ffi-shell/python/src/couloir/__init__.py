@@ -37,12 +37,13 @@ def library_path() -> str:
 
 if TYPE_CHECKING:
     from . import numpy as numpy
+    from . import sharing as sharing
     from . import torch as torch
     from . import torch_npu as torch_npu
 else:
 
     def __getattr__(name: str) -> object:
         # Each of these imports its framework, so it waits until it is wanted.
-        if name in ("numpy", "torch", "torch_npu"):
+        if name in ("numpy", "sharing", "torch", "torch_npu"):
             return importlib.import_module(f".{name}", __name__)
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

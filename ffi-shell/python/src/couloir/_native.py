@@ -87,6 +87,10 @@ class Handle(ctypes.Structure):
     _fields_ = (("id", ctypes.c_uint64),)
 
 
+class Range(ctypes.Structure):
+    _fields_ = (("addr", ctypes.c_void_p), ("len", ctypes.c_uint64))
+
+
 class Config(ctypes.Structure):
     """couloir_config. Zero is each setting's default."""
 
@@ -114,7 +118,7 @@ class Stats(ctypes.Structure):
             struct_size live_bytes peak_live_bytes block_bytes peak_block_bytes held_bytes peak_held_bytes
             pending_bytes idle_bytes live_blocks allocations cumulative_bytes failures driver_calls moves
             moved_bytes host_waits device_waits regions table_bytes stitched_bytes view_bytes
-            peak_budget_bytes taken_bytes pages_taken pages_returned
+            peak_budget_bytes taken_bytes pages_taken pages_returned imported_bytes
         """.split()  # noqa: SIM905
     )
 
@@ -144,6 +148,11 @@ class Pool:
     def is_suspended(self) -> bool:
         result = ctypes.c_bool()
         self.call("is_suspended", ctypes.byref(result))
+        return result.value
+
+    def owns(self, address: int) -> bool:
+        result = ctypes.c_bool()
+        self.call("owns", ctypes.c_void_p(address), ctypes.byref(result))
         return result.value
 
     def stats(self) -> Stats:

@@ -5,6 +5,7 @@ import importlib
 import warnings
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 from . import _compile, _native
 from ._compile import ShimError
@@ -58,6 +59,22 @@ def check(status: int) -> None:
     _native.check(status)
 
 
+def count_sendings() -> None:
+    """Has the shim told of torch_npu's counter for each tensor that is sent, which its allocator never sees."""
+    extension = torch_npu()._C
+    share = extension._share_npu_
+
+    def share_and_count(storage: Any) -> Any:
+        shared = share(storage)
+        if shared[4] is not None:
+            shim().couloir_npu_count_sending(
+                ctypes.c_void_p(storage.data_ptr()), shared[4], ctypes.c_uint64(shared[5])
+            )
+        return shared
+
+    extension._share_npu_ = share_and_count
+
+
 def _build() -> ctypes.CDLL:
     package = torch_npu()
     try:
@@ -73,6 +90,7 @@ def _build() -> ctypes.CDLL:
     for name in ("install", "make_region", "enter_region", "make_mem_pool"):
         getattr(library, f"couloir_npu_{name}").restype = ctypes.c_void_p
     library.couloir_npu_take_launch_failure.restype = ctypes.c_char_p
+    library.couloir_npu_choose_own_pages.restype = ctypes.c_bool
     return library
 
 

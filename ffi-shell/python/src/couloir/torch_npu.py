@@ -61,6 +61,7 @@ def install(
             _first_settings.update(parsed)
             _whole_process.append(Pools(address))
             _npu_profiler.correct_parser()
+            _npu_shim.count_sendings()
     if limit is not None:
         _whole_process[0].set_limit(size)
 
@@ -145,11 +146,13 @@ def sleep(pool: Any = None, *, tag: str | None = None, discard: bool | Collectio
 
     The contents are saved on the host, but for those that `discard` says may be lost: all of them, or those of
     the storages with these `data_ptr()`s. Nothing may use the tensors, or make new ones there, until `wake`.
-    What is asleep already stays as it is.
+    What is asleep already stays as it is. It is refused while another process may use one of the tensors.
     """
     lost = (ctypes.c_void_p * len(discard))(*discard) if isinstance(discard, Collection) else None
     with _native.process_lock(sleep):
-        for each in _pools_of(pool, tag):
+        pools = _pools_of(pool, tag)
+        _npu_shim.shim().couloir_npu_end_unused_exports()
+        for each in pools:
             if each.is_suspended():
                 continue
             if lost is None:

@@ -2,6 +2,7 @@
 
 mod checks;
 mod report;
+mod sharing;
 
 use std::time::Instant;
 
@@ -21,6 +22,9 @@ pub(crate) struct Arguments {
     /// Print one JSON object
     #[arg(long)]
     json: bool,
+    /// Be the second process of the check on sharing
+    #[arg(long, hide = true)]
+    importer: bool,
 }
 
 pub(crate) fn run(arguments: &Arguments) -> Result<(), Failure> {
@@ -29,6 +33,9 @@ pub(crate) fn run(arguments: &Arguments) -> Result<(), Failure> {
     let mut config = Config::default();
     (config.acl_lib, config.gmem_lib, config.use_env) = (wanted.acl_lib, wanted.gmem_lib, false);
     config.stitch = wanted.stitch;
+    if arguments.importer {
+        return sharing::serve_parent(&config, arguments.device.unwrap_or(0)).map_err(Failure::of_run);
+    }
     let is_needed = |backend| wanted.backend == Some(backend);
 
     let mut report = Report::new(arguments.json);
@@ -112,7 +119,8 @@ fn check_device(report: &mut Report, runtime: Runtime, config: &Config, device: 
     report.fact("peers", &if peers.is_empty() { "none".to_owned() } else { peers.join(", ") })?;
 
     check_backend(report, &config, BackendKind::Acl)?;
-    checks::OF_A_DEVICE.iter().try_for_each(|(name, check)| report.check(name, || check(&config, device)))
+    checks::OF_A_DEVICE.iter().try_for_each(|(name, check)| report.check(name, || check(&config, device)))?;
+    report.check("share with a child", || sharing::with_child(&config, device))
 }
 
 /// Whether the device can map a page twice, which a pool tries as it opens.

@@ -216,6 +216,21 @@ fn doctor_tests_each_device_and_times_the_calls() {
     assert_says(&run.errors, "there is no device 2");
 }
 
+#[test]
+fn doctor_shares_memory_with_a_child_where_the_device_can() {
+    let segments = Machine::default().virtual_memory(false);
+    for (sim, result) in [
+        (Sim::on_new_card(Machine::default()), "ok"),
+        (Sim::on_new_card(segments), "ok"),
+        (Sim::new(Machine::default()), "skipped"),
+    ] {
+        let run = run_on(&sim, "doctor --device 1 --json");
+        let report = serde_json::from_str(&run.output).unwrap();
+        assert!(checks_in(&report, "Device 1").contains(&("share with a child", result)), "{}", run.output);
+        assert_eq!((run.status, sim.child_report()["violations"]), (0, 0));
+    }
+}
+
 /// The name and result of each check in a section of `doctor --json`.
 fn checks_in<'a>(report: &'a serde_json::Value, section: &str) -> Vec<(&'a str, &'a str)> {
     let section = report["sections"].as_array().unwrap().iter().find(|one| one["name"] == section).unwrap();

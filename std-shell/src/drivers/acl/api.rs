@@ -14,6 +14,9 @@ use crate::os::fork::Process;
 /// An opaque ACL object: a context, stream, event, physical allocation, descriptor or graph.
 pub(crate) type Handle = usize;
 
+/// The name of an exported plain allocation, as a C string.
+pub(crate) type Key = [u8; 65];
+
 /// `aclrtMemLocation`
 #[repr(C)]
 pub(crate) struct Location {
@@ -22,6 +25,8 @@ pub(crate) struct Location {
 }
 
 const ON_DEVICE: u32 = 1;
+/// Old releases read this as "huge pages", and new ones accept it.
+pub(crate) const RESERVE_FLAGS: u64 = 1;
 
 /// `aclrtPhysicalMemProp`
 #[repr(C)]
@@ -153,6 +158,16 @@ calls! {
         [unsafe] map = aclrtMapMem(addr: usize, size: usize, offset: usize, page: Handle, flags: u64);
         [unsafe] unmap = aclrtUnmapMem(addr: usize);
         [unsafe] set_access = aclrtMemSetAccess(addr: usize, size: usize, access: &mut Access, count: usize);
+
+        bare_process_id = aclrtDeviceGetBareTgid(id: &mut i32);
+        [unsafe] export_page = aclrtMemExportToShareableHandle(page: Handle, kind: u32, flags: u64, name: &mut u64);
+        [unsafe] allow_page = aclrtMemSetPidToShareableHandle(name: u64, ids: *mut i32, count: usize);
+        import_page = aclrtMemImportFromShareableHandle(name: u64, device: i32, page: &mut Handle);
+        [unsafe] export_segment =
+            aclrtIpcMemGetExportKey(addr: usize, size: usize, key: &mut Key, room: usize, flags: u64);
+        [unsafe] allow_segment = aclrtIpcMemSetImportPid(key: &Key, ids: *mut i32, count: usize);
+        [unsafe] import_segment = aclrtIpcMemImportByKey(addr: &mut usize, key: &Key, flags: u64);
+        [unsafe] close_key = aclrtIpcMemClose(key: &Key);
 
         [unsafe] destroy_descriptor = aclrtAllocatorDestroyDesc(descriptor: Handle);
         [unsafe] set_object = aclrtAllocatorSetObjToDesc(descriptor: Handle, object: *mut c_void);

@@ -5,7 +5,9 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use couloir_core::{Backend, Capabilities, Fault, MemoryInfo, MemoryKind, MoveFault, Properties, Range};
+use couloir_core::{
+    Backend, Capabilities, Fault, MemoryInfo, MemoryKind, MoveFault, Properties, Range, Refusal,
+};
 
 use super::api::{Api, Direction};
 use super::backup::{Copies, PinnedBackup};
@@ -13,6 +15,8 @@ use super::device::{Device, MemoryType};
 use super::fences::Fences;
 use super::pages::Stranded;
 use super::runtime::Runtime;
+use super::sharing::exports::{Calls, ProcessId};
+use super::sharing::message::Memory;
 use super::{aliasing, code};
 use crate::driver::{Backup, Done, Driver, forward};
 use crate::os::lock::Mutex;
@@ -29,8 +33,8 @@ pub(crate) enum AclMemory {
 }
 
 pub(crate) struct AclBackend {
-    runtime: Runtime,
-    device: &'static Device,
+    pub(crate) runtime: Runtime,
+    pub(crate) device: &'static Device,
     memory: AclMemory,
     fences: Fences,
     copies: Arc<Copies>,
@@ -69,6 +73,29 @@ impl AclBackend {
             Err(error) => return Err(error.into()),
         }
         Ok(backend)
+    }
+
+    /// Exports the pages or the segment under `range`, and returns them with the address at which they start.
+    ///
+    /// # Safety
+    /// `range` must lie in a block that stays allocated during the call.
+    pub(crate) unsafe fn export(&self, range: Range, to: &[ProcessId]) -> Result<(u64, Memory), Error> {
+        let (exports, run) = (&self.device.pages.exports, &|calls: &mut Calls| self.device.run(calls));
+        match self.memory {
+            AclMemory::Pages { .. } => {
+                let (start, pages) = self.device.pages.under(range);
+                // SAFETY: the pages under a live block stay.
+                Ok((start, unsafe { exports.pages(&pages, to, run) }?))
+            }
+            AclMemory::Segments(_) => {
+                let around =
+                    self.regions.lock().range(..=range.addr).next_back().map(|(&addr, &len)| (addr, len));
+                let (addr, len) = around.ok_or(Refusal::ForeignAddress(range.addr))?;
+                // SAFETY: so does its segment, of which the older call allocates all but the tail.
+                Ok((addr, unsafe { exports.segment(Range::new(addr, len - TAIL), to, run) }?))
+            }
+            AclMemory::Pinned => Err(Refusal::Unsupported("exporting pinned host memory").into()),
+        }
     }
 
     /// Calls `take`, and once more if the device is full and memory that was refused earlier can now be freed.
@@ -117,7 +144,10 @@ unsafe fn release_region(
     unsafe {
         match memory {
             AclMemory::Pages { .. } => device.pages.release_with_pages(region),
-            AclMemory::Segments(_) => device.api.free(region.addr as usize),
+            AclMemory::Segments(_) => {
+                device.pages.exports.close_segment(region.addr, &|calls| device.run(calls))?;
+                device.api.free(region.addr as usize)
+            }
             // On a thread with no context, the call would open the default device.
             AclMemory::Pinned => device.run(|api| api.free_host(region.addr as usize)),
         }
@@ -289,6 +319,10 @@ unsafe impl Driver for AclBackend {
     unsafe fn write(&self, addr: u64, bytes: &[u8]) -> Result<(), DriverError> {
         // SAFETY: the caller vouches for the destination.
         unsafe { self.copy(bytes.as_ptr() as usize, addr as usize, bytes.len(), Direction::Upload) }
+    }
+
+    fn as_any(&self) -> Option<&dyn std::any::Any> {
+        Some(self)
     }
 
     fn backup(&self, len: u64) -> Option<Box<dyn Backup>> {

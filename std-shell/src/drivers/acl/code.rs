@@ -62,6 +62,11 @@ pub(crate) fn wait_error(error: DriverError) -> Error {
     }
 }
 
+pub(crate) fn sharing_error(error: DriverError) -> Error {
+    let refusal = Refusal::Unsupported("sharing memory between processes, on this device or release of ACL");
+    if is_unsupported(&error) { refusal.into() } else { error.into() }
+}
+
 /// Tells the pool whether making room could help.
 pub(crate) fn allocation_fault(error: DriverError) -> Fault<DriverError> {
     if is_out_of_memory(&error) { Fault::Exhausted } else { Fault::Failed(error) }

@@ -19,6 +19,7 @@ use super::captures::{CaptureGate, end_abandoned};
 use super::code::{self, insist, insist_or_warn, milliseconds};
 use super::leftovers::Leftovers;
 use super::pages::PageTable;
+use super::sharing::imports::Imports;
 use crate::DriverError;
 use crate::os::lock::Mutex;
 
@@ -56,6 +57,7 @@ pub(crate) struct Device {
     pub(crate) api: &'static Api,
     pub(crate) id: u32,
     pub(crate) pages: PageTable,
+    pub(crate) imports: Imports,
     /// Whether a page can be mapped twice, or why not, once that has been tried.
     pub(super) aliasing: OnceLock<Result<(), DriverError>>,
     /// The streams made or adopted here, by generation.
@@ -84,6 +86,7 @@ impl Device {
             api,
             id,
             pages: PageTable::new(api, id, refused),
+            imports: Imports::default(),
             aliasing: OnceLock::new(),
             captures: CaptureGate::default(),
             refused,

@@ -12,4 +12,5 @@ pub(crate) mod leftovers;
 pub(crate) mod pages;
 pub(crate) mod registration;
 pub(crate) mod runtime;
+pub(crate) mod sharing;
 pub(crate) mod timing;

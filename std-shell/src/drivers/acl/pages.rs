@@ -6,15 +6,14 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use couloir_core::{Fault, MoveFault, Range};
 
-use super::api::{Access, Api, Handle, PhysicalProperties};
+use super::api::{Access, Api, Handle, PhysicalProperties, RESERVE_FLAGS};
 use super::code::{self, retry_thrice, retry_while};
 use super::leftovers::Leftovers;
+use super::sharing::exports::Exports;
 use crate::DriverError;
 use crate::os::lock::Mutex;
 
 const HUGE_PAGE: usize = 2 << 20;
-/// Old releases read this as "huge pages", and new ones accept it.
-const RESERVE_FLAGS: u64 = 1;
 /// The code for a reservation that is too large is not documented. Above this size, any failure may mean that.
 const LARGE_RESERVATION: u64 = 256 << 20;
 
@@ -29,6 +28,7 @@ pub(crate) struct PageTable {
     mappings: Mutex<BTreeMap<u64, MappedPage>>,
     /// The peers that get access to each mapping as it is made.
     open_to: Mutex<Vec<u32>>,
+    pub(crate) exports: Exports,
 }
 
 struct MappedPage {
@@ -56,7 +56,14 @@ impl Drop for TrialReservation {
 
 impl PageTable {
     pub(crate) fn new(api: &'static Api, device: u32, refused: &'static Leftovers) -> Self {
-        Self { api, device, refused, mappings: Mutex::default(), open_to: Mutex::default() }
+        Self {
+            api,
+            device,
+            refused,
+            mappings: Mutex::default(),
+            open_to: Mutex::default(),
+            exports: Exports::default(),
+        }
     }
 
     /// Takes one page through every call, since a library can have the symbols and its driver lack the feature.
@@ -165,6 +172,13 @@ impl PageTable {
         })
     }
 
+    /// The address of the first page under `range`, and each page with its length.
+    pub(crate) fn under(&self, range: Range) -> (u64, Vec<(Handle, u64)>) {
+        let mappings = self.mappings.lock();
+        let first = mappings.range(..=range.addr).next_back().map_or(range.addr, |(&addr, _)| addr);
+        (first, mappings.range(first..range.end()).map(|(_, mapping)| (mapping.page, mapping.len)).collect())
+    }
+
     /// Gives `peer` access to those of our pages under `range` that it cannot reach yet. Doing this for each
     /// copy, and not for each mapping, keeps growth and moves free of it.
     ///
@@ -248,6 +262,7 @@ impl PageTable {
     /// `page` is unmapped, and no table lists it. If the driver refuses, the device keeps it, so it outlasts its pool.
     fn free(&self, page: Handle, len: u64, stranded: &Stranded) {
         let api = self.api;
+        self.exports.forget_page(page);
         // SAFETY: this is the only copy of the handle, and it is not used again once the call has worked.
         let free = move || unsafe { api.free_physical(page) };
         if let Err(error) = retry_thrice(free) {

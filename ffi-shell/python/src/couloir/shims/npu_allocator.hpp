@@ -9,12 +9,16 @@
 #include <torch_npu/csrc/core/npu/NPUFunctions.h>
 
 #include "npu_checkpoints.hpp"
+#include "npu_sharing.hpp"
 #include "npu_snapshot.hpp"
 
 namespace {
 
-// The pools of the calling thread's region, or null outside one.
-thread_local Pools *current_region = nullptr;
+// Where the calling thread's new tensors go.
+thread_local struct {
+    Pools *region = nullptr;
+    bool has_own_pages = false;
+} placement;
 
 std::pair<size_t, size_t> free_and_total(int device) {
     c10::DeviceGuard guard(npu(device));
@@ -337,11 +341,13 @@ public:
     // Other processes
 
     caching::ShareableHandle shareIpcHandle(void *addr) override {
-        TORCH_CHECK_NOT_IMPLEMENTED(!ledger.find(addr), "couloir cannot share this tensor with another process");
-        return native->shareIpcHandle(addr);
+        std::optional<Block> block = ledger.find(addr);
+        return block ? send_block(addr, *block) : native->shareIpcHandle(addr);
     }
 
-    std::shared_ptr<void> getIpcDevPtr(std::string handle) override { return native->getIpcDevPtr(std::move(handle)); }
+    std::shared_ptr<void> getIpcDevPtr(std::string handle) override {
+        return receive_block(pool_of(whole_process, checked(current_device())), handle);
+    }
 
     void buildServerMemMapForHccl(int, std::shared_ptr<c10d_npu::HCCLComm>) override {
         TORCH_CHECK_NOT_IMPLEMENTED(false, "couloir cannot register its memory for HCCL_ZERO_COPY: unset that");
@@ -402,10 +408,11 @@ private:
     // Returns null if the block is for torch_npu's own allocator to give.
     void *allocate_here(size_t size, size_t align, int device, aclrtStream stream) {
         if (C10_UNLIKELY(!is_started[checked(device)].load(std::memory_order_relaxed))) start(device);
-        Pools *region = current_region;
+        auto [region, has_own_pages] = placement;
         couloir_pool pool = pool_of(region != nullptr ? *region : whole_process, device);
         Route route = C10_UNLIKELY(scopes.any()) ? scopes.route(device, stream, pool) : Route{};
         if (route.is_foreign) return nullptr;
+        route.has_own_pages = has_own_pages;
         void *addr = nullptr;
         couloir_status status = allocate_block(pool, route, device, stream, size, align, nullptr, &addr);
         return C10_LIKELY(status == COULOIR_OK) ? addr : try_again(status, pool, route, device, stream, size, align);
@@ -429,7 +436,7 @@ private:
 
         std::vector<Route> routes;
         if (free_others(device)) routes.push_back(route);
-        if (route.mempool == NO_MEMPOOL)
+        if (route.mempool == NO_MEMPOOL && !route.has_own_pages)
             for (const Route &lender : scopes.routes_in(pool, true)) routes.push_back(lender);
         for (const Route &next : routes) {
             with_statistics(device, [](Statistics &ours, const couloir_stats &) { ++ours.retries; });

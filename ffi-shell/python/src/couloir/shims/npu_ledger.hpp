@@ -26,10 +26,25 @@ struct Collective {
     c10::DeviceIndex device;
 };
 
+// The counter that torch_npu keeps in shared memory for each sending of a tensor. The receiver lowers it when it lets go.
+struct Counter {
+    std::string file;
+    uint64_t index;
+};
+
+// A block that torch_npu has sent to other processes.
+struct Sent {
+    couloir_export exported{};
+    uint64_t offset = 0;
+    std::vector<Counter> counters;
+    int uncounted = 0;  // sendings whose counter is not known
+};
+
 struct Ledger {
     std::mutex lock;
     ska::flat_hash_map<void *, Block> blocks;
     ska::flat_hash_map<void *, Collective> collectives;
+    std::map<void *, Sent> sent;
     Statistics statistics[DEVICES];
     History history;
 
@@ -60,7 +75,7 @@ couloir_status allocate_block(couloir_pool pool, const Route &route, int device,
                               size_t align, void *at, void **addr) {
     Stack stack = ledger.history.gather(RecordContext::STATE);
     couloir_stream stream{handle, nullptr};
-    couloir_request request{sizeof request, size, align, &stream, route.set, at};
+    couloir_request request{sizeof request, size, align, &stream, route.set, at, route.has_own_pages, {}};
     couloir_range range;
     if (couloir_status status = couloir_pool_allocate_with(pool, &request, &range)) return status;
 
@@ -94,8 +109,10 @@ bool free_block(void *addr) {
     }
     ledger.statistics[block.device].count_free(block.size, block.len);
     int64_t allocated = ledger.statistics[block.device].allocated_bytes();
+    auto sent = C10_LIKELY(ledger.sent.empty()) ? decltype(ledger.sent)::node_type() : ledger.sent.extract(addr);
     guard.unlock();
 
+    if (C10_UNLIKELY(!sent.empty())) complain_unless_ok(couloir_export_destroy(sent.mapped().exported));
     complain_unless_ok(couloir_pool_free(block.pool, addr));
     if (C10_UNLIKELY(c10::memoryProfilingEnabled())) tell_profiler(addr, -static_cast<int64_t>(block.len), allocated, block.device);
     return true;

@@ -20,6 +20,7 @@ struct Route {
     couloir_private_set set{};
     // torch_npu's own allocator keeps the MemPools whose segments are not ours to choose.
     bool is_foreign = false;
+    bool has_own_pages = false;
 };
 
 // Once torch_npu has shut down, its streams are gone.

@@ -48,7 +48,14 @@ Pools *couloir_npu_make_region(const char *tag) {
 }
 
 // Returns the calling thread's previous region. Null is none.
-Pools *couloir_npu_enter_region(Pools *region) { return std::exchange(current_region, region); }
+Pools *couloir_npu_enter_region(Pools *region) { return std::exchange(placement.region, region); }
+
+// Returns the calling thread's previous choice.
+bool couloir_npu_choose_own_pages(bool has_own_pages) { return std::exchange(placement.has_own_pages, has_own_pages); }
+
+void couloir_npu_count_sending(void *addr, const char *file, uint64_t index) { count_sending(addr, {file, index}); }
+
+void couloir_npu_end_unused_exports() { end_unused_exports(); }
 
 Pools *couloir_npu_make_mem_pool(int number, const couloir_config *settings) {
     configure(*(mem_pools[number] = new Pools), *settings);

@@ -31,14 +31,14 @@ pub(super) const OF_A_DEVICE: [(&str, DeviceCheck); 6] = [
 ];
 
 /// Spans two pages of 2 MiB, with its tail.
-const BLOCK: u64 = (4 << 20) - 64;
+pub(super) const BLOCK: u64 = (4 << 20) - 64;
 
-fn ensure(holds: bool, otherwise: &'static str) -> Outcome {
+pub(super) fn ensure(holds: bool, otherwise: &'static str) -> Outcome {
     if holds { Ok(Verdict::Passed) } else { Err(otherwise.into()) }
 }
 
 /// Bytes that differ from page to page and from seed to seed.
-fn pattern(len: u64, seed: u64) -> Vec<u8> {
+pub(super) fn pattern(len: u64, seed: u64) -> Vec<u8> {
     (0..len).map(|index| ((index + seed) % 251) as u8).collect()
 }
 
@@ -47,7 +47,7 @@ fn filled(pool: &Pool, len: u64, seed: u64) -> couloir::Result<Buffer> {
     buffer.write(0, &pattern(len, seed)).map(|()| buffer)
 }
 
-fn ensure_holds(buffer: &Buffer, seed: u64) -> Outcome {
+pub(super) fn ensure_holds(buffer: &Buffer, seed: u64) -> Outcome {
     let mut found = vec![0; buffer.size() as usize];
     buffer.read(0, &mut found)?;
     ensure(found == pattern(buffer.size(), seed), "a block does not hold what was written to it")

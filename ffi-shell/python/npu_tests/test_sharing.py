@@ -1,0 +1,185 @@
+"""Tensors that pass between processes, on torch_npu's allocator and on ours."""
+
+import multiprocessing
+import os
+import signal
+
+import pytest
+import torch
+from npu import MIB, empty, full, gauge, holds, run
+
+import couloir
+from couloir import sharing
+from couloir.torch_npu import region, sleep, wake
+
+
+@pytest.fixture
+def talk(tmp_path):
+    """Runs two scenarios on one card, each with its end of a pipe. Each comes with its allocator."""
+
+    def talk(first, second, *, second_dies=False, **machine):
+        def run_side(side, end, other_end):
+            other_end.close()
+            run(lambda: side[1](end), side[0], machine={"card": tmp_path / "card", **machine})
+
+        ends = multiprocessing.Pipe()
+        sides = ((first, *ends), (second, *reversed(ends)))
+        couloir._npu_shim.shim()
+        processes = [multiprocessing.get_context("fork").Process(target=run_side, args=side) for side in sides]
+        for process in processes:
+            process.start()
+        for each in ends:
+            each.close()
+        for process in processes:
+            process.join()
+        assert [process.exitcode for process in processes] == [0, int(second_dies)], "see the captured output"
+
+    return talk
+
+
+def sender(sizes):
+    def send(pipe):
+        for size in sizes:
+            tensor = full(size, 3)
+            pipe.send(tensor[1:])
+            assert pipe.recv() == "written"
+            assert holds(tensor[1:], 4)
+        del tensor
+        torch.npu.empty_cache()
+        assert gauge("card_physical") <= 2 * MIB
+        pipe.send("done")
+
+    return send
+
+
+def receive(pipe):
+    while not isinstance(tensor := pipe.recv(), str):
+        assert holds(tensor, 3)
+        tensor += 1
+        del tensor
+        torch.npu.empty_cache()
+        pipe.send("written")
+
+
+@pytest.mark.parametrize("virtual_memory", [1, 0])
+@pytest.mark.parametrize(("theirs", "ours"), [("couloir",) * 2, ("native", "couloir"), ("couloir", "native")])
+def test_tensors_pass_whichever_allocator_each_side_has(talk, theirs, ours, virtual_memory):
+    talk((theirs, sender([100, MIB, 9 * MIB, 100])), (ours, receive), virtual_memory=virtual_memory)
+
+
+def test_expandable_segments_are_read(talk):
+    talk(("expandable", sender([100, 30 * MIB])), ("couloir", receive))
+
+
+@pytest.mark.parametrize("receiver", ["couloir", "native"])
+def test_a_stitched_tensor_on_pages_of_two_lengths_is_for_couloir_alone(talk, receiver):
+    def send(pipe):
+        with region("weights"):
+            kept = [empty(size * MIB - 32) for size in (4, 2, 6, 2)]
+            del kept[2], kept[0]
+            tensor = full(10 * MIB - 32, 3)
+        assert couloir.memory_stats(region("weights"))["couloir.stitched_bytes"] > 0
+        pipe.send(tensor)
+        pipe.recv()
+
+    def try_to_receive(pipe):
+        if receiver == "couloir":
+            assert holds(pipe.recv(), 3)
+        else:
+            with pytest.raises(RuntimeError, match="future version"):
+                pipe.recv()
+        pipe.send("done")
+
+    talk(("couloir", send), (receiver, try_to_receive))
+
+
+def test_a_region_sleeps_only_once_its_receivers_have_let_go(talk):
+    def send(pipe):
+        with region("weights"):
+            tensor = full(3 * MIB, 3)
+        for _ in range(3):
+            pipe.send(tensor)
+            calls = gauge("aclrtMemExportToShareableHandle")
+            pipe.send(tensor)
+            assert gauge("aclrtMemExportToShareableHandle") == calls
+            pipe.recv()
+            with pytest.raises(couloir.Error, match=f"3.00 MiB at {tensor.data_ptr():#x}"):
+                sleep("weights")
+            pipe.send("let go")
+            pipe.recv()
+            sleep("weights")
+            assert gauge("card_physical") == 0
+            wake("weights")
+
+    def hold(pipe):
+        for _ in range(3):
+            tensors = pipe.recv(), pipe.recv()
+            assert holds(tensors[1], 3)
+            assert (couloir.memory_stats()["couloir.imported_bytes"], torch.npu.memory_reserved()) == (4 * MIB, 0)
+            pipe.send("holding")
+            pipe.recv()
+            del tensors
+            pipe.send("gone")
+
+    talk(("couloir", send), ("couloir", hold))
+
+
+def test_our_own_export_is_for_the_named_process_and_survives_its_death(talk):
+    def send(pipe):
+        neighbour = full(100, 1)
+        with sharing.own_pages():
+            tensor = torch.full((2, 50), 2.5, device="npu")
+        assert tensor.data_ptr() % (2 * MIB) == 0
+        assert empty(100).data_ptr() - neighbour.data_ptr() < 2 * MIB
+        torch.npu.synchronize()
+        other = pipe.recv()
+        with sharing.export(tensor, to=sharing.process_id()) as export:
+            pipe.send(export.bytes)
+            pipe.recv()
+        pipe.send("ended")
+        pipe.recv()
+        export = sharing.export(tensor[1], to=[other])
+        del tensor
+        pipe.send(export.bytes)
+        assert pipe.recv() == "read"
+        with pytest.raises(EOFError):
+            pipe.recv()
+        del export, neighbour
+        torch.npu.empty_cache()
+        assert gauge("physical") == 0
+
+    def read_and_die(pipe):
+        pipe.send(sharing.process_id())
+        data = pipe.recv()
+        with pytest.raises(couloir.Error, match="not for this process"):
+            sharing.import_tensor(data)
+        pipe.send("refused")
+        pipe.recv()
+        for bad, why in ((data, "has ended it"), (data[:-1], "cut short"), (b"text", "not an export")):
+            with pytest.raises(ValueError, match=why):
+                sharing.import_tensor(bad)
+        pipe.send("refused")
+        data = pipe.recv()
+        assert sharing.import_tensor(data).view(torch.float32).cpu().tolist() == [2.5] * 50
+        assert couloir.memory_stats()["couloir.imported_bytes"] == 0
+        _held = sharing.import_tensor(data)
+        pipe.send("read")
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    talk(("couloir", send), ("couloir", read_and_die), second_dies=True)
+
+
+def test_what_cannot_be_exported_is_named(tmp_path):
+    def scenario():
+        for tensor, why in (
+            (empty(10)[::2], "contiguous"),
+            (empty(0), "not empty"),
+            (torch.ones(1), "not in one of"),
+        ):
+            with pytest.raises(ValueError, match=why):
+                sharing.export(tensor, sharing.ANY_PROCESS)
+        for to in ([], -1):
+            with pytest.raises(ValueError, match="process"):
+                sharing.export(empty(1), to)
+
+    run(scenario, machine={"card": tmp_path})

@@ -1,0 +1,6 @@
+//! Device memory that several processes map.
+
+pub(crate) mod exports;
+pub(crate) mod imports;
+pub(crate) mod message;
+pub(crate) mod tickets;
