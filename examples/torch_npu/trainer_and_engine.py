@@ -1,4 +1,4 @@
-"""A trainer hands each round's weights to an engine on the same NPU, with no copy. The engine sleeps between rounds.
+"""A trainer hands each round's weights to an engine on the same NPU, with no copy. The engine sleeps in between.
 
 COULOIR_WITH=torch_npu python trainer_and_engine.py
 """

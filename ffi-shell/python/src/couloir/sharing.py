@@ -30,7 +30,7 @@ def process_id() -> int:
 
 @contextlib.contextmanager
 def own_pages() -> Iterator[None]:
-    """Gives each of this thread's new tensors pages that no other will ever have, so that an importer sees only it."""
+    """Gives each of this thread's new tensors pages that no other will ever have: an importer sees only it."""
     _pools.find("npu")
     outer = _npu_shim.shim().couloir_npu_choose_own_pages(ctypes.c_bool(True))
     try:
@@ -62,7 +62,7 @@ class Export:
 
 
 def export(tensor: Any, to: int | Iterable[int]) -> Export:
-    """Lets the processes whose `process_id()` is in `to` import a contiguous tensor. It does not wait for queued work.
+    """Lets the processes whose `process_id()` is in `to` import a contiguous tensor. It waits for no work.
 
     They can reach whatever else lies on the tensor's pages, now or later, unless it was made under `own_pages()`.
     """

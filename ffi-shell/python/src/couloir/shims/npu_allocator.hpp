@@ -6,6 +6,9 @@
 // The class differs between releases. couloir/_npu_shim.py defines a HAS_ macro for each name that the header has.
 #pragma once
 
+// Some releases use it and do not include it.
+#include <cstring>
+
 #include <torch_npu/csrc/core/npu/NPUFunctions.h>
 
 #include "npu_checkpoints.hpp"
