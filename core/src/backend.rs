@@ -60,6 +60,12 @@ pub struct Properties {
     pub reservation: u64,
     /// The most that one reservation or segment can be. Default: no limit.
     pub largest_region: u64,
+    /// Where a mapped page costs memory only as it is touched, the unit of that. Such a backend has no fences. Else 0.
+    #[doc(hidden)]
+    pub os_page: u64,
+    /// Whether the pool is to ask for huge pages where memory is used densely.
+    #[doc(hidden)]
+    pub earns_huge_pages: bool,
 }
 
 impl Properties {
@@ -74,6 +80,8 @@ impl Properties {
             page_size: 2 << 20,
             reservation: 64 << 30,
             largest_region: u64::MAX,
+            os_page: 0,
+            earns_huge_pages: false,
         }
     }
 }
@@ -231,6 +239,22 @@ pub trait Backend {
     fn unalias(&self, alias: Range) -> Result<(), Fault<Self::Error>> {
         Err(Fault::Unsupported)
     }
+
+    /// With OS pages: how many bytes of these, which need not be mapped, are in memory.
+    #[doc(hidden)]
+    fn resident(&self, os_pages: Range) -> u64 {
+        os_pages.len
+    }
+
+    /// With OS pages: gives back the memory of these, which stay usable and read as zero. Returns whether it did.
+    #[doc(hidden)]
+    fn purge(&self, os_pages: Range) -> bool {
+        false
+    }
+
+    /// With OS pages: says whether a touch of these mapped pages is to bring in a whole huge page.
+    #[doc(hidden)]
+    fn advise_huge(&self, pages: Range, is_huge: bool) {}
 
     /// Records a fence after all the work queued on `stream` so far.
     fn record(&self, stream: Stream) -> Result<Fence, Fault<Self::Error>> {

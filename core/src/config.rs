@@ -58,6 +58,9 @@ pub struct PoolConfig {
     /// Device memory that the pool leaves to others for as long as idle memory can serve instead. No request is
     /// refused for it. Default: on a [shared](Capabilities::SHARED) device a sixteenth of it, up to 2 GiB; else none.
     pub soft_headroom: Option<u64>,
+    /// For a heap: the small zone is for slabs, which are aligned to their size, and for nothing else.
+    #[doc(hidden)]
+    pub keeps_slabs_apart: bool,
 }
 
 impl PoolConfig {
@@ -78,6 +81,7 @@ impl PoolConfig {
             large_pages: false,
             align_large_blocks: false,
             soft_headroom: None,
+            keeps_slabs_apart: false,
         }
     }
 

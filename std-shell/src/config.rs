@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use couloir_core::{Mode, PoolConfig};
 
-use crate::{Budget, Error, Result, parse_size};
+use crate::{Budget, Error, HostMemory, Result, parse_size};
 
 /// A source of memory that couloir can open by name.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -81,6 +81,8 @@ pub struct Config {
     pub tail_padding: bool,
     /// See [`PoolConfig::isolate_streams`].
     pub isolate_streams: bool,
+    /// For the host backend: its NUMA node, locking and huge pages, which are `COULOIR_HUGE_PAGES` unless it chooses.
+    pub host_memory: HostMemory,
     /// `COULOIR_ACL_LIB`: the ACL library, in place of the search.
     pub acl_lib: Option<PathBuf>,
     /// `COULOIR_GMEM_LIB`: the GMem library, in place of the search.
@@ -116,6 +118,7 @@ impl Default for Config {
             alignment: pool.alignment,
             tail_padding: pool.tail_padding,
             isolate_streams: pool.isolate_streams,
+            host_memory: HostMemory::new(),
             acl_lib: None,
             gmem_lib: None,
             hccl_lib: None,
@@ -140,6 +143,7 @@ impl Config {
         fill(&mut config.mode, "COULOIR_MODE", parse_mode)?;
         fill(&mut config.stitch, "COULOIR_STITCH", parse_switch)?;
         fill(&mut config.soft_headroom, "COULOIR_HEADROOM", parse_size)?;
+        fill(&mut config.host_memory.huge_pages, "COULOIR_HUGE_PAGES", str::parse)?;
         if config.budget.is_none() {
             fill(&mut config.limit, "COULOIR_LIMIT", parse_size)?;
         }

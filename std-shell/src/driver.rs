@@ -151,5 +151,8 @@ impl Backend for AnyDriver {
         move_page(from: Range, to: u64) -> Result<(), MoveFault<DriverError>>;
         alias(page: Range, to: u64) -> Done;
         unalias(alias: Range) -> Done;
+        resident(os_pages: Range) -> u64;
+        purge(os_pages: Range) -> bool;
+        advise_huge(pages: Range, is_huge: bool) -> ();
     }
 }

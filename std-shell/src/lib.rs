@@ -28,6 +28,7 @@ mod error;
 #[cfg(feature = "gmem")]
 pub mod gmem;
 mod heap;
+mod host_memory;
 #[cfg(feature = "acl")]
 mod library;
 pub mod manager;
@@ -47,7 +48,10 @@ pub use couloir_core::{
 #[cfg(feature = "acl")]
 pub use drivers::acl::sharing::{exports::ProcessId, message::check_export_parser};
 pub use error::{DriverError, Error, Result};
+#[doc(hidden)]
+pub use heap::{AddressHeap, ThreadState};
 pub use heap::{HostHeap, HostHeapStats};
+pub use host_memory::{HostMemory, HugePages};
 #[cfg(feature = "acl")]
 pub use library::LoadError;
 pub use pool::{Buffer, Contents, Pin, Pool, Slice, SliceMut};
@@ -59,6 +63,7 @@ pub use size::{ParseSizeError, format_size, parse_size};
 /// What the C shell shares with this crate. It is not public API.
 #[doc(hidden)]
 pub mod os_parts {
+    pub use crate::os::complain;
     pub use crate::os::fork::{Process, on_fork};
     pub use crate::os::threads::{barrier, wait_until};
 }

@@ -67,6 +67,19 @@ impl<const N: usize> Cache<N> {
         (bin.slots, bin.room) = (slots, bin.batch.max(count));
     }
 
+    /// Gives a bin these slots and this much room, and returns the slots that it had.
+    #[inline]
+    pub(super) fn replace(&mut self, class: Class<N>, slots: Chain, room: u32) -> Chain {
+        let bin = &mut self.bins[class.index()];
+        bin.room = room;
+        core::mem::replace(&mut bin.slots, slots)
+    }
+
+    #[inline]
+    pub(super) fn room(&self, class: Class<N>) -> u32 {
+        self.bins[class.index()].room
+    }
+
     /// Takes all the slots of a bin.
     #[inline]
     pub(super) fn empty(&mut self, class: Class<N>) -> Chain {

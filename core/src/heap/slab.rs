@@ -19,6 +19,8 @@ pub(super) struct Slot {
 pub(super) struct Chain(pub(super) *mut Slot);
 
 impl Chain {
+    pub(super) const EMPTY: Self = Self(null_mut());
+
     /// # Safety
     ///
     /// `slot` must be a slot that the caller owns and gives up.
@@ -63,6 +65,11 @@ pub(super) struct Run {
 }
 
 impl Run {
+    #[inline]
+    pub(super) fn len(&self) -> usize {
+        self.count.into()
+    }
+
     /// The number that the slab was given in [`Slabs::add`].
     ///
     /// # Safety
@@ -203,6 +210,23 @@ impl Slabs {
             (*slab).returned += run.count;
         }
         None
+    }
+
+    /// Calls `visit` with the start and length of each free part that holds no link, if it has `least` bytes. Slots
+    /// have `size` bytes.
+    pub(super) fn for_each_unused(&self, size: usize, least: usize, mut visit: impl FnMut(usize, usize)) {
+        let mut at = self.open;
+        // SAFETY: open slabs are live, and each links as many slots as it counts.
+        while let Some(slab) = unsafe { at.as_ref() } {
+            let (untouched, mut slot) = (usize::from(slab.untouched) * size, slab.first);
+            (untouched >= least).then(|| visit(at.addr() + slab.frontier as usize, untouched));
+            for _ in (0..slab.returned).take_while(|_| size > least) {
+                visit(slot.addr() + size_of::<Slot>(), size - size_of::<Slot>());
+                // SAFETY: as above.
+                slot = unsafe { (*slot).next };
+            }
+            at = slab.next;
+        }
     }
 
     /// # Safety

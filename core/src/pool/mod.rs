@@ -2,7 +2,7 @@
 //!
 //! | Under the lock | |
 //! |---|---|
-//! | `node`, `sets`, `pins`, `gauge`, `state` | what the lock guards, and changes to holes |
+//! | `node`, `sets`, `pins`, `gauge`, `usage`, `state` | what the lock guards, and changes to holes |
 //! | `stitched`, `blocks`, `warm` | a block's life, and the warm path |
 //! | `policy`, `search`, `pieces`, `plan`, `idle`, `dormant` | the slow path's decisions |
 //! | `inspect` | walks and self-checks |
@@ -10,7 +10,7 @@
 //! | With the lock released | |
 //! |---|---|
 //! | `parts`, `slow` | the lock beside the backend, and one slow path |
-//! | `fences`, `supply`, `views` | calls to the backend |
+//! | `residence`, `fences`, `supply`, `views` | calls to the backend |
 //! | `reclaim`, `moves`, `regions`, `capture` | finding memory |
 //! | `turns`, `allocate`, `lifecycle` | whole slow paths |
 #![deny(unsafe_code)]
@@ -33,6 +33,7 @@ mod plan;
 mod policy;
 mod reclaim;
 mod regions;
+mod residence;
 mod search;
 mod sets;
 mod slow;
@@ -40,6 +41,7 @@ mod state;
 mod stitched;
 mod supply;
 mod turns;
+mod usage;
 mod views;
 mod warm;
 
@@ -180,7 +182,8 @@ impl<B: Backend, P: Platform> Pool<B, P> {
     }
 
     /// Gives idle pages or segments back until at most `keep` idle bytes remain, and returns the bytes that went.
-    /// It waits for the work on them if it must. Reserved addresses stay.
+    /// It waits for the work on them if it must. Reserved addresses stay. On the host, keeping none also gives back the
+    /// free OS pages inside pages that are in use.
     pub fn trim(&self, keep: u64) -> Result<u64, Error<B::Error>> {
         let state = self.parts.lock_started()?;
         if state.phase == Phase::Suspended {
@@ -192,6 +195,34 @@ impl<B: Backend, P: Platform> Pool<B, P> {
             capture::release_abandoned(slow);
             reclaim::trim(slow, keep)
         })
+    }
+
+    /// Gives back the memory that has gone unused since the last call, without waiting, and returns the bytes of the
+    /// pages that went.
+    #[doc(hidden)]
+    pub fn decay(&self) -> Result<u64, Error<B::Error>> {
+        let state = self.parts.lock_started()?;
+        state.ensure_running()?;
+        state.ensure_may_wait()?;
+        SlowPath::run(&self.parts, state, &mut { Deadline::OVER }, reclaim::decay)
+    }
+
+    /// The held bytes that are in memory. On the host that leaves out what has not been touched, and takes O(held).
+    #[doc(hidden)]
+    pub fn resident_bytes(&self) -> u64 {
+        residence::resident_bytes(&self.parts)
+    }
+
+    /// The parts of `range`, which lies in a live block, that the caller must still write zeros to, if `zeros` reads as
+    /// zero already. Large parts are cleared by the backend instead.
+    #[doc(hidden)]
+    #[inline]
+    pub fn clear(&self, range: Range, zeros: Range) -> impl Iterator<Item = Range> {
+        let around = |all: Range, inner: Range| {
+            [Range::between(all.addr, inner.addr.min(all.end())), Range::between(inner.end(), all.end())]
+        };
+        let dirty = around(range, zeros).into_iter();
+        dirty.flat_map(move |part| around(part, residence::clear(&self.parts, part))).filter(|part| part.len > 0)
     }
 
     /// Pins a block, counting. Until it is unpinned it cannot be freed or resized, nor the pool suspended or
@@ -440,7 +471,8 @@ impl<B: Backend, P: Platform> Pool<B, P> {
 
     /// Lowers each peak to the present value, that of its budget too.
     pub fn reset_peaks(&self) {
-        let State { counters, pages, .. } = &mut *self.parts.lock();
+        let State { counters, pages, decay, .. } = &mut *self.parts.lock();
+        decay.earlier_peak_block_bytes = 0;
         (counters.peak_live_bytes, counters.peak_block_bytes) = (counters.live_bytes, counters.block_bytes);
         pages.reset_peak();
         self.parts.budget().reset_peak();

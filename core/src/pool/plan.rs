@@ -69,7 +69,9 @@ pub(super) fn resolve_request(state: &mut State, request: Request) -> Result<Res
     let stream = state.register(request.stream)?;
     let least = if request.size > state.largest_packed { state.backend_page_size } else { 1 };
     let align = request.align.max(state.space.unit()).max(least);
-    let zone = request.set.map_or(Ok(state.zone_for(len, stream)), |set| state.sets.zone_of(set))?;
+    let is_slab = state.keeps_slabs_apart && request.align == len && len < state.properties.page_size;
+    let zone = if is_slab { SMALL_ZONE } else { state.zone_for(len, stream) };
+    let zone = request.set.map_or(Ok(zone), |set| state.sets.zone_of(set))?;
     let want =
         ResolvedRequest { request, extends: None, len, align, zone, stream, reuser: state.reuser(stream) };
     if request.has_own_pages {

@@ -5,7 +5,7 @@ use super::parts::{Locked, Parts};
 use super::policy::Effort;
 use super::slow::{Outcome, SlowPath};
 use super::state::{Phase, State};
-use super::{blocks, fences, supply, views};
+use super::{blocks, fences, residence, supply, views};
 use crate::platform::Deadline;
 use crate::streams::NO_STREAM;
 use crate::table::Id;
@@ -117,9 +117,25 @@ pub(super) fn trim<B: Backend, P: Platform>(slow: &mut SlowPath<B, P>, keep: u64
     let released = supply::release_stranded(slow.pool) + release_above(slow, keep)?;
     if keep == 0 {
         views::give_up_all(slow);
+        residence::purge_holes(slow)?;
         release_regions(slow, idle::find_freed_own_region)?;
     }
     if slow.deadline.may_block() { Ok(released) } else { Err(Refusal::TimedOut.into()) }
+}
+
+/// Ends a period: gives back the memory that no block has needed during it, without waiting.
+pub(super) fn decay<B: Backend, P: Platform>(slow: &mut SlowPath<B, P>) -> Outcome<u64, B> {
+    let mut state = slow.pool.lock();
+    let blocks = state.counters.block_bytes;
+    let peak = core::mem::replace(&mut state.counters.peak_block_bytes, blocks);
+    state.decay.earlier_peak_block_bytes = state.decay.earlier_peak_block_bytes.max(peak);
+    // Blocks that came and went are taken to have used idle pages before the free parts of others.
+    let (idle, passing) = (state.idle_bytes(), peak.saturating_sub(blocks));
+    let unused = residence::free_in_used_pages(&mut state).saturating_sub(passing.saturating_sub(idle));
+    let is_purge_due = state.decay.is_purge_due(unused, blocks);
+    drop(state);
+    let released = release_above(slow, passing)?;
+    is_purge_due.then(|| residence::purge_holes(slow)).transpose().map(|_| released)
 }
 
 /// Keeps the idle budget after a free, without waiting. The free itself has succeeded, so errors are dropped: a

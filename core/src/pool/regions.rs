@@ -12,6 +12,10 @@ use crate::{Backend, Fault, MemoryKind, Platform, Range, Shortage, round_up};
 /// Small blocks and private sets need fewer addresses, and a device has only so many.
 const SMALL_RESERVATION_SHARE: u64 = 64;
 const PRIVATE_RESERVATION_SHARE: u64 = 16;
+/// On the host, even addresses count against some limits, such as that on locked memory. So there a reservation is no
+/// larger than all that the pool has, or than this many of the block, or than this many bytes.
+const BLOCKS_IN_HOST_RESERVATION: u64 = 4;
+const FIRST_HOST_RESERVATION: u64 = 64 << 20;
 
 /// Adds a region that `want` fits in, and returns its hole. `again` says that the last one did not do.
 pub(super) fn add_region<B: Backend, P: Platform>(
@@ -64,8 +68,14 @@ fn reserve<B: Backend, P: Platform>(
         OWN_ZONE => u64::MAX,
         _ => PRIVATE_RESERVATION_SHARE,
     };
-    let properties = slow.pool.lock().properties;
+    let state = slow.pool.lock();
+    let properties = state.properties;
     let mut len = properties.reservation.min(properties.largest_region) / share;
+    if properties.os_page > 0 {
+        let reserved = state.space.regions.iter().map(|region| region.range.len).sum::<u64>();
+        len = len.min(reserved.max(least.saturating_mul(BLOCKS_IN_HOST_RESERVATION)).max(FIRST_HOST_RESERVATION));
+    }
+    drop(state);
     loop {
         len = (len & !(properties.page_size - 1)).max(least);
         match slow.pool.driver().reserve(len) {

@@ -44,7 +44,7 @@ impl ResolvedRequest {
     /// The zones that it may take memory from, in the order of preference.
     pub(super) fn zones(&self, state: &State, scope: Scope) -> impl Iterator<Item = Zone> + use<> {
         let (public, borrows) = (state.public_zone(self.len), self.borrows(state));
-        let other = if public == SMALL_ZONE { LARGE_ZONE } else { SMALL_ZONE };
+        let other = if public == SMALL_ZONE || self.zone == SMALL_ZONE { LARGE_ZONE } else { SMALL_ZONE };
         let shares = scope.shares_zones && (borrows || !self.is_private());
         [Some(self.zone), borrows.then_some(public), shares.then_some(other)].into_iter().flatten()
     }

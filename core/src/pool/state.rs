@@ -6,6 +6,7 @@ use super::gauge::Gauge;
 use super::node::{BlockData, CLAIMED, HoleData, LARGE_ZONE, OWN_ZONE, Payload, SMALL_ZONE};
 use super::pins::Pins;
 use super::sets::Sets;
+use super::usage::{Decay, HugePages};
 use crate::budget::{Budget, Charge};
 use crate::pages::{MOST_NODES_RECOUNTED, Pages};
 use crate::placement::{Role, Space, Zone};
@@ -66,6 +67,9 @@ pub(super) struct State {
     /// The pieces chosen for a request, with their holes. They mean nothing once the lock has been released.
     pub(super) chosen: Table<(Id, Range)>,
     pub(super) gauge: Gauge,
+    /// Of the large zone, and of the small.
+    pub(super) huge_pages: [HugePages; 2],
+    pub(super) decay: Decay,
     /// The backend said that it could alias, and has since answered that it cannot.
     pub(super) has_lost_aliasing: bool,
     /// Every hole that has idle memory, and some other nodes, while it has room for all the nodes. It has none until
@@ -77,6 +81,7 @@ pub(super) struct State {
     pub(super) is_observed: bool,
     pub(super) next_event: u64,
     isolates_streams: bool,
+    pub(super) keeps_slabs_apart: bool,
     small_block: u64,
     ranges_per_block: u64,
 }
@@ -103,6 +108,8 @@ impl State {
             pieces: 0,
             chosen: Table::new(source),
             gauge: Gauge::UNREAD,
+            huge_pages: [HugePages::NONE_EARNED; 2],
+            decay: Decay::NEW,
             has_lost_aliasing: false,
             maybe_idle: Queue::new(source),
             auto_trim_skips: 0,
@@ -110,6 +117,7 @@ impl State {
             is_observed: false,
             next_event: 0,
             isolates_streams: false,
+            keeps_slabs_apart: false,
             small_block: 0,
             ranges_per_block: 0,
         }
@@ -125,7 +133,9 @@ impl State {
         self.pages = Pages::new(kind, page_size, self.space.nodes.source());
         self.space.set_unit(alignment);
         self.isolates_streams = config.isolate_streams;
-        self.small_block = if kind == MemoryKind::Fixed { 0 } else { SMALL_BLOCK.min(page_size / 4) };
+        let has_one_zone = kind == MemoryKind::Fixed;
+        self.keeps_slabs_apart = config.keeps_slabs_apart && !has_one_zone;
+        self.small_block = if has_one_zone || self.keeps_slabs_apart { 0 } else { SMALL_BLOCK.min(page_size / 4) };
         if config.align_large_blocks && kind == MemoryKind::Pages {
             // The large zone then has only whole pages, so none of its holes starts inside one.
             (self.largest_packed, self.small_block) = (backend.page_size / 2, backend.page_size - 1);
@@ -307,6 +317,7 @@ impl State {
             pending_bytes: self.pending_bytes(),
             idle_bytes,
             table_bytes,
+            peak_block_bytes: self.counters.peak_block_bytes.max(self.decay.earlier_peak_block_bytes),
             ..self.counters
         })
     }

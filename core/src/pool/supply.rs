@@ -3,6 +3,7 @@
 use super::gauge::Gauge;
 use super::node::{OWN_ZONE, SMALL_ZONE};
 use super::parts::Parts;
+use super::residence;
 use super::slow::{Outcome, SlowPath, Stop};
 use super::state::State;
 use crate::budget::Charge;
@@ -132,8 +133,12 @@ pub(super) fn map<B: Backend, P: Platform>(
         }
     };
     let map = if state.stitches() { map_one_page } else { map_units };
+    let earns_huge_pages = state.properties.earns_huge_pages;
     drop(state);
     let mapped = map(slow, Range::new(gap.addr, len), step)?;
+    if earns_huge_pages {
+        residence::choose_huge_pages(slow.pool, mapped, zone);
+    }
     slow.grown += mapped.len;
     let continues = slow.fresh.len > 0 && slow.fresh.end() == mapped.addr;
     slow.fresh = Range::between(if continues { slow.fresh.addr } else { mapped.addr }, mapped.end());

@@ -48,7 +48,10 @@ impl Source {
             (backend, Some(vendor)) if backend == BackendKind::Acl || location == Location::PinnedHost => {
                 vendor.driver(location, may_page, self.device(config)?, config)
             }
-            (BackendKind::Host, _) => Ok(Arc::new(HostBackend::paged(config.page_size.unwrap_or(HOST_PAGE)))),
+            (BackendKind::Host, _) => {
+                let limit = config.limit.or_else(|| config.budget.as_ref()?.limit());
+                Ok(Arc::new(HostBackend::new(config.page_size.unwrap_or(HOST_PAGE), config.host_memory, limit)?))
+            }
             #[cfg(feature = "gmem")]
             (BackendKind::Gmem, _) => {
                 use crate::drivers::gmem::{adapter::Adapter, backend::GmemBackend};
@@ -86,6 +89,6 @@ impl Pool {
 
     /// A pool of this process's own memory, with the default settings.
     pub fn host() -> Result<Self> {
-        Self::with_driver(HostBackend::paged(HOST_PAGE), &Config::default())
+        Self::open(&Config { backend: Some(BackendKind::Host), ..Config::default() })
     }
 }

@@ -1,23 +1,31 @@
 //! A global allocator for the host. The policy is the core's; here are threads, forks and system calls.
 
+mod by_address;
+mod checker;
 mod engine;
 mod threads;
 
 use std::alloc::{GlobalAlloc, Layout};
 use std::num::NonZeroUsize;
 use std::ptr::{self, NonNull};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use couloir_core::Range;
-use couloir_core::heap_parts::{Geometry, ThreadCache, or_null};
+pub use by_address::AddressHeap;
+use checker::HAS_WARM_PATH;
+use couloir_core::heap_parts::{ClassMap, DECAY_PERIOD, Geometry, Kind, ThreadCache, or_null};
+use couloir_core::{Range, Refusal};
 use engine::Engine;
 use once_cell::race::OnceNonZeroUsize;
+pub use threads::ThreadState;
 
-use crate::os::lock::InitLock;
+use crate::os::{complain, lock::InitLock};
+use crate::{HostMemory, Result};
 
 /// A [`GlobalAlloc`] and `allocator-api2` allocator over the host's memory, with a cache for each thread.
 ///
 /// It works before `main`, in thread-local destructors and in a forked child. Freed pages go back to the system as
-/// a peak passes; [`trim`](Self::trim) returns the rest. Dropping it frees all its blocks.
+/// a peak passes, and the rest on a later call once they have been idle for 10 s, or at a [`trim`](Self::trim). Dropping
+/// it frees all its blocks.
 ///
 /// ```
 /// #[global_allocator]
@@ -36,16 +44,22 @@ pub struct HostHeap {
     engine: OnceNonZeroUsize,
     geometry: Geometry,
     source: Source,
+    /// Only for an [`AddressHeap`].
+    classes: Option<&'static ClassMap>,
+    has_complained: AtomicBool,
 }
 
 enum Source {
-    Host { limit: Option<u64> },
+    Host { limit: Option<u64>, memory: HostMemory },
     Given { start: NonNull<u8>, len: usize },
     Deferred { map: fn(usize) -> *mut u8, len: usize, start: OnceNonZeroUsize, mapping: InitLock },
 }
 
 /// Stands for the start of a deferred mapping whose `map` returned null.
 const NOT_MAPPED: NonZeroUsize = NonZeroUsize::MAX;
+
+/// A larger block may be cleared by the system, or grow in place, so the warm path leaves it alone.
+const LARGEST_WRITTEN_AT_ONCE: usize = 32 << 10;
 
 // SAFETY: the only pointer is to a mapping that the heap owns, and the engine is `Sync`.
 unsafe impl Send for HostHeap {}
@@ -56,9 +70,9 @@ unsafe impl Sync for HostHeap {}
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct HostHeapStats {
-    /// In large blocks and slabs, the free slots of those slabs included.
+    /// In large blocks and slabs, the free slots of those slabs and the blocks in threads' caches included.
     pub used_bytes: usize,
-    /// In the pages taken from the system, or in the given mapping. This is what a limit counts.
+    /// In the pages taken from the system, resident or not, or in the given mapping. This is what a limit counts.
     pub held_bytes: usize,
     /// The most that `held_bytes` has been.
     pub peak_held_bytes: usize,
@@ -68,13 +82,23 @@ impl HostHeap {
     /// A heap with no limit.
     #[must_use]
     pub const fn new() -> Self {
-        Self::of(u64::MAX, Source::Host { limit: None })
+        Self::with_memory(HostMemory::new(), None)
     }
 
     /// A heap that holds at most `bytes` of pages, and returns null beyond that. Its tables come on top.
     #[must_use]
     pub const fn with_limit(bytes: usize) -> Self {
-        Self::of(bytes as u64, Source::Host { limit: Some(bytes as u64) })
+        Self::with_memory(HostMemory::new(), Some(bytes))
+    }
+
+    /// A heap of such `memory`, with a `limit` as for [`with_limit`](Self::with_limit). If the system cannot give that
+    /// memory, [`start`](Self::start) says why; an allocation returns null, and says it on standard error.
+    #[must_use]
+    pub const fn with_memory(memory: HostMemory, limit: Option<usize>) -> Self {
+        match limit {
+            Some(bytes) => Self::of(bytes as u64, Source::Host { limit: Some(bytes as u64), memory }),
+            None => Self::of(u64::MAX, Source::Host { limit: None, memory }),
+        }
     }
 
     /// A heap whose blocks all lie in `mapping`, such as a hugetlbfs file or a reserved DDR region. Its pages are
@@ -105,13 +129,39 @@ impl HostHeap {
     }
 
     const fn of(capacity: u64, source: Source) -> Self {
-        Self { engine: OnceNonZeroUsize::new(), geometry: Geometry::new(capacity), source }
+        Self { engine: OnceNonZeroUsize::new(), geometry: Geometry::new(capacity), source, classes: None, has_complained: AtomicBool::new(false) }
     }
 
-    /// Empties every thread's cache, gives all idle pages back to the system, and returns how many bytes went.
+    /// Takes the heap's memory now, if that is taken up front, and not at the first allocation.
+    pub fn start(&self) -> Result<()> {
+        Ok(self.engine().map_or_else(|| self.make_engine(), Ok).map(drop)?)
+    }
+
+    /// Empties every thread's cache, gives all free OS pages back to the system, and returns by how much that lowered
+    /// the held bytes.
     pub fn trim(&self) -> usize {
+        ThreadState::with(|thread| self.trim_on(thread))
+    }
+
+    /// Starts a thread that gives idle memory back while the program makes no call. A forked child must start its own.
+    pub fn decay_in_background(&'static self) -> Result<()> {
+        Ok(crate::os::threads::repeat(DECAY_PERIOD / 2, || {
+            // SAFETY: the engine lives as long as the heap, and this thread is inside no cache.
+            self.engine().inspect(|engine| unsafe { engine.as_ref().heap.decay_if_due(None) });
+            true
+        })?)
+    }
+
+    /// The bytes in live blocks, each rounded up to its size class. It stops each thread's cache for a moment.
+    pub fn live_bytes(&self) -> usize {
         // SAFETY: the cache is this thread's, for this heap.
-        self.enter().map_or(0, |(engine, cache)| unsafe { engine.heap.trim(cache) }) as usize
+        ThreadState::with(|thread| self.enter(thread, false).map_or(0, |(engine, cache)| unsafe { engine.heap.live_bytes(cache) }))
+    }
+
+    /// The held bytes that are in memory. It takes time in proportion to what is held.
+    pub fn resident_bytes(&self) -> usize {
+        // SAFETY: the engine lives as long as the heap.
+        self.engine().map_or(0, |engine| unsafe { engine.as_ref() }.heap.pool().resident_bytes() as usize)
     }
 
     /// The figures.
@@ -140,69 +190,145 @@ impl HostHeap {
     /// Threads may race to start, so that a fork catches no lock held. They wait only for `map`, under a lock that a
     /// child takes over.
     #[cold]
-    fn start(&self) -> Option<NonNull<Engine>> {
-        let (limit, given) = match self.source {
-            Source::Host { limit } => (limit, None),
-            Source::Given { start, len } => (None, Some((start.as_ptr().expose_provenance(), len))),
+    fn make_engine(&self) -> Result<NonNull<Engine>, Refusal> {
+        const UNLIMITED: (Option<u64>, HostMemory) = (None, HostMemory::new());
+        let (host, given) = match self.source {
+            Source::Host { limit, memory } => ((limit, memory), None),
+            Source::Given { start, len } => (UNLIMITED, Some((start.as_ptr().expose_provenance(), len))),
             Source::Deferred { map, len, ref start, ref mapping } => {
-                let _turn = mapping.enter().ok()?;
+                let _turn = mapping.enter()?;
                 let start = start
                     .get_or_init(|| NonZeroUsize::new(map(len).expose_provenance()).unwrap_or(NOT_MAPPED));
-                (None, Some(((start != NOT_MAPPED).then_some(start.get())?, len)))
+                let start = (start != NOT_MAPPED).then_some(start.get());
+                (UNLIMITED, Some((start.ok_or(Refusal::BadConfig("the heap's `map` returned null"))?, len)))
             }
         };
         let given = given.map(|(start, len)| Range::new(start as u64, len as u64));
-        let engine = Engine::create(self.geometry, limit, given)?;
+        // The winner of a race may have taken the memory that this one lacks.
+        let engine = match Engine::create(self.geometry, host, given, self.classes) {
+            Err(refusal) => return self.engine().ok_or(refusal),
+            Ok(engine) => engine,
+        };
         engine.as_ptr().expose_provenance();
         if self.engine.set(engine.addr()).is_err() {
             // SAFETY: nobody else has seen it.
             unsafe { Engine::destroy(engine) };
         }
-        self.engine()
+        // `malloc` may be inside the loader, and is linked so that it stays.
+        self.classes.is_none().then(threads::stay_loaded);
+        self.engine().ok_or(Refusal::Busy)
+    }
+
+    #[cold]
+    fn make_engine_or_complain(&self) -> Option<NonNull<Engine>> {
+        let is_first = |_: &Refusal| matches!(self.source, Source::Host { .. }) && !self.has_complained.swap(true, Relaxed);
+        let say = |refusal: &Refusal| _ = is_first(refusal).then(|| complain(format_args!("a heap has no memory: {refusal}")));
+        self.make_engine().inspect_err(say).ok()
     }
 
     #[inline]
-    fn enter(&self) -> Option<(&Engine, Option<&ThreadCache>)> {
-        let engine = self.engine().or_else(|| self.start())?;
+    fn enter<'a>(&'a self, thread: &'a ThreadState, is_free: bool) -> Option<(&'a Engine, Option<&'a ThreadCache>)> {
+        let engine = self.engine().or_else(|| self.make_engine_or_complain())?;
         // SAFETY: the engine is open until the heap is dropped, and callers keep the cache for one call.
-        Some(unsafe { (engine.as_ref(), threads::cache_for(engine)) })
+        Some(unsafe { (engine.as_ref(), thread.cache_for(engine, is_free)) })
+    }
+
+    fn trim_on(&self, thread: &ThreadState) -> usize {
+        // SAFETY: the cache is this thread's, for this heap.
+        self.enter(thread, false).map_or(0, |(engine, cache)| unsafe { engine.heap.trim(cache) }) as usize
     }
 
     #[inline(always)]
-    fn allocate_cached(&self, layout: Layout) -> Option<NonNull<u8>> {
-        // SAFETY: the current cache is this thread's, or of no heap.
-        unsafe { (*threads::current()).allocate(self.key(), self.geometry, layout) }
+    fn allocate_cached(&self, thread: &ThreadState, kind: Kind) -> Option<NonNull<u8>> {
+        // SAFETY: the cache is this thread's.
+        unsafe { thread.current().filter(|_| HAS_WARM_PATH)?.allocate(self.key(), kind) }
     }
 
-    #[inline(never)]
-    fn allocate_slowly(&self, layout: Layout, zeroed: bool) -> *mut u8 {
-        // SAFETY: the cache is this thread's, for this heap.
-        or_null(
-            self.enter().and_then(|(engine, cache)| unsafe { engine.heap.allocate(cache, layout, zeroed) }),
-        )
+    /// Returns whether the thread's cache took the block.
+    ///
+    /// # Safety
+    ///
+    /// The block must be live and of this kind.
+    #[inline(always)]
+    unsafe fn free_cached(&self, thread: &ThreadState, block: NonNull<u8>, kind: Kind) -> bool {
+        // SAFETY: the cache is this thread's, and the caller vouches for the block.
+        HAS_WARM_PATH && thread.current().is_some_and(|cache| unsafe { cache.free(self.key(), block, kind) })
+    }
+
+    /// `kind` must be that of a block of `size` bytes.
+    #[inline(always)]
+    fn allocate_zeroed_cached(&self, thread: &ThreadState, kind: Kind, size: usize) -> Option<NonNull<u8>> {
+        let block = (size <= LARGEST_WRITTEN_AT_ONCE).then(|| self.allocate_cached(thread, kind))??;
+        // SAFETY: the block is ours, and has that many bytes.
+        unsafe { block.write_bytes(0, size) };
+        Some(block)
     }
 
     /// # Safety
     ///
-    /// As for [`GlobalAlloc::dealloc`].
+    /// As for [`free_slowly`](Self::free_slowly), and `new_kind` must be that of a block of `size` bytes.
+    #[inline(always)]
+    unsafe fn reallocate_cached(
+        &self,
+        thread: &ThreadState,
+        (block, kind, layout): (NonNull<u8>, Kind, Option<Layout>),
+        new_kind: Kind,
+        size: usize,
+    ) -> Option<NonNull<u8>> {
+        let len = kind.size().filter(|_| HAS_WARM_PATH)?;
+        if kind == new_kind {
+            return Some(block);
+        }
+        let kept = layout.map_or(len, |layout| layout.size()).min(size);
+        let target = (kept <= LARGEST_WRITTEN_AT_ONCE).then(|| self.allocate_cached(thread, new_kind))??;
+        // SAFETY: the two are distinct, and both have that many bytes. The caller vouches for the old one.
+        unsafe {
+            block.copy_to_nonoverlapping(target, kept);
+            if !self.free_cached(thread, block, kind) {
+                self.free_slowly(thread, block, kind, layout);
+            }
+        }
+        Some(target)
+    }
+
     #[inline(never)]
-    unsafe fn free_slowly(&self, block: NonNull<u8>, layout: Layout) {
-        if let Some((engine, cache)) = self.enter() {
+    fn allocate_slowly(&self, thread: &ThreadState, layout: Layout, zeroed: bool) -> *mut u8 {
+        or_null(self.enter(thread, false).and_then(|(engine, cache)| {
+            // SAFETY: the cache is this thread's, for this heap.
+            unsafe { engine.heap.allocate(cache, layout, zeroed) }.inspect(|&block| engine.checker.add(block, layout))
+        }))
+    }
+
+    /// # Safety
+    ///
+    /// The block must be live, of this kind, and of the layout if one is given.
+    #[inline(never)]
+    unsafe fn free_slowly(&self, thread: &ThreadState, block: NonNull<u8>, kind: Kind, layout: Option<Layout>) {
+        if let Some((engine, cache)) = self.enter(thread, true) {
+            engine.check_out(block, layout);
             // SAFETY: the cache is this thread's, for this heap, and the block is live.
-            unsafe { engine.heap.free(cache, block, layout) };
+            unsafe { engine.heap.free(cache, block, kind) };
         }
     }
 
     /// # Safety
     ///
-    /// As for [`GlobalAlloc::realloc`], with the new size in `new`.
+    /// As for [`free_slowly`](Self::free_slowly). The block must have the alignment of `new`, which is not empty.
     #[inline(never)]
-    unsafe fn reallocate_slowly(&self, block: NonNull<u8>, old: Layout, new: Layout) -> *mut u8 {
-        // SAFETY: the cache is this thread's, for this heap, and the block is live.
-        or_null(
-            self.enter()
-                .and_then(|(engine, cache)| unsafe { engine.heap.reallocate(cache, block, old, new) }),
-        )
+    unsafe fn reallocate_slowly(
+        &self,
+        thread: &ThreadState,
+        (block, kind, layout): (NonNull<u8>, Kind, Option<Layout>),
+        new: Layout,
+    ) -> *mut u8 {
+        or_null(self.enter(thread, false).and_then(|(engine, cache)| {
+            let checked = engine.check_out(block, layout);
+            let len = layout.map(|layout| layout.size()).or(kind.size()).or_else(|| engine.heap.large_size(block))?;
+            // SAFETY: the cache is this thread's, for this heap, and the block is live with that many bytes.
+            let moved = unsafe { engine.heap.reallocate(cache, (block, kind, len), new) };
+            engine.checker.add(moved.unwrap_or(block), moved.map_or(checked, |_| new));
+            moved
+        }))
     }
 }
 
@@ -221,7 +347,7 @@ impl Drop for HostHeap {
                 Engine::destroy(engine);
             }
         }
-        threads::leave_closed_heaps();
+        ThreadState::with(ThreadState::leave_closed_heaps);
     }
 }
 
@@ -229,43 +355,40 @@ impl Drop for HostHeap {
 unsafe impl GlobalAlloc for HostHeap {
     #[inline]
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        self.allocate_cached(layout).map_or_else(|| self.allocate_slowly(layout, false), NonNull::as_ptr)
+        ThreadState::with(|thread| {
+            let cached = self.allocate_cached(thread, self.geometry.kind_of(layout));
+            cached.map_or_else(|| self.allocate_slowly(thread, layout, false), NonNull::as_ptr)
+        })
     }
 
     #[inline]
     unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
-        let Some(slot) = self.allocate_cached(layout) else { return self.allocate_slowly(layout, true) };
-        // SAFETY: the slot is ours, and holds the layout.
-        unsafe { slot.write_bytes(0, layout.size()) };
-        slot.as_ptr()
+        ThreadState::with(|thread| {
+            let cached = self.allocate_zeroed_cached(thread, self.geometry.kind_of(layout), layout.size());
+            cached.map_or_else(|| self.allocate_slowly(thread, layout, true), NonNull::as_ptr)
+        })
     }
 
     #[inline]
     unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
-        // SAFETY: the caller passes a live block with its layout. The current cache is this thread's, or of no heap.
-        unsafe {
-            let block = NonNull::new_unchecked(block);
-            if !(*threads::current()).free(self.key(), self.geometry, block, layout) {
-                self.free_slowly(block, layout);
+        // SAFETY: the caller passes a live block with its layout.
+        ThreadState::with(|thread| unsafe {
+            let (block, kind) = (NonNull::new_unchecked(block), self.geometry.kind_of(layout));
+            if !self.free_cached(thread, block, kind) {
+                self.free_slowly(thread, block, kind, Some(layout));
             }
-        }
+        });
     }
 
     #[inline]
     unsafe fn realloc(&self, block: *mut u8, old: Layout, size: usize) -> *mut u8 {
-        // SAFETY: the caller passes a live block with its layout, and a valid size. A new slot is distinct from it.
-        unsafe {
-            let new = Layout::from_size_align_unchecked(size, old.align());
-            if self.geometry.same_slot(old, new) {
-                return block;
-            }
-            let Some(slot) = self.allocate_cached(new) else {
-                return self.reallocate_slowly(NonNull::new_unchecked(block), old, new);
-            };
-            block.copy_to_nonoverlapping(slot.as_ptr(), old.size().min(size));
-            self.dealloc(block, old);
-            slot.as_ptr()
-        }
+        // SAFETY: the caller passes a live block with its layout, and a valid size.
+        ThreadState::with(|thread| unsafe {
+            let (block, new) = (NonNull::new_unchecked(block), Layout::from_size_align_unchecked(size, old.align()));
+            let old = (block, self.geometry.kind_of(old), Some(old));
+            let cached = self.reallocate_cached(thread, old, self.geometry.kind_of(new), size);
+            cached.map_or_else(|| self.reallocate_slowly(thread, old, new), NonNull::as_ptr)
+        })
     }
 }
 

@@ -1,12 +1,13 @@
 //! Each thread's caches, one for every heap that it has used.
 //!
-//! The thread-locals have no destructors, so they work at any point in a thread's life. The caches go back in the
+//! A thread's state has no destructor, so it works at any point in the thread's life. The caches go back in the
 //! destructor of a `pthread` key, and whatever runs after that does without a cache.
 
 use std::alloc::Layout;
 use std::cell::Cell;
 use std::num::NonZeroUsize;
-use std::ptr::NonNull;
+use std::ptr::{NonNull, null_mut};
+use std::sync::atomic::{AtomicBool, AtomicPtr, Ordering};
 
 use couloir_core::TableSource;
 use couloir_core::heap_parts::ThreadCache;
@@ -15,6 +16,9 @@ use once_cell::race::OnceNonZeroUsize;
 use super::engine::Engine;
 use crate::os::{loader, memory::OsTables};
 
+/// The C library frees a little after a thread's destructors have run. A cache made for that would never go back.
+const FREES_WITHOUT_CACHE: u32 = 32;
+
 /// A cache in a mapping of its own, which keeps its engine alive.
 struct ThreadEntry {
     cache: ThreadCache,
@@ -22,87 +26,119 @@ struct ThreadEntry {
     next: Cell<Option<NonNull<ThreadEntry>>>,
 }
 
-/// Stands in for a cache, so that the warm path need not check for none.
-static NO_CACHE: ThreadCache = ThreadCache::new();
+/// The mappings of entries that have gone, so that a short-lived thread makes no system call.
+static SPARE_ENTRIES: [AtomicPtr<ThreadEntry>; 16] = [const { AtomicPtr::new(null_mut()) }; 16];
+
+/// What one thread has of all heaps. It starts as zeros. The threads of one library must all keep it in the same way.
+#[derive(Default)]
+pub struct ThreadState {
+    current: Cell<Option<NonNull<ThreadEntry>>>,
+    entries: Cell<Option<NonNull<ThreadEntry>>>,
+    frees: Cell<u32>,
+    is_exiting: Cell<bool>,
+}
 
 thread_local! {
-    static CURRENT: Cell<*const ThreadCache> = const { Cell::new(&raw const NO_CACHE) };
-    static ENTRIES: Cell<Option<NonNull<ThreadEntry>>> = const { Cell::new(None) };
-    static EXITING: Cell<bool> = const { Cell::new(false) };
+    static STATE: ThreadState = const {
+        ThreadState { current: Cell::new(None), entries: Cell::new(None), frees: Cell::new(0), is_exiting: Cell::new(false) }
+    };
 }
 
-/// The cache that this thread used last, or one of no heap. It is valid until the thread's next call into this module.
-#[inline(always)]
-pub(super) fn current() -> *const ThreadCache {
-    CURRENT.get()
-}
-
-/// This thread's cache for `engine`, which becomes the current one. `None` if it cannot have one.
-///
-/// # Safety
-///
-/// `engine` must be open, and stay so while the result is used, within the present call into the heap.
-#[inline]
-pub(super) unsafe fn cache_for<'a>(engine: NonNull<Engine>) -> Option<&'a ThreadCache> {
-    // SAFETY: an entry lives until this thread removes it from its list: as it exits, or once the engine is closed.
-    let entry = |at: Option<NonNull<ThreadEntry>>| at.map(|entry| unsafe { entry.as_ref() });
-    let mut entries = std::iter::successors(entry(ENTRIES.get()), |before| entry(before.next.get()));
-    // SAFETY: the caller's promise.
-    let found =
-        entries.find(|entry| entry.engine == engine).or_else(|| entry(unsafe { add_entry(engine) }))?;
-    CURRENT.set(&found.cache);
-    Some(&found.cache)
-}
-
-/// # Safety
-///
-/// `engine` must be open.
-#[cold]
-unsafe fn add_entry(engine: NonNull<Engine>) -> Option<NonNull<ThreadEntry>> {
-    if EXITING.get() {
-        return None;
+impl ThreadState {
+    /// The calling thread's, in Rust's own thread-local storage.
+    #[inline(always)]
+    pub fn with<T>(work: impl FnOnce(&Self) -> T) -> T {
+        // SAFETY: it has no destructor, so it lasts as long as the thread.
+        work(unsafe { &*STATE.with(std::ptr::from_ref) })
     }
-    leave_closed_heaps();
-    // SAFETY: the key is live. Any value but null makes its destructor run.
-    if unsafe { libc::pthread_setspecific(exit_key()?, engine.as_ptr().cast()) } != 0 {
-        return None;
-    }
-    let entry = OsTables.allocate(Layout::new::<ThreadEntry>())?.cast::<ThreadEntry>();
-    // SAFETY: the mapping fits an entry, which stays there until `leave_if` takes it out of the heap.
-    unsafe {
-        entry.write(ThreadEntry {
-            cache: ThreadCache::new(),
-            engine,
-            next: Cell::new(ENTRIES.replace(Some(entry))),
-        });
-        engine.as_ref().heap.join(&entry.as_ref().cache);
-    }
-    Some(entry)
-}
 
-/// Gives up this thread's caches of heaps that were dropped.
-pub(super) fn leave_closed_heaps() {
-    leave_if(|engine| engine.heap.is_closed());
-}
+    /// The cache that this thread used last. It is valid until the thread's next call into this module.
+    #[inline(always)]
+    pub(super) fn current(&self) -> Option<&ThreadCache> {
+        // SAFETY: an entry stops being the current one before it goes.
+        self.current.get().map(|entry| unsafe { &entry.as_ref().cache })
+    }
 
-fn leave_if(wanted: impl Fn(&Engine) -> bool) {
-    CURRENT.set(&raw const NO_CACHE);
-    let mut rest = ENTRIES.take();
-    while let Some(entry) = rest {
-        // SAFETY: the entry is this thread's, and keeps its engine alive until it leaves. The last to leave a closed
-        // heap is its only user.
+    /// This thread's cache for `engine`, which becomes the current one. `None` if it cannot have one, or is not to yet.
+    ///
+    /// # Safety
+    ///
+    /// `engine` must be open, and stay so while the result is used, within the present call into the heap.
+    #[inline]
+    pub(super) unsafe fn cache_for(&self, engine: NonNull<Engine>, is_free: bool) -> Option<&ThreadCache> {
+        // SAFETY: an entry lives until this thread removes it from its list: as it exits, or once the engine is closed.
+        // The caller vouches for the engine.
         unsafe {
-            let engine = entry.as_ref().engine;
-            rest = entry.as_ref().next.get();
-            if !wanted(engine.as_ref()) {
-                entry.as_ref().next.set(ENTRIES.replace(Some(entry)));
-                continue;
-            }
-            if engine.as_ref().heap.leave(&entry.as_ref().cache) {
-                Engine::destroy(engine);
-            }
-            OsTables.deallocate(entry.cast(), Layout::new::<ThreadEntry>());
+            let mut entries = std::iter::successors(self.entries.get(), |before| before.as_ref().next.get());
+            let found = entries.find(|entry| entry.as_ref().engine == engine);
+            self.current.set(Some(found.or_else(|| self.add_entry(engine, is_free))?));
         }
+        self.current()
+    }
+
+    /// # Safety
+    ///
+    /// `engine` must be open.
+    #[cold]
+    unsafe fn add_entry(&self, engine: NonNull<Engine>, is_free: bool) -> Option<NonNull<ThreadEntry>> {
+        let is_early = is_free && self.frees.replace(self.frees.get().saturating_add(1)) < FREES_WITHOUT_CACHE;
+        // Until the destructor is in place the thread counts as exiting, since putting it there may allocate.
+        if is_early || self.is_exiting.replace(true) {
+            return None;
+        }
+        self.leave_closed_heaps();
+        // SAFETY: the key is live, and the state lasts until its destructor has run.
+        let is_watched = exit_key().is_some_and(|key| unsafe { libc::pthread_setspecific(key, std::ptr::from_ref(self).cast()) } == 0);
+        self.is_exiting.set(false);
+        let spare = || SPARE_ENTRIES.iter().find_map(|spare| NonNull::new(spare.swap(null_mut(), Ordering::Acquire)));
+        let entry = is_watched.then(spare)?.or_else(|| Some(OsTables.allocate(Layout::new::<ThreadEntry>())?.cast()))?;
+        // SAFETY: the mapping fits an entry, which stays there until `leave_if` takes it out of the heap.
+        unsafe {
+            let next = Cell::new(self.entries.replace(Some(entry)));
+            entry.write(ThreadEntry { cache: ThreadCache::new(), engine, next });
+            engine.as_ref().heap.join(&entry.as_ref().cache);
+        }
+        Some(entry)
+    }
+
+    /// Gives up this thread's caches of heaps that were dropped.
+    pub(super) fn leave_closed_heaps(&self) {
+        self.leave_if(|engine| engine.heap.is_closed());
+    }
+
+    fn leave_if(&self, wanted: impl Fn(&Engine) -> bool) {
+        self.current.set(None);
+        let mut rest = self.entries.take();
+        while let Some(entry) = rest {
+            // SAFETY: the entry is this thread's, and keeps its engine alive until it leaves. The last to leave a closed
+            // heap is its only user.
+            unsafe {
+                let engine = entry.as_ref().engine;
+                rest = entry.as_ref().next.get();
+                if !wanted(engine.as_ref()) {
+                    entry.as_ref().next.set(self.entries.replace(Some(entry)));
+                    continue;
+                }
+                if engine.as_ref().heap.leave(&entry.as_ref().cache) {
+                    Engine::destroy(engine);
+                }
+                let keep = |spare: &AtomicPtr<_>| {
+                    spare.compare_exchange(null_mut(), entry.as_ptr(), Ordering::Release, Ordering::Relaxed).is_ok()
+                };
+                if !SPARE_ENTRIES.iter().any(keep) {
+                    OsTables.deallocate(entry.cast(), Layout::new::<ThreadEntry>());
+                }
+            }
+        }
+    }
+}
+
+/// A thread may exit after a `dlclose`. Deleting its key then would race with that, and leak the heap. No lock of ours may
+/// be held.
+pub(super) fn stay_loaded() {
+    static DONE: AtomicBool = AtomicBool::new(false);
+    if !DONE.swap(true, Ordering::Relaxed) {
+        loader::stay_loaded();
     }
 }
 
@@ -110,19 +146,21 @@ fn exit_key() -> Option<libc::pthread_key_t> {
     /// One more than the key.
     static KEY: OnceNonZeroUsize = OnceNonZeroUsize::new();
 
-    extern "C" fn on_exit(_: *mut libc::c_void) {
-        EXITING.set(true);
-        leave_if(|_| true);
+    extern "C" fn on_exit(state: *mut libc::c_void) {
+        // SAFETY: `add_entry` stored this thread's state.
+        let state = unsafe { &*state.cast::<ThreadState>() };
+        state.is_exiting.set(true);
+        state.leave_if(|_| true);
     }
 
     let mut key = 0;
-    // SAFETY: `key` is valid to write.
-    if KEY.get().is_none() && unsafe { libc::pthread_key_create(&mut key, Some(on_exit)) } == 0 {
-        match KEY.set(NonZeroUsize::MIN.saturating_add(key as usize)) {
-            // A thread may exit after a `dlclose`. Deleting the key then would race with that, and leak the heap.
-            Ok(()) => loader::stay_loaded(),
-            // SAFETY: a key that lost the race was never shared.
-            Err(()) => _ = unsafe { libc::pthread_key_delete(key) },
+    // SAFETY: `key` is valid to write, and one that lost the race was never shared.
+    unsafe {
+        if KEY.get().is_none()
+            && libc::pthread_key_create(&mut key, Some(on_exit)) == 0
+            && KEY.set(NonZeroUsize::MIN.saturating_add(key as usize)).is_err()
+        {
+            libc::pthread_key_delete(key);
         }
     }
     KEY.get().map(|key| (key.get() - 1) as libc::pthread_key_t)

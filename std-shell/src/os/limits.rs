@@ -2,10 +2,8 @@
 
 use std::ffi::CStr;
 
-/// Addresses reserved at a time when they cost nothing.
+/// The most addresses that are reserved at a time.
 const AMPLE_RESERVATION: u64 = if usize::BITS >= 64 { 64 << 30 } else { 256 << 20 };
-/// Likewise when the kernel charges for each in full.
-const CHARGED_RESERVATION: u64 = 64 << 20;
 /// The share of a capped address space to reserve at a time. The rest of the process needs addresses too.
 const SHARE_OF_CAP: u64 = 16;
 
@@ -42,8 +40,7 @@ pub(crate) fn address_cap() -> Option<u64> {
 }
 
 pub(crate) fn reservation() -> u64 {
-    let wanted = if overcommit_is_strict() { CHARGED_RESERVATION } else { AMPLE_RESERVATION };
-    address_cap().map_or(wanted, |cap| wanted.min(cap / SHARE_OF_CAP))
+    address_cap().map_or(AMPLE_RESERVATION, |cap| AMPLE_RESERVATION.min(cap / SHARE_OF_CAP))
 }
 
 /// The largest block worth promising: like `malloc`, no more than memory and swap together.

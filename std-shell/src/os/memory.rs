@@ -9,6 +9,8 @@ use couloir_core::{Range, TableSource};
 use super::limits::os_page;
 use crate::DriverError;
 
+pub(crate) const READ_WRITE: c_int = libc::PROT_READ | libc::PROT_WRITE;
+
 pub(crate) fn pointer(addr: u64) -> *mut c_void {
     std::ptr::with_exposed_provenance_mut(addr as usize)
 }
@@ -16,24 +18,56 @@ pub(crate) fn pointer(addr: u64) -> *mut c_void {
 /// Maps `len` bytes of private zeros that cost nothing until they are touched, at `hint` if that is vacant. `flags`
 /// must not include `MAP_FIXED`.
 pub(crate) fn map_anonymous(hint: u64, len: u64, flags: c_int) -> Result<Range, DriverError> {
-    let size = usize::try_from(len).unwrap_or(usize::MAX);
-    let flags = flags | libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE;
     // SAFETY: without `MAP_FIXED`, a new mapping disturbs nothing.
-    match unsafe { libc::mmap(pointer(hint), size, libc::PROT_READ | libc::PROT_WRITE, flags, -1, 0) } {
+    unsafe { map(Range::new(hint, len), READ_WRITE, flags | libc::MAP_NORESERVE) }
+}
+
+/// Maps private zeros.
+///
+/// # Safety
+///
+/// With `MAP_FIXED`, the range must be ours, and nothing may use it any more.
+pub(crate) unsafe fn map(at: Range, access: c_int, flags: c_int) -> Result<Range, DriverError> {
+    let size = usize::try_from(at.len).unwrap_or(usize::MAX);
+    // SAFETY: the caller's promise.
+    match unsafe { libc::mmap(pointer(at.addr), size, access, flags | libc::MAP_PRIVATE | libc::MAP_ANONYMOUS, -1, 0) } {
         libc::MAP_FAILED => Err(DriverError::last_os("mmap")),
-        base => Ok(Range::new(base.expose_provenance() as u64, len)),
+        base => Ok(Range::new(base.expose_provenance() as u64, at.len)),
     }
 }
 
-/// Like [`map_anonymous`], on a multiple of `align`, which is one of the OS page.
-pub(crate) fn map_aligned(len: u64, align: u64, flags: c_int) -> Result<Range, DriverError> {
-    let wide = map_anonymous(0, len + (align - os_page()), flags)?;
+/// Maps `len` bytes on a multiple of `align`, which is one of the OS page. `flags` must not include `MAP_FIXED`.
+pub(crate) fn map_aligned(len: u64, align: u64, access: c_int, flags: c_int) -> Result<Range, DriverError> {
+    // SAFETY: a new mapping disturbs nothing.
+    let wide = unsafe { map(Range::new(0, len.saturating_add(align - os_page())), access, flags | libc::MAP_NORESERVE) }?;
     let aligned = Range::new(wide.addr.next_multiple_of(align), len);
     for end in [Range::between(wide.addr, aligned.addr), Range::between(aligned.end(), wide.end())] {
         // SAFETY: the ends of a mapping that nobody has seen yet. If they stay, they are only addresses.
         let _ = unsafe { unmap(end) };
     }
     Ok(aligned)
+}
+
+/// # Safety
+///
+/// `range` must be ours, and its contents unwanted if `advice` drops them.
+pub(crate) unsafe fn advise(range: Range, advice: c_int) -> Result<(), DriverError> {
+    // SAFETY: the caller's promise.
+    let failed = unsafe { libc::madvise(pointer(range.addr), range.len as usize, advice) } != 0;
+    if failed { Err(DriverError::last_os("madvise")) } else { Ok(()) }
+}
+
+/// The bytes of these whole OS pages that are in memory. Any that are not mapped make it too low.
+pub(crate) fn resident(range: Range) -> u64 {
+    let (page, mut states) = (os_page(), [0_u8; 1024]);
+    let step = states.len() as u64 * page;
+    let count = |start: u64| {
+        let len = step.min(range.end() - start);
+        // SAFETY: the call reads no memory, and writes a byte for each page, which there is room for.
+        let is_known = unsafe { libc::mincore(pointer(start), len as usize, states.as_mut_ptr()) } == 0;
+        states[..(len / page) as usize].iter().filter(|&&state| is_known && state & 1 == 1).count() as u64
+    };
+    (range.addr..range.end()).step_by(step as usize).map(count).sum::<u64>() * page
 }
 
 /// # Safety
@@ -46,9 +80,10 @@ pub(crate) unsafe fn unmap(range: Range) -> Result<(), DriverError> {
 }
 
 /// Bookkeeping memory with which a pool never calls the global allocator under its lock.
+#[derive(Default)]
 pub(crate) struct OsTables;
 
-// SAFETY: each table gets a mapping of its own, which is aligned to an OS page.
+// SAFETY: each table gets a mapping of its own, which is aligned to an OS page and reads as zero.
 unsafe impl TableSource for OsTables {
     fn allocate(&self, layout: Layout) -> Option<NonNull<u8>> {
         let mapping =

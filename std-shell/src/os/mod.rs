@@ -12,3 +12,12 @@ cfg_if::cfg_if! {
         compile_error!("couloir needs Linux; couloir-core builds anywhere");
     }
 }
+
+/// Writes a line to standard error, cut to fit a small buffer. It neither allocates nor takes a lock.
+pub fn complain(message: std::fmt::Arguments) {
+    use std::io::Write;
+
+    let mut line = std::io::Cursor::new([0; 256]);
+    let _ = writeln!(line, "couloir: {message}");
+    let _ = rustix::io::write(std::io::stderr(), &line.get_ref()[..line.position() as usize]);
+}

@@ -5,6 +5,8 @@ use std::time::{Duration, Instant};
 use couloir_core::Refusal;
 use rustix::thread::{MembarrierCommand, membarrier};
 
+use crate::DriverError;
+
 /// Calls `attempt` until it gives a value, sleeping in between, or until `timeout` is over.
 pub fn wait_until<T>(timeout: Duration, mut attempt: impl FnMut() -> Option<T>) -> Result<T, Refusal> {
     let mut started = None;
@@ -20,7 +22,8 @@ pub fn wait_until<T>(timeout: Duration, mut attempt: impl FnMut() -> Option<T>) 
 
 /// Returns `true`, as a [`Platform`](couloir_core::Platform) does that can let other threads run.
 pub(crate) fn pause(time: Duration) -> bool {
-    std::thread::sleep(time);
+    // The C library's call would let a thread be cancelled inside `malloc`.
+    let _ = time.try_into().map(|time| rustix::thread::nanosleep(&time));
     true
 }
 
@@ -33,6 +36,32 @@ pub(crate) fn now(clock: libc::clockid_t) -> Duration {
         now
     };
     Duration::new(now.tv_sec as u64, now.tv_nsec as u32)
+}
+
+/// The CPUs that this thread may run on. Unlike the standard library's count, this does not allocate.
+pub(crate) fn cpus() -> usize {
+    rustix::thread::sched_getaffinity(None).map_or(usize::MAX, |set| set.count() as usize)
+}
+
+/// Calls `work` on a thread of its own each `period`, until it returns `false`. The thread takes no signal.
+pub(crate) fn repeat(period: Duration, mut work: impl FnMut() -> bool + Send + 'static) -> Result<(), DriverError> {
+    let thread = std::thread::Builder::new().name("couloir-decay".into()).stack_size(256 << 10);
+    let run = move || loop {
+        std::thread::sleep(period);
+        if !work() {
+            break;
+        }
+    };
+    // SAFETY: zeros are a valid set of signals. The new thread inherits the mask, and this one gets its own back.
+    let spawned = unsafe {
+        let [mut all, mut before]: [libc::sigset_t; 2] = std::mem::zeroed();
+        libc::sigfillset(&mut all);
+        libc::pthread_sigmask(libc::SIG_SETMASK, &all, &mut before);
+        let spawned = thread.spawn(run);
+        libc::pthread_sigmask(libc::SIG_SETMASK, &before, std::ptr::null_mut());
+        spawned
+    };
+    spawned.map(drop).map_err(|error| DriverError::os("pthread_create", &error))
 }
 
 /// Runs a full memory barrier on every thread of the process, and returns whether the kernel allowed that.

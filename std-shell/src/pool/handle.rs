@@ -10,6 +10,7 @@ use couloir_core::{Corruption, Extent, Mode, PrivateSet, Properties, Range, Refu
 use super::state::{CorePool, OsPlatform, PoolState};
 use crate::budget::{AnyPool, Budget};
 use crate::driver::{AnyDriver, Driver};
+use crate::drivers::host::HostBackend;
 use crate::os::{fork::Registered, memory::OsTables};
 use crate::record::{self, Recorder};
 use crate::{Config, Result};
@@ -53,10 +54,11 @@ impl Pool {
         let pool = Self(Registered::new(|this| {
             let platform = OsPlatform { budget, recorder: Default::default(), this: this.clone() };
             let core = CorePool::new(AnyDriver(driver), platform, config.for_core(default_mode), &OsTables);
-            let (saved, exported) = Default::default();
-            PoolState { core, device: config.device, saved, exported, gone: false.into() }
+            let (saved, exported, decay) = Default::default();
+            PoolState { core, device: config.device, saved, exported, decay, gone: false.into() }
         }));
         pool.core().start()?;
+        pool.host_backend().and_then(HostBackend::fixed_range).map(|range| pool.core().add_range(range)).transpose()?;
         pool.budget().0.pools.add(pool.downgrade());
         if let Some((path, file)) =
             config.trace.as_deref().map(record::open_configured).transpose()?.flatten()
@@ -77,7 +79,8 @@ impl Pool {
     }
 
     /// Gives idle memory back until at most `keep` idle bytes remain, waiting for the work on it if need be.
-    /// Returns the bytes that went.
+    /// Returns the bytes that went. On the host, keeping none also gives back the free OS pages inside used pages, which
+    /// still count as held.
     pub fn trim(&self, keep: u64) -> Result<u64> {
         #[cfg(feature = "acl")]
         self.unmap_dropped_imports();

@@ -2,6 +2,7 @@
 
 mod buffer;
 mod handle;
+mod host;
 mod raw;
 mod saved;
 #[cfg(feature = "acl")]

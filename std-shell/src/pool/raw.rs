@@ -21,7 +21,7 @@ impl Pool {
         Ok(Range::new(block.addr(), len))
     }
 
-    /// Like [`allocate`](Self::allocate), for a block of host memory that reads as zero. Fresh pages are not touched.
+    /// Like [`allocate`](Self::allocate), for a block of host memory that reads as zero. What is not resident stays so.
     pub fn allocate_zeroed(&self, request: impl Into<Request>) -> Result<u64> {
         self.ensure_host_memory()?;
         // With no stream, no earlier owner's work can still be writing to it.
@@ -31,11 +31,10 @@ impl Pool {
         let used = stream.map_or(Ok(()), |stream| self.use_on(block.addr(), stream));
         let _pin = used.and_then(|()| self.pin_block(block)).inspect_err(|_| _ = self.core().free(block))?;
         // A stale address in another thread's hands could have shrunk it before the pin.
-        let limit = block.addr() + self.core().info(block)?.size.min(request.size());
-        for (start, end) in [(block.addr(), zeros.addr), (zeros.end(), limit)] {
-            let dirty = std::ptr::with_exposed_provenance_mut::<u8>(start as usize);
+        let size = self.core().info(block)?.size.min(request.size());
+        for dirty in self.core().clear(Range::new(block.addr(), size), zeros) {
             // SAFETY: this is host memory in a pinned block that nobody has been told of.
-            unsafe { dirty.write_bytes(0, end.min(limit).saturating_sub(start) as usize) };
+            unsafe { std::ptr::with_exposed_provenance_mut::<u8>(dirty.addr as usize).write_bytes(0, dirty.len as usize) };
         }
         Ok(block.addr())
     }

@@ -2,7 +2,7 @@
 
 use std::cell::Cell;
 use std::collections::BTreeMap;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
@@ -75,6 +75,8 @@ pub(crate) struct PoolState {
     pub(super) saved: Mutex<Saved>,
     /// How many exports there are of each address and length. Only device pools have any, so a fork need not take it.
     pub(super) exported: Mutex<BTreeMap<(u64, u64), usize>>,
+    /// The number of the one thread that is to decay it.
+    pub(super) decay: AtomicU64,
     /// Set once the pool is closed, or lost in a fork, for callers that hand out memory without its lock.
     pub(super) gone: AtomicBool,
 }
@@ -108,5 +110,9 @@ impl Member for PoolState {
         self.gone.fetch_or(!survives, Ordering::Relaxed);
         // SAFETY: the caller's promise.
         unsafe { self.core.after_fork(in_child, survives) };
+        // While the child has the idle pages too, the parent would have to copy each one that it reuses.
+        if in_child && self.core.properties().is_ok_and(|properties| properties.os_page > 0) {
+            let _ = self.core.trim(1);
+        }
     }
 }

@@ -1,56 +1,98 @@
-//! The sizes of slots, slabs and batches.
+//! How a heap of some capacity serves each size.
+//!
+//! | Kind | Up to | Lies in | A thread caches it |
+//! |---|---|---|---|
+//! | slot | 16 KiB | a slab | yes |
+//! | span | 512 KiB | a block of the pool, of its class's size | yes |
+//! | large block | | a block of the pool | no |
 
 use core::alloc::Layout;
 
-use super::Class;
-use crate::heap::classes::LARGEST_SLOT;
+use super::{Class, SHARDS};
+use crate::heap::classes::{LARGEST_CLASS, LARGEST_SLOT};
 
-/// A slab has room for this many slots, less its header, and is no smaller than this if the heap's size allows.
-const SLOTS_PER_SLAB: usize = 16;
-const USUAL_SLAB: usize = 64 << 10;
-/// In a heap of limited size a slab is at most this fraction, so that one for each class is a small part of it.
+/// A slab has room for more than this many slots, and is no smaller than this if the heap's size allows.
+const SLOTS_PER_SLAB: usize = 8;
+const USUAL_SLAB: usize = 32 << 10;
+/// In a heap of limited size a slab or a span is at most this fraction, so that one for each class is a small part of it.
 const SLABS_PER_HEAP: u64 = 256;
-/// A batch is at most this many bytes, within these counts.
-const BATCH_BYTES: usize = 32 << 10;
-pub(super) const BATCH_SLOTS: (usize, usize) = (4, 256);
+/// A shard can have a partly used slab of each class, 5 MiB in all, so there is one for each this many bytes.
+const BYTES_PER_SHARD: u64 = 128 << 20;
+/// That of the pool's blocks.
+const SPAN_ALIGNMENT: usize = 64;
 
-/// Which sizes come from slabs, and how large those are.
+/// The caches of all threads together hold up to these shares of the capacity and of what is in use. The second
+/// gives way to the least for each thread.
+const CACHED_SHARE_OF_CAPACITY: u64 = 32;
+const CACHED_SHARE_OF_USE: usize = 8;
+const LEAST_CACHED: usize = 1 << 20;
+const CACHED_PER_THREAD: (usize, usize) = (256 << 10, 8 << 20);
+
+/// The class of a slot or a span, or none for a large block.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Kind(pub(super) Option<Class>);
+
+impl Kind {
+    /// That of a large block.
+    pub const LARGE: Self = Self(None);
+
+    /// The bytes that a block has, unless it is large.
+    #[inline]
+    #[must_use]
+    pub fn size(self) -> Option<usize> {
+        self.0.map(Class::size)
+    }
+}
+
+/// Which sizes come from slabs and caches, and how large those are.
 #[derive(Clone, Copy, Debug)]
 pub struct Geometry {
     largest_slot: usize,
+    largest_class: usize,
+    capacity: u64,
 }
 
 impl Geometry {
     /// The geometry of a heap that can hold `capacity` bytes.
     #[must_use]
     pub const fn new(capacity: u64) -> Self {
-        let share = capacity / SLABS_PER_HEAP / SLOTS_PER_SLAB as u64;
-        let largest_slot = if share < LARGEST_SLOT as u64 { 1 << (share | 64).ilog2() } else { LARGEST_SLOT };
-        Self { largest_slot }
+        const fn power_below(share: u64, most: usize) -> usize {
+            if share < most as u64 { 1 << (share | 64).ilog2() } else { most }
+        }
+        let share = capacity / SLABS_PER_HEAP;
+        let largest_slot = power_below(share / (2 * SLOTS_PER_SLAB as u64), LARGEST_SLOT);
+        let largest_class = if largest_slot < LARGEST_SLOT { largest_slot } else { power_below(share, LARGEST_CLASS) };
+        Self { largest_slot, largest_class, capacity }
     }
 
-    /// Whether a block of the layout `old` is a slot that holds `new` too, and would be freed the same way.
-    #[inline]
-    #[must_use]
-    pub fn same_slot(self, old: Layout, new: Layout) -> bool {
-        self.class_of(old).is_some_and(|class| Some(class) == self.class_of(new))
-    }
-
+    /// How a block of this layout is served.
     #[inline(always)]
-    pub(super) fn class_of(self, layout: Layout) -> Option<Class> {
+    #[must_use]
+    pub fn kind_of(self, layout: Layout) -> Kind {
         // SAFETY: `new` sees to it.
         unsafe { core::hint::assert_unchecked(self.largest_slot <= LARGEST_SLOT) };
-        Class::of(layout, self.largest_slot)
+        let is_span = || layout.size() <= self.largest_class && layout.align() <= SPAN_ALIGNMENT;
+        Kind(Class::of(layout, self.largest_slot).or_else(|| Class::of_large(layout.size()).filter(|_| is_span())))
+    }
+
+    pub(super) fn is_slot(self, class: Class) -> bool {
+        class.size() <= self.largest_slot
     }
 
     pub(super) fn slab_size(self, class: Class) -> usize {
-        (class.size() * SLOTS_PER_SLAB)
-            .next_power_of_two()
-            .max(USUAL_SLAB)
-            .min(self.largest_slot * SLOTS_PER_SLAB)
+        let largest = 2 * SLOTS_PER_SLAB * self.largest_slot;
+        (class.size() * SLOTS_PER_SLAB + 1).next_power_of_two().max(USUAL_SLAB).min(largest)
     }
 
-    pub(super) fn largest_batch(self, class: Class) -> u32 {
-        class.slots_in(BATCH_BYTES.min(self.slab_size(class) / 2)).clamp(BATCH_SLOTS.0, BATCH_SLOTS.1) as u32
+    /// More than the CPUs that run at once would only waste slabs.
+    pub(super) fn shards(self, cpus: usize) -> usize {
+        (self.capacity / BYTES_PER_SHARD).min(cpus as u64).clamp(1, SHARDS as u64) as usize
+    }
+
+    /// The most that each of these `threads` may cache, while the heap has `used` bytes of the pool.
+    pub(super) fn allowance(self, threads: usize, used: usize) -> usize {
+        let usual = (used / CACHED_SHARE_OF_USE).max(LEAST_CACHED) / threads.max(1);
+        let most = self.capacity / CACHED_SHARE_OF_CAPACITY / threads.max(1) as u64;
+        (usual.clamp(CACHED_PER_THREAD.0, CACHED_PER_THREAD.1) as u64).min(most) as usize
     }
 }

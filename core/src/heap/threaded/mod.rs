@@ -6,9 +6,13 @@
 //!
 //! Locks, in order: the list of caches, then the retention or one class of one shard, or the pool.
 
+mod bins;
+mod class_map;
+mod decay;
 mod geometry;
 mod handshake;
 mod large;
+mod moving;
 mod retention;
 mod small;
 mod thread_cache;
@@ -23,18 +27,24 @@ mod sync {
 }
 
 use core::alloc::Layout;
-use core::ptr::NonNull;
+use core::mem::MaybeUninit;
+use core::ptr::{self, NonNull};
+use core::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use core::time::Duration;
 
-pub use geometry::Geometry;
+use bins::Bins;
+pub use class_map::ClassMap;
+pub use decay::DECAY_PERIOD;
+pub use geometry::{Geometry, Kind};
 use lock_api::Mutex;
+pub use moving::{move_alignment, move_bytes};
 use retention::Retention;
+use small::ClassSlabs;
 use thread_cache::CacheList;
 pub use thread_cache::ThreadCache;
 
 use super::classes::CLASSES;
-use super::slab::Slabs;
-use crate::{Backend, Platform, Pool};
+use crate::{Backend, Platform, Pool, Range, TableSource};
 
 type Class = super::classes::Class<CLASSES>;
 type Cache = super::cache::Cache<CLASSES>;
@@ -54,6 +64,9 @@ pub unsafe trait HeapBackend: Backend {
     /// Runs a full memory barrier on every thread of the process, or returns `false`.
     fn barrier(&self) -> bool;
 
+    /// How many threads can run at once.
+    fn cpus(&self) -> usize;
+
     /// A clock that never goes back.
     fn milliseconds(&self) -> u64;
 
@@ -70,18 +83,28 @@ pub unsafe trait HeapBackend: Backend {
 }
 
 #[repr(align(128))]
-struct Shard<L>([Mutex<L, Slabs>; CLASSES]);
+struct Shard<L>([Mutex<L, ClassSlabs>; CLASSES]);
 
 /// A heap that threads use through their own [`ThreadCache`]s. Its address is the key of those caches.
 ///
 /// In each unsafe method, `cache` must be the calling thread's and have [joined](Self::join) this heap, and `block`
-/// must be live in this heap with the given layout. No layout may be empty.
+/// must be live in this heap and of the given kind. No layout may be empty.
+#[repr(C)]
 pub struct ThreadedHeap<B: HeapBackend, P: Platform> {
     pool: Pool<B, P>,
     geometry: Geometry,
+    /// Kept up only for callers that free by address alone.
+    classes: Option<(&'static ClassMap, &'static dyn TableSource)>,
+    shard_count: usize,
+    /// How many caches there are, and when the period of decay began.
+    threads: AtomicUsize,
+    period_began: AtomicUsize,
     caches: Mutex<P::Lock, CacheList>,
     retention: Mutex<P::Lock, Retention>,
-    shards: [Shard<P::Lock>; SHARDS],
+    /// The bytes that it has of the pool, and those that it has given back since the idle bytes were last looked at.
+    used: AtomicUsize,
+    released: AtomicUsize,
+    shards: [MaybeUninit<Shard<P::Lock>>; SHARDS],
 }
 
 #[allow(clippy::missing_safety_doc, reason = "the type states it once")]
@@ -90,16 +113,29 @@ impl<B: HeapBackend, P: Platform> ThreadedHeap<B, P> {
     ///
     /// # Safety
     ///
-    /// `place` must be valid for writes.
-    pub unsafe fn init(place: *mut Self, pool: Pool<B, P>, geometry: Geometry) {
-        // SAFETY: every field is written, inside `place`.
+    /// `place` must be valid for writes. With `classes`, the geometry must be that of a heap with no limit, and the
+    /// source of the map's tables must give zeroed memory.
+    pub unsafe fn init(
+        place: *mut Self,
+        pool: Pool<B, P>,
+        geometry: Geometry,
+        classes: Option<(&'static ClassMap, &'static dyn TableSource)>,
+    ) {
+        let (shard_count, now) = (geometry.shards(pool.backend().cpus()), pool.backend().milliseconds());
+        // SAFETY: every field that must be is written, inside `place`.
         unsafe {
             (&raw mut (*place).pool).write(pool);
             (&raw mut (*place).geometry).write(geometry);
+            (&raw mut (*place).classes).write(classes);
+            (&raw mut (*place).shard_count).write(shard_count);
+            (&raw mut (*place).threads).write(AtomicUsize::new(0));
+            (&raw mut (*place).period_began).write(AtomicUsize::new(now as usize));
             (&raw mut (*place).caches).write(Mutex::new(CacheList::EMPTY));
             (&raw mut (*place).retention).write(Mutex::default());
-            for shard in 0..SHARDS {
-                (&raw mut (*place).shards[shard]).write(Shard([const { Mutex::new(Slabs::EMPTY) }; CLASSES]));
+            (&raw mut (*place).used).write(AtomicUsize::new(0));
+            (&raw mut (*place).released).write(AtomicUsize::new(0));
+            for shard in 0..shard_count {
+                (*place).shards[shard].write(Shard([const { Mutex::new(ClassSlabs::EMPTY) }; CLASSES]));
             }
         }
     }
@@ -113,7 +149,8 @@ impl<B: HeapBackend, P: Platform> ThreadedHeap<B, P> {
     pub unsafe fn join(&self, cache: &ThreadCache) {
         let mut caches = self.caches.lock();
         // SAFETY: the caller's promise.
-        unsafe { caches.add(cache) };
+        unsafe { caches.add(cache, self.shard_count) };
+        self.threads.fetch_add(1, Relaxed);
         cache.handshake.open(self.key());
     }
 
@@ -122,8 +159,9 @@ impl<B: HeapBackend, P: Platform> ThreadedHeap<B, P> {
         let mut caches = self.caches.lock();
         if !caches.closed {
             // SAFETY: this is its owner, and the list's lock keeps flushers out.
-            self.flush_all(unsafe { &mut *cache.slots.get() });
+            self.flush(unsafe { &mut *cache.bins.get() });
         }
+        self.threads.fetch_sub(1, Relaxed);
         // SAFETY: the caller's promise.
         unsafe { caches.remove(cache) };
         caches.is_finished()
@@ -152,46 +190,52 @@ impl<B: HeapBackend, P: Platform> ThreadedHeap<B, P> {
         layout: Layout,
         zeroed: bool,
     ) -> Option<NonNull<u8>> {
-        let Some(class) = self.geometry.class_of(layout) else {
-            return self.allocate_large(cache, layout, zeroed);
+        // SAFETY: the caller's promise.
+        unsafe { self.decay_if_due(cache) };
+        let (kind, shard) = (self.geometry.kind_of(layout), cache.map_or(0, |cache| cache.shard.get()));
+        let from_bins = |class| self.with_bins(cache, |bins| bins.cache.pop(class).or_else(|| self.refill(bins, shard, class)));
+        let dirty = |block: NonNull<u8>| (block, Range::new(block.addr().get() as u64, 0));
+        let (block, zeros) = match (kind.0.and_then(from_bins), kind.0) {
+            (Some(block), _) => dirty(block),
+            (None, Some(class)) if self.geometry.is_slot(class) => dirty(self.take_one(shard, class).or_else(|| {
+                self.flush_all_caches(cache);
+                self.take_one(shard, class)
+            })?),
+            (None, _) => self.allocate_in_pool(cache, layout, kind)?,
         };
-        let shard = cache.map_or(0, |cache| cache.shard.get());
-        let cached =
-            self.with_slots(cache, |slots| slots.pop(class).or_else(|| self.refill(slots, shard, class)));
-        let slot = cached.or_else(|| self.take_one(shard, class)).or_else(|| {
-            self.flush_all_caches(cache);
-            self.take_one(shard, class)
-        })?;
         if zeroed {
-            // SAFETY: the slot is ours, and holds the layout.
-            unsafe { slot.write_bytes(0, layout.size()) };
+            for part in self.pool.clear(Range::new(block.addr().get() as u64, layout.size() as u64), zeros) {
+                // SAFETY: the part lies in the block, which is ours.
+                unsafe { ptr::with_exposed_provenance_mut::<u8>(part.addr as usize).write_bytes(0, part.len as usize) };
+            }
         }
-        Some(slot)
+        Some(block)
     }
 
     /// Frees.
     #[inline]
-    pub unsafe fn free(&self, cache: Option<&ThreadCache>, block: NonNull<u8>, layout: Layout) {
-        match self.geometry.class_of(layout) {
-            // SAFETY: the block is a slot of this class, and the caller gives it up.
-            Some(class) => unsafe { self.free_slot(cache, class, block) },
-            None => self.release(block),
+    pub unsafe fn free(&self, cache: Option<&ThreadCache>, block: NonNull<u8>, kind: Kind) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            self.decay_if_due(cache);
+            match kind.0 {
+                Some(class) => self.free_in_class(cache, class, block),
+                None => self.release(block, self.large_size(block).unwrap_or(0), 0),
+            }
         }
     }
 
-    /// Gives every cached slot and idle page back, and returns the bytes that went to the backend.
-    pub unsafe fn trim(&self, cache: Option<&ThreadCache>) -> u64 {
-        let before = self.pool.stats().held_bytes;
-        self.flush_all_caches(cache);
-        // What cannot be given back stays usable, and shows in the result.
-        let _ = self.pool.trim(0);
-        before.saturating_sub(self.pool.stats().held_bytes)
+    /// The bytes in live blocks, each rounded up to its class. Blocks in a cache that cannot be looked at count as live.
+    pub unsafe fn live_bytes(&self, cache: Option<&ThreadCache>) -> usize {
+        let mut free: usize = self.all_slabs().map(|(_, slabs)| slabs.lock().spare).sum();
+        self.for_all_caches(cache, |bins| free += bins.cached_bytes());
+        self.used.load(Relaxed).saturating_sub(free)
     }
 
     /// Takes every lock and keeps it, so that a forked child gets a consistent copy.
     pub fn before_fork(&self) {
         core::mem::forget((self.caches.lock(), self.retention.lock()));
-        self.shards.iter().flat_map(|shard| &shard.0).for_each(|slabs| core::mem::forget(slabs.lock()));
+        self.all_slabs().for_each(|(_, slabs)| core::mem::forget(slabs.lock()));
         self.pool.before_fork();
         self.pool.platform().budget().before_fork();
     }
@@ -202,13 +246,22 @@ impl<B: HeapBackend, P: Platform> ThreadedHeap<B, P> {
         unsafe {
             self.pool.platform().budget().after_fork(in_child);
             self.pool.after_fork(in_child, true);
-            self.shards.iter().flat_map(|shard| &shard.0).for_each(|slabs| slabs.force_unlock());
+            self.all_slabs().for_each(|(_, slabs)| slabs.force_unlock());
             self.retention.force_unlock();
             let mut caches = self.caches.make_guard_unchecked();
             if in_child {
                 caches.remove_busy();
+                self.threads.store(1, Relaxed);
             }
         }
+        // While the child has the idle pages too, the parent would have to copy each one that it reuses.
+        if in_child {
+            let _ = self.pool.trim(retention::BASE / 8);
+        }
+    }
+
+    fn allowance(&self) -> usize {
+        self.geometry.allowance(self.threads.load(Relaxed), self.used.load(Relaxed))
     }
 
     fn key(&self) -> usize {
@@ -217,19 +270,23 @@ impl<B: HeapBackend, P: Platform> ThreadedHeap<B, P> {
 
     /// Runs `work` on the calling thread's cache, unless it has none or another thread is flushing it.
     #[inline(always)]
-    fn with_slots<T>(
+    fn with_bins<T>(
         &self,
         cache: Option<&ThreadCache>,
-        work: impl FnOnce(&mut Cache) -> Option<T>,
+        work: impl FnOnce(&mut Bins) -> Option<T>,
     ) -> Option<T> {
         let cache = cache?;
         // SAFETY: every caller passes its own cache, and the owner is inside its handshake.
-        cache.handshake.pass(self.key(), || work(unsafe { &mut *cache.slots.get() }))
+        cache.handshake.pass(self.key(), || work(unsafe { &mut *cache.bins.get() }))
     }
 
-    /// Empties every thread's cache; only the caller's where the platform has no barrier.
     #[cold]
     fn flush_all_caches(&self, own: Option<&ThreadCache>) {
+        self.for_all_caches(own, |bins| self.flush(bins));
+    }
+
+    /// Runs `work` on every thread's cache; only on the caller's where the platform has no barrier.
+    fn for_all_caches(&self, own: Option<&ThreadCache>, mut work: impl FnMut(&mut Bins)) {
         let caches = self.caches.lock();
         let is_own = |cache: &ThreadCache| own.is_some_and(|own| core::ptr::eq(own, cache));
         caches.iter().for_each(|cache| cache.handshake.close());
@@ -241,7 +298,7 @@ impl<B: HeapBackend, P: Platform> ThreadedHeap<B, P> {
                     && (cache.handshake.owner_is_out() || pauses.any(|_| cache.handshake.owner_is_out()))
             {
                 // SAFETY: the handshake keeps the owner out, and the list's lock keeps other flushers out.
-                self.flush_all(unsafe { &mut *cache.slots.get() });
+                work(unsafe { &mut *cache.bins.get() });
             }
             cache.handshake.open(self.key());
         }

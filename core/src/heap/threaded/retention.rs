@@ -1,7 +1,7 @@
 //! How much idle memory a heap keeps.
 //!
 //! A first peak goes back as it is freed. If the program soon faults those pages in again, that much more is
-//! kept from then on, and the allowance fades once it is no longer renewed. No thread runs in the background.
+//! kept from then on, and the allowance fades once it is no longer renewed.
 
 /// Idle bytes that are always kept.
 pub(super) const BASE: u64 = 16 << 20;

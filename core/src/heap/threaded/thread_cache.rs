@@ -1,19 +1,19 @@
 //! One thread's cache, and a heap's list of them.
 
-use core::alloc::Layout;
 use core::cell::{Cell, UnsafeCell};
 use core::ptr::{NonNull, null};
 
+use super::bins::Bins;
 use super::handshake::{CLOSED, Handshake};
 use super::sync::{AtomicBool, AtomicUsize};
-use super::{Cache, Geometry, SHARDS};
+use super::{Kind, SHARDS};
 
-/// The free slots that one thread keeps for one heap.
+/// The free blocks that one thread keeps for one heap.
 #[repr(C)]
 pub struct ThreadCache {
     pub(super) handshake: Handshake,
     /// Guarded by the handshake.
-    pub(super) slots: UnsafeCell<Cache>,
+    pub(super) bins: UnsafeCell<Bins>,
     /// Written only by the owner, as it joins.
     pub(super) shard: Cell<u8>,
     /// Guarded by the lock of the list.
@@ -31,36 +31,36 @@ impl ThreadCache {
     pub const fn new() -> Self {
         Self {
             handshake: Handshake { busy: AtomicBool::new(false), key: AtomicUsize::new(CLOSED) },
-            slots: UnsafeCell::new(Cache::new()),
+            bins: UnsafeCell::new(Bins::new()),
             shard: Cell::new(0),
             prev: Cell::new(null()),
             next: Cell::new(null()),
         }
     }
 
-    /// The warm path of allocation, for the heap at the address `heap` with the given `geometry`.
+    /// The warm path of allocation, for the heap at the address `heap`.
     ///
     /// # Safety
     ///
     /// The cache must be this thread's, or of no heap.
     #[inline(always)]
-    pub unsafe fn allocate(&self, heap: usize, geometry: Geometry, layout: Layout) -> Option<NonNull<u8>> {
-        let class = geometry.class_of(layout)?;
+    pub unsafe fn allocate(&self, heap: usize, kind: Kind) -> Option<NonNull<u8>> {
+        let class = kind.0?;
         // SAFETY: the owner is inside its handshake.
-        self.handshake.pass(heap, || unsafe { (*self.slots.get()).pop(class) })
+        self.handshake.pass(heap, || unsafe { (*self.bins.get()).cache.pop(class) })
     }
 
     /// The warm path of a free. Returns whether it took the block.
     ///
     /// # Safety
     ///
-    /// As for [`allocate`](Self::allocate), and `block` must be live in that heap with this layout.
+    /// As for [`allocate`](Self::allocate), and `block` must be live in that heap and of this kind.
     #[inline(always)]
-    pub unsafe fn free(&self, heap: usize, geometry: Geometry, block: NonNull<u8>, layout: Layout) -> bool {
-        let Some(class) = geometry.class_of(layout) else { return false };
-        // SAFETY: the owner is inside its handshake, and the block is a slot of this class.
+    pub unsafe fn free(&self, heap: usize, block: NonNull<u8>, kind: Kind) -> bool {
+        let Some(class) = kind.0 else { return false };
+        // SAFETY: the owner is inside its handshake, and the block is of this class.
         self.handshake
-            .pass(heap, || unsafe { (*self.slots.get()).push(class, block).then_some(()) })
+            .pass(heap, || unsafe { (*self.bins.get()).cache.push(class, block).then_some(()) })
             .is_some()
     }
 }
@@ -88,8 +88,8 @@ impl CacheList {
     /// # Safety
     ///
     /// The cache must be this thread's and in no list, and stay where it is until it is removed.
-    pub(super) unsafe fn add(&mut self, cache: &ThreadCache) {
-        let shard = (0..SHARDS).min_by_key(|&shard| self.members[shard]).unwrap_or(0);
+    pub(super) unsafe fn add(&mut self, cache: &ThreadCache, shards: usize) {
+        let shard = (0..shards).min_by_key(|&shard| self.members[shard]).unwrap_or(0);
         self.members[shard] += 1;
         cache.shard.set(shard as u8);
         cache.prev.set(null());

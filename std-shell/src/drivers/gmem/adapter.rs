@@ -122,7 +122,7 @@ impl Adapter {
         }
         // GMem aligns its mappings. Should a kernel not, take more and trim.
         drop(first);
-        Ok(mapping(memory::map_aligned(len, PAGE_SIZE, MAP_PEER_SHARED)?))
+        Ok(mapping(memory::map_aligned(len, PAGE_SIZE, memory::READ_WRITE, MAP_PEER_SHARED)?))
     }
 
     /// Unmaps what [`Mapping::into_raw`] gave up, or whole pages of it.

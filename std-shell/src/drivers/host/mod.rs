@@ -2,17 +2,18 @@
 //!
 //! Nothing here allocates, so the global allocator can stand on it.
 
+mod ddr;
 mod moves;
 
 use std::ptr::NonNull;
 
 use couloir_core::heap_parts::HeapBackend;
-use couloir_core::{Backend, Capabilities, Fault, MemoryKind, MoveFault, Properties, Range};
+use couloir_core::{Backend, Capabilities, Fault, MemoryKind, MoveFault, Properties, Range, Refusal};
 
-use crate::DriverError;
 use crate::driver::{Done, Driver};
 use crate::os::limits::{self, os_page};
 use crate::os::memory::{self, pointer};
+use crate::{DriverError, HostMemory, HugePages};
 
 /// The default page: one transparent huge page where OS pages are 4 KiB.
 pub(crate) const HOST_PAGE: u64 = 2 << 20;
@@ -23,15 +24,41 @@ const ALIGNMENT: u64 = 64;
 pub(crate) struct HostBackend {
     /// `None` for a pool that is given its memory as a fixed range.
     page: Option<u64>,
+    memory: HostMemory,
+    /// The memory that was taken up front, and how much of it is the pool's.
+    up_front: Option<(ddr::Mapping, u64)>,
 }
 
 impl HostBackend {
-    pub(crate) const FIXED: Self = Self { page: None };
+    pub(crate) const FIXED: Self = Self { page: None, memory: HostMemory::new(), up_front: None };
 
     /// A page that is not a power of two, or is below the OS page, is left for the pool to refuse.
-    pub(crate) fn paged(page: u64) -> Self {
-        Self { page: Some(if page.is_power_of_two() { page.max(os_page()) } else { os_page() }) }
+    pub(crate) fn new(page: u64, mut memory: HostMemory, limit: Option<u64>) -> Result<Self, Refusal> {
+        ddr::check_node(memory)?;
+        if memory.is_hugetlb || memory.is_locked {
+            let limit = limit.ok_or(Refusal::BadConfig("locked and hugetlb memory need a limit, which is their size"))?;
+            return Ok(Self { page: None, memory, up_front: Some((ddr::Mapping::up_front(limit, memory)?, limit)) });
+        }
+        let page = if page.is_power_of_two() { page.max(os_page()) } else { os_page() };
+        // A huge page larger than ours (512 MiB, with 64 KiB OS pages) would make eager free meaningless.
+        memory.huge_pages = if page < limits::huge_page() { Some(HugePages::Never) } else { memory.huge_pages };
+        Ok(Self { page: Some(page), memory, up_front: None })
     }
+
+    /// The range that its pool is to be given, if the memory was taken up front.
+    pub(crate) fn fixed_range(&self) -> Option<Range> {
+        self.up_front.as_ref().map(|(mapping, len)| Range::new(mapping.0.addr, *len))
+    }
+
+    fn chooses_huge_pages(&self) -> bool {
+        self.page.is_some() && self.memory.huge_pages.unwrap_or_default() == HugePages::Auto
+    }
+}
+
+/// Emulators and debuggers refuse a large mapping with EINVAL; locked memory gives EAGAIN.
+fn fault(error: DriverError) -> Fault<DriverError> {
+    let exhausted = [libc::ENOMEM, libc::EAGAIN, libc::EINVAL].map(i64::from);
+    if exhausted.contains(&error.code) { Fault::Exhausted } else { error.into() }
 }
 
 impl Backend for HostBackend {
@@ -43,23 +70,16 @@ impl Backend for HostBackend {
         properties.capabilities = Capabilities::RUNS | Capabilities::CPU_ACCESS | Capabilities::ZEROED;
         properties.capabilities.set(Capabilities::MOVE, moves::are_possible());
         properties.alignment = ALIGNMENT;
-        properties.page_size = page;
+        (properties.page_size, properties.os_page) = (page, os_page());
+        properties.earns_huge_pages = self.chooses_huge_pages();
         properties.reservation = limits::reservation();
         properties.largest_region = limits::largest_block();
         properties
     }
 
+    /// The addresses are inaccessible, so that `mlockall`, strict overcommit and core dumps do not count them as memory.
     fn reserve(&self, len: u64) -> Done<u64> {
-        let page = self.page.ok_or(Fault::Unsupported)?;
-        // Emulators and debuggers refuse a large mapping with EINVAL; locked memory gives EAGAIN.
-        let exhausted = [libc::ENOMEM, libc::EAGAIN, libc::EINVAL].map(i64::from);
-        let aligned = memory::map_aligned(len, page, 0)
-            .map_err(|error| if exhausted.contains(&error.code) { Fault::Exhausted } else { error.into() })?;
-        // A huge page larger than ours (512 MiB, with 64 KiB OS pages) would make eager free meaningless.
-        let advice = if page >= limits::huge_page() { libc::MADV_HUGEPAGE } else { libc::MADV_NOHUGEPAGE };
-        // SAFETY: advice on our own mapping. A kernel without huge pages refuses it, which is fine.
-        unsafe { libc::madvise(pointer(aligned.addr), len as usize, advice) };
-        Ok(aligned.addr)
+        Ok(memory::map_aligned(len, self.page.ok_or(Fault::Unsupported)?, libc::PROT_NONE, 0).map_err(fault)?.addr)
     }
 
     fn release(&self, reservation: Range) -> Done {
@@ -67,25 +87,55 @@ impl Backend for HostBackend {
         Ok(unsafe { memory::unmap(reservation) }?)
     }
 
-    fn map(&self, _: Range) -> Done {
-        // The first touch does the work.
-        Ok(())
+    /// The first touch of each OS page brings it in.
+    fn map(&self, pages: Range) -> Done {
+        // SAFETY: the pool maps only pages of our reservations.
+        if unsafe { libc::mprotect(pointer(pages.addr), pages.len as usize, memory::READ_WRITE) } != 0 {
+            return Err(fault(DriverError::last_os("mprotect")));
+        }
+        ddr::prepare(pages, self.memory).inspect_err(|_| _ = self.unmap(pages)).map_err(Fault::Failed)
     }
 
+    /// A new mapping also ends whatever the last owner did to the pages, such as locking them.
     fn unmap(&self, pages: Range) -> Done {
         // SAFETY: the pool unmaps only pages of ours that no block touches.
-        let failed =
-            unsafe { libc::madvise(pointer(pages.addr), pages.len as usize, libc::MADV_DONTNEED) } != 0;
-        if failed { Err(DriverError::last_os("madvise").into()) } else { Ok(()) }
+        unsafe {
+            let replace = || memory::map(pages, libc::PROT_NONE, libc::MAP_FIXED | libc::MAP_NORESERVE).map(drop);
+            if moves::may_split_mappings() && replace().is_ok() {
+                return Ok(());
+            }
+            Ok(memory::advise(pages, libc::MADV_DONTNEED).or_else(|_| replace())?)
+        }
     }
 
     fn move_page(&self, from: Range, to: u64) -> Result<(), MoveFault<DriverError>> {
         // SAFETY: the pool moves only between pages of ours that no block touches.
         if unsafe { moves::remap(from, to) } {
+            // The source is empty either way.
+            let _ = self.unmap(from);
             return Ok(());
         }
         // Dropping the page and faulting another in is slower, and comes to the same.
-        self.unmap(from).map_err(|fault| MoveFault::new(fault, false))
+        self.unmap(from).map_err(|fault| MoveFault::new(fault, false))?;
+        self.map(Range::new(to, from.len)).map_err(|fault| MoveFault::new(fault, true))
+    }
+
+    fn resident(&self, os_pages: Range) -> u64 {
+        memory::resident(os_pages)
+    }
+
+    fn purge(&self, os_pages: Range) -> bool {
+        // The kernel would otherwise fill them again, to make a huge page.
+        self.page.and_then(|page| os_pages.widen_to(page)).inspect(|&pages| self.advise_huge(pages, false));
+        // SAFETY: the pool purges only memory of ours whose contents are not wanted.
+        self.page.is_some() && unsafe { memory::advise(os_pages, libc::MADV_DONTNEED) }.is_ok()
+    }
+
+    fn advise_huge(&self, pages: Range, is_huge: bool) {
+        if self.chooses_huge_pages() {
+            // SAFETY: the advice keeps the contents, and a refusal does no harm.
+            let _ = unsafe { memory::advise(pages, if is_huge { libc::MADV_HUGEPAGE } else { libc::MADV_NOHUGEPAGE }) };
+        }
     }
 }
 
@@ -93,6 +143,10 @@ impl Backend for HostBackend {
 unsafe impl HeapBackend for HostBackend {
     fn barrier(&self) -> bool {
         crate::os::threads::barrier()
+    }
+
+    fn cpus(&self) -> usize {
+        crate::os::threads::cpus()
     }
 
     fn milliseconds(&self) -> u64 {
@@ -124,5 +178,9 @@ unsafe impl Driver for HostBackend {
 
     fn survives_fork(&self) -> bool {
         true
+    }
+
+    fn as_any(&self) -> Option<&dyn std::any::Any> {
+        Some(self)
     }
 }

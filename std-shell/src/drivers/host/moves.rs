@@ -46,7 +46,7 @@ fn probe() -> bool {
     }
 }
 
-fn may_split_mappings() -> bool {
+pub(super) fn may_split_mappings() -> bool {
     let left = match ALLOWANCE.load(Relaxed) {
         0 => {
             let spare = limits::mappings().map_or(0, |(used, most)| (most / 2).saturating_sub(used));
@@ -91,9 +91,7 @@ fn fill_any_gap(page: Range) {
     let is_mapped = unsafe { libc::msync(pointer(page.addr), page.len as usize, libc::MS_ASYNC) } == 0
         || std::io::Error::last_os_error().raw_os_error() != Some(libc::ENOMEM);
     if !is_mapped && map_anonymous(page.addr, page.len, libc::MAP_FIXED_NOREPLACE) != Ok(page) {
-        let message = "couloir: the kernel unmapped a page in a failed move, and will not map it again\n";
-        // SAFETY: the pointer and length are the message's. `eprintln!` could allocate.
-        unsafe { libc::write(libc::STDERR_FILENO, message.as_ptr().cast(), message.len()) };
+        crate::os::complain(format_args!("the kernel unmapped a page in a failed move, and will not map it again"));
         std::process::abort();
     }
 }

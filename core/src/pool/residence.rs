@@ -1,0 +1,96 @@
+//! Memory that costs only where it has been touched, as the host's does. There, free OS pages can go back from inside a
+//! page that is in use.
+
+use super::node::SMALL_ZONE;
+use super::parts::Parts;
+use super::slow::{Outcome, SlowPath};
+use super::state::State;
+use crate::pages::Residence;
+use crate::placement::Zone;
+use crate::table::Id;
+use crate::{Backend, Platform, Range};
+
+/// Nodes looked through each time that the lock is taken.
+const NODES_AT_ONCE: usize = 256;
+/// Writing zeros to less than this is cheaper than asking what is resident.
+const LEAST_CLEARED_BY_OS: u64 = 128 << 10;
+/// From this size on a block is seldom filled, so it is not written to even where it is resident.
+const ALWAYS_CLEARED_BY_OS: u64 = 32 << 20;
+
+/// Makes as many of the `new` pages of `zone` huge as it has earned.
+pub(super) fn choose_huge_pages<B: Backend, P: Platform>(pool: &Parts<B, P>, new: Range, zone: Zone) {
+    let (mut state, index) = (pool.lock(), usize::from(zone == SMALL_ZONE));
+    let page = state.properties.page_size;
+    if let Some(probe) = state.huge_pages[index].take_probe() {
+        drop(state);
+        let resident = pool.backend.resident(Range::new(probe, page));
+        state = pool.lock();
+        let held = state.pages.held_bytes().saturating_sub(new.len);
+        state.huge_pages[index].judge(resident, page, held);
+    }
+    let huge = state.huge_pages[index].spend(new, page);
+    drop(state);
+    if huge.len > 0 {
+        pool.backend.advise_huge(huge, true);
+    }
+}
+
+/// Gives back the OS pages that lie in holes, but in pages that blocks touch.
+pub(super) fn purge_holes<B: Backend, P: Platform>(slow: &mut SlowPath<B, P>) -> Outcome<(), B> {
+    let (pool, mut state) = (slow.pool, slow.pool.lock());
+    if state.properties.os_page == 0 || !state.pages.is_paged() {
+        return Ok(());
+    }
+    let free = free_in_used_pages(&mut state);
+    state.decay.note_purge(free);
+    let mut ids = 0..state.space.nodes.len() as Id;
+    drop(state);
+    while !ids.is_empty() {
+        let mut state = pool.lock();
+        let next = ids.by_ref().take(NODES_AT_ONCE).find_map(|id| Some((id, ends_to_purge(&state, id)?)));
+        let Some((hole, ends)) = next else { continue };
+        // A hole keeps its id for its highest part.
+        let claims = ends.map(|end| end.filter(|_| state.reserve_cut().is_ok()).map(|end| (state.claim(hole, end), end)));
+        drop(state);
+        let _transit = slow.ensure_transit();
+        for (claim, end) in claims.into_iter().flatten() {
+            pool.backend.purge(end);
+            pool.lock().unclaim(claim);
+        }
+    }
+    Ok(())
+}
+
+/// The OS pages of a hole that lie below its whole pages, and above them.
+fn ends_to_purge(state: &State, id: Id) -> Option<[Option<Range>; 2]> {
+    let (node, os_page) = (&state.space.nodes[id], state.properties.os_page);
+    let hole = (node.role.is_hole() && node.len >= os_page && !node.is_private()).then(|| node.range())?;
+    let whole = state.pages.whole_pages(hole).unwrap_or(Range::new(hole.end(), 0));
+    let ends = [Range::between(hole.addr, whole.addr), Range::between(whole.end(), hole.end())];
+    let ends = ends.map(|end| end.shrink_to(os_page).filter(|&end| state.pages.missing(end) == 0));
+    ends.iter().any(Option::is_some).then_some(ends)
+}
+
+pub(super) fn free_in_used_pages(state: &mut State) -> u64 {
+    let idle = state.idle_bytes();
+    state.pages.held_bytes().saturating_sub(idle + state.counters.block_bytes)
+}
+
+pub(super) fn resident_bytes<B: Backend, P: Platform>(pool: &Parts<B, P>) -> u64 {
+    let (state, mut from) = (pool.lock(), 0);
+    if state.properties.os_page == 0 || !state.pages.is_paged() {
+        return state.pages.held_bytes();
+    }
+    drop(state);
+    let runs = core::iter::from_fn(|| pool.lock().pages.next_run(from, Residence::Resident).inspect(|run| from = run.end()));
+    runs.map(|run| pool.backend.resident(run)).sum()
+}
+
+/// Makes as much of `dirty`, which lies in a live block, read as zero as is best done without writing. Returns that part.
+pub(super) fn clear<B: Backend, P: Platform>(pool: &Parts<B, P>, dirty: Range) -> Range {
+    let os_page = if dirty.len < LEAST_CLEARED_BY_OS { 0 } else { pool.lock().properties.os_page };
+    // Writing to what is resident costs no memory, and less time than faulting it in again.
+    let is_mostly_resident = |pages: Range| pages.len < ALWAYS_CLEARED_BY_OS && pool.backend.resident(pages) > pages.len / 2;
+    let pages = (os_page > 0).then(|| dirty.shrink_to(os_page)).flatten();
+    pages.filter(|&pages| !is_mostly_resident(pages) && pool.backend.purge(pages)).unwrap_or(Range::new(dirty.addr, 0))
+}

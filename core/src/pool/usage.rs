@@ -1,0 +1,72 @@
+//! What a pool has seen of how its memory is used, from which it decides on huge pages and on decay.
+
+use crate::Range;
+
+/// A page is used densely if this many quarters of it have been touched.
+const DENSE_QUARTERS: u64 = 3;
+/// What is made huge on the strength of one dense page is at most this share of the pool, and this many bytes. That is
+/// the most that a wrong guess can cost.
+const CREDIT_SHARE: u64 = 4;
+const MOST_CREDIT: u64 = 64 << 20;
+/// Free bytes inside used pages are worth a pass over the holes from this share of the live bytes on, and this many.
+const PURGED_SHARE: u64 = 16;
+const LEAST_PURGED: u64 = 1 << 20;
+
+/// Decides which of a zone's new pages are huge.
+///
+/// A huge page is all resident once it is touched, so it cannot show how densely it is used. The zone therefore maps an
+/// ordinary page as a *probe*. A dense probe earns a credit of huge pages, twice as large each time, and a sparse one
+/// starts that over.
+#[derive(Clone, Copy)]
+pub(super) struct HugePages {
+    probe: Option<u64>,
+    credit: u64,
+    last_credit: u64,
+}
+
+impl HugePages {
+    pub(super) const NONE_EARNED: Self = Self { probe: None, credit: 0, last_credit: 0 };
+
+    /// The address of the page to look at now, if any.
+    pub(super) fn take_probe(&mut self) -> Option<u64> {
+        self.probe.take()
+    }
+
+    pub(super) fn judge(&mut self, resident: u64, page: u64, held: u64) {
+        let most = (held / CREDIT_SHARE).min(MOST_CREDIT) & !(page - 1);
+        let is_dense = resident >= page / 4 * DENSE_QUARTERS;
+        self.last_credit = if is_dense { (2 * self.last_credit).max(2 * page).min(most) } else { 0 };
+        self.credit = self.last_credit;
+    }
+
+    /// The part of these new pages that is to be huge.
+    pub(super) fn spend(&mut self, new: Range, page: u64) -> Range {
+        let huge = Range::new(new.addr, self.credit.min(new.len));
+        self.credit -= huge.len;
+        // The ends of a block are the parts most likely to be touched, or to be left alone.
+        self.probe = (huge.len < new.len).then(|| huge.end() + ((new.len - huge.len) / 2 & !(page - 1)));
+        huge
+    }
+}
+
+/// Tells which free memory has gone unused for a whole period.
+pub(super) struct Decay {
+    /// The pool's counter has the peak of this period alone, so that the warm path keeps no second one.
+    pub(super) earlier_peak_block_bytes: u64,
+    /// The fewest free bytes in used pages since those were last purged. So many of them cannot be resident.
+    purged: u64,
+}
+
+impl Decay {
+    pub(super) const NEW: Self = Self { earlier_peak_block_bytes: 0, purged: 0 };
+
+    /// Whether to purge, if `unused` bytes in used pages stayed free through the period, beside `blocks` live ones.
+    pub(super) fn is_purge_due(&mut self, unused: u64, blocks: u64) -> bool {
+        self.purged = self.purged.min(unused);
+        unused - self.purged > LEAST_PURGED.max(blocks / PURGED_SHARE)
+    }
+
+    pub(super) fn note_purge(&mut self, free: u64) {
+        self.purged = free;
+    }
+}

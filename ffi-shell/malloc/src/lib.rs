@@ -1,0 +1,196 @@
+//! `malloc` and its family on couloir's `HostHeap`, with glibc's rules on `errno`, zero sizes, overflow and alignment.
+#![allow(missing_docs, clippy::missing_safety_doc, reason = "each function has the contract of its namesake in glibc")]
+
+pub mod cpp;
+mod thread;
+
+use std::alloc::Layout;
+use std::ffi::c_int;
+use std::ptr::{NonNull, null_mut};
+
+use couloir::AddressHeap;
+use thread::heap;
+
+/// That of `max_align_t`.
+const ALIGNMENT: usize = 16;
+
+#[used]
+#[unsafe(link_section = ".init_array")]
+static CONSTRUCTOR: extern "C" fn() = {
+    /// Handlers that other libraries register later then run outside ours, and so can allocate.
+    extern "C" fn watch_forks() {
+        couloir::os_parts::Process::current();
+    }
+    watch_forks
+};
+
+/// Runs a slow path, whose system calls must not show in `errno`.
+#[inline(always)]
+fn keeping_errno<T>(work: impl FnOnce() -> T) -> T {
+    // SAFETY: it is this thread's own.
+    unsafe {
+        let errno = libc::__errno_location();
+        let before = *errno;
+        let result = work();
+        *errno = before;
+        result
+    }
+}
+
+#[cold]
+fn fail(error: c_int) -> *mut u8 {
+    // SAFETY: it is this thread's own.
+    unsafe { *libc::__errno_location() = error };
+    null_mut()
+}
+
+#[inline(always)]
+fn layout_of(size: usize, align: usize) -> Option<Layout> {
+    Layout::from_size_align(size, align.max(ALIGNMENT)).ok()
+}
+
+/// `align` must be a power of two.
+#[inline(always)]
+fn try_allocate(size: usize, align: usize) -> Option<NonNull<u8>> {
+    heap().try_allocate(layout_of(size, align)?)
+}
+
+/// With C's convention it cannot unwind, so a warm path can jump here and needs no frame.
+#[inline(never)]
+extern "C" fn allocate_slowly(size: usize, align: usize, zeroed: bool) -> *mut u8 {
+    let block = layout_of(size, align).map_or(null_mut(), |it| keeping_errno(|| heap().allocate(it, zeroed)));
+    if block.is_null() { fail(libc::ENOMEM) } else { block }
+}
+
+#[inline(always)]
+fn allocate(size: usize, align: usize) -> *mut u8 {
+    try_allocate(size, align).map_or_else(|| allocate_slowly(size, align, false), NonNull::as_ptr)
+}
+
+#[inline(always)]
+unsafe fn release(block: *mut u8) {
+    #[inline(never)]
+    unsafe extern "C" fn release_slowly(block: NonNull<u8>) {
+        // SAFETY: the caller's promise.
+        keeping_errno(|| unsafe { heap().free(block) });
+    }
+
+    // SAFETY: the caller passes a live block or null.
+    unsafe {
+        if !heap().try_free(block)
+            && let Some(block) = NonNull::new(block)
+        {
+            release_slowly(block);
+        }
+    }
+}
+
+#[inline(always)]
+unsafe fn reallocate(block: *mut u8, size: usize) -> *mut u8 {
+    let Some(old) = NonNull::new(block) else { return allocate(size, ALIGNMENT) };
+    // SAFETY: the caller passes a live block, and all are aligned.
+    unsafe {
+        if size == 0 {
+            release(block);
+            return null_mut();
+        }
+        let Some(new) = layout_of(size, ALIGNMENT) else { return fail(libc::ENOMEM) };
+        let moved = keeping_errno(|| heap().try_reallocate(old, new).map_or_else(|| heap().reallocate(old, new), NonNull::as_ptr));
+        if moved.is_null() { fail(libc::ENOMEM) } else { moved }
+    }
+}
+
+fn os_page() -> usize {
+    // SAFETY: it only reads a constant.
+    unsafe { libc::sysconf(libc::_SC_PAGESIZE) as usize }
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn malloc(size: usize) -> *mut u8 {
+    allocate(size, ALIGNMENT)
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn free(block: *mut u8) {
+    // SAFETY: the caller's promise.
+    unsafe { release(block) }
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn calloc(count: usize, each: usize) -> *mut u8 {
+    let size = count.saturating_mul(each);
+    let cached = layout_of(size, ALIGNMENT).and_then(|layout| heap().try_allocate_zeroed(layout));
+    cached.map_or_else(|| allocate_slowly(size, ALIGNMENT, true), NonNull::as_ptr)
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn realloc(block: *mut u8, size: usize) -> *mut u8 {
+    // SAFETY: the caller's promise.
+    unsafe { reallocate(block, size) }
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn reallocarray(block: *mut u8, count: usize, each: usize) -> *mut u8 {
+    // SAFETY: the caller's promise.
+    unsafe { reallocate(block, count.saturating_mul(each)) }
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn posix_memalign(result: *mut *mut u8, align: usize, size: usize) -> c_int {
+    if !align.is_power_of_two() || align < size_of::<usize>() {
+        return libc::EINVAL;
+    }
+    // SAFETY: the caller passes a place for the result.
+    NonNull::new(allocate(size, align)).map(|block| unsafe { result.write(block.as_ptr()) }).map_or(libc::ENOMEM, |()| 0)
+}
+
+/// An alignment that is no power of two is rounded up to one.
+#[unsafe(no_mangle)]
+pub extern "C" fn memalign(align: usize, size: usize) -> *mut u8 {
+    align.checked_next_power_of_two().map_or_else(|| fail(libc::EINVAL), |align| allocate(size, align))
+}
+
+/// As since glibc 2.38, an alignment that is no power of two is refused.
+#[unsafe(no_mangle)]
+pub extern "C" fn aligned_alloc(align: usize, size: usize) -> *mut u8 {
+    if align.is_power_of_two() { allocate(size, align) } else { fail(libc::EINVAL) }
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn valloc(size: usize) -> *mut u8 {
+    allocate(size, os_page())
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn pvalloc(size: usize) -> *mut u8 {
+    allocate(size.max(1).checked_next_multiple_of(os_page()).unwrap_or(usize::MAX), os_page())
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn malloc_usable_size(block: *mut u8) -> usize {
+    NonNull::new(block).and_then(AddressHeap::usable_size).unwrap_or(0)
+}
+
+/// Returns 1 if any memory went back. There is no top of the heap to leave a pad at.
+#[unsafe(no_mangle)]
+pub extern "C" fn malloc_trim(_pad: usize) -> c_int {
+    keeping_errno(|| {
+        let before = AddressHeap::heap().resident_bytes();
+        (heap().trim() > 0 || AddressHeap::heap().resident_bytes() < before).into()
+    })
+}
+
+/// Defines other names that free a block, whatever else they are told of it.
+macro_rules! frees {
+    ($($name:ident)*) => {
+        $(#[unsafe(no_mangle)]
+        pub unsafe extern "C" fn $name(block: *mut u8) {
+            // SAFETY: the caller's promise.
+            unsafe { $crate::release(block) }
+        })*
+    };
+}
+
+use frees;
+
+frees!(cfree free_sized free_aligned_sized);

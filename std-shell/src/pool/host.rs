@@ -1,0 +1,87 @@
+//! What only a pool of the host's memory can do, whose pages cost memory only where they are touched.
+
+use std::ptr::{self, NonNull};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use couloir_core::heap_parts::{move_alignment, move_bytes};
+use couloir_core::{Backend, Range, Refusal, Request};
+
+use super::Pool;
+use crate::drivers::host::HostBackend;
+use crate::os::threads;
+use crate::{Error, Result};
+
+impl Pool {
+    /// The held bytes that are in memory. On the host that leaves out OS pages that were never touched or have gone back,
+    /// and takes time in proportion to what is held. Elsewhere it is all of them.
+    #[must_use]
+    pub fn resident_bytes(&self) -> u64 {
+        self.core().resident_bytes()
+    }
+
+    /// Starts a thread that gives memory back once it has gone unused for `delay`, or for half of that. It ends with the
+    /// pool, or at the next such call. A forked child must start its own.
+    pub fn decay_in_background(&self, delay: Duration) -> Result<()> {
+        if !self.is_host_memory() || delay < Duration::from_millis(2) {
+            return Err(Refusal::BadConfig("decay needs the host's memory, and a delay of 2 ms or more").into());
+        }
+        let (weak, number) = (Arc::downgrade(&self.0), self.0.decay.fetch_add(1, Relaxed) + 1);
+        Ok(threads::repeat(delay / 2, move || {
+            let pool = weak.upgrade().map(Self).filter(|pool| pool.0.decay.load(Relaxed) == number && !pool.is_gone());
+            // What cannot go back now is tried again the next time.
+            pool.map(|pool| pool.core().decay()).is_some()
+        })?)
+    }
+
+    /// A request for `size` bytes, aligned so that [`reallocate`](Self::reallocate) can move its pages if it is large.
+    #[doc(hidden)]
+    #[inline]
+    #[must_use]
+    pub fn movable(&self, size: usize) -> Request {
+        let is_large = size >= 1 << 20;
+        let align = is_large.then(|| move_alignment(self.host_backend()?, size, false)).flatten();
+        Request::new(size as u64).align(align.unwrap_or(1) as u64)
+    }
+
+    /// Gives the block of host memory at `addr` another size, and returns its address: in place, else by moving its pages,
+    /// else by copying.
+    ///
+    /// # Safety
+    ///
+    /// Nothing else may use or free the block during the call.
+    #[doc(hidden)]
+    pub unsafe fn reallocate(&self, addr: u64, size: usize) -> Result<u64> {
+        self.ensure_host_memory()?;
+        match self.resize(addr, size as u64) {
+            Err(Error::Refused(Refusal::NoRoom) | Error::OutOfMemory(_)) => {}
+            resized => return resized.map(|()| addr),
+        }
+        let (kept, host) = (size.min(self.block_containing(addr)?.size as usize), self.host_backend());
+        let align = host.and_then(|host| move_alignment(host, size, true)).unwrap_or(1);
+        let new = self.allocate(Request::new(size as u64).align(align as u64))?;
+        let [from, to] = [addr, new].map(|addr| ptr::with_exposed_provenance_mut::<u8>(addr as usize));
+        // SAFETY: these are two live blocks of host memory, each of at least `kept` bytes, and both are ours.
+        unsafe {
+            match host.zip(NonNull::new(from).zip(NonNull::new(to))) {
+                Some((host, (from, to))) => move_bytes(host, from, to, kept),
+                None => from.copy_to_nonoverlapping(to, kept),
+            }
+        }
+        self.free(addr).map(|()| new)
+    }
+
+    /// Says whether the whole pages of the block at `addr` are to be huge, unless the settings have decided that.
+    #[doc(hidden)]
+    pub fn advise_huge_pages(&self, addr: u64, is_huge: bool) -> Result<()> {
+        let block = Range::new(addr, self.core().block_at(addr)?.size);
+        let pages = self.host_backend().zip(block.shrink_to(self.properties().page_size));
+        pages.inspect(|&(host, pages)| host.advise_huge(pages, is_huge));
+        Ok(())
+    }
+
+    pub(super) fn host_backend(&self) -> Option<&HostBackend> {
+        self.driver().as_any()?.downcast_ref()
+    }
+}
