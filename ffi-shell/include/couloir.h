@@ -109,6 +109,9 @@ typedef uint32_t couloir_backend_kind;
 // What a pool gives up in order to hold less.
 typedef uint32_t couloir_mode;
 
+// When the host's memory is in transparent huge pages. One touch makes all 2 MiB of such a page resident.
+typedef uint32_t couloir_huge_pages;
+
 // The settings of a pool. A field that is zero takes the environment variable named beside it, if that is set,
 // and otherwise its default.
 typedef struct {
@@ -176,6 +179,18 @@ typedef struct {
     // No request is refused for it, and it means nothing where the backend cannot tell what is free. Default: on an
     // Ascend device or another shared one a sixteenth of it, up to 2 GiB; otherwise none.
     uint64_t soft_headroom;
+    // `COULOIR_HUGE_PAGES`. This and the next four are for the host backend.
+    couloir_huge_pages huge_pages;
+    // Takes memory only from this NUMA node. Default: from any.
+    uint32_t numa_node;
+    // Makes a `numa_node` of 0 mean node 0, not the default.
+    bool has_numa_node;
+    // Takes the whole `limit` up front, from the huge pages that are set aside for hugetlbfs.
+    bool hugetlb;
+    // Takes the whole `limit` up front, faulted in and locked.
+    bool locked;
+    // Must be zero.
+    uint8_t reserved_2[5];
 } couloir_config;
 
 // A thread-safe caching allocator for one device's or the host's memory.
@@ -264,7 +279,7 @@ typedef struct {
     uint64_t block_bytes;
     // The most that `block_bytes` has been.
     uint64_t peak_block_bytes;
-    // Bytes taken from the backend, or added as fixed ranges.
+    // Bytes taken from the backend, resident or not, or added as fixed ranges.
     uint64_t held_bytes;
     // The most that `held_bytes` has been.
     uint64_t peak_held_bytes;
@@ -753,6 +768,18 @@ typedef struct {
 // makes no driver call.
 #define COULOIR_MODE_STEADY 2
 
+// `COULOIR_HUGE_PAGES` if it is set; otherwise auto.
+#define COULOIR_HUGE_PAGES_DEFAULT 0
+
+// Once the pages before have been used densely.
+#define COULOIR_HUGE_PAGES_AUTO 1
+
+// Wherever the kernel has them.
+#define COULOIR_HUGE_PAGES_ALWAYS 2
+
+// Not even where the kernel would use them by itself.
+#define COULOIR_HUGE_PAGES_NEVER 3
+
 // They are lost: right for a cache that will be refilled.
 #define COULOIR_CONTENTS_DISCARD 0
 
@@ -859,6 +886,11 @@ couloir_status couloir_pool_destroy(couloir_pool pool);
 // Gives idle memory back until at most `keep` idle bytes remain, waiting for the work on it if need be.
 // `released`, which may be NULL, gets the bytes that went.
 couloir_status couloir_pool_trim(couloir_pool pool, uint64_t keep, uint64_t *released);
+
+// Starts a thread that gives a host pool's memory back once it has gone unused for `delay_ms`, or for half of that. It
+// ends with the pool, or at the next such call. A delay of over a year starts none. A forked child must start its own.
+couloir_status couloir_pool_decay_in_background(couloir_pool pool,
+                                                uint64_t delay_ms);
 
 // The limit of the pool's budget, or 0 if it has none.
 couloir_status couloir_pool_limit(couloir_pool pool, uint64_t *limit);
@@ -1034,6 +1066,11 @@ couloir_status couloir_import_destroy(couloir_import imported);
 // Reads the counters, in constant time.
 couloir_status couloir_pool_stats(couloir_pool pool, couloir_stats *stats);
 
+// The held bytes that are in memory. On the host that leaves out OS pages that were never touched or have gone back, and
+// takes time in proportion to what is held. Elsewhere it is all of them.
+couloir_status couloir_pool_resident_bytes(couloir_pool pool,
+                                           uint64_t *bytes);
+
 // Lowers each peak to the present value, that of its budget too.
 couloir_status couloir_pool_reset_peaks(couloir_pool pool);
 
@@ -1103,8 +1140,17 @@ couloir_status couloir_acl_set_launch_hook(const char *acl_lib,
 // Makes a NumPy `PyDataMem_Handler` named "couloir" over a pool of host memory, to be wrapped in a capsule for
 // `PyDataMem_SetHandler`. It is never freed, since every array refers to its handler; the pool must not be destroyed
 // while an array is in it. When an allocation gives NULL, `couloir_last_error` says why.
+//
+// If the pool is of the host's ordinary memory and is not recording, arrays below 1 KiB come from a heap beside it, and
+// count in neither its figures nor its limit.
 couloir_status couloir_numpy_handler(couloir_pool pool,
                                      void **handler);
+
+// Like `couloir_numpy_handler`, with the value of NumPy's huge-page switch, which then decides for arrays of 4 MiB or
+// more. The pool's own choice of always or never comes first.
+couloir_status couloir_numpy_handler_with_huge_pages(couloir_pool pool,
+                                                     bool huge_pages,
+                                                     void **handler);
 
 // The `alloc_fn` of a torch_npu `NPUPluggableAllocator`, for where the Python package's shim cannot be built. It
 // adds the 32 bytes that kernels may touch past a tensor, and reads its settings from the environment.

@@ -4,7 +4,7 @@ use core::ffi::c_char;
 use core::mem::MaybeUninit;
 use core::time::Duration;
 
-use couloir::{BackendKind, Budget, Config, Mode};
+use couloir::{BackendKind, Budget, Config, HostMemory, HugePages, Mode};
 
 use crate::argument::{Versioned, path, read_versioned, unless_zero};
 use crate::call::{Failed, Outcome, call, call_with_out};
@@ -33,6 +33,18 @@ pub const COULOIR_MODE_TIGHT: couloir_mode = 1;
 /// Stitches if it can, and otherwise grows. It waits or moves pages only when memory is short. A repeating workload
 /// makes no driver call.
 pub const COULOIR_MODE_STEADY: couloir_mode = 2;
+
+/// When the host's memory is in transparent huge pages. One touch makes all 2 MiB of such a page resident.
+pub type couloir_huge_pages = u32;
+
+/// `COULOIR_HUGE_PAGES` if it is set; otherwise auto.
+pub const COULOIR_HUGE_PAGES_DEFAULT: couloir_huge_pages = 0;
+/// Once the pages before have been used densely.
+pub const COULOIR_HUGE_PAGES_AUTO: couloir_huge_pages = 1;
+/// Wherever the kernel has them.
+pub const COULOIR_HUGE_PAGES_ALWAYS: couloir_huge_pages = 2;
+/// Not even where the kernel would use them by itself.
+pub const COULOIR_HUGE_PAGES_NEVER: couloir_huge_pages = 3;
 
 /// The memory that the pools of one device may hold between them. One that runs short takes the others' idle pages.
 #[repr(C)]
@@ -113,6 +125,18 @@ pub struct couloir_config {
     /// No request is refused for it, and it means nothing where the backend cannot tell what is free. Default: on an
     /// Ascend device or another shared one a sixteenth of it, up to 2 GiB; otherwise none.
     pub soft_headroom: u64,
+    /// `COULOIR_HUGE_PAGES`. This and the next four are for the host backend.
+    pub huge_pages: couloir_huge_pages,
+    /// Takes memory only from this NUMA node. Default: from any.
+    pub numa_node: u32,
+    /// Makes a `numa_node` of 0 mean node 0, not the default.
+    pub has_numa_node: bool,
+    /// Takes the whole `limit` up front, from the huge pages that are set aside for hugetlbfs.
+    pub hugetlb: bool,
+    /// Takes the whole `limit` up front, faulted in and locked.
+    pub locked: bool,
+    /// Must be zero.
+    pub reserved_2: [u8; 5],
 }
 
 // SAFETY: it is plain data that starts with its size.
@@ -159,7 +183,8 @@ pub(crate) unsafe fn read_config(config: *const couloir_config) -> Outcome<Confi
     (ours.stitch, ours.large_pages) = (theirs.no_stitch.then_some(false), theirs.large_pages);
     ours.align_large_blocks = theirs.align_large_blocks;
     ours.soft_headroom = unless_zero(theirs.soft_headroom).or(theirs.has_soft_headroom.then_some(0));
-    ensure_unset(&theirs.reserved)?;
+    ours.host_memory = host_memory(&theirs)?;
+    ensure_unset(&theirs.reserved).and(ensure_unset(&theirs.reserved_2))?;
     ours.timeout = unless_zero(theirs.timeout_ms).map_or(ours.timeout, Duration::from_millis);
     // SAFETY: the caller vouches for the strings.
     unsafe {
@@ -169,6 +194,20 @@ pub(crate) unsafe fn read_config(config: *const couloir_config) -> Outcome<Confi
         ours.trace = path(theirs.trace);
     }
     Ok(ours)
+}
+
+fn host_memory(config: &couloir_config) -> Outcome<HostMemory> {
+    let any = HostMemory::new();
+    let memory = match config.huge_pages {
+        COULOIR_HUGE_PAGES_DEFAULT => any,
+        COULOIR_HUGE_PAGES_AUTO => any.huge_pages(HugePages::Auto),
+        COULOIR_HUGE_PAGES_ALWAYS => any.huge_pages(HugePages::Always),
+        COULOIR_HUGE_PAGES_NEVER => any.huge_pages(HugePages::Never),
+        other => return Err(bad_config(format_args!("{other} is not a couloir_huge_pages"))),
+    };
+    let memory = if config.has_numa_node || config.numa_node != 0 { memory.on_node(config.numa_node) } else { memory };
+    let memory = if config.hugetlb { memory.hugetlb() } else { memory };
+    Ok(if config.locked { memory.locked() } else { memory })
 }
 
 pub(crate) fn ensure_unset(reserved: &[u8]) -> Outcome {

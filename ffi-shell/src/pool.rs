@@ -3,6 +3,7 @@
 use core::ffi::c_void;
 use core::mem::MaybeUninit;
 use core::ops::Deref;
+use core::time::Duration;
 
 use couloir::acl::Ascend;
 use couloir::{Contents, Error, Pool, Refusal};
@@ -134,6 +135,13 @@ pub extern "C" fn couloir_pool_trim(
     released: Option<&mut MaybeUninit<u64>>,
 ) -> couloir_status {
     call_with_optional_out(released, || pool.with(|pool| Ok(pool.trim(keep)?)))
+}
+
+/// Starts a thread that gives a host pool's memory back once it has gone unused for `delay_ms`, or for half of that. It
+/// ends with the pool, or at the next such call. A delay of over a year starts none. A forked child must start its own.
+#[unsafe(no_mangle)]
+pub extern "C" fn couloir_pool_decay_in_background(pool: couloir_pool, delay_ms: u64) -> couloir_status {
+    call(|| pool.with(|pool| Ok(pool.decay_in_background(Duration::from_millis(delay_ms))?)))
 }
 
 /// The limit of the pool's budget, or 0 if it has none.

@@ -28,7 +28,7 @@ pub struct couloir_stats {
     pub block_bytes: u64,
     /// The most that `block_bytes` has been.
     pub peak_block_bytes: u64,
-    /// Bytes taken from the backend, or added as fixed ranges.
+    /// Bytes taken from the backend, resident or not, or added as fixed ranges.
     pub held_bytes: u64,
     /// The most that `held_bytes` has been.
     pub peak_held_bytes: u64,
@@ -151,6 +151,13 @@ pub unsafe extern "C" fn couloir_pool_stats(pool: couloir_pool, stats: *mut coul
         // SAFETY: the caller passes a struct as long as it says.
         unsafe { write_versioned(stats, ours) }
     })
+}
+
+/// The held bytes that are in memory. On the host that leaves out OS pages that were never touched or have gone back, and
+/// takes time in proportion to what is held. Elsewhere it is all of them.
+#[unsafe(no_mangle)]
+pub extern "C" fn couloir_pool_resident_bytes(pool: couloir_pool, bytes: Option<&mut MaybeUninit<u64>>) -> couloir_status {
+    call_with_out(bytes, || pool.with(|pool| Ok(pool.resident_bytes())))
 }
 
 /// Lowers each peak to the present value, that of its budget too.

@@ -65,6 +65,7 @@ pub use size::{ParseSizeError, format_size, parse_size};
 pub mod os_parts {
     pub use crate::os::complain;
     pub use crate::os::fork::{Process, on_fork};
+    pub use crate::os::loader::stay_loaded;
     pub use crate::os::threads::{barrier, wait_until};
 }
 

@@ -1,11 +1,12 @@
 //! NumPy's `PyDataMem_Handler`, over a host pool.
 
+use core::alloc::Layout;
 use core::ffi::c_void;
 use core::mem::MaybeUninit;
-use core::ptr;
+use core::ptr::NonNull;
 use std::boxed::Box;
 
-use couloir::{Pool, Refusal, Request};
+use couloir::{AddressHeap, Pool, Refusal, ThreadState};
 
 use crate::argument::{address, pointer};
 use crate::call::{Outcome, call, call_with_out};
@@ -14,42 +15,73 @@ use crate::pool::couloir_pool;
 use crate::status::couloir_status;
 
 const NAME: &[u8] = b"couloir";
+/// A smaller array is tiny: a pool's record of it would be a large part of its cost. NumPy caches the same sizes.
+const TINY: usize = 1 << 10;
+/// NumPy's own allocator asks for huge pages from this size on.
+const HUGE: usize = 4 << 20;
 
 #[repr(C)]
 struct Handler {
     name: [u8; 127],
     version: u8,
-    pool: &'static Pool,
-    malloc: extern "C" fn(&Pool, usize) -> *mut c_void,
-    calloc: extern "C" fn(&Pool, usize, usize) -> *mut c_void,
-    realloc: unsafe extern "C" fn(&Pool, *mut c_void, usize) -> *mut c_void,
-    free: extern "C" fn(&Pool, *mut c_void, usize),
+    arrays: &'static Arrays,
+    malloc: extern "C" fn(&Arrays, usize) -> *mut c_void,
+    calloc: extern "C" fn(&Arrays, usize, usize) -> *mut c_void,
+    realloc: unsafe extern "C" fn(&Arrays, *mut c_void, usize) -> *mut c_void,
+    free: unsafe extern "C" fn(&Arrays, *mut c_void, usize),
+}
+
+/// Where one handler's arrays go.
+struct Arrays {
+    pool: Pool,
+    /// That of tiny arrays, if the heap's memory is as good for them as the pool's.
+    heap_alignment: Option<usize>,
+    /// NumPy's switch. Without it the pool decides alone.
+    wants_huge_pages: Option<bool>,
 }
 
 /// Makes a NumPy `PyDataMem_Handler` named "couloir" over a pool of host memory, to be wrapped in a capsule for
 /// `PyDataMem_SetHandler`. It is never freed, since every array refers to its handler; the pool must not be destroyed
 /// while an array is in it. When an allocation gives NULL, `couloir_last_error` says why.
+///
+/// If the pool is of the host's ordinary memory and is not recording, arrays below 1 KiB come from a heap beside it, and
+/// count in neither its figures nor its limit.
 #[unsafe(no_mangle)]
 pub extern "C" fn couloir_numpy_handler(
     pool: couloir_pool,
     handler: Option<&mut MaybeUninit<*mut c_void>>,
 ) -> couloir_status {
-    call_with_out(handler, || {
-        let pool = pool.visit(|pool| Pool::clone(pool))?;
-        if !pool.is_host_memory() {
-            return Err(Refusal::Unsupported("NumPy arrays in memory that the CPU cannot touch").into());
-        }
-        let mut name = [0; 127];
-        name[..NAME.len()].copy_from_slice(NAME);
-        let pool = Box::leak(Box::new(pool));
-        Ok(Box::into_raw(Box::new(Handler { name, version: 1, pool, malloc, calloc, realloc, free })).cast())
-    })
+    call_with_out(handler, || new_handler(pool, None))
 }
 
-/// NumPy takes null for a failure, so even an empty array has a block.
-#[inline]
-fn request(size: usize) -> Request {
-    Request::new(size.max(1) as u64)
+/// Like `couloir_numpy_handler`, with the value of NumPy's huge-page switch, which then decides for arrays of 4 MiB or
+/// more. The pool's own choice of always or never comes first.
+#[unsafe(no_mangle)]
+pub extern "C" fn couloir_numpy_handler_with_huge_pages(
+    pool: couloir_pool,
+    huge_pages: bool,
+    handler: Option<&mut MaybeUninit<*mut c_void>>,
+) -> couloir_status {
+    call_with_out(handler, || new_handler(pool, Some(huge_pages)))
+}
+
+fn new_handler(pool: couloir_pool, wants_huge_pages: Option<bool>) -> Outcome<*mut c_void> {
+    let pool = pool.visit(|pool| Pool::clone(pool))?;
+    if !pool.is_host_memory() {
+        return Err(Refusal::Unsupported("NumPy arrays in memory that the CPU cannot touch").into());
+    }
+    let mut name = [0; 127];
+    name[..NAME.len()].copy_from_slice(NAME);
+    let heap_alignment = Some(pool.properties().alignment as usize).filter(|&it| it < TINY && pool.is_ordinary_memory());
+    // The heap's threads call into this code as they exit.
+    couloir::os_parts::stay_loaded();
+    let arrays = Box::leak(Box::new(Arrays { pool, heap_alignment, wants_huge_pages }));
+    Ok(Box::into_raw(Box::new(Handler { name, version: 1, arrays, malloc, calloc, realloc, free })).cast())
+}
+
+#[inline(always)]
+fn with_heap<T>(work: impl FnOnce(AddressHeap) -> T) -> T {
+    ThreadState::with(|thread| work(AddressHeap(thread)))
 }
 
 #[inline(always)]
@@ -59,37 +91,81 @@ fn or_null(allocate: impl FnOnce() -> Outcome<u64>) -> *mut c_void {
     pointer(addr)
 }
 
-extern "C" fn malloc(pool: &Pool, size: usize) -> *mut c_void {
-    or_null(|| Ok(pool.allocate(request(size))?))
+impl Arrays {
+    /// NumPy takes null for a failure, so even an empty array has a block.
+    #[inline(always)]
+    fn allocate(&self, size: usize, zeroed: bool) -> *mut c_void {
+        let size = size.max(1);
+        self.allocate_tiny(size, zeroed).map_or_else(|| self.allocate_in_pool(size, zeroed), |block| block.as_ptr().cast())
+    }
+
+    #[inline(always)]
+    fn allocate_tiny(&self, size: usize, zeroed: bool) -> Option<NonNull<u8>> {
+        let align = self.heap_alignment.filter(|_| size < TINY && !self.pool.is_recording())?;
+        let layout = Layout::from_size_align(size, align).ok()?;
+        with_heap(|heap| {
+            let cached = if zeroed { heap.try_allocate_zeroed(layout) } else { heap.try_allocate(layout) };
+            cached.or_else(|| NonNull::new(heap.allocate(layout, zeroed)))
+        })
+    }
+
+    #[inline(never)]
+    fn allocate_in_pool(&self, size: usize, zeroed: bool) -> *mut c_void {
+        or_null(|| {
+            let request = self.pool.movable(size);
+            let addr = if zeroed { self.pool.allocate_zeroed(request) } else { self.pool.allocate(request) }?;
+            Ok(self.advised(addr, size))
+        })
+    }
+
+    fn advised(&self, addr: u64, size: usize) -> u64 {
+        self.wants_huge_pages.filter(|_| size >= HUGE).inspect(|&wanted| self.pool.advise_huge_pages(addr, wanted));
+        addr
+    }
 }
 
-extern "C" fn calloc(pool: &Pool, count: usize, each: usize) -> *mut c_void {
-    or_null(|| Ok(pool.allocate_zeroed(request(count.saturating_mul(each)))?))
+extern "C" fn malloc(arrays: &Arrays, size: usize) -> *mut c_void {
+    arrays.allocate(size, false)
+}
+
+extern "C" fn calloc(arrays: &Arrays, count: usize, each: usize) -> *mut c_void {
+    arrays.allocate(count.saturating_mul(each), true)
 }
 
 /// # Safety
 ///
-/// Nothing else may use or free `old` during the call.
-unsafe extern "C" fn realloc(pool: &Pool, old: *mut c_void, size: usize) -> *mut c_void {
+/// `old` must be null or live, and nothing else may use or free it during the call.
+unsafe extern "C" fn realloc(arrays: &Arrays, old: *mut c_void, size: usize) -> *mut c_void {
     if old.is_null() {
-        return malloc(pool, size);
+        return malloc(arrays, size);
     }
-    or_null(|| {
-        match pool.resize(address(old), request(size).size()) {
-            Err(couloir::Error::Refused(Refusal::NoRoom) | couloir::Error::OutOfMemory(_)) => {}
-            resized => return Ok(resized.map(|()| address(old))?),
+    let Some(tiny) = AddressHeap::class_size(old.cast()) else {
+        // SAFETY: the caller's promise.
+        return or_null(|| Ok(arrays.advised(unsafe { arrays.pool.reallocate(address(old), size.max(1)) }?, size)));
+    };
+    let new = malloc(arrays, size);
+    if !new.is_null() {
+        // SAFETY: these are two live blocks of at least that many bytes, and both are ours.
+        unsafe {
+            old.copy_to_nonoverlapping(new, tiny.min(size));
+            free(arrays, old, tiny);
         }
-        let kept = size.min(pool.block_containing(address(old))?.size as usize);
-        let new = pool.allocate(request(size))?;
-        // SAFETY: these are two live blocks of host memory, each of at least `kept` bytes, and both are ours.
-        unsafe { ptr::copy_nonoverlapping(old.cast::<u8>(), pointer(new).cast(), kept) };
-        pool.free(address(old))?;
-        Ok(new)
-    })
+    }
+    new
 }
 
-extern "C" fn free(pool: &Pool, addr: *mut c_void, _size: usize) {
-    if !addr.is_null() {
-        super::complain_unless_ok("NumPy", call(|| Ok(pool.free(address(addr))?)));
+/// # Safety
+///
+/// `block` must be null or live. NumPy's `size` is not always the one that it asked for.
+unsafe extern "C" fn free(arrays: &Arrays, block: *mut c_void, _size: usize) {
+    match NonNull::new(block.cast::<u8>()) {
+        // SAFETY: the block is live, and the heap's.
+        Some(tiny) if AddressHeap::class_size(tiny.as_ptr()).is_some() => with_heap(|heap| unsafe {
+            if !heap.try_free(tiny.as_ptr()) {
+                heap.free(tiny);
+            }
+        }),
+        Some(_) => super::complain_unless_ok("NumPy", call(|| Ok(arrays.pool.free(address(block))?))),
+        None => {}
     }
 }

@@ -6,7 +6,7 @@ use std::mem::MaybeUninit;
 use super::memory::pointer;
 
 /// Makes `dlclose` leave loaded the library that couloir is linked into. No lock of ours may be held.
-pub(crate) fn stay_loaded() {
+pub fn stay_loaded() {
     // SAFETY: it only reads what the kernel told the process.
     let program = object_at(pointer(unsafe { libc::getauxval(libc::AT_PHDR) } as u64));
     let Some(ours) = object_at(stay_loaded as *const c_void) else { return };

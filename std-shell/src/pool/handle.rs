@@ -54,8 +54,8 @@ impl Pool {
         let pool = Self(Registered::new(|this| {
             let platform = OsPlatform { budget, recorder: Default::default(), this: this.clone() };
             let core = CorePool::new(AnyDriver(driver), platform, config.for_core(default_mode), &OsTables);
-            let (saved, exported, decay) = Default::default();
-            PoolState { core, device: config.device, saved, exported, decay, gone: false.into() }
+            let (saved, exported, decay, is_recording) = Default::default();
+            PoolState { core, device: config.device, saved, exported, decay, is_recording, gone: false.into() }
         }));
         pool.core().start()?;
         pool.host_backend().and_then(HostBackend::fixed_range).map(|range| pool.core().add_range(range)).transpose()?;
@@ -264,6 +264,7 @@ impl Pool {
         else {
             return Ok(());
         };
+        self.0.is_recording.store(false, Ordering::Relaxed);
         let _stopped = self.core().platform().recorder.lock().take();
         outcome
     }
@@ -278,6 +279,7 @@ impl Pool {
         }
         *slot = Some(recorder.clone());
         drop(slot);
+        self.0.is_recording.store(true, Ordering::Relaxed);
         self.core().observe(true);
         recorder.begin(&mut state, self.walk_at());
         Ok(())

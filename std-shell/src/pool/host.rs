@@ -6,12 +6,14 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use couloir_core::heap_parts::{move_alignment, move_bytes};
-use couloir_core::{Backend, Range, Refusal, Request};
+use couloir_core::{Backend, BlockInfo, Range, Refusal, Request};
 
 use super::Pool;
 use crate::drivers::host::HostBackend;
 use crate::os::threads;
 use crate::{Error, Result};
+
+const LONGEST_DECAY: Duration = Duration::from_secs(365 * 24 * 3600);
 
 impl Pool {
     /// The held bytes that are in memory. On the host that leaves out OS pages that were never touched or have gone back,
@@ -22,12 +24,15 @@ impl Pool {
     }
 
     /// Starts a thread that gives memory back once it has gone unused for `delay`, or for half of that. It ends with the
-    /// pool, or at the next such call. A forked child must start its own.
+    /// pool, or at the next such call. A delay of over a year starts none. A forked child must start its own.
     pub fn decay_in_background(&self, delay: Duration) -> Result<()> {
         if !self.is_host_memory() || delay < Duration::from_millis(2) {
             return Err(Refusal::BadConfig("decay needs the host's memory, and a delay of 2 ms or more").into());
         }
         let (weak, number) = (Arc::downgrade(&self.0), self.0.decay.fetch_add(1, Relaxed) + 1);
+        if delay > LONGEST_DECAY {
+            return Ok(());
+        }
         Ok(threads::repeat(delay / 2, move || {
             let pool = weak.upgrade().map(Self).filter(|pool| pool.0.decay.load(Relaxed) == number && !pool.is_gone());
             // What cannot go back now is tried again the next time.
@@ -74,11 +79,25 @@ impl Pool {
 
     /// Says whether the whole pages of the block at `addr` are to be huge, unless the settings have decided that.
     #[doc(hidden)]
-    pub fn advise_huge_pages(&self, addr: u64, is_huge: bool) -> Result<()> {
-        let block = Range::new(addr, self.core().block_at(addr)?.size);
-        let pages = self.host_backend().zip(block.shrink_to(self.properties().page_size));
-        pages.inspect(|&(host, pages)| host.advise_huge(pages, is_huge));
-        Ok(())
+    pub fn advise_huge_pages(&self, addr: u64, is_huge: bool) {
+        let pages = |block: BlockInfo| Range::new(addr, block.size).shrink_to(self.properties().page_size);
+        let pages = self.core().block_at(addr).ok().and_then(pages);
+        self.host_backend().zip(pages).inspect(|&(host, pages)| host.advise_huge(pages, is_huge));
+    }
+
+    /// Whether any of the process's memory would do as well as the pool's.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn is_ordinary_memory(&self) -> bool {
+        self.host_backend().is_some_and(HostBackend::is_ordinary)
+    }
+
+    /// Whether a recording was started and not stopped. It takes no lock.
+    #[doc(hidden)]
+    #[inline]
+    #[must_use]
+    pub fn is_recording(&self) -> bool {
+        self.0.is_recording.load(Relaxed)
     }
 
     pub(super) fn host_backend(&self) -> Option<&HostBackend> {

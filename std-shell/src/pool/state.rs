@@ -77,6 +77,7 @@ pub(crate) struct PoolState {
     pub(super) exported: Mutex<BTreeMap<(u64, u64), usize>>,
     /// The number of the one thread that is to decay it.
     pub(super) decay: AtomicU64,
+    pub(super) is_recording: AtomicBool,
     /// Set once the pool is closed, or lost in a fork, for callers that hand out memory without its lock.
     pub(super) gone: AtomicBool,
 }

@@ -1,25 +1,51 @@
 """The pool that NumPy and PyTorch share."""
 
 import ctypes
+import os
 from collections.abc import Mapping
 
 from . import _native, _settings
 
 _BACKEND_HOST = 3
+_DECAY_SECONDS = 10
+_NEVER = _settings.milliseconds("decay", float("inf"))
 
 opened: list[_native.Pool] = []
 _chosen: dict[str, object] = {}
+_decay_ms = _NEVER
 
 
-def pool(settings: Mapping[str, object] | None = None) -> _native.Pool:
+def pool(
+    limit: float | str | None = None, decay: float | None = None, settings: Mapping[str, object] | None = None
+) -> _native.Pool:
     """Opens it on first use, whatever COULOIR_BACKEND says. Only that call's `settings` count."""
-    parsed = _settings.parse(settings or {})
+    parsed, limit_bytes = _settings.parse(settings or {}), _native.parse_limit(limit)
+    decay_ms = max(2, _settings.milliseconds("decay", _DECAY_SECONDS if decay is None else decay))
     with _native.process_lock(__name__):
-        if not opened:
+        if is_first := not opened:
             config, handle = _settings.to_config(parsed), _native.Handle()
-            config.backend = _BACKEND_HOST
+            config.backend, config.limit = _BACKEND_HOST, limit_bytes
             _native.check(_native.library.couloir_pool_open(ctypes.byref(config), ctypes.byref(handle)))
             opened.append(_native.Pool(handle))
             _chosen.update(parsed)
-    _settings.ensure_unchanged(_chosen, parsed)
+            os.register_at_fork(after_in_child=_decay_in_child)
+        _settings.ensure_unchanged(_chosen, parsed)
+        if is_first or decay is not None:
+            _set_decay(decay_ms)
+    if limit is not None:
+        opened[0].set_limit(limit)
     return opened[0]
+
+
+def _set_decay(delay_ms: int) -> None:
+    global _decay_ms
+    if delay_ms != _decay_ms:
+        opened[0].call("decay_in_background", ctypes.c_uint64(delay_ms))
+        _decay_ms = delay_ms
+
+
+def _decay_in_child() -> None:
+    """A child has none of its parent's threads."""
+    global _decay_ms
+    delay_ms, _decay_ms = _decay_ms, _NEVER
+    _set_decay(delay_ms)

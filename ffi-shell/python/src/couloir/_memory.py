@@ -10,7 +10,8 @@ def memory_stats(device: Device = None) -> dict[str, int]:
     `device` is "cpu", "npu", "npu:1", an NPU's number, a `torch.device` or a `couloir.torch_npu.mem_pool()`.
     It defaults to the current NPU after `couloir.torch_npu.install()`, and otherwise to the host.
     """
-    stats = _pools.find(device).stats()
+    pool = _pools.find(device)
+    stats = pool.stats()
     blocks = {
         "current": stats.live_blocks,
         "allocated": stats.allocations,
@@ -34,7 +35,7 @@ def memory_stats(device: Device = None) -> dict[str, int]:
     }
     flat = {f"{name}.all.{field}": value for name, fields in metrics.items() for field, value in fields.items()}
     # A retry is PyTorch flushing its cache to make room, which couloir never has to do.
-    flat |= {"num_ooms": stats.failures, "num_alloc_retries": 0}
+    flat |= {"num_ooms": stats.failures, "num_alloc_retries": 0, "couloir.resident_bytes": pool.number("resident_bytes")}
     own_bytes = ("pending_bytes", "idle_bytes", "moved_bytes", "stitched_bytes", "view_bytes", "imported_bytes")
     for name in (*own_bytes, "driver_calls", "host_waits", "device_waits"):
         flat[f"couloir.{name}"] = getattr(stats, name)

@@ -106,6 +106,8 @@ class Config(ctypes.Structure):
             (ctypes.c_bool, "no_tail_padding isolate_streams no_stitch large_pages"),
             (ctypes.c_bool, "has_soft_headroom align_large_blocks"),
             (ctypes.c_uint64, "soft_headroom"),
+            (ctypes.c_uint32, "huge_pages numa_node"),
+            (ctypes.c_bool, "has_numa_node hugetlb locked"),
         )
         for name in names.split()
     )
@@ -171,7 +173,7 @@ class Pool:
     def trim(self, keep: int) -> int:
         return 0 if self.is_suspended() else self.number("trim", ctypes.c_uint64(keep))
 
-    def numpy_handler(self) -> int | None:
+    def numpy_handler(self, huge_pages: bool) -> int | None:
         handler = ctypes.c_void_p()
-        check(library.couloir_numpy_handler(self.handle, ctypes.byref(handler)))
+        check(library.couloir_numpy_handler_with_huge_pages(self.handle, huge_pages, ctypes.byref(handler)))
         return handler.value

@@ -30,6 +30,15 @@ class Settings(TypedDict, total=False):
     use_env: bool | None
 
 
+class HostSettings(Settings, total=False):
+    """Those of the host's pool."""
+
+    huge_pages: Literal["auto", "always", "never"] | None
+    numa_node: int | None
+    hugetlb: bool | None
+    locked: bool | None
+
+
 def _size(name: str, value: Any) -> int:
     # A fraction of the device is a likely mistake.
     if isinstance(value, bool) or (isinstance(value, float) and value and not 1 < value < math.inf):
@@ -53,13 +62,22 @@ def _opposite(name: str, value: Any) -> bool:
     return not _switch(name, value)
 
 
-def _mode(name: str, value: Any) -> int:
-    if value not in ("tight", "steady"):
-        raise ValueError(f"{name} is 'tight' or 'steady', not {value!r}")
-    return 1 if value == "tight" else 2
+def _one_of(*choices: str) -> Callable[[str, Any], int]:
+    def number(name: str, value: Any) -> int:
+        if value not in choices:
+            raise ValueError(f"{name} is {' or '.join(map(repr, choices))}, not {value!r}")
+        return choices.index(value) + 1
+
+    return number
 
 
-def _milliseconds(name: str, value: Any) -> int:
+def _node(name: str, value: Any) -> int:
+    if type(value) is not int or not 0 <= value < 2**32:
+        raise ValueError(f"{name} is the number of a NUMA node, not {value!r}")
+    return value
+
+
+def milliseconds(name: str, value: Any) -> int:
     if isinstance(value, bool) or not isinstance(value, int | float) or not value >= 0:
         raise ValueError(f"{name} is a number of seconds, not {value!r}")
     return max(1, round(min(value * 1000, 2**63)))
@@ -71,7 +89,7 @@ def _path(name: str, value: Any) -> bytes:
 
 # Each setting's field of couloir_config, and how to read its value.
 _FIELDS: dict[str, tuple[str, Callable[[str, Any], object]]] = {
-    "mode": ("mode", _mode),
+    "mode": ("mode", _one_of("tight", "steady")),
     "stitch": ("no_stitch", _opposite),
     "headroom": ("soft_headroom", _size),
     "hard_headroom": ("headroom", _size),
@@ -81,13 +99,19 @@ _FIELDS: dict[str, tuple[str, Callable[[str, Any], object]]] = {
     "idle_budget": ("idle_budget", _budget),
     "pending_budget": ("pending_budget", _budget),
     "device_waits": ("no_device_waits", _opposite),
-    "timeout": ("timeout_ms", _milliseconds),
+    "timeout": ("timeout_ms", milliseconds),
     "alignment": ("alignment", _size),
     "tail_padding": ("no_tail_padding", _opposite),
     "isolate_streams": ("isolate_streams", _switch),
     "trace": ("trace", _path),
     "use_env": ("ignore_env", _opposite),
+    "huge_pages": ("huge_pages", _one_of("auto", "always", "never")),
+    "numa_node": ("numa_node", _node),
+    "hugetlb": ("hugetlb", _switch),
+    "locked": ("locked", _switch),
 }
+# Zero is a value of these, so a flag says that they are given.
+_FLAGS = {"headroom": "has_soft_headroom", "numa_node": "has_numa_node"}
 
 
 def parse(settings: Mapping[str, object]) -> dict[str, object]:
@@ -98,7 +122,7 @@ def parse(settings: Mapping[str, object]) -> dict[str, object]:
 
 
 def to_config(parsed: Mapping[str, object]) -> _native.Config:
-    config = _native.Config(ctypes.sizeof(_native.Config), has_soft_headroom="headroom" in parsed)
+    config = _native.Config(ctypes.sizeof(_native.Config), **{flag: name in parsed for name, flag in _FLAGS.items()})
     for name, value in parsed.items():
         setattr(config, _FIELDS[name][0], value)
     return config
@@ -108,5 +132,5 @@ def ensure_unchanged(first: Mapping[str, object], later: Mapping[str, object]) -
     """Refuses settings that differ from those of a pool that is open."""
     config = to_config(first)
     for name, value in later.items():
-        if value != getattr(config, _FIELDS[name][0]) or (name == "headroom" and name not in first):
+        if value != getattr(config, _FIELDS[name][0]) or (name in _FLAGS and name not in first):
             raise _native.Error(f"only the first call of install() can set {name}")

@@ -1,19 +1,18 @@
 """NumPy arrays in couloir's host pool."""
 
+import contextvars
 import ctypes
 import functools
 import importlib
-import sys
-import threading
 from collections.abc import Callable
-from types import FrameType, ModuleType
+from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 import numpy
 
 from . import _host, _native
 from ._installation import Installation
-from ._settings import Settings
+from ._settings import HostSettings
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -23,50 +22,60 @@ __all__ = ["install"]
 _SET_HANDLER_SLOT = 304
 
 
-def install(*, limit: float | str | None = None, **settings: "Unpack[Settings]") -> Installation:
-    """Allocates new arrays from couloir, in this thread and in the threads that are started from now on.
+def install(
+    *, limit: float | str | None = None, decay: float | None = None, **settings: "Unpack[HostSettings]"
+) -> Installation:
+    """Allocates new arrays from couloir, in every thread and asyncio task that has not chosen a handler of its own.
 
     In a `with` block, the previous handler comes back at the end. `limit` is passed to `couloir.set_limit`.
-    The other `settings` count only if this is the first use of the host's pool.
+    Memory that goes unused for `decay` seconds, 10 at first, goes back to the system. The other `settings` count
+    only if this is the first use of the host's pool.
     """
-    pool, handler = _host.pool(settings), _handler()
-    if limit is not None:
-        pool.set_limit(limit)
-    previous = _set_handler()(handler)
-    hook = _ThreadHook(handler)
+    _host.pool(limit, decay, settings)
+    handler, default = _handler(), _default()
+    default.replace(handler)
+    previous = None if default.variable.get() is handler else _set_handler()(handler)
 
     def undo() -> None:
-        hook.remove()
-        _set_handler()(previous)
+        default.restore()
+        if previous is not None:
+            _set_handler()(previous)
 
     return Installation(undo)
 
 
-class _ThreadHook:
-    """NumPy keeps its handler in a context variable, which a new thread does not inherit.
+class _Default:
+    """NumPy keeps its handler in a context variable, so a value reaches no other thread or task. Its default does.
 
-    A profile function is the one way to run code as any thread starts. This one replaces itself at once.
+    Python has no call to change that, so it is changed in the object, where it has followed the name since 3.7.
     """
 
-    def __init__(self, handler: object) -> None:
-        self.handler, self.wanted = handler, True
-        self.next: Any = threading.getprofile()
-        threading.setprofile(self)
+    def __init__(self) -> None:
+        context = contextvars.Context()
+        self.numpys = context.run(_set_handler(), _handler())
+        (self.variable,) = context
+        self.installations = 0
+        self.field = ctypes.c_void_p.from_address(
+            id(self.variable) + object.__basicsize__ + ctypes.sizeof(ctypes.c_void_p)
+        )
+        if self.field.value != id(self.numpys):
+            raise _native.Error("couloir does not know this Python's context variables")
+        # The variable drops one reference to whichever it has at the end.
+        _python_api("Py_IncRef", None, ctypes.py_object)(_handler())
 
-    def remove(self) -> None:
-        self.wanted = False
-        while isinstance(hook := threading.getprofile(), _ThreadHook) and not hook.wanted:
-            threading.setprofile(hook.next)
+    def replace(self, handler: object) -> None:
+        with _native.process_lock(self):
+            self.installations += 1
+            self.field.value = id(handler)
 
-    def __call__(self, frame: FrameType, event: Any, argument: object) -> None:
-        # Since Python 3.14 a thread first enters its context, which is a call into C.
-        if event != "call":
-            return
-        if self.wanted:
-            _set_handler()(self.handler)
-        sys.setprofile(self.next)
-        if self.next is not None:
-            self.next(frame, event, argument)
+    def restore(self) -> None:
+        with _native.process_lock(self):
+            self.installations -= 1
+            if not self.installations:
+                self.field.value = id(self.numpys)
+
+
+_default = _native.once(_Default)
 
 
 def _core(name: str) -> ModuleType:
@@ -95,9 +104,16 @@ def _handler() -> object:
     wrap = _python_api("PyCapsule_New", ctypes.py_object, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p)
     # A capsule borrows its name, and arrays can outlive this module when the interpreter exits.
     name = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_char_p)(("strdup", ctypes.CDLL(None)))(b"mem_handler")
-    capsule = wrap(_host.pool().numpy_handler(), name, None)
+    capsule = wrap(_host.pool().numpy_handler(_wants_huge_pages()), name, None)
     _explain_memory_errors()
     return capsule
+
+
+def _wants_huge_pages() -> bool:
+    """NumPy's switch, which it sets from NUMPY_MADVISE_HUGEPAGE. Every release returns it from the setter."""
+    switch = _core("_multiarray_umath")._set_madvise_hugepage
+    switch(wanted := switch(False))
+    return bool(wanted)
 
 
 def _explain_memory_errors() -> None:

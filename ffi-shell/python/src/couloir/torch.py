@@ -8,7 +8,7 @@ import torch
 from . import _compile, _host, _native
 from ._compile import ShimError
 from ._installation import Installation
-from ._settings import Settings
+from ._settings import HostSettings
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -16,16 +16,17 @@ if TYPE_CHECKING:
 __all__ = ["ShimError", "install"]
 
 
-def install(*, limit: float | str | None = None, **settings: "Unpack[Settings]") -> Installation:
+def install(
+    *, limit: float | str | None = None, decay: float | None = None, **settings: "Unpack[HostSettings]"
+) -> Installation:
     """Allocates new CPU tensors from couloir, in every thread. Existing tensors stay where they are.
 
     The first call with each version of torch compiles a small shim, and raises `ShimError` if it cannot.
     In a `with` block, the previous allocator takes over again at the end. `limit` is passed to
-    `couloir.set_limit`. The other `settings` count only if this is the first use of the host's pool.
+    `couloir.set_limit`. Memory that goes unused for `decay` seconds, 10 at first, goes back to the system.
+    The other `settings` count only if this is the first use of the host's pool.
     """
-    shim, pool = _shim(), _host.pool(settings)
-    if limit is not None:
-        pool.set_limit(limit)
+    shim, pool = _shim(), _host.pool(limit, decay, settings)
     if not shim.couloir_torch_cpu_install(pool.handle):
         raise _native.Error("another library has replaced couloir as the CPU allocator of torch")
     return Installation(shim.couloir_torch_cpu_uninstall)

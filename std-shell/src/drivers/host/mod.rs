@@ -50,6 +50,10 @@ impl HostBackend {
         self.up_front.as_ref().map(|(mapping, len)| Range::new(mapping.0.addr, *len))
     }
 
+    pub(crate) fn is_ordinary(&self) -> bool {
+        self.page.is_some() && self.memory.node.is_none()
+    }
+
     fn chooses_huge_pages(&self) -> bool {
         self.page.is_some() && self.memory.huge_pages.unwrap_or_default() == HugePages::Auto
     }
