@@ -233,3 +233,23 @@ def test_tensors_are_unsafe_after_a_fault_until_they_are_written_again():
     torch_npu._C._update_npu_data_ptr(old.untyped_storage())
     assert before == [False, True, True]
     assert torch_npu._C._check_npu_data_ptr(old.untyped_storage())
+
+
+@pytest.mark.parametrize("is_made_before", [False, True])
+def test_blocks_follow_the_streams_that_a_restart_rebuilds(is_made_before):
+    def scenario():
+        side = torch.npu.Stream()
+        with torch.npu.stream(side):
+            tensor = full(30 * MIB, 1)
+            torch.npu.synchronize()
+            old = side.npu_stream
+            torch.npu.stop_device(0)
+            torch.npu.restart_device(0, rebuild_all_resources=True, disable_tensor_unsafe_check=True)
+            assert side.npu_stream != old
+            if not is_made_before:
+                tensor = empty(30 * MIB)
+            tensor.fill_(2)
+            del tensor
+        assert holds(full(50 * MIB, 3), 3)
+
+    run(scenario)

@@ -262,3 +262,15 @@ def test_graph_trees_record_a_second_branch_from_a_checkpoint():
         del middle
     assert results == [22, 22, 22, 202, 202, 202, 22]
     assert _graph_tree.get_container(0).tree_manager.debug_checkpointing_counter > 0
+
+
+@since_2_13
+@alike
+def test_idle_memory_gives_way_to_a_mem_pool_that_torch_npu_keeps():
+    pool = torch.npu.MemPool(no_split=True)
+    empty(700 * MIB)
+    with torch.npu.use_mem_pool(pool):
+        tensor = full(700 * MIB, 1)
+        with pytest.raises(torch.OutOfMemoryError):
+            empty(700 * MIB)
+    assert holds(tensor[-8:], 1)

@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import resource
 import signal
 
 import pytest
@@ -10,7 +11,7 @@ from npu import MIB, empty, full, gauge, holds, run
 
 import couloir
 from couloir import sharing
-from couloir.torch_npu import region, sleep, wake
+from couloir.torch_npu import mem_pool, region, sleep, wake
 
 
 @pytest.fixture
@@ -183,3 +184,97 @@ def test_what_cannot_be_exported_is_named(tmp_path):
                 sharing.export(empty(1), to)
 
     run(scenario, machine={"card": tmp_path})
+
+
+def pretend_to_send(tensor):
+    """Returns the call by which a receiver lets go."""
+    counter = tensor.untyped_storage()._share_npu_()[4:6]
+    return lambda: torch.UntypedStorage._release_ipc_counter_npu(*counter)
+
+
+@pytest.mark.parametrize("allocator", ["native", "couloir"])
+def test_tensors_that_their_receivers_have_dropped_are_reused_before_the_device_is_full(tmp_path, allocator):
+    def scenario():
+        for let_go in [pretend_to_send(full(100 * MIB, 1)) for _ in range(3)]:
+            let_go()
+        _kept = [empty(100 * MIB) for _ in range(3)]
+        assert gauge("peak_physical") < 320 * MIB
+
+    run(scenario, allocator, machine={"card": tmp_path})
+
+
+def test_record_stream_holds_a_tensor_that_has_been_sent(tmp_path):
+    def scenario():
+        side, tensor = torch.npu.Stream(), full(8 * MIB, 1)
+        pretend_to_send(tensor)()
+        side.wait_stream(torch.npu.current_stream())
+        with torch.npu.stream(side):
+            tensor.fill_(2)
+        tensor.record_stream(side)
+        del tensor
+        later = full(8 * MIB, 3)
+        torch.npu.synchronize()
+        assert holds(later, 3)
+
+    run(scenario, machine={"card": tmp_path})
+
+
+def test_a_receiver_whose_counter_cannot_be_read_has_not_let_go(tmp_path):
+    def scenario():
+        with region("weights"):
+            tensor = full(MIB, 1)
+        let_go = pretend_to_send(tensor)
+        torch.npu.synchronize()
+        limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (0, limits[1]))
+        try:
+            couloir._npu_shim.shim().couloir_npu_end_unused_exports()
+        finally:
+            resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+        with pytest.raises(couloir.Error, match=f"{tensor.data_ptr():#x}"):
+            sleep("weights")
+        let_go()
+        sleep("weights")
+
+    run(scenario, machine={"card": tmp_path})
+
+
+def test_a_storage_that_is_resized_while_exported_is_freed_when_the_last_export_ends(tmp_path):
+    def scenario():
+        tensor = full(100 * MIB, 1)
+        exports = [sharing.export(tensor, sharing.ANY_PROCESS) for _ in range(2)]
+        tensor.untyped_storage().resize_(0)
+        for export in exports:
+            torch.npu.empty_cache()
+            assert gauge("physical") >= 100 * MIB
+            export.close()
+        torch.npu.empty_cache()
+        assert gauge("physical") == 0
+
+    run(scenario, machine={"card": tmp_path})
+
+
+@pytest.mark.parametrize("make", [mem_pool, torch.npu.MemPool])
+def test_a_mem_pool_refuses_own_pages(make):
+    def scenario():
+        pools.append(make())
+        with torch.npu.use_mem_pool(pools[0]), sharing.own_pages(), pytest.raises(RuntimeError, match="own pages"):
+            empty(100)
+
+    pools = []
+    run(scenario)
+
+
+@pytest.mark.parametrize(("receiver", "aliasing"), [("native", 1), ("couloir", 0)])
+def test_tensors_with_their_own_pages_can_all_be_held_by_any_receiver(talk, receiver, aliasing):
+    def send(pipe):
+        with sharing.own_pages():
+            tensors = [full(size, 3) for size in (100, 3 * MIB, MIB, 3 * MIB)]
+        pipe.send(tensors)
+        pipe.recv()
+
+    def hold(pipe):
+        assert [holds(tensor, 3) for tensor in pipe.recv()] == [True] * 4
+        pipe.send("done")
+
+    talk(("couloir", send), (receiver, hold), aliasing=aliasing)

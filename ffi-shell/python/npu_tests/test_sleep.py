@@ -187,3 +187,43 @@ def test_mistakes_are_named():
             call()
     with pytest.raises(ValueError, match="null"):
         region("a\0b")
+
+
+@on("couloir")
+def test_only_true_discards_everything():
+    with region("weights"):
+        lost, kept = full(MIB, 1), full(MIB, 2)
+    for mistake in (lost.data_ptr(), lost, [lost], "weights", ["weights"]):
+        with pytest.raises(TypeError, match="discard"):
+            sleep("weights", discard=mistake)
+    acl.couloirSimResetCounts()
+    sleep("weights", discard=(tensor.data_ptr() for tensor in [lost]))
+    assert gauge("copied_to_host") == MIB
+    wake()
+    assert holds(kept, 2)
+
+
+@on("couloir")
+def test_what_is_outside_the_regions_can_sleep_alone():
+    outside = full(MIB, 1)
+    with region("weights"):
+        inside = full(MIB, 2)
+    sleep(region(None))
+    assert (is_asleep(region(None)), is_asleep("weights")) == (True, False)
+    wake(region(None))
+    assert holds(outside, 1)
+    assert holds(inside, 2)
+
+
+@pytest.mark.parametrize("tag", [None, "weights"])
+@pytest.mark.parametrize("lower", [couloir.set_limit, lambda limit: couloir.torch_npu.install(limit=limit)])
+def test_a_lower_limit_takes_the_idle_pages_of_every_region(lower, tag):
+    def scenario():
+        with region(tag):
+            empty(500 * MIB)
+        lower(100 * MIB)
+        assert gauge("physical") <= 100 * MIB
+        with region(tag), pytest.raises(torch.OutOfMemoryError):
+            empty(400 * MIB)
+
+    run(scenario)

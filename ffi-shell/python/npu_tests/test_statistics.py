@@ -146,13 +146,15 @@ def test_pytorchs_viewer_and_the_couloir_program_read_a_dump(tmp_path):
     assert json.loads(replay)["peak_live_bytes"] == peak
 
 
-def test_a_snapshot_is_written_when_memory_runs_out(tmp_path):
+def test_a_snapshot_is_written_when_memory_runs_out(tmp_path, monkeypatch):
     def scenario():
         kept = empty(MIB)
         with pytest.raises(torch.OutOfMemoryError):
             empty(2048 * MIB)
         return kept.data_ptr()
 
+    # torch_npu also writes a table, in the current folder.
+    monkeypatch.chdir(tmp_path)
     address = run(scenario, env={"OOM_SNAPSHOT_ENABLE": "1", "OOM_SNAPSHOT_PATH": str(tmp_path)})
     (dump,) = tmp_path.glob("*.pickle")
     entries = pickle.loads(dump.read_bytes())["device_traces"][0]

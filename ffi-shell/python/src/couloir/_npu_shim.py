@@ -19,6 +19,12 @@ _OPTIONAL_NAMES = """
 _DEVICES = 128
 
 
+class _Pool(_native.Pool):
+    def set_limit(self, limit: float | str | None) -> None:
+        super().set_limit(limit)
+        _trim_to_limits()
+
+
 class Pools:
     """One pool on each device: those of the whole process, of a region, or of a `mem_pool()`."""
 
@@ -32,15 +38,16 @@ class Pools:
         check(
             shim().couloir_npu_open_pool(self.pointer, current if device is None else device, ctypes.byref(handle))
         )
-        return _native.Pool(handle, check)
+        return _Pool(handle, check)
 
     def opened(self) -> list[_native.Pool]:
         handles = (_native.Handle * _DEVICES)()
         count = shim().couloir_npu_opened_pools(self.pointer, handles)
-        return [_native.Pool(handle, check) for handle in handles[:count]]
+        return [_Pool(handle, check) for handle in handles[:count]]
 
     def set_limit(self, limit: int) -> None:
         check(shim().couloir_npu_set_limit(self.pointer, ctypes.c_uint64(limit)))
+        _trim_to_limits()
 
 
 def torch_npu() -> ModuleType:
@@ -57,6 +64,11 @@ def check(status: int) -> None:
     if status != 0 and (failure := shim().couloir_npu_take_launch_failure()):
         raise RuntimeError(failure.decode(errors="replace"))
     _native.check(status)
+
+
+def _trim_to_limits() -> None:
+    if not shim().couloir_npu_trim_to_limits():
+        raise RuntimeError(shim().couloir_npu_take_launch_failure().decode(errors="replace"))
 
 
 def count_sendings() -> None:
@@ -90,7 +102,7 @@ def _build() -> ctypes.CDLL:
     for name in ("install", "make_region", "enter_region", "make_mem_pool"):
         getattr(library, f"couloir_npu_{name}").restype = ctypes.c_void_p
     library.couloir_npu_take_launch_failure.restype = ctypes.c_char_p
-    library.couloir_npu_choose_own_pages.restype = ctypes.c_bool
+    library.couloir_npu_choose_own_pages.restype = library.couloir_npu_trim_to_limits.restype = ctypes.c_bool
     return library
 
 

@@ -43,8 +43,9 @@ class Export:
     """Keeps a tensor's memory where others can import it, until it is closed or dropped. `export` makes it."""
 
     def __init__(self, handle: Handle, storage: Any) -> None:
-        # The storage is kept, since its block cannot be freed before the export has ended.
-        self._end = weakref.finalize(self, lambda _: library.couloir_export_destroy(handle), storage)
+        # The storage is kept, so that torch_npu's own cache gives its block to no other tensor.
+        end = _npu_shim.shim().couloir_npu_end_export
+        self._end = weakref.finalize(self, lambda _: end(handle), storage)
         data = Range()
         _native.check(library.couloir_export_bytes(handle, ctypes.byref(data)))
         #: What `import_tensor` takes, to be sent in any way.

@@ -2,10 +2,11 @@
 
 import ctypes
 import itertools
+import numbers
 import os
 import re
 import threading
-from collections.abc import Collection
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 from . import _native, _npu_profiler, _npu_shim, _settings
@@ -141,14 +142,14 @@ def mem_pool(
     return pool
 
 
-def sleep(pool: Any = None, *, tag: str | None = None, discard: bool | Collection[int] = False) -> None:
+def sleep(pool: Any = None, *, tag: str | None = None, discard: bool | Iterable[int] = False) -> None:
     """Gives the memory of a tag, a `mem_pool()` or every couloir pool back to the devices. Addresses are kept.
 
     The contents are saved on the host, but for those that `discard` says may be lost: all of them, or those of
     the storages with these `data_ptr()`s. Nothing may use the tensors, or make new ones there, until `wake`.
     What is asleep already stays as it is. It is refused while another process may use one of the tensors.
     """
-    lost = (ctypes.c_void_p * len(discard))(*discard) if isinstance(discard, Collection) else None
+    lost = _addresses(discard)
     with _native.process_lock(sleep):
         pools = _pools_of(pool, tag)
         _npu_shim.shim().couloir_npu_end_unused_exports()
@@ -193,6 +194,17 @@ def _parse(stitch: object, headroom: object, others: Settings) -> dict[str, obje
     return _settings.parse({"stitch": None if stitch is True else stitch, "headroom": headroom, **others})
 
 
+def _addresses(discard: Any) -> "ctypes.Array[ctypes.c_void_p] | None":
+    """None for a plain yes or no. Taking anything else for a yes would lose every tensor."""
+    if not isinstance(discard, Iterable) and discard in (None, False, True):
+        return None
+    if isinstance(discard, Iterable) and not hasattr(discard, "data_ptr"):
+        addresses = list(discard)
+        if all(isinstance(address, numbers.Integral) for address in addresses):
+            return (ctypes.c_void_p * len(addresses))(*map(int, addresses))
+    raise TypeError("discard takes True, False, or several data_ptr()s")
+
+
 def _is_installed() -> bool:
     return bool(_whole_process)
 
@@ -216,7 +228,8 @@ def _pools_of(pool: Any, tag: str | None) -> list[Pool]:
         return _open_pools()
     if isinstance(wanted, str) and wanted not in _regions:
         raise ValueError(f"no region has the tag {wanted!r}. The tags are {sorted(_regions)}")
-    pools = getattr(_regions[wanted] if isinstance(wanted, str) else wanted, "_pools", None)
+    owner = _regions[wanted] if isinstance(wanted, str) else wanted
+    pools = (owner._pools or _whole_process[0]) if isinstance(owner, Region) else getattr(owner, "_pools", None)
     if not isinstance(pools, Pools):
         raise TypeError(f"expected a tag, a region() or a pool from couloir.torch_npu.mem_pool(), not {wanted!r}")
     return pools.opened()

@@ -30,6 +30,20 @@ std::pair<size_t, size_t> free_and_total(int device) {
     return {free, total};
 }
 
+// Returns the bytes that have gone back to the device.
+uint64_t trim(int device, bool check_error) {
+    if (!is_npu_running() || is_launch_thread()) return 0;
+    uint64_t sum = 0;
+    for (couloir_pool pool : open_pools(device)) {
+        uint64_t released = 0;
+        couloir_status status = couloir_pool_trim(pool, 0, &released);
+        if (status == COULOIR_CAPTURING || status == COULOIR_SUSPENDED || status == COULOIR_UNSUPPORTED) continue;
+        check_error ? check(status) : complain_unless_ok(status);
+        sum += released;
+    }
+    return sum;
+}
+
 class Allocator final : public caching::NPUAllocator {
 public:
     explicit Allocator(caching::NPUAllocator *native) : native(native) {}
@@ -71,7 +85,8 @@ public:
         if (size == 0) return {nullptr, nullptr, delete_block, npu(current_device())};
         NPUStream stream = c10_npu::getCurrentNPUStream();
         void *addr = allocate_here(size, 0, stream.device_index(), remember_often(stream));
-        return C10_LIKELY(addr != nullptr) ? c10::DataPtr(addr, addr, delete_block, stream.device()) : native->allocate(size);
+        if (C10_UNLIKELY(addr == nullptr)) return from_native([&] { return native->allocate(size); });
+        return {addr, addr, delete_block, stream.device()};
     }
 
     c10::DataPtr allocate_with_aligned(size_t size, size_t kibibytes) const override {
@@ -82,7 +97,7 @@ public:
         size_t align = kibibytes << 10, power = align & -align;
         NPUStream stream = c10_npu::getCurrentNPUStream();
         void *addr = self->allocate_here(size + align - power, power, stream.device_index(), remember_often(stream));
-        if (addr == nullptr) return native->allocate_with_aligned(size, kibibytes);
+        if (addr == nullptr) return from_native([&] { return native->allocate_with_aligned(size, kibibytes); });
         uintptr_t start = (reinterpret_cast<uintptr_t>(addr) + align - 1) / align * align;
         return {reinterpret_cast<void *>(start), addr, delete_block, stream.device()};
     }
@@ -94,7 +109,7 @@ public:
     void *raw_alloc_with_stream(size_t size, aclrtStream stream) override {
         if (size == 0) return nullptr;
         void *addr = allocate_here(size, 0, current_device(), stream);
-        return addr != nullptr ? addr : native->raw_alloc_with_stream(size, stream);
+        return addr != nullptr ? addr : from_native([&] { return native->raw_alloc_with_stream(size, stream); });
     }
 
     void raw_delete(void *addr) override {
@@ -119,11 +134,12 @@ public:
 #endif
 
     void recordStream(const c10::DataPtr &data, NPUStream user) override {
-        if (!is_ours(data)) return native->recordStream(data, user);
-        std::optional<Block> block = ledger.find(data.get_context());
+        void *addr = is_ours(data) ? data.get_context() : data.get();
+        std::optional<Block> block = ledger.find(addr);
+        if (!is_ours(data) && !(block && block->was_sent)) return native->recordStream(data, user);
         if (!block) return;
         couloir_stream stream = stream_for(block->device, user);
-        check(couloir_pool_use_on(block->pool, data.get_context(), &stream));
+        check(couloir_pool_use_on(block->pool, addr, &stream));
     }
 
     void eraseStream(const c10::DataPtr &data, NPUStream user) override {
@@ -344,6 +360,7 @@ public:
     // Other processes
 
     caching::ShareableHandle shareIpcHandle(void *addr) override {
+        has_sent = true;
         std::optional<Block> block = ledger.find(addr);
         return block ? send_block(addr, *block) : native->shareIpcHandle(addr);
     }
@@ -388,6 +405,7 @@ public:
             if (pools.empty() || !drain_launch_queue(nullptr, device, nullptr)) continue;
             for (couloir_pool pool : pools) check(couloir_pool_all_streams_finished(pool));
         }
+        follow_rebuilt_streams();
     }
 
 private:
@@ -414,11 +432,44 @@ private:
         auto [region, has_own_pages] = placement;
         couloir_pool pool = pool_of(region != nullptr ? *region : whole_process, device);
         Route route = C10_UNLIKELY(scopes.any()) ? scopes.route(device, stream, pool) : Route{};
+        TORCH_CHECK(!has_own_pages || route.mempool == NO_MEMPOOL, "couloir: a tensor in a graph or a MemPool cannot have its own pages");
         if (route.is_foreign) return nullptr;
         route.has_own_pages = has_own_pages;
+        if (C10_UNLIKELY(has_sent.load(std::memory_order_relaxed)) && size > LONGEST_SMALL) collect_before_growing(pool, size);
         void *addr = nullptr;
         couloir_status status = allocate_block(pool, route, device, stream, size, align, nullptr, &addr);
         return C10_LIKELY(status == COULOIR_OK) ? addr : try_again(status, pool, route, device, stream, size, align);
+    }
+
+    // torch_npu's own allocator looks for sent tensors to free whenever its cache has no block to give.
+    C10_NOINLINE static void collect_before_growing(couloir_pool pool, size_t size) {
+        couloir_stats stats = COULOIR_INIT(couloir_stats);
+        check(couloir_pool_stats(pool, &stats));
+        if (stats.idle_bytes < size) collect_sent();
+    }
+
+    // When the device is full, torch_npu's own allocator gives up its cache, and knows nothing of our idle pages.
+    template <typename Allocate>
+    C10_NOINLINE static std::invoke_result_t<Allocate> from_native(Allocate allocate) {
+        try {
+            return allocate();
+        } catch (const c10::OutOfMemoryError &) {
+            if (trim(current_device(), true) == 0) throw;
+        }
+        return allocate();
+    }
+
+    // A tensor that has outlived a restart is used on the stream that has taken its own stream's place.
+    static void follow_rebuilt_streams() {
+        ++restarts;
+        std::lock_guard<std::mutex> guard(ledger.lock);
+        for (auto &[addr, block] : ledger.blocks) {
+            std::optional<NPUStream> own = recall(block.stream);
+            couloir_stream stream{own ? remember(*own) : block.stream, nullptr};
+            // This queues no fence, so it does not drain.
+            if (stream.handle != block.stream) check(couloir_pool_use_on(block.pool, addr, &stream));
+            block.stream = stream.handle;
+        }
     }
 
     // PYTORCH_NPU_ALLOC_CONF can set a fraction, which only torch_npu's own allocator has read.
@@ -454,11 +505,9 @@ private:
 
     // Has torch_npu free its workspaces, its own cache and tensors that it has sent. Returns whether any went.
     bool free_others(int device) {
-        if (!may_empty_native()) return false;
+        bool has_freed = collect_sent();
+        if (!may_empty_native()) return has_freed;
         size_t before = free_and_total(device).first;
-        bool has_freed = false;
-        for (const auto &name : caching::FreeNPUMemoryCallbacksRegistry()->Keys())
-            has_freed |= caching::FreeNPUMemoryCallbacksRegistry()->Create(name)->Execute();
         native->FreeDeviceCachedMemory(device);
         return has_freed || free_and_total(device).first > before;
     }
@@ -481,15 +530,6 @@ private:
 
     // It waits for the device, and some releases refuse inside any scope.
     static bool may_empty_native() { return !scopes.any() && !is_launch_thread(); }
-
-    static void trim(int device, bool check_error) {
-        if (!is_npu_running() || is_launch_thread()) return;
-        for (couloir_pool pool : open_pools(device)) {
-            couloir_status status = couloir_pool_trim(pool, 0, nullptr);
-            if (status == COULOIR_CAPTURING || status == COULOIR_SUSPENDED || status == COULOIR_UNSUPPORTED) continue;
-            check_error ? check(status) : complain_unless_ok(status);
-        }
-    }
 
     // The name of `stream` in a pool on `device`, which can tell another device's stream only by its context.
     static couloir_stream stream_for(int device, NPUStream stream) {
@@ -519,7 +559,7 @@ private:
 
     caching::NPUAllocator *const native;
     int devices = 0;
-    std::atomic<bool> is_started[DEVICES]{};
+    std::atomic<bool> is_started[DEVICES]{}, has_sent{false};
     std::vector<caching::OutOfMemoryObserver> observers;  // under the ledger's lock
 };
 

@@ -9,6 +9,7 @@
 #include <torch_npu/csrc/core/npu/NPUCachingAllocator.h>
 #include <torch_npu/csrc/core/npu/NPUStream.h>
 
+#include <atomic>
 #include <cstdio>
 #include <cstring>
 #include <exception>
@@ -28,6 +29,8 @@ using c10_npu::NPUStream;
 
 std::mutex streams_lock;
 auto &known_streams = *new std::map<aclrtStream, NPUStream>;
+// A restart can give each of a device's streams a new handle.
+std::atomic<uint32_t> restarts{0};
 
 // torch_npu reports a failed launch only once, so what a drain catches has to reach the user.
 thread_local std::exception_ptr launch_failure;
@@ -76,10 +79,12 @@ aclrtStream remember_often(NPUStream stream) {
     thread_local struct {
         c10::DeviceIndex device = -1;
         c10::StreamId id = 0;
+        uint32_t restarts = 0;
         aclrtStream handle = nullptr;
     } last;
-    if (C10_UNLIKELY(last.id != stream.id() || last.device != stream.device_index()))
-        last = {stream.device_index(), stream.id(), remember(stream)};
+    uint32_t now = restarts.load(std::memory_order_relaxed);
+    if (C10_UNLIKELY(last.id != stream.id() || last.device != stream.device_index() || last.restarts != now))
+        last = {stream.device_index(), stream.id(), now, remember(stream)};
     return last.handle;
 }
 

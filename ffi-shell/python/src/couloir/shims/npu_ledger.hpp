@@ -14,7 +14,8 @@ struct Block {
     aclrtStream stream;
     MempoolId_t mempool;
     c10::DeviceIndex device;
-    bool is_safe;  // cleared when the device has had a memory fault
+    bool is_safe;   // cleared when the device has had a memory fault
+    bool was_sent;  // torch_npu has then wrapped its deleter
     Stack stack;
 };
 
@@ -45,6 +46,9 @@ struct Ledger {
     ska::flat_hash_map<void *, Block> blocks;
     ska::flat_hash_map<void *, Collective> collectives;
     std::map<void *, Sent> sent;
+    // Blocks that were freed under an export of couloir/sharing.py's, as by a storage's `resize_`.
+    std::vector<std::pair<couloir_pool, void *>> unfreed;
+    std::atomic<uint64_t> exports_ended{0};
     Statistics statistics[DEVICES];
     History history;
 
@@ -84,13 +88,36 @@ couloir_status allocate_block(couloir_pool pool, const Route &route, int device,
     if (C10_UNLIKELY(ledger.history.is_wanted()))
         ledger.history.add(TraceEntry::ALLOC, device, range.addr, size, handle, route.mempool, stack);
     auto index = static_cast<c10::DeviceIndex>(device);
-    ledger.blocks.emplace(range.addr, Block{pool, size, range.len, handle, route.mempool, index, true, std::move(stack)});
+    ledger.blocks.emplace(range.addr, Block{pool, size, range.len, handle, route.mempool, index, true, false, std::move(stack)});
     ledger.statistics[device].count_allocation(size, range.len);
     int64_t allocated = ledger.statistics[device].allocated_bytes();
     guard.unlock();
 
     if (C10_UNLIKELY(c10::memoryProfilingEnabled())) tell_profiler(range.addr, range.len, allocated, device);
     *addr = range.addr;
+    return COULOIR_OK;
+}
+
+// Frees a block now, or else once its exports have ended.
+void give_back(couloir_pool pool, void *addr) {
+    for (;;) {
+        uint64_t ended = ledger.exports_ended;
+        if (couloir_status status = couloir_pool_free(pool, addr); C10_LIKELY(status != COULOIR_PINNED))
+            return complain_unless_ok(status);
+        std::lock_guard<std::mutex> guard(ledger.lock);
+        // If an export has ended meanwhile, nobody may come to look at the list.
+        if (ended == ledger.exports_ended) return ledger.unfreed.push_back({pool, addr});
+    }
+}
+
+couloir_status end_export(couloir_export exported) {
+    if (couloir_status status = couloir_export_destroy(exported)) return status;
+    std::unique_lock<std::mutex> guard(ledger.lock);
+    ++ledger.exports_ended;
+    auto unfreed = std::exchange(ledger.unfreed, {});
+    guard.unlock();
+    for (auto [pool, addr] : unfreed)
+        if (is_npu_running()) give_back(pool, addr);
     return COULOIR_OK;
 }
 
@@ -113,7 +140,7 @@ bool free_block(void *addr) {
     guard.unlock();
 
     if (C10_UNLIKELY(!sent.empty())) complain_unless_ok(couloir_export_destroy(sent.mapped().exported));
-    complain_unless_ok(couloir_pool_free(block.pool, addr));
+    give_back(block.pool, addr);
     if (C10_UNLIKELY(c10::memoryProfilingEnabled())) tell_profiler(addr, -static_cast<int64_t>(block.len), allocated, block.device);
     return true;
 }

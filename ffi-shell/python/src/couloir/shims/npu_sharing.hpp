@@ -5,6 +5,9 @@
 #pragma once
 
 #include <ATen/MapAllocator.h>
+#include <unistd.h>
+
+#include <cerrno>
 
 #include "npu_ledger.hpp"
 
@@ -18,6 +21,7 @@ caching::ShareableHandle send_block(void *addr, const Block &block) {
     auto [entry, is_first] = ledger.sent.emplace(addr, fresh);
     if (!is_first) check(couloir_export_destroy(fresh.exported));
     ++entry->second.uncounted;
+    ledger.blocks.at(addr).was_sent = true;
     couloir_range bytes;
     check(couloir_export_bytes(entry->second.exported, &bytes));
     return {static_cast<ptrdiff_t>(entry->second.offset), std::string(static_cast<char *>(bytes.addr), bytes.len)};
@@ -39,7 +43,8 @@ bool has_let_go(const Counter &counter) {
         auto file = at::RefcountedMapAllocator::makeDataPtr(counter.file.c_str(), flags, 8 * (counter.index + 1), nullptr);
         return static_cast<volatile int64_t *>(file.get())[counter.index] <= 0;
     } catch (const c10::Error &) {
-        return true;  // The file goes when all of its counters have.
+        // The file goes when all of its counters have. Any other failure says nothing of them.
+        return access(("/dev/shm" + counter.file).c_str(), F_OK) != 0 && errno == ENOENT;
     }
 }
 
@@ -53,6 +58,15 @@ void count_sending(void *addr, Counter counter) {
         counters.erase(std::remove_if(counters.begin(), counters.end(), has_let_go), counters.end());
     counters.push_back(std::move(counter));
     --found->second.uncounted;
+}
+
+// Has torch_npu free the tensors that it has kept for receivers that have since let go. Returns whether any went.
+bool collect_sent() {
+    if (is_launch_thread()) return false;  // Their events are destroyed through its queue.
+    bool has_freed = false;
+    for (const auto &name : caching::FreeNPUMemoryCallbacksRegistry()->Keys())
+        if (auto callback = caching::FreeNPUMemoryCallbacksRegistry()->Create(name)) has_freed |= callback->Execute();
+    return has_freed;
 }
 
 // Ends the exports that no receiver has any more.

@@ -20,7 +20,7 @@ void *allocate_segment(Pools &pools, size_t size, int device) {
 }
 
 void free_segment(Pools &pools, void *addr, int device) {
-    if (addr != nullptr) complain_unless_ok(couloir_pool_free(pools.opened(device), addr));
+    if (addr != nullptr) give_back(pools.opened(device), addr);
 }
 
 }  // namespace
@@ -57,6 +57,8 @@ void couloir_npu_count_sending(void *addr, const char *file, uint64_t index) { c
 
 void couloir_npu_end_unused_exports() { end_unused_exports(); }
 
+couloir_status couloir_npu_end_export(couloir_export exported) { return end_export(exported); }
+
 Pools *couloir_npu_make_mem_pool(int number, const couloir_config *settings) {
     configure(*(mem_pools[number] = new Pools), *settings);
     return mem_pools[number];
@@ -73,6 +75,22 @@ int couloir_npu_opened_pools(Pools *pools, couloir_pool *opened) {
 }
 
 couloir_status couloir_npu_set_limit(Pools *pools, uint64_t limit) { return set_limit(*pools, limit); }
+
+// A limit only stops growth, so idle pages above it would still be handed out, in any region. Returns whether all went well.
+bool couloir_npu_trim_to_limits() {
+    try {
+        for (int device = 0; device < DEVICES; ++device) {
+            auto pools = open_pools(device);
+            uint64_t limit = 0;
+            if (!pools.empty()) check(couloir_pool_limit(pools.front(), &limit));
+            if (limit != 0 && totals_of(device).held_bytes > limit) trim(device, true);
+        }
+        return true;
+    } catch (...) {
+        launch_failure = std::current_exception();
+        return false;
+    }
+}
 
 const char *couloir_npu_take_launch_failure() { return take_launch_failure(); }
 
