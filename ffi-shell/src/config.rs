@@ -205,7 +205,8 @@ fn host_memory(config: &couloir_config) -> Outcome<HostMemory> {
         COULOIR_HUGE_PAGES_NEVER => any.huge_pages(HugePages::Never),
         other => return Err(bad_config(format_args!("{other} is not a couloir_huge_pages"))),
     };
-    let memory = if config.has_numa_node || config.numa_node != 0 { memory.on_node(config.numa_node) } else { memory };
+    let memory =
+        if config.has_numa_node || config.numa_node != 0 { memory.on_node(config.numa_node) } else { memory };
     let memory = if config.hugetlb { memory.hugetlb() } else { memory };
     Ok(if config.locked { memory.locked() } else { memory })
 }

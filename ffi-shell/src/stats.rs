@@ -156,7 +156,10 @@ pub unsafe extern "C" fn couloir_pool_stats(pool: couloir_pool, stats: *mut coul
 /// The held bytes that are in memory. On the host that leaves out OS pages that were never touched or have gone back, and
 /// takes time in proportion to what is held. Elsewhere it is all of them.
 #[unsafe(no_mangle)]
-pub extern "C" fn couloir_pool_resident_bytes(pool: couloir_pool, bytes: Option<&mut MaybeUninit<u64>>) -> couloir_status {
+pub extern "C" fn couloir_pool_resident_bytes(
+    pool: couloir_pool,
+    bytes: Option<&mut MaybeUninit<u64>>,
+) -> couloir_status {
     call_with_out(bytes, || pool.with(|pool| Ok(pool.resident_bytes())))
 }
 

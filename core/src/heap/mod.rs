@@ -23,7 +23,10 @@ pub use state::HeapStats;
 
 /// What the `couloir` crate builds its `HostHeap` from. It is not public API.
 pub mod parts {
-    pub use super::threaded::{ClassMap, DECAY_PERIOD, Geometry, HeapBackend, Kind, ThreadCache, ThreadedHeap, move_bytes, move_alignment};
+    pub use super::threaded::{
+        ClassMap, DECAY_PERIOD, Geometry, HeapBackend, Kind, ThreadCache, ThreadedHeap, move_alignment,
+        move_bytes,
+    };
     pub use super::{allocator, or_null};
 }
 

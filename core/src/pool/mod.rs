@@ -222,7 +222,9 @@ impl<B: Backend, P: Platform> Pool<B, P> {
             [Range::between(all.addr, inner.addr.min(all.end())), Range::between(inner.end(), all.end())]
         };
         let dirty = around(range, zeros).into_iter();
-        dirty.flat_map(move |part| around(part, residence::clear(&self.parts, part))).filter(|part| part.len > 0)
+        dirty
+            .flat_map(move |part| around(part, residence::clear(&self.parts, part)))
+            .filter(|part| part.len > 0)
     }
 
     /// Pins a block, counting. Until it is unpinned it cannot be freed or resized, nor the pool suspended or

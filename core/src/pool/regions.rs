@@ -73,7 +73,8 @@ fn reserve<B: Backend, P: Platform>(
     let mut len = properties.reservation.min(properties.largest_region) / share;
     if properties.os_page > 0 {
         let reserved = state.space.regions.iter().map(|region| region.range.len).sum::<u64>();
-        len = len.min(reserved.max(least.saturating_mul(BLOCKS_IN_HOST_RESERVATION)).max(FIRST_HOST_RESERVATION));
+        len = len
+            .min(reserved.max(least.saturating_mul(BLOCKS_IN_HOST_RESERVATION)).max(FIRST_HOST_RESERVATION));
     }
     drop(state);
     loop {

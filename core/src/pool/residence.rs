@@ -50,7 +50,8 @@ pub(super) fn purge_holes<B: Backend, P: Platform>(slow: &mut SlowPath<B, P>) ->
         let next = ids.by_ref().take(NODES_AT_ONCE).find_map(|id| Some((id, ends_to_purge(&state, id)?)));
         let Some((hole, ends)) = next else { continue };
         // A hole keeps its id for its highest part.
-        let claims = ends.map(|end| end.filter(|_| state.reserve_cut().is_ok()).map(|end| (state.claim(hole, end), end)));
+        let claims = ends
+            .map(|end| end.filter(|_| state.reserve_cut().is_ok()).map(|end| (state.claim(hole, end), end)));
         drop(state);
         let _transit = slow.ensure_transit();
         for (claim, end) in claims.into_iter().flatten() {
@@ -82,7 +83,9 @@ pub(super) fn resident_bytes<B: Backend, P: Platform>(pool: &Parts<B, P>) -> u64
         return state.pages.held_bytes();
     }
     drop(state);
-    let runs = core::iter::from_fn(|| pool.lock().pages.next_run(from, Residence::Resident).inspect(|run| from = run.end()));
+    let runs = core::iter::from_fn(|| {
+        pool.lock().pages.next_run(from, Residence::Resident).inspect(|run| from = run.end())
+    });
     runs.map(|run| pool.backend.resident(run)).sum()
 }
 
@@ -90,7 +93,10 @@ pub(super) fn resident_bytes<B: Backend, P: Platform>(pool: &Parts<B, P>) -> u64
 pub(super) fn clear<B: Backend, P: Platform>(pool: &Parts<B, P>, dirty: Range) -> Range {
     let os_page = if dirty.len < LEAST_CLEARED_BY_OS { 0 } else { pool.lock().properties.os_page };
     // Writing to what is resident costs no memory, and less time than faulting it in again.
-    let is_mostly_resident = |pages: Range| pages.len < ALWAYS_CLEARED_BY_OS && pool.backend.resident(pages) > pages.len / 2;
+    let is_mostly_resident =
+        |pages: Range| pages.len < ALWAYS_CLEARED_BY_OS && pool.backend.resident(pages) > pages.len / 2;
     let pages = (os_page > 0).then(|| dirty.shrink_to(os_page)).flatten();
-    pages.filter(|&pages| !is_mostly_resident(pages) && pool.backend.purge(pages)).unwrap_or(Range::new(dirty.addr, 0))
+    pages
+        .filter(|&pages| !is_mostly_resident(pages) && pool.backend.purge(pages))
+        .unwrap_or(Range::new(dirty.addr, 0))
 }

@@ -135,7 +135,8 @@ impl State {
         self.isolates_streams = config.isolate_streams;
         let has_one_zone = kind == MemoryKind::Fixed;
         self.keeps_slabs_apart = config.keeps_slabs_apart && !has_one_zone;
-        self.small_block = if has_one_zone || self.keeps_slabs_apart { 0 } else { SMALL_BLOCK.min(page_size / 4) };
+        self.small_block =
+            if has_one_zone || self.keeps_slabs_apart { 0 } else { SMALL_BLOCK.min(page_size / 4) };
         if config.align_large_blocks && kind == MemoryKind::Pages {
             // The large zone then has only whole pages, so none of its holes starts inside one.
             (self.largest_packed, self.small_block) = (backend.page_size / 2, backend.page_size - 1);

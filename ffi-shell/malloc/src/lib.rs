@@ -1,5 +1,9 @@
 //! `malloc` and its family on couloir's `HostHeap`, with glibc's rules on `errno`, zero sizes, overflow and alignment.
-#![allow(missing_docs, clippy::missing_safety_doc, reason = "each function has the contract of its namesake in glibc")]
+#![allow(
+    missing_docs,
+    clippy::missing_safety_doc,
+    reason = "each function has the contract of its namesake in glibc"
+)]
 
 pub mod cpp;
 mod thread;
@@ -95,7 +99,9 @@ unsafe fn reallocate(block: *mut u8, size: usize) -> *mut u8 {
             return null_mut();
         }
         let Some(new) = layout_of(size, ALIGNMENT) else { return fail(libc::ENOMEM) };
-        let moved = keeping_errno(|| heap().try_reallocate(old, new).map_or_else(|| heap().reallocate(old, new), NonNull::as_ptr));
+        let moved = keeping_errno(|| {
+            heap().try_reallocate(old, new).map_or_else(|| heap().reallocate(old, new), NonNull::as_ptr)
+        });
         if moved.is_null() { fail(libc::ENOMEM) } else { moved }
     }
 }
@@ -141,7 +147,9 @@ pub unsafe extern "C" fn posix_memalign(result: *mut *mut u8, align: usize, size
         return libc::EINVAL;
     }
     // SAFETY: the caller passes a place for the result.
-    NonNull::new(allocate(size, align)).map(|block| unsafe { result.write(block.as_ptr()) }).map_or(libc::ENOMEM, |()| 0)
+    NonNull::new(allocate(size, align))
+        .map(|block| unsafe { result.write(block.as_ptr()) })
+        .map_or(libc::ENOMEM, |()| 0)
 }
 
 /// An alignment that is no power of two is rounded up to one.

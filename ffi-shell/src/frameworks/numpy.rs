@@ -72,7 +72,8 @@ fn new_handler(pool: couloir_pool, wants_huge_pages: Option<bool>) -> Outcome<*m
     }
     let mut name = [0; 127];
     name[..NAME.len()].copy_from_slice(NAME);
-    let heap_alignment = Some(pool.properties().alignment as usize).filter(|&it| it < TINY && pool.is_ordinary_memory());
+    let heap_alignment =
+        Some(pool.properties().alignment as usize).filter(|&it| it < TINY && pool.is_ordinary_memory());
     // The heap's threads call into this code as they exit.
     couloir::os_parts::stay_loaded();
     let arrays = Box::leak(Box::new(Arrays { pool, heap_alignment, wants_huge_pages }));
@@ -96,7 +97,8 @@ impl Arrays {
     #[inline(always)]
     fn allocate(&self, size: usize, zeroed: bool) -> *mut c_void {
         let size = size.max(1);
-        self.allocate_tiny(size, zeroed).map_or_else(|| self.allocate_in_pool(size, zeroed), |block| block.as_ptr().cast())
+        self.allocate_tiny(size, zeroed)
+            .map_or_else(|| self.allocate_in_pool(size, zeroed), |block| block.as_ptr().cast())
     }
 
     #[inline(always)]
@@ -119,7 +121,9 @@ impl Arrays {
     }
 
     fn advised(&self, addr: u64, size: usize) -> u64 {
-        self.wants_huge_pages.filter(|_| size >= HUGE).inspect(|&wanted| self.pool.advise_huge_pages(addr, wanted));
+        self.wants_huge_pages
+            .filter(|_| size >= HUGE)
+            .inspect(|&wanted| self.pool.advise_huge_pages(addr, wanted));
         addr
     }
 }
@@ -141,7 +145,9 @@ unsafe extern "C" fn realloc(arrays: &Arrays, old: *mut c_void, size: usize) -> 
     }
     let Some(tiny) = AddressHeap::class_size(old.cast()) else {
         // SAFETY: the caller's promise.
-        return or_null(|| Ok(arrays.advised(unsafe { arrays.pool.reallocate(address(old), size.max(1)) }?, size)));
+        return or_null(|| {
+            Ok(arrays.advised(unsafe { arrays.pool.reallocate(address(old), size.max(1)) }?, size))
+        });
     };
     let new = malloc(arrays, size);
     if !new.is_null() {

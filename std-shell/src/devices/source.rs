@@ -50,7 +50,11 @@ impl Source {
             }
             (BackendKind::Host, _) => {
                 let limit = config.limit.or_else(|| config.budget.as_ref()?.limit());
-                Ok(Arc::new(HostBackend::new(config.page_size.unwrap_or(HOST_PAGE), config.host_memory, limit)?))
+                Ok(Arc::new(HostBackend::new(
+                    config.page_size.unwrap_or(HOST_PAGE),
+                    config.host_memory,
+                    limit,
+                )?))
             }
             #[cfg(feature = "gmem")]
             (BackendKind::Gmem, _) => {

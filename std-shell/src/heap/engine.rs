@@ -49,7 +49,8 @@ impl Engine {
     ) -> Result<NonNull<Self>, Refusal> {
         let page = 1 << (limit.unwrap_or(u64::MAX) / PAGES_PER_LIMIT).clamp(1, HOST_PAGE).ilog2();
         let memory = HostMemory { huge_pages: memory.huge_pages.or_else(huge_pages_from_env), ..memory };
-        let backend = if given.is_some() { HostBackend::FIXED } else { HostBackend::new(page, memory, limit)? };
+        let backend =
+            if given.is_some() { HostBackend::FIXED } else { HostBackend::new(page, memory, limit)? };
         let (given, mut config) = (given.or(backend.fixed_range()), PoolConfig::new(Mode::Tight));
         config.keeps_slabs_apart = true;
         let pool = Pool::new(backend, HeapPlatform(Budget::new(limit, 0)), config, &OsTables);
@@ -108,7 +109,9 @@ impl Member for Engine {
 /// The standard library's look-up would allocate. A global allocator has nobody to refuse, so it only complains.
 fn huge_pages_from_env() -> Option<HugePages> {
     // SAFETY: the name is a C string, and so is a value. It is read at once, as any user of the environment does.
-    let value = unsafe { NonNull::new(libc::getenv(c"COULOIR_HUGE_PAGES".as_ptr())).map(|it| CStr::from_ptr(it.as_ptr())) };
+    let value = unsafe {
+        NonNull::new(libc::getenv(c"COULOIR_HUGE_PAGES".as_ptr())).map(|it| CStr::from_ptr(it.as_ptr()))
+    };
     let choice = value.filter(|value| !value.is_empty())?.to_str().unwrap_or_default().parse();
     choice.inspect_err(|reason| complain(format_args!("COULOIR_HUGE_PAGES is ignored: {reason}"))).ok()
 }

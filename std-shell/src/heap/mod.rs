@@ -129,7 +129,13 @@ impl HostHeap {
     }
 
     const fn of(capacity: u64, source: Source) -> Self {
-        Self { engine: OnceNonZeroUsize::new(), geometry: Geometry::new(capacity), source, classes: None, has_complained: AtomicBool::new(false) }
+        Self {
+            engine: OnceNonZeroUsize::new(),
+            geometry: Geometry::new(capacity),
+            source,
+            classes: None,
+            has_complained: AtomicBool::new(false),
+        }
     }
 
     /// Takes the heap's memory now, if that is taken up front, and not at the first allocation.
@@ -155,7 +161,9 @@ impl HostHeap {
     /// The bytes in live blocks, each rounded up to its size class. It stops each thread's cache for a moment.
     pub fn live_bytes(&self) -> usize {
         // SAFETY: the cache is this thread's, for this heap.
-        ThreadState::with(|thread| self.enter(thread, false).map_or(0, |(engine, cache)| unsafe { engine.heap.live_bytes(cache) }))
+        ThreadState::with(|thread| {
+            self.enter(thread, false).map_or(0, |(engine, cache)| unsafe { engine.heap.live_bytes(cache) })
+        })
     }
 
     /// The held bytes that are in memory. It takes time in proportion to what is held.
@@ -221,13 +229,21 @@ impl HostHeap {
 
     #[cold]
     fn make_engine_or_complain(&self) -> Option<NonNull<Engine>> {
-        let is_first = |_: &Refusal| matches!(self.source, Source::Host { .. }) && !self.has_complained.swap(true, Relaxed);
-        let say = |refusal: &Refusal| _ = is_first(refusal).then(|| complain(format_args!("a heap has no memory: {refusal}")));
+        let is_first = |_: &Refusal| {
+            matches!(self.source, Source::Host { .. }) && !self.has_complained.swap(true, Relaxed)
+        };
+        let say = |refusal: &Refusal| {
+            _ = is_first(refusal).then(|| complain(format_args!("a heap has no memory: {refusal}")))
+        };
         self.make_engine().inspect_err(say).ok()
     }
 
     #[inline]
-    fn enter<'a>(&'a self, thread: &'a ThreadState, is_free: bool) -> Option<(&'a Engine, Option<&'a ThreadCache>)> {
+    fn enter<'a>(
+        &'a self,
+        thread: &'a ThreadState,
+        is_free: bool,
+    ) -> Option<(&'a Engine, Option<&'a ThreadCache>)> {
         let engine = self.engine().or_else(|| self.make_engine_or_complain())?;
         // SAFETY: the engine is open until the heap is dropped, and callers keep the cache for one call.
         Some(unsafe { (engine.as_ref(), thread.cache_for(engine, is_free)) })
@@ -295,7 +311,8 @@ impl HostHeap {
     fn allocate_slowly(&self, thread: &ThreadState, layout: Layout, zeroed: bool) -> *mut u8 {
         or_null(self.enter(thread, false).and_then(|(engine, cache)| {
             // SAFETY: the cache is this thread's, for this heap.
-            unsafe { engine.heap.allocate(cache, layout, zeroed) }.inspect(|&block| engine.checker.add(block, layout))
+            unsafe { engine.heap.allocate(cache, layout, zeroed) }
+                .inspect(|&block| engine.checker.add(block, layout))
         }))
     }
 
@@ -303,7 +320,13 @@ impl HostHeap {
     ///
     /// The block must be live, of this kind, and of the layout if one is given.
     #[inline(never)]
-    unsafe fn free_slowly(&self, thread: &ThreadState, block: NonNull<u8>, kind: Kind, layout: Option<Layout>) {
+    unsafe fn free_slowly(
+        &self,
+        thread: &ThreadState,
+        block: NonNull<u8>,
+        kind: Kind,
+        layout: Option<Layout>,
+    ) {
         if let Some((engine, cache)) = self.enter(thread, true) {
             engine.check_out(block, layout);
             // SAFETY: the cache is this thread's, for this heap, and the block is live.
@@ -323,7 +346,10 @@ impl HostHeap {
     ) -> *mut u8 {
         or_null(self.enter(thread, false).and_then(|(engine, cache)| {
             let checked = engine.check_out(block, layout);
-            let len = layout.map(|layout| layout.size()).or(kind.size()).or_else(|| engine.heap.large_size(block))?;
+            let len = layout
+                .map(|layout| layout.size())
+                .or(kind.size())
+                .or_else(|| engine.heap.large_size(block))?;
             // SAFETY: the cache is this thread's, for this heap, and the block is live with that many bytes.
             let moved = unsafe { engine.heap.reallocate(cache, (block, kind, len), new) };
             engine.checker.add(moved.unwrap_or(block), moved.map_or(checked, |_| new));
@@ -384,7 +410,8 @@ unsafe impl GlobalAlloc for HostHeap {
     unsafe fn realloc(&self, block: *mut u8, old: Layout, size: usize) -> *mut u8 {
         // SAFETY: the caller passes a live block with its layout, and a valid size.
         ThreadState::with(|thread| unsafe {
-            let (block, new) = (NonNull::new_unchecked(block), Layout::from_size_align_unchecked(size, old.align()));
+            let (block, new) =
+                (NonNull::new_unchecked(block), Layout::from_size_align_unchecked(size, old.align()));
             let old = (block, self.geometry.kind_of(old), Some(old));
             let cached = self.reallocate_cached(thread, old, self.geometry.kind_of(new), size);
             cached.map_or_else(|| self.reallocate_slowly(thread, old, new), NonNull::as_ptr)

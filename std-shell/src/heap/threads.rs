@@ -81,17 +81,23 @@ impl ThreadState {
     /// `engine` must be open.
     #[cold]
     unsafe fn add_entry(&self, engine: NonNull<Engine>, is_free: bool) -> Option<NonNull<ThreadEntry>> {
-        let is_early = is_free && self.frees.replace(self.frees.get().saturating_add(1)) < FREES_WITHOUT_CACHE;
+        let is_early =
+            is_free && self.frees.replace(self.frees.get().saturating_add(1)) < FREES_WITHOUT_CACHE;
         // Until the destructor is in place the thread counts as exiting, since putting it there may allocate.
         if is_early || self.is_exiting.replace(true) {
             return None;
         }
         self.leave_closed_heaps();
         // SAFETY: the key is live, and the state lasts until its destructor has run.
-        let is_watched = exit_key().is_some_and(|key| unsafe { libc::pthread_setspecific(key, std::ptr::from_ref(self).cast()) } == 0);
+        let is_watched = exit_key().is_some_and(
+            |key| unsafe { libc::pthread_setspecific(key, std::ptr::from_ref(self).cast()) } == 0,
+        );
         self.is_exiting.set(false);
-        let spare = || SPARE_ENTRIES.iter().find_map(|spare| NonNull::new(spare.swap(null_mut(), Ordering::Acquire)));
-        let entry = is_watched.then(spare)?.or_else(|| Some(OsTables.allocate(Layout::new::<ThreadEntry>())?.cast()))?;
+        let spare =
+            || SPARE_ENTRIES.iter().find_map(|spare| NonNull::new(spare.swap(null_mut(), Ordering::Acquire)));
+        let entry = is_watched
+            .then(spare)?
+            .or_else(|| Some(OsTables.allocate(Layout::new::<ThreadEntry>())?.cast()))?;
         // SAFETY: the mapping fits an entry, which stays there until `leave_if` takes it out of the heap.
         unsafe {
             let next = Cell::new(self.entries.replace(Some(entry)));
@@ -123,7 +129,9 @@ impl ThreadState {
                     Engine::destroy(engine);
                 }
                 let keep = |spare: &AtomicPtr<_>| {
-                    spare.compare_exchange(null_mut(), entry.as_ptr(), Ordering::Release, Ordering::Relaxed).is_ok()
+                    spare
+                        .compare_exchange(null_mut(), entry.as_ptr(), Ordering::Release, Ordering::Relaxed)
+                        .is_ok()
                 };
                 if !SPARE_ENTRIES.iter().any(keep) {
                     OsTables.deallocate(entry.cast(), Layout::new::<ThreadEntry>());

@@ -30,7 +30,9 @@ pub(crate) fn map_anonymous(hint: u64, len: u64, flags: c_int) -> Result<Range, 
 pub(crate) unsafe fn map(at: Range, access: c_int, flags: c_int) -> Result<Range, DriverError> {
     let size = usize::try_from(at.len).unwrap_or(usize::MAX);
     // SAFETY: the caller's promise.
-    match unsafe { libc::mmap(pointer(at.addr), size, access, flags | libc::MAP_PRIVATE | libc::MAP_ANONYMOUS, -1, 0) } {
+    match unsafe {
+        libc::mmap(pointer(at.addr), size, access, flags | libc::MAP_PRIVATE | libc::MAP_ANONYMOUS, -1, 0)
+    } {
         libc::MAP_FAILED => Err(DriverError::last_os("mmap")),
         base => Ok(Range::new(base.expose_provenance() as u64, at.len)),
     }
@@ -39,7 +41,9 @@ pub(crate) unsafe fn map(at: Range, access: c_int, flags: c_int) -> Result<Range
 /// Maps `len` bytes on a multiple of `align`, which is one of the OS page. `flags` must not include `MAP_FIXED`.
 pub(crate) fn map_aligned(len: u64, align: u64, access: c_int, flags: c_int) -> Result<Range, DriverError> {
     // SAFETY: a new mapping disturbs nothing.
-    let wide = unsafe { map(Range::new(0, len.saturating_add(align - os_page())), access, flags | libc::MAP_NORESERVE) }?;
+    let wide = unsafe {
+        map(Range::new(0, len.saturating_add(align - os_page())), access, flags | libc::MAP_NORESERVE)
+    }?;
     let aligned = Range::new(wide.addr.next_multiple_of(align), len);
     for end in [Range::between(wide.addr, aligned.addr), Range::between(aligned.end(), wide.end())] {
         // SAFETY: the ends of a mapping that nobody has seen yet. If they stay, they are only addresses.

@@ -44,7 +44,10 @@ pub(crate) fn cpus() -> usize {
 }
 
 /// Calls `work` on a thread of its own each `period`, until it returns `false`. The thread takes no signal.
-pub(crate) fn repeat(period: Duration, mut work: impl FnMut() -> bool + Send + 'static) -> Result<(), DriverError> {
+pub(crate) fn repeat(
+    period: Duration,
+    mut work: impl FnMut() -> bool + Send + 'static,
+) -> Result<(), DriverError> {
     let thread = std::thread::Builder::new().name("couloir-decay".into()).stack_size(256 << 10);
     let run = move || loop {
         std::thread::sleep(period);

@@ -55,10 +55,21 @@ impl Pool {
             let platform = OsPlatform { budget, recorder: Default::default(), this: this.clone() };
             let core = CorePool::new(AnyDriver(driver), platform, config.for_core(default_mode), &OsTables);
             let (saved, exported, decay, is_recording) = Default::default();
-            PoolState { core, device: config.device, saved, exported, decay, is_recording, gone: false.into() }
+            PoolState {
+                core,
+                device: config.device,
+                saved,
+                exported,
+                decay,
+                is_recording,
+                gone: false.into(),
+            }
         }));
         pool.core().start()?;
-        pool.host_backend().and_then(HostBackend::fixed_range).map(|range| pool.core().add_range(range)).transpose()?;
+        pool.host_backend()
+            .and_then(HostBackend::fixed_range)
+            .map(|range| pool.core().add_range(range))
+            .transpose()?;
         pool.budget().0.pools.add(pool.downgrade());
         if let Some((path, file)) =
             config.trace.as_deref().map(record::open_configured).transpose()?.flatten()

@@ -27,14 +27,19 @@ impl Pool {
     /// pool, or at the next such call. A delay of over a year starts none. A forked child must start its own.
     pub fn decay_in_background(&self, delay: Duration) -> Result<()> {
         if !self.is_host_memory() || delay < Duration::from_millis(2) {
-            return Err(Refusal::BadConfig("decay needs the host's memory, and a delay of 2 ms or more").into());
+            return Err(
+                Refusal::BadConfig("decay needs the host's memory, and a delay of 2 ms or more").into()
+            );
         }
         let (weak, number) = (Arc::downgrade(&self.0), self.0.decay.fetch_add(1, Relaxed) + 1);
         if delay > LONGEST_DECAY {
             return Ok(());
         }
         Ok(threads::repeat(delay / 2, move || {
-            let pool = weak.upgrade().map(Self).filter(|pool| pool.0.decay.load(Relaxed) == number && !pool.is_gone());
+            let pool = weak
+                .upgrade()
+                .map(Self)
+                .filter(|pool| pool.0.decay.load(Relaxed) == number && !pool.is_gone());
             // What cannot go back now is tried again the next time.
             pool.map(|pool| pool.core().decay()).is_some()
         })?)

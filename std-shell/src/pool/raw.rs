@@ -34,7 +34,10 @@ impl Pool {
         let size = self.core().info(block)?.size.min(request.size());
         for dirty in self.core().clear(Range::new(block.addr(), size), zeros) {
             // SAFETY: this is host memory in a pinned block that nobody has been told of.
-            unsafe { std::ptr::with_exposed_provenance_mut::<u8>(dirty.addr as usize).write_bytes(0, dirty.len as usize) };
+            unsafe {
+                std::ptr::with_exposed_provenance_mut::<u8>(dirty.addr as usize)
+                    .write_bytes(0, dirty.len as usize)
+            };
         }
         Ok(block.addr())
     }

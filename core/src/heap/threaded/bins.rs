@@ -40,14 +40,20 @@ impl Bins {
     }
 
     /// Notes that the bin of `class` has run out or is full. Any blocks that have to go are passed to `evict`.
-    pub(super) fn widen(&mut self, class: Class, allowance: impl FnOnce() -> usize, evict: impl FnOnce(Class, Chain)) {
+    pub(super) fn widen(
+        &mut self,
+        class: Class,
+        allowance: impl FnOnce() -> usize,
+        evict: impl FnOnce(Class, Chain),
+    ) {
         let (size, grant) = (class.size(), self.grants[class.index()] as usize);
         let fewest = if size <= LARGEST_SLOT { FEWEST_SLOTS } else { FEWEST_SPANS };
         let most = LARGEST_GRANT.clamp(fewest * size, MOST_BLOCKS * size);
         let more = (2 * grant).clamp(FIRST_GRANT, most) - grant;
         let allowance = if more > 0 { allowance() } else { return };
         if self.granted + more > allowance && grant < allowance / FAIR_SHARE {
-            let mut turns = (1..CLASSES).filter_map(|step| Class::from_index((self.last_narrowed + step) % CLASSES));
+            let mut turns =
+                (1..CLASSES).filter_map(|step| Class::from_index((self.last_narrowed + step) % CLASSES));
             if let Some(other) = turns.find(|&other| self.grants[other.index()] as usize > 2 * grant) {
                 self.last_narrowed = other.index();
                 evict(other, self.narrow(other));

@@ -56,7 +56,10 @@ impl ClassMap {
             }
         }
         let value = kind.0.map_or(0, |class| class.index() as u8 + 1);
-        (addr..addr + len).step_by(GRANULE).filter_map(|addr| self.entry(addr)).for_each(|it| it.store(value, Relaxed));
+        (addr..addr + len)
+            .step_by(GRANULE)
+            .filter_map(|addr| self.entry(addr))
+            .for_each(|it| it.store(value, Relaxed));
         Some(())
     }
 }

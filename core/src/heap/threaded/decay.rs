@@ -49,7 +49,9 @@ impl<B: HeapBackend, P: Platform> ThreadedHeap<B, P> {
         }
         self.released.store(0, Relaxed);
         // Reading the idle bytes slows the pool's next frees, so this bound on them comes first.
-        if self.pool.platform().budget().held().saturating_sub(self.used.load(Relaxed) as u64) <= retention::BASE {
+        if self.pool.platform().budget().held().saturating_sub(self.used.load(Relaxed) as u64)
+            <= retention::BASE
+        {
             return;
         }
         let stats = self.pool.stats();

@@ -61,7 +61,8 @@ impl Geometry {
         }
         let share = capacity / SLABS_PER_HEAP;
         let largest_slot = power_below(share / (2 * SLOTS_PER_SLAB as u64), LARGEST_SLOT);
-        let largest_class = if largest_slot < LARGEST_SLOT { largest_slot } else { power_below(share, LARGEST_CLASS) };
+        let largest_class =
+            if largest_slot < LARGEST_SLOT { largest_slot } else { power_below(share, LARGEST_CLASS) };
         Self { largest_slot, largest_class, capacity }
     }
 
@@ -72,7 +73,10 @@ impl Geometry {
         // SAFETY: `new` sees to it.
         unsafe { core::hint::assert_unchecked(self.largest_slot <= LARGEST_SLOT) };
         let is_span = || layout.size() <= self.largest_class && layout.align() <= SPAN_ALIGNMENT;
-        Kind(Class::of(layout, self.largest_slot).or_else(|| Class::of_large(layout.size()).filter(|_| is_span())))
+        Kind(
+            Class::of(layout, self.largest_slot)
+                .or_else(|| Class::of_large(layout.size()).filter(|_| is_span())),
+        )
     }
 
     pub(super) fn is_slot(self, class: Class) -> bool {

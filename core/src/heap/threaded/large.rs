@@ -26,10 +26,14 @@ impl<B: HeapBackend, P: Platform> ThreadedHeap<B, P> {
     ) -> Option<NonNull<u8>> {
         let new_kind = self.geometry.kind_of(new);
         let is_in_pool = |kind: Kind| kind.0.is_none_or(|class| !self.geometry.is_slot(class));
-        if is_in_pool(kind) && is_in_pool(new_kind) && self.resize(block, self.pool_size(new, new_kind), new_kind) {
+        if is_in_pool(kind)
+            && is_in_pool(new_kind)
+            && self.resize(block, self.pool_size(new, new_kind), new_kind)
+        {
             return Some(block);
         }
-        let movable = move_alignment(self.pool.backend(), new.size(), true).and(new.align_to(SMALLEST_OS_PAGE).ok());
+        let movable =
+            move_alignment(self.pool.backend(), new.size(), true).and(new.align_to(SMALLEST_OS_PAGE).ok());
         // SAFETY: the caller's promise. Both blocks are ours, distinct, and hold that many bytes. A block that is large
         // enough to move is large at either alignment.
         unsafe {
@@ -66,7 +70,13 @@ impl<B: HeapBackend, P: Platform> ThreadedHeap<B, P> {
 
     /// A block from the pool, and the part of it that is known to be zero. Blocks of `kind` start in its first `marked`
     /// bytes.
-    pub(super) fn take_from_pool(&self, size: usize, align: usize, kind: Kind, marked: usize) -> Option<(NonNull<u8>, Range)> {
+    pub(super) fn take_from_pool(
+        &self,
+        size: usize,
+        align: usize,
+        kind: Kind,
+        marked: usize,
+    ) -> Option<(NonNull<u8>, Range)> {
         let request = Request::new(size as u64).align(align as u64).addressed(true);
         let crate::Allocated { block, zeros, .. } = self.pool.allocate_in_detail(request).ok()?;
         let block = NonNull::new(ptr::with_exposed_provenance_mut(block.addr() as usize))?;

@@ -193,20 +193,27 @@ impl<B: HeapBackend, P: Platform> ThreadedHeap<B, P> {
         // SAFETY: the caller's promise.
         unsafe { self.decay_if_due(cache) };
         let (kind, shard) = (self.geometry.kind_of(layout), cache.map_or(0, |cache| cache.shard.get()));
-        let from_bins = |class| self.with_bins(cache, |bins| bins.cache.pop(class).or_else(|| self.refill(bins, shard, class)));
+        let from_bins = |class| {
+            self.with_bins(cache, |bins| bins.cache.pop(class).or_else(|| self.refill(bins, shard, class)))
+        };
         let dirty = |block: NonNull<u8>| (block, Range::new(block.addr().get() as u64, 0));
         let (block, zeros) = match (kind.0.and_then(from_bins), kind.0) {
             (Some(block), _) => dirty(block),
-            (None, Some(class)) if self.geometry.is_slot(class) => dirty(self.take_one(shard, class).or_else(|| {
-                self.flush_all_caches(cache);
-                self.take_one(shard, class)
-            })?),
+            (None, Some(class)) if self.geometry.is_slot(class) => {
+                dirty(self.take_one(shard, class).or_else(|| {
+                    self.flush_all_caches(cache);
+                    self.take_one(shard, class)
+                })?)
+            }
             (None, _) => self.allocate_in_pool(cache, layout, kind)?,
         };
         if zeroed {
             for part in self.pool.clear(Range::new(block.addr().get() as u64, layout.size() as u64), zeros) {
                 // SAFETY: the part lies in the block, which is ours.
-                unsafe { ptr::with_exposed_provenance_mut::<u8>(part.addr as usize).write_bytes(0, part.len as usize) };
+                unsafe {
+                    ptr::with_exposed_provenance_mut::<u8>(part.addr as usize)
+                        .write_bytes(0, part.len as usize)
+                };
             }
         }
         Some(block)

@@ -99,7 +99,8 @@ impl<B: HeapBackend, P: Platform> ThreadedHeap<B, P> {
 
     pub(super) fn all_slabs(&self) -> impl Iterator<Item = (Class, &Mutex<P::Lock, ClassSlabs>)> {
         let classes = || Class::all().take_while(|&class| self.geometry.is_slot(class));
-        (0..self.shard_count).flat_map(move |shard| classes().map(move |class| (class, self.slabs(shard, class))))
+        (0..self.shard_count)
+            .flat_map(move |shard| classes().map(move |class| (class, self.slabs(shard, class))))
     }
 
     fn slabs(&self, shard: usize, class: Class) -> &Mutex<P::Lock, ClassSlabs> {

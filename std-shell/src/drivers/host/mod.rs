@@ -36,12 +36,18 @@ impl HostBackend {
     pub(crate) fn new(page: u64, mut memory: HostMemory, limit: Option<u64>) -> Result<Self, Refusal> {
         ddr::check_node(memory)?;
         if memory.is_hugetlb || memory.is_locked {
-            let limit = limit.ok_or(Refusal::BadConfig("locked and hugetlb memory need a limit, which is their size"))?;
-            return Ok(Self { page: None, memory, up_front: Some((ddr::Mapping::up_front(limit, memory)?, limit)) });
+            let limit = limit
+                .ok_or(Refusal::BadConfig("locked and hugetlb memory need a limit, which is their size"))?;
+            return Ok(Self {
+                page: None,
+                memory,
+                up_front: Some((ddr::Mapping::up_front(limit, memory)?, limit)),
+            });
         }
         let page = if page.is_power_of_two() { page.max(os_page()) } else { os_page() };
         // A huge page larger than ours (512 MiB, with 64 KiB OS pages) would make eager free meaningless.
-        memory.huge_pages = if page < limits::huge_page() { Some(HugePages::Never) } else { memory.huge_pages };
+        memory.huge_pages =
+            if page < limits::huge_page() { Some(HugePages::Never) } else { memory.huge_pages };
         Ok(Self { page: Some(page), memory, up_front: None })
     }
 
@@ -83,7 +89,9 @@ impl Backend for HostBackend {
 
     /// The addresses are inaccessible, so that `mlockall`, strict overcommit and core dumps do not count them as memory.
     fn reserve(&self, len: u64) -> Done<u64> {
-        Ok(memory::map_aligned(len, self.page.ok_or(Fault::Unsupported)?, libc::PROT_NONE, 0).map_err(fault)?.addr)
+        Ok(memory::map_aligned(len, self.page.ok_or(Fault::Unsupported)?, libc::PROT_NONE, 0)
+            .map_err(fault)?
+            .addr)
     }
 
     fn release(&self, reservation: Range) -> Done {
@@ -104,7 +112,8 @@ impl Backend for HostBackend {
     fn unmap(&self, pages: Range) -> Done {
         // SAFETY: the pool unmaps only pages of ours that no block touches.
         unsafe {
-            let replace = || memory::map(pages, libc::PROT_NONE, libc::MAP_FIXED | libc::MAP_NORESERVE).map(drop);
+            let replace =
+                || memory::map(pages, libc::PROT_NONE, libc::MAP_FIXED | libc::MAP_NORESERVE).map(drop);
             if moves::may_split_mappings() && replace().is_ok() {
                 return Ok(());
             }
@@ -138,7 +147,9 @@ impl Backend for HostBackend {
     fn advise_huge(&self, pages: Range, is_huge: bool) {
         if self.chooses_huge_pages() {
             // SAFETY: the advice keeps the contents, and a refusal does no harm.
-            let _ = unsafe { memory::advise(pages, if is_huge { libc::MADV_HUGEPAGE } else { libc::MADV_NOHUGEPAGE }) };
+            let _ = unsafe {
+                memory::advise(pages, if is_huge { libc::MADV_HUGEPAGE } else { libc::MADV_NOHUGEPAGE })
+            };
         }
     }
 }

@@ -91,7 +91,9 @@ fn fill_any_gap(page: Range) {
     let is_mapped = unsafe { libc::msync(pointer(page.addr), page.len as usize, libc::MS_ASYNC) } == 0
         || std::io::Error::last_os_error().raw_os_error() != Some(libc::ENOMEM);
     if !is_mapped && map_anonymous(page.addr, page.len, libc::MAP_FIXED_NOREPLACE) != Ok(page) {
-        crate::os::complain(format_args!("the kernel unmapped a page in a failed move, and will not map it again"));
+        crate::os::complain(format_args!(
+            "the kernel unmapped a page in a failed move, and will not map it again"
+        ));
         std::process::abort();
     }
 }
