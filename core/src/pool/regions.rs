@@ -14,7 +14,7 @@ const SMALL_RESERVATION_SHARE: u64 = 64;
 const PRIVATE_RESERVATION_SHARE: u64 = 16;
 /// On the host, even addresses count against some limits, such as that on locked memory. So there a reservation is no
 /// larger than all that the pool has, or than this many of the block, or than this many bytes.
-const BLOCKS_IN_HOST_RESERVATION: u64 = 4;
+const BLOCKS_IN_HOST_RESERVATION: u64 = 32;
 const FIRST_HOST_RESERVATION: u64 = 64 << 20;
 
 /// Adds a region that `want` fits in, and returns its hole. `again` says that the last one did not do.

@@ -44,7 +44,7 @@ impl HugePages {
         let huge = Range::new(new.addr, self.credit.min(new.len));
         self.credit -= huge.len;
         // The ends of a block are the parts most likely to be touched, or to be left alone.
-        self.probe = (huge.len < new.len).then(|| huge.end() + ((new.len - huge.len) / 2 & !(page - 1)));
+        self.probe = (huge.len < new.len).then(|| huge.end() + (((new.len - huge.len) / 2) & !(page - 1)));
         huge
     }
 }

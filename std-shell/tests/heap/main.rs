@@ -2,6 +2,8 @@
 
 #[path = "../../../core/tests/heap/actions.rs"]
 mod actions;
+#[cfg(feature = "check")]
+mod checked;
 #[path = "../../../tests/support/child.rs"]
 mod child;
 mod memory;
@@ -50,6 +52,16 @@ impl<'a> Block<'a> {
     fn new(heap: &'a HostHeap, size: usize) -> Option<Self> {
         // SAFETY: the tests ask for no empty block.
         NonNull::new(unsafe { heap.alloc(layout(size)) }).map(|start| Self(heap, start, layout(size)))
+    }
+
+    fn filled(heap: &'a HostHeap, size: usize) -> Self {
+        // SAFETY: the block is ours, and that long.
+        Self::new(heap, size).inspect(|block| unsafe { block.1.write_bytes(7, size) }).unwrap()
+    }
+
+    fn is_filled(&self) -> bool {
+        // SAFETY: as above, and it has been written.
+        unsafe { std::slice::from_raw_parts(self.1.as_ptr(), self.2.size()) }.iter().all(|&byte| byte == 7)
     }
 }
 

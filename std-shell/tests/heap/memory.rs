@@ -3,7 +3,7 @@
 use std::alloc::{GlobalAlloc, Layout};
 use std::hint::black_box;
 
-use couloir::HostHeap;
+use couloir::{HostHeap, HostMemory};
 
 use crate::residence::{addresses_in_use, is_resident, resident};
 use crate::{Block, HEAP, MIB, alone};
@@ -93,4 +93,81 @@ fn dropped_heaps_and_finished_threads_leave_no_mappings() {
         (0..100).for_each(|_| round());
         assert!(addresses_in_use() < addresses + 100 * 16 * MIB);
     });
+}
+
+#[test]
+fn a_trim_gives_back_the_os_pages_between_survivors() {
+    let (heap, mut rng) = (HostHeap::new(), fastrand::Rng::with_seed(2));
+    let all: Vec<_> = (0..200_000).map(|_| Block::filled(&heap, rng.usize(32..1024))).collect();
+    let survivors: Vec<_> = all.into_iter().step_by(4000).collect();
+    heap.trim();
+    // Each keeps its own OS pages, its slab's first, and those of free slots that the slab links.
+    assert!(heap.resident_bytes() <= survivors.len() * (64 << 10), "{} KiB", heap.resident_bytes() >> 10);
+    assert!(heap.stats().held_bytes > 10 * heap.resident_bytes());
+    assert!(survivors.iter().all(Block::is_filled));
+}
+
+#[test]
+fn live_bytes_leave_out_slabs_and_other_threads_caches() {
+    let heap = HostHeap::new();
+    let sizes = [16, 1024, 128 << 10, 3 * MIB];
+    let make = || sizes.map(|size| Block::new(&heap, size).unwrap());
+    let (kept, barrier) = (make(), std::sync::Barrier::new(2));
+    let beside_a_cache = std::thread::scope(|scope| {
+        scope.spawn(|| {
+            (0..100).for_each(|_| drop(make()));
+            (0..2).for_each(|_| _ = barrier.wait());
+        });
+        barrier.wait();
+        (heap.live_bytes(), barrier.wait()).0
+    });
+    assert!(beside_a_cache == sizes.iter().sum() || !couloir::os_parts::barrier(), "{beside_a_cache}");
+    drop(kept);
+    assert_eq!(heap.live_bytes(), 0);
+}
+
+#[test]
+fn many_threads_with_little_live_leave_most_of_a_bounded_heap_free() {
+    let (heap, barrier) = (HostHeap::with_limit(256 * MIB), std::sync::Barrier::new(33));
+    let rest = std::thread::scope(|scope| {
+        for mut rng in (0..32).map(fastrand::Rng::with_seed) {
+            let (heap, barrier) = (&heap, &barrier);
+            scope.spawn(move || {
+                let sizes = (0..100).map(|_| rng.usize(64..128) << rng.u32(0..10) >> 2);
+                let _live: Vec<_> = sizes.map(|size| Block::new(heap, size)).collect();
+                (0..2).for_each(|_| _ = barrier.wait());
+            });
+        }
+        barrier.wait();
+        (256 * MIB - heap.live_bytes() - crate::fill(&heap, MIB).len() * MIB, barrier.wait()).0
+    });
+    assert!(rest < 16 * MIB, "{} MiB are neither live nor to be had", rest / MIB);
+}
+
+#[test]
+fn a_forked_child_lets_go_of_the_idle_pages() {
+    let heap = HostHeap::new();
+    drop(Block::filled(&heap, 14 * MIB));
+    assert_eq!(heap.resident_bytes(), 14 * MIB);
+    assert!(crate::holds_in_a_fork(|| heap.resident_bytes() <= 2 * MIB));
+}
+
+#[test]
+fn idle_pages_decay_in_the_background() {
+    static QUIET: HostHeap = HostHeap::new();
+    drop(Block::filled(&QUIET, 8 * MIB));
+    assert_eq!(QUIET.stats().held_bytes, 8 * MIB);
+    QUIET.decay_in_background().unwrap();
+    let is_empty = || (QUIET.stats().held_bytes == 0).then_some(());
+    couloir::os_parts::wait_until(std::time::Duration::from_secs(120), is_empty).unwrap();
+}
+
+#[test]
+fn a_locked_heap_is_resident_from_the_start_and_an_impossible_one_says_why() {
+    let locked = HostHeap::with_memory(HostMemory::new().locked(), Some(MIB));
+    locked.start().unwrap();
+    assert!(is_resident(Block::new(&locked, MIB / 2).unwrap().1.as_ptr()));
+    let nowhere = HostHeap::with_memory(HostMemory::new().on_node(1023), None);
+    assert!(nowhere.start().unwrap_err().to_string().contains("NUMA node"));
+    assert!(Block::new(&nowhere, 1).is_none());
 }

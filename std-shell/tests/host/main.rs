@@ -2,6 +2,7 @@
 
 #[path = "../../../tests/support/child.rs"]
 mod child;
+mod cost;
 mod kernel;
 #[path = "../../../tests/support/residence.rs"]
 mod residence;
