@@ -9,7 +9,7 @@ alone() {
         cargo clippy --locked --quiet -p "$package" --no-default-features --features "$feature" -- -D warnings
     done
 }
-alone couloir-core spin critical-section
+alone couloir-core spin critical-section check
 alone couloir acl gmem hccl
 
 RUSTDOCFLAGS="-D warnings" cargo doc --locked --quiet --no-deps -p couloir-core -p couloir

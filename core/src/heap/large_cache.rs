@@ -29,6 +29,12 @@ fn class(len: u64) -> Option<usize> {
     Some(class_of(len).wrapping_sub(class_of(SHORTEST))).filter(|&class| class < CLASSES)
 }
 
+/// Out of line, so that caching a block saves no registers for it.
+#[inline(never)]
+fn free(placer: &mut Placer, id: Id) {
+    placer.free_node(id);
+}
+
 impl LargeCache {
     pub(super) const EMPTY: Self =
         Self { heads: [NIL; CLASSES + 2], depths: [0; CLASSES + 2], bytes: 0, last_evicted: 0 };
@@ -48,8 +54,9 @@ impl LargeCache {
     #[inline(always)]
     pub(super) fn keep_or_free(&mut self, placer: &mut Placer, id: Id) {
         let (len, sixteenth) = (placer.space.nodes[id].len, placer.capacity() / 16);
-        let Some(class) = class(len).filter(|&class| self.depths[class] < DEPTH) else {
-            return placer.free_node(id);
+        let class = match class(len) {
+            Some(class) if self.depths[class] < DEPTH => class,
+            _ => return free(placer, id),
         };
         if self.bytes + len > sixteenth || placer.used() > 12 * sixteenth {
             return self.free_and_evict(placer, id);

@@ -2,6 +2,7 @@
 
 use core::alloc::{GlobalAlloc, Layout};
 use core::mem::MaybeUninit;
+use core::ops::DerefMut;
 use core::ptr::NonNull;
 
 use super::or_null;
@@ -22,9 +23,12 @@ mod sealed {
 
 /// A [`GlobalAlloc`] and `allocator-api2` allocator over memory that the caller lends, guarded by the lock `L`.
 ///
-/// Requests of up to 1 KiB come from slabs, with no header for each block, and larger ones from a
-/// [`Placer`](crate::Placer). The bookkeeping lives in the regions too, so the first must have about 3 KiB, and
-/// is useful from 8 KiB. When nothing fits, the result is null.
+/// Blocks have no header. Small ones come from slabs where that pays, and the rest from a [`Placer`](crate::Placer).
+/// The bookkeeping lives in the regions too, so the first must have about 3 KiB, and is useful from 8 KiB. When
+/// nothing fits, the result is null.
+///
+/// With the `check` feature, a double free, a foreign or interior pointer or a wrong layout stops the program with a
+/// message.
 ///
 /// ```
 /// use core::mem::MaybeUninit;
@@ -113,8 +117,10 @@ impl<L: HeapLock> Heap<L> {
     ///
     /// `block` must be live, from this heap, and have this layout.
     pub unsafe fn try_deallocate(&self, block: NonNull<u8>, layout: Layout) -> Result<(), Refusal> {
+        let state = self.state.try_lock().ok_or(Refusal::Busy)?;
         // SAFETY: the caller's promise.
-        self.try_with(|state| unsafe { state.free(block, layout) })
+        unsafe { checked(state, block.as_ptr(), layout).free(block, layout) };
+        Ok(())
     }
 
     /// The figures, in a time that does not grow with the number of blocks. Cached slots go back first, so
@@ -139,6 +145,19 @@ impl<L: HeapLock> Heap<L> {
     }
 }
 
+/// Passes the locked state on. With the `check` feature it stops the program instead, after unlocking, unless a live
+/// block of this layout starts at `block`.
+#[inline(always)]
+#[cfg_attr(not(feature = "check"), expect(unused_mut, unused_variables))]
+fn checked<G: DerefMut<Target = State>>(mut state: G, block: *mut u8, layout: Layout) -> G {
+    #[cfg(feature = "check")]
+    if let Err(misuse) = state.verify(block, layout) {
+        drop(state);
+        misuse.stop();
+    }
+    state
+}
+
 impl<L: HeapLock> Default for Heap<L> {
     fn default() -> Self {
         Self::new()
@@ -155,20 +174,22 @@ unsafe impl<L: HeapLock> GlobalAlloc for Heap<L> {
     #[inline]
     unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
         // SAFETY: the caller passes a live block with its layout.
-        self.with(|state| unsafe { state.free(NonNull::new_unchecked(block), layout) });
+        unsafe { checked(self.state.lock(), block, layout).free(NonNull::new_unchecked(block), layout) };
     }
 
     #[inline]
     unsafe fn realloc(&self, block: *mut u8, old: Layout, size: usize) -> *mut u8 {
-        // SAFETY: the caller passes a live block and a valid size.
-        let (at, new) =
-            unsafe { (NonNull::new_unchecked(block), Layout::from_size_align_unchecked(size, old.align())) };
-        let target = or_null(self.with(|state| {
+        let mut state = checked(self.state.lock(), block, old);
+        // SAFETY: the caller passes a valid size and a live block, which has the layout `old` until it is resized.
+        let target = or_null(unsafe {
+            let (at, new) =
+                (NonNull::new_unchecked(block), Layout::from_size_align_unchecked(size, old.align()));
             if state.resize(at, old, new, false) {
-                return Some(at);
+                return block;
             }
             state.allocate(new).or_else(|| state.resize(at, old, new, true).then_some(at))
-        }));
+        });
+        drop(state);
         if target != block && !target.is_null() {
             // SAFETY: both blocks are live and distinct. The copy runs with the lock released.
             unsafe {

@@ -11,9 +11,16 @@ mod cache;
 mod classes;
 mod large_cache;
 mod locked;
+#[cfg(feature = "check")]
+mod marks;
+#[cfg(feature = "check")]
+mod misuse;
+mod runs;
 mod self_hosted;
 mod slab;
+mod slab_policy;
 mod state;
+mod table_block;
 mod threaded;
 
 use core::ptr::{NonNull, null_mut};

@@ -3,43 +3,36 @@
 //! The placer cannot be asked for memory while it is growing a table. So its tables never grow: when they run
 //! low, a larger placer is built in a hole, the blocks are replayed into it, and the old tables become a hole.
 //! Blocks are known by address alone, so nothing outside notices. The same step shrinks the tables again.
+//!
+//! A small heap first joins its blocks into [runs](super::runs), and grows its tables only for the holes between them.
 
 use core::alloc::Layout;
 use core::mem::ManuallyDrop;
-use core::ptr::{self, NonNull};
-use core::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use core::ptr::NonNull;
 
 use super::large_cache::LargeCache;
-use crate::placement::Space;
-use crate::table::Id;
-use crate::{Corruption, ExtentKind, Placer, Range, Refusal, TableSource};
+use super::runs::{self, RUN, Runs};
+use super::table_block::{UNIT, holes, placer_in, pointer, replay, table_block_len};
+use crate::table::{Id, NIL};
+use crate::{Block, Corruption, Placer, Range, Refusal};
 
-/// Blocks start on, and take, multiples of this.
-const UNIT: u64 = 16;
 /// The tables grow when fewer records than this are spare, which is while the next call can still be served.
 const LOW_RECORDS: u32 = 4;
+/// A heap below this size gives up speed for room.
+const LARGE_HEAP: u64 = 8 << 20;
+/// Its blocks are joined into runs once it has a record for this many bytes, so that the tables stay near 1.4% of it.
+const BYTES_PER_RECORD: u64 = 4096;
+/// The `check` feature keeps each block's layout in its record, so no block shares one or is cached.
+const CHECKING: bool = cfg!(feature = "check");
 
-/// The header of the block that holds the tables. It hands out the rest of that block.
-struct TableBump {
-    /// Atomic only to be `Sync`: the one placer that uses it needs `&mut` to do so.
-    next: AtomicUsize,
-    end: usize,
-}
+/// Set in the data of a slab's record. Lower values are the large cache's links, and higher ones mark runs.
+pub(super) const SLAB: u32 = RUN >> 1;
 
-// SAFETY: only its own placer reaches it, one call at a time, and no byte is handed out twice.
-unsafe impl TableSource for TableBump {
-    fn allocate(&self, layout: Layout) -> Option<NonNull<u8>> {
-        let start = self.next.load(Relaxed).checked_next_multiple_of(layout.align())?;
-        self.next.store(start.checked_add(layout.size()).filter(|&end| end <= self.end)?, Relaxed);
-        pointer(start as u64)
-    }
-
-    unsafe fn deallocate(&self, _: NonNull<u8>, _: Layout) {}
-}
-
-#[inline(always)]
-fn pointer(addr: u64) -> Option<NonNull<u8>> {
-    NonNull::new(ptr::with_exposed_provenance_mut(addr as usize))
+/// What memory is placed for.
+#[derive(Clone, Copy)]
+pub(super) enum Use {
+    Block,
+    Slab,
 }
 
 #[inline(always)]
@@ -59,6 +52,16 @@ pub(super) struct SelfHostedPlacer {
     regions: u32,
     /// The tables never shrink below this many records.
     floor: u32,
+    /// The tables were sized by a count of slabs, which small blocks in runs could exceed.
+    reserved: bool,
+    /// Blocks placed since the last pass that joined runs. They pay for the next.
+    unjoined: u32,
+    /// Whether a run may hold several blocks.
+    joined: bool,
+    /// The bytes in the gaps of runs, which are free though the placer counts them as used.
+    gap_bytes: u64,
+    /// The run whose gap served last.
+    last_run: Id,
 }
 
 impl SelfHostedPlacer {
@@ -66,16 +69,31 @@ impl SelfHostedPlacer {
     ///
     /// `region` must be exposed memory that is the placer's alone for as long as the placer is used.
     pub(super) unsafe fn new(region: Range) -> Result<Self, Refusal> {
-        let floor = (region.len / 256).clamp(16, 128) as u32;
-        let len = table_block_len(floor, 1);
-        let usable =
-            whole_units(region).filter(|usable| usable.len > len).ok_or(Refusal::BadRange(region))?;
+        let floor = (region.len / BYTES_PER_RECORD).clamp(16, 128) as u32;
+        let usable = whole_units(region).ok_or(Refusal::BadRange(region))?;
+        let len = table_block_len(floor, 1, joins_at(floor, usable.len));
+        if usable.len <= len {
+            return Err(Refusal::BadRange(region));
+        }
         let tables = Range::new(usable.addr, len);
         // SAFETY: `tables` lies in the region.
         let mut placer = unsafe { placer_in(tables, floor) }?;
         placer.add_range(usable)?;
-        let _ = placer.allocate_addressed(len, 1)?;
-        Ok(Self { placer, cache: LargeCache::EMPTY, tables, first_tables: tables, regions: 1, floor })
+        let id = placer.allocate_addressed(len, 1)?.node;
+        placer.space.nodes[id].data = 0;
+        Ok(Self {
+            placer,
+            cache: LargeCache::EMPTY,
+            tables,
+            first_tables: tables,
+            regions: 1,
+            floor,
+            reserved: false,
+            unjoined: 0,
+            joined: false,
+            gap_bytes: 0,
+            last_run: NIL,
+        })
     }
 
     /// # Safety
@@ -102,50 +120,95 @@ impl SelfHostedPlacer {
         pointer(self.cache.take(&self.placer, layout.size() as u64)?)
     }
 
-    /// Frees a block, or caches it.
-    #[inline(always)]
-    pub(super) fn cache_or_free(&mut self, block: NonNull<u8>) {
-        if let Some(id) = self.placer.space.indexed(address(block)) {
-            self.cache.keep_or_free(&mut self.placer, id);
-        }
-    }
-
     /// Frees the cached blocks.
     pub(super) fn flush_cache(&mut self) {
         self.cache.flush(&mut self.placer);
     }
 
+    /// Places a block or a slab.
     #[inline(always)]
-    pub(super) fn allocate(&mut self, size: usize, align: usize) -> Option<NonNull<u8>> {
-        let addr = match self.placer.allocate_addressed(size as u64, align as u64) {
-            Ok(block) => block.addr(),
+    pub(super) fn allocate(&mut self, size: usize, align: usize, purpose: Use) -> Option<NonNull<u8>> {
+        let block = match self.placer.allocate_addressed(size as u64, align as u64) {
+            Ok(block) => block,
             Err(Refusal::TablesFull) => self.allocate_without_records(size as u64, align as u64)?,
             Err(_) => return None,
         };
-        self.top_up();
+        self.label(block.node, size, purpose);
+        self.unjoined = self.unjoined.wrapping_add(1);
+        if self.placer.space.spare_records() < LOW_RECORDS {
+            self.find_records_after(block.addr());
+        }
+        pointer(block.addr())
+    }
+
+    /// Like [`allocate`](Self::allocate), with all that takes O(n) to make room.
+    #[cold]
+    pub(super) fn allocate_at_any_cost(&mut self, size: usize, align: usize) -> Option<NonNull<u8>> {
+        if self.joined && self.unjoined > 0 {
+            self.join_all();
+        }
+        self.open_gaps();
+        self.shrink();
+        self.allocate(size, align, Use::Block).or_else(|| self.allocate_in_gap(size, align))
+    }
+
+    /// Places a block in a gap, which needs no record.
+    pub(super) fn allocate_in_gap(&mut self, size: usize, align: usize) -> Option<NonNull<u8>> {
+        let (len, first) =
+            (Some(rounded(size)).filter(|len| (1..=self.gap_bytes).contains(len))?, self.last_run);
+        let (run, addr) = self.runs().allocate_in_gap(first, len, align as u64)?;
+        self.last_run = run;
+        self.gap_bytes -= len;
         pointer(addr)
     }
 
-    /// Frees a block, and returns whether one started there.
-    #[inline(always)]
-    pub(super) fn free(&mut self, block: NonNull<u8>) -> bool {
-        self.placer.space.index_remove(address(block)).map(|id| self.placer.free_node(id)).is_some()
-    }
-
-    pub(super) fn holds(&self, block: NonNull<u8>) -> bool {
-        self.placer.block_at(address(block)).is_some()
-    }
-
-    /// Makes a block hold `size` bytes where it is, if it can.
+    /// Whether a slab of `size` bytes starts at `base`.
     #[inline]
-    pub(super) fn resize(&mut self, block: NonNull<u8>, size: usize) -> bool {
-        let Some(block) = self.placer.block_at(address(block)) else { return false };
-        self.cache.free_neighbours(&mut self.placer, block.node, size as u64);
-        let resized = match self.placer.resize(block, size as u64) {
-            // With no record for the tail, a shrinking block keeps it.
-            Err(Refusal::TablesFull) => self.placer.size_of(block).is_ok_and(|len| len >= size as u64),
-            result => result.is_ok(),
-        };
+    pub(super) fn is_slab(&self, base: usize, size: usize) -> bool {
+        let node = self.placer.space.indexed(base as u64).map(|id| &self.placer.space.nodes[id]);
+        node.is_some_and(|node| node.data & (RUN | SLAB) == SLAB && node.len == size as u64)
+    }
+
+    /// Frees a block, or caches it.
+    ///
+    /// # Safety
+    ///
+    /// The block must be live, from this placer, and have this size.
+    #[inline(always)]
+    pub(super) unsafe fn free(&mut self, block: NonNull<u8>, size: usize) {
+        if CHECKING {
+            self.release(block);
+        } else if self.joined || !self.is_large() {
+            // SAFETY: the caller's promise.
+            unsafe { self.free_in_small_heap(block, size) };
+        } else if let Some(id) = self.placer.space.indexed(address(block)) {
+            self.cache.keep_or_free(&mut self.placer, id);
+        }
+    }
+
+    /// Frees a block that has a record of its own.
+    pub(super) fn release(&mut self, block: NonNull<u8>) {
+        if let Some(id) = self.placer.space.index_remove(address(block)) {
+            self.placer.free_node(id);
+        }
+    }
+
+    /// Makes a block of `old` bytes hold `size` where it is, if it can.
+    ///
+    /// # Safety
+    ///
+    /// As for [`free`](Self::free).
+    #[inline]
+    pub(super) unsafe fn resize(&mut self, block: NonNull<u8>, old: usize, size: usize) -> bool {
+        let Some(id) = self.record_of(block) else { return false };
+        if self.shares_record(id, old) {
+            // SAFETY: the caller's promise.
+            return unsafe { self.resize_in_run(id, address(block), rounded(old), rounded(size)) };
+        }
+        let resized = self.resize_record(id, size as u64);
+        if resized {
+            self.label(id, size, Use::Block);
+        }
         self.top_up();
         resized
     }
@@ -157,8 +220,25 @@ impl SelfHostedPlacer {
             self.move_tables(records, None)?;
             self.first_tables = self.tables;
         }
-        self.floor = self.floor.max(records);
+        (self.floor, self.reserved) = (self.floor.max(records), true);
         Ok(())
+    }
+
+    /// Whether small blocks are better off in runs than in slabs that they may never fill.
+    pub(super) fn prefers_runs(&self) -> bool {
+        !CHECKING && !self.is_large() && !self.reserved
+    }
+
+    /// Keeps up to 30 bits with a live record.
+    #[cfg(feature = "check")]
+    pub(super) fn set_mark(&mut self, id: Id, mark: u32) {
+        let data = &mut self.placer.space.nodes[id].data;
+        *data = *data & SLAB | mark;
+    }
+
+    #[cfg(feature = "check")]
+    pub(super) fn is_tables(&self, id: Id) -> bool {
+        self.placer.space.nodes[id].addr == self.tables.addr
     }
 
     /// Whether the tables are the only block.
@@ -168,6 +248,7 @@ impl SelfHostedPlacer {
 
     /// Gives back most of the tables if three quarters of them are spare. Empty regions return to how they began.
     pub(super) fn shrink(&mut self) {
+        self.joined &= !self.is_empty();
         let records = self.records();
         let wanted = self.floor.max(2 * (records - self.placer.space.spare_records()) + LOW_RECORDS);
         let displaced = self.is_empty() && self.tables != self.first_tables;
@@ -186,47 +267,183 @@ impl SelfHostedPlacer {
         &self.placer
     }
 
+    /// The bytes in blocks, slabs and tables.
+    pub(super) fn used(&self) -> u64 {
+        self.placer.used() - self.gap_bytes
+    }
+
     pub(super) fn table_bytes(&self) -> u64 {
         self.tables.len
     }
 
-    pub(super) fn check(&self) -> Result<(), Corruption> {
+    pub(super) fn check(&mut self) -> Result<(), Corruption> {
         self.placer.check()?;
+        let gap_bytes = self.gap_bytes;
+        self.runs().check(gap_bytes)?;
         let tables = self.placer.block_at(self.tables.addr).and_then(|block| self.placer.size_of(block).ok());
         crate::error::require(tables == Some(self.tables.len), "the tables lie in a block of their own")
+    }
+
+    /// Whether the heap can spare room for speed.
+    #[inline(always)]
+    fn is_large(&self) -> bool {
+        self.placer.capacity() >= LARGE_HEAP
+    }
+
+    #[inline(always)]
+    fn runs(&mut self) -> Runs<'_> {
+        // SAFETY: the regions are exposed, and `label` writes no link.
+        unsafe { Runs::of(&mut self.placer) }
+    }
+
+    /// Notes what a record holds. A block is a run of one if its size tells its length.
+    #[inline(always)]
+    fn label(&mut self, id: Id, size: usize, purpose: Use) {
+        let node = &mut self.placer.space.nodes[id];
+        node.data = match purpose {
+            Use::Slab => SLAB,
+            Use::Block if !CHECKING && node.len == rounded(size) => RUN,
+            Use::Block => 0,
+        };
+    }
+
+    /// The record of a live block: its own, or its run's.
+    #[inline(always)]
+    fn record_of(&mut self, block: NonNull<u8>) -> Option<Id> {
+        let own = self.placer.space.indexed(address(block));
+        if own.is_some() || !self.joined { own } else { self.runs().around(address(block)) }
+    }
+
+    #[inline(always)]
+    fn shares_record(&self, id: Id, size: usize) -> bool {
+        let node = &self.placer.space.nodes[id];
+        self.joined && node.data >= RUN && node.len != rounded(size)
+    }
+
+    /// A reused block may be longer than its size and then cannot join a run, so caching stops early.
+    ///
+    /// # Safety
+    ///
+    /// As for [`free`](Self::free).
+    #[inline(never)]
+    unsafe fn free_in_small_heap(&mut self, block: NonNull<u8>, size: usize) {
+        let Some(id) = self.record_of(block) else { return };
+        if self.shares_record(id, size) {
+            // SAFETY: a block in a run takes its rounded size.
+            unsafe { self.free_in_run(id, address(block), rounded(size)) };
+        } else if self.is_large() || self.placer.used() < self.placer.capacity() / 4 {
+            self.cache.keep_or_free(&mut self.placer, id);
+        } else {
+            self.placer.free_node(id);
+        }
+    }
+
+    /// # Safety
+    ///
+    /// As for [`Runs::free`].
+    #[inline(never)]
+    unsafe fn free_in_run(&mut self, run: Id, addr: u64, len: u64) {
+        let used = self.used() - len;
+        // SAFETY: the caller's promise.
+        unsafe { self.runs().free(run, addr, len) };
+        self.gap_bytes = self.placer.used() - used;
+        self.top_up();
+    }
+
+    /// # Safety
+    ///
+    /// The `old` bytes at `addr` must be a live block of the run.
+    #[inline(never)]
+    unsafe fn resize_in_run(&mut self, run: Id, addr: u64, old: u64, len: u64) -> bool {
+        if len < old {
+            // SAFETY: the block gives its tail up.
+            unsafe { self.free_in_run(run, addr + len, old - len) };
+        }
+        if len <= old {
+            return true;
+        }
+        // Only the last block has room after it, and gaps are linked from the run's end.
+        let node = &self.placer.space.nodes[run];
+        let longer = node.len + (len - old);
+        let may_grow = node.end() == addr + old && node.data == RUN && longer <= 2 * runs::LONGEST;
+        may_grow && self.resize_record(run, longer)
+    }
+
+    #[inline(always)]
+    fn resize_record(&mut self, id: Id, size: u64) -> bool {
+        self.cache.free_neighbours(&mut self.placer, id, size);
+        let block = self.placer.space.handle(id);
+        match self.placer.resize(block, size) {
+            // With no record for the tail, a shrinking block keeps it.
+            Err(Refusal::TablesFull) => self.placer.space.nodes[id].len >= size,
+            result => result.is_ok(),
+        }
     }
 
     #[inline(always)]
     fn top_up(&mut self) {
         if self.placer.space.spare_records() < LOW_RECORDS {
-            self.grow();
+            self.find_records();
+        }
+    }
+
+    /// If no records can be found, the new block at `addr` at least gives its own back.
+    #[cold]
+    fn find_records_after(&mut self, addr: u64) {
+        self.find_records();
+        if self.joined
+            && self.placer.space.spare_records() < LOW_RECORDS
+            && let Some(id) = self.placer.space.indexed(addr)
+        {
+            self.runs().join(id);
+        }
+    }
+
+    /// Joins runs, and grows the tables unless that has left enough of them spare.
+    #[cold]
+    fn find_records(&mut self) {
+        let records = self.records();
+        if self.unjoined > records / 8 && joins_at(records, self.placer.capacity()) {
+            self.join_all();
+        }
+        if self.placer.space.spare_records() < LOW_RECORDS + records / 8 && self.grow() {
+            self.open_gaps();
+        }
+    }
+
+    fn join_all(&mut self) {
+        (self.joined, self.unjoined) = (true, 0);
+        self.runs().join_all();
+    }
+
+    fn open_gaps(&mut self) {
+        if self.gap_bytes > 0 {
+            let used = self.used();
+            self.runs().open_all_gaps();
+            self.gap_bytes = self.placer.used() - used;
         }
     }
 
     /// Doubles the tables, or aims at what a full heap of today's blocks would need if that is less: a last step
     /// taken when the heap is nearly full would find no hole.
-    #[cold]
-    fn grow(&mut self) {
+    fn grow(&mut self) -> bool {
         let records = self.records();
         let sixteenths = self.placer.capacity() / (self.placer.used() / 20).max(1);
-        let aim = u64::from(records) * sixteenths.min(32) / 16;
-        for wanted in [aim as u32, records + records / 16] {
-            if self.move_tables(wanted.max(records + LOW_RECORDS), None).is_ok() {
-                return;
-            }
-        }
+        let aim = u64::from(records) * sixteenths.min(if self.joined { 20 } else { 32 }) / 16;
+        [aim as u32, records + records / 16]
+            .into_iter()
+            .any(|wanted| self.move_tables(wanted.max(records + LOW_RECORDS), None).is_ok())
     }
 
     /// The tables are full. A hole may have opened for larger ones; if not, a whole hole needs no new record.
     #[cold]
-    fn allocate_without_records(&mut self, size: u64, align: u64) -> Option<u64> {
-        self.grow();
-        let block = self.placer.allocate_addressed(size, align).ok().or_else(|| {
+    fn allocate_without_records(&mut self, size: u64, align: u64) -> Option<Block> {
+        self.find_records();
+        self.placer.allocate_addressed(size, align).ok().or_else(|| {
             let len = self.placer.space.len_for(size, 0).ok().filter(|_| align <= UNIT)?;
             let whole = self.placer.space.nodes[self.placer.find(len, len, 1)?].len;
             self.placer.allocate_addressed(whole, 1).ok()
-        });
-        block.map(|block| block.addr())
+        })
     }
 
     /// How many blocks, holes and regions the tables can hold.
@@ -234,19 +451,20 @@ impl SelfHostedPlacer {
         self.placer.space.nodes.len().saturating_sub(1) as u32
     }
 
-    fn holes(&self) -> impl Iterator<Item = Range> {
-        self.placer.walk().filter(|extent| extent.kind == ExtentKind::Free).map(|extent| extent.range)
-    }
-
     fn lowest_hole(&self, len: u64) -> Option<u64> {
-        self.holes().find(|hole| hole.len >= len).map(|hole| hole.addr)
+        holes(&self.placer).find(|hole| hole.len >= len).map(|hole| hole.addr)
     }
 
     /// Moves to tables of `records` records, adding the region `extra`. It takes O(n), or O(1) to find that there
     /// is no room, and changes nothing if it fails.
     #[cold]
     fn move_tables(&mut self, records: u32, extra: Option<Range>) -> Result<(), Refusal> {
-        let len = table_block_len(records, self.regions + u32::from(extra.is_some()));
+        // The cache's links must not read as slabs or runs.
+        if records >= SLAB {
+            return Err(Refusal::TablesFull);
+        }
+        let searched = self.joined || joins_at(records, self.placer.capacity());
+        let len = table_block_len(records, self.regions + u32::from(extra.is_some()), searched);
         // The cache links records, whose numbers are about to change.
         self.flush_cache();
         let in_hole = (self.placer.largest_available() >= len).then(|| self.lowest_hole(len)).flatten();
@@ -255,25 +473,7 @@ impl SelfHostedPlacer {
         // SAFETY: `tables` is free memory of our regions, and becomes a block below.
         let mut placer = unsafe { placer_in(tables, records) }?;
 
-        // With holes taken too, the new placer has one hole at a time, so each block lands at its old address.
-        let extra_steps = extra.into_iter().flat_map(|range| [(true, range), (false, range)]);
-        let steps = self.placer.walk().map(|extent| (extent.kind == ExtentKind::Region, extent.range));
-        for (opens_region, range) in steps.chain(extra_steps) {
-            if opens_region {
-                placer.add_range(range)?;
-                continue;
-            }
-            let front = if range.addr == tables.addr { len } else { 0 };
-            for part in [front, range.len - front].into_iter().filter(|&part| part > 0) {
-                let _ = placer.allocate_addressed(part, 1)?;
-            }
-        }
-        for hole in self.holes().chain(extra).chain([self.tables]) {
-            let start = if hole.addr == tables.addr { tables.end() } else { hole.addr };
-            if start < hole.end() {
-                placer.space.index_remove(start).into_iter().for_each(|id| placer.free_node(id));
-            }
-        }
+        replay(&self.placer, self.tables, &mut placer, tables, extra)?;
         (self.placer, self.tables) = (placer, tables);
         Ok(())
     }
@@ -286,24 +486,12 @@ fn whole_units(region: Range) -> Option<Range> {
     Range::between(region.addr.max(1), last.min(usize::MAX as u64 - 1) + 1).shrink_to(UNIT)
 }
 
-fn table_block_len(records: u32, regions: u32) -> u64 {
-    (size_of::<TableBump>() as u64 + Space::<Id>::table_bytes_for(records, regions)).next_multiple_of(UNIT)
+#[inline(always)]
+fn rounded(size: usize) -> u64 {
+    (size as u64 + (UNIT - 1)) & !(UNIT - 1)
 }
 
-/// An empty placer with its tables in `tables`.
-///
-/// # Safety
-///
-/// `tables` must be exposed memory of [`table_block_len`] bytes that nothing else touches while the placer is used.
-unsafe fn placer_in(tables: Range, records: u32) -> Result<ManuallyDrop<Placer>, Refusal> {
-    let bump = pointer(tables.addr).ok_or(Refusal::BadRange(tables))?.cast::<TableBump>();
-    let next = AtomicUsize::new(tables.addr as usize + size_of::<TableBump>());
-    // SAFETY: `tables` starts on a unit, and outlives every use of the placer, which alone holds the reference.
-    let bump = unsafe {
-        bump.write(TableBump { next, end: tables.end() as usize });
-        bump.as_ref()
-    };
-    let mut placer = ManuallyDrop::new(Placer::new(UNIT, bump));
-    placer.reserve_records(records)?;
-    Ok(placer)
+/// Whether a heap with this many records joins blocks before it grows its tables.
+fn joins_at(records: u32, capacity: u64) -> bool {
+    !CHECKING && capacity < LARGE_HEAP && u64::from(records) >= capacity / BYTES_PER_RECORD
 }

@@ -127,7 +127,25 @@ impl Slabs {
         size: usize,
         shard: u8,
     ) {
-        let (slab, slots) = (base.cast::<Slab>().as_ptr(), capacity(class, size));
+        // SAFETY: the caller's promise.
+        unsafe { self.add_with_slots(class, base, size, shard, capacity(class, size)) }
+    }
+
+    /// Like [`add`](Self::add), and leaves the caller the bytes between the header and the last `slots` slots.
+    ///
+    /// # Safety
+    ///
+    /// As for `add`, and `slots` must be from 1 to the [`capacity`].
+    #[inline]
+    pub(super) unsafe fn add_with_slots<const N: usize>(
+        &mut self,
+        class: Class<N>,
+        base: NonNull<u8>,
+        size: usize,
+        shard: u8,
+        slots: usize,
+    ) {
+        let slab = base.cast::<Slab>().as_ptr();
         let header = Slab {
             first: null_mut(),
             last: null_mut(),

@@ -4,22 +4,12 @@ use core::alloc::Layout;
 use core::ptr::NonNull;
 
 use super::cache::Cache;
-use super::self_hosted::SelfHostedPlacer;
-use super::slab::{self, Slabs};
+use super::self_hosted::{SelfHostedPlacer, Use};
+use super::slab_policy::{CLASSES, Class, ClassSlabs};
+#[cfg(feature = "check")]
+use super::{marks, misuse::Misuse};
 use crate::{Corruption, Range, Refusal};
 
-/// The classes up to 1,024 bytes. Beyond them a record costs less than a slab's rounding and slack.
-const CLASSES: usize = 44;
-type Class = super::classes::Class<CLASSES>;
-
-/// A slab is this fraction of the heap, within these sizes, so that one for each class is a small part of it.
-const SLABS_PER_HEAP: u64 = 256;
-const SMALLEST_SLAB: u64 = 512;
-const LARGEST_SLAB: u64 = 16 << 10;
-/// Nor is it larger than it takes to hold this many slots, or 8 KiB.
-const AMPLE_SLOTS: usize = 32;
-/// A class gets no slabs that would have fewer slots.
-const FEWEST_SLOTS: usize = 6;
 const LARGEST_BATCH: usize = 32;
 
 /// A heap's figures, in bytes.
@@ -36,21 +26,10 @@ pub struct HeapStats {
     pub used_bytes: usize,
     /// The part of `used_bytes` that is the placement tables.
     pub table_bytes: usize,
-    /// In holes, which can serve any size.
+    /// In no block or slab, and so able to serve any size.
     pub free_bytes: usize,
-    /// The largest block that can be allocated now, at an alignment of up to 16.
+    /// The largest hole: a block of this size can be allocated now, at an alignment of up to 16.
     pub largest_available: usize,
-}
-
-/// The slabs of one class.
-struct ClassSlabs {
-    slabs: Slabs,
-    count: u32,
-    /// Live blocks of the class that the placer holds directly, because no slab could be had.
-    unslabbed: u32,
-    /// The size of them all. It follows the heap's size whenever there are none.
-    slab_size: u16,
-    largest_batch: u16,
 }
 
 pub(super) struct State {
@@ -77,9 +56,7 @@ impl State {
             live: 0,
             peak_live: 0,
 
-            classes: [const {
-                ClassSlabs { slabs: Slabs::EMPTY, count: 0, unslabbed: 0, slab_size: 0, largest_batch: 0 }
-            }; CLASSES],
+            classes: [const { ClassSlabs::EMPTY }; CLASSES],
             placer: None,
             promised,
         }
@@ -109,6 +86,7 @@ impl State {
             None => self.allocate_large(layout),
         }?;
         self.count(0, layout.size());
+        self.mark(block, Some(layout));
         Some(block)
     }
 
@@ -118,37 +96,54 @@ impl State {
     #[inline(always)]
     pub(super) unsafe fn free(&mut self, block: NonNull<u8>, layout: Layout) {
         self.live -= layout.size();
+        self.mark(block, None);
         match Class::of(layout, usize::MAX) {
-            Some(class) if self.classes[class.index()].unslabbed > 0 && self.free_unslabbed(class, block) => {
-            }
+            Some(class)
+                if self.classes[class.index()].unslabbed > 0
+                    // SAFETY: the caller's promise.
+                    && unsafe { self.free_unslabbed(class, block, layout.size()) } => {}
             // SAFETY: a small block that the placer does not hold is a slot of its class.
             Some(class) => unsafe {
                 if !self.cache.push(class, block) {
                     self.flush_and_push(class, block);
                 }
             },
-            None => self.free_large(block),
+            // SAFETY: the caller's promise.
+            None => unsafe { self.free_placed(block, layout.size()) },
         }
     }
 
-    /// Gives a block of layout `old` the size of `new` where it is, if it can. A block that shrinks to a small size
-    /// is better off in a slab, so it stays only if `must_stay`.
+    /// Gives a block of layout `old` the size of `new` where it is, if it can. A block whose new size has slabs
+    /// is better off in one, so it stays only if `must_stay`.
+    ///
+    /// # Safety
+    ///
+    /// As for [`free`](Self::free), with the layout `old`.
     #[inline]
-    pub(super) fn resize(&mut self, block: NonNull<u8>, old: Layout, new: Layout, must_stay: bool) -> bool {
+    pub(super) unsafe fn resize(
+        &mut self,
+        block: NonNull<u8>,
+        old: Layout,
+        new: Layout,
+        must_stay: bool,
+    ) -> bool {
         let (from, to) = (Class::of(old, usize::MAX), Class::of(new, usize::MAX));
-        let Some(placer) = self.placer.as_mut() else { return false };
-        let resized =
-            if from.is_some_and(|class| self.classes[class.index()].unslabbed == 0 || !placer.holds(block)) {
-                from == to
-            } else if (to.is_none() || must_stay) && placer.resize(block, new.size()) {
-                from.inspect(|class| self.classes[class.index()].unslabbed -= 1);
-                to.inspect(|class| self.classes[class.index()].unslabbed += 1);
-                true
-            } else {
-                false
-            };
+        let has_slab = |class: Class| self.classes[class.index()].count > 0;
+        let resized = if from.is_some_and(|class| self.is_slot(class, block)) {
+            from == to
+        } else if (must_stay || !to.is_some_and(has_slab))
+            // SAFETY: the caller's promise, and the block is in no slab.
+            && self.placer.as_mut().is_some_and(|placer| unsafe { placer.resize(block, old.size(), new.size()) })
+        {
+            from.inspect(|class| self.classes[class.index()].unslabbed -= 1);
+            to.inspect(|class| self.classes[class.index()].unslabbed += 1);
+            true
+        } else {
+            false
+        };
         if resized {
             self.count(old.size(), new.size());
+            self.mark(block, Some(new));
         }
         resized
     }
@@ -164,8 +159,9 @@ impl State {
         if placer.is_empty() {
             placer.shrink();
         }
-        let (table_bytes, placer) = (placer.table_bytes() as usize, placer.placer());
-        let (capacity, used) = (placer.capacity() as usize, placer.used() as usize);
+        let (table_bytes, used, placer) =
+            (placer.table_bytes() as usize, placer.used() as usize, placer.placer());
+        let capacity = placer.capacity() as usize;
         HeapStats {
             capacity_bytes: capacity,
             live_bytes: live,
@@ -179,6 +175,18 @@ impl State {
 
     pub(super) fn check(&mut self) -> Result<(), Corruption> {
         self.placer().map_or(Ok(()), |placer| placer.check())
+    }
+
+    /// Checks that a live block of this layout starts at `block`.
+    #[cfg(feature = "check")]
+    pub(super) fn verify(&mut self, block: *mut u8, layout: Layout) -> Result<(), Misuse> {
+        marks::verify(self.placer().ok_or(Misuse::Foreign { addr: block.addr() })?, block.addr(), layout)
+    }
+
+    #[inline(always)]
+    fn mark(&mut self, _block: NonNull<u8>, _layout: Option<Layout>) {
+        #[cfg(feature = "check")]
+        self.placer.iter_mut().for_each(|placer| marks::set(placer, _block, _layout));
     }
 
     #[inline(always)]
@@ -196,44 +204,64 @@ impl State {
     }
 
     #[inline(never)]
-    fn place(&mut self, size: usize, align: usize) -> Option<NonNull<u8>> {
-        self.placer.as_mut()?.allocate(size, align)
+    fn place(&mut self, size: usize, align: usize, purpose: Use) -> Option<NonNull<u8>> {
+        self.placer.as_mut()?.allocate(size, align, purpose)
     }
 
     #[inline(never)]
     fn allocate_large(&mut self, layout: Layout) -> Option<NonNull<u8>> {
         let reused = self.placer.as_mut().and_then(|placer| placer.reuse(layout));
         reused
-            .or_else(|| self.place(layout.size(), layout.align()))
+            .or_else(|| self.place(layout.size(), layout.align(), Use::Block))
             .or_else(|| self.reclaim_and_place(layout))
     }
 
     #[cold]
     fn reclaim_and_place(&mut self, layout: Layout) -> Option<NonNull<u8>> {
+        if let Some(block) = self.placer()?.allocate_in_gap(layout.size(), layout.align()) {
+            return Some(block);
+        }
         self.drain();
-        self.placer()?.allocate(layout.size(), layout.align()).or_else(|| {
-            self.placer()?.shrink();
-            self.place(layout.size(), layout.align())
-        })
+        self.place(layout.size(), layout.align(), Use::Block)
+            .or_else(|| self.placer.as_mut()?.allocate_at_any_cost(layout.size(), layout.align()))
     }
 
+    /// Whether a live block of `class` lies in a slab.
+    #[inline(always)]
+    fn is_slot(&self, class: Class, block: NonNull<u8>) -> bool {
+        let of_class = &self.classes[class.index()];
+        let base = block.addr().get() & usize::from(of_class.slab_size).wrapping_neg();
+        let in_slab = |placer: &SelfHostedPlacer| placer.is_slab(base, of_class.slab_size.into());
+        of_class.unslabbed == 0 || (of_class.count > 0 && self.placer.as_ref().is_some_and(in_slab))
+    }
+
+    /// # Safety
+    ///
+    /// `block` must be live, from this heap, in no slab, and have this size.
     #[inline(never)]
-    fn free_large(&mut self, block: NonNull<u8>) {
+    unsafe fn free_placed(&mut self, block: NonNull<u8>, size: usize) {
         if let Some(placer) = &mut self.placer {
-            placer.cache_or_free(block);
+            // SAFETY: the caller's promise.
+            unsafe { placer.free(block, size) }
         }
     }
 
-    /// Frees `block` if it lies in no slab.
+    /// Frees `block` if it lies in no slab, and returns whether it did.
+    ///
+    /// # Safety
+    ///
+    /// `block` must be live, from this heap, and have this class and size.
     #[inline(never)]
-    fn free_unslabbed(&mut self, class: Class, block: NonNull<u8>) -> bool {
-        let freed = self.release(block);
-        self.classes[class.index()].unslabbed -= u32::from(freed);
-        freed
-    }
-
-    fn release(&mut self, block: NonNull<u8>) -> bool {
-        self.placer.as_mut().is_some_and(|placer| placer.free(block))
+    unsafe fn free_unslabbed(&mut self, class: Class, block: NonNull<u8>, size: usize) -> bool {
+        if self.is_slot(class, block) {
+            return false;
+        }
+        // SAFETY: the caller's promise.
+        unsafe { self.free_placed(block, size) };
+        let of_class = &mut self.classes[class.index()];
+        of_class.unslabbed -= 1;
+        of_class.turnover = of_class.turnover.saturating_add(1);
+        true
     }
 
     #[inline(never)]
@@ -255,20 +283,18 @@ impl State {
     }
 
     fn add_slab(&mut self, class: Class) -> Option<()> {
-        let share = self.placer()?.placer().capacity() / SLABS_PER_HEAP;
-        let of_class = &mut self.classes[class.index()];
-        if of_class.count == 0 {
-            let ample = (class.size() * AMPLE_SLOTS).max(8 << 10) as u64;
-            of_class.slab_size = 1 << share.min(ample).clamp(SMALLEST_SLAB, LARGEST_SLAB).ilog2();
-        }
-        let size = usize::from(of_class.slab_size);
-        let slots = Some(slab::capacity(class, size)).filter(|&slots| slots >= FEWEST_SLOTS)?;
-        let base = self.place(size, size)?;
+        self.placer()?;
+        let (size, slots) = self.classes[class.index()].plan(class, self.placer.as_ref()?)?;
+        let base = self.place(size, size, Use::Slab)?;
         let of_class = &mut self.classes[class.index()];
         of_class.count += 1;
         of_class.largest_batch = slots.min(LARGEST_BATCH) as u16;
-        // SAFETY: the block is new, aligned to its size, and has room for slots.
-        unsafe { of_class.slabs.add(class, base, size, 0) };
+        // SAFETY: the block is new, aligned to its size, and has room for the planned slots.
+        unsafe {
+            of_class.slabs.add_with_slots(class, base, size, 0, slots);
+            #[cfg(feature = "check")]
+            marks::add_slab(self.placer.as_mut()?, base, class, size);
+        }
         Some(())
     }
 
@@ -290,7 +316,7 @@ impl State {
             // SAFETY: cached slots come from the slabs of their class, which all have this size.
             if let Some(empty) = unsafe { of_class.slabs.give(run) } {
                 of_class.count -= 1;
-                self.release(empty);
+                self.placer.iter_mut().for_each(|placer| placer.release(empty));
             }
         }
     }

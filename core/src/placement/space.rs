@@ -56,6 +56,11 @@ impl<D: NodeData> Space<D> {
         (u64::from(records) + 1) * per_record + region_bytes + size_of::<Bins>() as u64 + ALIGNMENT_GAPS
     }
 
+    /// What the search tree adds to [`table_bytes_for`](Self::table_bytes_for).
+    pub(crate) fn tree_bytes_for(records: u32) -> u64 {
+        (u64::from(records) + 1) * Tree::BYTES_PER_NODE
+    }
+
     #[inline]
     pub(crate) fn unit(&self) -> u64 {
         1 << self.unit_shift

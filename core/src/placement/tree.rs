@@ -41,6 +41,8 @@ fn priority(id: Id) -> u32 {
 }
 
 impl Tree {
+    pub(super) const BYTES_PER_NODE: u64 = size_of::<Branch>() as u64;
+
     pub(super) const fn new(source: &'static dyn TableSource) -> Self {
         Self { branches: Records::new(source, BARE), upkeep: None }
     }

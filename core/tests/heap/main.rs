@@ -2,6 +2,9 @@
 
 mod actions;
 mod lent;
+#[cfg(feature = "check")]
+mod misuse;
+mod small;
 
 use std::alloc::{GlobalAlloc, Layout};
 use std::ptr::NonNull;
