@@ -114,24 +114,3 @@ pub(super) fn touch(block: *mut u8) -> *mut u8 {
     unsafe { block.write_volatile(1) };
     block
 }
-
-/// Allocates five random sizes for every two random blocks that it frees, until an allocation fails, and
-/// returns the live bytes then. They are not freed.
-pub fn live_at_first_failure(heap: &impl GlobalAlloc, sizes: Sizes, seed: u64) -> usize {
-    let mut rng = Rng::with_seed(seed);
-    let mut blocks: Vec<(*mut u8, Layout)> = Vec::new();
-    loop {
-        if rng.u8(..7) < 2 && !blocks.is_empty() {
-            let (block, layout) = blocks.swap_remove(rng.usize(..blocks.len()));
-            // SAFETY: it is live, and now forgotten.
-            unsafe { heap.dealloc(block, layout) };
-            continue;
-        }
-        let layout = sizes.draw(&mut rng);
-        // SAFETY: sizes are at least one.
-        match unsafe { heap.alloc(layout) } {
-            block if block.is_null() => return blocks.iter().map(|(_, layout)| layout.size()).sum(),
-            block => blocks.push((block, layout)),
-        }
-    }
-}
