@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Builds the C library and installs it, with its headers, a pkg-config file and a CMake package.
+# Builds and installs the C library and the malloc, with the headers, a pkg-config file and a CMake package.
 set -euo pipefail
 
 usage="usage: $0 [--prefix DIR] [--profile release|dev]
@@ -19,12 +19,12 @@ here=$(cd "$(dirname "$0")" && pwd)
 manifest=(--manifest-path "$here/Cargo.toml")
 
 mkdir -p "$root"/{include/couloir,lib/pkgconfig,lib/cmake/couloir}
-cargo build "${manifest[@]}" --locked --profile "$profile"
+cargo build "${manifest[@]}" --locked --profile "$profile" -p couloir-ffi -p couloir-malloc
 target=$(cargo metadata "${manifest[@]}" --no-deps --format-version 1 | sed 's/.*"target_directory":"\([^"]*\)".*/\1/')
 built=$target/${CARGO_BUILD_TARGET:-}/${profile/#dev/debug}
 version=$(cargo pkgid "${manifest[@]}" | sed 's/.*[#@]//')
 
-install -m 755 "$built/libcouloir_ffi.so" "$root/lib"
+install -m 755 "$built"/libcouloir_{ffi,malloc}.so "$root/lib"
 install -m 644 "$here/include/couloir.h" "$root/include"
 install -m 644 "$here"/include/couloir/*.hpp "$root/include/couloir"
 

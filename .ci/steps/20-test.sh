@@ -3,6 +3,7 @@ source "$(dirname "$0")/../lib.sh"
 
 cargo test --workspace
 cargo test -p couloir-core --features check --test heap
+cargo test -p couloir --features check --test heap -- checked:: model
 # They are other people's data, so they lie beside the checkout and not in it.
 beside=$ROOT/../shared/traces/public
 if [[ -v COULOIR_PUBLIC_TRACES || -d $beside ]]; then

@@ -10,6 +10,6 @@ alone() {
     done
 }
 alone couloir-core spin critical-section check
-alone couloir acl gmem hccl
+alone couloir acl gmem hccl check
 
 RUSTDOCFLAGS="-D warnings" cargo doc --locked --quiet --no-deps -p couloir-core -p couloir

@@ -21,6 +21,7 @@ mod slab;
 mod slab_policy;
 mod state;
 mod table_block;
+#[cfg(target_has_atomic = "ptr")]
 mod threaded;
 
 use core::ptr::{NonNull, null_mut};
@@ -30,6 +31,7 @@ pub use state::HeapStats;
 
 /// What the `couloir` crate builds its `HostHeap` from. It is not public API.
 pub mod parts {
+    #[cfg(target_has_atomic = "ptr")]
     pub use super::threaded::{
         ClassMap, DECAY_PERIOD, Geometry, HeapBackend, Kind, ThreadCache, ThreadedHeap, move_alignment,
         move_bytes,

@@ -1,3 +1,4 @@
+import asyncio
 import gc
 import os
 import pickle
@@ -139,3 +140,106 @@ def test_arrays_can_outlive_the_package_at_exit(python):
         sys.kept.append(sys.kept)
     """)
     assert result.stderr == ""
+
+
+def test_an_install_in_one_task_covers_other_tasks_and_running_threads():
+    async def name():
+        return get_handler_name(np.ones(3))
+
+    async def install():
+        return couloir.numpy.install()
+
+    async def serve(executor):
+        with await asyncio.create_task(install()):
+            inside = await asyncio.create_task(name()), executor.submit(get_handler_name).result()
+        return inside, await asyncio.create_task(name())
+
+    with ThreadPoolExecutor(1) as executor:
+        executor.submit(int).result()
+        assert asyncio.run(serve(executor)) == (("couloir", "couloir"), "default_allocator")
+
+
+def test_tiny_arrays_take_nothing_of_the_pool_unless_it_is_recording(tmp_path):
+    start = live_bytes()
+    with couloir.numpy.install():
+        tiny = [np.full(3, n) for n in range(10_000)]
+        assert live_bytes() == start
+        with couloir.record(tmp_path / "trace.csv"):
+            tiny.append(np.full(3, 10_000))
+            assert live_bytes() == start + 24
+    assert all((array == n).all() for n, array in enumerate(tiny))
+
+
+def test_a_resize_moves_pages_instead_of_holding_two_copies(python):
+    python("""
+        import couloir.numpy, numpy as np, resource
+        peak = lambda: resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10
+        couloir.numpy.install()
+        array, neighbour = np.ones(200 << 20, np.uint8), np.ones(4 << 20, np.uint8)
+        before, address = peak(), array.ctypes.data
+        array.resize(210 << 20, refcheck=False)
+        assert array.ctypes.data != address and array[: 200 << 20].all() and not array[200 << 20 :].any()
+        assert peak() - before < 40, peak() - before
+    """)
+
+
+@pytest.mark.parametrize(
+    ("switch", "setting", "is_huge"),
+    [("1", None, True), ("0", None, False), ("1", "never", False), ("0", "always", True)],
+)
+def test_numpys_huge_page_switch_decides_unless_the_pool_has(python, switch, setting, is_huge):
+    if not os.path.exists("/sys/kernel/mm/transparent_hugepage"):
+        pytest.skip("there are no huge pages here")
+    python(f"""
+        import os
+        os.environ["NUMPY_MADVISE_HUGEPAGE"] = {switch!r}
+        import couloir.numpy, numpy as np, re
+        couloir.numpy.install(huge_pages={setting!r})
+        for array in [np.ones(16 << 20, np.uint8) for _ in range(8)]:
+            mappings = re.findall(r"^\\w+-(\\w+) .*?^VmFlags:(.*?)$", open("/proc/self/smaps").read(), re.M | re.S)
+            flags = next(flags for end, flags in mappings if int(end, 16) > array.ctypes.data + (8 << 20))
+            assert ("hg" in flags.split()) == {is_huge}
+    """)
+
+
+def test_idle_memory_decays_while_the_program_is_quiet_and_in_a_forked_child(python):
+    python("""
+        import couloir.numpy, numpy as np, os, signal, time
+        resident = lambda: couloir.memory_stats()["couloir.resident_bytes"]
+        couloir.numpy.install(decay=0.05)
+        child = os.fork()
+        signal.alarm(60)
+        array = np.ones(64 << 20, np.uint8)
+        assert resident() >= array.size
+        del array
+        while resident():
+            time.sleep(0.01)
+        assert not child or os.waitpid(child, 0)[1] == 0
+    """)
+
+
+def test_a_locked_pool_has_even_the_tiny_arrays(python):
+    python("""
+        import couloir.numpy, numpy as np
+        couloir.numpy.install(limit="1MiB", locked=True)
+        array, stats = np.ones(3), couloir.memory_stats()
+        assert (stats["couloir.resident_bytes"], stats["requested_bytes.all.current"]) == (1 << 20, 24)
+    """)
+
+
+@pytest.mark.parametrize(
+    ("settings", "reason"),
+    [
+        ("locked=True", "need a limit"),
+        ("numa_node=1023", "NUMA node"),
+        ("huge_pages=1", "'auto'"),
+        ("decay=-1", "seconds"),
+    ],
+)
+def test_memory_that_cannot_be_had_is_refused_and_leaves_the_pool_unopened(python, settings, reason):
+    python(f"""
+        import couloir.numpy, pytest
+        with pytest.raises((ValueError, couloir.Error), match={reason!r}):
+            couloir.numpy.install({settings})
+        couloir.numpy.install(huge_pages="never")
+    """)

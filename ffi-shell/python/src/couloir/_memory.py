@@ -35,7 +35,11 @@ def memory_stats(device: Device = None) -> dict[str, int]:
     }
     flat = {f"{name}.all.{field}": value for name, fields in metrics.items() for field, value in fields.items()}
     # A retry is PyTorch flushing its cache to make room, which couloir never has to do.
-    flat |= {"num_ooms": stats.failures, "num_alloc_retries": 0, "couloir.resident_bytes": pool.number("resident_bytes")}
+    flat |= {
+        "num_ooms": stats.failures,
+        "num_alloc_retries": 0,
+        "couloir.resident_bytes": pool.number("resident_bytes"),
+    }
     own_bytes = ("pending_bytes", "idle_bytes", "moved_bytes", "stitched_bytes", "view_bytes", "imported_bytes")
     for name in (*own_bytes, "driver_calls", "host_waits", "device_waits"):
         flat[f"couloir.{name}"] = getattr(stats, name)

@@ -122,7 +122,9 @@ def parse(settings: Mapping[str, object]) -> dict[str, object]:
 
 
 def to_config(parsed: Mapping[str, object]) -> _native.Config:
-    config = _native.Config(ctypes.sizeof(_native.Config), **{flag: name in parsed for name, flag in _FLAGS.items()})
+    config = _native.Config(
+        ctypes.sizeof(_native.Config), **{flag: name in parsed for name, flag in _FLAGS.items()}
+    )
     for name, value in parsed.items():
         setattr(config, _FIELDS[name][0], value)
     return config
