@@ -57,7 +57,11 @@ impl<const N: usize> Class<N> {
     /// The class that serves `layout`, unless it is empty or needs a slot above `largest` bytes.
     #[inline(always)]
     pub(super) fn of(layout: Layout, largest: usize) -> Option<Self> {
-        let last = layout.size().wrapping_sub(1) | (layout.align() - 1);
+        Self::of_last_byte(layout.size().wrapping_sub(1) | (layout.align() - 1), largest)
+    }
+
+    #[inline(always)]
+    pub(super) fn of_last_byte(last: usize, largest: usize) -> Option<Self> {
         if last < largest.min(Self::LARGEST) { Self::TABLE.get(last / 8).copied().map(Self) } else { None }
     }
 

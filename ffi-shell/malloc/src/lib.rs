@@ -61,13 +61,15 @@ fn layout_of(size: usize, align: usize) -> Option<Layout> {
 /// `align` must be a power of two.
 #[inline(always)]
 fn try_allocate(size: usize, align: usize) -> Option<NonNull<u8>> {
-    heap().try_allocate(layout_of(size, align)?)
+    heap().try_allocate_slot(size, align.max(ALIGNMENT))
 }
 
 /// With C's convention it cannot unwind, so a warm path can jump here and needs no frame.
 #[inline(never)]
 extern "C" fn allocate_slowly(size: usize, align: usize, zeroed: bool) -> *mut u8 {
-    let block = layout_of(size, align).map_or(null_mut(), |it| keeping_errno(|| heap().allocate(it, zeroed)));
+    let Some(layout) = layout_of(size, align) else { return fail(libc::ENOMEM) };
+    let cached = (!zeroed).then(|| heap().try_allocate(layout)).flatten();
+    let block = cached.map_or_else(|| keeping_errno(|| heap().allocate(layout, zeroed)), NonNull::as_ptr);
     if block.is_null() { fail(libc::ENOMEM) } else { block }
 }
 

@@ -5,6 +5,7 @@ import pickle
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -188,7 +189,7 @@ def test_a_resize_moves_pages_instead_of_holding_two_copies(python):
     [("1", None, True), ("0", None, False), ("1", "never", False), ("0", "always", True)],
 )
 def test_numpys_huge_page_switch_decides_unless_the_pool_has(python, switch, setting, is_huge):
-    if not os.path.exists("/sys/kernel/mm/transparent_hugepage"):
+    if not Path("/sys/kernel/mm/transparent_hugepage").exists():
         pytest.skip("there are no huge pages here")
     python(f"""
         import os

@@ -5,7 +5,7 @@ use std::ptr::{NonNull, null_mut};
 
 use couloir_core::heap_parts::{ClassMap, Geometry, Kind};
 
-use super::{HostHeap, ThreadState};
+use super::{HostHeap, ThreadState, Warm};
 
 /// A library has one such heap, so that its map needs no look-up and takes no room in the file.
 static CLASSES: ClassMap = ClassMap::new();
@@ -24,19 +24,30 @@ const GEOMETRY: Geometry = Geometry::new(u64::MAX);
 pub struct AddressHeap<'a>(pub &'a ThreadState);
 
 #[allow(missing_docs, clippy::missing_safety_doc, reason = "the type says it once")]
-impl AddressHeap<'_> {
+impl<'a> AddressHeap<'a> {
     pub fn heap() -> &'static HostHeap {
         &HEAP
     }
 
     #[inline(always)]
+    fn warm(self) -> Warm<'a> {
+        Warm { thread: self.0, key: ClassMap::HEAP_KEY }
+    }
+
+    /// It declines all but the smallest blocks, in the fewest steps. `align` must be a power of two.
+    #[inline(always)]
+    pub fn try_allocate_slot(self, size: usize, align: usize) -> Option<NonNull<u8>> {
+        self.warm().allocate(GEOMETRY.kind_of_slot(size, align))
+    }
+
+    #[inline(always)]
     pub fn try_allocate(self, layout: Layout) -> Option<NonNull<u8>> {
-        HEAP.allocate_cached(self.0, GEOMETRY.kind_of(layout))
+        self.warm().allocate(GEOMETRY.kind_of(layout))
     }
 
     #[inline(always)]
     pub fn try_allocate_zeroed(self, layout: Layout) -> Option<NonNull<u8>> {
-        HEAP.allocate_zeroed_cached(self.0, GEOMETRY.kind_of(layout), layout.size())
+        self.warm().allocate_zeroed(GEOMETRY.kind_of(layout), layout.size())
     }
 
     /// An empty layout gets a block too.
@@ -51,7 +62,7 @@ impl AddressHeap<'_> {
     pub unsafe fn try_free(self, block: *mut u8) -> bool {
         let kind = CLASSES.kind_at(block.addr());
         // SAFETY: the caller vouches for the block, and null is of no class.
-        kind != Kind::LARGE && unsafe { HEAP.free_cached(self.0, NonNull::new_unchecked(block), kind) }
+        kind != Kind::LARGE && unsafe { self.warm().free(NonNull::new_unchecked(block), kind) }
     }
 
     #[inline]
@@ -63,9 +74,9 @@ impl AddressHeap<'_> {
     /// The block must have the alignment of `new`. The old one's free can take the slow path.
     #[inline(always)]
     pub unsafe fn try_reallocate(self, block: NonNull<u8>, new: Layout) -> Option<NonNull<u8>> {
-        let old = (block, CLASSES.kind_at(block.addr().get()), None);
+        let old = (block, CLASSES.kind_at(block.addr().get()));
         // SAFETY: the caller vouches for the block.
-        unsafe { HEAP.reallocate_cached(self.0, old, GEOMETRY.kind_of(new), new.size()) }
+        unsafe { self.warm().reallocate(old, (GEOMETRY.kind_of(new), new.size()), || self.free(block)) }
     }
 
     /// The block must have the alignment of `new`, which is not empty.

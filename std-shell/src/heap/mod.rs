@@ -4,6 +4,7 @@ mod by_address;
 mod checker;
 mod engine;
 mod threads;
+mod warm;
 
 use std::alloc::{GlobalAlloc, Layout};
 use std::num::NonZeroUsize;
@@ -11,12 +12,12 @@ use std::ptr::{self, NonNull};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 pub use by_address::AddressHeap;
-use checker::HAS_WARM_PATH;
 use couloir_core::heap_parts::{ClassMap, DECAY_PERIOD, Geometry, Kind, ThreadCache, or_null};
 use couloir_core::{Range, Refusal};
 use engine::Engine;
 use once_cell::race::OnceNonZeroUsize;
 pub use threads::ThreadState;
+use warm::Warm;
 
 use crate::os::{complain, lock::InitLock};
 use crate::{HostMemory, Result};
@@ -57,9 +58,6 @@ enum Source {
 
 /// Stands for the start of a deferred mapping whose `map` returned null.
 const NOT_MAPPED: NonZeroUsize = NonZeroUsize::MAX;
-
-/// A larger block may be cleared by the system, or grow in place, so the warm path leaves it alone.
-const LARGEST_WRITTEN_AT_ONCE: usize = 32 << 10;
 
 // SAFETY: the only pointer is to a mapping that the heap owns, and the engine is `Sync`.
 unsafe impl Send for HostHeap {}
@@ -184,15 +182,15 @@ impl HostHeap {
         }
     }
 
-    /// What this heap's thread caches are known by.
     #[inline(always)]
-    fn key(&self) -> usize {
-        self.engine.get().map_or(0, NonZeroUsize::get)
+    fn engine(&self) -> Option<NonNull<Engine>> {
+        NonNull::new(ptr::with_exposed_provenance_mut(self.engine.get()?.get()))
     }
 
-    #[inline]
-    fn engine(&self) -> Option<NonNull<Engine>> {
-        NonNull::new(ptr::with_exposed_provenance_mut(self.key()))
+    /// Runs `work` for the calling thread. The engine's address is the key of its caches.
+    #[inline(always)]
+    fn with_warm<T>(&self, work: impl FnOnce(Warm) -> T) -> T {
+        ThreadState::with(|thread| work(Warm { thread, key: self.engine.get().map_or(0, NonZeroUsize::get) }))
     }
 
     /// Threads may race to start, so that a fork catches no lock held. They wait only for `map`, under a lock that a
@@ -252,59 +250,6 @@ impl HostHeap {
     fn trim_on(&self, thread: &ThreadState) -> usize {
         // SAFETY: the cache is this thread's, for this heap.
         self.enter(thread, false).map_or(0, |(engine, cache)| unsafe { engine.heap.trim(cache) }) as usize
-    }
-
-    #[inline(always)]
-    fn allocate_cached(&self, thread: &ThreadState, kind: Kind) -> Option<NonNull<u8>> {
-        // SAFETY: the cache is this thread's.
-        unsafe { thread.current().filter(|_| HAS_WARM_PATH)?.allocate(self.key(), kind) }
-    }
-
-    /// Returns whether the thread's cache took the block.
-    ///
-    /// # Safety
-    ///
-    /// The block must be live and of this kind.
-    #[inline(always)]
-    unsafe fn free_cached(&self, thread: &ThreadState, block: NonNull<u8>, kind: Kind) -> bool {
-        // SAFETY: the cache is this thread's, and the caller vouches for the block.
-        HAS_WARM_PATH && thread.current().is_some_and(|cache| unsafe { cache.free(self.key(), block, kind) })
-    }
-
-    /// `kind` must be that of a block of `size` bytes.
-    #[inline(always)]
-    fn allocate_zeroed_cached(&self, thread: &ThreadState, kind: Kind, size: usize) -> Option<NonNull<u8>> {
-        let block = (size <= LARGEST_WRITTEN_AT_ONCE).then(|| self.allocate_cached(thread, kind))??;
-        // SAFETY: the block is ours, and has that many bytes.
-        unsafe { block.write_bytes(0, size) };
-        Some(block)
-    }
-
-    /// # Safety
-    ///
-    /// As for [`free_slowly`](Self::free_slowly), and `new_kind` must be that of a block of `size` bytes.
-    #[inline(always)]
-    unsafe fn reallocate_cached(
-        &self,
-        thread: &ThreadState,
-        (block, kind, layout): (NonNull<u8>, Kind, Option<Layout>),
-        new_kind: Kind,
-        size: usize,
-    ) -> Option<NonNull<u8>> {
-        let len = kind.size().filter(|_| HAS_WARM_PATH)?;
-        if kind == new_kind {
-            return Some(block);
-        }
-        let kept = layout.map_or(len, |layout| layout.size()).min(size);
-        let target = (kept <= LARGEST_WRITTEN_AT_ONCE).then(|| self.allocate_cached(thread, new_kind))??;
-        // SAFETY: the two are distinct, and both have that many bytes. The caller vouches for the old one.
-        unsafe {
-            block.copy_to_nonoverlapping(target, kept);
-            if !self.free_cached(thread, block, kind) {
-                self.free_slowly(thread, block, kind, layout);
-            }
-        }
-        Some(target)
     }
 
     #[inline(never)]
@@ -381,27 +326,27 @@ impl Drop for HostHeap {
 unsafe impl GlobalAlloc for HostHeap {
     #[inline]
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        ThreadState::with(|thread| {
-            let cached = self.allocate_cached(thread, self.geometry.kind_of(layout));
-            cached.map_or_else(|| self.allocate_slowly(thread, layout, false), NonNull::as_ptr)
+        self.with_warm(|warm| {
+            let cached = warm.allocate(self.geometry.kind_of(layout));
+            cached.map_or_else(|| self.allocate_slowly(warm.thread, layout, false), NonNull::as_ptr)
         })
     }
 
     #[inline]
     unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
-        ThreadState::with(|thread| {
-            let cached = self.allocate_zeroed_cached(thread, self.geometry.kind_of(layout), layout.size());
-            cached.map_or_else(|| self.allocate_slowly(thread, layout, true), NonNull::as_ptr)
+        self.with_warm(|warm| {
+            let cached = warm.allocate_zeroed(self.geometry.kind_of(layout), layout.size());
+            cached.map_or_else(|| self.allocate_slowly(warm.thread, layout, true), NonNull::as_ptr)
         })
     }
 
     #[inline]
     unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
         // SAFETY: the caller passes a live block with its layout.
-        ThreadState::with(|thread| unsafe {
+        self.with_warm(|warm| unsafe {
             let (block, kind) = (NonNull::new_unchecked(block), self.geometry.kind_of(layout));
-            if !self.free_cached(thread, block, kind) {
-                self.free_slowly(thread, block, kind, Some(layout));
+            if !warm.free(block, kind) {
+                self.free_slowly(warm.thread, block, kind, Some(layout));
             }
         });
     }
@@ -409,12 +354,12 @@ unsafe impl GlobalAlloc for HostHeap {
     #[inline]
     unsafe fn realloc(&self, block: *mut u8, old: Layout, size: usize) -> *mut u8 {
         // SAFETY: the caller passes a live block with its layout, and a valid size.
-        ThreadState::with(|thread| unsafe {
-            let (block, new) =
-                (NonNull::new_unchecked(block), Layout::from_size_align_unchecked(size, old.align()));
-            let old = (block, self.geometry.kind_of(old), Some(old));
-            let cached = self.reallocate_cached(thread, old, self.geometry.kind_of(new), size);
-            cached.map_or_else(|| self.reallocate_slowly(thread, old, new), NonNull::as_ptr)
+        self.with_warm(|warm| unsafe {
+            let (block, new) = (NonNull::new_unchecked(block), Layout::from_size_align_unchecked(size, old.align()));
+            let kind = self.geometry.kind_of(old);
+            let free_slowly = || self.free_slowly(warm.thread, block, kind, Some(old));
+            let cached = warm.reallocate((block, kind), (self.geometry.kind_of(new), old.size().min(size)), free_slowly);
+            cached.map_or_else(|| self.reallocate_slowly(warm.thread, (block, kind, Some(old)), new), NonNull::as_ptr)
         })
     }
 }

@@ -21,6 +21,9 @@ type Leaf = [AtomicU8; (1 << LEAF_BITS) / GRANULE];
 pub struct ClassMap([AtomicPtr<Leaf>; 1 << (ADDRESS_BITS - LEAF_BITS)]);
 
 impl ClassMap {
+    /// The key of the caches of the one heap that has a map. A warm path needs no load for it.
+    pub const HEAP_KEY: usize = 2;
+
     /// A map of no blocks, all of whose bytes are zero.
     #[must_use]
     #[allow(clippy::new_without_default)]

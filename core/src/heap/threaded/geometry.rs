@@ -79,6 +79,13 @@ impl Geometry {
         )
     }
 
+    /// The same for a slot, from a size that may be invalid. Anything else counts as large.
+    #[inline(always)]
+    #[must_use]
+    pub fn kind_of_slot(self, size: usize, align: usize) -> Kind {
+        Kind(Class::of_last_byte(size.wrapping_sub(1) | (align - 1), self.largest_slot))
+    }
+
     pub(super) fn is_slot(self, class: Class) -> bool {
         class.size() <= self.largest_slot
     }

@@ -85,7 +85,8 @@ pub unsafe trait HeapBackend: Backend {
 #[repr(align(128))]
 struct Shard<L>([Mutex<L, ClassSlabs>; CLASSES]);
 
-/// A heap that threads use through their own [`ThreadCache`]s. Its address is the key of those caches.
+/// A heap that threads use through their own [`ThreadCache`]s. Its address is the key of those caches, unless it has a
+/// [`ClassMap`].
 ///
 /// In each unsafe method, `cache` must be the calling thread's and have [joined](Self::join) this heap, and `block`
 /// must be live in this heap and of the given kind. No layout may be empty.
@@ -113,7 +114,7 @@ impl<B: HeapBackend, P: Platform> ThreadedHeap<B, P> {
     ///
     /// # Safety
     ///
-    /// `place` must be valid for writes. With `classes`, the geometry must be that of a heap with no limit, and the
+    /// `place` must be valid for writes. With `classes`, no other heap of the same threads may have any, the geometry must be that of a heap with no limit, and the
     /// source of the map's tables must give zeroed memory.
     pub unsafe fn init(
         place: *mut Self,
@@ -272,7 +273,7 @@ impl<B: HeapBackend, P: Platform> ThreadedHeap<B, P> {
     }
 
     fn key(&self) -> usize {
-        core::ptr::from_ref(self).addr()
+        self.classes.map_or(core::ptr::from_ref(self).addr(), |_| ClassMap::HEAP_KEY)
     }
 
     /// Runs `work` on the calling thread's cache, unless it has none or another thread is flushing it.
