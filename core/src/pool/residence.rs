@@ -5,6 +5,7 @@ use super::node::SMALL_ZONE;
 use super::parts::Parts;
 use super::slow::{Outcome, SlowPath};
 use super::state::State;
+use super::usage::HugePages;
 use crate::pages::Residence;
 use crate::placement::Zone;
 use crate::table::Id;
@@ -21,12 +22,16 @@ const ALWAYS_CLEARED_BY_OS: u64 = 32 << 20;
 pub(super) fn choose_huge_pages<B: Backend, P: Platform>(pool: &Parts<B, P>, new: Range, zone: Zone) {
     let (mut state, index) = (pool.lock(), usize::from(zone == SMALL_ZONE));
     let page = state.properties.page_size;
-    if let Some(probe) = state.huge_pages[index].take_probe() {
+    if let Some(probes) = state.huge_pages[index].probes_due() {
         drop(state);
-        let resident = pool.backend.resident(Range::new(probe, page));
+        let is_dense =
+            |&probe: &u64| HugePages::is_dense(pool.backend.resident(Range::new(probe, page)), page);
+        let dense = probes.into_iter().flatten().find(is_dense);
+        // The kernel can then make it huge in its own time.
+        dense.inspect(|&probe| pool.backend.advise_huge(Range::new(probe, page), true));
         state = pool.lock();
         let held = state.pages.held_bytes().saturating_sub(new.len);
-        state.huge_pages[index].judge(resident, page, held);
+        state.huge_pages[index].judge(dense, page, held);
     }
     let huge = state.huge_pages[index].spend(new, page);
     drop(state);

@@ -15,36 +15,49 @@ const LEAST_PURGED: u64 = 1 << 20;
 /// Decides which of a zone's new pages are huge.
 ///
 /// A huge page is all resident once it is touched, so it cannot show how densely it is used. The zone therefore maps an
-/// ordinary page as a *probe*. A dense probe earns a credit of huge pages, twice as large each time, and a sparse one
-/// starts that over.
+/// ordinary page as a *probe*. A dense probe earns a credit of huge pages, twice as large each time, and two sparse ones
+/// start that over.
 #[derive(Clone, Copy)]
 pub(super) struct HugePages {
-    probe: Option<u64>,
+    /// The latest first. That one may not have been written to yet, or a block may cover only part of it so far.
+    probes: [Option<u64>; 2],
     credit: u64,
     last_credit: u64,
 }
 
 impl HugePages {
-    pub(super) const NONE_EARNED: Self = Self { probe: None, credit: 0, last_credit: 0 };
+    pub(super) const NONE_EARNED: Self = Self { probes: [None; 2], credit: 0, last_credit: 0 };
 
-    /// The address of the page to look at now, if any.
-    pub(super) fn take_probe(&mut self) -> Option<u64> {
-        self.probe.take()
+    /// The addresses of the pages to look at, if the credit is spent.
+    pub(super) fn probes_due(&self) -> Option<[Option<u64>; 2]> {
+        (self.credit == 0).then_some(self.probes)
     }
 
-    pub(super) fn judge(&mut self, resident: u64, page: u64, held: u64) {
-        let most = (held / CREDIT_SHARE).min(MOST_CREDIT) & !(page - 1);
-        let is_dense = resident >= page / 4 * DENSE_QUARTERS;
-        self.last_credit = if is_dense { (2 * self.last_credit).max(2 * page).min(most) } else { 0 };
-        self.credit = self.last_credit;
+    pub(super) fn is_dense(resident: u64, page: u64) -> bool {
+        resident >= page / 4 * DENSE_QUARTERS
+    }
+
+    /// Takes note of the probe that was `dense`, if any. Each earns only once.
+    pub(super) fn judge(&mut self, dense: Option<u64>, page: u64, held: u64) {
+        if dense.is_some() {
+            let most = (held / CREDIT_SHARE).min(MOST_CREDIT) & !(page - 1);
+            self.probes = self.probes.map(|probe| probe.filter(|_| probe != dense));
+            self.credit = (2 * self.last_credit).max(2 * page).min(most);
+            self.last_credit = self.credit;
+        } else if self.probes.iter().all(Option::is_some) {
+            self.last_credit = 0;
+        }
     }
 
     /// The part of these new pages that is to be huge.
     pub(super) fn spend(&mut self, new: Range, page: u64) -> Range {
         let huge = Range::new(new.addr, self.credit.min(new.len));
         self.credit -= huge.len;
-        // The ends of a block are the parts most likely to be touched, or to be left alone.
-        self.probe = (huge.len < new.len).then(|| huge.end() + (((new.len - huge.len) / 2) & !(page - 1)));
+        if huge.len < new.len {
+            // The ends of a block are the parts most likely to be touched, or to be left alone.
+            let middle = huge.end() + (((new.len - huge.len) / 2) & !(page - 1));
+            self.probes = [Some(middle), self.probes[0].or(self.probes[1])];
+        }
         huge
     }
 }

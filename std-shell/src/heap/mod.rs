@@ -355,11 +355,19 @@ unsafe impl GlobalAlloc for HostHeap {
     unsafe fn realloc(&self, block: *mut u8, old: Layout, size: usize) -> *mut u8 {
         // SAFETY: the caller passes a live block with its layout, and a valid size.
         self.with_warm(|warm| unsafe {
-            let (block, new) = (NonNull::new_unchecked(block), Layout::from_size_align_unchecked(size, old.align()));
+            let (block, new) =
+                (NonNull::new_unchecked(block), Layout::from_size_align_unchecked(size, old.align()));
             let kind = self.geometry.kind_of(old);
             let free_slowly = || self.free_slowly(warm.thread, block, kind, Some(old));
-            let cached = warm.reallocate((block, kind), (self.geometry.kind_of(new), old.size().min(size)), free_slowly);
-            cached.map_or_else(|| self.reallocate_slowly(warm.thread, (block, kind, Some(old)), new), NonNull::as_ptr)
+            let cached = warm.reallocate(
+                (block, kind),
+                (self.geometry.kind_of(new), old.size().min(size)),
+                free_slowly,
+            );
+            cached.map_or_else(
+                || self.reallocate_slowly(warm.thread, (block, kind, Some(old)), new),
+                NonNull::as_ptr,
+            )
         })
     }
 }

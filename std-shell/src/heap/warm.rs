@@ -41,7 +41,8 @@ impl Warm<'_> {
     #[inline(always)]
     pub(super) unsafe fn free(self, block: NonNull<u8>, kind: Kind) -> bool {
         // SAFETY: the cache is this thread's, and the caller vouches for the block.
-        HAS_WARM_PATH && self.thread.current().is_some_and(|cache| unsafe { cache.free(self.key, block, kind) })
+        HAS_WARM_PATH
+            && self.thread.current().is_some_and(|cache| unsafe { cache.free(self.key, block, kind) })
     }
 
     /// Gives a block of `new_kind` with the first `kept` bytes of `block`, or all that it has.

@@ -35,6 +35,10 @@ impl Bins {
         self.grants[class.index()] / class.size() as u32
     }
 
+    pub(super) fn is_unused(&self) -> bool {
+        self.granted == 0
+    }
+
     pub(super) fn cached_bytes(&self) -> usize {
         Class::all().map(|class| (self.limit(class) - self.cache.room(class)) as usize * class.size()).sum()
     }

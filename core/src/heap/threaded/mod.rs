@@ -83,7 +83,11 @@ pub unsafe trait HeapBackend: Backend {
 }
 
 #[repr(align(128))]
-struct Shard<L>([Mutex<L, ClassSlabs>; CLASSES]);
+struct Shard<L> {
+    slabs: [Mutex<L, ClassSlabs>; CLASSES],
+    /// Those of the last thread to leave, for the next to join. They are locked only under the list of caches.
+    left: Mutex<L, Bins>,
+}
 
 /// A heap that threads use through their own [`ThreadCache`]s. Its address is the key of those caches, unless it has a
 /// [`ClassMap`].
@@ -136,7 +140,8 @@ impl<B: HeapBackend, P: Platform> ThreadedHeap<B, P> {
             (&raw mut (*place).used).write(AtomicUsize::new(0));
             (&raw mut (*place).released).write(AtomicUsize::new(0));
             for shard in 0..shard_count {
-                (*place).shards[shard].write(Shard([const { Mutex::new(ClassSlabs::EMPTY) }; CLASSES]));
+                let slabs = [const { Mutex::new(ClassSlabs::EMPTY) }; CLASSES];
+                (*place).shards[shard].write(Shard { slabs, left: Mutex::new(Bins::new()) });
             }
         }
     }
@@ -150,17 +155,23 @@ impl<B: HeapBackend, P: Platform> ThreadedHeap<B, P> {
     pub unsafe fn join(&self, cache: &ThreadCache) {
         let mut caches = self.caches.lock();
         // SAFETY: the caller's promise.
-        unsafe { caches.add(cache, self.shard_count) };
+        unsafe {
+            caches.add(cache, self.shard_count);
+            self.swap_with_left(cache);
+        }
         self.threads.fetch_add(1, Relaxed);
         cache.handshake.open(self.key());
     }
 
-    /// Takes back all that a cache holds, and forgets it. Returns whether it was the last of a closed heap.
+    /// Keeps what a cache holds for the next thread, and forgets it. Returns whether it was the last of a closed heap.
     pub unsafe fn leave(&self, cache: &ThreadCache) -> bool {
         let mut caches = self.caches.lock();
         if !caches.closed {
             // SAFETY: this is its owner, and the list's lock keeps flushers out.
-            self.flush(unsafe { &mut *cache.bins.get() });
+            unsafe {
+                self.swap_with_left(cache);
+                self.flush(&mut *cache.bins.get());
+            }
         }
         self.threads.fetch_sub(1, Relaxed);
         // SAFETY: the caller's promise.
@@ -268,6 +279,24 @@ impl<B: HeapBackend, P: Platform> ThreadedHeap<B, P> {
         }
     }
 
+    /// A short-lived thread thus starts with the room and the blocks that the last one earned.
+    ///
+    /// # Safety
+    ///
+    /// The cache must be this thread's, and the list of caches locked.
+    unsafe fn swap_with_left(&self, cache: &ThreadCache) {
+        // SAFETY: the caller's promise.
+        core::mem::swap(
+            unsafe { &mut *cache.bins.get() },
+            &mut self.shard(cache.shard.get().into()).left.lock(),
+        );
+    }
+
+    fn shard(&self, shard: usize) -> &Shard<P::Lock> {
+        // SAFETY: every shard below the count has been written.
+        unsafe { self.shards[shard.min(self.shard_count - 1) % SHARDS].assume_init_ref() }
+    }
+
     fn allowance(&self) -> usize {
         self.geometry.allowance(self.threads.load(Relaxed), self.used.load(Relaxed))
     }
@@ -296,6 +325,7 @@ impl<B: HeapBackend, P: Platform> ThreadedHeap<B, P> {
     /// Runs `work` on every thread's cache; only on the caller's where the platform has no barrier.
     fn for_all_caches(&self, own: Option<&ThreadCache>, mut work: impl FnMut(&mut Bins)) {
         let caches = self.caches.lock();
+        (0..self.shard_count).for_each(|shard| work(&mut self.shard(shard).left.lock()));
         let is_own = |cache: &ThreadCache| own.is_some_and(|own| core::ptr::eq(own, cache));
         caches.iter().for_each(|cache| cache.handshake.close());
         let fenced = caches.iter().all(is_own) || self.pool.backend().barrier();

@@ -6,7 +6,7 @@ use lock_api::Mutex;
 
 use super::super::slab::{Chain, Slabs};
 use super::bins::Bins;
-use super::{Class, HeapBackend, Kind, SHARDS, ThreadCache, ThreadedHeap};
+use super::{Class, HeapBackend, Kind, ThreadCache, ThreadedHeap};
 use crate::{Platform, Range};
 
 /// Linking new slots writes to them, so a refill takes no more than will still be in the CPU's cache when used.
@@ -82,7 +82,9 @@ impl<B: HeapBackend, P: Platform> ThreadedHeap<B, P> {
     }
 
     pub(super) fn flush(&self, bins: &mut Bins) {
-        Class::all().for_each(|class| self.give(class, bins.narrow(class)));
+        if !bins.is_unused() {
+            Class::all().for_each(|class| self.give(class, bins.narrow(class)));
+        }
     }
 
     /// Gives back the OS pages that lie wholly in the free parts of slabs.
@@ -104,8 +106,7 @@ impl<B: HeapBackend, P: Platform> ThreadedHeap<B, P> {
     }
 
     fn slabs(&self, shard: usize, class: Class) -> &Mutex<P::Lock, ClassSlabs> {
-        // SAFETY: every shard below the count has been written.
-        &unsafe { self.shards[shard.min(self.shard_count - 1) % SHARDS].assume_init_ref() }.0[class.index()]
+        &self.shard(shard).slabs[class.index()]
     }
 
     fn take_open(&self, shard: usize, class: Class, wanted: u32, most: u32) -> Option<(Chain, u32)> {
