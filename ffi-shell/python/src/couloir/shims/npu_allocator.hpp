@@ -9,8 +9,6 @@
 // Some releases use it and do not include it.
 #include <cstring>
 
-#include <torch_npu/csrc/core/npu/NPUFunctions.h>
-
 #include "npu_checkpoints.hpp"
 #include "npu_sharing.hpp"
 #include "npu_snapshot.hpp"

@@ -7,6 +7,7 @@
 #include <c10/core/DeviceGuard.h>
 #include <sys/prctl.h>
 #include <torch_npu/csrc/core/npu/NPUCachingAllocator.h>
+#include <torch_npu/csrc/core/npu/NPUFunctions.h>
 #include <torch_npu/csrc/core/npu/NPUStream.h>
 
 #include <atomic>
@@ -74,7 +75,22 @@ aclrtStream remember(NPUStream stream) {
     return handle;
 }
 
-// Like `remember`, for the stream of nearly every call.
+// Whether torch_npu can be asked for this thread's current streams. Asking gives device 0 to a thread that has none.
+enum class Streams : uint8_t { UNKNOWN, READY, GONE };
+thread_local Streams thread_streams = Streams::UNKNOWN;
+// Whether this is the child of a process that had used an NPU.
+bool is_forked = false;
+
+// Call it after torch_npu has given this thread a stream, so that `watch` is destroyed before torch_npu's table of them.
+void note_thread_streams() {
+    if (thread_streams != Streams::UNKNOWN) return;
+    thread_local struct Watch {
+        ~Watch() { thread_streams = Streams::GONE; }
+    } watch;
+    thread_streams = Streams::READY;
+}
+
+// Like `remember`, for the thread's current stream.
 aclrtStream remember_often(NPUStream stream) {
     thread_local struct {
         c10::DeviceIndex device = -1;
@@ -83,9 +99,24 @@ aclrtStream remember_often(NPUStream stream) {
         aclrtStream handle = nullptr;
     } last;
     uint32_t now = restarts.load(std::memory_order_relaxed);
-    if (C10_UNLIKELY(last.id != stream.id() || last.device != stream.device_index() || last.restarts != now))
+    if (C10_UNLIKELY(last.id != stream.id() || last.device != stream.device_index() || last.restarts != now)) {
         last = {stream.device_index(), stream.id(), now, remember(stream)};
+        note_thread_streams();
+    }
     return last.handle;
+}
+
+// This thread's current stream on `device`, which is in use already. It starts no device, and does not drain.
+aclrtStream current_stream_on(c10::DeviceIndex device) {
+    int current = 0;
+    if (C10_UNLIKELY(thread_streams != Streams::READY) &&
+        (thread_streams == Streams::GONE || aclrtGetDevice(&current) != ACL_SUCCESS))
+        return remember(NPUStream(NPUStream::UNCHECKED, c10::Stream(c10::Stream::DEFAULT, npu(device))));
+    if (C10_LIKELY(c10_npu::GetDevice(&current) == ACL_SUCCESS && current == device))
+        return remember_often(c10_npu::getCurrentNPUStream(device));
+    // torch_npu starts the current device, whichever it is asked about.
+    c10::DeviceGuard guard(npu(device));
+    return remember_often(c10_npu::getCurrentNPUStream(device));
 }
 
 std::optional<NPUStream> recall(aclrtStream handle) {

@@ -121,6 +121,21 @@ couloir_status end_export(couloir_export exported) {
     return COULOIR_OK;
 }
 
+// Programs such as FSDP free a tensor on the stream that last used it, with no `record_stream`, and have its own stream
+// wait later. That is enough for torch_npu's allocator, which gives the memory to no other stream. The pools do.
+void count_freeing_stream(void *addr, const Block &block) noexcept {
+    if (C10_UNLIKELY(is_forked || !is_npu_running())) return;
+    try {
+        couloir_stream current{current_stream_on(block.device), nullptr};
+        if (C10_LIKELY(current.handle == block.stream)) return;
+        // A capture gives its memory only to the same stream, and a use would hold it back until the end.
+        if (scopes.is_capturing_into(block.device, block.mempool)) return;
+        complain_unless_ok(couloir_pool_use_on(block.pool, addr, &current));
+    } catch (const std::exception &error) {
+        std::fprintf(stderr, "couloir under torch_npu: %s\n", error.what());
+    }
+}
+
 // Returns false if no block of ours starts at `addr`.
 bool free_block(void *addr) {
     Stack stack = ledger.history.gather(RecordContext::ALL);
@@ -140,6 +155,7 @@ bool free_block(void *addr) {
     guard.unlock();
 
     if (C10_UNLIKELY(!sent.empty())) complain_unless_ok(couloir_export_destroy(sent.mapped().exported));
+    count_freeing_stream(addr, block);
     give_back(block.pool, addr);
     if (C10_UNLIKELY(c10::memoryProfilingEnabled())) tell_profiler(addr, -static_cast<int64_t>(block.len), allocated, block.device);
     return true;

@@ -97,6 +97,12 @@ public:
         return found != mempools.end() && !found->second.is_foreign;
     }
 
+    bool is_capturing_into(int device, MempoolId_t id) {
+        std::lock_guard<std::mutex> guard(lock);
+        auto matches = [&](const Scope &scope) { return scope.device == device && scope.id == id && scope.capture; };
+        return std::any_of(scopes.begin(), scopes.end(), matches);
+    }
+
     // The routes to the sets in `pool`: of every graph pool and MemPool, or of those that lend their memory.
     std::vector<Route> routes_in(couloir_pool pool, bool only_used_on_oom = false) {
         std::lock_guard<std::mutex> guard(lock);

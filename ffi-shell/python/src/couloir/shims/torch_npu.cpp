@@ -1,5 +1,7 @@
 // What couloir/torch_npu.py calls. It compiles this against the installed torch_npu, whose allocator is a C++ class.
 
+#include <pthread.h>
+
 #include "npu_allocator.hpp"
 
 namespace {
@@ -32,6 +34,7 @@ Pools *couloir_npu_install(const couloir_config *settings) {
     caching::NPUAllocator *native = caching::get();
     if (native->initialized()) return nullptr;
     configure(whole_process, *settings);
+    pthread_atfork(nullptr, nullptr, [] { is_forked = whole_process.devices.id != 0; });
     // Never destroyed: tensors are freed until the very end of the process.
     auto *allocator = new Allocator(native);
     caching::allocator.store(allocator);
