@@ -4,6 +4,7 @@ import multiprocessing
 import os
 import resource
 import signal
+from pathlib import Path
 
 import pytest
 import torch
@@ -232,6 +233,106 @@ def test_a_receiver_whose_counter_cannot_be_read_has_not_let_go(tmp_path):
         finally:
             resource.setrlimit(resource.RLIMIT_NOFILE, limits)
         with pytest.raises(couloir.Error, match=f"{tensor.data_ptr():#x}"):
+            sleep("weights")
+        let_go()
+        sleep("weights")
+
+    run(scenario, machine={"card": tmp_path})
+
+
+def test_a_forced_sleep_frees_what_a_killed_receiver_held(talk):
+    def send(pipe):
+        with region("weights"):
+            kept = full(3 * MIB, 3)
+            pipe.send([kept, full(40 * MIB, 4)])
+        with pytest.raises(EOFError):
+            pipe.recv()
+        torch.npu.empty_cache()
+        assert torch.npu.memory_allocated() > 43 * MIB
+        with pytest.raises(couloir.Error, match=r"sleep\(\.\.\., force=True\)"):
+            sleep("weights")
+        sleep("weights", force=True)
+        assert gauge("physical") == 0
+        wake("weights")
+        assert holds(kept, 3)
+        sleep("weights"), wake("weights")
+        del kept
+        torch.npu.empty_cache()
+        assert (torch.npu.memory_allocated(), gauge("physical")) == (0, 0)
+
+    def hold_and_die(pipe):
+        _held = pipe.recv()
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    talk(("couloir", send), ("couloir", hold_and_die), second_dies=True)
+
+
+@pytest.mark.parametrize("receiver", ["couloir", "native"])
+def test_a_receiver_that_outlives_a_forced_sleep_reaches_nothing_of_the_senders(talk, receiver):
+    def send(pipe):
+        for _ in range(3):
+            with region("weights"), sharing.own_pages():
+                kept = full(3 * MIB, 3)
+            with region("weights"):
+                pipe.send([kept, full(MIB, 3)])
+                pipe.recv()
+                sleep("weights", force=True), wake("weights")
+                later = full(MIB, 5)
+            torch.npu.synchronize()
+            pipe.send("write")
+            pipe.recv()
+            assert holds(kept, 3)
+            assert holds(later, 5)
+            del kept, later
+            torch.npu.empty_cache()
+            assert (torch.npu.memory_allocated(), gauge("card_physical")) == (0, 0)
+
+    def write_late(pipe):
+        for _ in range(3):
+            tensors = pipe.recv()
+            torch.npu.synchronize()
+            pipe.send("holding")
+            pipe.recv()
+            assert [holds(tensor, 3) and holds(tensor.fill_(9), 9) for tensor in tensors] == [True] * 2
+            del tensors
+            torch.npu.empty_cache()
+            pipe.send("gone")
+
+    talk(("couloir", send), (receiver, write_late))
+
+
+@pytest.mark.parametrize("tag", ["weights", None])
+def test_rounds_of_tensors_that_are_never_received_leak_nothing(tmp_path, tag):
+    def scenario():
+        with region("other"):
+            pretend_to_send(empty(MIB))
+        with region(tag):
+            kept = full(3 * MIB, 3)
+        held = []
+        for _ in range(30):
+            with region(tag):
+                pretend_to_send(kept), pretend_to_send(empty(100 * MIB))
+            sleep(region(tag), force=True, discard=True), wake(region(tag))
+            torch.npu.empty_cache()
+            files = len(list(Path("/proc/self/fd").iterdir()))
+            held.append((torch.npu.memory_allocated(), gauge("card_physical"), gauge("mappings"), files))
+        assert held == held[:1] * 30
+        assert held[0][1] < 10 * MIB
+        with pytest.raises(couloir.Error, match="force=True"):
+            sleep("other")
+
+    run(scenario, machine={"card": tmp_path})
+
+
+def test_a_forced_sleep_that_is_refused_cuts_nobody_off(tmp_path):
+    def scenario():
+        with region("weights"):
+            exported, let_go = full(MIB, 1), pretend_to_send(full(8 * MIB, 2))
+        allocated = torch.npu.memory_allocated()
+        with sharing.export(exported, sharing.ANY_PROCESS), pytest.raises(couloir.Error, match=r"exports first$"):
+            sleep("weights", force=True)
+        assert torch.npu.memory_allocated() == allocated
+        with pytest.raises(couloir.Error, match="force=True"):
             sleep("weights")
         let_go()
         sleep("weights")

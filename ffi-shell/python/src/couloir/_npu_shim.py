@@ -17,6 +17,7 @@ _OPTIONAL_NAMES = """
     getMemoryFraction getPoolUseCount hasCapturesUnderway markCaptureBegin setUseOnOOM
 """.split()  # noqa: SIM905
 _DEVICES = 128
+_PINNED = 8
 
 
 class _Pool(_native.Pool):
@@ -66,6 +67,25 @@ def check(status: int) -> None:
     _native.check(status)
 
 
+def suspend(pool: _native.Pool, call: str, *arguments: object, force: bool) -> None:
+    """Makes one of the pool's calls to suspend it, if need be in spite of processes that were sent its tensors."""
+    library, function = shim(), getattr(_native.library, f"couloir_pool_{call}")
+    status = None
+    try:
+        if force:
+            library.couloir_npu_begin_forced_sleep(pool.handle)
+        status = function(pool.handle, *arguments)
+        if status == _PINNED and not force and library.couloir_npu_has_receivers(pool.handle):
+            raise _native.Error(
+                f"{_native.last_error()}. If a receiver has died, or a pickled tensor will never be received, "
+                "couloir.torch_npu.sleep(..., force=True) cuts the receivers off"
+            )
+        check(status)
+    finally:
+        if force:
+            check(library.couloir_npu_end_forced_sleep(pool.handle, ctypes.c_bool(status == 0)))
+
+
 def _trim_to_limits() -> None:
     if not shim().couloir_npu_trim_to_limits():
         raise RuntimeError(shim().couloir_npu_take_launch_failure().decode(errors="replace"))
@@ -102,7 +122,8 @@ def _build() -> ctypes.CDLL:
     for name in ("install", "make_region", "enter_region", "make_mem_pool"):
         getattr(library, f"couloir_npu_{name}").restype = ctypes.c_void_p
     library.couloir_npu_take_launch_failure.restype = ctypes.c_char_p
-    library.couloir_npu_choose_own_pages.restype = library.couloir_npu_trim_to_limits.restype = ctypes.c_bool
+    for name in ("choose_own_pages", "has_receivers", "trim_to_limits"):
+        getattr(library, f"couloir_npu_{name}").restype = ctypes.c_bool
     return library
 
 

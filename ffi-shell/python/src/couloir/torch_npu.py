@@ -142,12 +142,17 @@ def mem_pool(
     return pool
 
 
-def sleep(pool: Any = None, *, tag: str | None = None, discard: bool | Iterable[int] = False) -> None:
+def sleep(
+    pool: Any = None, *, tag: str | None = None, discard: bool | Iterable[int] = False, force: bool = False
+) -> None:
     """Gives the memory of a tag, a `mem_pool()` or every couloir pool back to the devices. Addresses are kept.
 
     The contents are saved on the host, but for those that `discard` says may be lost: all of them, or those of
     the storages with these `data_ptr()`s. Nothing may use the tensors, or make new ones there, until `wake`.
     What is asleep already stays as it is. It is refused while another process may use one of the tensors.
+
+    `force` cuts off those that got tensors through `torch.multiprocessing`, and frees what was kept only for them.
+    One that is still alive keeps the old pages, and shares nothing with this process any more.
     """
     lost = _addresses(discard)
     with _native.process_lock(sleep):
@@ -157,9 +162,9 @@ def sleep(pool: Any = None, *, tag: str | None = None, discard: bool | Iterable[
             if each.is_suspended():
                 continue
             if lost is None:
-                each.call("suspend", 0 if discard else 1)
+                _npu_shim.suspend(each, "suspend", 0 if discard else 1, force=force)
             else:
-                each.call("suspend_discarding", lost, ctypes.c_size_t(len(lost)))
+                _npu_shim.suspend(each, "suspend_discarding", lost, ctypes.c_size_t(len(lost)), force=force)
 
 
 def wake(pool: Any = None, *, tag: str | None = None) -> None:

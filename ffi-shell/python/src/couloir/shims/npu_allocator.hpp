@@ -178,6 +178,7 @@ public:
     void emptyCache(bool check_error) override { emptyCacheImpl(check_error, true); }
 
     void emptyCacheImpl(bool check_error, bool free_physical) override {
+        if (has_sent && is_npu_running()) collect_sent();
         if (may_empty_native()) native->emptyCacheImpl(check_error, true);
         for (int device = 0; free_physical && device < devices; ++device) trim(device, check_error);
     }

@@ -35,10 +35,14 @@ struct Counter {
 
 // A block that torch_npu has sent to other processes.
 struct Sent {
-    couloir_export exported{};
+    couloir_export exported{};  // none while a forced sleep is being tried
     uint64_t offset = 0;
     std::vector<Counter> counters;
     int uncounted = 0;  // sendings whose counter is not known
+
+    void end_export() {
+        if (exported.id != 0) complain_unless_ok(couloir_export_destroy(std::exchange(exported, {})));
+    }
 };
 
 struct Ledger {
@@ -46,6 +50,8 @@ struct Ledger {
     ska::flat_hash_map<void *, Block> blocks;
     ska::flat_hash_map<void *, Collective> collectives;
     std::map<void *, Sent> sent;
+    // By file, the counters that a forced sleep has cleared, and that a live receiver may yet lower.
+    std::map<std::string, std::vector<uint64_t>> cleared;
     // Blocks that were freed under an export of couloir/sharing.py's, as by a storage's `resize_`.
     std::vector<std::pair<couloir_pool, void *>> unfreed;
     std::atomic<uint64_t> exports_ended{0};
@@ -154,7 +160,7 @@ bool free_block(void *addr) {
     auto sent = C10_LIKELY(ledger.sent.empty()) ? decltype(ledger.sent)::node_type() : ledger.sent.extract(addr);
     guard.unlock();
 
-    if (C10_UNLIKELY(!sent.empty())) complain_unless_ok(couloir_export_destroy(sent.mapped().exported));
+    if (C10_UNLIKELY(!sent.empty())) sent.mapped().end_export();
     count_freeing_stream(addr, block);
     give_back(block.pool, addr);
     if (C10_UNLIKELY(c10::memoryProfilingEnabled())) tell_profiler(addr, -static_cast<int64_t>(block.len), allocated, block.device);

@@ -18,13 +18,14 @@ caching::ShareableHandle send_block(void *addr, const Block &block) {
     // For a block that has been sent before, this makes no driver call.
     check(couloir_torch_npu_export(block.pool, addr, block.size, &fresh.offset, &fresh.exported));
     std::lock_guard<std::mutex> guard(ledger.lock);
-    auto [entry, is_first] = ledger.sent.emplace(addr, fresh);
-    if (!is_first) check(couloir_export_destroy(fresh.exported));
-    ++entry->second.uncounted;
+    Sent &sent = ledger.sent[addr];
+    if (sent.exported.id == 0) std::swap(sent.exported, fresh.exported), sent.offset = fresh.offset;
+    fresh.end_export();
+    ++sent.uncounted;
     ledger.blocks.at(addr).was_sent = true;
     couloir_range bytes;
-    check(couloir_export_bytes(entry->second.exported, &bytes));
-    return {static_cast<ptrdiff_t>(entry->second.offset), std::string(static_cast<char *>(bytes.addr), bytes.len)};
+    check(couloir_export_bytes(sent.exported, &bytes));
+    return {static_cast<ptrdiff_t>(sent.offset), std::string(static_cast<char *>(bytes.addr), bytes.len)};
 }
 
 std::shared_ptr<void> receive_block(couloir_pool pool, const std::string &handle) {
@@ -37,14 +38,34 @@ std::shared_ptr<void> receive_block(couloir_pool pool, const std::string &handle
             }};
 }
 
-bool has_let_go(const Counter &counter) {
+// Maps the counters up to `last`, and returns what `are_done` says of them.
+template <typename AreDone>
+bool with_counters(const std::string &file, uint64_t last, AreDone are_done) {
     try {
         int flags = at::ALLOCATOR_MAPPED_SHAREDMEM | at::ALLOCATOR_MAPPED_NOCREATE;
-        auto file = at::RefcountedMapAllocator::makeDataPtr(counter.file.c_str(), flags, 8 * (counter.index + 1), nullptr);
-        return static_cast<volatile int64_t *>(file.get())[counter.index] <= 0;
+        auto mapped = at::RefcountedMapAllocator::makeDataPtr(file.c_str(), flags, 8 * (last + 1), nullptr);
+        return are_done(static_cast<volatile int64_t *>(mapped.get()));
     } catch (const c10::Error &) {
         // The file goes when all of its counters have. Any other failure says nothing of them.
-        return access(("/dev/shm" + counter.file).c_str(), F_OK) != 0 && errno == ENOENT;
+        return access(("/dev/shm" + file).c_str(), F_OK) != 0 && errno == ENOENT;
+    }
+}
+
+bool has_let_go(const Counter &counter) {
+    return with_counters(counter.file, counter.index, [&](auto *values) { return values[counter.index] <= 0; });
+}
+
+// A receiver that lets go after all takes its counter below 0, which torch_npu reads as a very large count.
+void zero_cleared_counters() {
+    std::lock_guard<std::mutex> guard(ledger.lock);
+    for (auto entry = ledger.cleared.begin(); entry != ledger.cleared.end();) {
+        auto &indices = entry->second;
+        bool are_done = with_counters(entry->first, *std::max_element(indices.begin(), indices.end()), [&](auto *values) {
+            auto zero = [&](uint64_t index) { return __atomic_exchange_n(values + index, 0, __ATOMIC_RELAXED) < 0; };
+            indices.erase(std::remove_if(indices.begin(), indices.end(), zero), indices.end());
+            return indices.empty();
+        });
+        entry = are_done ? ledger.cleared.erase(entry) : std::next(entry);
     }
 }
 
@@ -63,6 +84,7 @@ void count_sending(void *addr, Counter counter) {
 // Has torch_npu free the tensors that it has kept for receivers that have since let go. Returns whether any went.
 bool collect_sent() {
     if (is_launch_thread()) return false;  // Their events are destroyed through its queue.
+    zero_cleared_counters();
     bool has_freed = false;
     for (const auto &name : caching::FreeNPUMemoryCallbacksRegistry()->Keys())
         if (auto callback = caching::FreeNPUMemoryCallbacksRegistry()->Create(name)) has_freed |= callback->Execute();
@@ -73,11 +95,46 @@ bool collect_sent() {
 void end_unused_exports() {
     std::lock_guard<std::mutex> guard(ledger.lock);
     for (auto entry = ledger.sent.begin(); entry != ledger.sent.end();) {
-        const Sent &sent = entry->second;
+        Sent &sent = entry->second;
         bool is_unused = sent.uncounted == 0 && std::all_of(sent.counters.begin(), sent.counters.end(), has_let_go);
-        if (is_unused) complain_unless_ok(couloir_export_destroy(sent.exported));
+        if (is_unused) sent.end_export();
         entry = is_unused ? ledger.sent.erase(entry) : std::next(entry);
     }
+}
+
+bool has_receivers(couloir_pool pool) {
+    std::lock_guard<std::mutex> guard(ledger.lock);
+    auto is_here = [&](const auto &entry) { return ledger.blocks.at(entry.first).pool.id == pool.id; };
+    return std::any_of(ledger.sent.begin(), ledger.sent.end(), is_here);
+}
+
+// Lets `pool` sleep in spite of its receivers. Call `end_forced_sleep` after the attempt.
+void begin_forced_sleep(couloir_pool pool) {
+    std::lock_guard<std::mutex> guard(ledger.lock);
+    for (auto &[addr, sent] : ledger.sent)
+        if (ledger.blocks.at(addr).pool.id == pool.id) sent.end_export();
+}
+
+// A pool that has slept has none of the pages that its receivers map, so torch_npu can now free what they held.
+// If it has not slept, they keep their claim.
+void end_forced_sleep(couloir_pool pool, bool has_slept) {
+    std::unique_lock<std::mutex> guard(ledger.lock);
+    for (auto entry = ledger.sent.begin(); entry != ledger.sent.end();) {
+        auto &[addr, sent] = *entry;
+        const Block &block = ledger.blocks.at(addr);
+        if (sent.exported.id != 0 || block.pool.id != pool.id) {
+            ++entry;
+        } else if (has_slept) {
+            for (const Counter &counter : sent.counters) ledger.cleared[counter.file].push_back(counter.index);
+            entry = ledger.sent.erase(entry);
+        } else {
+            // The pages have been exported before, so this makes no driver call.
+            complain_unless_ok(couloir_torch_npu_export(pool, addr, block.size, &sent.offset, &sent.exported));
+            ++entry;
+        }
+    }
+    guard.unlock();
+    collect_sent();
 }
 
 }  // namespace

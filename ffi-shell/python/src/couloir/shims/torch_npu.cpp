@@ -60,6 +60,20 @@ void couloir_npu_count_sending(void *addr, const char *file, uint64_t index) { c
 
 void couloir_npu_end_unused_exports() { end_unused_exports(); }
 
+bool couloir_npu_has_receivers(couloir_pool pool) { return has_receivers(pool); }
+
+void couloir_npu_begin_forced_sleep(couloir_pool pool) { begin_forced_sleep(pool); }
+
+// Returns COULOIR_FAILED with the reason in `couloir_npu_take_launch_failure`.
+couloir_status couloir_npu_end_forced_sleep(couloir_pool pool, bool has_slept) {
+    try {
+        return end_forced_sleep(pool, has_slept), COULOIR_OK;
+    } catch (...) {
+        launch_failure = std::current_exception();
+        return COULOIR_FAILED;
+    }
+}
+
 couloir_status couloir_npu_end_export(couloir_export exported) { return end_export(exported); }
 
 Pools *couloir_npu_make_mem_pool(int number, const couloir_config *settings) {
