@@ -11,3 +11,4 @@ export RUST_BACKTRACE=0 COULOIR_SEEDS=30
 
 cargo_for aarch64-unknown-linux-gnu std test --locked --tests --no-fail-fast \
     -p couloir-core -p couloir -p couloir-ffi "$@" -- --quiet
+cargo_for aarch64-unknown-linux-gnu std build --locked -p couloir-malloc

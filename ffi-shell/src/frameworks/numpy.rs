@@ -144,8 +144,8 @@ unsafe extern "C" fn realloc(arrays: &Arrays, old: *mut c_void, size: usize) -> 
         return malloc(arrays, size);
     }
     let Some(tiny) = AddressHeap::class_size(old.cast()) else {
-        // SAFETY: the caller's promise.
         return or_null(|| {
+            // SAFETY: the caller's promise.
             Ok(arrays.advised(unsafe { arrays.pool.reallocate(address(old), size.max(1)) }?, size))
         });
     };

@@ -158,8 +158,8 @@ impl HostHeap {
 
     /// The bytes in live blocks, each rounded up to its size class. It stops each thread's cache for a moment.
     pub fn live_bytes(&self) -> usize {
-        // SAFETY: the cache is this thread's, for this heap.
         ThreadState::with(|thread| {
+            // SAFETY: the cache is this thread's, for this heap.
             self.enter(thread, false).map_or(0, |(engine, cache)| unsafe { engine.heap.live_bytes(cache) })
         })
     }

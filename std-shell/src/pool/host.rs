@@ -48,7 +48,6 @@ impl Pool {
     /// A request for `size` bytes, aligned so that [`reallocate`](Self::reallocate) can move its pages if it is large.
     #[doc(hidden)]
     #[inline]
-    #[must_use]
     pub fn movable(&self, size: usize) -> Request {
         let is_large = size >= 1 << 20;
         let align = is_large.then(|| move_alignment(self.host_backend()?, size, false)).flatten();

@@ -58,9 +58,11 @@ impl Pool {
         check_bounds(range.addr - block.addr(), range.len, self.core().info(block)?.size)?;
         // The importer's kernels touch the padding too.
         let padded = Range::new(range.addr, range.len + self.properties().tail_padding);
+        if range.len == 0 {
+            return Err(Refusal::ZeroSize.into());
+        }
         // SAFETY: the range and its padding lie in the pinned block.
-        let (start, memory) =
-            if range.len > 0 { unsafe { acl.export(padded, to) }? } else { Err(Refusal::ZeroSize)? };
+        let (start, memory) = unsafe { acl.export(padded, to) }?;
         let ticket = acl.device.pages.exports.issue()?;
         let bytes =
             encode(&Message { memory, offset: range.addr - start, len: range.len, ticket: Some(ticket) });

@@ -65,10 +65,8 @@ impl Copies {
     fn finish(&self, api: &Api, slot: &mut Option<Handle>, timeout: Duration) -> Result<(), DriverError> {
         let (Some(stream), device) = (*slot, self.device) else { return Ok(()) };
         // SAFETY: the stream lives for as long as it is in the slot.
-        code::retry_while(
-            |error| error.code == code::DRIVER_ERROR,
-            || unsafe { wait(api, stream, timeout) },
-        )?;
+        let wait = || unsafe { wait(api, stream, timeout) };
+        code::retry_while(|error| error.code == code::DRIVER_ERROR, wait)?;
         *slot = None;
         // SAFETY: it has left the slot, and has no work.
         device.refused.release(move || device.run(|api| unsafe { api.destroy_stream(stream) }));
