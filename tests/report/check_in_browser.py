@@ -50,12 +50,12 @@ def background(page, scheme):
     return zlib.decompress(pixels)[1]
 
 
-def report(couloir, trace, page):
+def report(couloir, trace, page, headline):
     subprocess.run([couloir, "report", trace, "-o", page], check=True)
     document = Document(chromium(page, "--dump-dom").decode())
     assert not {"script", "img", "iframe", "object"} & set(document.tags)
     assert [value for name, value in document.attributes if name in ("src", "href")] == ["data:,"]
-    assert "couloir fits it in" in document.text
+    assert headline in document.text
     assert background(page, "light") > 240
     assert background(page, "dark") < 40
     return document
@@ -63,7 +63,7 @@ def report(couloir, trace, page):
 
 def snapshot_with_markup(path):
     frames = [{"name": MARKUP, "filename": MARKUP + ".py", "line": 1}]
-    sizes = [("segment_alloc", 20 << 20), ("alloc", 3 << 20)]
+    sizes = [("segment_alloc", 20 << 20), ("alloc", 3 << 20), ("oom", 30 << 20)]
     history = [{"action": action, "addr": 0, "size": size, "frames": frames} for action, size in sizes]
     path.write_bytes(pickle.dumps({"segments": [], "device_traces": [history]}))
     return path
@@ -72,11 +72,12 @@ def snapshot_with_markup(path):
 def main(couloir, directory):
     directory.mkdir(parents=True, exist_ok=True)
     # The timeline, and a map for each of six allocators.
-    assert report(couloir, BERT, directory / "trace.html").tags.count("svg") == 7
+    assert report(couloir, BERT, directory / "trace.html", "couloir fits it in").tags.count("svg") == 7
     snapshot = snapshot_with_markup(directory / "<img src=x>.pickle")
-    document = report(couloir, snapshot, directory / "snapshot.html")
+    document = report(couloir, snapshot, directory / "snapshot.html", "Out of memory because too much was live")
     assert document.tags.count("svg") == 8
-    assert MARKUP in document.text
+    # In the stacks of the failed request and of the holder.
+    assert document.text.count(f"{MARKUP}  {MARKUP}.py:1") == 2
     assert snapshot.name in document.text
 
 

@@ -23,7 +23,7 @@ fn replay(trace: &Trace, kind: MemoryKind, mode: Mode, stitch: bool, limit: Opti
 /// One trace's row in each of the three tables, and whether it has a single stream.
 fn measure(path: &Path) -> (bool, [Vec<f64>; 3]) {
     let (trace, pass) = (Trace::open(path).expect("a readable trace"), Pass::load(path));
-    let study = Study::new(&trace, false, &|| ()).expect("a trace that replays");
+    let study = Study::new(&trace, false, &|_| ()).expect("a trace that replays");
     let live = trace.summary.peak_live_bytes;
     let share = |held: Option<u64>| held.map_or(f64::NAN, |held| 100.0 * live as f64 / held as f64);
     let mut roomy: Vec<_> =

@@ -75,12 +75,14 @@ impl<C: Contender> Replay<C> {
     #[inline(always)]
     pub fn apply(&mut self, event: Event) {
         match event {
-            Event::Alloc { slot, bytes, stream } => {
+            Event::Alloc { slot, bytes, stream, .. } => {
                 self.blocks[slot as usize] = Some(self.contender.allocate(bytes, stream))
             }
             Event::Free { slot } => self.contender.free(self.block(slot)),
             Event::Use { slot, stream } => self.contender.use_on(self.block(slot), stream),
             Event::Step => self.contender.step(),
+            // The peers have nothing like them.
+            Event::Withdraw { .. } | Event::Release { .. } => {}
         }
     }
 

@@ -13,11 +13,14 @@ pub enum Kind {
     Pending,
     /// In a wholly free page or segment.
     Idle,
+    /// Free, but kept for a graph in a private set.
+    Kept,
 }
 
 impl Kind {
     /// Every kind, in the order of [`Layout::totals`].
-    pub const ALL: [Self; 5] = [Self::Live, Self::Rounding, Self::Hole, Self::Pending, Self::Idle];
+    pub const ALL: [Self; 6] =
+        [Self::Live, Self::Rounding, Self::Hole, Self::Pending, Self::Idle, Self::Kept];
 }
 
 /// Held bytes in address order. Addresses with no memory behind them are left out.
@@ -42,8 +45,8 @@ impl Layout {
     }
 
     /// The bytes of each kind.
-    pub fn totals(&self) -> [u64; 5] {
-        let mut totals = [0; 5];
+    pub fn totals(&self) -> [u64; 6] {
+        let mut totals = [0; 6];
         for &(kind, bytes) in &self.runs {
             totals[kind as usize] += bytes;
         }

@@ -13,9 +13,9 @@ use commands::{doctor, replay, report};
 #[command(name = "couloir", version)]
 #[command(after_help = "Exit status: 0 done, 1 out of memory or a failed check, 2 bad input or usage.")]
 enum Command {
-    /// Run a trace or a PyTorch memory snapshot through a pool, beside models of PyTorch's and GE's allocators
+    /// Run a trace, a PyTorch memory snapshot or a profiler's log through a pool, beside models of PyTorch's and GE's allocators
     Replay(replay::Arguments),
-    /// Draw where the memory of a trace or a PyTorch memory snapshot goes, as one HTML file
+    /// Say why a recorded run ran out of memory, and draw where its memory goes, as one HTML file
     Report(report::Arguments),
     /// Say which drivers and devices are here, test couloir on them, and time the drivers' calls
     Doctor(doctor::Arguments),

@@ -1,14 +1,24 @@
 //! What the modelled allocators have in common: segments cut into blocks, and best fit over free lists.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Index;
+
+use super::sorted::SortedSet;
+use crate::layout::Kind;
 
 pub(super) type BlockId = usize;
 
-/// A free list: a stream, and one of its pools or bins. A segment stays in its list for life.
+/// Whose memory it is: a stream's, in a private set unless that is 0.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Cache {
+    pub(super) stream: u16,
+    pub(super) set: u16,
+}
+
+/// A free list: a cache, and one of its pools or bins. A segment stays in its list for life.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct List {
-    pub(super) stream: u32,
+    pub(super) cache: Cache,
     pub(super) bin: u8,
 }
 
@@ -26,6 +36,8 @@ pub(super) struct Block {
     pub(super) size: u64,
     pub(super) list: List,
     pub(super) state: State,
+    /// Its list's index in [`Blocks::free`].
+    shelf: u32,
     /// Orders free blocks of one size.
     rank: u64,
     /// The neighbours in its segment.
@@ -37,17 +49,33 @@ pub(super) struct Block {
 pub(super) struct Blocks {
     records: Vec<Block>,
     vacant: Vec<BlockId>,
-    /// By list, size and rank.
-    free: BTreeMap<(List, u64, u64), BlockId>,
+    /// The [`key`] of each free block, for each list.
+    free: Vec<SortedSet>,
+    shelves: BTreeMap<List, u32>,
     /// By list and address.
     unmapped: BTreeMap<(List, u64), BlockId>,
     /// The last rank given, if the latest freed block comes first. Otherwise the rank is the address.
     last_rank: Option<u64>,
     next_address: u64,
+    /// The private sets that are not released, whose memory never goes back.
+    pub(super) kept_sets: BTreeSet<u16>,
     pub(super) limit: Option<u64>,
     pub(super) held: u64,
     pub(super) peak_held: u64,
     pub(super) driver_calls: u64,
+}
+
+/// Every size and address is a multiple of 512.
+const GRANULE_BITS: u32 = 9;
+const RANK_BITS: u32 = u64::BITS - GRANULE_BITS;
+
+/// One number that sorts by size and then by rank, and has the id in its low 32 bits. Sizes are below 2^50.
+fn key(size: u64, rank: u64, id: BlockId) -> u128 {
+    (u128::from(size >> GRANULE_BITS) << RANK_BITS | u128::from(rank)) << u32::BITS | id as u128
+}
+
+fn id_in(key: u128) -> BlockId {
+    key as u32 as BlockId
 }
 
 impl Index<BlockId> for Blocks {
@@ -65,7 +93,7 @@ impl Blocks {
 
     /// Of free blocks of one size, prefers the latest freed to the lowest.
     pub(super) fn latest_first(self) -> Self {
-        Self { last_rank: Some(u64::MAX), ..self }
+        Self { last_rank: Some(1 << RANK_BITS), ..self }
     }
 
     /// Takes bytes from the device, if it has them.
@@ -93,7 +121,11 @@ impl Blocks {
         let address = self.next_address.checked_next_multiple_of(alignment)?;
         self.next_address = address.checked_add(size)?;
         self.driver_calls += 1;
-        Some(self.insert(Block { address, size, list, state, rank: 0, before: None, after: None }))
+        let shelf = *self.shelves.entry(list).or_insert_with(|| {
+            self.free.push(SortedSet::default());
+            self.free.len() as u32 - 1
+        });
+        Some(self.insert(Block { address, size, list, state, shelf, rank: 0, before: None, after: None }))
     }
 
     /// Gives back a reservation that is one block.
@@ -112,7 +144,8 @@ impl Blocks {
 
     /// The free blocks of a list that have at least `size` bytes, best fit first.
     pub(super) fn fits(&self, list: List, size: u64) -> impl Iterator<Item = BlockId> {
-        self.free.range((list, size, 0)..).take_while(move |(key, _)| key.0 == list).map(|(_, &id)| id)
+        let shelf = self.shelves.get(&list).map(|&shelf| &self.free[shelf as usize]);
+        shelf.into_iter().flat_map(move |keys| keys.from(key(size, 0, 0))).map(id_in)
     }
 
     /// The unmapped blocks of a list, by address.
@@ -121,7 +154,21 @@ impl Blocks {
     }
 
     pub(super) fn free_blocks(&self) -> impl Iterator<Item = BlockId> {
-        self.free.values().copied()
+        self.free.iter().flat_map(|keys| keys.from(0)).map(id_in)
+    }
+
+    /// The free blocks whose memory may go back to the device.
+    pub(super) fn releasable(&self) -> impl Iterator<Item = BlockId> {
+        self.free_blocks().filter(|&id| !self.is_kept(self[id].list.cache))
+    }
+
+    pub(super) fn is_kept(&self, cache: Cache) -> bool {
+        self.kept_sets.contains(&cache.set)
+    }
+
+    /// What free bytes of this `kind` count as in a cache.
+    pub(super) fn kind_in(&self, cache: Cache, kind: Kind) -> Kind {
+        if self.is_kept(cache) { Kind::Kept } else { kind }
     }
 
     pub(super) fn is_whole_segment(&self, id: BlockId) -> bool {
@@ -129,7 +176,7 @@ impl Blocks {
     }
 
     pub(super) fn release_free_segments(&mut self) {
-        for id in self.free_blocks().filter(|&id| self.is_whole_segment(id)).collect::<Vec<_>>() {
+        for id in self.releasable().filter(|&id| self.is_whole_segment(id)).collect::<Vec<_>>() {
             self.held -= self[id].size;
             self.unreserve(id);
         }
@@ -206,24 +253,26 @@ impl Blocks {
     }
 
     fn list(&mut self, id: BlockId) {
-        let Block { list, size, address, state, .. } = self[id];
-        self.last_rank = self.last_rank.map(|rank| rank - 1);
-        let rank = self.last_rank.unwrap_or(address);
-        self.records[id].rank = rank;
+        let Block { list, size, address, state, shelf, .. } = self[id];
         match state {
-            State::Free => self.free.insert((list, size, rank), id),
-            State::Unmapped => self.unmapped.insert((list, address), id),
-            State::Used => None,
-        };
+            State::Free => {
+                self.last_rank = self.last_rank.map(|rank| rank - 1);
+                let rank = self.last_rank.unwrap_or(address >> GRANULE_BITS);
+                self.records[id].rank = rank;
+                self.free[shelf as usize].insert(key(size, rank, id));
+            }
+            State::Unmapped => _ = self.unmapped.insert((list, address), id),
+            State::Used => {}
+        }
     }
 
     fn unlist(&mut self, id: BlockId) {
-        let Block { list, size, address, state, rank, .. } = self[id];
+        let Block { list, size, address, state, shelf, rank, .. } = self[id];
         match state {
-            State::Free => self.free.remove(&(list, size, rank)),
-            State::Unmapped => self.unmapped.remove(&(list, address)),
-            State::Used => None,
-        };
+            State::Free => self.free[shelf as usize].remove(key(size, rank, id)),
+            State::Unmapped => _ = self.unmapped.remove(&(list, address)),
+            State::Used => {}
+        }
     }
 
     /// The best fit in a list, or else a new segment of `segment_size`.

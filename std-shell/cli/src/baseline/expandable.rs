@@ -1,6 +1,6 @@
 //! PyTorch's caching allocator with expandable segments: reserved addresses, mapped page by page.
 
-use super::blocks::{Block, BlockId, Blocks, List, State};
+use super::blocks::{Block, BlockId, Blocks, Cache, List, State};
 use super::torch::{MIB, SMALL_POOL, classify};
 use crate::trace::limits::LIVE_BYTES;
 
@@ -9,8 +9,8 @@ fn page_size(list: List) -> u64 {
 }
 
 /// With `npu`, a block of 2 MiB or more moves up to a multiple of 16 KiB if it still fits, as in torch_npu.
-pub(super) fn place(blocks: &mut Blocks, bytes: u64, stream: u32, npu: bool) -> Option<BlockId> {
-    let (size, list) = classify(bytes, stream);
+pub(super) fn place(blocks: &mut Blocks, bytes: u64, cache: Cache, npu: bool) -> Option<BlockId> {
+    let (size, list) = classify(bytes, cache);
     let mut id = best_fit(blocks, list, size).or_else(|| grow(blocks, list, size))?;
     let gap = blocks[id].address.next_multiple_of(16 << 10) - blocks[id].address;
     if npu && size >= 2 * MIB && gap > 0 && gap + size <= blocks[id].size {
@@ -80,7 +80,7 @@ pub(super) fn inner_pages(block: Block) -> (u64, u64) {
 }
 
 pub(super) fn unmap_free_pages(blocks: &mut Blocks) {
-    for id in blocks.free_blocks().collect::<Vec<_>>() {
+    for id in blocks.releasable().collect::<Vec<_>>() {
         let (offset, length) = inner_pages(blocks[id]);
         if length == 0 {
             continue;

@@ -7,13 +7,15 @@ mod blocks;
 mod expandable;
 mod ge;
 mod ge_expandable;
+mod sorted;
 mod torch;
 
+use std::collections::BTreeSet;
 use std::io;
 
 use crate::layout::{Kind, Layout};
 use crate::trace::{Event, Trace};
-use blocks::{Block, BlockId, Blocks};
+use blocks::{Block, BlockId, Blocks, Cache};
 use ge_expandable::GeExpandable;
 
 /// What to say beside the models' figures with no limit, when a trace uses blocks on several streams.
@@ -76,6 +78,7 @@ struct Live {
     block: BlockId,
     bytes: u64,
     stream: u32,
+    /// Whether it has ever been in [`Model::uses`].
     shared: bool,
 }
 
@@ -90,6 +93,8 @@ pub struct Model {
     /// What [`Policy::GeExpandable`] keeps beside its blocks.
     stitcher: GeExpandable,
     slots: Vec<Option<Live>>,
+    /// The other streams that each slot's block is used on.
+    uses: BTreeSet<(u32, u32)>,
     pending: Vec<BlockId>,
     retries: u64,
 }
@@ -104,6 +109,7 @@ impl Model {
             blocks: if policy == Policy::GeExpandable { blocks.latest_first() } else { blocks },
             stitcher: GeExpandable::default(),
             slots: Vec::new(),
+            uses: BTreeSet::new(),
             pending: Vec::new(),
             retries: 0,
         }
@@ -112,21 +118,31 @@ impl Model {
     /// Applies the next event of a trace.
     pub fn apply(&mut self, event: Event) -> Result<(), OutOfMemory> {
         match event {
-            Event::Alloc { slot, bytes, stream } => return self.alloc(slot as usize, bytes, stream),
-            Event::Free { slot } => self.free(slot as usize),
+            Event::Alloc { slot, bytes, stream, align_log, set, .. } => {
+                // They all align to 512 bytes, and a caller who needs more asks for a larger block.
+                let slack = (1_u64 << align_log).saturating_sub(512);
+                return self.alloc(slot as usize, bytes, bytes + slack, Cache { stream: stream as u16, set });
+            }
+            Event::Free { slot } => self.free(slot),
             Event::Use { slot, stream } => {
-                if let Some(Some(live)) = self.slots.get_mut(slot as usize) {
-                    live.shared |= stream != live.stream;
+                if let Some(Some(live)) = self.slots.get_mut(slot as usize)
+                    && stream != live.stream
+                {
+                    live.shared = true;
+                    self.uses.insert((slot, stream));
                 }
             }
+            Event::Withdraw { slot, stream } => _ = self.uses.remove(&(slot, stream)),
+            Event::Release { set } => _ = self.blocks.kept_sets.remove(&set),
             Event::Step => self.synchronize(),
         }
         Ok(())
     }
 
-    /// Ends a pass: frees what is left live, and lets all streams finish.
+    /// Ends a pass: frees what is left live, releases the sets, and lets all streams finish.
     pub fn end_pass(&mut self) {
-        (0..self.slots.len()).for_each(|slot| self.free(slot));
+        (0..self.slots.len() as u32).for_each(|slot| self.free(slot));
+        self.blocks.kept_sets.clear();
         self.synchronize();
     }
 
@@ -138,6 +154,11 @@ impl Model {
             Policy::TorchExpandable => expandable::unmap_free_pages(&mut self.blocks),
             Policy::GeExpandable => self.stitcher.release_cache(&mut self.blocks),
         }
+    }
+
+    /// Changes the device's capacity.
+    pub fn set_limit(&mut self, limit: u64) {
+        self.blocks.limit = Some(limit);
     }
 
     /// The address of a live block. The modelled device hands out rising addresses from 0.
@@ -181,49 +202,55 @@ impl Model {
             return self.stitcher.unused(&self.blocks);
         }
         let parts = |id| {
-            let block @ Block { address, size, .. } = self.blocks[id];
+            let block @ Block { address, size, list, .. } = self.blocks[id];
+            let [hole, idle] = [Kind::Hole, Kind::Idle].map(|kind| self.blocks.kind_in(list.cache, kind));
             let (offset, length) = match self.policy {
                 Policy::TorchExpandable => expandable::inner_pages(block),
                 _ => (0, if self.blocks.is_whole_segment(id) { size } else { 0 }),
             };
             let (start, end) = (offset.min(size), offset.min(size) + length);
-            [
-                (address, Kind::Hole, start),
-                (address + start, Kind::Idle, length),
-                (address + end, Kind::Hole, size - end),
-            ]
+            [(address, hole, start), (address + start, idle, length), (address + end, hole, size - end)]
         };
         self.blocks.free_blocks().flat_map(parts).collect()
     }
 
-    fn alloc(&mut self, slot: usize, bytes: u64, stream: u32) -> Result<(), OutOfMemory> {
-        let block = self.place(bytes, stream).or_else(|| {
+    fn alloc(&mut self, slot: usize, bytes: u64, asked: u64, cache: Cache) -> Result<(), OutOfMemory> {
+        if cache.set > 0 {
+            self.blocks.kept_sets.insert(cache.set);
+        }
+        let block = self.place(asked, cache).or_else(|| {
             self.retries += 1;
             self.release_cache();
-            self.place(bytes, stream)
+            self.place(asked, cache)
         });
         let block = block.ok_or(OutOfMemory)?;
         if self.slots.len() <= slot {
             self.slots.resize(slot + 1, None);
         }
-        self.slots[slot] = Some(Live { block, bytes, stream, shared: false });
+        self.slots[slot] = Some(Live { block, bytes, stream: cache.stream.into(), shared: false });
         Ok(())
     }
 
-    fn place(&mut self, bytes: u64, stream: u32) -> Option<BlockId> {
+    fn place(&mut self, bytes: u64, cache: Cache) -> Option<BlockId> {
         match self.policy {
-            Policy::Torch => torch::place(&mut self.blocks, bytes + self.padding, stream),
+            Policy::Torch => torch::place(&mut self.blocks, bytes + self.padding, cache),
             Policy::TorchExpandable => {
-                expandable::place(&mut self.blocks, bytes + self.padding, stream, self.padding > 0)
+                expandable::place(&mut self.blocks, bytes + self.padding, cache, self.padding > 0)
             }
-            Policy::Ge => ge::place(&mut self.blocks, bytes, stream),
-            Policy::GeExpandable => self.stitcher.place(&mut self.blocks, bytes, stream),
+            Policy::Ge => ge::place(&mut self.blocks, bytes, cache),
+            Policy::GeExpandable => self.stitcher.place(&mut self.blocks, bytes, cache),
         }
     }
 
-    fn free(&mut self, slot: usize) {
-        let Some(live) = self.slots.get_mut(slot).and_then(Option::take) else { return };
-        if live.shared {
+    fn free(&mut self, slot: u32) {
+        let Some(live) = self.slots.get_mut(slot as usize).and_then(Option::take) else { return };
+        let mut is_busy = false;
+        while live.shared
+            && let Some(&used) = self.uses.range((slot, 0)..=(slot, u32::MAX)).next()
+        {
+            is_busy = self.uses.remove(&used);
+        }
+        if is_busy {
             self.pending.push(live.block);
         } else {
             self.reuse(live.block);

@@ -11,7 +11,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use couloir_cli::driver::Stop;
-use couloir_cli::trace::Trace;
+use couloir_cli::trace::{Files, Trace};
 use couloir_cli::words::printable;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
@@ -41,9 +41,10 @@ impl From<Stop> for Failure {
 
 #[derive(clap::Args)]
 struct Input {
-    /// A trace (CSV) or a PyTorch memory snapshot (pickle), plain or gzip; - for standard input
+    /// A PyTorch memory snapshot, a Chrome trace of torch.profiler, the Ascend profiler's operator_memory.csv or its
+    /// folder, memscope's CSV, or a couloir trace; plain or gzip; - for standard input
     trace: PathBuf,
-    /// Which of a snapshot's devices to read [default: the one with the longest history]
+    /// Which of the file's devices to read [default: the one that ran out of memory, or else the busiest]
     #[arg(long, value_name = "N")]
     device: Option<usize>,
     /// Add 32 bytes to each request, as torch_npu does [default: if the snapshot is from an NPU]
@@ -54,14 +55,19 @@ struct Input {
 impl Input {
     /// Reads the trace, and says whether its requests are padded.
     fn read(&self) -> Result<(Trace, bool), Failure> {
-        let spinner = progress("{spinner} reading", 0);
-        let trace = Trace::open_device(&self.trace, self.device).map_err(Failure::of_input)?;
-        drop(spinner);
+        let files = Files::find(&self.trace).map_err(Failure::of_input)?;
+        let bar = match files.events.metadata().ok().filter(|file| file.is_file()) {
+            Some(file) => progress("{spinner} reading {wide_bar} {percent}%", file.len()),
+            None => progress("{spinner} reading", 0),
+        };
+        let trace =
+            Trace::open_files(&files, self.device, |file| bar.wrap_read(file)).map_err(Failure::of_input)?;
+        drop(bar);
         for warning in &trace.warnings {
             let _ = writeln!(io::stderr(), "couloir: warning: {}: {warning}", printable(&trace.name));
         }
-        let is_from_npu = trace.snapshot.as_ref().is_some_and(|snapshot| snapshot.npu_padding);
-        Ok((trace, self.npu_padding.unwrap_or(is_from_npu)))
+        let needs_padding = trace.recorded.as_ref().is_some_and(|recorded| recorded.npu_padding);
+        Ok((trace, self.npu_padding.unwrap_or(needs_padding)))
     }
 
     /// Refuses an output that is the input under any name.
@@ -69,8 +75,10 @@ impl Input {
         let identity = |path: &Path| {
             path.metadata().ok().filter(|file| file.is_file()).map(|file| (file.dev(), file.ino()))
         };
-        let input = if self.trace == Path::new("-") { Path::new("/dev/stdin") } else { &self.trace };
-        if identity(output).is_some_and(|output| Some(output) == identity(input)) {
+        let Files { events, modules } = Files::find(&self.trace).map_err(Failure::of_input)?;
+        let events = if events == Path::new("-") { "/dev/stdin".into() } else { events };
+        let mut inputs = [Some(events), modules].into_iter().flatten();
+        if identity(output).is_some_and(|output| inputs.any(|input| Some(output) == identity(&input))) {
             return Err(Failure::of_input(format!(
                 "{setting} names the input, {}, and would overwrite it",
                 output.display()

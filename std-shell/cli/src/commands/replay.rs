@@ -8,6 +8,7 @@ use couloir::{BackendKind, Config, Mode, Pool, acl, format_size, parse_size};
 use couloir_cli::baseline::{self, Device};
 use couloir_cli::driver::{Driver, Stop, Verifier, dry_pool, numbered_streams};
 use couloir_cli::trace::Trace;
+use couloir_cli::verdict::Diagnosis;
 use couloir_cli::words::count;
 use indicatif::ProgressBar;
 
@@ -109,6 +110,7 @@ pub(crate) fn run(arguments: &Arguments) -> Result<(), Failure> {
     bar.set_message("modelling the baselines");
     let device = Device { limit: config.limit, npu_padding };
     let baselines = baseline::run_all(device, &trace, arguments.repeat).map_err(Stop::from)?;
+    let diagnosis = Diagnosis::new(&trace, npu_padding)?;
     drop(bar);
 
     let replay = Replay {
@@ -122,6 +124,7 @@ pub(crate) fn run(arguments: &Arguments) -> Result<(), Failure> {
         error: outcome.as_ref().err().map(String::as_str),
         passes,
         baselines,
+        diagnosis,
     };
     print(&if arguments.json { replay.json() } else { replay.to_string() })?;
     outcome.map_err(|cause| Failure::of_run(format!("{}: {cause}", trace.name)))

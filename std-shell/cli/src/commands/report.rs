@@ -3,6 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use couloir_cli::report::{Study, answer, page};
+use couloir_cli::verdict::Diagnosis;
 use couloir_cli::words::printable;
 
 use super::{Failure, Input, print, progress};
@@ -24,18 +25,18 @@ pub(crate) fn run(Arguments { input, output }: &Arguments) -> Result<(), Failure
         directory.metadata().map_err(unwritable)?;
     }
     let (trace, npu_padding) = input.read()?;
-    let bar =
-        progress("{spinner} finding the smallest device {wide_bar} {pos}/{len} allocators", Study::RUNS);
-    let study = Study::new(&trace, npu_padding, &|| bar.inc(1))?;
+    let bar = progress("{spinner} finding the smallest device {wide_bar} {percent}%", Study::work(&trace));
+    let diagnosis = Diagnosis::new(&trace, npu_padding)?;
+    let study = Study::new(&trace, npu_padding, &|work| bar.inc(work))?;
     drop(bar);
-    let page = page(&trace, &study);
+    let page = page(&trace, &diagnosis, &study);
     if output == Path::new("-") {
         return print(&page);
     }
     std::fs::write(output, page).map_err(unwritable)?;
     print(&format!(
-        "{}\nThe report is in {}\n",
-        answer(&trace, &study),
+        "{}The report is in {}\n",
+        answer(&trace, &diagnosis, &study),
         printable(&output.display().to_string())
     ))
 }

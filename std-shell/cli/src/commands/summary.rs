@@ -4,7 +4,8 @@ use std::fmt;
 
 use couloir::{Stats, format_size as size};
 use couloir_cli::baseline::{Device, Outcome, Policy, STREAM_CAVEAT};
-use couloir_cli::trace::Trace;
+use couloir_cli::trace::{Evidence, Trace};
+use couloir_cli::verdict::{Diagnosis, Explanation};
 use couloir_cli::words::{count, counted, percent, printable};
 use serde_json::{Map, json};
 
@@ -25,6 +26,7 @@ pub(super) struct Replay<'a> {
     pub(super) error: Option<&'a str>,
     pub(super) passes: Vec<Pass>,
     pub(super) baselines: Vec<(Policy, Outcome)>,
+    pub(super) diagnosis: Diagnosis,
 }
 
 impl Replay<'_> {
@@ -42,12 +44,15 @@ impl Replay<'_> {
             (policy.key().to_owned(), figures)
         };
         let pass = |pass: &Pass| json!({ "driver_calls": pass.driver_calls, "host_waits": pass.host_waits, "seconds": pass.seconds });
-        let snapshot = trace.snapshot.as_ref().map(|snapshot| {
+        let snapshot = trace.recorded.as_ref().map(|recorded| {
             json!({
-                "device": snapshot.device,
-                "peak_reserved_bytes": snapshot.peak_reserved_bytes,
-                "inherited_blocks": snapshot.inherited_blocks,
+                "device": recorded.device,
+                "peak_reserved_bytes": recorded.peak_reserved_bytes,
+                "inherited_blocks": recorded.inherited_blocks,
             })
+        });
+        let failed_request = self.diagnosis.verdict.as_ref().map(|verdict| {
+            json!({ "bytes": verdict.failure.bytes, "live_bytes": verdict.failure.live_bytes, "served": verdict.served })
         });
         let object = json!({
             "version": 1,
@@ -77,6 +82,7 @@ impl Replay<'_> {
             "passes": self.passes.iter().map(pass).collect::<Vec<_>>(),
             "baselines": self.baselines.iter().map(baseline).collect::<Map<_, _>>(),
             "snapshot": snapshot,
+            "failed_request": failed_request,
         });
         format!("{object:#}\n")
     }
@@ -94,21 +100,25 @@ impl Replay<'_> {
             let [held, efficiency, calls] = cells;
             writeln!(f, "{}", format!("{name:<29}{held:>14}{efficiency:>12}{calls:>14}").trim_end())
         };
-        let figures = |held: Option<u64>, calls: String, otherwise: &str| match held {
-            Some(held) => [size(held), percent(self.trace.summary.peak_live_bytes, held), calls],
+        let figures = |live: u64, held: Option<u64>, calls: String, otherwise: &str| match held {
+            Some(held) => [size(held), percent(live, held), calls],
             None => [otherwise.to_owned(), String::new(), String::new()],
         };
+        let live = self.trace.summary.peak_live_bytes;
         row("", ["peak held", "efficiency", "driver calls"].map(str::to_owned))?;
         let cause = if self.stats.failures > 0 { "out of memory" } else { "failed" };
-        let ours = figures(self.peak_held(), count(self.stats.driver_calls), cause);
+        let ours = figures(live, self.peak_held(), count(self.stats.driver_calls), cause);
         row(&format!("couloir ({}, {})", self.backend, self.mode), ours)?;
         for (policy, outcome) in &self.baselines {
-            let theirs = figures(outcome.peak_held_bytes, count(outcome.driver_calls), "out of memory");
+            let theirs = figures(live, outcome.peak_held_bytes, count(outcome.driver_calls), "out of memory");
             row(&format!("{} (model)", policy.title()), theirs)?;
         }
-        self.trace.snapshot.iter().try_for_each(|snapshot| {
-            let held = Some(snapshot.peak_reserved_bytes).filter(|&held| held > 0);
-            row("Real allocator (recorded)", figures(held, String::new(), "unknown"))
+        self.trace.recorded.iter().try_for_each(|recorded| {
+            let held = Some(recorded.peak_reserved_bytes).filter(|&held| held > 0);
+            row(
+                "Real allocator (recorded)",
+                figures(recorded.peak_live_bytes, held, String::new(), "unknown"),
+            )
         })
     }
 }
@@ -116,7 +126,10 @@ impl Replay<'_> {
 impl fmt::Display for Replay<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { trace, stats, .. } = self;
-        let summary = &trace.summary;
+        let (summary, explanation) = (&trace.summary, Explanation::new(trace, &self.diagnosis).to_string());
+        if !explanation.is_empty() {
+            writeln!(f, "{explanation}")?;
+        }
         let (events, steps) = (counted(summary.events, "event"), counted(summary.steps, "step"));
         writeln!(
             f,
@@ -124,7 +137,12 @@ impl fmt::Display for Replay<'_> {
             printable(&trace.name),
             counted(summary.streams.into(), "stream")
         )?;
-        write!(f, "peak live {}", size(summary.peak_live_bytes))?;
+        let moment =
+            if trace.evidence == Evidence::FinalState && trace.failure.is_none() { "final" } else { "peak" };
+        write!(f, "{moment} live {}", size(summary.peak_live_bytes))?;
+        if trace.failure.is_some_and(|failure| failure.is_replayed && failure.event == summary.peak_event) {
+            write!(f, " with the failed request")?;
+        }
         self.device.limit.map_or(Ok(()), |limit| write!(f, ", limit {}", size(limit)))?;
         writeln!(f, "{}\n", if self.device.npu_padding { ", with the NPU's 32-byte pad" } else { "" })?;
         self.table(f)?;

@@ -2,10 +2,11 @@
 
 mod verify;
 
+use std::collections::{BTreeMap, HashSet};
 use std::io;
 
 use couloir::backend::MemoryKind;
-use couloir::{Config, ExtentKind, Mode, Pool, Request, Stats, Stream};
+use couloir::{Config, Extent, ExtentKind, Mode, Pool, PrivateSet, Request, Stats, Stream};
 
 use crate::baseline::Device;
 use crate::dry::{Dry, LongPages};
@@ -53,6 +54,8 @@ pub struct Driver {
     pool: Pool,
     streams: Vec<Stream>,
     blocks: Vec<Block>,
+    /// By the trace's number, from their first block until they are released.
+    sets: BTreeMap<u16, PrivateSet>,
     allocations: u64,
     verifier: Option<Verifier>,
     long_pages: LongPages,
@@ -79,6 +82,7 @@ impl Driver {
             pool,
             streams,
             blocks: vec![Block::default(); summary.slots as usize],
+            sets: BTreeMap::new(),
             allocations: 0,
             verifier,
             long_pages: LongPages::default(),
@@ -113,8 +117,12 @@ impl Driver {
     #[inline]
     pub fn apply(&mut self, event: Event) -> Result<(), Stop> {
         match event {
-            Event::Alloc { slot, bytes, stream } => {
-                let addr = self.pool.allocate(Request::new(bytes).on(self.streams[stream as usize]))?;
+            Event::Alloc { slot, bytes, stream, align_log, set, .. } => {
+                let request = Request::new(bytes).on(self.streams[stream as usize]);
+                let addr = match (align_log, set) {
+                    (0, 0) => self.pool.allocate(request)?,
+                    _ => self.allocate_with(request.align(1 << align_log), set)?,
+                };
                 self.allocations += 1;
                 let block = Block { addr, bytes, serial: self.allocations };
                 self.blocks[slot as usize] = block;
@@ -130,6 +138,15 @@ impl Driver {
             Event::Use { slot, stream } => {
                 Ok(self.pool.use_on(self.blocks[slot as usize].addr, self.streams[stream as usize])?)
             }
+            Event::Withdraw { slot, stream } => {
+                let (addr, stream) = (self.blocks[slot as usize].addr, self.streams[stream as usize]);
+                let own = self.pool.block_containing(addr)?.stream.unwrap_or(stream);
+                // SAFETY: a replay queues no work on its streams.
+                Ok(unsafe { self.pool.withdraw_use(addr, stream, own) }?)
+            }
+            Event::Release { set } => {
+                Ok(self.sets.remove(&set).map_or(Ok(()), |set| self.pool.release_private_set(set))?)
+            }
             Event::Step => {
                 // SAFETY: a replay queues no work on its streams.
                 unsafe { self.pool.all_streams_finished() };
@@ -138,7 +155,15 @@ impl Driver {
         }
     }
 
-    /// Ends a pass: frees what is left live, and lets all streams finish.
+    #[inline(never)]
+    fn allocate_with(&mut self, request: Request, set: u16) -> couloir::Result<u64> {
+        if set > 0 && !self.sets.contains_key(&set) {
+            self.sets.insert(set, self.pool.create_private_set()?);
+        }
+        self.pool.allocate(request.in_set(self.sets.get(&set).copied()))
+    }
+
+    /// Ends a pass: frees what is left live, releases the sets, and lets all streams finish.
     pub fn end_pass(&mut self) -> Result<(), Stop> {
         if self.verifier.is_some() {
             self.pool.check().map_err(|corruption| Stop::Failed(corruption.to_string()))?;
@@ -147,6 +172,9 @@ impl Driver {
             if self.blocks[slot].bytes > 0 {
                 self.apply(Event::Free { slot: slot as u32 })?;
             }
+        }
+        while let Some(&set) = self.sets.keys().next() {
+            self.apply(Event::Release { set })?;
         }
         self.apply(Event::Step)
     }
@@ -162,13 +190,20 @@ impl Driver {
         // A lone stream reuses its own frees at once, so to the workload they are not pending.
         let is_free =
             |kind| kind == ExtentKind::Free || (kind == ExtentKind::Pending && self.streams.len() == 1);
+        let sets: HashSet<PrivateSet> = self.sets.values().copied().collect();
+        let is_kept = |extent: &Extent| extent.set.is_some_and(|set| sets.contains(&set));
         let mut layout = Layout::default();
-        for run in extents.chunk_by(|low, high| is_free(low.kind) && is_free(high.kind)) {
+        for run in
+            extents.chunk_by(|low, high| is_free(low.kind) && is_free(high.kind) && low.set == high.set)
+        {
             let (start, end) = (run[0].range.addr, run[run.len() - 1].range.end());
             match run[0].kind {
                 ExtentKind::Live(block) => {
                     layout.push(Kind::Live, block.size);
                     layout.push(Kind::Rounding, end - start - block.size);
+                }
+                ExtentKind::Free | ExtentKind::Pending if is_kept(&run[0]) => {
+                    layout.push(Kind::Kept, end - start)
                 }
                 kind if is_free(kind) => {
                     let (low, high) = (start.next_multiple_of(page), end / page * page);

@@ -4,10 +4,10 @@ use std::fmt::{self, Write};
 
 use couloir::format_size;
 
+use super::html::{kind_name, subject_class, subject_title};
 use super::study::Study;
-use super::{kind_name, subject_class, subject_title};
 use crate::layout::{Kind, Layout};
-use crate::trace::Summary;
+use crate::trace::Trace;
 use crate::words::count;
 
 const LEFT: f64 = 76.0;
@@ -18,7 +18,8 @@ const HEIGHT: f64 = 270.0;
 const COLUMNS: u64 = 720;
 
 /// Live bytes as an area, and each allocator's held bytes as a line.
-pub(super) fn timeline(page: &mut String, study: &Study, summary: &Summary) -> fmt::Result {
+pub(super) fn timeline(page: &mut String, study: &Study, trace: &Trace) -> fmt::Result {
+    let summary = &trace.summary;
     let highest = study.findings.iter().map(|finding| finding.peak_held_bytes).max().unwrap_or(0).max(1);
     let tick = highest.div_ceil(7).checked_next_power_of_two().unwrap_or(highest);
     let ticks = highest.div_ceil(tick);
@@ -45,10 +46,12 @@ pub(super) fn timeline(page: &mut String, study: &Study, summary: &Summary) -> f
         write!(page, r#"<path class="line {class}" d="M{LEFT} {start:.1}{}">"#, steps(&finding.held, y))?;
         write!(page, "<title>{title}: up to {peak}</title></path>")?;
     }
-    let peak = x(summary.peak_event) + WIDTH / summary.events as f64 / 2.0;
-    write!(page, r#"<path class="peak" d="M{peak:.1} {}V{bottom}"/>"#, TOP - 4.0)?;
-    let label = peak.clamp(LEFT + 14.0, LEFT + WIDTH - 8.0);
-    write!(page, r#"<text x="{label:.1}" y="12" text-anchor="middle">peak</text></svg>"#)
+    let (event, name) =
+        trace.failure.map_or((summary.peak_event, "peak"), |failure| (failure.event, "failure"));
+    let mark = (x(event) + WIDTH / summary.events as f64 / 2.0).min(LEFT + WIDTH);
+    write!(page, r#"<path class="peak" d="M{mark:.1} {}V{bottom}"/>"#, TOP - 4.0)?;
+    let label = mark.clamp(LEFT + 14.0, LEFT + WIDTH - 14.0);
+    write!(page, r#"<text x="{label:.1}" y="12" text-anchor="middle">{name}</text></svg>"#)
 }
 
 /// A staircase across the plot, with one tread for each run of equal points.
@@ -64,12 +67,12 @@ fn steps(points: &[u64], y: impl Fn(u64) -> f64) -> String {
 /// Held memory from left to right. Each column stacks the kinds in its share of the addresses.
 pub(super) fn address_map(page: &mut String, layout: &Layout, widest: u64) -> fmt::Result {
     let column_bytes = widest.div_ceil(COLUMNS).max(1);
-    let (mut columns, mut offset) = (Vec::<[u64; 5]>::new(), 0);
+    let (mut columns, mut offset) = (Vec::<[u64; 6]>::new(), 0);
     for &(kind, mut bytes) in layout.runs() {
         while bytes > 0 {
             let (column, taken) =
                 ((offset / column_bytes) as usize, bytes.min(column_bytes - offset % column_bytes));
-            columns.resize(column + 1, [0; 5]);
+            columns.resize(column + 1, [0; 6]);
             columns[column][kind as usize] += taken;
             (offset, bytes) = (offset + taken, bytes - taken);
         }
@@ -80,7 +83,7 @@ pub(super) fn address_map(page: &mut String, layout: &Layout, widest: u64) -> fm
     for kind in
         Kind::ALL.into_iter().rev().filter(|&kind| columns.iter().any(|column| column[kind as usize] > 0))
     {
-        let top = |column: &[u64; 5]| {
+        let top = |column: &[u64; 6]| {
             let share =
                 column[..=kind as usize].iter().sum::<u64>() as f64 / column.iter().sum::<u64>() as f64;
             100 - (100.0 * share).round() as u8

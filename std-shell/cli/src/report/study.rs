@@ -1,23 +1,22 @@
 //! Runs every allocator over a trace, and keeps a fixed amount about each however long the trace is.
 
-use std::collections::HashMap;
 use std::thread;
 
 use couloir::Mode;
 
-use crate::baseline::{Device, Model, Policy};
-use crate::driver::{Driver, Stop};
+use super::search::{PAGE, Trial, WhenFull, smallest_device};
+use crate::allocator::Allocator;
+use crate::baseline::{Device, Policy};
+use crate::driver::Stop;
 use crate::layout::Layout;
-use crate::trace::{Event, Snapshot, Summary, Trace};
+use crate::trace::{Event, Evidence, Occupancy, Recorded, Summary, Trace};
 
 /// Points in a curve.
 const POINTS: u64 = 900;
-/// The smallest device is found to within one page.
-const PAGE: u64 = 2 << 20;
-/// The most devices, and about the most events, to try below the first device that is found.
-const PROBES: u64 = 200;
-const PROBE_EVENTS: u64 = 10_000_000;
-const HOLDERS: usize = 12;
+/// Events between reports of progress.
+const STRIDE: u64 = 1 << 14;
+/// About how many times an allocator goes through a long trace.
+const PASSES: u64 = 5;
 
 /// Whose memory a row of the report shows.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -26,7 +25,7 @@ pub enum Subject {
     Couloir(Mode),
     /// A model of another allocator.
     Model(Policy),
-    /// The allocator that wrote the snapshot.
+    /// The allocator that the file is from.
     Recorded,
 }
 
@@ -39,59 +38,60 @@ pub struct Finding {
     pub peak_held_bytes: u64,
     /// The most that it held in each stretch of the trace.
     pub held: Vec<u64>,
-    /// Its memory when live bytes peak.
-    pub layout: Layout,
+    /// Its memory when live bytes peak, where that is known.
+    pub layout: Option<Layout>,
     /// The smallest device on which it completes. Unknown for [`Subject::Recorded`].
     pub smallest_device: Option<u64>,
+    /// Whether it is known to fail on one page less.
+    pub is_exact: bool,
 }
 
-/// Blocks that are live at the peak and have the same stack or, lacking one, the same size.
-#[derive(Clone, Copy, Debug)]
-pub struct Holder {
-    /// Their stack in the snapshot.
-    pub stack: Option<u32>,
-    /// How many they are.
-    pub blocks: u64,
-    /// Their total size.
-    pub bytes: u64,
-    /// The index of the event that allocated the oldest.
-    pub first_event: u64,
-}
-
-/// Everything that the report shows.
+/// How the allocators compare.
 #[derive(Debug)]
 pub struct Study {
     /// The most that was live in each stretch of the trace.
     pub live: Vec<u64>,
     /// couloir's modes, the models, then the recorded allocator if there is one.
     pub findings: Vec<Finding>,
-    /// The largest holders, largest first.
-    pub holders: Vec<Holder>,
     /// Whether requests were given torch_npu's padding.
     pub npu_padding: bool,
 }
 
 impl Study {
-    /// Studies a trace. `done` is called as each of [`Study::RUNS`] allocators is finished.
-    pub fn new(trace: &Trace, npu_padding: bool, done: &(dyn Fn() + Sync)) -> Result<Self, Stop> {
+    /// Studies a trace. The numbers that `progress` gets add up to [`Study::work`].
+    pub fn new(trace: &Trace, npu_padding: bool, progress: &(dyn Fn(u64) + Sync)) -> Result<Self, Stop> {
         let modes = [Mode::Steady, Mode::Tight].map(Subject::Couloir);
+        // One moment's blocks, packed anew, say nothing of what a run needs.
+        let is_replayable = trace.evidence != Evidence::FinalState || trace.failure.is_some();
         let mut findings = thread::scope(|scope| {
-            let run = |subject| move || Bench { trace, subject, npu_padding }.finding().inspect(|_| done());
+            let run = |subject| {
+                move || {
+                    Bench { trace, subject, npu_padding, progress, work_left: PASSES * trace.summary.events }
+                        .finding()
+                }
+            };
             let threads: Vec<_> = modes
                 .into_iter()
                 .chain(Policy::ALL.map(Subject::Model))
+                .filter(|_| is_replayable)
                 .map(|subject| scope.spawn(run(subject)))
                 .collect();
             let results = threads.into_iter().map(|thread| thread.join().expect("a replay panicked"));
             results.collect::<Result<Vec<_>, _>>()
         })?;
-        findings.extend(trace.snapshot.as_ref().map(|snapshot| recorded(snapshot, &trace.summary)));
-        let (live, holders) = live_and_holders(trace)?;
-        Ok(Self { live, findings, holders, npu_padding })
+        let real = trace.recorded.as_ref().filter(|recorded| recorded.peak_reserved_bytes > 0);
+        findings.extend(real.map(|real| recorded(real, &trace.summary)));
+        Ok(Self { live: live(trace)?, findings, npu_padding })
     }
 
-    /// How many allocators are run.
-    pub const RUNS: u64 = 2 + Policy::ALL.len() as u64;
+    /// How much there is to do, for a progress bar.
+    pub fn work(trace: &Trace) -> u64 {
+        (2 + Policy::ALL.len() as u64) * PASSES * trace.summary.events
+    }
+
+    pub(super) fn has_replays(&self) -> bool {
+        self.findings.iter().any(|finding| finding.subject != Subject::Recorded)
+    }
 
     /// The smallest device of an allocator that was run.
     pub fn smallest_device(&self, subject: Subject) -> Option<u64> {
@@ -116,115 +116,102 @@ impl Curve {
     }
 }
 
-enum Allocator {
-    Pool(Box<Driver>),
-    Model(Box<Model>),
-}
-
-impl Allocator {
-    fn apply(&mut self, event: Event) -> Result<(), Stop> {
-        match self {
-            Self::Pool(driver) => driver.apply(event),
-            Self::Model(model) => {
-                model.apply(event).map_err(|_| Stop::OutOfMemory("a model ran out of addresses".into()))
-            }
-        }
-    }
-
-    fn held_bytes(&self) -> u64 {
-        match self {
-            Self::Pool(driver) => driver.held_bytes(),
-            Self::Model(model) => model.held_bytes(),
-        }
-    }
-
-    fn layout(&self) -> Layout {
-        match self {
-            Self::Pool(driver) => driver.layout(),
-            Self::Model(model) => model.layout(),
-        }
-    }
-}
-
 struct Bench<'a> {
     trace: &'a Trace,
     subject: Subject,
     npu_padding: bool,
+    progress: &'a (dyn Fn(u64) + Sync),
+    /// The part of its share of [`Study::work`] that it has not yet reported.
+    work_left: u64,
 }
 
 impl Bench<'_> {
-    fn start(&self, limit: Option<u64>) -> Result<Allocator, Stop> {
-        let device = Device { limit, npu_padding: self.npu_padding };
-        Ok(match self.subject {
-            Subject::Couloir(mode) => {
-                Allocator::Pool(Box::new(Driver::dry(mode, device, &self.trace.summary)?))
-            }
-            Subject::Model(policy) => Allocator::Model(Box::new(Model::new(policy, device))),
-            Subject::Recorded => unreachable!("the recorded allocator is read, not run"),
-        })
-    }
-
-    fn finding(&self) -> Result<Finding, Stop> {
+    fn finding(mut self) -> Result<Finding, Stop> {
         let summary = &self.trace.summary;
-        let (mut allocator, mut held, mut layout) =
-            (self.start(None)?, Curve::new(summary), Layout::default());
+        let (mut held, mut layout) = (Curve::new(summary), None);
+        let mut allocator = self.start(None)?;
         for (index, event) in (0..).zip(self.trace.events()) {
-            allocator.apply(event?)?;
+            if !allocator.apply(event?)? {
+                return Err(no_device());
+            }
             held.raise(index, allocator.held_bytes());
             if index == summary.peak_event {
-                layout = allocator.layout();
+                layout = Some(allocator.layout());
             }
+            self.count(index);
         }
         drop(allocator);
         let peak_held_bytes = held.points.iter().copied().max().unwrap_or(0);
-        let smallest_device = Some(self.smallest_device()?);
-        Ok(Finding { subject: self.subject, peak_held_bytes, held: held.points, layout, smallest_device })
+        let bracket =
+            smallest_device(summary, peak_held_bytes, |limit, when_full| self.replay(limit, when_full))?;
+        (self.progress)(self.work_left);
+        Ok(Finding {
+            subject: self.subject,
+            peak_held_bytes,
+            held: held.points,
+            layout,
+            smallest_device: Some(bracket.completes),
+            is_exact: bracket.is_tight(),
+        })
     }
 
-    fn completes(&self, pages: u64) -> Result<bool, Stop> {
-        let mut allocator = self.start(Some(pages * PAGE))?;
-        match self.trace.events().try_for_each(|event| allocator.apply(event?)) {
-            Err(Stop::OutOfMemory(_)) => Ok(false),
-            outcome => outcome.map(|()| true),
+    fn start(&self, limit: Option<u64>) -> Result<Allocator, Stop> {
+        let device = Device { limit, npu_padding: self.npu_padding };
+        match self.subject {
+            Subject::Couloir(mode) => Allocator::pool(mode, device, &self.trace.summary),
+            Subject::Model(policy) => Ok(Allocator::model(policy, device)),
+            Subject::Recorded => unreachable!("the recorded allocator is read, not run"),
         }
     }
 
-    fn smallest_device(&self) -> Result<u64, Stop> {
-        let too_small = self.trace.summary.peak_live_bytes.div_ceil(PAGE) - 1;
-        let (mut fails, mut stride) = (too_small, (too_small / 256).max(1));
-        while !self.completes(fails + stride)? {
-            fails += stride;
-            stride *= 2;
-            if stride > u64::MAX / PAGE / 4 {
-                return Err(Stop::OutOfMemory("the trace completes on no device".into()));
+    fn replay(&mut self, mut limit: u64, when_full: WhenFull) -> Result<Trial, Stop> {
+        let mut allocator = self.start(Some(limit))?;
+        for (index, event) in (0..).zip(self.trace.events()) {
+            let event = event?;
+            if !allocator.apply(event)? {
+                match when_full {
+                    WhenFull::Stop => {
+                        return Ok(Trial { completes: false, cost: allocator.cost(index), limit });
+                    }
+                    WhenFull::Grow => limit = grow(&mut allocator, event, limit)?,
+                }
             }
+            self.count(index);
         }
-        let found = self.bisect(fails, fails + stride)?;
-
-        // An allocator can fail on one device and complete on a smaller one, where it releases its cache at a
-        // better moment. So try evenly spaced sizes below, as many as the trace's length leaves time for.
-        let probes = (PROBE_EVENTS / self.trace.summary.events).clamp(1, PROBES);
-        let stride = (found - too_small).div_ceil(probes);
-        for pages in (too_small + stride..found).step_by(stride as usize) {
-            if self.completes(pages)? {
-                return Ok(self.bisect(pages - stride, pages)? * PAGE);
-            }
-        }
-        Ok(found * PAGE)
+        Ok(Trial { completes: true, cost: allocator.cost(self.trace.summary.events), limit })
     }
 
-    /// A number of pages that completes, where one less fails.
-    fn bisect(&self, mut fails: u64, mut completes: u64) -> Result<u64, Stop> {
-        while completes - fails > 1 {
-            let middle = fails.midpoint(completes);
-            *(if self.completes(middle)? { &mut completes } else { &mut fails }) = middle;
+    /// Reports progress. A search that takes longer than most slows the bar down, and does not fill it.
+    #[inline]
+    fn count(&mut self, index: u64) {
+        if index % STRIDE == STRIDE - 1 {
+            let work = STRIDE.min(self.work_left * STRIDE / (2 * self.trace.summary.events));
+            self.work_left -= work;
+            (self.progress)(work);
         }
-        Ok(completes)
     }
 }
 
-fn recorded(snapshot: &Snapshot, summary: &Summary) -> Finding {
-    let (mut held, mut changes, mut reserved) = (Curve::new(summary), snapshot.reserved.iter().peekable(), 0);
+/// Raises the `limit` until an event that failed succeeds, and returns the new one.
+#[cold]
+fn grow(allocator: &mut Allocator, event: Event, limit: u64) -> Result<u64, Stop> {
+    for more in (0..32).map(|doublings| PAGE << doublings) {
+        allocator.set_limit(limit + more);
+        if allocator.apply(event)? {
+            let enough = allocator.held_bytes().next_multiple_of(PAGE).max(limit + PAGE);
+            allocator.set_limit(enough);
+            return Ok(enough);
+        }
+    }
+    Err(no_device())
+}
+
+fn no_device() -> Stop {
+    Stop::OutOfMemory("the trace completes on no device".into())
+}
+
+fn recorded(real: &Recorded, summary: &Summary) -> Finding {
+    let (mut held, mut changes, mut reserved) = (Curve::new(summary), real.reserved.iter().peekable(), 0);
     for event in 0..summary.events {
         while let Some(&(_, bytes)) = changes.next_if(|&&(from, _)| from <= event) {
             reserved = bytes;
@@ -233,47 +220,19 @@ fn recorded(snapshot: &Snapshot, summary: &Summary) -> Finding {
     }
     Finding {
         subject: Subject::Recorded,
-        peak_held_bytes: snapshot.peak_reserved_bytes,
+        peak_held_bytes: real.peak_reserved_bytes,
         held: held.points,
-        layout: snapshot.layout.clone(),
+        layout: real.layout.clone(),
         smallest_device: None,
+        is_exact: true,
     }
 }
 
-fn live_and_holders(trace: &Trace) -> Result<(Vec<u64>, Vec<Holder>), Stop> {
-    let mut blocks: Vec<Option<Holder>> = vec![None; trace.summary.slots as usize];
-    let (mut curve, mut live, mut allocations, mut holders) = (Curve::new(&trace.summary), 0, 0, Vec::new());
+fn live(trace: &Trace) -> Result<Vec<u64>, Stop> {
+    let (mut curve, mut occupancy) = (Curve::new(&trace.summary), Occupancy::default());
     for (index, event) in (0..).zip(trace.events()) {
-        match event? {
-            Event::Alloc { slot, bytes, .. } => {
-                let stack =
-                    trace.snapshot.as_ref().and_then(|snapshot| snapshot.stacks.of_allocation(allocations));
-                blocks[slot as usize] = Some(Holder { stack, blocks: 1, bytes, first_event: index });
-                live += bytes;
-                allocations += 1;
-            }
-            Event::Free { slot } => live -= blocks[slot as usize].take().map_or(0, |block| block.bytes),
-            Event::Use { .. } | Event::Step => {}
-        }
-        curve.raise(index, live);
-        if index == trace.summary.peak_event {
-            holders = largest(blocks.iter().flatten());
-        }
+        occupancy.apply(event?);
+        curve.raise(index, occupancy.total());
     }
-    Ok((curve.points, holders))
-}
-
-fn largest<'a>(blocks: impl Iterator<Item = &'a Holder>) -> Vec<Holder> {
-    let mut groups = HashMap::new();
-    for block in blocks {
-        let group =
-            groups.entry(block.stack.ok_or(block.bytes)).or_insert(Holder { blocks: 0, bytes: 0, ..*block });
-        group.blocks += 1;
-        group.bytes += block.bytes;
-        group.first_event = group.first_event.min(block.first_event);
-    }
-    let mut holders: Vec<Holder> = groups.into_values().collect();
-    holders.sort_unstable_by_key(|holder| (std::cmp::Reverse(holder.bytes), holder.first_event));
-    holders.truncate(HOLDERS);
-    holders
+    Ok(curve.points)
 }

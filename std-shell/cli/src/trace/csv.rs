@@ -1,79 +1,14 @@
-//! The trace format: finds the header, and reads each row below it as an event.
+//! couloir's own format: reads each row below the header as an event.
 
 use std::io::BufRead;
 
-use super::builder::{Builder, Name, Refusal};
+use couloir::format_size;
+
+use super::builder::{Builder, Name, Refusal, Request};
 use super::cell::{self, is_missing, quoted};
+use super::header::TraceHeader as Header;
 use super::lines::{Ending, Lines, Row};
-use super::{Fault, limits};
-
-const SEPARATORS: [u8; 4] = *b",;\t|";
-const COLUMNS: [&str; 4] = ["op", "id", "bytes", "stream"];
-/// A later format will add a column of this name and its version. Without one, a trace is version 1.
-const VERSION_COLUMN: &[u8] = b"couloir-trace-";
-
-struct Header {
-    separator: u8,
-    width: usize,
-    op: usize,
-    id: usize,
-    bytes: usize,
-    stream: Option<usize>,
-}
-
-impl Header {
-    /// Skips whatever stands above the header.
-    fn find(lines: &mut Lines<impl BufRead>) -> Result<Self, Fault> {
-        let mut rows = SEPARATORS.map(Row::new);
-        let mut nearest = None;
-        while lines.number < limits::TITLE_LINES && lines.advance()? {
-            // NumPy writes the header as a comment.
-            let text = lines.text.strip_prefix(b"#").unwrap_or(&lines.text).to_vec();
-            for (row, separator) in rows.iter_mut().zip(SEPARATORS) {
-                let mut closed = row.start(&text);
-                // A title may leave a quote open. A row that has named a column has a line break in a cell.
-                let wraps = !closed && Self::columns(row) != Ok([None; 4]);
-                while wraps && !closed && !row.is_too_long() && lines.advance()? {
-                    closed = row.extend(&lines.text);
-                }
-                let columns = Self::columns(row).map_err(|cause| Fault::at(lines.number, cause))?;
-                if let [Some(op), Some(id), Some(bytes), stream] = columns {
-                    return Ok(Self { separator, width: row.width(), op, id, bytes, stream });
-                }
-                if nearest.is_none() && columns.iter().flatten().count() >= 2 {
-                    let absent = COLUMNS.iter().zip(columns).find(|(_, column)| column.is_none());
-                    nearest =
-                        absent.map(|(name, _)| (lines.number, format!("the header has no `{name}` column")));
-                }
-            }
-        }
-        let (line, cause) = nearest.unwrap_or((1, "there is no header".to_owned()));
-        Err(Fault::at(line, format!("{cause}; a trace begins with `op,id,bytes,stream`")))
-    }
-
-    /// Where each of [`COLUMNS`] is in the row.
-    fn columns(row: &Row) -> Result<[Option<usize>; 4], String> {
-        let mut columns = [None; 4];
-        let mut repeated = None;
-        for column in 0..row.width() {
-            let title = row.cell(column);
-            if title.strip_prefix(VERSION_COLUMN).is_some_and(|version| version != b"1") {
-                return Err(format!("the format {} needs a newer couloir", quoted(title)));
-            }
-            if let Some(known) = COLUMNS.iter().position(|name| title.eq_ignore_ascii_case(name.as_bytes()))
-                && columns[known].replace(column).is_some()
-            {
-                repeated = Some(COLUMNS[known]);
-            }
-        }
-        match repeated {
-            Some(name) if columns[..3].iter().all(Option::is_some) => {
-                Err(format!("the header has two `{name}` columns"))
-            }
-            _ => Ok(columns),
-        }
-    }
-}
+use super::{Failure, Fault, limits};
 
 struct Reader {
     header: Header,
@@ -87,9 +22,7 @@ struct Reader {
     abridged: Option<u64>,
 }
 
-pub(super) fn read(source: impl BufRead) -> Result<Builder, Fault> {
-    let mut lines = Lines::new(source);
-    let header = Header::find(&mut lines)?;
+pub(super) fn read(mut lines: Lines<impl BufRead>, header: Header) -> Result<Builder, Fault> {
     let (row, builder) = (Row::new(header.separator), Builder::default());
     let mut reader = Reader { header, row, builder, ragged: false, streamless: false, abridged: None };
     let mut last_event = lines.number;
@@ -156,9 +89,10 @@ impl Reader {
         if self.row.width() < width && !self.ragged {
             return true;
         }
-        let needs_stream = is_op("use") || (is_op("alloc") && !self.streamless);
-        (!is_op("step") && lacks(id))
-            || (is_op("alloc") && lacks(bytes))
+        let is_request = is_op("alloc") || is_op("fail");
+        let needs_stream = is_op("use") || is_op("withdraw") || (is_request && !self.streamless);
+        (!is_op("step") && !is_op("fail") && lacks(id))
+            || (is_request && lacks(bytes))
             || (needs_stream && stream.is_some_and(lacks))
     }
 
@@ -170,26 +104,67 @@ impl Reader {
         self.ragged |= cells < width;
         let op = self.row.cell(self.header.op);
         let is_op = |name: &str| op.eq_ignore_ascii_case(name.as_bytes());
+        let is_new_op = |name: &str| self.header.details.is_some() && is_op(name);
         let outcome = if is_op("alloc") {
-            let (id, bytes, stream) = (self.id()?, self.bytes(line)?, self.stream()?);
-            self.streamless |= stream.is_none();
-            self.builder.alloc(id, bytes, stream.unwrap_or(Name::Number(0)))
+            let (id, (request, _)) = (self.id()?, self.request(line, false)?);
+            self.builder.alloc(id, request)
         } else if is_op("free") {
             self.builder.free(&self.id()?)
         } else if is_op("use") {
-            let stream = match self.header.stream {
-                Some(_) => self.stream()?.ok_or("`use` needs a stream")?,
-                None => Name::Number(0),
-            };
-            self.builder.use_on(&self.id()?, stream)
+            self.builder.use_on(&self.id()?, self.other_stream("use")?)
         } else if is_op("step") {
             self.builder.step()
+        } else if is_new_op("withdraw") {
+            self.builder.withdraw(&self.id()?, self.other_stream("withdraw")?)
+        } else if is_new_op("release") {
+            self.builder.release(&self.id()?)
+        } else if is_new_op("fail") {
+            let (request, state) = self.request(line, true)?;
+            self.builder.fail(request, state)
         } else if is_op("op") {
             return Err("a second header: replay each trace from a file of its own".to_owned());
         } else {
-            return Err(format!("the op {} is not alloc, free, use or step", quoted(op)));
+            let newer = if self.header.details.is_some() { "withdraw, release, fail, " } else { "" };
+            return Err(format!("the op {} is not {newer}alloc, free, use or step", quoted(op)));
         };
         outcome.map_err(|refusal| self.explain(refusal))
+    }
+
+    /// Reads an `alloc` or a `fail`. Only the second may say how things stood.
+    fn request(&mut self, line: u64, has_failed: bool) -> Result<(Request, Failure), String> {
+        let (bytes, stream) = (self.bytes(line)?, self.stream()?);
+        self.streamless |= stream.is_none();
+        let mut request = Request::new(bytes, stream.unwrap_or(Name::Number(0)), 0);
+        let mut state = Failure::default();
+        let details =
+            self.header.details.map(|column| self.row.cell(column)).filter(|cell| !is_missing(cell));
+        for detail in details.unwrap_or_default().split(|&byte| byte == b' ').filter(|word| !word.is_empty())
+        {
+            let (key, value) = detail.split_at(memchr::memchr(b'=', detail).map_or(0, |at| at + 1));
+            let number = || {
+                let number = cell::number(value, self.header.separator);
+                number.map(|number| number.value).map_err(|cause| format!("{} {cause}", quoted(detail)))
+            };
+            match (key, has_failed) {
+                (b"align=", _) => request.align_log = align_log(number()?)?,
+                (b"set=", _) => request.set = Some(cell::name(value, self.header.separator)?),
+                (b"tag=", _) => request.origin = self.builder.origins.named(value),
+                (b"held=", true) => state.held_bytes = number()?,
+                (b"peak_held=", true) => state.peak_held_bytes = number()?,
+                (b"pending=", true) => state.pending_bytes = number()?,
+                (b"free=", true) => state.free_bytes = Some(number()?),
+                (b"outside=", true) => state.outside_bytes = number()?,
+                _ => return Err(format!("{} is no detail of this kind of row", quoted(detail))),
+            }
+        }
+        Ok((request, state))
+    }
+
+    fn other_stream(&self, op: &str) -> Result<Name, String> {
+        match self.header.stream {
+            Some(_) => self.stream()?.ok_or_else(|| format!("`{op}` needs a stream")),
+            None => Ok(Name::Number(0)),
+        }
     }
 
     fn explain(&self, refusal: Refusal) -> String {
@@ -221,7 +196,7 @@ impl Reader {
     fn bytes(&mut self, line: u64) -> Result<u64, String> {
         let text = self.row.cell(self.header.bytes);
         let cause = match cell::number(text, self.header.separator) {
-            _ if text.is_empty() => return Err("`alloc` needs a size in the `bytes` column".to_owned()),
+            _ if text.is_empty() => return Err("the row needs a size in the `bytes` column".to_owned()),
             Ok(number) if number.value == 0 => "must be above 0",
             // A spreadsheet writes "1.07E+09" for what it shows; R writes "1e+05" only when it is exact.
             Ok(number) if number.abridged && text.contains(&b'E') => {
@@ -235,4 +210,14 @@ impl Reader {
         };
         Err(format!("the size {} {cause}", quoted(text)))
     }
+}
+
+fn align_log(align: u64) -> Result<u8, String> {
+    if !align.is_power_of_two() || align > limits::ALIGNMENT {
+        return Err(format!(
+            "the alignment {align} is not a power of two up to {}",
+            format_size(limits::ALIGNMENT)
+        ));
+    }
+    Ok(align.ilog2() as u8)
 }

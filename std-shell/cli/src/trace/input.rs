@@ -1,6 +1,6 @@
 //! Tells what a file is from its content, and undoes its compression and text encoding.
 
-use std::io::{self, BufReader, Cursor, Read};
+use std::io::{self, Cursor, Read};
 
 use couloir::format_size;
 use encoding_rs_io::DecodeReaderBytesBuilder;
@@ -12,19 +12,21 @@ use super::{Fault, limits};
 pub(super) struct Input<'a>(io::Chain<Cursor<Vec<u8>>, Box<dyn Read + 'a>>);
 
 impl<'a> Input<'a> {
-    fn new(mut source: impl Read + 'a) -> io::Result<Self> {
+    fn new(mut source: impl Read + 'a, length: u64) -> io::Result<Self> {
         let mut head = Vec::new();
-        match (&mut source).take(8).read_to_end(&mut head) {
-            Err(error) if head.is_empty() => Err(error),
-            _ => Ok(Self(Cursor::new(head).chain(Box::new(source)))),
-        }
+        let rest: Box<dyn Read> = match (&mut source).take(length).read_to_end(&mut head) {
+            Err(error) if head.is_empty() => return Err(error),
+            Err(error) => Box::new(Failing(Some(error))),
+            Ok(_) => Box::new(source),
+        };
+        Ok(Self(Cursor::new(head).chain(rest)))
     }
 
     pub(super) fn is_pickle(&self) -> bool {
         self.head().starts_with(&[PICKLE])
     }
 
-    fn head(&self) -> &[u8] {
+    pub(super) fn head(&self) -> &[u8] {
         self.0.get_ref().0.get_ref()
     }
 }
@@ -35,13 +37,26 @@ impl Read for Input<'_> {
     }
 }
 
+/// Gives an error that was met while looking ahead, once the reader gets that far.
+struct Failing(Option<io::Error>);
+
+impl Read for Failing {
+    fn read(&mut self, _: &mut [u8]) -> io::Result<usize> {
+        self.0.take().map_or(Ok(0), Err)
+    }
+}
+
+/// How much of a file is looked at to tell what it is.
+const MAGIC_BYTES: u64 = 8;
+const TEXT_HEAD_BYTES: u64 = 1 << 16;
+
 const PICKLE: u8 = 0x80;
 const GZIP: &[u8] = b"\x1f\x8b";
 
 const OLD_PICKLE: &str = "a pickle of protocol 0 or 1: write it with protocol 2 or later, as Python 3 does";
 
 /// Files that people bring by mistake, and what to tell them.
-const OTHER_FORMATS: [(&[u8], &str); 11] = [
+const OTHER_FORMATS: [(&[u8], &str); 12] = [
     (b"(dp0", OLD_PICKLE),
     (b"}q\0", OLD_PICKLE),
     (GZIP, "compressed twice: run gunzip on it once"),
@@ -50,21 +65,27 @@ const OTHER_FORMATS: [(&[u8], &str); 11] = [
     (b"\xfd7zXZ", "compressed with xz: pipe it in with `xz -dc FILE | couloir replay -`"),
     (b"\x28\xb5\x2f\xfd", "compressed with zstd: pipe it in with `zstd -dc FILE | couloir replay -`"),
     (b"BZh", "compressed with bzip2: pipe it in with `bzip2 -dc FILE | couloir replay -`"),
+    (
+        b"SQLite f",
+        "an SQLite database: from Ascend's profiler bring operator_memory.csv (export_type \"text\"), and from \
+        memscope bring memscope_dump_*.csv (data_format \"csv\")",
+    ),
     (b"PAR1", "a Parquet file: save it as CSV"),
     (b"ARROW1", "an Arrow file: save it as CSV"),
     (b"\xff\xfe\0\0", "UTF-32 text: save it as UTF-8"),
 ];
 
 pub(super) fn decompress<'a>(source: impl Read + 'a) -> Result<Input<'a>, Fault> {
-    let mut input = Input::new(source)?;
+    let mut input = Input::new(source, MAGIC_BYTES)?;
     if input.head().starts_with(GZIP) {
         // `Take` is here to count the compressed bytes.
-        input = Input::new(Inflate {
+        let inflate = Inflate {
             decoder: MultiGzDecoder::new(input.take(u64::MAX)),
             produced: 0,
             lines: 0,
             allowance: limits::GZIP_ALLOWANCE,
-        })?;
+        };
+        input = Input::new(inflate, MAGIC_BYTES)?;
     }
     if input.head().is_empty() {
         return Err("the file is empty".into());
@@ -107,13 +128,12 @@ impl Read for Inflate<'_> {
 }
 
 /// The input without its byte-order mark, and in UTF-8 if it was in UTF-16.
-pub(super) fn text<'a>(input: Input<'a>) -> BufReader<Box<dyn Read + 'a>> {
+pub(super) fn text<'a>(input: Input<'a>) -> io::Result<Input<'a>> {
     // Released versions read UTF-16 that has no mark, which the decoder cannot tell by itself.
     let unmarked = match input.head() {
         [1..=255, 0, 1..=255, 0, ..] => Some(encoding_rs::UTF_16LE),
         [0, 1..=255, 0, 1..=255, ..] => Some(encoding_rs::UTF_16BE),
         _ => None,
     };
-    let text = DecodeReaderBytesBuilder::new().encoding(unmarked).build(input);
-    BufReader::with_capacity(1 << 16, Box::new(text))
+    Input::new(DecodeReaderBytesBuilder::new().encoding(unmarked).build(input), TEXT_HEAD_BYTES)
 }

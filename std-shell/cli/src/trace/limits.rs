@@ -16,6 +16,16 @@ pub const LIVE_BLOCKS: usize = 16_000_000;
 pub const LIVE_BYTES: u64 = 16 << 40;
 /// Distinct streams.
 pub const STREAMS: usize = 65_536;
+/// Private sets, released or not.
+pub const SETS: u16 = 65_000;
+/// A block's alignment.
+pub const ALIGNMENT: u64 = 1 << 40;
+/// Distinct stacks, and distinct frames. Blocks from further ones have no origin.
+pub const ORIGINS: usize = 1_000_000;
+/// Allocators in a profiler's log, counting each process and device apart. Likewise its threads and modules.
+pub const SOURCES: usize = 65_536;
+/// Bytes in an event of a Chrome trace, and in what stands before or after the events.
+pub const JSON_EVENT_BYTES: u64 = 16 << 20;
 /// Bytes that gzip data may expand to whatever its ratio: ten million rows of a repeating workload fit.
 pub const GZIP_ALLOWANCE: u64 = 512 << 20;
 /// The same allowance in lines, since short lines take longer than their bytes say.

@@ -112,6 +112,15 @@ impl Row {
         self.length + self.cells > limits::LINE_BYTES
     }
 
+    /// Where the first cell with this title is, in any letter case.
+    pub(super) fn find(&self, title: &str) -> Option<usize> {
+        (0..self.cells).find(|&column| self.cell(column).eq_ignore_ascii_case(title.as_bytes()))
+    }
+
+    pub(super) fn has_all(&self, titles: &[&str]) -> bool {
+        titles.iter().all(|title| self.find(title).is_some())
+    }
+
     pub(super) fn width(&self) -> usize {
         self.cells
     }

@@ -6,37 +6,59 @@
 mod builder;
 mod cell;
 mod csv;
+mod folder;
+mod header;
 mod input;
 pub mod limits;
 mod lines;
+mod log;
+mod occupancy;
+mod open;
+mod origins;
 mod snapshot;
 mod spool;
+mod unusable;
 
-use std::fs::File;
-use std::io::{self, BufReader, Read};
+use std::io;
 use std::path::Path;
 
-pub use snapshot::{Failure, Frame, Snapshot, Stacks};
+pub use folder::Files;
+pub use occupancy::Occupancy;
+pub use origins::{Frame, Origins};
 pub use spool::Events;
 
-/// One line of a trace. Every block is above 0 bytes, and every `Free` and `Use` names a live block.
+use crate::layout::Layout;
+
+/// One line of a trace. Every block is above 0 bytes, and every `Free`, `Use` and `Withdraw` names a live block.
 ///
 /// A `slot` stands for the file's id: it is below [`Summary::slots`], and is reused after a free. A `stream`
-/// is below [`Summary::streams`]; streams are numbered as they first appear.
+/// is below [`Summary::streams`]; streams are numbered as they first appear. So are private sets, from 1.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[allow(missing_docs)]
 pub enum Event {
-    /// Allocates a block on a stream.
-    Alloc { slot: u32, bytes: u64, stream: u32 },
+    /// Allocates a block on a stream, at a multiple of `1 << align_log`. It comes from a private `set` unless that
+    /// is 0, and `origin` is its number in [`Trace::origins`].
+    Alloc { slot: u32, bytes: u64, stream: u32, align_log: u8, set: u16, origin: u32 },
     /// Frees a block, in the order of the stream that allocated it.
     Free { slot: u32 },
     /// The block is also used on this stream.
     Use { slot: u32, stream: u32 },
+    /// The block's free need no longer wait for this stream.
+    Withdraw { slot: u32, stream: u32 },
     /// An iteration ends, and all streams have finished.
     Step,
+    /// A private set no longer keeps its memory. No later `Alloc` names it.
+    Release { set: u16 },
 }
 
-/// What is known of a trace without any allocator.
+impl Event {
+    /// An allocation with no alignment, set or origin.
+    pub const fn alloc(slot: u32, bytes: u64, stream: u32) -> Self {
+        Self::Alloc { slot, bytes, stream, align_log: 0, set: 0, origin: 0 }
+    }
+}
+
+/// What is known of a trace without any allocator. A failed request counts as an `Alloc` and a `Free`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Summary {
     /// Events of all kinds.
@@ -45,7 +67,7 @@ pub struct Summary {
     pub allocations: u64,
     /// `Use` events.
     pub uses: u64,
-    /// `Step` events.
+    /// `Step` events, and [`Trace::step_ends`].
     pub steps: u64,
     /// The most blocks that are live at once.
     pub slots: u32,
@@ -55,7 +77,7 @@ pub struct Summary {
     pub allocated_bytes: u64,
     /// The largest allocation.
     pub largest_block_bytes: u64,
-    /// The most bytes that are live at once.
+    /// The most bytes that are live at once, with those that private sets keep: see [`Occupancy`].
     pub peak_live_bytes: u64,
     /// The index of the first event that reaches that peak.
     pub peak_event: u64,
@@ -70,9 +92,88 @@ pub struct Trace {
     pub summary: Summary,
     /// What was wrong with the file but did not stop it being read.
     pub warnings: Vec<String>,
-    /// What else the file says, if it is a PyTorch snapshot.
-    pub snapshot: Option<Snapshot>,
+    /// What its figures are good for.
+    pub evidence: Evidence,
+    /// What the real allocator did, unless the file is in couloir's own format.
+    pub recorded: Option<Recorded>,
+    /// The last request that the real allocator failed.
+    pub failure: Option<Failure>,
+    /// Where its blocks came from.
+    pub origins: Origins,
+    /// How many events come before each end of a step, in a file that has no `Step` events.
+    pub step_ends: Vec<u64>,
     spool: spool::Spool,
+}
+
+/// What a file's figures are good for.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Evidence {
+    /// They follow a run.
+    #[default]
+    History,
+    /// They show one moment, which need not be the peak.
+    FinalState,
+    /// They cannot all be true. A warning says why.
+    Contradictory,
+}
+
+/// What a snapshot or a profiler's log says beyond its events.
+#[derive(Debug, Default)]
+pub struct Recorded {
+    /// The device whose history this is.
+    pub device: usize,
+    /// Whether the blocks are the host's, and no device's.
+    pub is_host: bool,
+    /// Whether the device is known to be an NPU.
+    pub is_npu: bool,
+    /// Whether torch_npu's 32 bytes have yet to be added to each size.
+    pub npu_padding: bool,
+    /// Whether the allocator is known to have had expandable segments.
+    pub is_expandable: bool,
+    /// Blocks that were live before the recording began. They are the first events.
+    pub inherited_blocks: usize,
+    /// The bytes that were reserved from each of these events on.
+    pub reserved: Vec<(u64, u64)>,
+    /// The most that was reserved; 0 if the file does not say.
+    pub peak_reserved_bytes: u64,
+    /// The most that was really live, so without the failed request.
+    pub peak_live_bytes: u64,
+    /// The reserved memory when live bytes peak, if the file has addresses for it. Rounding and pending blocks
+    /// look like holes.
+    pub layout: Option<Layout>,
+    /// The most that others held on the device, by name, largest first.
+    pub others: Vec<(String, u64)>,
+}
+
+/// A request that the real allocator failed, and how things stood then.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Failure {
+    /// What was asked for.
+    pub bytes: u64,
+    /// Where from.
+    pub origin: u32,
+    /// How many events come before it.
+    pub event: u64,
+    /// Whether it is the next two events, which it is unless that would pass the limit on live bytes.
+    pub is_replayed: bool,
+    /// How many requests failed before it. They are not replayed, since the run got over them.
+    pub earlier: u64,
+    /// How many blocks were allocated after it.
+    pub later: u64,
+    /// Bytes in live blocks.
+    pub live_bytes: u64,
+    /// Free bytes that private sets kept from it.
+    pub kept_bytes: u64,
+    /// Freed bytes that queued work still used.
+    pub pending_bytes: u64,
+    /// What the allocator held; 0 if the file does not say.
+    pub held_bytes: u64,
+    /// The most that it had held until then.
+    pub peak_held_bytes: u64,
+    /// What more it could have had, if the file says.
+    pub free_bytes: Option<u64>,
+    /// What others are known to have held.
+    pub outside_bytes: u64,
 }
 
 /// Why a file is not a trace.
@@ -111,37 +212,6 @@ impl<T: ToString> From<T> for Fault {
 }
 
 impl Trace {
-    /// Reads a file, or standard input for `-`.
-    pub fn open(path: impl AsRef<Path>) -> Result<Self, TraceError> {
-        Self::open_device(path.as_ref(), None)
-    }
-
-    /// The same, choosing among the devices of a snapshot.
-    pub fn open_device(path: &Path, device: Option<usize>) -> Result<Self, TraceError> {
-        if path == Path::new("-") {
-            return Self::read("standard input", io::stdin().lock(), device);
-        }
-        let name = path.display().to_string();
-        let file = File::open(path).map_err(|error| Fault::from(error).in_file(&name))?;
-        Self::read(&name, file, device)
-    }
-
-    /// Reads a trace or a snapshot, plain or gzip. `name` is for messages.
-    pub fn read(name: &str, source: impl Read, device: Option<usize>) -> Result<Self, TraceError> {
-        let read = || {
-            let input = input::decompress(source)?;
-            if input.is_pickle() {
-                let (builder, snapshot) = snapshot::read(BufReader::with_capacity(1 << 16, input), device)?;
-                Ok(Trace { snapshot: Some(snapshot), ..builder.finish(name)? })
-            } else if device.is_some_and(|device| device > 0) {
-                Err("--device chooses among the devices of a snapshot, but this is a trace of one".into())
-            } else {
-                csv::read(input::text(input))?.finish(name)
-            }
-        };
-        read().map_err(|fault| fault.in_file(name))
-    }
-
     /// The events, from the first. Only reading the spool back from disk can fail.
     pub fn events(&self) -> Events<'_> {
         self.spool.events()
@@ -149,27 +219,30 @@ impl Trace {
 
     /// Panics unless the events keep the promises of [`Event`] and match the summary. For the fuzzers.
     pub fn assert_consistent(&self) {
-        let mut sizes = vec![0; self.summary.slots as usize];
-        let (mut count, mut live, mut peak) = (0, 0, 0);
+        let mut is_live = vec![false; self.summary.slots as usize];
+        let (mut count, mut occupancy, mut peak) = (0, Occupancy::default(), 0);
         for event in self.events() {
-            match event.expect("the spool is readable") {
-                Event::Alloc { slot, bytes, stream } => {
+            let failure = self.failure.filter(|failure| failure.event == count);
+            failure.inspect(|failure| assert_eq!(failure.live_bytes, occupancy.live_bytes));
+            let event = event.expect("the spool is readable");
+            match event {
+                Event::Alloc { slot, bytes, stream, origin, .. } => {
                     assert!(bytes > 0 && stream < self.summary.streams);
-                    assert_eq!(std::mem::replace(&mut sizes[slot as usize], bytes), 0);
-                    live += bytes;
+                    assert!(failure.is_none_or(|failure| !failure.is_replayed || failure.bytes == bytes));
+                    assert_eq!(self.origins.frames(origin).next().is_some(), origin > 0);
+                    assert!(!std::mem::replace(&mut is_live[slot as usize], true));
                 }
-                Event::Free { slot } => {
-                    assert!(sizes[slot as usize] > 0);
-                    live -= std::mem::take(&mut sizes[slot as usize]);
+                Event::Free { slot } => assert!(std::mem::take(&mut is_live[slot as usize])),
+                Event::Use { slot, stream } | Event::Withdraw { slot, stream } => {
+                    assert!(is_live[slot as usize] && stream < self.summary.streams)
                 }
-                Event::Use { slot, stream } => {
-                    assert!(sizes[slot as usize] > 0 && stream < self.summary.streams)
-                }
-                Event::Step => {}
+                Event::Step | Event::Release { .. } => {}
             }
-            (count, peak) = (count + 1, live.max(peak));
+            occupancy.apply(event);
+            (count, peak) = (count + 1, occupancy.total().max(peak));
         }
         assert_eq!((count, peak), (self.summary.events, self.summary.peak_live_bytes));
+        assert!(self.step_ends.is_sorted() && self.step_ends.iter().all(|&end| end <= count));
     }
 }
 

@@ -14,17 +14,50 @@ pub(super) struct Spool {
     file: Option<File>,
     chunk_lengths: Vec<usize>,
     tail: Vec<u8>,
+    /// Events that were added out of turn.
+    insertion: Option<(Position, Vec<u8>)>,
+}
+
+/// A place between two events.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Position {
+    chunk: usize,
+    offset: usize,
+}
+
+fn encode(event: Event, bytes: &mut Vec<u8>) {
+    let head = |number: u32, kind: u64| u64::from(number) << 3 | kind;
+    let mut put = |numbers: &[u64]| {
+        for mut number in numbers.iter().copied() {
+            while number >= 0x80 {
+                bytes.push(number as u8 | 0x80);
+                number >>= 7;
+            }
+            bytes.push(number as u8);
+        }
+    };
+    match event {
+        Event::Alloc { slot, bytes, stream: 0, align_log: 0, set: 0, origin: 0 } => {
+            put(&[head(slot, 0), bytes])
+        }
+        Event::Free { slot } => put(&[head(slot, 1)]),
+        Event::Alloc { slot, bytes, stream, align_log, set, origin } => put(&[
+            head(slot, 2),
+            bytes,
+            stream.into(),
+            u64::from(set) << 6 | u64::from(align_log),
+            origin.into(),
+        ]),
+        Event::Use { slot, stream } => put(&[head(slot, 3), stream.into()]),
+        Event::Withdraw { slot, stream } => put(&[head(slot, 4), stream.into()]),
+        Event::Release { set } => put(&[head(set.into(), 5)]),
+        Event::Step => put(&[head(0, 6)]),
+    }
 }
 
 impl Spool {
     pub(super) fn push(&mut self, event: Event) -> io::Result<()> {
-        let head = |slot: u32, kind: u64| u64::from(slot) << 2 | kind;
-        match event {
-            Event::Alloc { slot, bytes, stream } => self.put([head(slot, 0), bytes, stream.into()]),
-            Event::Free { slot } => self.put([head(slot, 1)]),
-            Event::Use { slot, stream } => self.put([head(slot, 2), stream.into()]),
-            Event::Step => self.put([head(0, 3)]),
-        }
+        encode(event, &mut self.tail);
         if self.tail.len() >= CHUNK_BYTES {
             let file = match &mut self.file {
                 Some(file) => file,
@@ -37,14 +70,16 @@ impl Spool {
         Ok(())
     }
 
-    fn put<const N: usize>(&mut self, numbers: [u64; N]) {
-        for mut number in numbers {
-            while number >= 0x80 {
-                self.tail.push(number as u8 | 0x80);
-                number >>= 7;
-            }
-            self.tail.push(number as u8);
-        }
+    /// Where the next event will go.
+    pub(super) fn position(&self) -> Position {
+        Position { chunk: self.chunk_lengths.len(), offset: self.tail.len() }
+    }
+
+    /// Adds events at an earlier position, in place of any that were added so before.
+    pub(super) fn insert(&mut self, position: Position, events: impl IntoIterator<Item = Event>) {
+        let mut bytes = Vec::new();
+        events.into_iter().for_each(|event| encode(event, &mut bytes));
+        self.insertion = Some((position, bytes));
     }
 
     pub(super) fn events(&self) -> Events<'_> {
@@ -66,7 +101,7 @@ impl Events<'_> {
     /// Loads the next chunk, which is empty after the last.
     #[cold]
     fn refill(&mut self) -> io::Result<()> {
-        let Spool { file, chunk_lengths, tail } = self.spool;
+        let Spool { file, chunk_lengths, tail, insertion } = self.spool;
         self.chunk.clear();
         self.position = 0;
         if let (Some(file), Some(&length)) = (file, chunk_lengths.get(self.next_chunk)) {
@@ -76,11 +111,16 @@ impl Events<'_> {
         } else if self.next_chunk == chunk_lengths.len() {
             self.chunk.extend_from_slice(tail);
         }
+        if let Some((Position { offset, .. }, bytes)) =
+            insertion.as_ref().filter(|(at, _)| at.chunk == self.next_chunk)
+        {
+            self.chunk.splice(offset..offset, bytes.iter().copied());
+        }
         self.next_chunk += 1;
         Ok(())
     }
 
-    #[inline]
+    #[inline(always)]
     fn number(&mut self) -> u64 {
         let (mut number, mut shift) = (0, 0);
         loop {
@@ -98,7 +138,7 @@ impl Events<'_> {
 impl Iterator for Events<'_> {
     type Item = io::Result<Event>;
 
-    #[inline]
+    #[inline(always)]
     fn next(&mut self) -> Option<Self::Item> {
         if self.position == self.chunk.len() {
             if let Err(error) = self.refill() {
@@ -107,11 +147,18 @@ impl Iterator for Events<'_> {
             self.chunk.first()?;
         }
         let head = self.number();
-        let slot = (head >> 2) as u32;
-        Some(Ok(match head & 3 {
-            0 => Event::Alloc { slot, bytes: self.number(), stream: self.number() as u32 },
+        let slot = (head >> 3) as u32;
+        Some(Ok(match head & 7 {
+            0 => Event::alloc(slot, self.number(), 0),
             1 => Event::Free { slot },
-            2 => Event::Use { slot, stream: self.number() as u32 },
+            2 => {
+                let (bytes, stream, place) = (self.number(), self.number() as u32, self.number());
+                let (align_log, set) = (place as u8 & 63, (place >> 6) as u16);
+                Event::Alloc { slot, bytes, stream, align_log, set, origin: self.number() as u32 }
+            }
+            3 => Event::Use { slot, stream: self.number() as u32 },
+            4 => Event::Withdraw { slot, stream: self.number() as u32 },
+            5 => Event::Release { set: slot as u16 },
             _ => Event::Step,
         }))
     }

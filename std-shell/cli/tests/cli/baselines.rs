@@ -8,7 +8,7 @@ use crate::support::{MIB, efficiency, mean, public, recorded, single_stream, snu
 
 /// Returns the block's address and the bytes held.
 fn alloc(model: &mut Model, slot: u32, bytes: u64) -> (u64, u64) {
-    model.apply(Event::Alloc { slot, bytes, stream: 0 }).unwrap();
+    model.apply(Event::alloc(slot, bytes, 0)).unwrap();
     (model.address(slot).unwrap(), model.held_bytes())
 }
 
@@ -45,7 +45,7 @@ fn live_runs(layout: &Layout) -> Vec<(u64, u64)> {
 #[ignore = "needs recordings from real devices, in the folder that COULOIR_PUBLIC_TRACES names"]
 fn the_expandable_model_grows_and_places_as_a_real_npu_did() {
     let trace = public("originals/npu_expandable.pkl");
-    let real = trace.snapshot.as_ref().unwrap();
+    let real = trace.recorded.as_ref().unwrap();
     assert_eq!((trace.summary.peak_live_bytes, real.peak_reserved_bytes), (597_327_488, 643_825_664));
     let mut model =
         Model::new(Policy::TorchExpandable, Device { limit: None, npu_padding: real.npu_padding });
@@ -57,7 +57,7 @@ fn the_expandable_model_grows_and_places_as_a_real_npu_did() {
             assert_eq!(model.held_bytes(), reserved, "event {index}");
         }
         if index == trace.summary.peak_event {
-            assert_eq!(live_runs(&model.layout()), live_runs(&real.layout));
+            assert_eq!(live_runs(&model.layout()), live_runs(real.layout.as_ref().unwrap()));
         }
     }
     assert_eq!(model.outcome().peak_held_bytes, Some(real.peak_reserved_bytes));
@@ -105,7 +105,7 @@ fn ge_expandable_packs_multiples_of_64_kib_into_pages_of_8_mib() {
     free(model, 2);
     assert_eq!(alloc(model, 2, 1).0, 2 * GRANULE, "of two equal holes, the latest");
     free(model, 4);
-    assert_eq!(model.layout().totals(), [3, 3 * GRANULE - 3, 8 * MIB - 3 * GRANULE, 0, 16 * MIB]);
+    assert_eq!(model.layout().totals(), [3, 3 * GRANULE - 3, 8 * MIB - 3 * GRANULE, 0, 16 * MIB, 0]);
     model.release_cache();
     // A reservation, three pages taken and two given back.
     assert_eq!((model.held_bytes(), model.outcome().driver_calls), (8 * MIB, 6));
@@ -123,7 +123,7 @@ fn ge_expandable_stitches_idle_pages_and_keeps_the_view() {
     // Two idle pages and a new one, mapped under a new reservation.
     let (view, held) = alloc(model, 0, 17 * MIB);
     assert_eq!((held, calls(model)), (32 * MIB, 4 + 1 + 1 + 3));
-    assert_eq!(model.layout().totals(), [25 * MIB, 7 * MIB, 0, 0, 0]);
+    assert_eq!(model.layout().totals(), [25 * MIB, 7 * MIB, 0, 0, 0, 0]);
     assert_eq!(alloc(model, 2, 8 * MIB), (32 * MIB, 40 * MIB), "the hole's pages are lent");
     free(model, 0);
     assert_eq!((alloc(model, 0, 24 * MIB), calls(model)), ((view, 40 * MIB), 10));
@@ -160,8 +160,8 @@ fn ge_expandable_lends_no_page_to_another_stream() {
     let model = &mut Model::new(Policy::GeExpandable, Device::default());
     alloc(model, 0, 16 * MIB);
     free(model, 0);
-    model.apply(Event::Alloc { slot: 0, bytes: 16 * MIB, stream: 1 }).unwrap();
-    assert_eq!(model.layout().totals(), [16 * MIB, 0, 0, 0, 16 * MIB]);
+    model.apply(Event::alloc(0, 16 * MIB, 1)).unwrap();
+    assert_eq!(model.layout().totals(), [16 * MIB, 0, 0, 0, 16 * MIB, 0]);
 }
 
 #[test]
@@ -175,7 +175,7 @@ fn a_model_accounts_for_every_held_byte_and_gives_all_back() {
             let (slot, stream, most) = (random.u32(..64), random.u32(..2), 1 << random.u32(16..27));
             let (size, bytes) = (&mut sizes[slot as usize], random.u64(1..most));
             let (event, after) = match (*size, random.u8(..20)) {
-                (0, _) => (Event::Alloc { slot, bytes, stream }, bytes),
+                (0, _) => (Event::alloc(slot, bytes, stream), bytes),
                 (_, 0) => (Event::Step, *size),
                 (_, 1..4) => (Event::Use { slot, stream }, *size),
                 _ => (Event::Free { slot }, 0),
@@ -223,9 +223,9 @@ fn a_full_device_makes_a_model_wait_release_and_retry() {
         alloc(model, 0, 100 * MIB);
         model.apply(Event::Use { slot: 0, stream: 1 }).unwrap();
         free(model, 0);
-        assert_eq!(model.apply(Event::Alloc { slot: 0, bytes: 100 * MIB, stream: 2 }), Ok(()));
+        assert_eq!(model.apply(Event::alloc(0, 100 * MIB, 2)), Ok(()));
         assert_eq!(model.outcome().retries, 1);
-        assert_eq!(model.apply(Event::Alloc { slot: 1, bytes: 100 * MIB, stream: 2 }), Err(OutOfMemory));
+        assert_eq!(model.apply(Event::alloc(1, 100 * MIB, 2)), Err(OutOfMemory));
     }
 }
 
@@ -236,7 +236,7 @@ fn expandable_segments_unmap_only_whole_pages() {
     assert_eq!(alloc(model, 1, 60 * MIB), (10 * MIB, 80 * MIB));
     assert_eq!(alloc(model, 2, 10 * MIB), (70 * MIB, 80 * MIB));
     free(model, 1);
-    assert_eq!(model.layout().totals(), [20 * MIB, 0, 20 * MIB, 0, 40 * MIB]);
+    assert_eq!(model.layout().totals(), [20 * MIB, 0, 20 * MIB, 0, 40 * MIB, 0]);
     model.release_cache();
     assert_eq!(model.held_bytes(), 40 * MIB);
     assert_eq!(alloc(model, 1, 25 * MIB), (10 * MIB, 60 * MIB));

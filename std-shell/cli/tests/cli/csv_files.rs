@@ -7,12 +7,12 @@ use crate::support::{assert_says, events, gzip, read, recorded_path, refusal};
 pub(crate) const CLEAN: &str = "op,id,bytes,stream\nalloc,0,1048576,0\nalloc,1,2048,1\nuse,0,,1\nfree,0,,\nstep,,,\nalloc,2,512,0\nfree,1,,\n";
 
 const EVENTS: [Event; 7] = [
-    Event::Alloc { slot: 0, bytes: 1_048_576, stream: 0 },
-    Event::Alloc { slot: 1, bytes: 2048, stream: 1 },
+    Event::alloc(0, 1_048_576, 0),
+    Event::alloc(1, 2048, 1),
     Event::Use { slot: 0, stream: 1 },
     Event::Free { slot: 0 },
     Event::Step,
-    Event::Alloc { slot: 0, bytes: 512, stream: 0 },
+    Event::alloc(0, 512, 0),
     Event::Free { slot: 1 },
 ];
 
@@ -123,7 +123,7 @@ fn a_file_that_is_no_trace_says_what_it_is() {
         (b"alloc,0,1,0\n", "no header"),
         (b"title\nop,id,size\n", "line 2: the header has no `bytes` column"),
         (b"op,id,bytes,Bytes\n", "two `bytes` columns"),
-        (b"op,id,bytes,stream,couloir-trace-2\n", "newer couloir"),
+        (b"op,id,bytes,stream,couloir-trace-3\n", "newer couloir"),
         (b"PK\x03\x04....", "zip"),
         (&gzip(gzip(CLEAN)), "compressed twice"),
     ] {
@@ -159,8 +159,7 @@ fn a_long_trace_comes_back_from_disk_for_every_pass() {
     let row = |id: u64| format!("alloc,{id},{},0\nfree,{id},,\n", id + 1);
     let trace = read(format!("op,id,bytes,stream\n{}", (0..400_000).map(row).collect::<String>()));
     assert_eq!((trace.summary.slots, trace.summary.peak_event), (1, 799_998));
-    let expected =
-        (1..=400_000).flat_map(|bytes| [Event::Alloc { slot: 0, bytes, stream: 0 }, Event::Free { slot: 0 }]);
+    let expected = (1..=400_000).flat_map(|bytes| [Event::alloc(0, bytes, 0), Event::Free { slot: 0 }]);
     for _ in 0..2 {
         assert!(trace.events().map(Result::unwrap).eq(expected.clone()));
     }

@@ -92,7 +92,7 @@ fn one_fixed_range_is_filled_from_the_bottom() {
                     highest = highest.max(addresses[slot as usize] + bytes - base);
                 }
                 Event::Free { slot } => pool.free(addresses[slot as usize]).unwrap(),
-                Event::Use { .. } | Event::Step => {}
+                _ => {}
             }
         }
         efficiency(trace, highest)

@@ -118,7 +118,7 @@ fn a_snapshot_of_a_pool_reads_back_as_its_live_and_held_bytes() {
     pool.trim(0).unwrap();
     let trace = Trace::read("t", &pool.snapshot()[..], None).unwrap();
     assert_eq!((trace.summary.allocations, trace.summary.peak_live_bytes), (3, 35 * MIB + 100));
-    assert_eq!(trace.snapshot.unwrap().peak_reserved_bytes, pool.stats().held_bytes);
+    assert_eq!(trace.recorded.unwrap().peak_reserved_bytes, pool.stats().held_bytes);
 }
 
 const ENDING: &str = "RECORDING_TEST_ENDING";

@@ -1,11 +1,16 @@
 //! The report's figures and its page. `.ci/steps/60-report.sh` opens it in a browser.
 
+use std::sync::atomic::{AtomicU64, Ordering};
+
 use couloir::Mode;
 use couloir_cli::baseline::{Device, Policy, run};
 use couloir_cli::driver::Driver;
+use couloir_cli::holders::holdings;
 use couloir_cli::layout::Kind;
+use couloir_cli::report::search::{PAGE, Trial, WhenFull, smallest_device};
 use couloir_cli::report::{Study, Subject, page};
-use couloir_cli::trace::Trace;
+use couloir_cli::trace::{Summary, Trace};
+use couloir_cli::verdict::Diagnosis;
 
 use crate::commands::couloir;
 use crate::snapshots::{MARKUP, begun_mid_run};
@@ -14,7 +19,9 @@ use crate::support::{MIB, assert_says, read, recorded, recorded_path, stitched_b
 #[test]
 fn each_smallest_device_completes_and_one_page_less_does_not() {
     let trace = Trace::open(recorded_path("mobilenet_edge")).unwrap();
-    let study = Study::new(&trace, false, &|| ()).unwrap();
+    let work = AtomicU64::new(0);
+    let study = Study::new(&trace, false, &|more| _ = work.fetch_add(more, Ordering::Relaxed)).unwrap();
+    assert_eq!(work.into_inner(), Study::work(&trace));
     for policy in Policy::ALL {
         let completes = |limit| {
             run(policy, Device { limit, npu_padding: false }, &trace, 1).unwrap().peak_held_bytes.is_some()
@@ -23,9 +30,35 @@ fn each_smallest_device_completes_and_one_page_less_does_not() {
         assert!(completes(Some(smallest)) && !completes(Some(smallest - 2 * MIB)), "{policy:?}");
     }
     for finding in &study.findings {
-        assert_eq!(finding.layout.totals()[0], trace.summary.peak_live_bytes, "{:?}", finding.subject);
+        assert_eq!(
+            finding.layout.as_ref().unwrap().totals()[0],
+            trace.summary.peak_live_bytes,
+            "{:?}",
+            finding.subject
+        );
     }
     assert_eq!(study.live.iter().max(), Some(&trace.summary.peak_live_bytes));
+}
+
+#[test]
+fn the_search_is_exact_on_a_short_trace_and_takes_few_replays_on_a_long_one() {
+    let mut random = fastrand::Rng::with_seed(3);
+    for (events, most_replays) in [(1000, 300), (250_000, 17), (1_000_000, 4), (100_000_000, 2)].repeat(20) {
+        let live = random.u64(1..64 << 30);
+        let needs = (live + random.u64(..=live / 2)).next_multiple_of(PAGE);
+        let (summary, mut replays) = (Summary { events, peak_live_bytes: live, ..Summary::default() }, 0);
+        let replay = |limit: u64, when_full| {
+            replays += 1;
+            let limit = if when_full == WhenFull::Grow { limit.max(needs) } else { limit };
+            Ok(Trial { completes: limit >= needs, cost: events, limit })
+        };
+        let found = smallest_device(&summary, 2 * needs, replay).unwrap();
+        assert!(
+            found.fails < needs && (needs..=needs + needs / 1000 + PAGE).contains(&found.completes),
+            "{found:?}"
+        );
+        assert!(replays <= most_replays && (found.is_tight() || events > 250_000), "{replays} for {events}");
+    }
 }
 
 #[test]
@@ -53,7 +86,7 @@ fn the_map_of_a_pool_accounts_for_every_held_byte() {
 #[test]
 fn holders_are_the_blocks_live_at_the_peak() {
     let trace = read("op,id,bytes\nalloc,0,900\nfree,0,\nalloc,1,400\nalloc,2,500\nalloc,3,400\nfree,2,\n");
-    let holders = Study::new(&trace, false, &|| ()).unwrap().holders;
+    let holders = holdings(&trace, trace.summary.peak_event + 1).unwrap().holders;
     let holders: Vec<_> =
         holders.iter().map(|holder| (holder.blocks, holder.bytes, holder.first_event)).collect();
     assert_eq!(holders, [(2, 800, 2), (1, 500, 3)]);
@@ -66,18 +99,24 @@ fn the_page_stays_small_however_ragged_the_trace() {
     let frees = (0..10_000).map(|id| format!("free,{},\n", id * 2));
     let rows: String = allocations.chain(frees).collect();
     let trace = read(format!("op,id,bytes\n{rows}alloc,0,600000000\n"));
-    let bytes = page(&trace, &Study::new(&trace, false, &|| ()).unwrap()).len();
+    let bytes =
+        page(&trace, &Diagnosis::new(&trace, false).unwrap(), &Study::new(&trace, false, &|_| ()).unwrap())
+            .len();
     assert!(bytes < 300_000, "{bytes}");
 }
 
 #[test]
-fn the_page_opens_with_the_answer_and_keeps_names_as_text() {
+fn the_page_opens_with_the_verdict_and_keeps_names_as_text() {
     let run = couloir("report - -o -", &[], begun_mid_run());
-    assert_says(
-        &run.output,
-        "<main>\n<h1>This workload has 3.81&nbsp;KiB live at its peak, and couloir fits it in 2.00",
-    );
-    assert_says(&run.output, "ran out of memory: it asked for 8.79 KiB");
+    assert_says(&run.output, "<main>\n<h1>Out of memory because too much was live");
     assert_says(&run.output, &MARKUP.replace('<', "&lt;").replace('>', "&gt;"));
-    assert!(!run.output.contains("<script"));
+    assert!(!run.output.contains("<script") && !run.output.contains("couloir fits it"));
+}
+
+#[test]
+fn the_page_says_when_couloir_would_not_help() {
+    let opening = |trace| couloir("report - -o /dev/null", &[], trace).output;
+    assert_says(&opening("op,id,bytes\nalloc,0,1073741824\n"), "couloir would not help here");
+    let pinned = "op,id,bytes\nalloc,0,4294967296\nfree,0,\nalloc,1,20971520\nalloc,2,4294967296\n";
+    assert_says(&opening(pinned), "Expandable segments are enough here");
 }

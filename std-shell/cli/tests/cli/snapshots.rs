@@ -1,6 +1,6 @@
 //! PyTorch and torch_npu snapshots as traces.
 
-use couloir_cli::trace::{Event, Failure, Trace};
+use couloir_cli::trace::{Event, Evidence, Failure, Trace};
 
 use crate::pickles::{Object, dict, int, list, pickle, text};
 use crate::support::{assert_says, events, gzip, public, read, refusal};
@@ -55,20 +55,18 @@ pub(crate) fn begun_mid_run() -> Vec<u8> {
 #[test]
 fn blocks_from_before_the_recording_come_first() {
     let trace = read(gzip(begun_mid_run()));
-    let alloc = |slot, bytes| Event::Alloc { slot, bytes, stream: 0 };
+    let alloc = |slot, bytes| Event::alloc(slot, bytes, 0);
+    let failed = [alloc(3, 9000), Event::Free { slot: 3 }];
     let frees = [Event::Free { slot: 0 }, Event::Free { slot: 2 }];
-    assert_eq!(events(&trace), [&[alloc(0, 400), alloc(1, 500), alloc(2, 3000)][..], &frees].concat());
-    let real = trace.snapshot.unwrap();
-    assert_eq!((real.inherited_blocks, real.peak_reserved_bytes), (2, 6144));
-    assert_eq!(real.reserved, [(0, 2048), (2, 6144), (5, 2048)]);
-    assert_eq!(real.layout.totals(), [3900, 0, 2244, 0, 0]);
-    let failure =
-        Failure { requested_bytes: 9000, live_bytes: 3900, reserved_bytes: 6144, device_free_bytes: 10 };
-    assert_eq!(real.failure, Some(failure));
-    assert_eq!(real.stacks.of_allocation(0), None);
-    let names: Vec<_> =
-        real.stacks.frames(real.stacks.of_allocation(2).unwrap()).map(|frame| &frame.name).collect();
-    assert_eq!(names, [MARKUP]);
+    let from_train = Event::Alloc { slot: 2, bytes: 3000, stream: 0, align_log: 0, set: 0, origin: 1 };
+    assert_eq!(events(&trace), [&[alloc(0, 400), alloc(1, 500), from_train][..], &failed, &frees].concat());
+    let real = trace.recorded.unwrap();
+    assert_eq!((real.inherited_blocks, real.peak_reserved_bytes, real.peak_live_bytes), (2, 6144, 3900));
+    assert_eq!(real.reserved, [(0, 2048), (2, 6144), (7, 2048)]);
+    assert_eq!(real.layout.unwrap().totals(), [3900, 0, 2244, 0, 0, 0]);
+    let Failure { bytes, live_bytes, held_bytes, free_bytes, pending_bytes, .. } = trace.failure.unwrap();
+    assert_eq!((bytes, live_bytes, held_bytes, free_bytes, pending_bytes), (9000, 3900, 6144, Some(10), 0));
+    assert_eq!(trace.origins.frames(1).map(|frame| &frame.name).collect::<Vec<_>>(), [MARKUP]);
 }
 
 #[test]
@@ -80,9 +78,9 @@ fn part_of_an_expandable_segment_can_be_unmapped() {
         entry("segment_unmap", 2048, 1024),
     ];
     let segments = [segment(0, 0, &[(2048, "inactive")]), segment(0, 3072, &[(1024, "inactive")])];
-    let real = read(snapshot(&segments, &[&history])).snapshot.unwrap();
+    let real = read(snapshot(&segments, &[&history])).recorded.unwrap();
     assert_eq!(real.reserved, [(0, 0), (0, 1024), (0, 4096), (1, 3072)]);
-    assert_eq!(real.layout.totals(), [1000, 0, 3096, 0, 0]);
+    assert_eq!(real.layout.as_ref().unwrap().totals(), [1000, 0, 3096, 0, 0, 0]);
 }
 
 #[test]
@@ -106,15 +104,66 @@ fn one_device_of_several_is_chosen() {
 }
 
 #[test]
-fn a_snapshot_with_no_history_says_how_to_record_one() {
-    let segments = [segment(0, 0, &[(512, "active_allocated")])];
+fn the_device_that_ran_out_of_memory_is_chosen() {
+    let busy = [0, 512, 1024].map(|address| entry("alloc", address, 2));
+    let trace = read(snapshot(&[], &[&busy, &[entry("alloc", 0, 1), entry("oom", 0, 7)]]));
+    assert_eq!((trace.recorded.unwrap().device, trace.failure.unwrap().bytes), (1, 7));
+}
+
+#[test]
+fn a_snapshot_with_no_history_is_a_final_state_and_says_how_to_record_one() {
+    let segments = [segment(0, 0, &[(512, "active_allocated"), (512, "inactive")])];
     for file in [
         snapshot(&segments, &[&[], &[entry("snapshot", 0, 0)]]),
+        snapshot(&segments, &[&[entry("free_completed", 512, 8)]]),
         snapshot(&segments, &[]),
         pickle(&list(&segments)),
     ] {
-        assert_says(&refusal(file), "_record_memory_history()");
+        let trace = read(file);
+        assert_eq!((trace.evidence, events(&trace)), (Evidence::FinalState, vec![Event::alloc(0, 500, 0)]));
+        assert_says(&trace.warnings[0], "_record_memory_history()");
     }
+    assert_says(&refusal(snapshot(&[segment(0, 0, &[(512, "inactive")])], &[])), "_record_memory_history()");
+}
+
+#[test]
+fn a_short_history_shows_a_peak_only_if_it_has_one() {
+    let segments =
+        [segment(0, 0, &[[(512, "active_allocated"); 200].as_slice(), &[(50_000, "inactive")]].concat())];
+    let with_temporary = |size| {
+        let history = ["alloc", "free_requested"].map(|action| entry(action, 200 * 512, size));
+        let trace = read(snapshot(&segments, &[&history]));
+        (trace.evidence, trace.summary.peak_live_bytes)
+    };
+    assert_eq!(with_temporary(8), (Evidence::FinalState, 100_000));
+    assert_eq!(with_temporary(50_000), (Evidence::History, 150_000));
+}
+
+#[test]
+fn the_older_form_of_stacks_names_the_holders() {
+    let frames = list(&[dict(&[("name", text("load")), ("filename", text("old.py")), ("line", int(3))])]);
+    let owner = dict(&[("addr", int(0)), ("real_size", int(400)), ("frames", frames)]);
+    let block = dict(&[("size", int(512)), ("state", text("active_allocated")), ("history", list(&[owner]))]);
+    let segment = dict(&[("address", int(0)), ("total_size", int(512)), ("blocks", list(&[block]))]);
+    let run = crate::commands::couloir("replay -", &[], snapshot(&[segment], &[]));
+    assert_says(&run.output, "a final state and not a peak: 400 B was live in 1 block, of 512 B reserved");
+    assert_says(&run.output, "The largest holder was load (old.py:3)");
+}
+
+#[test]
+fn more_live_than_was_ever_reserved_cannot_be_true() {
+    let evidence =
+        |size| read(snapshot(&[segment(0, 0, &[(512, "inactive")])], &[&[entry("alloc", 0, size)]])).evidence;
+    assert_eq!([evidence(512), evidence(513)], [Evidence::History, Evidence::Contradictory]);
+}
+
+#[test]
+fn a_completion_alone_frees_a_block() {
+    let history: Vec<_> = (0..10)
+        .flat_map(|index| ["alloc", "free_completed"].map(|action| entry(action, index * 512, 100)))
+        .collect();
+    let trace = read(snapshot(&[], &[&history]));
+    assert_eq!((trace.summary.peak_live_bytes, trace.summary.events, trace.warnings.len()), (100, 20, 0));
 }
 
 #[test]
@@ -132,9 +181,32 @@ fn real_snapshots_give_their_traces_and_what_was_reserved() {
         ("npu_resnet_train", "pkl", true, 551_550_976),
     ] {
         let trace = public(&format!("originals/{name}.{extension}"));
-        assert_eq!(events(&trace), events(&public(&format!("{name}.csv.gz"))));
-        let real = trace.snapshot.unwrap();
+        let without_origin = |event| match event {
+            Event::Alloc { slot, bytes, stream, .. } => Event::alloc(slot, bytes, stream),
+            event => event,
+        };
+        assert!(
+            events(&trace).into_iter().map(without_origin).eq(events(&public(&format!("{name}.csv.gz"))))
+        );
+        let real = trace.recorded.unwrap();
         assert_eq!((real.npu_padding, real.peak_reserved_bytes), (padded, reserved), "{name}");
-        assert_eq!(real.layout.totals()[0], trace.summary.peak_live_bytes);
+        assert_eq!(real.layout.as_ref().unwrap().totals()[0], trace.summary.peak_live_bytes);
+    }
+}
+
+#[test]
+#[ignore = "needs recordings from real devices, in the folder that COULOIR_PUBLIC_TRACES names"]
+fn real_dumps_and_logs_give_their_own_peaks() {
+    for (name, evidence, peak) in [
+        ("cuda_no_history.pickle", Evidence::FinalState, 11_840_159_744_u64),
+        ("generated_completed_frees.pickle", Evidence::Contradictory, 2_255_398_598),
+        ("ascend/training_operator_memory.csv", Evidence::History, 10_782_243_840),
+        ("ascend/two_streams_operator_memory.csv", Evidence::History, 1_245_688_832),
+        ("ascend/msleaks_leaks.csv", Evidence::History, 20_782_080),
+        // Its `total` stays at 2 MiB while its `used` passes that, and its rows lack a free of 3,584 bytes.
+        ("ascend/memscope_dump.csv", Evidence::Contradictory, 3_659_776 + 3584),
+    ] {
+        let trace = public(&format!("originals/{name}"));
+        assert_eq!((trace.evidence, trace.summary.peak_live_bytes), (evidence, peak), "{name}");
     }
 }

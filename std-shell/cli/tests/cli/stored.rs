@@ -31,5 +31,5 @@ fn a_trace_of_version_1_opens_whole() {
 fn the_first_form_of_snapshot_opens_whole() {
     let trace = stored("snapshot.pickle");
     assert_eq!(allocations(&trace), [40 * MIB, 1500, 12_500, 4500]);
-    assert_eq!(trace.snapshot.unwrap().peak_reserved_bytes, 80 * MIB);
+    assert_eq!(trace.recorded.unwrap().peak_reserved_bytes, 80 * MIB);
 }

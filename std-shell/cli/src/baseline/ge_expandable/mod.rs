@@ -8,7 +8,7 @@ use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, HashMap};
 
 use super::Part;
-use super::blocks::{Block, BlockId, Blocks, List, State};
+use super::blocks::{Block, BlockId, Blocks, Cache, List, State};
 use crate::trace::limits::LIVE_BYTES;
 use pages::{PAGE, PageId, Pages};
 use views::{View, Views};
@@ -45,7 +45,7 @@ enum Backing {
 
 #[derive(Default)]
 pub(super) struct GeExpandable {
-    homes: BTreeMap<u32, Home>,
+    homes: BTreeMap<Cache, Home>,
     /// The length of all page tables.
     table_pages: u64,
     views: Views,
@@ -53,9 +53,9 @@ pub(super) struct GeExpandable {
 }
 
 impl GeExpandable {
-    pub(super) fn place(&mut self, blocks: &mut Blocks, bytes: u64, stream: u32) -> Option<BlockId> {
-        let (size, list) = (bytes.max(1).next_multiple_of(GRANULE), List { stream, bin: 0 });
-        let home = match self.homes.entry(stream) {
+    pub(super) fn place(&mut self, blocks: &mut Blocks, bytes: u64, cache: Cache) -> Option<BlockId> {
+        let (size, list) = (bytes.max(1).next_multiple_of(GRANULE), List { cache, bin: 0 });
+        let home = match self.homes.entry(cache) {
             Entry::Occupied(entry) => entry.into_mut(),
             Entry::Vacant(entry) => {
                 let range = blocks.reserve(list, HOME_BYTES, PAGE, State::Free)?;
@@ -98,20 +98,24 @@ impl GeExpandable {
 
     pub(super) fn free(&mut self, blocks: &mut Blocks, id: BlockId) {
         let Block { address, size, list, .. } = blocks[id];
-        let home = self.homes.get_mut(&list.stream).expect("a block's stream has a home range");
+        let home = self.homes.get_mut(&list.cache).expect("a block's stream has a home range");
         home.in_blocks -= size;
         let Some(Stitched { view, anchor }) = self.stitched.remove(&id) else {
             home.pages.remove_user(home.pages.under(address, size));
             return blocks.free(id);
         };
         home.pages.take_back(&view.pages);
-        self.views.keep(list.stream, view);
+        self.views.keep(list.cache, view);
         anchor.into_iter().for_each(|anchor| blocks.free(anchor));
     }
 
     pub(super) fn release_cache(&mut self, blocks: &mut Blocks) {
         self.views.release_kept(blocks);
-        self.homes.values_mut().for_each(|home| home.pages.release_idle(blocks));
+        for (&cache, home) in &mut self.homes {
+            if !blocks.is_kept(cache) {
+                home.pages.release_idle(blocks);
+            }
+        }
     }
 
     /// The held bytes that are in no block.
@@ -119,11 +123,15 @@ impl GeExpandable {
         let anchors = self.stitched.values().filter_map(|stitched| stitched.anchor);
         let mut parts = Vec::new();
         for Block { address, size, list, .. } in blocks.free_blocks().chain(anchors).map(|id| blocks[id]) {
-            let pages = &self.homes[&list.stream].pages;
+            let pages = &self.homes[&list.cache].pages;
             for page in pages.under(address, size).take_while(|&page| page < pages.frontier()) {
                 let (start, end) =
                     (pages.address(page).max(address), pages.address(page + 1).min(address + size));
-                parts.extend(pages.kind_of_rest(page).map(|kind| (start, kind, end - start)));
+                parts.extend(
+                    pages
+                        .kind_of_rest(page)
+                        .map(|kind| (start, blocks.kind_in(list.cache, kind), end - start)),
+                );
             }
         }
         parts

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::pages::{PAGE, PageId, Pages};
-use crate::baseline::blocks::{BlockId, Blocks, List, State};
+use crate::baseline::blocks::{BlockId, Blocks, Cache, List, State};
 
 /// How many kept views a request looks at.
 const TRIES: usize = 1000;
@@ -17,8 +17,8 @@ pub(super) struct View {
 
 #[derive(Default)]
 pub(super) struct Views {
-    /// By stream and number of pages, the latest freed last.
-    kept: BTreeMap<(u32, usize), Vec<View>>,
+    /// By cache and number of pages, the latest freed last.
+    kept: BTreeMap<(Cache, usize), Vec<View>>,
     reserved: u64,
 }
 
@@ -32,7 +32,7 @@ impl Views {
         gathered: Vec<PageId>,
     ) -> Option<View> {
         let is_idle = |view: &View| view.pages.iter().all(|&page| pages.is_idle(page));
-        if let Some(kept) = self.kept.get_mut(&(list.stream, gathered.len()))
+        if let Some(kept) = self.kept.get_mut(&(list.cache, gathered.len()))
             && let Some(age) = kept.iter().rev().take(TRIES).position(is_idle)
         {
             return Some(kept.remove(kept.len() - 1 - age));
@@ -47,8 +47,8 @@ impl Views {
         Some(View { block, pages: gathered })
     }
 
-    pub(super) fn keep(&mut self, stream: u32, view: View) {
-        self.kept.entry((stream, view.pages.len())).or_default().push(view);
+    pub(super) fn keep(&mut self, cache: Cache, view: View) {
+        self.kept.entry((cache, view.pages.len())).or_default().push(view);
     }
 
     pub(super) fn release_kept(&mut self, blocks: &mut Blocks) {

@@ -1,32 +1,14 @@
 //! One device's history in a snapshot, completed with the blocks that were live before it began.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 
+use super::entry::{Action, DEFAULT_POOL, Entry};
 use super::pickle::{Id, Pickle};
+use super::ranges::Ranges;
+use super::segments::{Segments, device_of};
 
-const NO_HISTORY: &str = "the snapshot has no history of allocations. To record one, call \
-    torch.cuda.memory._record_memory_history() before the workload and \
+const HOW_TO_RECORD: &str = "To record one, call torch.cuda.memory._record_memory_history() before the workload and \
     torch.cuda.memory._dump_snapshot(\"snapshot.pickle\") after it (on Ascend, torch_npu.npu.memory has the same calls)";
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Action {
-    Alloc,
-    Free,
-    /// The allocator took a segment or pages from the device.
-    Reserve,
-    Release,
-    /// A request failed. The entry's address is the device's free bytes.
-    OutOfMemory,
-}
-
-#[derive(Clone, Copy)]
-pub(super) struct Entry {
-    pub(super) action: Action,
-    pub(super) address: u64,
-    pub(super) size: u64,
-    pub(super) stream: u64,
-    pub(super) frames: Option<Id>,
-}
 
 /// Every `Free` in it matches an `Alloc`, and no live address is allocated.
 pub(super) struct History {
@@ -34,8 +16,14 @@ pub(super) struct History {
     pub(super) entries: Vec<Entry>,
     /// How many of the first entries stand for blocks that were live before the recording.
     pub(super) inherited: usize,
-    /// The address and size of each segment when the snapshot was taken.
-    pub(super) segments: Vec<(u64, u64)>,
+    /// What was reserved then.
+    pub(super) at_start: Ranges,
+    /// The freed bytes that queued work still used at the last failure.
+    pub(super) pending_at_failure: u64,
+    /// Whether too little was recorded to show a peak.
+    pub(super) is_final_state: bool,
+    pub(super) is_expandable: bool,
+    pub(super) pool_streams: HashMap<u64, u64>,
 }
 
 impl History {
@@ -44,138 +32,207 @@ impl History {
         device: Option<usize>,
         warnings: &mut Vec<String>,
     ) -> Result<Self, String> {
-        let [segments, traces] = pickle.fields(pickle.root, ["segments", "device_traces"]);
-        if segments.is_none() && traces.is_none() {
-            // torch.cuda.memory_snapshot() gives the segments alone.
-            let first = pickle.list(Some(pickle.root)).first();
-            let is_segments = first.is_some_and(|&id| pickle.fields(id, ["total_size"])[0].is_some());
-            let other =
-                "the pickle is not a PyTorch memory snapshot: it has no `segments` or `device_traces`";
-            return Err(if is_segments { NO_HISTORY } else { other }.to_owned());
+        let (segments, traces) = parts(pickle)?;
+        let device = choose_device(pickle, segments, traces, device, warnings)?;
+        let mut recorded = Vec::new();
+        for (index, &id) in pickle.list(traces.get(device).copied()).iter().enumerate() {
+            recorded.extend(
+                Entry::read(pickle, id)
+                    .map_err(|cause| format!("device {device}, entry {index}: {cause}"))?,
+            );
         }
-        let traces = pickle.list(traces);
-        let device = choose_device(pickle, traces, device, warnings)?;
-        let mut history = Self { device, entries: Vec::new(), inherited: 0, segments: Vec::new() };
+        let end = Segments::read(pickle, segments, device)?;
+        let pending_at_failure = pending_at_failure(&recorded, &end.pending);
+        let (mut entries, mut inherited, unmatched) = complete(&recorded, &end.live);
 
-        let (mut seen, mut live, mut inherited, mut unmatched) =
-            (HashSet::new(), HashMap::new(), Vec::new(), 0);
-        for (index, &id) in pickle.list(Some(traces[device])).iter().enumerate() {
-            let entry =
-                read_entry(pickle, id).map_err(|cause| format!("device {device}, entry {index}: {cause}"))?;
-            let Some(entry) = entry else { continue };
-            match entry.action {
-                Action::Alloc => {
-                    seen.insert(entry.address);
-                    if let Some(earlier) = live.insert(entry.address, entry) {
-                        history.entries.push(Entry { action: Action::Free, ..earlier });
-                        unmatched += 1;
-                    }
-                }
-                Action::Free if seen.insert(entry.address) => {
-                    // Its frames say where it was freed, which would mislead.
-                    inherited.push(Entry { action: Action::Alloc, frames: None, ..entry });
-                }
-                Action::Free if live.remove(&entry.address).is_none() => {
-                    unmatched += 1;
-                    continue;
-                }
-                _ => {}
-            }
-            history.entries.push(entry);
+        let is_final_state = !end.live.is_empty() && is_too_short(&entries, inherited);
+        let has_failed = recorded.iter().any(|entry| entry.action == Action::OutOfMemory);
+        if is_final_state {
+            let cause = if recorded.is_empty() {
+                "there is no history"
+            } else {
+                "the history is too short to show a peak"
+            };
+            warnings.push(format!("{cause}, so this is only the final state. {HOW_TO_RECORD}"));
         }
-        if unmatched > 0 {
+        if is_final_state && !has_failed {
+            (entries, inherited, _) = complete(&[], &end.live);
+        } else if unmatched > 0 {
             warnings.push(format!(
                 "the history has gaps: {unmatched} allocations or frees lack their other half"
             ));
         }
-
-        for (index, &id) in pickle.list(segments).iter().enumerate() {
-            let blocks =
-                history.read_segment(pickle, id).map_err(|cause| format!("segment {index}: {cause}"))?;
-            inherited.extend(blocks.into_iter().filter(|block| seen.insert(block.address)));
+        if !has_failed && !entries.iter().any(|entry| entry.action == Action::Alloc) {
+            return Err(no_history());
         }
-        inherited.sort_unstable_by_key(|block| block.address);
-        history.inherited = inherited.len();
-        history.entries.splice(..0, inherited);
-        Ok(history)
-    }
 
-    /// Notes a segment of our device, and returns its live blocks.
-    fn read_segment(&mut self, pickle: &Pickle, id: Id) -> Result<Vec<Entry>, String> {
-        let [device, address, size, stream, blocks] =
-            pickle.fields(id, ["device", "address", "total_size", "stream", "blocks"]);
-        if pickle.number(device).unwrap_or(0) != self.device as u64 {
-            return Ok(Vec::new());
-        }
-        let mut next = required(pickle, address, "address")?;
-        self.segments.push((next, required(pickle, size, "total_size")?));
-        let (stream, mut live) = (pickle.bits(stream).unwrap_or(0), Vec::new());
-        for &block in pickle.list(blocks) {
-            let [address, size, requested, state, frames] =
-                pickle.fields(block, ["address", "size", "requested_size", "state", "frames"]);
-            // Older releases give no address, since blocks tile their segment.
-            let (address, whole) = (pickle.number(address).unwrap_or(next), required(pickle, size, "size")?);
-            next = address.saturating_add(whole);
-            let size = pickle.number(requested).filter(|&requested| requested > 0).unwrap_or(whole);
-            if pickle.text(state) == Some(b"active_allocated") && size > 0 {
-                live.push(Entry { action: Action::Alloc, address, size, stream, frames });
+        // The snapshot lists the segments at the end, so those at the start come from undoing the history. Older
+        // releases name a pool only there.
+        let mut ranges = end.ranges;
+        for entry in entries.iter_mut().rev() {
+            if entry.pool == DEFAULT_POOL && entry.action != Action::OutOfMemory {
+                entry.pool = ranges.pool_at(entry.address);
             }
+            ranges.apply(entry, Action::Release);
         }
-        Ok(live)
+        let Segments { is_expandable, pool_streams, .. } = end;
+        Ok(Self {
+            device,
+            entries,
+            inherited,
+            at_start: ranges,
+            pending_at_failure,
+            is_final_state,
+            is_expandable,
+            pool_streams,
+        })
     }
 }
 
-fn required(pickle: &Pickle, field: Option<Id>, key: &str) -> Result<u64, String> {
-    pickle.number(field).ok_or_else(|| format!("`{key}` is missing, or is not a number from 0 to 2^64"))
+fn no_history() -> String {
+    format!("the snapshot has no history of allocations. {HOW_TO_RECORD}")
 }
 
-/// `None` for an entry that changes nothing here, such as an action that we do not know.
-fn read_entry(pickle: &Pickle, id: Id) -> Result<Option<Entry>, String> {
-    let [action, address, size, stream, frames, device_free] =
-        pickle.fields(id, ["action", "addr", "size", "stream", "frames", "device_free"]);
-    let action = match pickle.text(action).ok_or("it has no `action`")? {
-        b"alloc" => Action::Alloc,
-        b"free_requested" => Action::Free,
-        b"segment_alloc" | b"segment_map" => Action::Reserve,
-        b"segment_free" | b"segment_unmap" => Action::Release,
-        b"oom" => Action::OutOfMemory,
-        _ => return Ok(None),
-    };
-    let address = match action {
-        Action::OutOfMemory => pickle.number(device_free).unwrap_or(0),
-        _ => required(pickle, address, "addr")?,
-    };
-    let (size, stream) = (required(pickle, size, "size")?, pickle.bits(stream).unwrap_or(0));
-    Ok((size > 0).then_some(Entry { action, address, size, stream, frames }))
+/// The segments, and each device's entries.
+fn parts(pickle: &Pickle) -> Result<(&[Id], &[Id]), String> {
+    let [segments, traces] = pickle.fields(pickle.root, ["segments", "device_traces"]);
+    if segments.is_some() || traces.is_some() {
+        return Ok((pickle.list(segments), pickle.list(traces)));
+    }
+    // torch.cuda.memory_snapshot() gives the segments alone.
+    match pickle.list(Some(pickle.root)) {
+        segments @ [first, ..] if pickle.fields(*first, ["total_size"])[0].is_some() => Ok((segments, &[])),
+        _ => {
+            Err("the pickle is not a PyTorch memory snapshot: it has no `segments` or `device_traces`"
+                .to_owned())
+        }
+    }
 }
 
-/// The device that was asked for, or else the one with the longest history.
+/// Gives each block one `Alloc` and at most one `Free`. Also returns how many blocks are inherited, and how many
+/// entries lacked their other half.
+fn complete(recorded: &[Entry], live_at_end: &[Entry]) -> (Vec<Entry>, usize, u64) {
+    let has_requests = recorded.iter().any(|entry| entry.action == Action::Free);
+    let (mut seen, mut live) = (HashSet::new(), HashMap::new());
+    let (mut entries, mut inherited, mut unmatched) = (Vec::new(), Vec::new(), 0);
+    for &entry in recorded {
+        let action = match entry.action {
+            // Where requests to free are left out, completions stand for them.
+            Action::Complete if !has_requests || live.contains_key(&entry.address) => Action::Free,
+            Action::Complete => continue,
+            action => action,
+        };
+        let entry = Entry { action, ..entry };
+        match action {
+            Action::Alloc => {
+                seen.insert(entry.address);
+                if let Some(earlier) = live.insert(entry.address, entry) {
+                    entries.push(Entry { action: Action::Free, ..earlier });
+                    unmatched += 1;
+                }
+            }
+            Action::Free if seen.insert(entry.address) => {
+                // Its frames say where it was freed, which would mislead.
+                inherited.push(Entry { action: Action::Alloc, frames: None, time: 0, ..entry });
+            }
+            Action::Free if live.remove(&entry.address).is_none() => {
+                unmatched += 1;
+                continue;
+            }
+            _ => {}
+        }
+        entries.push(entry);
+    }
+    inherited.extend(live_at_end.iter().filter(|block| seen.insert(block.address)));
+    inherited.sort_unstable_by_key(|block| block.address);
+    let count = inherited.len();
+    entries.splice(..0, inherited);
+    (entries, count, unmatched)
+}
+
+/// A history shows no peak if it allocates nothing, or if it allocates less than a tenth of the blocks that it began
+/// with and never has 1% more live than at its end.
+fn is_too_short(entries: &[Entry], inherited: usize) -> bool {
+    let (mut allocations, mut live, mut peak) = (0, 0_u64, 0);
+    for entry in entries {
+        match entry.action {
+            Action::Alloc => (allocations, live) = (allocations + 1, live.saturating_add(entry.size)),
+            Action::Free => live = live.saturating_sub(entry.size),
+            _ => {}
+        }
+        peak = peak.max(live);
+    }
+    allocations == inherited || ((allocations - inherited) * 10 < inherited && peak - live <= live / 100)
+}
+
+fn pending_at_failure(recorded: &[Entry], pending_at_end: &HashMap<u64, u64>) -> u64 {
+    let Some(failure) = recorded.iter().rposition(|entry| entry.action == Action::OutOfMemory) else {
+        return 0;
+    };
+    // Where completions are left out, only the segments tell which frees have had none.
+    let has_completions = recorded.iter().any(|entry| entry.action == Action::Complete);
+    let mut pending = pending_at_end.clone();
+    recorded
+        .iter()
+        .filter(|entry| entry.action == Action::Free)
+        .for_each(|entry| _ = pending.remove(&entry.address));
+    for &Entry { action, address, size, .. } in &recorded[..failure] {
+        match action {
+            Action::Free if has_completions || pending_at_end.contains_key(&address) => {
+                pending.insert(address, size)
+            }
+            Action::Alloc | Action::Complete => pending.remove(&address),
+            _ => None,
+        };
+    }
+    pending.into_values().fold(0, u64::saturating_add)
+}
+
+/// The device that was asked for, or else the one that ran out of memory, has the longest history or reserves the most.
 fn choose_device(
     pickle: &Pickle,
+    segments: &[Id],
     traces: &[Id],
     wanted: Option<usize>,
     warnings: &mut Vec<String>,
 ) -> Result<usize, String> {
-    let length = |device: usize| pickle.list(Some(traces[device])).len();
-    let is_block_event = |&id: &Id| {
-        !matches!(pickle.text(pickle.fields(id, ["action"])[0]), Some(b"snapshot" | b"workspace_snapshot"))
-    };
-    let recorded: Vec<usize> = (0..traces.len())
-        .filter(|&device| pickle.list(Some(traces[device])).iter().any(is_block_event))
-        .collect();
-    let longest = *recorded.iter().rev().max_by_key(|&&device| length(device)).ok_or(NO_HISTORY)?;
-    let names: Vec<String> = recorded.iter().take(64).map(usize::to_string).collect();
-    let names = names.join(", ");
-    match wanted {
-        Some(device) if recorded.contains(&device) => Ok(device),
-        Some(device) => Err(format!("the snapshot has no history for device {device}, only for {names}")),
-        None => {
-            if recorded.len() > 1 {
-                warnings.push(format!(
-                    "devices {names} have a history; this is device {longest}, and --device chooses another"
-                ));
-            }
-            Ok(longest)
-        }
+    let mut devices = BTreeMap::<usize, (bool, u64, u64)>::new();
+    for (device, &entries) in traces.iter().enumerate() {
+        let actions =
+            pickle.list(Some(entries)).iter().map(|&id| pickle.text(pickle.fields(id, ["action"])[0]));
+        let actions = actions.filter(|action| !matches!(action, Some(b"snapshot" | b"workspace_snapshot")));
+        let (has_failed, length) = actions.fold((false, 0), |(has_failed, length), action| {
+            (has_failed || action == Some(b"oom"), length + 1)
+        });
+        devices.extend((length > 0).then_some((device, (has_failed, length, 0))));
     }
+    let names = |devices: &BTreeMap<usize, _>| {
+        devices.keys().take(64).map(usize::to_string).collect::<Vec<_>>().join(", ")
+    };
+    let (with_history, several) = (names(&devices), devices.len() > 1);
+    for &segment in segments {
+        let (.., reserved) = devices.entry(device_of(pickle, segment)).or_default();
+        *reserved =
+            reserved.saturating_add(pickle.number(pickle.fields(segment, ["total_size"])[0]).unwrap_or(0));
+    }
+    let (&best, _) = devices.iter().rev().max_by_key(|&(_, rank)| rank).ok_or_else(no_history)?;
+    match wanted {
+        Some(device) if devices.contains_key(&device) => return Ok(device),
+        Some(device) => {
+            return Err(format!(
+                "the snapshot has nothing for device {device}, only for {}",
+                names(&devices)
+            ));
+        }
+        None if several => warnings.push(format!("devices {with_history} have a history; {}", chosen(best))),
+        None if with_history.is_empty() && devices.len() > 1 => {
+            warnings.push(format!("devices {} have memory; {}", names(&devices), chosen(best)));
+        }
+        None => {}
+    }
+    Ok(best)
+}
+
+fn chosen(device: usize) -> String {
+    format!("this is device {device}, and --device chooses another")
 }

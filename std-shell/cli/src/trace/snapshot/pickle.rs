@@ -27,7 +27,8 @@ enum Value {
     List(u32),
     /// Its container holds keys and values in turn.
     Dict(u32),
-    /// None, a truth value, a float, or an integer past 64 bits.
+    True,
+    /// None, False, a float, or an integer past 64 bits.
     Other,
 }
 
@@ -88,6 +89,10 @@ impl Pickle {
     pub(super) fn number(&self, id: Option<Id>) -> Option<u64> {
         let Value::Number(number) = self.values[id? as usize] else { return None };
         Some(number)
+    }
+
+    pub(super) fn is_true(&self, id: Option<Id>) -> bool {
+        id.is_some_and(|id| matches!(self.values[id as usize], Value::True))
     }
 
     /// An integer as its 64 bits, for handles that were written as signed.
@@ -214,7 +219,8 @@ impl<R: BufRead> Parser<R> {
     /// Reads the value that an opcode makes.
     fn value(&mut self, opcode: u8) -> io::Result<Value> {
         match opcode {
-            b'N' | 0x88 | 0x89 => Ok(Value::Other),
+            0x88 => Ok(Value::True),
+            b'N' | 0x89 => Ok(Value::Other),
             b'G' => self.unsigned::<8>().map(|_| Value::Other),
             b'K' => self.unsigned::<1>().map(Value::Number),
             b'M' => self.unsigned::<2>().map(Value::Number),

@@ -1,0 +1,68 @@
+//! `operator_memory.csv`, from Ascend's profiler: a row for each block, with the allocator's totals at both ends.
+
+use std::io::BufRead;
+
+use super::collect::Log;
+use super::table::{Column, for_each_row};
+use super::{Kind, Record, Source};
+use crate::trace::Fault;
+use crate::trace::builder::Builder;
+use crate::trace::lines::{Lines, Row};
+
+const KB: u64 = 1 << 10;
+const MB: u64 = 1 << 20;
+
+pub(in crate::trace) fn read(
+    lines: Lines<impl BufRead>,
+    header: Row,
+    device: Option<usize>,
+) -> Result<Builder, Fault> {
+    let column = |title| Column::optional(&header, title);
+    let name = Column::required(&header, "Name")?;
+    let [size, stream, npu] = ["Size(KB)", "Stream Ptr", "Device Type"].map(column);
+    let [allocation, release, active_release] =
+        ["Allocation Time(us)", "Release Time(us)", "Active Release Time(us)"].map(column);
+    // Without the total, the blocks from before the profile would go unnoticed.
+    let at_allocation = [
+        Column::required(&header, "Allocation Total Allocated(MB)")?,
+        column("Allocation Total Reserved(MB)"),
+    ];
+    let at_release = ["Release Total Allocated(MB)", "Release Total Reserved(MB)"].map(column);
+
+    let (mut log, mut blocks) = (Log::default(), 0);
+    let cut = for_each_row(lines, &header, |row| {
+        let (rank, allocator) =
+            if name.text(row).starts_with(b"cann::") { (1, "GE") } else { (0, "torch_npu") };
+        let source =
+            Source { rank, allocator, process: 0, device: Some(npu.npu(row)?.unwrap_or(0)), is_npu: true };
+        let bytes = size.bytes(row, KB)?.ok_or_else(|| size.missing())?;
+        let stream = stream.number(row)?.unwrap_or(0);
+        blocks += 1;
+        let record = |kind, time, [allocated, reserved]: [Column; 2]| -> Result<Record, String> {
+            let (allocated, reserved) = (allocated.bytes(row, MB)?, reserved.bytes(row, MB)?);
+            Ok(Record {
+                time,
+                kind,
+                id: Some(blocks),
+                bytes,
+                stream,
+                allocated,
+                reserved,
+                ..Record::default()
+            })
+        };
+        let (start, end) =
+            (allocation.nanoseconds(row)?, release.nanoseconds(row)?.or(active_release.nanoseconds(row)?));
+        start.or(end).ok_or_else(|| allocation.missing())?;
+        if let Some(time) = start.filter(|_| bytes > 0) {
+            let origin = log.builder.origins.named(name.text(row));
+            log.push(source, Record { origin, ..record(Kind::Alloc, time, at_allocation)? })?;
+        }
+        match end.filter(|_| bytes > 0) {
+            Some(time) => log.push(source, record(Kind::Free, time.max(start.unwrap_or(0)), at_release)?),
+            None => Ok(()),
+        }
+    })?;
+    log.builder.warnings.extend(cut);
+    log.finish(device, "the table has no blocks: profile with profile_memory=True")
+}
