@@ -107,7 +107,10 @@ impl Ascend {
         if let Some((_, pool)) = named.lock().iter().find(|(known, _)| **known == *name) {
             return Ok(pool.clone());
         }
-        self.open(device, Location::Main, true).inspect(|new| named.lock().push((name.into(), new.clone())))
+        let new = self.open(device, Location::Main, true)?;
+        new.set_name(name);
+        named.lock().push((name.into(), new.clone()));
+        Ok(new)
     }
 
     /// The pool of pinned host memory. Its budget starts at half the machine's memory, and it keeps at most

@@ -21,7 +21,11 @@ impl Pool {
     #[inline]
     pub fn buffer(&self, request: impl Into<Request>) -> Result<Buffer> {
         let request = request.into().addressed(false);
-        Ok(Buffer { block: self.core().allocate(request)?, pool: self.clone(), size: request.size() })
+        Ok(Buffer {
+            block: self.allocate_in_detail(request)?.block,
+            pool: self.clone(),
+            size: request.size(),
+        })
     }
 }
 

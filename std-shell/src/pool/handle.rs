@@ -12,7 +12,7 @@ use crate::budget::{AnyPool, Budget};
 use crate::driver::{AnyDriver, Driver};
 use crate::drivers::host::HostBackend;
 use crate::os::{fork::Registered, memory::OsTables};
-use crate::record::{self, Recorder};
+use crate::record::{self, Note, Recorder};
 use crate::{Config, Result};
 
 const ALREADY_RECORDING: Refusal = Refusal::BadConfig("the pool is already recording: stop that first");
@@ -54,7 +54,7 @@ impl Pool {
         let pool = Self(Registered::new(|this| {
             let platform = OsPlatform { budget, recorder: Default::default(), this: this.clone() };
             let core = CorePool::new(AnyDriver(driver), platform, config.for_core(default_mode), &OsTables);
-            let (saved, exported, decay, is_recording) = Default::default();
+            let (saved, exported, decay, is_recording, name) = Default::default();
             PoolState {
                 core,
                 device: config.device,
@@ -62,6 +62,7 @@ impl Pool {
                 exported,
                 decay,
                 is_recording,
+                name,
                 gone: false.into(),
             }
         }));
@@ -138,12 +139,12 @@ impl Pool {
     /// Until every capture has ended the pool makes no wait, query or unmap. One that stitches can still use its idle
     /// pages, and first waits for the work on them. Any other can only grow: [`trim`](Self::trim) it first.
     pub fn begin_capture(&self, stream: Stream, set: PrivateSet) -> Result<()> {
-        Ok(self.core().begin_capture(stream, set)?)
+        Ok(self.core().begin_capture(stream, set).map(|()| self.note(Note::Capture(stream, Some(set))))?)
     }
 
     /// Ends the capture on `stream`, whether it succeeded or was abandoned. The set keeps its memory.
     pub fn end_capture(&self, stream: Stream) -> Result<()> {
-        Ok(self.core().end_capture(stream)?)
+        Ok(self.core().end_capture(stream).map(|()| self.note(Note::Capture(stream, None)))?)
     }
 
     /// Tells the pool that a capture is about to begin, for a caller that chooses each block's set itself, with
@@ -160,14 +161,14 @@ impl Pool {
 
     /// Gives a set's memory to the rest of the pool, once its graphs will never be launched again.
     pub fn release_private_set(&self, set: PrivateSet) -> Result<()> {
-        Ok(self.core().release_private_set(set)?)
+        Ok(self.core().release_private_set(set).map(|()| self.note(Note::Release(set)))?)
     }
 
     /// Like [`release_private_set`](Self::release_private_set), for a caller that cannot try again. If the pool cannot
     /// wait now, as during a capture, it releases the set before the next capture, at the next trim, or when memory
     /// runs short.
     pub fn abandon_private_set(&self, set: PrivateSet) -> Result<()> {
-        Ok(self.core().abandon_private_set(set)?)
+        Ok(self.core().abandon_private_set(set).map(|()| self.note(Note::Release(set)))?)
     }
 
     /// Waits for queued work and gives everything back, live blocks included. Later calls are refused. It is
@@ -262,7 +263,7 @@ impl Pool {
     /// Marks the end of an iteration in the recording, if there is one. It does not change the pool, but a replay
     /// takes all streams to have finished here. [`all_streams_finished`](Self::all_streams_finished) marks one too.
     pub fn mark_step(&self) {
-        self.recorder().inspect(|recorder| recorder.step());
+        self.note(Note::Step);
     }
 
     /// Finishes the recording, if there is one.
@@ -292,11 +293,11 @@ impl Pool {
         drop(slot);
         self.0.is_recording.store(true, Ordering::Relaxed);
         self.core().observe(true);
-        recorder.begin(&mut state, self.walk_at());
+        recorder.begin(&mut state, self.0.name.get().cloned(), self.walk_at());
         Ok(())
     }
 
-    fn recorder(&self) -> Option<Arc<Recorder>> {
+    pub(super) fn recorder(&self) -> Option<Arc<Recorder>> {
         self.core().platform().recorder.lock().clone().filter(|recorder| !recorder.is_inherited())
     }
 

@@ -4,6 +4,7 @@ mod buffer;
 mod handle;
 mod host;
 mod raw;
+mod recorded;
 mod saved;
 #[cfg(feature = "acl")]
 mod sharing;

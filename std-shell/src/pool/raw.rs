@@ -5,19 +5,20 @@ use couloir_core::{After, Allocated, Block, BlockInfo, Range, Request, Stream};
 
 use super::Pool;
 use crate::Result;
+use crate::record::Note;
 
 impl Pool {
     /// Allocates a block and returns its address. It lives until it is [freed](Self::free).
     #[inline(always)]
     pub fn allocate(&self, request: impl Into<Request>) -> Result<u64> {
-        Ok(self.core().allocate(request.into().addressed(true))?.addr())
+        Ok(self.allocate_in_detail(request.into().addressed(true))?.block.addr())
     }
 
     /// Like [`allocate`](Self::allocate), with the block's padding and rounding in the length.
     #[doc(hidden)]
     #[inline(always)]
     pub fn allocate_range(&self, request: Request) -> Result<Range> {
-        let Allocated { block, len, .. } = self.core().allocate_in_detail(request.addressed(true))?;
+        let Allocated { block, len, .. } = self.allocate_in_detail(request.addressed(true))?;
         Ok(Range::new(block.addr(), len))
     }
 
@@ -27,7 +28,7 @@ impl Pool {
         // With no stream, no earlier owner's work can still be writing to it.
         let request = request.into();
         let (stream, request) = (request.stream(), request.on(None).addressed(true));
-        let Allocated { block, zeros, .. } = self.core().allocate_in_detail(request)?;
+        let Allocated { block, zeros, .. } = self.allocate_in_detail(request)?;
         let used = stream.map_or(Ok(()), |stream| self.use_on(block.addr(), stream));
         let _pin = used.and_then(|()| self.pin_block(block)).inspect_err(|_| _ = self.core().free(block))?;
         // A stale address in another thread's hands could have shrunk it before the pin.
@@ -73,7 +74,9 @@ impl Pool {
     ///
     /// `waiter` must have been made to wait for all the work of `stream` on the block that is at `addr` now.
     pub unsafe fn withdraw_use(&self, addr: u64, stream: Stream, waiter: Stream) -> Result<()> {
-        Ok(self.core().withdraw_use(addr, stream, waiter)?)
+        self.core().withdraw_use(addr, stream, waiter)?;
+        self.note(Note::Withdrawal { addr, stream, waiter });
+        Ok(())
     }
 
     /// The live block around `addr`, its padding included: in O(1) for the address that `allocate` gave, else O(log n).

@@ -3,7 +3,7 @@
 use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
 
 use couloir_core::{Event, Platform, Sibling, Stream};
@@ -80,6 +80,8 @@ pub(crate) struct PoolState {
     pub(super) is_recording: AtomicBool,
     /// Set once the pool is closed, or lost in a fork, for callers that hand out memory without its lock.
     pub(super) gone: AtomicBool,
+    /// What a named pool is called.
+    pub(super) name: OnceLock<Box<str>>,
 }
 
 impl AnyPool for Registered<PoolState> {

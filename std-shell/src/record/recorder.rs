@@ -6,11 +6,12 @@ use std::path::PathBuf;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use couloir_core::{Event, EventKind, Extent, ExtentKind};
+use couloir_core::{Event, EventKind, Extent};
 use once_cell::race::OnceBox;
 use rustix_futex_sync::MutexGuard;
 
 use super::files;
+use super::note::{Details, Note};
 use super::rows::Rows;
 use crate::Result;
 use crate::os::fork::Process;
@@ -40,8 +41,8 @@ pub(crate) struct State {
     failure: Option<io::Error>,
     /// The sequence number of the next event to write.
     next: u64,
-    /// Events that came ahead of their turn, each with the number of steps marked after it.
-    early: BTreeMap<u64, (EventKind, u64)>,
+    /// Events that came ahead of their turn, each with the notes that came after it.
+    early: BTreeMap<u64, (EventKind, Details, Vec<Note>)>,
     stopping: bool,
 }
 
@@ -75,14 +76,15 @@ impl Recorder {
     }
 
     /// Writes the blocks that were live just before the event numbered `next`.
-    pub(crate) fn begin(&self, state: &mut State, (extents, next): (Vec<Extent>, u64)) {
+    pub(crate) fn begin(
+        &self,
+        state: &mut State,
+        name: Option<Box<str>>,
+        (extents, next): (Vec<Extent>, u64),
+    ) {
         state.next = next;
-        for extent in extents {
-            if let ExtentKind::Live(block) = extent.kind {
-                let (addr, size, stream) = (extent.range.addr, block.size, block.stream);
-                self.write(state, EventKind::Allocated { addr, size, stream });
-            }
-        }
+        name.into_iter().for_each(|name| self.write(state, |rows| rows.add_note(Note::Name(name))));
+        self.write(state, |rows| rows.begin(&extents));
     }
 
     pub(crate) fn observe(&self, event: Event) {
@@ -92,23 +94,24 @@ impl Recorder {
         let mut state =
             self.lock_when(|state| event.sequence <= state.next || state.early.len() < EARLY_EVENTS);
         if event.sequence > state.next {
-            state.early.insert(event.sequence, (event.kind, 0));
+            state.early.insert(event.sequence, (event.kind, Details::current(), Vec::new()));
         } else if event.sequence == state.next {
-            let mut due = Some((event.kind, 0));
-            while let Some((kind, steps)) = due {
-                self.write(&mut state, kind);
-                (0..steps).for_each(|_| self.write(&mut state, EventKind::AllFinished));
+            let mut due = Some((event.kind, Details::current(), Vec::new()));
+            while let Some((kind, details, notes)) = due {
+                self.write(&mut state, |rows| rows.add_event(kind, details));
+                notes.into_iter().for_each(|note| self.write(&mut state, |rows| rows.add_note(note)));
                 let next = state.next + 1;
                 (state.next, due) = (next, state.early.remove(&next));
             }
         }
     }
 
-    pub(crate) fn step(&self) {
+    /// Puts a note after every event so far, and so after all of the calling thread's.
+    pub(crate) fn note(&self, note: Note) {
         let mut state = self.lock();
         match state.early.values_mut().next_back() {
-            Some((_, steps)) => *steps += 1,
-            None => self.write(&mut state, EventKind::AllFinished),
+            Some((.., notes)) => notes.push(note),
+            None => self.write(&mut state, |rows| rows.add_note(note)),
         }
     }
 
@@ -141,8 +144,8 @@ impl Recorder {
             .unwrap_or_else(|_| self.lock())
     }
 
-    fn write(&self, state: &mut State, event: EventKind) {
-        if let Some(Err(error)) = state.rows.as_mut().map(|rows| rows.add(event)) {
+    fn write(&self, state: &mut State, add: impl FnOnce(&mut Rows) -> io::Result<()>) {
+        if let Some(Err(error)) = state.rows.as_mut().map(add) {
             self.fail(state, error);
         }
     }

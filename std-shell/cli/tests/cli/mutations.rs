@@ -3,6 +3,8 @@
 use couloir_cli::trace::Trace;
 
 use crate::csv_files::CLEAN;
+use crate::logs::Run;
+use crate::recording::RECORDING;
 use crate::snapshots::begun_mid_run;
 use crate::support::gzip;
 
@@ -54,4 +56,12 @@ fn damaged_gzip_is_refused_or_consistent() {
 #[test]
 fn a_damaged_snapshot_is_refused_or_consistent() {
     survives_mutation(5, &begun_mid_run());
+}
+
+#[test]
+fn a_damaged_log_or_recording_is_refused_or_consistent() {
+    let run = Run::random(6, 12);
+    for (seed, file) in (6..).zip([run.operators(), run.memscope(), run.chrome(), RECORDING.to_owned()]) {
+        survives_mutation(seed, file.as_bytes());
+    }
 }

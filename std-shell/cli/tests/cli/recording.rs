@@ -4,12 +4,13 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Output;
 
-use couloir::{Config, Pool, Request, Stream};
-use couloir_cli::driver::dry_pool;
-use couloir_cli::trace::Trace;
+use couloir::{Config, Mode, Pool, Request, Stream};
+use couloir_cli::baseline::Device;
+use couloir_cli::driver::{Driver, dry_pool};
+use couloir_cli::trace::{Event, Trace};
 
 use crate::commands::couloir;
-use crate::support::{MIB, assert_says, recorded_path};
+use crate::support::{MIB, assert_says, events, read, recorded_path, refusal};
 
 fn scratch() -> (tempfile::TempDir, PathBuf) {
     let directory = tempfile::tempdir().unwrap();
@@ -36,8 +37,127 @@ fn a_recording_begins_with_the_live_blocks_and_has_every_kind_of_row() {
     pool.free(earlier).unwrap();
     pool.stop_recording().unwrap();
     pool.free(block).unwrap();
-    let rows = "alloc,0,100,0\nalloc,1,3145728,1\nuse,1,,2\nfree,1,,\nalloc,2,2097152,1\nstep,,,\nfree,0,,\n";
-    assert_eq!(fs::read_to_string(&path).unwrap(), format!("op,id,bytes,stream\n{rows}"));
+    let rows =
+        "alloc,0,100,0,\nalloc,1,3145728,1,\nuse,1,,2,\nfree,1,,,\nalloc,2,2097152,1,\nstep,,,,\nfree,0,,,\n";
+    assert_eq!(fs::read_to_string(&path).unwrap(), format!("op,id,bytes,stream,couloir-trace-2\n{rows}"));
+}
+
+pub(crate) const RECORDING: &str = "op,id,bytes,stream,couloir-trace-2
+alloc,0,100,0,align=4194304 tag=7
+alloc,1,4194304,0,set=3
+free,1,,,
+alloc,2,2097152,1,set=3
+use,0,,1,
+withdraw,0,,1,
+use,0,,2,
+withdraw,0,,2,
+fail,,67108864,1,held=8388608 peak_held=8388608 pending=0 free=25165824 outside=0
+free,2,,,
+release,3,,,
+";
+const STATE: &str = "held=8388608 peak_held=8388608 pending=0 free=25165824";
+
+#[test]
+fn a_recording_keeps_alignments_tags_sets_withdrawals_and_failures() {
+    let (_directory, path) = scratch();
+    let (pool, [a, b, c]) = (dry(Some(&path)), [1, 2, 3].map(Stream::new));
+    pool.budget().set_limit(Some(32 * MIB));
+    let set = pool.create_private_set().unwrap();
+    let small = pool.allocate(Request::new(100).on(a).align(4 * MIB).tag(7)).unwrap();
+    pool.begin_capture(a, set).unwrap();
+    drop(pool.buffer(Request::new(4 * MIB).on(a)).unwrap());
+    pool.end_capture(a).unwrap();
+    let output = pool.allocate(Request::new(2 * MIB).on(b).in_set(set)).unwrap();
+    pool.use_on(small, b).unwrap();
+    // SAFETY: these streams have no work.
+    [(c, a), (b, c), (c, a)]
+        .into_iter()
+        .for_each(|(from, to)| unsafe { pool.withdraw_use(small, from, to) }.unwrap());
+    let (held, pending) = match pool.allocate(Request::new(64 * MIB).on(b)) {
+        Err(couloir::Error::OutOfMemory(figures)) => (figures.held_bytes, figures.pending_bytes),
+        other => panic!("{other:?}"),
+    };
+    // The failure is on disk before the program can act on it.
+    assert_eq!(Trace::open(&path).unwrap().failure.map(|failure| failure.bytes), Some(64 * MIB));
+    pool.free(output).unwrap();
+    pool.release_private_set(set).unwrap();
+    pool.stop_recording().unwrap();
+    let state = format!("held={held} peak_held={held} pending={pending} free={}", 32 * MIB - held);
+    let expected = RECORDING.replace(STATE, &state).replace("set=3", &format!("set={}", set.number()));
+    assert_eq!(
+        fs::read_to_string(&path).unwrap(),
+        expected.replace("release,3", &format!("release,{}", set.number()))
+    );
+
+    let run = couloir("replay - --json --verify --repeat 2", &[], fs::read(&path).unwrap());
+    let failed = serde_json::json!({ "bytes": 64 * MIB, "live_bytes": 2 * MIB + 100, "served": false });
+    assert_eq!((run.status, &run.json()["failed_request"]), (0, &failed));
+    assert_eq!(run.json()["peak_live_bytes"], 68 * MIB + 100);
+}
+
+#[test]
+fn a_replay_aligns_blocks_and_ends_withdrawn_uses() {
+    let header = "op,id,bytes,stream,couloir-trace-2\n";
+    let aligned =
+        read(format!("{header}alloc,0,512,0,\nalloc,1,512,0,align=1048576\nalloc,2,512,0,align=1048576\n"));
+    let mut driver = Driver::dry(Mode::Tight, Device::default(), &aligned.summary).unwrap();
+    events(&aligned).into_iter().for_each(|event| driver.apply(event).unwrap());
+    assert_eq!(driver.held_bytes(), 4 * MIB);
+
+    let held = |withdrawal: &str| {
+        let rows =
+            format!("{header}alloc,0,{0},0,\nuse,0,,1,\n{withdrawal}free,0,,,\nalloc,1,{0},0,\n", 20 * MIB);
+        let json = couloir("replay - --json --mode tight", &[], rows).json();
+        let waits = json["host_waits"].as_u64().unwrap() + json["device_waits"].as_u64().unwrap();
+        (json["baselines"]["torch"]["peak_held_bytes"].as_u64().unwrap() / MIB, waits)
+    };
+    assert_eq!([held(""), held("withdraw,0,,1,\n")], [(40, 1), (20, 0)]);
+}
+
+#[test]
+fn a_recording_begun_after_a_capture_has_what_the_graph_keeps() {
+    let ((_directory, path), pool) = (scratch(), dry(None));
+    let request = Request::new(8 * MIB).on(Stream::new(1));
+    drop(pool.buffer(request.in_set(pool.create_private_set().unwrap())).unwrap());
+    pool.record(&path).unwrap();
+    pool.allocate(request).unwrap();
+    pool.stop_recording().unwrap();
+    let json = couloir("replay - --json", &[], fs::read(&path).unwrap()).json();
+    assert_eq!([&json["peak_live_bytes"], &json["peak_held_bytes"]], [pool.stats().held_bytes; 2]);
+}
+
+#[test]
+fn a_named_pool_tags_its_blocks_and_blames_its_sibling() {
+    let ((_directory, path), mut settings) = (scratch(), couloir_sim::Config::default());
+    settings.capacity = 256 * MIB;
+    let sim = couloir_sim::Sim::new(settings);
+    let mut config = Config::default();
+    (config.acl_lib, config.use_env) = (Some(sim.acl_path().to_owned()), false);
+    let ascend = couloir::acl::Ascend::new(&config).unwrap();
+    let _other = ascend.named_pool(0, "weights").unwrap().buffer(160 * MIB).unwrap();
+    let pool = ascend.named_pool(0, "kv cache,1").unwrap();
+    pool.record(&path).unwrap();
+    let _kept = pool.buffer(40 * MIB).unwrap();
+    pool.buffer(100 * MIB).unwrap_err();
+    pool.stop_recording().unwrap();
+    let output = couloir("replay -", &[], fs::read(&path).unwrap()).output;
+    assert_says(&output, "MiB was held outside the allocator");
+    assert_says(&output, "The largest holder was blocks of 40.00 MiB in \"kv_cache_1\"");
+}
+
+#[test]
+fn version_2_refuses_details_that_it_does_not_know_and_version_1_has_none() {
+    for (row, cause) in [
+        ("alloc,0,1,0,algin=8", "\"algin=8\" is no detail"),
+        ("alloc,0,1,0,held=8", "\"held=8\" is no detail"),
+        ("alloc,0,1,0,align=24", "not a power of two"),
+        ("fail,,1,0,free=-1", "is negative"),
+        ("withdraw,0,,1,", "is not live"),
+    ] {
+        assert_says(&refusal(format!("op,id,bytes,stream,couloir-trace-2\n{row}\n")), cause);
+    }
+    assert_says(&refusal("op,id,bytes\nfail,,1\n"), "is not alloc, free, use or step");
+    assert_eq!(events(&read("op,id,bytes,set\nalloc,0,9,set=1\n")), [Event::alloc(0, 9, 0)]);
 }
 
 fn churn(pool: &Pool, seed: u64) {
