@@ -1,12 +1,12 @@
 //! Any file is refused, or gives a consistent trace whose bytes every model accounts for.
 #![no_main]
 
+mod readers;
+
 use couloir_cli::baseline::{Device, Model, Policy};
-use couloir_cli::trace::Trace;
 
 libfuzzer_sys::fuzz_target!(|file: &[u8]| {
-    let Ok(trace) = Trace::read("fuzz", file, None) else { return };
-    trace.assert_consistent();
+    let Some(trace) = readers::read(file) else { return };
     let limit = Some(trace.summary.peak_live_bytes + (64 << 20));
     for policy in Policy::ALL {
         let mut model = Model::new(policy, Device { limit, npu_padding: true });
