@@ -211,6 +211,14 @@ impl Request {
     pub const fn stream(&self) -> Option<Stream> {
         self.stream
     }
+
+    /// The alignment, the private set and the tag asked for, which a recording keeps.
+    #[doc(hidden)]
+    #[inline]
+    #[must_use]
+    pub const fn details(&self) -> (u64, Option<PrivateSet>, u16) {
+        (self.align, self.set, self.tag)
+    }
 }
 
 impl From<u64> for Request {

@@ -7,6 +7,7 @@
 //!         |<--------- mapped ------>|        more only while it is being cut, and less while it is built or asleep
 //! ```
 
+use core::cell::Cell;
 use core::ops::{Index, IndexMut};
 
 use crate::placement::Zone;
@@ -44,6 +45,8 @@ pub(crate) struct View {
     /// When it was made, and when a block last left it, on [`Views::clock`].
     pub(crate) made_at: u64,
     pub(crate) used_at: u64,
+    /// Which of its pieces was last found not to be free, and the node there. If that still holds, it saves a search.
+    pub(crate) obstacle: Cell<(u32, Id)>,
     /// A slow path is removing mappings from it.
     pub(crate) is_being_cut: bool,
     is_listed: bool,
@@ -130,6 +133,7 @@ impl Views {
             last_work: None,
             made_at: 0,
             used_at: 0,
+            obstacle: Cell::new((0, NIL)),
             is_being_cut: false,
             is_listed: false,
         }

@@ -2,12 +2,12 @@
 
 use core::cmp::Reverse;
 
-use super::node::{LARGE_ZONE, SMALL_ZONE};
+use super::node::{LARGE_ZONE, PIECE, Payload, SMALL_ZONE};
 use super::search::{ResolvedRequest, Scope};
 use super::state::State;
 use super::stitched;
-use crate::pages::ViewId;
-use crate::placement::Zone;
+use crate::pages::{View, ViewId};
+use crate::placement::{Node, Space, Zone};
 use crate::streams::PendingList;
 use crate::table::{Id, NIL};
 use crate::{Range, round_up};
@@ -149,7 +149,7 @@ pub(super) fn choose_kept(state: &mut State, want: &ResolvedRequest, scope: Scop
     let holes = if exactly.is_some() { Holes::UNLISTED } else { Holes::list(state, zones)? };
     let State { space, pages, pending, streams, chosen, .. } = state;
     let is_checked = !scope.includes_pending && streams.pending_for(want.reuser) > 0;
-    let mut hole_with = |piece: Range| {
+    let hole_with = |space: &mut Space<Payload>, piece: Range| {
         let hole = holes.around(piece.addr).or_else(|| space.node_at(piece.addr))?;
         let node = &space.nodes[hole];
         let is_clear = || {
@@ -174,15 +174,37 @@ pub(super) fn choose_kept(state: &mut State, want: &ResolvedRequest, scope: Scop
         if is_kept
             && view.len.min(view.mapped()).saturating_sub(view.skipped) >= len
             && oldest.is_none_or(|(_, made)| view.made_at < made)
-            && view.pieces_for(len).all(|piece| hole_with(piece).is_some())
+            && (holes.count.is_some() || lies_in_holes(space, view, len))
+            && view.pieces_for(len).all(|piece| hole_with(space, piece).is_some())
         {
             oldest = Some((id, view.made_at));
         }
     }
     let (id, _) = oldest?;
     chosen.truncate(0);
-    pages.views[id].pieces_for(len).try_for_each(|piece| chosen.push((hole_with(piece)?, piece)).ok())?;
+    pages.views[id]
+        .pieces_for(len)
+        .try_for_each(|piece| chosen.push((hole_with(space, piece)?, piece)).ok())?;
     Some(id)
+}
+
+/// Whether holes cover the first `len` bytes of a view. Most views stay under the same block for a long time.
+fn lies_in_holes(space: &mut Space<Payload>, view: &View, len: u64) -> bool {
+    let obstructs = |node: &Node<Payload>, piece: Range| {
+        let is_free = node.role.is_hole() && node.range().covers(piece);
+        (node.role.is_live() || node.role.is_hole() || node.role == PIECE)
+            && node.range().contains(piece.addr)
+            && !is_free
+    };
+    let (index, id) = view.obstacle.get();
+    let last = space.nodes.get(id as usize).zip(view.pieces_for(len).nth(index as usize));
+    if last.is_some_and(|(node, piece)| obstructs(node, piece)) {
+        return false;
+    }
+    let obstacle = (0..).zip(view.pieces_for(len)).find_map(|(index, piece)| {
+        space.node_at(piece.addr).filter(|&id| obstructs(&space.nodes[id], piece)).map(|id| (index, id))
+    });
+    obstacle.inspect(|&obstacle| view.obstacle.set(obstacle)).is_none()
 }
 
 /// The holes that could have a piece, by address, if they are few.

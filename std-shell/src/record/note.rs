@@ -24,19 +24,13 @@ impl Details {
     /// Whether a request has none.
     #[inline(always)]
     pub(crate) fn is_plain(request: Request) -> bool {
-        let request = request.on(None);
-        request == request.align(1).in_set(None).tag(0)
+        matches!(request.details(), (1, None, 0))
     }
 
     pub(crate) fn of(request: Request) -> Self {
-        if Self::is_plain(request) {
-            return Self::NONE;
-        }
-        // `Request` shows these fields in no other way.
-        let text = format!("{request:?}");
-        let field = |name| text.split_once(name)?.1.split([',', ')']).next()?.parse().ok();
-        let [align, set, tag] = ["align: ", "PrivateSet(", "tag: "].map(|name| field(name).unwrap_or(0));
-        Self { align, set, tag }
+        let (align, set, tag) = request.details();
+        let align = if Self::is_plain(request) { 0 } else { align };
+        Self { align, set: set.map_or(0, PrivateSet::number), tag: tag.into() }
     }
 
     /// Gives these details to the block that `allocate` gets.
