@@ -7,6 +7,11 @@ use rustix::thread::{MembarrierCommand, membarrier};
 
 use crate::DriverError;
 
+/// The name of the threads of [`repeat`].
+const REPEATER: &str = "couloir-decay";
+/// The longest that such a thread keeps alive a process whose own threads have ended.
+const LONGEST_SLEEP: Duration = Duration::from_secs(1);
+
 /// Calls `attempt` until it gives a value, sleeping in between, or until `timeout` is over.
 pub fn wait_until<T>(timeout: Duration, mut attempt: impl FnMut() -> Option<T>) -> Result<T, Refusal> {
     let mut started = None;
@@ -43,18 +48,14 @@ pub(crate) fn cpus() -> usize {
     rustix::thread::sched_getaffinity(None).map_or(usize::MAX, |set| set.count() as usize)
 }
 
-/// Calls `work` on a thread of its own each `period`, until it returns `false`. The thread takes no signal.
+/// Calls `work` on a thread of its own each `period`, until it returns `false` or the program's own threads have all
+/// ended. The thread takes no signal.
 pub(crate) fn repeat(
     period: Duration,
     mut work: impl FnMut() -> bool + Send + 'static,
 ) -> Result<(), DriverError> {
-    let thread = std::thread::Builder::new().name("couloir-decay".into()).stack_size(256 << 10);
-    let run = move || loop {
-        std::thread::sleep(period);
-        if !work() {
-            break;
-        }
-    };
+    let thread = std::thread::Builder::new().name(REPEATER.into()).stack_size(256 << 10);
+    let run = move || while sleep_in_company(period) && work() {};
     // SAFETY: zeros are a valid set of signals. The new thread inherits the mask, and this one gets its own back.
     let spawned = unsafe {
         let [mut all, mut before]: [libc::sigset_t; 2] = std::mem::zeroed();
@@ -65,6 +66,32 @@ pub(crate) fn repeat(
         spawned
     };
     spawned.map(drop).map_err(|error| DriverError::os("pthread_create", &error))
+}
+
+/// Sleeps for `time` and returns `true`, unless only threads of [`repeat`] are left.
+fn sleep_in_company(mut time: Duration) -> bool {
+    while !time.is_zero() {
+        std::thread::sleep(time.min(LONGEST_SLEEP));
+        time = time.saturating_sub(LONGEST_SLEEP);
+        if only_repeaters_are_left() {
+            return false;
+        }
+    }
+    true
+}
+
+/// A process whose first thread has called `pthread_exit` ends with its last one.
+fn only_repeaters_are_left() -> bool {
+    // The link goes with the first thread. Asking takes neither memory nor a file descriptor.
+    if rustix::fs::stat(c"/proc/self/exe").err() != Some(rustix::io::Errno::NOENT) {
+        return false;
+    }
+    let is_repeater = |task: std::fs::DirEntry| {
+        std::fs::read_to_string(task.path().join("comm")).is_ok_and(|name| name.trim_end() == REPEATER)
+    };
+    // The first thread stays listed, ahead of the others.
+    std::fs::read_dir("/proc/self/task")
+        .is_ok_and(|tasks| tasks.skip(1).all(|task| task.is_ok_and(is_repeater)))
 }
 
 /// Runs a full memory barrier on every thread of the process, and returns whether the kernel allowed that.
