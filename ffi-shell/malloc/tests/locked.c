@@ -7,6 +7,22 @@
 
 #define MOST (256 * MIB)
 
+static int is_locked(const char *byte) {
+    return msync((void *)((uintptr_t)byte & -(uintptr_t)getpagesize()), 1, MS_INVALIDATE) != 0 && errno == EBUSY;
+}
+
+// Moving a block's pages would unlock its neighbours'.
+static void check_blocks_stay_locked(void) {
+    char *blocks[4];
+    for (size_t i = 0; i < COUNT(blocks); i++) blocks[i] = filled(16 * MIB, i);
+    CHECK((blocks[1] = realloc(blocks[1], 24 * MIB)) && holds(blocks[1], 16 * MIB, 1));
+    free(blocks[2]);
+    blocks[2] = filled(40 * MIB, 2);
+    for (size_t i = 0; i < COUNT(blocks); i++)
+        for (size_t at = 0; at < 16 * MIB; at += MIB) CHECK(is_locked(blocks[i] + at));
+    for (size_t i = 0; i < COUNT(blocks); i++) free(blocks[i]);
+}
+
 static void locked(void) {
     struct rlimit limit;
     churn(1);
@@ -34,6 +50,7 @@ static void locked(void) {
         CHECK((block = calloc(1, size)) && zeroed(block, size));
         free(block);
     }
+    check_blocks_stay_locked();
     CHECK(resident(getpid()) < MOST);
 }
 

@@ -6,6 +6,8 @@
 //!
 //! The kernel unmaps the destination before it charges for the move, so a refusal leaves a gap too. Pages therefore
 //! do not move under strict overcommit, nor in a process that has reached its cap on addresses.
+//!
+//! A move unlocks the whole mapping that its source is in, live blocks included. So locked pages do not move.
 
 use std::sync::atomic::{AtomicI64, AtomicU8, Ordering::Relaxed};
 
@@ -64,6 +66,17 @@ fn is_under_cap() -> bool {
     limits::address_cap().is_none() || map_anonymous(0, os_page(), 0).and_then(give_back).is_ok()
 }
 
+fn is_locked(page: Range) -> bool {
+    sync_error(page, libc::MS_INVALIDATE) == Some(libc::EBUSY)
+}
+
+/// How `msync` fails, if it does. The C library's call would let a thread be cancelled inside `malloc`.
+fn sync_error(page: Range, flags: libc::c_int) -> Option<libc::c_int> {
+    // SAFETY: on private memory the call changes nothing.
+    let result = unsafe { libc::syscall(libc::SYS_msync, pointer(page.addr), page.len as usize, flags) };
+    (result != 0).then(|| std::io::Error::last_os_error().raw_os_error())?
+}
+
 /// Moves one page, with its contents, to `to`. The source stays mapped and reads as zero. Returns `false`, with
 /// nothing changed, if that cannot be done.
 ///
@@ -71,8 +84,9 @@ fn is_under_cap() -> bool {
 ///
 /// Both must be whole pages of host reservations that nothing else uses meanwhile.
 pub(super) unsafe fn remap(from: Range, to: u64) -> bool {
+    let is_allowed = are_possible() && !is_locked(from) && may_split_mappings() && is_under_cap();
     // SAFETY: the caller's promise.
-    if !(are_possible() && may_split_mappings() && is_under_cap() && unsafe { is_one_mapping(from) }) {
+    if !(is_allowed && unsafe { is_one_mapping(from) }) {
         return false;
     }
     // SAFETY: the caller's promise.
@@ -87,9 +101,7 @@ pub(super) unsafe fn remap(from: Range, to: u64) -> bool {
 /// it, and cannot be told that it is gone: so a gap that cannot be filled ends the process.
 #[cold]
 fn fill_any_gap(page: Range) {
-    // SAFETY: on private memory this only asks whether the range is mapped.
-    let is_mapped = unsafe { libc::msync(pointer(page.addr), page.len as usize, libc::MS_ASYNC) } == 0
-        || std::io::Error::last_os_error().raw_os_error() != Some(libc::ENOMEM);
+    let is_mapped = sync_error(page, libc::MS_ASYNC) != Some(libc::ENOMEM);
     if !is_mapped && map_anonymous(page.addr, page.len, libc::MAP_FIXED_NOREPLACE) != Ok(page) {
         crate::os::complain(format_args!(
             "the kernel unmapped a page in a failed move, and will not map it again"
