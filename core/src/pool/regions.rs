@@ -77,6 +77,10 @@ fn reserve<B: Backend, P: Platform>(
             .min(reserved.max(least.saturating_mul(BLOCKS_IN_HOST_RESERVATION)).max(FIRST_HOST_RESERVATION));
     }
     drop(state);
+    if properties.os_page > 0 {
+        // The process may have capped its addresses since the pool started.
+        len = len.min(slow.pool.backend.properties().reservation / share);
+    }
     loop {
         len = (len & !(properties.page_size - 1)).max(least);
         match slow.pool.driver().reserve(len) {

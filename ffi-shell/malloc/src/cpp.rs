@@ -8,40 +8,65 @@
 use std::arch::naked_asm;
 use std::ffi::{CStr, c_void};
 use std::ptr::{NonNull, null_mut};
-use std::sync::atomic::{AtomicPtr, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicPtr, Ordering};
 
-use crate::{ALIGNMENT, allocate, allocate_slowly, try_allocate};
+use crate::{ALIGNMENT, allocate, allocate_slowly, keeping_errno, try_allocate};
 
 /// Any form of `new`. Those with fewer arguments ignore the rest.
 type New = unsafe extern "C-unwind" fn(usize, usize, usize) -> *mut u8;
 
 /// An operator of the C++ library's.
-struct Original(&'static CStr, AtomicPtr<c_void>);
+struct Original {
+    name: &'static CStr,
+    symbol: AtomicPtr<c_void>,
+    was_missing: AtomicBool,
+}
 
 impl Original {
     const fn named(name: &'static CStr) -> Self {
-        Self(name, AtomicPtr::new(null_mut()))
+        Self { name, symbol: AtomicPtr::new(null_mut()), was_missing: AtomicBool::new(false) }
     }
 
+    /// That of a shared C++ library. A search that finds none reads the disk, so only the first call makes one.
     fn get(&self) -> Option<New> {
+        let known = NonNull::new(self.symbol.load(Ordering::Acquire));
+        known.or_else(|| (!self.was_missing.load(Ordering::Relaxed)).then(|| self.search())?).map(as_new)
+    }
+
+    /// For when memory has run out. A C++ library may have been loaded by now, or be linked into another library.
+    #[cold]
+    fn find(&self) -> Option<New> {
+        // SAFETY: the name is a C string.
+        let next = || NonNull::new(unsafe { libc::dlsym(libc::RTLD_NEXT, self.name.as_ptr()) });
+        self.get().or_else(|| self.search().or_else(next).map(as_new))
+    }
+
+    #[cold]
+    fn search(&self) -> Option<NonNull<c_void>> {
         // SAFETY: the names are C strings, and nothing is loaded. The handle is kept, so the library stays.
         let find_in = |library: &CStr| unsafe {
             let handle = NonNull::new(libc::dlopen(library.as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD))?;
-            NonNull::new(libc::dlsym(handle.as_ptr(), self.0.as_ptr()))
+            NonNull::new(libc::dlsym(handle.as_ptr(), self.name.as_ptr()))
         };
-        let known = NonNull::new(self.1.load(Ordering::Acquire));
-        let symbol = known.or_else(|| [c"libstdc++.so.6", c"libc++.so.1"].into_iter().find_map(find_in))?;
-        known.is_none().then(|| self.1.store(symbol.as_ptr(), Ordering::Release));
-        // SAFETY: a symbol of this name is a form of `new`.
-        Some(unsafe { std::mem::transmute::<*mut c_void, New>(symbol.as_ptr()) })
+        let found = keeping_errno(|| [c"libstdc++.so.6", c"libc++.so.1"].into_iter().find_map(find_in));
+        match found {
+            Some(symbol) => self.symbol.store(symbol.as_ptr(), Ordering::Release),
+            None => self.was_missing.store(true, Ordering::Relaxed),
+        }
+        found
     }
+}
+
+fn as_new(symbol: NonNull<c_void>) -> New {
+    // SAFETY: every symbol that is looked up here is a form of `new`.
+    unsafe { std::mem::transmute::<*mut c_void, New>(symbol.as_ptr()) }
 }
 
 /// The original runs the new-handler, and throws.
 #[inline(never)]
 fn new_slowly(size: usize, align: usize, original: &Original) -> *mut u8 {
     let block = allocate_slowly(size, align, false);
-    match block.is_null().then(|| original.get()) {
+    match block.is_null().then(|| original.find()) {
         None => block,
         // SAFETY: it gets the arguments that its namesake here got.
         Some(Some(original)) => unsafe { original(size, align, 0) },
@@ -100,11 +125,10 @@ macro_rules! nothrow {
         $(#[unsafe(no_mangle)]
         pub unsafe extern "C-unwind" fn $name(size: usize, second: usize, third: usize) -> *mut u8 {
             static ORIGINAL: Original = Original::named($symbol);
-            match ORIGINAL.get() {
-                // SAFETY: it gets the arguments that its namesake here got.
-                Some(original) => unsafe { original(size, second, third) },
-                None => allocate(size, if $is_aligned { second } else { ALIGNMENT }),
-            }
+            // SAFETY: it gets the arguments that its namesake here got.
+            let call = |original: New| unsafe { original(size, second, third) };
+            let own = || NonNull::new(allocate(size, if $is_aligned { second } else { ALIGNMENT })).map(NonNull::as_ptr);
+            ORIGINAL.get().map(call).or_else(own).or_else(|| ORIGINAL.find().map(call)).unwrap_or(null_mut())
         })*
     };
 }

@@ -6,6 +6,7 @@
 )]
 
 pub mod cpp;
+mod start;
 mod thread;
 
 use std::alloc::Layout;
@@ -17,21 +18,6 @@ use thread::heap;
 
 /// That of `max_align_t`.
 const ALIGNMENT: usize = 16;
-
-#[used]
-#[unsafe(link_section = ".init_array")]
-static CONSTRUCTOR: extern "C" fn() = {
-    extern "C" fn start() {
-        // Fork handlers that other libraries register later then run outside ours, and so can allocate.
-        couloir::os_parts::Process::current();
-        if std::env::var_os("COULOIR_DECAY_THREAD").is_some_and(|value| value == "1")
-            && let Err(error) = AddressHeap::heap().decay_in_background()
-        {
-            couloir::os_parts::complain(format_args!("COULOIR_DECAY_THREAD is ignored: {error}"));
-        }
-    }
-    start
-};
 
 /// Runs a slow path, whose system calls must not show in `errno`.
 #[inline(always)]

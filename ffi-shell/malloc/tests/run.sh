@@ -6,8 +6,8 @@ tests=$(cd "$(dirname "$0")" && pwd)
 library=${1?usage: run.sh LIBRARY [TEST...]}
 library=${library:+$(realpath -es "$library")}
 shift
-(($#)) || set -- family linked operators host replaced startup fork fork:late fork:early dlopen thread_exit exhaust \
-    locked "stress:${SEED:-1}"
+(($#)) || set -- family linked operators host replaced static_runtime startup fork fork:late fork:early streams \
+    dlopen thread_exit decay exhaust capped locked "stress:${SEED:-1}"
 
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
@@ -32,6 +32,9 @@ build() {
         for i in {0..39}; do cp plugin.so "plugin$i.so"; done
         ;;
     replaced) cxx -fno-inline -Wno-sized-deallocation "$tests/replaced.cpp" -o replaced ;;
+    static_runtime)
+        cxx -shared -static-libstdc++ "$tests/$1.cpp" -o "lib$1.so" && c -o "$1" -L. "-l$1" -Wl,-rpath,"$work"
+        ;;
     operators | thread_exit) cxx "$tests/$1.cpp" -o "$1" ;;
     *) c "$tests/$1.c" -o "$1" ;;
     esac
@@ -46,8 +49,9 @@ for test in "$@"; do
         preload=$library
         [[ $name == linked ]] && preload=
         [[ $name == exhaust ]] && ulimit -v $((512 * 1024))
+        [[ $name == decay ]] && export COULOIR_DECAY_THREAD=1
         # The limit only turns a deadlock into a failure.
-        timeout 60 env LD_PRELOAD="$preload" EXPECTED_MALLOC="${library:-libc.so.6}" "./$name" ${argument:+"$argument"}
+        timeout -s KILL 60 env LD_PRELOAD="$preload" EXPECTED_MALLOC="${library:-libc.so.6}" "./$name" ${argument:+"$argument"}
     ) || failed+=("$test")
 done
 ((${#failed[@]} == 0)) || { echo "FAILED: ${failed[*]}" >&2 && exit 1; }
