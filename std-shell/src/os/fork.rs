@@ -5,7 +5,7 @@
 
 use std::cell::Cell;
 use std::ptr::NonNull;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Arc, Weak};
 
 pub(crate) use rustix_futex_sync::{Mutex, RawMutex as OsLock};
@@ -60,11 +60,13 @@ static REGISTRY: Mutex<Registry> = Mutex::new(Registry { head: Link::new() });
 static GENERATION: AtomicU64 = AtomicU64::new(0);
 /// Whether the C library has accepted the handlers.
 static HOOKED: AtomicBool = AtomicBool::new(false);
+/// The thread that holds the locks for a fork, and its calls of `prepare` that are not undone yet: one for each time the
+/// handlers were registered. A library's thread-local would not do, since reading one can call `malloc`.
+static FORKER: AtomicUsize = AtomicUsize::new(0);
+static PREPARED: AtomicU32 = AtomicU32::new(0);
 
 thread_local! {
     static HOOKING: Cell<bool> = const { Cell::new(false) };
-    /// The calls of `prepare` that this thread has not undone yet: one for each time the handlers were registered.
-    static PREPARED: Cell<u32> = const { Cell::new(0) };
 }
 
 /// One of the processes that `fork` makes of this one: the number of forks that led to it.
@@ -176,11 +178,20 @@ fn register_handlers() {
     HOOKING.set(false);
 }
 
+/// Not zero, and the same in a forked child.
+fn this_thread() -> usize {
+    // SAFETY: it only reads the thread's own pointer.
+    unsafe { libc::pthread_self() as usize }
+}
+
 extern "C" fn prepare() {
-    if PREPARED.replace(PREPARED.get() + 1) > 0 {
+    if FORKER.load(Ordering::Relaxed) == this_thread() {
+        PREPARED.fetch_add(1, Ordering::Relaxed);
         return;
     }
     let registry = REGISTRY.lock();
+    FORKER.store(this_thread(), Ordering::Relaxed);
+    PREPARED.store(1, Ordering::Relaxed);
     for rank in RANKS {
         registry.members(rank).for_each(|member| member.before_fork());
     }
@@ -188,9 +199,10 @@ extern "C" fn prepare() {
 }
 
 extern "C" fn finish<const IN_CHILD: bool>() {
-    if PREPARED.replace(PREPARED.get().saturating_sub(1)) != 1 {
+    if FORKER.load(Ordering::Relaxed) != this_thread() || PREPARED.fetch_sub(1, Ordering::Relaxed) != 1 {
         return;
     }
+    FORKER.store(0, Ordering::Relaxed);
     // SAFETY: `prepare` took the lock on this thread, and forgot its guard.
     let registry = unsafe { REGISTRY.make_guard_unchecked() };
     GENERATION.fetch_add(IN_CHILD.into(), Ordering::Relaxed);
