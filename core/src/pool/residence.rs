@@ -27,8 +27,9 @@ pub(super) fn choose_huge_pages<B: Backend, P: Platform>(pool: &Parts<B, P>, new
         let is_dense =
             |&probe: &u64| HugePages::is_dense(pool.backend.resident(Range::new(probe, page)), page);
         let dense = probes.into_iter().flatten().find(is_dense);
-        // The kernel can then make it huge in its own time.
-        dense.inspect(|&probe| pool.backend.advise_huge(Range::new(probe, page), true));
+        // The kernel can then make it huge in its own time. But a large block's owner may have refused that.
+        let shared = dense.filter(|_| zone == SMALL_ZONE);
+        shared.inspect(|&probe| pool.backend.advise_huge(Range::new(probe, page), true));
         state = pool.lock();
         let held = state.pages.held_bytes().saturating_sub(new.len);
         state.huge_pages[index].judge(dense, page, held);
@@ -57,8 +58,8 @@ pub(super) fn purge_holes<B: Backend, P: Platform>(slow: &mut SlowPath<B, P>) ->
         // A hole keeps its id for its highest part.
         let claims = ends
             .map(|end| end.filter(|_| state.reserve_cut().is_ok()).map(|end| (state.claim(hole, end), end)));
-        drop(state);
         let _transit = slow.ensure_transit();
+        drop(state);
         for (claim, end) in claims.into_iter().flatten() {
             pool.backend.purge(end);
             pool.lock().unclaim(claim);

@@ -1,4 +1,5 @@
 import asyncio
+import contextvars
 import gc
 import os
 import pickle
@@ -198,8 +199,9 @@ def test_numpys_huge_page_switch_decides_unless_the_pool_has(python, switch, set
         couloir.numpy.install(huge_pages={setting!r})
         for array in [np.ones(16 << 20, np.uint8) for _ in range(8)]:
             mappings = re.findall(r"^\\w+-(\\w+) .*?^VmFlags:(.*?)$", open("/proc/self/smaps").read(), re.M | re.S)
-            flags = next(flags for end, flags in mappings if int(end, 16) > array.ctypes.data + (8 << 20))
-            assert ("hg" in flags.split()) == {is_huge}
+            for page in range(array.ctypes.data, array.ctypes.data + array.size, 2 << 20):
+                flags = next(flags for end, flags in mappings if int(end, 16) > page)
+                assert ("hg" in flags.split()) == {is_huge}
     """)
 
 
@@ -217,6 +219,54 @@ def test_idle_memory_decays_while_the_program_is_quiet_and_in_a_forked_child(pyt
             time.sleep(0.01)
         assert not child or os.waitpid(child, 0)[1] == 0
     """)
+
+
+def test_a_child_forked_by_a_thread_ends_with_that_thread(python):
+    python("""
+        import couloir.numpy, os, select, threading
+        couloir.numpy.install(decay=3600)
+        ended, running = os.pipe()
+        children = []
+        thread = threading.Thread(target=lambda: children.append(os.fork()))
+        thread.start()
+        thread.join()
+        os.close(running)
+        if not select.select([ended], [], [], 30)[0]:
+            os.kill(children[0], 9)
+        assert os.waitpid(children[0], 0)[1] == 0
+    """)
+
+
+@pytest.mark.parametrize(("decay", "step"), [("float('inf')", "couloir.empty_cache()"), ("0.2", "time.sleep(0.3)")])
+def test_the_memory_of_tiny_arrays_goes_back_with_the_pools(python, decay, step):
+    python(f"""
+        import couloir.numpy, numpy as np, resource, time
+        resident = lambda: int(open("/proc/self/statm").read().split()[1]) * resource.getpagesize() >> 20
+        couloir.numpy.install(decay={decay})
+        for _ in range(4):
+            arrays = [np.ones(120) for _ in range(60_000)]
+            peak = resident()
+            del arrays
+        for _ in range(100):
+            {step}
+            if resident() < peak - 50:
+                break
+        assert resident() < peak - 50, (peak, resident())
+    """)
+
+
+def test_undoing_an_install_elsewhere_does_not_pass_on_the_handler_that_it_replaced():
+    def install_over_a_chosen_handler():
+        couloir.numpy._set_handler()(couloir.numpy._default().numpys)
+        return couloir.numpy.install()
+
+    def undo(installation):
+        installation.uninstall()
+        return get_handler_name()
+
+    with couloir.numpy.install():
+        installation = contextvars.Context().run(install_over_a_chosen_handler)
+        assert contextvars.Context().run(undo, installation) == "couloir"
 
 
 def test_a_locked_pool_has_even_the_tiny_arrays(python):

@@ -6,6 +6,7 @@ use std::ptr::{NonNull, null_mut};
 use couloir_core::heap_parts::{ClassMap, Geometry, Kind};
 
 use super::{HostHeap, ThreadState, Warm};
+use crate::Pool;
 
 /// A library has one such heap, so that its map needs no look-up and takes no room in the file.
 static CLASSES: ClassMap = ClassMap::new();
@@ -27,6 +28,12 @@ pub struct AddressHeap<'a>(pub &'a ThreadState);
 impl<'a> AddressHeap<'a> {
     pub fn heap() -> &'static HostHeap {
         &HEAP
+    }
+
+    /// The heap, if it is in use and `pool` is of its kind of memory. NumPy's tiny arrays lie in it instead of in such a
+    /// pool, so its memory goes back with the pool's.
+    pub(crate) fn beside(pool: &Pool) -> Option<&'static HostHeap> {
+        (HEAP.engine().is_some() && pool.is_ordinary_memory()).then_some(&HEAP)
     }
 
     #[inline(always)]

@@ -150,10 +150,14 @@ impl HostHeap {
     /// Starts a thread that gives idle memory back while the program makes no call. A forked child must start its own.
     pub fn decay_in_background(&'static self) -> Result<()> {
         Ok(crate::os::threads::repeat(DECAY_PERIOD / 2, || {
-            // SAFETY: the engine lives as long as the heap, and this thread is inside no cache.
-            self.engine().inspect(|engine| unsafe { engine.as_ref().heap.decay_if_due(None) });
+            self.decay_if_due();
             true
         })?)
+    }
+
+    pub(crate) fn decay_if_due(&self) {
+        // SAFETY: the engine lives as long as the heap, and this thread is inside no cache.
+        self.engine().inspect(|engine| unsafe { engine.as_ref().heap.decay_if_due(None) });
     }
 
     /// The bytes in live blocks, each rounded up to its size class. It stops each thread's cache for a moment.

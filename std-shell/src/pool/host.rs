@@ -11,7 +11,7 @@ use couloir_core::{Backend, BlockInfo, Range, Refusal, Request};
 use super::Pool;
 use crate::drivers::host::HostBackend;
 use crate::os::threads;
-use crate::{Error, Result};
+use crate::{AddressHeap, Error, Result};
 
 const LONGEST_DECAY: Duration = Duration::from_secs(365 * 24 * 3600);
 
@@ -40,6 +40,7 @@ impl Pool {
                 .upgrade()
                 .map(Self)
                 .filter(|pool| pool.0.decay.load(Relaxed) == number && !pool.is_gone());
+            pool.as_ref().and_then(AddressHeap::beside).inspect(|heap| heap.decay_if_due());
             // What cannot go back now is tried again the next time.
             pool.map(|pool| pool.core().decay()).is_some()
         })?)

@@ -1,5 +1,6 @@
 """NumPy arrays in couloir's host pool."""
 
+import contextlib
 import contextvars
 import ctypes
 import functools
@@ -34,12 +35,14 @@ def install(
     _host.pool(limit, decay, settings)
     handler, default = _handler(), _default()
     default.replace(handler)
-    previous = None if default.variable.get() is handler else _set_handler()(handler)
+    token = None if default.variable.get() is handler else default.variable.set(handler)
 
     def undo() -> None:
         default.restore()
-        if previous is not None:
-            _set_handler()(previous)
+        # Another thread or task cannot reach that value, and must not get it.
+        if token is not None:
+            with contextlib.suppress(ValueError):
+                default.variable.reset(token)
 
     return Installation(undo)
 
