@@ -69,6 +69,8 @@ fn a_thread_that_exits_strands_nothing_even_if_its_destructors_allocate() {
     let outlived: Vec<_> = (0..50).map(|_| thread::spawn(work)).collect();
     let outlived: Vec<_> = outlived.into_iter().map(|thread| thread.join().unwrap()).collect();
     thread::spawn(move || drop(outlived)).join().unwrap();
+    // The last caches wait for the next threads.
+    OWN.trim();
     assert_eq!((OWN.stats().used_bytes, DESTRUCTORS_RUN.load(SeqCst)), (0, 100));
 }
 
