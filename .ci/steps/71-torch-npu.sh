@@ -21,6 +21,8 @@ check() (
     if [ "$(cat "$theirs/.requirements" 2>/dev/null)" != "$*" ]; then
         rm -rf "$theirs"
         "$tools/pip" install -q --no-deps --no-compile --only-binary :all: --root-user-action ignore --target "$theirs" "$@"
+        # On Ascend vLLM is built without these, which need CUDA.
+        find "$theirs/vllm" -name '*.so' -delete
         echo "$*" >"$theirs/.requirements"
     fi
 

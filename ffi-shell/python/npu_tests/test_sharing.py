@@ -308,14 +308,16 @@ def test_rounds_of_tensors_that_are_never_received_leak_nothing(tmp_path, tag):
             pretend_to_send(empty(MIB))
         with region(tag):
             kept = full(3 * MIB, 3)
-        held = []
+        held, files = [], []
         for _ in range(30):
             with region(tag):
                 pretend_to_send(kept), pretend_to_send(empty(100 * MIB))
             sleep(region(tag), force=True, discard=True), wake(region(tag))
             torch.npu.empty_cache()
-            files = len(list(Path("/proc/self/fd").iterdir()))
-            held.append((torch.npu.memory_allocated(), gauge("card_physical"), gauge("mappings"), files))
+            files.append(len(list(Path("/proc/self/fd").iterdir())))
+            held.append((torch.npu.memory_allocated(), gauge("card_physical"), gauge("mappings")))
+        # Other threads open files for a moment.
+        assert min(files[20:]) <= max(files[:10])
         assert held == held[:1] * 30
         assert held[0][1] < 10 * MIB
         with pytest.raises(couloir.Error, match="force=True"):
