@@ -19,7 +19,9 @@ pub(crate) fn resident() -> usize {
 pub(crate) fn is_resident(page: *mut u8) -> bool {
     let mut state = 0;
     // SAFETY: one page is asked about, and one byte written.
-    assert_eq!(unsafe { libc::mincore(page.cast(), 1, &mut state) }, 0);
+    let result = unsafe { libc::mincore(page.cast(), 1, &mut state) };
+    // An emulator refuses to look at a page that cannot be read.
+    assert!(result == 0 || crate::child::is_emulated());
     state & 1 == 1
 }
 

@@ -63,15 +63,19 @@ pub(crate) unsafe fn advise(range: Range, advice: c_int) -> Result<(), DriverErr
 
 /// The bytes of these whole OS pages that are in memory. Any that are not mapped make it too low.
 pub(crate) fn resident(range: Range) -> u64 {
-    let (page, mut states) = (os_page(), [0_u8; 1024]);
-    let step = states.len() as u64 * page;
-    let count = |start: u64| {
-        let len = step.min(range.end() - start);
+    // An emulator answers for its host's pages, which can be smaller than ours.
+    const SMALLEST_PAGE: u64 = 4096;
+    const STEP: u64 = 4 << 20;
+    const UNANSWERED: u8 = 2;
+    let resident = |start: u64| {
+        let (len, mut states) =
+            (STEP.min(range.end() - start), [UNANSWERED; (STEP / SMALLEST_PAGE) as usize]);
         // SAFETY: the call reads no memory, and writes a byte for each page, which there is room for.
-        let is_known = unsafe { libc::mincore(pointer(start), len as usize, states.as_mut_ptr()) } == 0;
-        states[..(len / page) as usize].iter().filter(|&&state| is_known && state & 1 == 1).count() as u64
+        unsafe { libc::mincore(pointer(start), len as usize, states.as_mut_ptr()) };
+        let count = |wanted| states.iter().filter(|&&state| state == wanted).count() as u64;
+        len * count(1) / (count(0) + count(1)).max(1)
     };
-    (range.addr..range.end()).step_by(step as usize).map(count).sum::<u64>() * page
+    (range.addr..range.end()).step_by(STEP as usize).map(resident).sum()
 }
 
 /// # Safety

@@ -31,6 +31,9 @@ fn the_resident_size_falls_after_a_peak_and_is_back_at_the_start_after_a_trim() 
 #[test]
 fn fresh_pages_are_not_zeroed_again_and_reused_ones_are() {
     alone(|| {
+        // An emulator's record of the reservation is resident from here on.
+        drop(black_box(vec![0u8; 256 * MIB]));
+        HEAP.trim();
         let start = resident();
         let untouched = black_box(vec![0u8; 256 * MIB]);
         assert!(resident() < start + 8 * MIB);

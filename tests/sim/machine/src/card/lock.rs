@@ -54,6 +54,8 @@ impl Presence {
     pub(super) fn new(path: &Path, tgid: u64) -> io::Result<Self> {
         let file = super::open(path)?;
         request(&file, libc::F_OFD_SETLK, libc::F_WRLCK, tgid)?;
+        // QEMU will not map an empty file.
+        file.set_len(1)?;
         // SAFETY: a new mapping at an address of the kernel's choice disturbs nothing, and is never accessed.
         unsafe {
             let mapping =
