@@ -12,3 +12,6 @@ export RUST_BACKTRACE=0 COULOIR_SEEDS=30
 cargo_for aarch64-unknown-linux-gnu std test --locked --tests --no-fail-fast \
     -p couloir-core -p couloir -p couloir-ffi "$@" -- --quiet
 cargo_for aarch64-unknown-linux-gnu std build --locked -p couloir-malloc
+library=$CARGO_TARGET_DIR/aarch64-unknown-linux-gnu/debug/libcouloir_malloc.so
+aarch64-linux-gnu-gcc -D_GNU_SOURCE -fPIC -fno-builtin -w ffi-shell/malloc/tests/family.c -o "$CARGO_TARGET_DIR/family"
+EXPECTED_MALLOC=$library $CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_RUNNER -E "LD_PRELOAD=$library" "$CARGO_TARGET_DIR/family"

@@ -166,6 +166,7 @@ fn idle_pages_decay_in_the_background() {
 }
 
 #[test]
+#[cfg_attr(sanitized, ignore = "a sanitizer makes `mlock` do nothing")]
 fn a_locked_heap_is_resident_from_the_start_and_an_impossible_one_says_why() {
     let locked = HostHeap::with_memory(HostMemory::new().locked(), Some(MIB));
     locked.start().unwrap();

@@ -104,13 +104,14 @@ fn a_page_that_its_owner_locked_can_be_freed_and_trimmed() {
 }
 
 #[test]
+#[cfg_attr(sanitized, ignore = "a sanitizer makes `mlock` do nothing")]
 fn locked_memory_is_resident_from_the_start_and_stays_so() {
     let pool = open(HostMemory::new().locked(), Some(MIB)).unwrap();
     let addr = pool.buffer(MIB).unwrap().addr();
     assert!(pool.buffer(MIB + 1).is_err());
     assert_eq!(pool.trim(0), Ok(0));
     assert!(is_resident((addr + MIB / 2) as *mut u8));
-    assert!(is_emulated() || cfg!(sanitized) || mapping_has_flag(addr, "lo"));
+    assert!(is_emulated() || mapping_has_flag(addr, "lo"));
 }
 
 #[test]

@@ -97,6 +97,11 @@ impl Dump {
         self.history.clear();
     }
 
+    /// As in the dumps of couloir's own allocator.
+    pub(crate) fn omit_segment_entries(&mut self) {
+        self.history.retain(|entry| !entry.windows(8).any(|bytes| bytes == b"segment_"));
+    }
+
     pub(crate) fn file(&self) -> Vec<u8> {
         let block = |(size, state, frames): &(u64, &str, Object)| {
             dict(&[("size", int(size * MIB)), ("state", text(state)), ("frames", frames.clone())])

@@ -158,6 +158,18 @@ fn more_live_than_was_ever_reserved_cannot_be_true() {
 }
 
 #[test]
+fn an_expandable_history_without_segment_entries_does_not_say_what_was_reserved() {
+    let mut dump = crate::dumps::Dump::default();
+    dump.is_expandable = true;
+    let [_, gone] = [100, 900].map(|size| dump.alloc(size, "forward"));
+    dump.discard(gone);
+    dump.omit_segment_entries();
+    let trace = read(dump.file());
+    assert_eq!((trace.evidence, trace.summary.peak_live_bytes), (Evidence::History, 1000 << 20));
+    assert_eq!(trace.recorded.unwrap().peak_reserved_bytes, 0);
+}
+
+#[test]
 fn a_completion_alone_frees_a_block() {
     let history: Vec<_> = (0..10)
         .flat_map(|index| ["alloc", "free_completed"].map(|action| entry(action, index * 512, 100)))

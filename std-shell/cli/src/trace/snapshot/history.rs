@@ -23,6 +23,8 @@ pub(super) struct History {
     /// Whether too little was recorded to show a peak.
     pub(super) is_final_state: bool,
     pub(super) is_expandable: bool,
+    /// Whether only the last reserved memory is known, as in the dumps of couloir's own allocator.
+    pub(super) omits_segments: bool,
     pub(super) pool_streams: HashMap<u64, u64>,
 }
 
@@ -76,7 +78,12 @@ impl History {
             ranges.apply(entry, Action::Release);
         }
         let Segments { is_expandable, pool_streams, .. } = end;
+        let is_segment = |entry: &Entry| matches!(entry.action, Action::Reserve | Action::Release);
+        let is_outside = |entry: &Entry| entry.action == Action::Alloc && !ranges.contains(entry.address);
         Ok(Self {
+            omits_segments: is_expandable
+                && !entries.iter().any(is_segment)
+                && entries.iter().any(is_outside),
             device,
             entries,
             inherited,

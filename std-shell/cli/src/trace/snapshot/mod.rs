@@ -49,7 +49,9 @@ fn convert(pickle: &Pickle, device: Option<usize>, name: &str) -> Result<Trace, 
     if history.is_final_state {
         builder.evidence = Evidence::FinalState;
     }
-    builder.reserved(history.at_start.bytes);
+    if !history.omits_segments {
+        builder.reserved(history.at_start.bytes);
+    }
 
     let last_failure = entries.iter().rposition(|entry| entry.action == Action::OutOfMemory);
     let mut player =
@@ -82,7 +84,7 @@ fn convert(pickle: &Pickle, device: Option<usize>, name: &str) -> Result<Trace, 
         _ => starts.partition_point(|&start| start <= peak),
     };
     trace.recorded.get_or_insert_default().layout =
-        Some(layout_after(history.at_start, &entries[..until_peak]));
+        (!history.omits_segments).then(|| layout_after(history.at_start, &entries[..until_peak]));
     Ok(trace)
 }
 

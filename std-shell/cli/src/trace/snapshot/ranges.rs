@@ -28,8 +28,15 @@ impl Ranges {
     }
 
     pub(super) fn pool_at(&self, address: u64) -> u64 {
-        let range = self.ends.range(..=address).next_back().filter(|&(_, &(end, _))| address < end);
-        range.map_or(DEFAULT_POOL, |(_, &(_, pool))| pool)
+        self.around(address).map_or(DEFAULT_POOL, |&(_, pool)| pool)
+    }
+
+    pub(super) fn contains(&self, address: u64) -> bool {
+        self.around(address).is_some()
+    }
+
+    fn around(&self, address: u64) -> Option<&(u64, u64)> {
+        self.ends.range(..=address).next_back().map(|(_, range)| range).filter(|&&(end, _)| address < end)
     }
 
     /// Adds the range of a segment entry if its action is `adding`, and removes it if it is the opposite.
