@@ -4,15 +4,17 @@
 //! used a size once keeps none of it. All grants together stay within the thread's allowance.
 
 use super::{Cache, Class};
-use crate::heap::classes::{CLASSES, LARGEST_SLOT};
+use crate::heap::classes::CLASSES;
 use crate::heap::slab::Chain;
 
 const FIRST_GRANT: usize = 1 << 10;
-/// A bin has at most this many bytes, but room for so many slots or spans, and never more blocks than this.
-const LARGEST_GRANT: usize = 64 << 10;
-const FEWEST_SLOTS: usize = 16;
-const FEWEST_SPANS: usize = 4;
+/// A bin can have this many blocks, or this many bytes if that is more, but never more blocks than the last.
+const USUAL_BLOCKS: usize = 32;
+const USUAL_GRANT: usize = 64 << 10;
 const MOST_BLOCKS: usize = 1024;
+/// Using a larger block takes far longer than getting it from the pool, so its bin has only one, or this many bytes.
+const LARGEST_CACHED_IN_BULK: usize = 64 << 10;
+const LARGE_GRANT: usize = 256 << 10;
 /// A class with less than this share of the allowance takes room from another.
 const FAIR_SHARE: usize = 4;
 
@@ -21,13 +23,13 @@ pub(super) struct Bins {
     /// A bin's blocks and its room add up to what its grant holds.
     grants: [u32; CLASSES],
     granted: usize,
-    /// The class that gave up room last.
-    last_narrowed: usize,
+    /// The class that was last asked to give up room.
+    turn: usize,
 }
 
 impl Bins {
     pub(super) const fn new() -> Self {
-        Self { cache: Cache::new(), grants: [0; CLASSES], granted: 0, last_narrowed: 0 }
+        Self { cache: Cache::new(), grants: [0; CLASSES], granted: 0, turn: 0 }
     }
 
     /// The most blocks that a bin can have.
@@ -51,15 +53,16 @@ impl Bins {
         evict: impl FnOnce(Class, Chain),
     ) {
         let (size, grant) = (class.size(), self.grants[class.index()] as usize);
-        let fewest = if size <= LARGEST_SLOT { FEWEST_SLOTS } else { FEWEST_SPANS };
-        let most = LARGEST_GRANT.clamp(fewest * size, MOST_BLOCKS * size);
+        let in_bulk = USUAL_GRANT.clamp(USUAL_BLOCKS * size, MOST_BLOCKS * size);
+        let most = if size <= LARGEST_CACHED_IN_BULK { in_bulk } else { LARGE_GRANT.max(size) };
         let more = (2 * grant).clamp(FIRST_GRANT, most) - grant;
         let allowance = if more > 0 { allowance() } else { return };
         if self.granted + more > allowance && grant < allowance / FAIR_SHARE {
-            let mut turns =
-                (1..CLASSES).filter_map(|step| Class::from_index((self.last_narrowed + step) % CLASSES));
-            if let Some(other) = turns.find(|&other| self.grants[other.index()] as usize > 2 * grant) {
-                self.last_narrowed = other.index();
+            // Looking at one class each time keeps a thread that needs more than its allowance from churning.
+            self.turn = (self.turn + 1) % CLASSES;
+            if let Some(other) =
+                Class::from_index(self.turn).filter(|_| self.grants[self.turn] as usize > 2 * grant)
+            {
                 evict(other, self.narrow(other));
             }
         }

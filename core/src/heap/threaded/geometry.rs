@@ -21,12 +21,11 @@ const BYTES_PER_SHARD: u64 = 128 << 20;
 /// That of the pool's blocks.
 const SPAN_ALIGNMENT: usize = 64;
 
-/// The caches of all threads together hold up to these shares of the capacity and of what is in use. The second
-/// gives way to the least for each thread.
+/// The caches of all threads together hold up to this share of the capacity, and as much as is in use or the least.
+/// The second gives way to the bounds for each thread.
 const CACHED_SHARE_OF_CAPACITY: u64 = 32;
-const CACHED_SHARE_OF_USE: usize = 8;
-const LEAST_CACHED: usize = 1 << 20;
-const CACHED_PER_THREAD: (usize, usize) = (256 << 10, 8 << 20);
+const LEAST_CACHED: usize = 4 << 20;
+const CACHED_PER_THREAD: (usize, usize) = (256 << 10, 32 << 20);
 
 /// The class of a slot or a span, or none for a large block.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -102,7 +101,7 @@ impl Geometry {
 
     /// The most that each of these `threads` may cache, while the heap has `used` bytes of the pool.
     pub(super) fn allowance(self, threads: usize, used: usize) -> usize {
-        let usual = (used / CACHED_SHARE_OF_USE).max(LEAST_CACHED) / threads.max(1);
+        let usual = used.max(LEAST_CACHED) / threads.max(1);
         let most = self.capacity / CACHED_SHARE_OF_CAPACITY / threads.max(1) as u64;
         (usual.clamp(CACHED_PER_THREAD.0, CACHED_PER_THREAD.1) as u64).min(most) as usize
     }

@@ -25,18 +25,27 @@ pub fn move_alignment(backend: &impl HeapBackend, size: usize, has_moved: bool) 
 ///
 /// The caller must own both ranges, which are disjoint memory of `backend`.
 pub unsafe fn move_bytes(backend: &impl HeapBackend, from: NonNull<u8>, to: NonNull<u8>, len: usize) {
-    let page = backend.remap_unit().filter(|_| len >= WORTH_MOVING);
-    let aligned = page.filter(|&page| (from.addr().get() | to.addr().get()) & (page - 1) == 0);
-    // SAFETY: the caller's promise. Each part that is purged has been copied.
-    unsafe {
-        let mut done = aligned.map_or(0, |page| backend.remap(from, to, len & !(page - 1)));
-        let drains = page.filter(|_| len - done >= WORTH_MOVING * PAGES_WORTH_ALIGNING / 2);
-        while done < len {
-            let start = from.addr().get() + done;
-            let step = drains.map_or(len, |page| page.max(WORTH_MOVING) - start % page).min(len - done);
-            from.add(done).copy_to_nonoverlapping(to.add(done), step);
-            let copied = drains.and_then(|page| Range::new(start as u64, step as u64).shrink_to(page as u64));
-            copied.map(|pages| backend.purge(pages));
+    let Some(page) = backend.remap_unit().filter(|_| len >= WORTH_MOVING) else {
+        // SAFETY: the caller's promise.
+        return unsafe { from.copy_to_nonoverlapping(to, len) };
+    };
+    let is_aligned = (from.addr().get() | to.addr().get()) & (page - 1) == 0;
+    let drains = len >= WORTH_MOVING * PAGES_WORTH_ALIGNING / 2;
+    let pages_at = |start: NonNull<u8>, len: usize| Range::new(start.addr().get() as u64, len as u64);
+    let mut done = 0;
+    while done < len {
+        // SAFETY: the caller's promise. Only whole pages move, and each part that is purged has been copied.
+        unsafe {
+            let (from, to) = (from.add(done), to.add(done));
+            let step = (page.max(WORTH_MOVING) - from.addr().get() % page).min(len - done);
+            // Copying into memory that is resident takes no more of it, and leaves the source ready for reuse.
+            let target = pages_at(to, step).widen_to(page as u64);
+            let is_cold =
+                (is_aligned || drains) && target.is_some_and(|it| backend.resident(it) <= it.len / 2);
+            let moved = if is_aligned && is_cold { backend.remap(from, to, step & !(page - 1)) } else { 0 };
+            from.add(moved).copy_to_nonoverlapping(to.add(moved), step - moved);
+            let copied = pages_at(from.add(moved), step - moved).shrink_to(page as u64);
+            copied.filter(|_| drains && is_cold).map(|pages| backend.purge(pages));
             done += step;
         }
     }
