@@ -6,7 +6,6 @@ use std::ptr::{NonNull, null_mut};
 use couloir_core::heap_parts::{ClassMap, Geometry, Kind};
 
 use super::{HostHeap, ThreadState, Warm};
-use crate::Pool;
 
 /// A library has one such heap, so that its map needs no look-up and takes no room in the file.
 static CLASSES: ClassMap = ClassMap::new();
@@ -30,10 +29,8 @@ impl<'a> AddressHeap<'a> {
         &HEAP
     }
 
-    /// The heap, if it is in use and `pool` is of its kind of memory. NumPy's tiny arrays lie in it instead of in such a
-    /// pool, so its memory goes back with the pool's.
-    pub(crate) fn beside(pool: &Pool) -> Option<&'static HostHeap> {
-        (HEAP.engine().is_some() && pool.is_ordinary_memory()).then_some(&HEAP)
+    pub(crate) fn heap_if_used() -> Option<&'static HostHeap> {
+        HEAP.engine().map(|_| &HEAP)
     }
 
     #[inline(always)]

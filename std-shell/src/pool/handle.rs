@@ -96,7 +96,7 @@ impl Pool {
     pub fn trim(&self, keep: u64) -> Result<u64> {
         #[cfg(feature = "acl")]
         self.unmap_dropped_imports();
-        crate::AddressHeap::beside(self).filter(|_| keep == 0).map(crate::HostHeap::trim);
+        self.heap_beside().filter(|_| keep == 0).map(crate::HostHeap::trim);
         Ok(self.core().trim(keep)?)
     }
 

@@ -11,7 +11,7 @@ use couloir_core::{Backend, BlockInfo, Range, Refusal, Request};
 use super::Pool;
 use crate::drivers::host::HostBackend;
 use crate::os::threads;
-use crate::{AddressHeap, Error, Result};
+use crate::{AddressHeap, Error, HostHeap, Result};
 
 const LONGEST_DECAY: Duration = Duration::from_secs(365 * 24 * 3600);
 
@@ -40,7 +40,7 @@ impl Pool {
                 .upgrade()
                 .map(Self)
                 .filter(|pool| pool.0.decay.load(Relaxed) == number && !pool.is_gone());
-            pool.as_ref().and_then(AddressHeap::beside).inspect(|heap| heap.decay_if_due());
+            pool.as_ref().and_then(Self::heap_beside).inspect(|heap| heap.decay_if_due());
             // What cannot go back now is tried again the next time.
             pool.map(|pool| pool.core().decay()).is_some()
         })?)
@@ -103,6 +103,11 @@ impl Pool {
     #[must_use]
     pub fn is_recording(&self) -> bool {
         self.0.is_recording.load(Relaxed)
+    }
+
+    /// NumPy's tiny arrays lie in this heap instead of in the pool, so its memory goes back with the pool's.
+    pub(super) fn heap_beside(&self) -> Option<&'static HostHeap> {
+        AddressHeap::heap_if_used().filter(|_| self.is_ordinary_memory())
     }
 
     pub(super) fn host_backend(&self) -> Option<&HostBackend> {

@@ -123,6 +123,12 @@ impl<B: HeapBackend, P: Platform> ThreadedHeap<B, P> {
             unsafe {
                 base.write_volatile(0);
                 let mut open = self.slabs(shard.into(), class).lock();
+                // Every thread that found none has come with a slab, and one will do.
+                if let Some(taken) = open.take(class, wanted, most) {
+                    drop(open);
+                    self.release(base, size, size);
+                    return Some(taken);
+                }
                 open.slabs.add(class, base, size, shard);
                 open.spare += size;
                 open.take(class, wanted, most)
