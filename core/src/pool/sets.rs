@@ -53,6 +53,11 @@ impl Sets {
         self.0.get(usize::from(zone.checked_sub(FIRST_PRIVATE_ZONE)?)).map(|&(set, _)| set)
     }
 
+    /// The zones of the sets that have not been released.
+    pub(super) fn zones(&self) -> impl Iterator<Item = Zone> {
+        self.0.iter().filter(|(_, state)| *state != SetState::Released).map(|&(set, _)| set.0 as Zone)
+    }
+
     pub(super) fn find(&self, wanted: SetState) -> Option<PrivateSet> {
         self.0.iter().find(|(_, state)| *state == wanted).map(|&(set, _)| set)
     }

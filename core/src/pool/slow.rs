@@ -141,17 +141,21 @@ pub(super) fn explain<B: Backend, P: Platform>(
 
 /// Blames the pool's own free memory only if there is enough of it.
 fn diagnose(state: &State, idle: u64, shortage: Shortage, requested: u64) -> Shortage {
+    // A capture may not touch the memory that is free outside its set.
+    if matches!(shortage, Shortage::Addresses | Shortage::BlockTooLarge)
+        || !state.may_wait()
+        || requested == 0
+    {
+        return shortage;
+    }
     let unavailable = state.counters.block_bytes + state.claimed_bytes + state.pages.stranded_bytes();
-    let free = state.pages.held_bytes().saturating_sub(unavailable);
+    let free = state.pages.held_bytes().saturating_sub(unavailable + state.bytes_kept_by_sets());
     // Idle pages would have been moved, so they are not to blame.
     let scattered = free.saturating_sub(if state.pages.is_paged() { idle } else { 0 });
     let needed = requested.saturating_add(state.properties.tail_padding);
-    match (shortage, state.pending_bytes()) {
-        (Shortage::Addresses | Shortage::BlockTooLarge, _) => shortage,
-        // A capture may not touch the memory that is free outside its set.
-        _ if !state.may_wait() || requested == 0 => shortage,
-        (_, 0) if scattered >= needed => Shortage::Fragmentation,
-        (_, 1..) if free >= needed => Shortage::WorkQueued,
+    match state.pending_bytes() {
+        0 if scattered >= needed => Shortage::Fragmentation,
+        1.. if free >= needed => Shortage::WorkQueued,
         _ => shortage,
     }
 }

@@ -299,6 +299,13 @@ impl State {
         self.pages.watch_idle(&self.space, || public_holes(&self.space, least, usize::MAX))
     }
 
+    /// The memory in the holes of private sets. It goes through all of those, so it is for explaining a failure.
+    pub(super) fn bytes_kept_by_sets(&self) -> u64 {
+        let holes = self.sets.zones().flat_map(|zone| self.space.holes_rising(zone, 0, usize::MAX));
+        let ranges = holes.map(|id| self.space.nodes[id].range());
+        ranges.map(|range| range.len.saturating_sub(self.pages.missing(range))).sum()
+    }
+
     fn watch_if_large(&mut self) {
         if self.space.nodes.len() > MOST_NODES_RECOUNTED {
             self.idle_bytes();

@@ -248,3 +248,21 @@ fn captures_with_no_stream_count_and_keep_a_suspended_pool_asleep() {
     rig.pool.resume(|_| Ok(())).unwrap();
     rig.finish();
 }
+
+#[test]
+fn memory_that_a_graph_keeps_is_not_called_fragmented() {
+    let limit = Some(10 * PAGE);
+    let kinds = [MemoryKind::Pages, MemoryKind::Segments];
+    let rigs = kinds.into_iter().flat_map(|kind| MODES.map(|mode| Rig::new(kind, mode, limit)));
+    for rig in rigs.chain([Rig::stitching(limit)]) {
+        let set = rig.pool.create_private_set().unwrap();
+        rig.pool.begin_capture(A, set).unwrap();
+        rig.free(rig.busy(7 * PAGE, A));
+        rig.pool.end_capture(A).unwrap();
+
+        assert_eq!(rig.shortage(5 * PAGE), Shortage::Limit);
+        rig.pool.release_private_set(set).unwrap();
+        let _served = rig.allocate(5 * PAGE);
+        rig.finish();
+    }
+}
