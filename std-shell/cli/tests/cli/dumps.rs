@@ -97,9 +97,9 @@ impl Dump {
         self.history.clear();
     }
 
-    /// As in the dumps of couloir's own allocator.
-    pub(crate) fn omit_segment_entries(&mut self) {
-        self.history.retain(|entry| !entry.windows(8).any(|bytes| bytes == b"segment_"));
+    /// Drops the entries whose action starts with `action`.
+    pub(crate) fn omit(&mut self, action: &str) {
+        self.history.retain(|entry| !entry.windows(action.len()).any(|bytes| bytes == action.as_bytes()));
     }
 
     pub(crate) fn file(&self) -> Vec<u8> {

@@ -158,15 +158,17 @@ fn more_live_than_was_ever_reserved_cannot_be_true() {
 }
 
 #[test]
-fn an_expandable_history_without_segment_entries_does_not_say_what_was_reserved() {
+fn only_a_history_like_that_of_our_own_allocator_may_leave_out_its_segments() {
     let mut dump = crate::dumps::Dump::default();
     dump.is_expandable = true;
     let [_, gone] = [100, 900].map(|size| dump.alloc(size, "forward"));
     dump.discard(gone);
-    dump.omit_segment_entries();
+    dump.omit("segment_");
     let trace = read(dump.file());
     assert_eq!((trace.evidence, trace.summary.peak_live_bytes), (Evidence::History, 1000 << 20));
     assert_eq!(trace.recorded.unwrap().peak_reserved_bytes, 0);
+    dump.omit("free_requested");
+    assert_eq!(read(dump.file()).evidence, Evidence::Contradictory);
 }
 
 #[test]

@@ -80,10 +80,11 @@ impl History {
         let Segments { is_expandable, pool_streams, .. } = end;
         let is_segment = |entry: &Entry| matches!(entry.action, Action::Reserve | Action::Release);
         let is_outside = |entry: &Entry| entry.action == Action::Alloc && !ranges.contains(entry.address);
+        // couloir's allocator writes both entries of a free. In anyone else's file such a block is a contradiction.
+        let has = |action| recorded.iter().any(|entry| entry.action == action);
+        let may_be_ours = is_expandable && has(Action::Free) == has(Action::Complete);
         Ok(Self {
-            omits_segments: is_expandable
-                && !entries.iter().any(is_segment)
-                && entries.iter().any(is_outside),
+            omits_segments: may_be_ours && !entries.iter().any(is_segment) && entries.iter().any(is_outside),
             device,
             entries,
             inherited,
