@@ -105,7 +105,9 @@ def test_a_block_waits_for_a_stream_of_another_device():
 
 @alike
 def test_a_warm_stream_calls_no_driver():
-    empty(3 * MIB), empty(100)
+    empty(3 * MIB), full(100, 0)
+    # torch_npu's launching thread makes a call of its own as it starts.
+    torch.npu.synchronize()
     calls = gauge("acl_calls")
     for _ in range(100):
         empty(3 * MIB), empty(100)
