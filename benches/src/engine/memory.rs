@@ -6,7 +6,7 @@ use couloir::backend::MemoryKind;
 use couloir::{Config, Mode, Pool, Stats};
 use couloir_cli::driver::{Driver, numbered_streams};
 use couloir_cli::dry::Dry;
-use couloir_cli::report::Study;
+use couloir_cli::report::{Study, Subject};
 use couloir_cli::trace::Trace;
 
 use super::{Offset, Pass, Placement, fill, name_of};
@@ -26,12 +26,13 @@ fn measure(path: &Path) -> (bool, [Vec<f64>; 3]) {
     let study = Study::new(&trace, false, &|_| ()).expect("a trace that replays");
     let live = trace.summary.peak_live_bytes;
     let share = |held: Option<u64>| held.map_or(f64::NAN, |held| 100.0 * live as f64 / held as f64);
+    let findings = Subject::replayed().map(|subject| study.finding(subject));
     let mut roomy: Vec<_> =
-        study.findings.iter().map(|finding| share(Some(finding.peak_held_bytes))).collect();
+        findings.map(|finding| share(finding.map(|finding| finding.peak_held_bytes))).collect();
     let segments = replay(&trace, MemoryKind::Segments, Mode::Steady, false, None);
     roomy.push(share(segments.map(|stats| stats.peak_held_bytes)));
     roomy.extend([fill::<Placement>(&pass), fill::<Offset>(&pass)].map(|fill| 100.0 * fill));
-    let smallest = study.findings.iter().map(|finding| share(finding.smallest_device)).collect();
+    let smallest = Subject::replayed().map(|subject| share(study.smallest_device(subject))).collect();
 
     let snug = Some(live + live / 50 + (8 << 20));
     let [steady, tight, snug] = [(Mode::Steady, None), (Mode::Tight, None), (Mode::Steady, snug)]

@@ -2,7 +2,7 @@
 
 use std::fmt::{self, Write};
 
-use couloir::format_size as size;
+use couloir::{Mode, format_size as size};
 
 use super::charts;
 use super::html::{end_table, kind_name, row_heading, section, subject_class, subject_title, table};
@@ -39,7 +39,12 @@ fn devices(html: &mut String, trace: &Trace, study: &Study) -> fmt::Result {
         None => "",
     };
     if !study.findings.iter().all(|finding| finding.is_exact) {
-        note += " The trace is long, so the search stopped early: each size completes, and a slightly smaller one may.";
+        note +=
+            " To save time the search stopped early: each size completes, and a somewhat smaller one may.";
+    }
+    if study.finding(Subject::Couloir(Mode::Tight)).is_none() {
+        note +=
+            " couloir's <code>tight</code> mode is left out: on this workload it goes on calling the driver.";
     }
     section(html, "devices", "The smallest device that completes", &note)?;
     table(html, &["Allocator", "", "Smallest device", "Peak held, no limit", "Peak live / held"])?;

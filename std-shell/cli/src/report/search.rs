@@ -8,6 +8,9 @@ pub const PAGE: u64 = 2 << 20;
 /// Once a device that completes is known, the search goes on until its replays have cost this much: about 16 of a
 /// trace with 250,000 events.
 const BUDGET: u64 = 4_000_000;
+/// On a trace with more events than this, a device that is within this share of one that fails is near enough.
+const LONG_TRACE: u64 = 250_000;
+const NEAR_SHARE: u64 = 1024;
 /// The most devices to try below the first one that is found.
 const PROBES: u64 = 200;
 
@@ -35,7 +38,7 @@ pub struct Trial {
 pub struct Bracket {
     /// The trace does not complete on this one.
     pub fails: u64,
-    /// It does on this one, which is a page larger unless the search spent its budget.
+    /// It does on this one, which is a page larger unless the search stopped early.
     pub completes: u64,
 }
 
@@ -52,13 +55,17 @@ pub fn smallest_device(
     roomy: u64,
     replay: impl FnMut(u64, WhenFull) -> Result<Trial, Stop>,
 ) -> Result<Bracket, Stop> {
-    let mut search = Search { replay, spent: 0, failures: Vec::new() };
-    let too_small = (summary.peak_live_bytes - 1) / PAGE * PAGE;
+    let (too_small, is_long) = ((summary.peak_live_bytes - 1) / PAGE * PAGE, summary.events > LONG_TRACE);
+    let near_enough = if is_long { PAGE.max(too_small / NEAR_SHARE) } else { PAGE };
+    let mut search = Search { replay, near_enough, spent: 0, failures: Vec::new() };
     // An allocator that wastes little anyway needs no estimate.
-    let start =
-        if roomy - too_small <= too_small / 32 { roomy.next_multiple_of(PAGE) } else { too_small + PAGE };
-    let first = search.climb(Bracket { fails: too_small, completes: start })?;
+    let roomy = roomy.next_multiple_of(PAGE);
+    let start = if roomy - too_small <= too_small / 32 { roomy } else { too_small + PAGE };
+    let first = search.climb(Bracket { fails: too_small, completes: start }, roomy)?;
     let found = search.bisect(first, BUDGET)?;
+    if is_long {
+        return Ok(found);
+    }
 
     // An allocator can fail on one device and complete on a smaller one, where it releases its cache at a
     // better moment. So try evenly spaced sizes below, as many as the budget has room for.
@@ -80,6 +87,8 @@ pub fn smallest_device(
 
 struct Search<F> {
     replay: F,
+    /// The width of a bracket that need not be halved.
+    near_enough: u64,
     /// The cost of all replays so far, and that of each one that stopped early.
     spent: u64,
     failures: Vec<u64>,
@@ -87,10 +96,10 @@ struct Search<F> {
 
 impl<F: FnMut(u64, WhenFull) -> Result<Trial, Stop>> Search<F> {
     /// A device that grows when it must ends near the answer. That is tried in its turn, with a little more, until one
-    /// does not have to grow.
-    fn climb(&mut self, mut bracket: Bracket) -> Result<Bracket, Stop> {
+    /// does not have to grow. A `roomy` one refuses nothing, so it needs no trial.
+    fn climb(&mut self, mut bracket: Bracket, roomy: u64) -> Result<Bracket, Stop> {
         let mut margin = bracket.fails / 1024;
-        loop {
+        while bracket.completes < roomy {
             let Trial { cost, limit, .. } = (self.replay)(bracket.completes, WhenFull::Grow)?;
             self.spent += cost;
             if limit == bracket.completes {
@@ -100,10 +109,11 @@ impl<F: FnMut(u64, WhenFull) -> Result<Trial, Stop>> Search<F> {
                 Bracket { fails: bracket.completes, completes: (limit + margin).next_multiple_of(PAGE) };
             margin = (4 * margin).max(PAGE);
         }
+        Ok(Bracket { completes: roomy, ..bracket })
     }
 
     fn bisect(&mut self, mut bracket: Bracket, budget: u64) -> Result<Bracket, Stop> {
-        while !bracket.is_tight() && self.spent < budget {
+        while bracket.completes - bracket.fails > self.near_enough && self.spent < budget {
             let middle = bracket.fails.midpoint(bracket.completes) / PAGE * PAGE;
             *(if self.completes(middle)? { &mut bracket.completes } else { &mut bracket.fails }) = middle;
         }

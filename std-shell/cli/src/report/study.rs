@@ -4,7 +4,7 @@ use std::thread;
 
 use couloir::Mode;
 
-use super::search::{PAGE, Trial, WhenFull, smallest_device};
+use super::search::{Bracket, PAGE, Trial, WhenFull, smallest_device};
 use crate::allocator::Allocator;
 use crate::baseline::{Device, Policy};
 use crate::driver::Stop;
@@ -17,6 +17,8 @@ const POINTS: u64 = 900;
 const STRIDE: u64 = 1 << 14;
 /// About how many times an allocator goes through a long trace.
 const PASSES: u64 = 5;
+/// Events between looks at whether the pool settles.
+const SETTLING_STRIDE: u64 = 1 << 10;
 
 /// Whose memory a row of the report shows.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -27,6 +29,13 @@ pub enum Subject {
     Model(Policy),
     /// The allocator that the file is from.
     Recorded,
+}
+
+impl Subject {
+    /// Those that a study runs: couloir's modes, then the models.
+    pub fn replayed() -> impl Iterator<Item = Self> {
+        [Mode::Steady, Mode::Tight].map(Self::Couloir).into_iter().chain(Policy::ALL.map(Self::Model))
+    }
 }
 
 /// How one allocator did.
@@ -51,7 +60,7 @@ pub struct Finding {
 pub struct Study {
     /// The most that was live in each stretch of the trace.
     pub live: Vec<u64>,
-    /// couloir's modes, the models, then the recorded allocator if there is one.
+    /// couloir's modes, the models, then the recorded allocator if there is one. `tight` is left out if it does not settle.
     pub findings: Vec<Finding>,
     /// Whether requests were given torch_npu's padding.
     pub npu_padding: bool,
@@ -60,7 +69,6 @@ pub struct Study {
 impl Study {
     /// Studies a trace. The numbers that `progress` gets add up to [`Study::work`].
     pub fn new(trace: &Trace, npu_padding: bool, progress: &(dyn Fn(u64) + Sync)) -> Result<Self, Stop> {
-        let modes = [Mode::Steady, Mode::Tight].map(Subject::Couloir);
         // One moment's blocks, packed anew, say nothing of what a run needs.
         let is_replayable = trace.evidence != Evidence::FinalState || trace.failure.is_some();
         let mut findings = thread::scope(|scope| {
@@ -70,14 +78,12 @@ impl Study {
                         .finding()
                 }
             };
-            let threads: Vec<_> = modes
-                .into_iter()
-                .chain(Policy::ALL.map(Subject::Model))
+            let threads: Vec<_> = Subject::replayed()
                 .filter(|_| is_replayable)
                 .map(|subject| scope.spawn(run(subject)))
                 .collect();
             let results = threads.into_iter().map(|thread| thread.join().expect("a replay panicked"));
-            results.collect::<Result<Vec<_>, _>>()
+            results.filter_map(Result::transpose).collect::<Result<Vec<_>, _>>()
         })?;
         let real = trace.recorded.as_ref().filter(|recorded| recorded.peak_reserved_bytes > 0);
         findings.extend(real.map(|real| recorded(real, &trace.summary)));
@@ -86,16 +92,21 @@ impl Study {
 
     /// How much there is to do, for a progress bar.
     pub fn work(trace: &Trace) -> u64 {
-        (2 + Policy::ALL.len() as u64) * PASSES * trace.summary.events
+        Subject::replayed().count() as u64 * PASSES * trace.summary.events
     }
 
     pub(super) fn has_replays(&self) -> bool {
         self.findings.iter().any(|finding| finding.subject != Subject::Recorded)
     }
 
+    /// How an allocator did, if it was run.
+    pub fn finding(&self, subject: Subject) -> Option<&Finding> {
+        self.findings.iter().find(|finding| finding.subject == subject)
+    }
+
     /// The smallest device of an allocator that was run.
     pub fn smallest_device(&self, subject: Subject) -> Option<u64> {
-        self.findings.iter().find(|finding| finding.subject == subject)?.smallest_device
+        self.finding(subject)?.smallest_device
     }
 }
 
@@ -126,7 +137,7 @@ struct Bench<'a> {
 }
 
 impl Bench<'_> {
-    fn finding(mut self) -> Result<Finding, Stop> {
+    fn finding(mut self) -> Result<Option<Finding>, Stop> {
         let summary = &self.trace.summary;
         let (mut held, mut layout) = (Curve::new(summary), None);
         let mut allocator = self.start(None)?;
@@ -138,21 +149,32 @@ impl Bench<'_> {
             if index == summary.peak_event {
                 layout = Some(allocator.layout());
             }
+            let is_tight = self.subject == Subject::Couloir(Mode::Tight);
+            if is_tight && index % SETTLING_STRIDE == 0 && !allocator.settles() {
+                (self.progress)(self.work_left);
+                return Ok(None);
+            }
             self.count(index);
         }
-        drop(allocator);
         let peak_held_bytes = held.points.iter().copied().max().unwrap_or(0);
-        let bracket =
-            smallest_device(summary, peak_held_bytes, |limit, when_full| self.replay(limit, when_full))?;
+        // Each replay of a pool that does not settle takes longer than all the rest of the study.
+        let is_worth_searching = allocator.settles() || peak_held_bytes / 9 * 8 > summary.peak_live_bytes;
+        drop(allocator);
+        let bracket = match is_worth_searching {
+            true => {
+                smallest_device(summary, peak_held_bytes, |limit, when_full| self.replay(limit, when_full))?
+            }
+            false => Bracket { fails: 0, completes: peak_held_bytes.next_multiple_of(PAGE) },
+        };
         (self.progress)(self.work_left);
-        Ok(Finding {
+        Ok(Some(Finding {
             subject: self.subject,
             peak_held_bytes,
             held: held.points,
             layout,
             smallest_device: Some(bracket.completes),
             is_exact: bracket.is_tight(),
-        })
+        }))
     }
 
     fn start(&self, limit: Option<u64>) -> Result<Allocator, Stop> {

@@ -29,6 +29,15 @@ fn each_smallest_device_completes_and_one_page_less_does_not() {
         let smallest = study.smallest_device(Subject::Model(policy)).unwrap();
         assert!(completes(Some(smallest)) && !completes(Some(smallest - 2 * MIB)), "{policy:?}");
     }
+    for mode in [Mode::Steady, Mode::Tight] {
+        let completes = |limit| {
+            let device = Device { limit: Some(limit), npu_padding: false };
+            let mut driver = Driver::dry(mode, device, &trace.summary).unwrap();
+            trace.events().all(|event| driver.apply(event.unwrap()).is_ok())
+        };
+        let smallest = study.smallest_device(Subject::Couloir(mode)).unwrap();
+        assert!(completes(smallest) && !completes(smallest - 2 * MIB), "{mode:?}");
+    }
     for finding in &study.findings {
         assert_eq!(
             finding.layout.as_ref().unwrap().totals()[0],
@@ -38,6 +47,37 @@ fn each_smallest_device_completes_and_one_page_less_does_not() {
         );
     }
     assert_eq!(study.live.iter().max(), Some(&trace.summary.peak_live_bytes));
+}
+
+#[test]
+fn a_device_of_what_an_allocator_holds_with_no_limit_is_enough() {
+    // The search takes this for granted.
+    for trace in recorded().iter().filter(|trace| trace.summary.events < 70_000) {
+        for policy in Policy::ALL {
+            let held =
+                |limit| run(policy, Device { limit, npu_padding: true }, trace, 1).unwrap().peak_held_bytes;
+            assert_eq!(held(held(None)), held(None), "{policy:?} on {}", trace.name);
+        }
+    }
+}
+
+#[test]
+fn tight_is_left_out_with_a_note_where_it_never_settles() {
+    let (mut random, mut rows) = (fastrand::Rng::with_seed(5), "op,id,bytes\n".to_owned());
+    let mut live = Vec::new();
+    for id in 0..4000 {
+        if live.len() == 1000 {
+            rows += &format!("free,{},\n", live.swap_remove(random.usize(..1000)));
+        }
+        rows += &format!("alloc,{id},{}\n", random.u64(1..256 * MIB));
+        live.push(id);
+    }
+    let (trace, work) = (read(&rows), AtomicU64::new(0));
+    let study = Study::new(&trace, false, &|more| _ = work.fetch_add(more, Ordering::Relaxed)).unwrap();
+    let missing: Vec<_> = Subject::replayed().filter(|&subject| study.finding(subject).is_none()).collect();
+    assert_eq!((missing, work.into_inner()), (vec![Subject::Couloir(Mode::Tight)], Study::work(&trace)));
+    let page = page(&trace, &Diagnosis::new(&trace, false).unwrap(), &study);
+    assert_says(&page, "<code>tight</code> mode is left out");
 }
 
 #[test]

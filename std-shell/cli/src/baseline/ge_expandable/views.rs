@@ -17,8 +17,8 @@ pub(super) struct View {
 
 #[derive(Default)]
 pub(super) struct Views {
-    /// By cache and number of pages, the latest freed last.
-    kept: BTreeMap<(Cache, usize), Vec<View>>,
+    /// By cache and number of pages, the latest freed last. Beside each is its first page, which rules most of them out.
+    kept: BTreeMap<(Cache, usize), Vec<(PageId, View)>>,
     reserved: u64,
 }
 
@@ -31,11 +31,13 @@ impl Views {
         pages: &Pages,
         gathered: Vec<PageId>,
     ) -> Option<View> {
-        let is_idle = |view: &View| view.pages.iter().all(|&page| pages.is_idle(page));
+        let is_idle = |(first, view): &(PageId, View)| {
+            pages.is_idle(*first) && view.pages.iter().all(|&page| pages.is_idle(page))
+        };
         if let Some(kept) = self.kept.get_mut(&(list.cache, gathered.len()))
             && let Some(age) = kept.iter().rev().take(TRIES).position(is_idle)
         {
-            return Some(kept.remove(kept.len() - 1 - age));
+            return Some(kept.remove(kept.len() - 1 - age).1);
         }
         let size = gathered.len() as u64 * PAGE;
         if self.reserved + size > ADDRESSES {
@@ -48,11 +50,11 @@ impl Views {
     }
 
     pub(super) fn keep(&mut self, cache: Cache, view: View) {
-        self.kept.entry((cache, view.pages.len())).or_default().push(view);
+        self.kept.entry((cache, view.pages.len())).or_default().push((view.pages[0], view));
     }
 
     pub(super) fn release_kept(&mut self, blocks: &mut Blocks) {
-        for view in std::mem::take(&mut self.kept).into_values().flatten() {
+        for (_, view) in std::mem::take(&mut self.kept).into_values().flatten() {
             self.reserved -= blocks[view.block].size;
             blocks.driver_calls += view.pages.len() as u64;
             blocks.unreserve(view.block);
