@@ -48,7 +48,7 @@ impl History {
         let (mut entries, mut inherited, unmatched) = complete(&recorded, &end.live);
 
         let is_final_state = !end.live.is_empty() && is_too_short(&entries, inherited);
-        let has_failed = recorded.iter().any(|entry| entry.action == Action::OutOfMemory);
+        let has_failed = has(&recorded, Action::OutOfMemory);
         if is_final_state {
             let cause = if recorded.is_empty() {
                 "there is no history"
@@ -64,7 +64,7 @@ impl History {
                 "the history has gaps: {unmatched} allocations or frees lack their other half"
             ));
         }
-        if !has_failed && !entries.iter().any(|entry| entry.action == Action::Alloc) {
+        if !has_failed && !has(&entries, Action::Alloc) {
             return Err(no_history());
         }
 
@@ -81,8 +81,7 @@ impl History {
         let is_segment = |entry: &Entry| matches!(entry.action, Action::Reserve | Action::Release);
         let is_outside = |entry: &Entry| entry.action == Action::Alloc && !ranges.contains(entry.address);
         // couloir's allocator writes both entries of a free. In anyone else's file such a block is a contradiction.
-        let has = |action| recorded.iter().any(|entry| entry.action == action);
-        let may_be_ours = is_expandable && has(Action::Free) == has(Action::Complete);
+        let may_be_ours = is_expandable && has(&recorded, Action::Free) == has(&recorded, Action::Complete);
         Ok(Self {
             omits_segments: may_be_ours && !entries.iter().any(is_segment) && entries.iter().any(is_outside),
             device,
@@ -95,6 +94,10 @@ impl History {
             pool_streams,
         })
     }
+}
+
+fn has(entries: &[Entry], action: Action) -> bool {
+    entries.iter().any(|entry| entry.action == action)
 }
 
 fn no_history() -> String {
@@ -120,7 +123,7 @@ fn parts(pickle: &Pickle) -> Result<(&[Id], &[Id]), String> {
 /// Gives each block one `Alloc` and at most one `Free`. Also returns how many blocks are inherited, and how many
 /// entries lacked their other half.
 fn complete(recorded: &[Entry], live_at_end: &[Entry]) -> (Vec<Entry>, usize, u64) {
-    let has_requests = recorded.iter().any(|entry| entry.action == Action::Free);
+    let has_requests = has(recorded, Action::Free);
     let (mut seen, mut live) = (HashSet::new(), HashMap::new());
     let (mut entries, mut inherited, mut unmatched) = (Vec::new(), Vec::new(), 0);
     for &entry in recorded {
@@ -178,7 +181,7 @@ fn pending_at_failure(recorded: &[Entry], pending_at_end: &HashMap<u64, u64>) ->
         return 0;
     };
     // Where completions are left out, only the segments tell which frees have had none.
-    let has_completions = recorded.iter().any(|entry| entry.action == Action::Complete);
+    let has_completions = has(recorded, Action::Complete);
     let mut pending = pending_at_end.clone();
     recorded
         .iter()
