@@ -58,8 +58,8 @@ pub fn smallest_device(
     let (too_small, is_long) = ((summary.peak_live_bytes - 1) / PAGE * PAGE, summary.events > LONG_TRACE);
     let near_enough = if is_long { PAGE.max(too_small / NEAR_SHARE) } else { PAGE };
     let mut search = Search { replay, near_enough, spent: 0, failures: Vec::new() };
-    // An allocator that wastes little anyway needs no estimate.
     let roomy = roomy.next_multiple_of(PAGE);
+    // An allocator that wastes little anyway needs no estimate.
     let start = if roomy - too_small <= too_small / 32 { roomy } else { too_small + PAGE };
     let first = search.climb(Bracket { fails: too_small, completes: start }, roomy)?;
     let found = search.bisect(first, BUDGET)?;
@@ -83,6 +83,12 @@ pub fn smallest_device(
         }
     }
     Ok(found)
+}
+
+/// What is known with no replay, if `roomy` is within an eighth of the live bytes, so that a search could gain little.
+pub(super) fn without_search(summary: &Summary, roomy: u64) -> Option<Bracket> {
+    (roomy / 9 * 8 <= summary.peak_live_bytes)
+        .then(|| Bracket { fails: 0, completes: roomy.next_multiple_of(PAGE) })
 }
 
 struct Search<F> {

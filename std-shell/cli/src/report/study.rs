@@ -4,7 +4,7 @@ use std::thread;
 
 use couloir::Mode;
 
-use super::search::{Bracket, PAGE, Trial, WhenFull, smallest_device};
+use super::search::{PAGE, Trial, WhenFull, smallest_device, without_search};
 use crate::allocator::Allocator;
 use crate::baseline::{Device, Policy};
 use crate::driver::Stop;
@@ -158,13 +158,13 @@ impl Bench<'_> {
         }
         let peak_held_bytes = held.points.iter().copied().max().unwrap_or(0);
         // Each replay of a pool that does not settle takes longer than all the rest of the study.
-        let is_worth_searching = allocator.settles() || peak_held_bytes / 9 * 8 > summary.peak_live_bytes;
+        let known = without_search(summary, peak_held_bytes).filter(|_| !allocator.settles());
         drop(allocator);
-        let bracket = match is_worth_searching {
-            true => {
+        let bracket = match known {
+            Some(bracket) => bracket,
+            None => {
                 smallest_device(summary, peak_held_bytes, |limit, when_full| self.replay(limit, when_full))?
             }
-            false => Bracket { fails: 0, completes: peak_held_bytes.next_multiple_of(PAGE) },
         };
         (self.progress)(self.work_left);
         Ok(Some(Finding {
