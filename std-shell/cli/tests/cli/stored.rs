@@ -26,7 +26,16 @@ fn a_trace_of_version_1_opens_whole() {
     assert_eq!(summary.peak_live_bytes, 65 * MIB + 26_500);
 }
 
-/// It was written at the end of that trace.
+/// Under torch_npu: weights, a tensor of two streams, a graph that is then dropped, and a request that fails.
+#[test]
+fn a_trace_of_version_2_opens_whole() {
+    let trace = stored("trace-2.csv");
+    assert_eq!(allocations(&trace), [40 * MIB - 32, 3 * MIB, 5 * MIB, 2000 * MIB]);
+    let summary = trace.summary;
+    assert_eq!((summary.events, summary.steps, summary.streams), (11, 1, 3));
+}
+
+/// It was written at the end of the trace of version 1.
 #[test]
 fn the_first_form_of_snapshot_opens_whole() {
     let trace = stored("snapshot.pickle");
