@@ -3,9 +3,9 @@
  * Most programs need only these eight calls:
  *
  *     couloir_pool_open(NULL, &pool)                      an Ascend device if one answers, otherwise the host
- *     couloir_pool_allocate(pool, size, 0, stream, &addr) in the order of `stream`, which may be NULL
+ *     couloir_pool_allocate(pool, size, 0, &on, &addr)    in the order of a stream: couloir_stream on = {aclrt_stream, NULL}
  *     couloir_pool_free(pool, addr)                       after the work queued on that stream; it does not wait
- *     couloir_pool_retire_stream(pool, stream)            before you destroy a stream that the pool has seen
+ *     couloir_pool_retire_stream(pool, &on)               before you destroy a stream that the pool has seen
  *     couloir_pool_trim(pool, 0, NULL)                    gives idle memory back
  *     couloir_pool_stats(pool, &stats)                    live, held and peak bytes
  *     couloir_pool_destroy(pool)
@@ -36,8 +36,11 @@
  * second. No call may be made from a signal handler, apart from a placer's. After fork(), host pools work in the
  * child, and device pools give COULOIR_FORKED.
  *
- * Versions. Later versions only add calls, statuses, fields at the end of structs that have a struct_size,
- * and meanings for reserved fields.
+ * Waiting. No call has a deadline unless you set couloir_config.timeout_ms. An allocation waits only where it would
+ * otherwise run out of memory, and no stream is made to wait for memory.
+ *
+ * Versions. Structs that have a struct_size grow at their end, and reserved fields can gain a meaning. CHANGELOG.md
+ * has the step to take for anything else that changes.
  *
  * Bare metal. A library built without its `std` feature has couloir_version, couloir_status_name and the
  * couloir_placer calls. Define COULOIR_NO_STD to hide the rest. */

@@ -15,6 +15,15 @@ exported --dynamic "$work/prefix/lib/libcouloir_ffi.so" | diff -u ffi-shell/symb
 exported --extern-only "$work/prefix/lib/libcouloir_ffi.a" | diff -u ffi-shell/symbols.txt -
 sed -n 's/^[a-z][^(]*\b\(couloir_[a-z_]*\)(.*/\1/p' ffi-shell/include/couloir.h | LC_ALL=C sort | diff -u ffi-shell/symbols.txt -
 
+echo "--- an aclrtStream does not pass for a couloir_stream"
+compiles_with() {
+    echo "#include <couloir.h>
+int use(couloir_pool pool, void *addr, $1 stream) { return couloir_pool_use_on(pool, addr, stream); }" |
+        cc -std=c99 -fsyntax-only -Iffi-shell/include -xc - 2>/dev/null
+}
+compiles_with 'couloir_stream *'
+if compiles_with 'void *'; then exit 1; fi
+
 echo "--- programs outside the checkout"
 cp -r examples/c examples/cpp "$work"
 (

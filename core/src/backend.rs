@@ -26,8 +26,6 @@ bitflags::bitflags! {
         const RUNS = 1 << 1;
         /// Work is asynchronous and the fence calls work. Without it streams are ignored.
         const FENCES = 1 << 2;
-        /// [`Backend::stream_wait`] works.
-        const STREAM_WAIT = 1 << 3;
         /// The CPU touches this memory, so even its own stream reuses a hole only once its work has finished.
         const CPU_ACCESS = 1 << 4;
         /// Newly mapped pages read as zero.
@@ -266,21 +264,18 @@ pub trait Backend {
         Err(Fault::Unsupported)
     }
 
-    /// Blocks until `fence` has passed (`true`) or `timeout` is over (`false`).
+    /// Blocks until `fence` has passed (`true`) or `timeout` is over (`false`). `Unsupported` says that it cannot pass
+    /// while the caller waits, as on a stream that is being captured.
     fn wait(&self, fence: Fence, timeout: Duration) -> Result<bool, Fault<Self::Error>> {
         Err(Fault::Unsupported)
     }
 
-    /// Makes the work queued on `stream` from now on wait for `fence`, without blocking the host. If it answers
-    /// `Unsupported` for this pair of streams, the host waits instead.
-    fn stream_wait(&self, stream: Stream, fence: Fence) -> Result<(), Fault<Self::Error>> {
-        Err(Fault::Unsupported)
-    }
-
-    /// The pool is done with `fence`, which may not have passed. A wait already queued on it must still hold.
+    /// The pool is done with `fence`, which may not have passed.
     fn discard(&self, fence: Fence) {}
 
-    /// Waits for work that the pool was never told of, before live memory is unmapped by a suspend or close.
+    /// Waits for all the work queued so far, on streams that the pool was never told of too. The pool calls it before a
+    /// suspend or close, and before memory that any stream may have used goes to another owner or back to the backend.
+    /// A backend whose streams are all named to the pool needs none.
     fn quiesce(&self) -> Result<(), Fault<Self::Error>> {
         Ok(())
     }

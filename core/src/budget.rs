@@ -79,7 +79,8 @@ impl<L: RawMutex> Budget<L> {
         Some(self.0.lock().limit).filter(|&limit| limit != u64::MAX)
     }
 
-    /// Changes the limit. Pools that hold more keep it, and do not grow.
+    /// Changes the limit, which stops growth. [`Pool::set_limit`](crate::Pool::set_limit) also makes the pools give up what
+    /// they hold above it.
     pub fn set_limit(&self, limit: Option<u64>) {
         self.0.lock().limit = limit.unwrap_or(u64::MAX);
     }
@@ -154,10 +155,10 @@ impl<L: RawMutex> Budget<L> {
         Charge { budget: self, bytes }
     }
 
-    /// The most that the pools could come to hold: the limit, unless it was lowered below what they have.
-    pub(crate) fn ceiling(&self) -> u64 {
+    /// What the pools hold beyond a limit that has been lowered.
+    pub(crate) fn excess(&self) -> u64 {
         let account = self.0.lock();
-        account.limit.max(account.held)
+        account.held.saturating_sub(account.limit)
     }
 
     pub(crate) fn begin_transit(&self) -> Transit<'_, L> {

@@ -8,10 +8,9 @@ use crate::{Capabilities, MemoryKind, PrivateSet, Properties, Refusal, Stream};
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Mode {
-    /// Reuses idle pages before it grows, waiting for queued work if it must, and keeps its pages small. Holds the
-    /// least.
+    /// Reuses the idle pages whose work has finished before it grows, and keeps its pages small. Holds the least.
     Tight,
-    /// Stitches if it can, and otherwise grows. It waits or moves pages only when memory is short. A repeating
+    /// Stitches if it can, and otherwise grows. It moves pages only when memory is short. A repeating
     /// workload makes no driver call.
     Steady,
 }
@@ -28,13 +27,8 @@ pub struct PoolConfig {
     /// A free, or word that a stream has finished, gives idle bytes above this back, as far as it can without
     /// waiting. Default: keep everything.
     pub idle_budget: Option<u64>,
-    /// With more than this pending on other streams, a `Steady` pool waits for them instead of growing.
-    /// Default: a quarter of the peak live bytes, and at least 256 MiB.
-    pub pending_budget: Option<u64>,
-    /// Whether a stream may be made to wait on the device for another's freed memory. Such a wait can tie it
-    /// to a collective; without it the host waits instead. Default: `true`.
-    pub device_waits: bool,
-    /// The longest that one call waits in all, for queued work and for other threads. Default: 30 s.
+    /// The longest that one call waits in all, for queued work and for other threads. A call that runs out of time
+    /// loses nothing, and can be repeated. Default: `Duration::MAX`, which is no deadline.
     pub timeout: Duration,
     /// Every block starts on, and takes, a multiple of this power of two. Default: the backend's alignment, which
     /// is also the least.
@@ -42,10 +36,11 @@ pub struct PoolConfig {
     /// Whether blocks get the backend's [tail padding](crate::Properties::tail_padding). Turn it off only under an
     /// allocator that pads its own blocks. Default: `true`.
     pub tail_padding: bool,
-    /// For callers that hold launches back on the host, so that a fence could miss one. Each stream then reuses only
-    /// its own memory, and until it closes the pool never waits, moves or unmaps. Calls that would need to are
-    /// refused. Default: `false`.
-    pub isolate_streams: bool,
+    /// For a framework with PyTorch's rule: any stream may use a block without saying so, provided that the block's own
+    /// stream waits for that work before its next use, and a launch may follow the free. A freed block then goes to
+    /// nothing but its own stream until the pool has [waited for the whole device](crate::Backend::quiesce). The free of
+    /// a block with [declared uses](crate::Pool::use_on) records their fences at once. Default: `false`.
+    pub undeclared_uses: bool,
     /// Whether idle pages are mapped at a second address to make a block, where the backend
     /// [can](Capabilities::ALIAS). That needs no wait or unmap, as moving them does. Default: `true`.
     pub stitch: bool,
@@ -71,12 +66,10 @@ impl PoolConfig {
             mode,
             page_size: None,
             idle_budget: None,
-            pending_budget: None,
-            device_waits: true,
-            timeout: Duration::from_secs(30),
+            timeout: Duration::MAX,
             alignment: None,
             tail_padding: true,
-            isolate_streams: false,
+            undeclared_uses: false,
             stitch: true,
             large_pages: false,
             align_large_blocks: false,
@@ -92,8 +85,7 @@ impl PoolConfig {
         let alignment = self.alignment.unwrap_or(1).max(backend.alignment);
         let tail_padding = if self.tail_padding { backend.tail_padding } else { 0 };
         let mut capabilities = backend.capabilities;
-        // A pool that isolates its streams never unmaps, so its views would have no bound.
-        if !self.stitch || self.isolate_streams || backend.kind != MemoryKind::Pages {
+        if !self.stitch || backend.kind != MemoryKind::Pages {
             capabilities.remove(Capabilities::ALIAS);
         }
         let rules = [
@@ -105,7 +97,6 @@ impl PoolConfig {
             (page_size >= backend.page_size, "the page size is below the backend's"),
             (page_size <= backend.largest_region.min(1 << 40), "the page size is too large"),
             (fixed || page_size >= alignment, "the page size is below the alignment"),
-            (!(fixed && self.isolate_streams), "streams cannot be isolated in fixed ranges"),
         ];
         match rules.iter().find(|(holds, _)| !holds) {
             Some(&(_, broken)) => Err(Refusal::BadConfig(broken)),
@@ -126,12 +117,18 @@ pub struct Request {
     pub(crate) is_exact: bool,
     pub(crate) set: Option<PrivateSet>,
     pub(crate) has_own_pages: bool,
+    /// Whether a block with no stream is used only on the streams that are declared.
+    pub(crate) is_declared: bool,
     pub(crate) tag: u16,
     pub(crate) addressed: bool,
 }
 
 impl Request {
-    /// `size` bytes at the backend's alignment, on no stream: the memory is ready for anybody at once.
+    /// `size` bytes at the backend's alignment, on no stream.
+    ///
+    /// On a device, such a block may be used on any stream. Once it is freed, the next request with no stream can have it
+    /// at once, as in GraphEngine, so order your streams among themselves. Anything else gets it only after the pool has
+    /// waited for the whole device, or after a free with [`After::Nothing`].
     #[inline]
     pub const fn new(size: u64) -> Self {
         Self {
@@ -142,6 +139,7 @@ impl Request {
             is_exact: false,
             set: None,
             has_own_pages: false,
+            is_declared: false,
             tag: 0,
             addressed: false,
         }
@@ -156,7 +154,14 @@ impl Request {
     /// Orders the block on a stream. Work queued there may use it at once; anybody else only after that work.
     #[inline]
     pub fn on(self, stream: impl Into<Option<Stream>>) -> Self {
-        Self { stream: stream.into(), ..self }
+        Self { stream: stream.into(), is_declared: false, ..self }
+    }
+
+    /// Gives the block no stream of its own, and memory whose work has finished, so that any stream or the CPU may use it
+    /// at once. The caller [declares](crate::Pool::use_on) each stream that does, and the free comes after those alone.
+    #[inline]
+    pub const fn declared(self) -> Self {
+        Self { stream: None, is_declared: true, ..self }
     }
 
     /// Places the block at `addr` if that is free, aligned and ready, and otherwise as usual.
@@ -232,7 +237,7 @@ impl From<u64> for Request {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum After {
-    /// The work queued so far on the stream that the block was allocated on, if any.
+    /// The work queued so far on the stream that the block was allocated on. If it has none, on any stream.
     #[default]
     OwnStream,
     /// The work queued so far on this stream, which the caller has ordered after its other work on the block.

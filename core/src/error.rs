@@ -88,7 +88,7 @@ pub enum Refusal {
     /// Another thread is in the middle of work that this call would disturb.
     #[error("the pool is busy on another thread")]
     Busy,
-    /// Queued work did not finish within the pool's timeout.
+    /// Queued work did not finish within the timeout that the caller set.
     #[error("timed out waiting for queued work")]
     TimedOut,
     /// The arena's blocks would take more than its quota.
@@ -120,6 +120,14 @@ pub enum Refusal {
         addr: u64,
         /// The alignment asked for.
         align: u64,
+    },
+    /// The key is known, and its block is not at the address asked for.
+    #[error("the key's block is at {addr:#x}, and {requested:#x} was asked for")]
+    KeyElsewhere {
+        /// The block's address.
+        addr: u64,
+        /// The address asked for.
+        requested: u64,
     },
     /// The pool was closed.
     #[error("the pool is closed")]

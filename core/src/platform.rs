@@ -4,7 +4,8 @@ use core::time::Duration;
 
 use lock_api::RawMutex;
 
-use crate::{Budget, Refusal, Stream};
+use crate::deadline::{self, Awaited};
+use crate::{Budget, Sibling, Stream};
 
 /// A pool's lock, budget, siblings and observer. [`Standalone`] is ready-made.
 ///
@@ -32,6 +33,14 @@ pub trait Platform {
         Duration::ZERO
     }
 
+    /// A number that no other running thread has, or 0 where threads cannot be told apart.
+    fn thread(&self) -> usize {
+        0
+    }
+
+    /// Hears, once for a call, that it has been waiting for `what` for a long `time`, and goes on waiting.
+    fn note_long_wait(&self, what: Awaited, time: Duration) {}
+
     /// Notes that the calling thread begins to call the backend of one of this budget's pools. Returns whether it
     /// already was, as when a backend allocates: the inner call must then not wait for the outer one.
     fn enter_slow_path(&self) -> bool {
@@ -45,66 +54,18 @@ pub trait Platform {
     fn emit(&self, event: Event) {}
 }
 
-/// How long one call may still spend waiting, for queued work and for other threads together.
-#[derive(Clone, Copy)]
-#[allow(unreachable_pub, reason = "a hidden method of a public trait takes it")]
-pub struct Deadline(Option<Duration>);
-
-impl Deadline {
-    /// For a call that may not block, or whose time is up.
-    pub(crate) const OVER: Self = Self(None);
-
-    pub(crate) fn after(timeout: Duration) -> Self {
-        Self(Some(timeout))
+impl<P: Platform> deadline::Clock for P {
+    fn now(&self) -> Duration {
+        Platform::now(self)
     }
 
-    pub(crate) fn may_block(self) -> bool {
-        self.0.is_some()
+    fn pause(&self, time: Duration) -> bool {
+        Platform::pause(self, time)
     }
 
-    /// Lets `wait` block for the time that is left. If it answers `false`, that is over.
-    pub(crate) fn spend<E>(
-        &mut self,
-        platform: &impl Platform,
-        wait: impl FnOnce(Duration) -> Result<bool, E>,
-    ) -> Result<bool, E> {
-        let (Some(left), started) = (self.0, platform.now()) else { return Ok(false) };
-        let finished = wait(left)?;
-        self.0 = finished.then(|| left.saturating_sub(platform.now().saturating_sub(started)));
-        Ok(finished)
+    fn note_long_wait(&self, what: Awaited, time: Duration) {
+        Platform::note_long_wait(self, what, time);
     }
-
-    /// Calls `attempt` until it gives something, letting other threads run in between, for as long as the deadline
-    /// and the platform allow.
-    pub(crate) fn wait_until<T>(
-        &mut self,
-        platform: &impl Platform,
-        mut attempt: impl FnMut() -> Option<T>,
-    ) -> Result<T, Refusal> {
-        const LONGEST_PAUSE: Duration = Duration::from_millis(1);
-        let mut pause = Duration::from_micros(10);
-        loop {
-            if let Some(done) = attempt() {
-                return Ok(done);
-            }
-            let started = platform.now();
-            let left = self.0.filter(|left| !left.is_zero() && platform.pause(pause)).ok_or(Refusal::Busy)?;
-            self.0 = Some(left.saturating_sub(platform.now().saturating_sub(started).max(pause)));
-            pause = (pause + pause / 4).min(LONGEST_PAUSE);
-        }
-    }
-}
-
-/// Keeps other crates from implementing a trait, which can then change.
-#[allow(unreachable_pub, reason = "it is a bound of a public trait")]
-pub trait Sealed {}
-
-/// A pool, as the other pools of its budget see it. Only [`Pool`](crate::Pool) implements it.
-pub trait Sibling: Sealed {
-    /// Gives about `bytes` of idle memory back to the backend, and returns how much went. It waits for queued
-    /// work only within the asker's `deadline`.
-    #[doc(hidden)]
-    fn trim_for_sibling(&self, bytes: u64, deadline: &mut Deadline) -> u64;
 }
 
 /// The [`Platform`] of a pool that has its budget to itself, under the lock `L`.

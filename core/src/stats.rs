@@ -46,10 +46,8 @@ pub struct Stats {
     pub stitched_bytes: u64,
     /// Bytes that are mapped at a second address now, for live blocks or for later ones.
     pub view_bytes: u64,
-    /// Times that the host blocked on a fence.
+    /// Times that the host blocked on a stream, or on the whole device.
     pub host_waits: u64,
-    /// Times that a stream was made to wait on another.
-    pub device_waits: u64,
     /// Fixed ranges, segments or reservations, those of views included.
     pub regions: u64,
     /// Bytes of bookkeeping.

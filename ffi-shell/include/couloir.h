@@ -3,9 +3,9 @@
  * Most programs need only these eight calls:
  *
  *     couloir_pool_open(NULL, &pool)                      an Ascend device if one answers, otherwise the host
- *     couloir_pool_allocate(pool, size, 0, stream, &addr) in the order of `stream`, which may be NULL
+ *     couloir_pool_allocate(pool, size, 0, &on, &addr)    in the order of a stream: couloir_stream on = {aclrt_stream, NULL}
  *     couloir_pool_free(pool, addr)                       after the work queued on that stream; it does not wait
- *     couloir_pool_retire_stream(pool, stream)            before you destroy a stream that the pool has seen
+ *     couloir_pool_retire_stream(pool, &on)               before you destroy a stream that the pool has seen
  *     couloir_pool_trim(pool, 0, NULL)                    gives idle memory back
  *     couloir_pool_stats(pool, &stats)                    live, held and peak bytes
  *     couloir_pool_destroy(pool)
@@ -36,8 +36,11 @@
  * second. No call may be made from a signal handler, apart from a placer's. After fork(), host pools work in the
  * child, and device pools give COULOIR_FORKED.
  *
- * Versions. Later versions only add calls, statuses, fields at the end of structs that have a struct_size,
- * and meanings for reserved fields.
+ * Waiting. No call has a deadline unless you set couloir_config.timeout_ms. An allocation waits only where it would
+ * otherwise run out of memory, and no stream is made to wait for memory.
+ *
+ * Versions. Structs that have a struct_size grow at their end, and reserved fields can gain a meaning. CHANGELOG.md
+ * has the step to take for anything else that changes.
  *
  * Bare metal. A library built without its `std` feature has couloir_version, couloir_status_name and the
  * couloir_placer calls. Define COULOIR_NO_STD to hide the rest. */
@@ -69,7 +72,7 @@
 // From a callback: no memory or addresses are left. The pool makes room, or asks for less, and tries again.
 #define COULOIR_FAULT_EXHAUSTED -1000001
 
-// From a callback: it cannot do this. From `stream_wait` it makes the host wait instead.
+// From a callback: it cannot do this. From `wait` or `quiesce` it says that waiting would spoil a capture.
 #define COULOIR_FAULT_UNSUPPORTED -1000002
 
 // In place of a device's number: the block's own device if couloir knows the block, and otherwise the calling
@@ -125,8 +128,8 @@ typedef struct {
     uint32_t device;
     // Makes a `device` of 0 mean device 0, not the default.
     bool has_device;
-    // Never make a stream wait on the device for another's freed memory; the host waits instead.
-    bool no_device_waits;
+    // Must be zero.
+    uint8_t reserved_3;
     // Do not read the environment.
     bool ignore_env;
     // `COULOIR_LIMIT`: the most bytes that the pool may hold. Default: no limit.
@@ -142,10 +145,10 @@ typedef struct {
     // Eager free: a free that leaves more idle bytes than this gives the excess back, as far as it can without
     // waiting. 1 keeps none. Default: keep everything.
     uint64_t idle_budget;
-    // With more than this pending on other streams, a steady pool waits for them instead of growing. Default: a
-    // quarter of the peak live bytes, and at least 256 MiB.
-    uint64_t pending_budget;
-    // The longest that one call waits in all, for queued work and for other threads. Default: 30 s.
+    // Must be zero.
+    uint64_t reserved_4;
+    // The longest that one call waits in all, for queued work and for other threads. A call that runs out of time loses
+    // nothing, and can be repeated. Default: no deadline.
     uint64_t timeout_ms;
     // `COULOIR_ACL_LIB`: the path of the ACL library, in place of the search.
     const char *acl_lib;
@@ -159,9 +162,8 @@ typedef struct {
     uint64_t alignment;
     // Do not add the bytes that kernels may touch past a block: for use under an allocator that pads its own.
     bool no_tail_padding;
-    // For callers that hold launches back on the host, so that a fence could miss one. Each stream reuses only its
-    // own memory, and the pool never waits, moves or unmaps until it is destroyed.
-    bool isolate_streams;
+    // Must be zero.
+    uint8_t reserved_5;
     // `COULOIR_STITCH=0`: never map a page at a second address. By default a pool whose backend can do that
     // stitches blocks from idle pages, which needs no wait or unmap, as moving them does.
     bool no_stitch;
@@ -173,8 +175,12 @@ typedef struct {
     // In a paged pool, a block of more than half a backend's page starts on such a page and takes whole ones, as
     // engines that register memory for transfers demand.
     bool align_large_blocks;
+    // For a framework with PyTorch's rule: any stream may use a block without saying so, provided that the block's own
+    // stream waits for that work before its next use, and a launch may follow the free. A freed block then goes to nothing
+    // but its own stream until the pool has waited for the whole device.
+    bool undeclared_uses;
     // Must be zero.
-    uint8_t reserved[2];
+    uint8_t reserved[1];
     // `COULOIR_HEADROOM`: device memory that the pool leaves to others for as long as idle memory can serve instead.
     // No request is refused for it, and it means nothing where the backend cannot tell what is free. Default: on an
     // Ascend device or another shared one a sixteenth of it, up to 2 GiB; otherwise none.
@@ -237,8 +243,11 @@ typedef struct {
     // Whether the block gets new pages, or a new segment, that no other block will ever have, so that a process that it
     // is exported to sees nothing else. Each such block costs driver calls, and it cannot be in a set.
     bool own_pages;
+    // For a block with no stream: it gets memory whose work has finished, so that any stream may use it at once. You name
+    // each stream that does to `couloir_pool_use_on`, and its free comes after those alone.
+    bool declared;
     // Zero; later versions may give it a meaning.
-    uint8_t reserved[7];
+    uint8_t reserved[6];
 } couloir_request;
 
 // A block, a mapping or another run of addresses.
@@ -301,10 +310,10 @@ typedef struct {
     uint64_t moves;
     // The bytes in those pages.
     uint64_t moved_bytes;
-    // Times that the host blocked on a fence.
+    // Times that the host blocked on a stream, or on the whole device.
     uint64_t host_waits;
-    // Times that a stream was made to wait on another.
-    uint64_t device_waits;
+    // Zero.
+    uint64_t reserved;
     // Fixed ranges, segments or reservations, those of views included.
     uint64_t regions;
     // Bytes of bookkeeping.
@@ -428,11 +437,12 @@ typedef struct {
     int32_t (*query)(void *user, uint64_t fence, bool *passed);
     // Fences: blocks until one has passed or the time is over.
     int32_t (*wait)(void *user, uint64_t fence, uint64_t timeout_ms, bool *passed);
-    // Fences, optional: makes the work queued on `stream` from now on wait for one, without blocking the host.
-    int32_t (*stream_wait)(void *user, const couloir_stream *stream, uint64_t fence);
-    // Fences, optional: the pool is done with one, which may not have passed. A wait queued on it must still hold.
+    // Must be NULL.
+    void (*reserved_2)(void);
+    // Fences, optional: the pool is done with one, which may not have passed.
     void (*discard)(void *user, uint64_t fence);
-    // Optional: waits for work that the pool was never told of, before a suspend or destroy unmaps live memory.
+    // Optional: waits for all the work queued so far, on streams that the pool was never told of too. It comes before a
+    // suspend or destroy, and before memory that any stream may have used goes to another owner or back to the backend.
     int32_t (*quiesce)(void *user);
     // Optional: the device's free and total bytes, for headroom and error reports.
     int32_t (*memory_info)(void *user, uint64_t *free_bytes, uint64_t *total_bytes);
@@ -499,6 +509,18 @@ typedef struct {
     // The number of chunks.
     uint64_t chunks;
 } couloir_arena_usage;
+
+// A framework's own events, whose records it queues in order with its launches. Each call runs on any thread, with none of
+// couloir's locks held, must not throw, and returns whether it worked.
+typedef struct {
+    // Queues the record of an `aclrtEvent` on an `aclrtStream`. It leaves `*event` NULL for a stream that is not the
+    // framework's. The record must have reached the stream once the launch hook has run.
+    bool (*record)(void *stream, void **event);
+    // Whether the record has reached the stream, and the stream has passed it.
+    bool (*query)(void *event, bool *passed);
+    // The event is no longer needed, though it may not have passed.
+    void (*release)(void *event);
+} couloir_event_queue;
 
 // A table of named blocks that their users share, such as a model's weights. Any `key_len` bytes are a key.
 typedef struct {
@@ -761,10 +783,10 @@ typedef struct {
 // `COULOIR_MODE` if it is set; otherwise tight on the host and steady on a device.
 #define COULOIR_MODE_DEFAULT 0
 
-// Reuses idle pages before it grows, waiting for queued work if it must, and keeps its pages small. Holds the least.
+// Reuses the idle pages whose work has finished before it grows, and keeps its pages small. Holds the least.
 #define COULOIR_MODE_TIGHT 1
 
-// Stitches if it can, and otherwise grows. It waits or moves pages only when memory is short. A repeating workload
+// Stitches if it can, and otherwise grows. It moves pages only when memory is short. A repeating workload
 // makes no driver call.
 #define COULOIR_MODE_STEADY 2
 
@@ -895,7 +917,7 @@ couloir_status couloir_pool_decay_in_background(couloir_pool pool,
 // The limit of the pool's budget, or 0 if it has none.
 couloir_status couloir_pool_limit(couloir_pool pool, uint64_t *limit);
 
-// Changes the limit of the pool's budget; 0 removes it. Pools that hold more keep it, and do not grow.
+// Changes the limit of the pool's budget; 0 removes it. Idle memory above it goes back, which waits for its work.
 couloir_status couloir_pool_set_limit(couloir_pool pool, uint64_t limit);
 
 // Waits for all queued work, then gives every page back to the device and keeps the addresses. Blocks can still
@@ -927,7 +949,10 @@ couloir_status couloir_pool_is_suspended(couloir_pool pool, bool *suspended);
 // backend's alignment.
 //
 // Work queued on `stream` may use the block at once, and anybody else only after that stream's earlier work.
-// With a NULL `stream` it is ready for anybody.
+//
+// On a device, a block with a NULL `stream` may be used on any. Once it is freed, the next request with no stream can
+// have it at once, as in GraphEngine, so order your streams among themselves. Anything else gets it only after the pool has
+// waited for the whole device, or after `couloir_pool_free_after` with no stream.
 couloir_status couloir_pool_allocate(couloir_pool pool,
                                      uint64_t size,
                                      uint64_t align,
@@ -991,6 +1016,15 @@ couloir_status couloir_pool_stream_finished(couloir_pool pool, const couloir_str
 // Like `couloir_pool_stream_finished`, for every stream.
 couloir_status couloir_pool_all_streams_finished(couloir_pool pool);
 
+// Begins a grace period, ahead of a wait of your own for all the work of the device, and gives its number for
+// `couloir_pool_grace_ended`. Other threads may go on meanwhile. One that never ends does no harm.
+couloir_status couloir_pool_grace_begins(couloir_pool pool, uint64_t *grace);
+
+// Tells the pool that all the work queued before `grace` began has finished, on every stream of the device. What had been
+// freed by then with no stream, or with `undeclared_uses`, can now serve anybody.
+couloir_status couloir_pool_grace_ended(couloir_pool pool,
+                                        uint64_t grace);
+
 // Waits for the work queued on `stream`, then forgets it. Call this before destroying a stream that the pool has
 // been told of.
 couloir_status couloir_pool_retire_stream(couloir_pool pool, const couloir_stream *stream);
@@ -1022,8 +1056,8 @@ couloir_status couloir_private_set_number(couloir_private_set set, uint64_t *num
 // handle. It is refused during a capture.
 couloir_status couloir_private_set_destroy(couloir_private_set set);
 
-// Like `couloir_private_set_destroy`, but during a capture it succeeds. The memory is then released before the next
-// capture, at the next trim, or when memory runs short.
+// Like `couloir_private_set_destroy`, but it does not wait, and succeeds during a capture. The memory is released when the
+// pool next waits for the whole device: at a trim, or when memory runs short.
 couloir_status couloir_private_set_abandon(couloir_private_set set);
 
 // The id by which an exporter allows this process. It is not `getpid()`.
@@ -1137,6 +1171,11 @@ couloir_status couloir_acl_set_launch_hook(const char *acl_lib,
                                            bool (*hook)(void *user, uint32_t device, const couloir_stream *stream),
                                            void *user);
 
+// For the Python package's shim: has pools with `undeclared_uses` take their fences from `queue`, so that a free need not
+// drain the launch queue. Only the first call counts. `acl_lib` is as in `couloir_config`, and may be NULL.
+couloir_status couloir_acl_set_event_queue(const char *acl_lib,
+                                           const couloir_event_queue *queue);
+
 // Makes a NumPy `PyDataMem_Handler` named "couloir" over a pool of host memory, to be wrapped in a capsule for
 // `PyDataMem_SetHandler`. It is never freed, since every array refers to its handler; the pool must not be destroyed
 // while an array is in it. When an allocation gives NULL, `couloir_last_error` says why.
@@ -1151,22 +1190,6 @@ couloir_status couloir_numpy_handler(couloir_pool pool,
 couloir_status couloir_numpy_handler_with_huge_pages(couloir_pool pool,
                                                      bool huge_pages,
                                                      void **handler);
-
-// The `alloc_fn` of a torch_npu `NPUPluggableAllocator`, for where the Python package's shim cannot be built. It
-// adds the 32 bytes that kernels may touch past a tensor, and reads its settings from the environment.
-//
-// It cannot see torch_npu's launch queue, so it never moves or unmaps a page, and a freed block goes only to the
-// stream that it came from. `Tensor.record_stream` does not reach it. A `size` of 0 gives NULL; so does a failure,
-// which is also printed on standard error, since torch_npu does not check.
-void *couloir_torch_npu_alloc(size_t size, int device, void *stream);
-
-// The `free_fn` that goes with `couloir_torch_npu_alloc`. It has four arguments, though torch_npu's documentation
-// shows three. A NULL `addr` does nothing, and a bad one is reported on standard error.
-void couloir_torch_npu_free(void *addr, size_t size, int device, void *stream);
-
-// A handle to the pool behind `couloir_torch_npu_alloc` on a device, for its statistics, limit and recording.
-// Destroying the handle leaves the pool open.
-couloir_status couloir_torch_npu_pool(int device, couloir_pool *pool);
 
 // For the Python package's shim: like `couloir_pool_export` to any process, in torch_npu's format if that can hold it.
 // `offset` gets the place of `addr` in what an import gives.
@@ -1651,5 +1674,48 @@ couloir_status couloir_placer_check(couloir_placer placer);
 #ifdef __cplusplus
 }  // extern "C"
 #endif  // __cplusplus
+
+// An aclrtStream is a `void *`, which C would pass for a `const couloir_stream *` without a word. These macros make that an
+// error, as it is in C++. The conditional has the struct's type only for a pointer to one, and for NULL. A call that seems to
+// have too many arguments, because of a compound literal, finds no macro for that number and goes unchecked.
+#if !defined(__cplusplus) && !defined(COULOIR_NO_STD)
+#define COULOIR_NEEDS_A_couloir_stream(pointer) sizeof((1 ? (pointer) : (const couloir_stream *)0)->handle)
+#define COULOIR_CHECKED_(call, ...) \
+    ((void)(COULOIR_SECOND_(COULOIR_JOIN_(COULOIR_##call##_, COULOIR_COUNT_(__VA_ARGS__))(__VA_ARGS__), 0, ~)), (call)(__VA_ARGS__))
+#define COULOIR_COUNT_(...) COULOIR_17TH_(__VA_ARGS__, 16, 15, 14, 13, 12, 11, 10, 9, 8, 7, 6, 5, 4, 3, 2, 1, ~)
+#define COULOIR_17TH_(a, b, c, d, e, f, g, h, i, j, k, l, m, n, o, p, count, ...) count
+#define COULOIR_JOIN_(left, right) COULOIR_JOIN_NOW_(left, right)
+#define COULOIR_JOIN_NOW_(left, right) left##right
+#define COULOIR_SECOND_(...) COULOIR_SECOND_NOW_(__VA_ARGS__)
+#define COULOIR_SECOND_NOW_(first, second, ...) second
+#define couloir_pool_allocate(...) COULOIR_CHECKED_(couloir_pool_allocate, __VA_ARGS__)
+#define COULOIR_couloir_pool_allocate_5(a1, a2, a3, a4, a5) ~, COULOIR_NEEDS_A_couloir_stream(a4)
+#define couloir_pool_free_after(...) COULOIR_CHECKED_(couloir_pool_free_after, __VA_ARGS__)
+#define COULOIR_couloir_pool_free_after_3(a1, a2, a3) ~, COULOIR_NEEDS_A_couloir_stream(a3)
+#define couloir_pool_use_on(...) COULOIR_CHECKED_(couloir_pool_use_on, __VA_ARGS__)
+#define COULOIR_couloir_pool_use_on_3(a1, a2, a3) ~, COULOIR_NEEDS_A_couloir_stream(a3)
+#define couloir_pool_withdraw_use(...) COULOIR_CHECKED_(couloir_pool_withdraw_use, __VA_ARGS__)
+#define COULOIR_couloir_pool_withdraw_use_4(a1, a2, a3, a4) ~, COULOIR_NEEDS_A_couloir_stream(a3) + COULOIR_NEEDS_A_couloir_stream(a4)
+#define couloir_pool_stream_finished(...) COULOIR_CHECKED_(couloir_pool_stream_finished, __VA_ARGS__)
+#define COULOIR_couloir_pool_stream_finished_2(a1, a2) ~, COULOIR_NEEDS_A_couloir_stream(a2)
+#define couloir_pool_retire_stream(...) COULOIR_CHECKED_(couloir_pool_retire_stream, __VA_ARGS__)
+#define COULOIR_couloir_pool_retire_stream_2(a1, a2) ~, COULOIR_NEEDS_A_couloir_stream(a2)
+#define couloir_pool_begin_capture(...) COULOIR_CHECKED_(couloir_pool_begin_capture, __VA_ARGS__)
+#define COULOIR_couloir_pool_begin_capture_3(a1, a2, a3) ~, COULOIR_NEEDS_A_couloir_stream(a2)
+#define couloir_pool_end_capture(...) COULOIR_CHECKED_(couloir_pool_end_capture, __VA_ARGS__)
+#define COULOIR_couloir_pool_end_capture_2(a1, a2) ~, COULOIR_NEEDS_A_couloir_stream(a2)
+#define couloir_arena_use_on(...) COULOIR_CHECKED_(couloir_arena_use_on, __VA_ARGS__)
+#define COULOIR_couloir_arena_use_on_2(a1, a2) ~, COULOIR_NEEDS_A_couloir_stream(a2)
+#define couloir_arena_reset_after(...) COULOIR_CHECKED_(couloir_arena_reset_after, __VA_ARGS__)
+#define COULOIR_couloir_arena_reset_after_2(a1, a2) ~, COULOIR_NEEDS_A_couloir_stream(a2)
+#define couloir_keyed_acquire(...) COULOIR_CHECKED_(couloir_keyed_acquire, __VA_ARGS__)
+#define COULOIR_couloir_keyed_acquire_7(a1, a2, a3, a4, a5, a6, a7) ~, COULOIR_NEEDS_A_couloir_stream(a6)
+#define couloir_keyed_release(...) COULOIR_CHECKED_(couloir_keyed_release, __VA_ARGS__)
+#define COULOIR_couloir_keyed_release_5(a1, a2, a3, a4, a5) ~, COULOIR_NEEDS_A_couloir_stream(a4)
+#define couloir_manager_caching_malloc(...) COULOIR_CHECKED_(couloir_manager_caching_malloc, __VA_ARGS__)
+#define COULOIR_couloir_manager_caching_malloc_7(a1, a2, a3, a4, a5, a6, a7) ~, COULOIR_NEEDS_A_couloir_stream(a5)
+#define couloir_manager_try_free_blocks(...) COULOIR_CHECKED_(couloir_manager_try_free_blocks, __VA_ARGS__)
+#define COULOIR_couloir_manager_try_free_blocks_5(a1, a2, a3, a4, a5) ~, COULOIR_NEEDS_A_couloir_stream(a3)
+#endif
 
 #endif  /* COULOIR_H */

@@ -7,7 +7,7 @@ use core::slice;
 use couloir::{After, Pin, Range, Request};
 
 use crate::argument::{Versioned, address, buffer, pointer, read_versioned};
-use crate::call::{call, call_with_out};
+use crate::call::{Failed, call, call_with_out};
 use crate::handle::{Handle, handle};
 use crate::pool::couloir_pool;
 use crate::status::couloir_status;
@@ -50,8 +50,11 @@ pub struct couloir_request {
     /// Whether the block gets new pages, or a new segment, that no other block will ever have, so that a process that it
     /// is exported to sees nothing else. Each such block costs driver calls, and it cannot be in a set.
     pub own_pages: bool,
+    /// For a block with no stream: it gets memory whose work has finished, so that any stream may use it at once. You name
+    /// each stream that does to `couloir_pool_use_on`, and its free comes after those alone.
+    pub declared: bool,
     /// Zero; later versions may give it a meaning.
-    pub reserved: [u8; 7],
+    pub reserved: [u8; 6],
 }
 
 // SAFETY: it is plain data that starts with its size.
@@ -76,7 +79,10 @@ pub(crate) fn request(size: u64, align: u64, stream: Option<&couloir_stream>) ->
 /// backend's alignment.
 ///
 /// Work queued on `stream` may use the block at once, and anybody else only after that stream's earlier work.
-/// With a NULL `stream` it is ready for anybody.
+///
+/// On a device, a block with a NULL `stream` may be used on any. Once it is freed, the next request with no stream can
+/// have it at once, as in GraphEngine, so order your streams among themselves. Anything else gets it only after the pool has
+/// waited for the whole device, or after `couloir_pool_free_after` with no stream.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn couloir_pool_allocate(
     pool: couloir_pool,
@@ -97,11 +103,15 @@ pub unsafe extern "C" fn couloir_pool_allocate_with(
 ) -> couloir_status {
     call_with_out(block, || {
         // SAFETY: the caller passes a struct as long as it says.
-        let couloir_request { size, align, stream, set, at, own_pages, .. } =
+        let couloir_request { size, align, stream, set, at, own_pages, declared, .. } =
             unsafe { read_versioned(options) }?;
         let set = (set.id != 0).then(|| set.with(|set| set.in_pool(pool))).transpose()?;
         // SAFETY: the caller passes a stream or null.
         let anywhere = request(size, align, unsafe { stream.as_ref() }).in_set(set).own_pages(own_pages);
+        if declared && !stream.is_null() {
+            return Err(Failed::invalid("a request with `declared` has no stream of its own"));
+        }
+        let anywhere = if declared { anywhere.declared() } else { anywhere };
         let request = if at.is_null() { anywhere } else { anywhere.at(address(at)) };
         pool.with(|pool| Ok(pool.allocate_range(request)?.into()))
     })

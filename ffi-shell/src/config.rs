@@ -28,9 +28,9 @@ pub type couloir_mode = u32;
 
 /// `COULOIR_MODE` if it is set; otherwise tight on the host and steady on a device.
 pub const COULOIR_MODE_DEFAULT: couloir_mode = 0;
-/// Reuses idle pages before it grows, waiting for queued work if it must, and keeps its pages small. Holds the least.
+/// Reuses the idle pages whose work has finished before it grows, and keeps its pages small. Holds the least.
 pub const COULOIR_MODE_TIGHT: couloir_mode = 1;
-/// Stitches if it can, and otherwise grows. It waits or moves pages only when memory is short. A repeating workload
+/// Stitches if it can, and otherwise grows. It moves pages only when memory is short. A repeating workload
 /// makes no driver call.
 pub const COULOIR_MODE_STEADY: couloir_mode = 2;
 
@@ -71,8 +71,8 @@ pub struct couloir_config {
     pub device: u32,
     /// Makes a `device` of 0 mean device 0, not the default.
     pub has_device: bool,
-    /// Never make a stream wait on the device for another's freed memory; the host waits instead.
-    pub no_device_waits: bool,
+    /// Must be zero.
+    pub reserved_3: u8,
     /// Do not read the environment.
     pub ignore_env: bool,
     /// `COULOIR_LIMIT`: the most bytes that the pool may hold. Default: no limit.
@@ -88,10 +88,10 @@ pub struct couloir_config {
     /// Eager free: a free that leaves more idle bytes than this gives the excess back, as far as it can without
     /// waiting. 1 keeps none. Default: keep everything.
     pub idle_budget: u64,
-    /// With more than this pending on other streams, a steady pool waits for them instead of growing. Default: a
-    /// quarter of the peak live bytes, and at least 256 MiB.
-    pub pending_budget: u64,
-    /// The longest that one call waits in all, for queued work and for other threads. Default: 30 s.
+    /// Must be zero.
+    pub reserved_4: u64,
+    /// The longest that one call waits in all, for queued work and for other threads. A call that runs out of time loses
+    /// nothing, and can be repeated. Default: no deadline.
     pub timeout_ms: u64,
     /// `COULOIR_ACL_LIB`: the path of the ACL library, in place of the search.
     pub acl_lib: *const c_char,
@@ -105,9 +105,8 @@ pub struct couloir_config {
     pub alignment: u64,
     /// Do not add the bytes that kernels may touch past a block: for use under an allocator that pads its own.
     pub no_tail_padding: bool,
-    /// For callers that hold launches back on the host, so that a fence could miss one. Each stream reuses only its
-    /// own memory, and the pool never waits, moves or unmaps until it is destroyed.
-    pub isolate_streams: bool,
+    /// Must be zero.
+    pub reserved_5: u8,
     /// `COULOIR_STITCH=0`: never map a page at a second address. By default a pool whose backend can do that
     /// stitches blocks from idle pages, which needs no wait or unmap, as moving them does.
     pub no_stitch: bool,
@@ -119,8 +118,12 @@ pub struct couloir_config {
     /// In a paged pool, a block of more than half a backend's page starts on such a page and takes whole ones, as
     /// engines that register memory for transfers demand.
     pub align_large_blocks: bool,
+    /// For a framework with PyTorch's rule: any stream may use a block without saying so, provided that the block's own
+    /// stream waits for that work before its next use, and a launch may follow the free. A freed block then goes to nothing
+    /// but its own stream until the pool has waited for the whole device.
+    pub undeclared_uses: bool,
     /// Must be zero.
-    pub reserved: [u8; 2],
+    pub reserved: [u8; 1],
     /// `COULOIR_HEADROOM`: device memory that the pool leaves to others for as long as idle memory can serve instead.
     /// No request is refused for it, and it means nothing where the backend cannot tell what is free. Default: on an
     /// Ascend device or another shared one a sixteenth of it, up to 2 GiB; otherwise none.
@@ -170,21 +173,21 @@ pub(crate) unsafe fn read_config(config: *const couloir_config) -> Outcome<Confi
         other => return Err(bad_config(format_args!("{other} is not a couloir_mode"))),
     };
     ours.device = (theirs.has_device || theirs.device != 0).then_some(theirs.device);
-    ours.device_waits = !theirs.no_device_waits;
     ours.use_env = !theirs.ignore_env;
     ours.limit = unless_zero(theirs.limit);
     ours.headroom = theirs.headroom;
     ours.budget = unless_zero(theirs.budget.id).map(|_| theirs.budget.visit(Budget::clone)).transpose()?;
     ours.page_size = unless_zero(theirs.page_size);
     ours.idle_budget = unless_zero(theirs.idle_budget);
-    ours.pending_budget = unless_zero(theirs.pending_budget);
     ours.alignment = unless_zero(theirs.alignment);
-    (ours.tail_padding, ours.isolate_streams) = (!theirs.no_tail_padding, theirs.isolate_streams);
+    (ours.tail_padding, ours.undeclared_uses) = (!theirs.no_tail_padding, theirs.undeclared_uses);
     (ours.stitch, ours.large_pages) = (theirs.no_stitch.then_some(false), theirs.large_pages);
     ours.align_large_blocks = theirs.align_large_blocks;
     ours.soft_headroom = unless_zero(theirs.soft_headroom).or(theirs.has_soft_headroom.then_some(0));
     ours.host_memory = host_memory(&theirs)?;
     ensure_unset(&theirs.reserved).and(ensure_unset(&theirs.reserved_2))?;
+    ensure_unset(&[theirs.reserved_3, theirs.reserved_5])
+        .and(ensure_unset(&theirs.reserved_4.to_ne_bytes()))?;
     ours.timeout = unless_zero(theirs.timeout_ms).map_or(ours.timeout, Duration::from_millis);
     // SAFETY: the caller vouches for the strings.
     unsafe {
@@ -213,7 +216,9 @@ fn host_memory(config: &couloir_config) -> Outcome<HostMemory> {
 
 pub(crate) fn ensure_unset(reserved: &[u8]) -> Outcome {
     if reserved.iter().any(|&byte| byte != 0) {
-        return Err(bad_config("a reserved field is set, which only a later version can honour"));
+        return Err(bad_config(
+            "a reserved field is set: this version has no such setting, see CHANGELOG.md",
+        ));
     }
     Ok(())
 }

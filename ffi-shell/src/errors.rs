@@ -12,7 +12,9 @@ impl From<Refusal> for Failed {
             Refusal::ZeroSize | Refusal::TooLarge(_) | Refusal::BadAlignment(_) | Refusal::BadRange(_) => {
                 COULOIR_INVALID_ARGUMENT
             }
-            Refusal::KeyTooSmall { .. } | Refusal::KeyMisaligned { .. } => COULOIR_INVALID_ARGUMENT,
+            Refusal::KeyTooSmall { .. } | Refusal::KeyMisaligned { .. } | Refusal::KeyElsewhere { .. } => {
+                COULOIR_INVALID_ARGUMENT
+            }
             Refusal::UnknownKey => COULOIR_NOT_FOUND,
             Refusal::QuotaExceeded { .. } => COULOIR_QUOTA_EXCEEDED,
             Refusal::StaleHandle(_) | Refusal::UnknownSet | Refusal::StaleMark => COULOIR_BAD_HANDLE,

@@ -153,7 +153,7 @@ pub extern "C" fn couloir_pool_limit(
     call_with_out(limit, || pool.visit(|pool| pool.budget().limit().unwrap_or(0)))
 }
 
-/// Changes the limit of the pool's budget; 0 removes it. Pools that hold more keep it, and do not grow.
+/// Changes the limit of the pool's budget; 0 removes it. Idle memory above it goes back, which waits for its work.
 #[unsafe(no_mangle)]
 pub extern "C" fn couloir_pool_set_limit(pool: couloir_pool, limit: u64) -> couloir_status {
     call(|| pool.visit(|pool| pool.budget().set_limit(unless_zero(limit))))

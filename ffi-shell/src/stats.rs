@@ -50,10 +50,10 @@ pub struct couloir_stats {
     pub moves: u64,
     /// The bytes in those pages.
     pub moved_bytes: u64,
-    /// Times that the host blocked on a fence.
+    /// Times that the host blocked on a stream, or on the whole device.
     pub host_waits: u64,
-    /// Times that a stream was made to wait on another.
-    pub device_waits: u64,
+    /// Zero.
+    pub reserved: u64,
     /// Fixed ranges, segments or reservations, those of views included.
     pub regions: u64,
     /// Bytes of bookkeeping.
@@ -99,7 +99,7 @@ impl From<Stats> for couloir_stats {
             moves: stats.moves,
             moved_bytes: stats.moved_bytes,
             host_waits: stats.host_waits,
-            device_waits: stats.device_waits,
+            reserved: 0,
             regions: stats.regions,
             table_bytes: stats.table_bytes,
             stitched_bytes: stats.stitched_bytes,

@@ -128,6 +128,24 @@ pub unsafe extern "C" fn couloir_pool_all_streams_finished(pool: couloir_pool) -
     call(|| pool.visit(|pool| unsafe { pool.all_streams_finished() }))
 }
 
+/// Begins a grace period, ahead of a wait of your own for all the work of the device, and gives its number for
+/// `couloir_pool_grace_ended`. Other threads may go on meanwhile. One that never ends does no harm.
+#[unsafe(no_mangle)]
+pub extern "C" fn couloir_pool_grace_begins(
+    pool: couloir_pool,
+    grace: Option<&mut MaybeUninit<u64>>,
+) -> couloir_status {
+    call_with_out(grace, || pool.visit(|pool| pool.grace_begins()))
+}
+
+/// Tells the pool that all the work queued before `grace` began has finished, on every stream of the device. What had been
+/// freed by then with no stream, or with `undeclared_uses`, can now serve anybody.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn couloir_pool_grace_ended(pool: couloir_pool, grace: u64) -> couloir_status {
+    // SAFETY: the caller vouches that it has.
+    call(|| Ok(pool.visit(|pool| unsafe { pool.grace_ended(grace) })??))
+}
+
 /// Waits for the work queued on `stream`, then forgets it. Call this before destroying a stream that the pool has
 /// been told of.
 #[unsafe(no_mangle)]
@@ -210,8 +228,8 @@ pub extern "C" fn couloir_private_set_destroy(set: couloir_private_set) -> coulo
     call(|| set.destroy_after(|owned| unless_pool_is_gone(owned.pool.release_private_set(owned.set))))
 }
 
-/// Like `couloir_private_set_destroy`, but during a capture it succeeds. The memory is then released before the next
-/// capture, at the next trim, or when memory runs short.
+/// Like `couloir_private_set_destroy`, but it does not wait, and succeeds during a capture. The memory is released when the
+/// pool next waits for the whole device: at a trim, or when memory runs short.
 #[unsafe(no_mangle)]
 pub extern "C" fn couloir_private_set_abandon(set: couloir_private_set) -> couloir_status {
     call(|| set.destroy_after(|owned| unless_pool_is_gone(owned.pool.abandon_private_set(owned.set))))

@@ -61,9 +61,11 @@ impl Budget {
         self.0.core.limit()
     }
 
-    /// Changes the limit. Pools that hold more keep it, and do not grow.
+    /// Changes the limit. The pools give back the idle memory that they hold above it, waiting for the work on that. Live
+    /// blocks stay, and no request is served that does not fit under the limit beside them.
     pub fn set_limit(&self, limit: Option<u64>) {
         self.0.core.set_limit(limit);
+        self.0.pools.iter().for_each(|pool| pool.as_sibling().obey_limit());
     }
 
     /// What the pools hold now.

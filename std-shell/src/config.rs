@@ -69,18 +69,14 @@ pub struct Config {
     pub align_large_blocks: bool,
     /// See [`PoolConfig::idle_budget`].
     pub idle_budget: Option<u64>,
-    /// See [`PoolConfig::pending_budget`].
-    pub pending_budget: Option<u64>,
-    /// See [`PoolConfig::device_waits`].
-    pub device_waits: bool,
     /// See [`PoolConfig::timeout`].
     pub timeout: Duration,
     /// See [`PoolConfig::alignment`].
     pub alignment: Option<u64>,
     /// See [`PoolConfig::tail_padding`].
     pub tail_padding: bool,
-    /// See [`PoolConfig::isolate_streams`].
-    pub isolate_streams: bool,
+    /// See [`PoolConfig::undeclared_uses`].
+    pub undeclared_uses: bool,
     /// For the host backend: its NUMA node, locking and huge pages, which are `COULOIR_HUGE_PAGES` unless it chooses.
     pub host_memory: HostMemory,
     /// `COULOIR_ACL_LIB`: the ACL library, in place of the search.
@@ -112,12 +108,10 @@ impl Default for Config {
             align_large_blocks: pool.align_large_blocks,
             page_size: pool.page_size,
             idle_budget: pool.idle_budget,
-            pending_budget: pool.pending_budget,
-            device_waits: pool.device_waits,
             timeout: pool.timeout,
             alignment: pool.alignment,
             tail_padding: pool.tail_padding,
-            isolate_streams: pool.isolate_streams,
+            undeclared_uses: pool.undeclared_uses,
             host_memory: HostMemory::new(),
             acl_lib: None,
             gmem_lib: None,
@@ -162,12 +156,10 @@ impl Config {
         pool.large_pages = self.large_pages;
         pool.align_large_blocks = self.align_large_blocks;
         pool.idle_budget = self.idle_budget;
-        pool.pending_budget = self.pending_budget;
-        pool.device_waits = self.device_waits;
         pool.timeout = self.timeout;
         pool.alignment = self.alignment;
         pool.tail_padding = self.tail_padding;
-        pool.isolate_streams = self.isolate_streams;
+        pool.undeclared_uses = self.undeclared_uses;
         pool
     }
 }

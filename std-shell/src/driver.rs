@@ -117,7 +117,6 @@ macro_rules! forward {
             record(stream: $crate::Stream) -> $crate::driver::Done<couloir_core::Fence>;
             query(fence: couloir_core::Fence) -> $crate::driver::Done<bool>;
             wait(fence: couloir_core::Fence, timeout: std::time::Duration) -> $crate::driver::Done<bool>;
-            stream_wait(stream: $crate::Stream, fence: couloir_core::Fence) -> $crate::driver::Done;
             discard(fence: couloir_core::Fence) -> ();
             quiesce() -> $crate::driver::Done;
         }

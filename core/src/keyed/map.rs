@@ -99,7 +99,18 @@ impl<V> Map<V> {
     }
 
     pub(super) fn remove(&mut self, key: Hashed<'_>) {
-        let Some(index) = self.find(key) else { return };
+        self.find(key).into_iter().for_each(|index| self.remove_at(index));
+    }
+
+    pub(super) fn retain(&mut self, keep: impl Fn(&V) -> bool) {
+        for index in (0..self.entries.len()).rev() {
+            if self.entries.get(index).is_some_and(|entry| !keep(&entry.value)) {
+                self.remove_at(index as u32);
+            }
+        }
+    }
+
+    fn remove_at(&mut self, index: u32) {
         let last = self.entries.len() as u32 - 1;
         self.unlink(index);
         if index != last {

@@ -3,14 +3,14 @@
 mod map;
 
 use self::map::{Hashed, Map};
+use crate::deadline::Deadline;
 use crate::handle::ErrorOf;
-use crate::lock::{Guard, Mutex};
-use crate::platform::Deadline;
+use crate::lock::{self, Guard, Mutex};
 use crate::{After, Block, Platform, PoolHandle, Refusal, Request, TableSource};
 
 type Lock<H> = <<H as PoolHandle>::Platform as Platform>::Lock;
-/// A key has no block while one thread has claimed it, to call the pool without the lock.
-type Keys = Map<Option<KeyInfo>>;
+/// A key has no block, but the number of a thread, while that has claimed it to call the pool without the lock.
+type Keys = Map<Result<KeyInfo, usize>>;
 
 /// The block under a key.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -50,14 +50,18 @@ impl<H: PoolHandle> Keyed<H> {
 
     /// Counts one more user of `key`, allocating its block if the key is new.
     ///
-    /// A known key is refused if its block is smaller, or less aligned, than `request` asks. The block is ready for
-    /// any stream; the request's stream is noted as one that [uses](crate::Pool::use_on) it.
+    /// A known key is refused if its block is smaller or less aligned than `request` asks, or not [at](Request::at) its
+    /// address. If the first request has a stream, the block is ready for any, and the stream of each request is noted as
+    /// one that [uses](crate::Pool::use_on) it. Otherwise it is like any block [with no stream](Request::new).
     pub fn acquire(&self, key: impl AsRef<[u8]>, request: impl Into<Request>) -> Result<KeyInfo, ErrorOf<H>> {
         self.acquire_with(key, request, |_| Ok(()))
     }
 
     /// Like [`acquire`](Self::acquire), and calls `load` to fill a new block before anybody else can have it.
-    /// Others wait for that, up to the pool's timeout. If it fails or panics, the key stays unknown.
+    /// Others wait for that, and `load` itself must not ask for the key. If it fails or panics, the key stays unknown.
+    ///
+    /// Under [`CriticalSection`](crate::CriticalSection) the caller may be an interrupt handler, which cannot wait, so
+    /// others are refused with [`Refusal::Busy`].
     pub fn acquire_with<E: From<ErrorOf<H>>>(
         &self,
         key: impl AsRef<[u8]>,
@@ -74,7 +78,8 @@ impl<H: PoolHandle> Keyed<H> {
             });
         }
         let mut claim = KeyClaim { table: self, key, outcome: None, unused: None };
-        let block = pool.allocate(request.on(None).addressed(false))?;
+        let shared = if request.stream.is_some() { request.declared() } else { request };
+        let block = pool.allocate(shared.addressed(false))?;
         claim.unused = Some(block);
         request.stream.map_or(Ok(()), |stream| pool.use_on(block, stream)).map_err(refused)?;
         let info = KeyInfo { block, size: request.size, count: 1, tag: request.tag };
@@ -93,7 +98,7 @@ impl<H: PoolHandle> Keyed<H> {
     pub fn release_after(&self, key: impl AsRef<[u8]>, after: After) -> Result<u64, Refusal> {
         let key = Hashed::new(key.as_ref());
         if let After::Stream(stream) = after {
-            let known = self.lock_when_unclaimed(key)?.get_mut(key).and_then(|entry| *entry);
+            let known = self.lock_when_unclaimed(key)?.get_mut(key).and_then(|entry| entry.ok());
             self.pool.pool().use_on(known.ok_or(Refusal::UnknownKey)?.block, stream)?;
         }
         self.count_down(key, after)
@@ -103,7 +108,7 @@ impl<H: PoolHandle> Keyed<H> {
     #[inline]
     pub fn get(&self, key: impl AsRef<[u8]>) -> Option<KeyInfo> {
         let key = Hashed::new(key.as_ref());
-        *self.keys.lock().get_mut(key)?
+        self.keys.lock().get_mut(key)?.ok()
     }
 
     /// The number of keys.
@@ -121,7 +126,7 @@ impl<H: PoolHandle> Keyed<H> {
     pub fn for_each(&self, mut visit: impl FnMut(&[u8], KeyInfo)) {
         let keys = self.keys.lock();
         keys.iter()
-            .filter_map(|(key, entry)| Some((key, (*entry)?)))
+            .filter_map(|(key, entry)| Some((key, entry.ok()?)))
             .for_each(|(key, info)| visit(key, info));
     }
 
@@ -144,26 +149,39 @@ impl<H: PoolHandle> Keyed<H> {
     ///
     /// This thread must have called `before_fork`, and not yet undone it.
     #[doc(hidden)]
-    pub unsafe fn after_fork(&self) {
+    pub unsafe fn after_fork(&self, in_child: bool) {
         // SAFETY: the caller holds the lock, and its guard was forgotten.
-        unsafe { self.keys.force_unlock() }
+        let mut keys = unsafe { self.keys.make_guard_unchecked() };
+        if in_child {
+            // The other threads are gone, so the keys that they had claimed would be waited for without end.
+            let thread = self.pool.pool().platform().thread();
+            keys.retain(|entry| entry.err().is_none_or(|claimant| claimant == thread));
+        }
     }
 
     /// The lock, at a moment when nobody has claimed `key`.
     fn lock_when_unclaimed(&self, key: Hashed<'_>) -> Result<Guard<'_, Lock<H>, Keys>, Refusal> {
-        let pool = self.pool.pool();
-        Deadline::after(pool.config().timeout).wait_until(pool.platform(), || {
+        let (pool, platform) = (self.pool.pool(), self.pool.pool().platform());
+        let pause = |time| platform.pause(time) || lock::spin_briefly::<Lock<H>>();
+        Deadline::after(pool.config().timeout).wait_with(platform, pause, || {
             let mut keys = self.keys.lock();
-            keys.get_mut(key).is_none_or(|entry| entry.is_some()).then_some(keys)
-        })
+            let Some(&mut Err(claimant)) = keys.get_mut(key) else { return Some(Ok(keys)) };
+            drop(keys);
+            // It would wait for itself.
+            (claimant != 0 && claimant == platform.thread()).then_some(Err(Refusal::Busy))
+        })?
     }
 
     fn share_or_claim(&self, key: Hashed<'_>, request: &Request) -> Result<Option<KeyInfo>, Refusal> {
         if !request.align.is_power_of_two() {
             return Err(Refusal::BadAlignment(request.align));
         }
+        let thread = self.pool.pool().platform().thread();
         let mut keys = self.lock_when_unclaimed(key)?;
-        let Some(Some(known)) = keys.get_mut(key) else { return keys.insert(key, None).map(|()| None) };
+        let Some(Ok(known)) = keys.get_mut(key) else { return keys.insert(key, Err(thread)).map(|()| None) };
+        if let Some(requested) = request.hint.filter(|&addr| request.is_exact && addr != known.addr()) {
+            return Err(Refusal::KeyElsewhere { addr: known.addr(), requested });
+        }
         if request.size > known.size {
             return Err(Refusal::KeyTooSmall { size: known.size, requested: request.size });
         }
@@ -175,13 +193,14 @@ impl<H: PoolHandle> Keyed<H> {
     }
 
     fn count_down(&self, key: Hashed<'_>, after: After) -> Result<u64, Refusal> {
+        let thread = self.pool.pool().platform().thread();
         let mut keys = self.lock_when_unclaimed(key)?;
         let entry = keys.get_mut(key).ok_or(Refusal::UnknownKey)?;
-        if let Some(shared) = entry.as_mut().filter(|known| known.count > 1) {
+        if let Some(shared) = entry.as_mut().ok().filter(|known| known.count > 1) {
             shared.count -= 1;
             return Ok(shared.count);
         }
-        let last = entry.take().ok_or(Refusal::UnknownKey)?;
+        let last = core::mem::replace(entry, Err(thread)).map_err(|_| Refusal::UnknownKey)?;
         drop(keys);
         let mut claim = KeyClaim { table: self, key, outcome: Some(last), unused: None };
         self.pool.pool().free_after(last.block, after)?;
@@ -193,7 +212,7 @@ impl<H: PoolHandle> Keyed<H> {
 impl<H: PoolHandle> Drop for Keyed<H> {
     fn drop(&mut self) {
         // A pinned block stays allocated, and a closed pool has nothing left to free.
-        for known in self.keys.get_mut().iter().filter_map(|(_, entry)| *entry) {
+        for known in self.keys.get_mut().iter().filter_map(|(_, entry)| entry.ok()) {
             let _ = self.pool.pool().free(known.block);
         }
     }
@@ -214,8 +233,8 @@ impl<H: PoolHandle> Drop for KeyClaim<'_, H> {
             let _ = self.table.pool.pool().free(block);
         }
         let mut keys = self.table.keys.lock();
-        match keys.get_mut(self.key) {
-            Some(entry) if self.outcome.is_some() => *entry = self.outcome,
+        match (keys.get_mut(self.key), self.outcome) {
+            (Some(entry), Some(known)) => *entry = Ok(known),
             _ => keys.remove(self.key),
         }
     }

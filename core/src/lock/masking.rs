@@ -49,10 +49,10 @@ unsafe impl RawMutex for CriticalSection {
 pub(crate) struct Masking<L>(L, Cell<Option<RestoreState>>);
 
 impl<L: RawMutex> Masking<L> {
-    const MAY_MASK: bool = size_of::<L::GuardMarker>() == size_of::<MaskingMarker>();
+    pub(super) const MAY_MASK: bool = size_of::<L::GuardMarker>() == size_of::<MaskingMarker>();
 
     #[inline(always)]
-    fn masks() -> bool {
+    pub(super) fn masks() -> bool {
         typeid::of::<L>() == typeid::of::<CriticalSection>()
     }
 }

@@ -15,3 +15,14 @@ cfg_if::cfg_if! {
 /// Guards must be dropped in the reverse of the order in which they were taken, and never be given to other code.
 pub(crate) type Mutex<L, T> = lock_api::Mutex<Raw<L>, T>;
 pub(crate) type Guard<'a, L, T> = lock_api::MutexGuard<'a, Raw<L>, T>;
+
+/// Spins for a moment while another thread gets on, unless `L` masks interrupts: a handler would wait for the code that it
+/// has interrupted. Returns whether it did.
+pub(crate) fn spin_briefly<L: lock_api::RawMutex>() -> bool {
+    #[cfg(feature = "critical-section")]
+    if Raw::<L>::MAY_MASK && Raw::<L>::masks() {
+        return false;
+    }
+    (0..1000).for_each(|_| core::hint::spin_loop());
+    true
+}

@@ -1,7 +1,6 @@
 //! The slow path of allocating and resizing: carrying out the steps of [`plan`], with rising effort.
 //!
-//! [`serve`] → [`turns::run_in_turn`] → [`escalate`] → [`run_plan`] → ([`stitch`] →) [`wait_and_map`] →
-//! [`map_missing_pages`]
+//! [`serve`] → [`turns::run_in_turn`] → [`escalate`] → [`run_plan`] → ([`stitch`] →) [`map_missing_pages`]
 
 use super::node::SMALL_ZONE;
 use super::parts::{Locked, Parts};
@@ -9,9 +8,10 @@ use super::plan::{self, Progress, Step};
 use super::policy::{Effort, Policy};
 use super::search::{Candidate, ResolvedRequest};
 use super::slow::{Outcome, SlowPath, Stop, explain};
-use super::{capture, fences, idle, moves, reclaim, regions, supply, turns, views};
+use super::waits::LastResort;
+use super::{fences, idle, moves, reclaim, regions, supply, tables, turns, views};
+use crate::deadline::Deadline;
 use crate::pages::ViewId;
-use crate::placement::Zone;
 use crate::streams::NO_STREAM;
 use crate::table::{Id, NIL};
 use crate::{Backend, Block, Capabilities, Error, EventKind, Platform, Range, Refusal, Request, Shortage};
@@ -41,9 +41,20 @@ type Served<B> = Result<Allocated, Error<<B as Backend>::Error>>;
 #[cold]
 #[inline(never)]
 pub(super) fn allocate_slowly<B: Backend, P: Platform>(pool: &Parts<B, P>, request: Request) -> Served<B> {
-    let mut state = pool.lock_started()?;
+    let deadline = &mut pool.deadline();
+    let mut state = tables::make_room(pool, pool.lock_started()?, deadline)?;
     let want = plan::resolve_request(&mut state, request)?;
-    serve(pool, state, &want)
+    let mut last_resort = LastResort::new(pool, &state, want.reuser, false);
+    let mut served = serve(pool, state, &want, deadline);
+    // No other place will do, so the work on this one is worth waiting for.
+    while request.is_exact
+        && matches!(served, Err(Error::Refused(Refusal::NoRoom)))
+        && plan::may_come_free(&mut pool.lock(), &want)
+        && last_resort.wait(pool, deadline)?
+    {
+        served = serve(pool, pool.lock(), &want, deadline);
+    }
+    served
 }
 
 /// Finishes at once if a wider search than the warm path's finds a place that lacks nothing.
@@ -51,10 +62,13 @@ pub(super) fn serve<B: Backend, P: Platform>(
     pool: &Parts<B, P>,
     mut state: Locked<P>,
     want: &ResolvedRequest,
+    deadline: &mut Deadline,
 ) -> Served<B> {
     let policy = Policy::new(&pool.config, state.stitches(), Effort::Normal);
     let step = plan::next_step(&mut state, want, &policy, &mut { Progress::NONE })?;
-    if let Some(block) = plan::take_at_once(&mut state, want, &step)? {
+    if !state.is_over_limit()
+        && let Some(block) = plan::take_at_once(&mut state, want, &step)?
+    {
         return Ok(Allocated::new(finish(pool, state, want, block), want.len));
     }
     let size = want.request.size;
@@ -62,16 +76,12 @@ pub(super) fn serve<B: Backend, P: Platform>(
         drop(state);
         return Err(explain(pool, Stop::Short(shortage), size));
     }
-    turns::run_in_turn(
-        pool,
-        state,
-        size,
-        || supply::exceeds_device(pool, want.len),
-        |slow| {
-            let block = escalate(slow, want)?;
-            Ok(Allocated { block, len: want.len, zeros: known_zeros(slow, Range::new(block.addr, size)) })
-        },
-    )
+    let is_hopeless = || supply::exceeds_device(pool, want.len);
+    turns::run_in_turn(pool, state, (size, want.reuser), deadline, is_hopeless, |slow| {
+        reclaim::fit_under_limit(slow, want.len)?;
+        let block = escalate(slow, want)?;
+        Ok(Allocated { block, len: want.len, zeros: known_zeros(slow, Range::new(block.addr, size)) })
+    })
 }
 
 /// Runs the plan at each effort in turn, for as long as it runs short.
@@ -86,7 +96,6 @@ fn escalate<B: Backend, P: Platform>(slow: &mut SlowPath<B, P>, want: &ResolvedR
         let may_be_headroom = shortage == Shortage::DeviceFull && supply::is_gauged(slow.pool);
         effort = effort.next(may_be_headroom, slow.pool.lock().stitches());
     }
-    capture::release_abandoned(slow);
     run_plan(slow, want, Effort::Exhaustive)
 }
 
@@ -106,52 +115,44 @@ fn run_plan<B: Backend, P: Platform>(
             return Ok(finish(pool, state, want, block));
         }
         match step {
-            Step::WaitAndMap(Candidate { hole, range, missing, .. }) => {
+            Step::Map(Candidate { hole, range, missing, .. }) => {
                 state.reserve_cut()?;
                 let claimed = state.pages.widen_over_gaps(range);
                 let claim = state.claim(hole, claimed);
                 drop(state);
-                let is_ready =
-                    supply::ensure_affordable(slow, missing).and_then(|()| wait_and_map(slow, want, claim));
+                let mapped =
+                    supply::ensure_affordable(slow, missing).and_then(|()| map_missing_pages(slow, claim));
                 let mut state = pool.lock();
-                if matches!(is_ready, Ok(true)) && plan::must_borrow(&state, want, claim) {
+                if mapped.is_ok() && plan::must_borrow(&state, want, claim) {
                     state.space.nodes[claim].zone = want.zone;
                     progress.newest = Some(state.unclaim(claim));
                     continue;
                 }
                 let hole = state.unclaim(claim);
-                if is_ready? {
-                    let block = plan::occupy(&mut state, want, hole, range)?;
-                    return Ok(finish(pool, state, want, block));
-                }
-                progress.waits_left = 0;
+                mapped?;
+                let block = plan::occupy(&mut state, want, hole, range)?;
+                return Ok(finish(pool, state, want, block));
             }
-            Step::Stitch { kept, missing } => {
-                let pieces = plan::claim_pieces(&mut state, want, kept)?;
+            Step::Stitch { missing } => {
+                let pieces = plan::claim_pieces(&mut state, want, None)?;
                 drop(state);
-                let view = stitch(slow, want, (pieces, kept), missing, &mut progress);
+                let view = stitch(slow, want, pieces, missing);
                 let mut state = pool.lock();
                 if let Ok(Some(view)) = view {
                     let block = plan::occupy_view(&mut state, want, view, pieces)?;
                     return Ok(finish(pool, state, want, block));
                 }
-                plan::unclaim_pieces(&mut state, pieces, kept);
+                plan::unclaim_pieces(&mut state, pieces, None);
                 match view {
                     // A place at home can use the short ends of pages, which pieces pass over.
                     Err(Stop::Short(_)) if slow.policy.is_exhaustive => progress.may_stitch = false,
-                    view => view.map(drop)?,
+                    view => progress.may_stitch = view?.is_some(),
                 }
             }
             step => {
                 drop(state);
                 match step {
                     Step::Poll(skipped) => fences::poll(slow, skipped)?,
-                    Step::WaitForStream(stream) => {
-                        if !fences::order_after(slow, stream, want.reuser)? {
-                            progress.waits_left = 0;
-                        }
-                    }
-                    Step::WaitForAll => fences::wait_for_all(slow, false).map(drop)?,
                     Step::ReleaseOwnRegions => {
                         fences::poll(slow, NO_STREAM)?;
                         reclaim::release_regions(slow, idle::find_freed_own_region)?;
@@ -163,56 +164,26 @@ fn run_plan<B: Backend, P: Platform>(
     }
 }
 
-/// Makes the claimed `pieces` ready for the request, and returns their view: the `kept` one, or a new one. With `None`,
-/// `progress` rules out what stood in the way.
+/// Backs the claimed `pieces`, and maps them in a new view. `None` if no view can be had.
 fn stitch<B: Backend, P: Platform>(
     slow: &mut SlowPath<B, P>,
     want: &ResolvedRequest,
-    (pieces, kept): (Id, Option<ViewId>),
+    pieces: Id,
     missing: u64,
-    progress: &mut Progress,
 ) -> Outcome<Option<ViewId>, B> {
     supply::ensure_affordable(slow, missing)?;
     let mut piece = pieces;
     while piece != NIL {
-        if !wait_and_map(slow, want, piece)? {
-            progress.waits_left = 0;
-            return Ok(None);
-        }
+        map_missing_pages(slow, piece)?;
         piece = slow.pool.lock().space.nodes[piece].link;
     }
-    let view = if kept.is_some() { kept } else { views::make(slow, pieces, want.align)? };
-    progress.may_stitch = view.is_some();
-    Ok(view)
+    views::make(slow, pieces, want.align)
 }
 
-/// Makes a claim ready for the request. Returns `false` if work on it did not finish, so that another must be found.
-fn wait_and_map<B: Backend, P: Platform>(
-    slow: &mut SlowPath<B, P>,
-    want: &ResolvedRequest,
-    claim: Id,
-) -> Outcome<bool, B> {
-    // A claim's pending ranges cannot change, so one pass over them is enough.
+/// Puts a page behind each gap of a claim: a new one, an idle one, or one that a sibling pool gives up.
+fn map_missing_pages<B: Backend, P: Platform>(slow: &mut SlowPath<B, P>, claim: Id) -> Outcome<(), B> {
     let node = slow.pool.lock().space.nodes[claim];
-    let mut rest = node.hole().pending;
-    loop {
-        let state = slow.pool.lock();
-        let obstacle = state.pending.skip_to_obstacle(&state.streams, &mut rest, want.reuser);
-        drop(state);
-        match obstacle {
-            None => return map_missing_pages(slow, node.range(), node.zone).map(|()| true),
-            Some(point) if !fences::order_after(slow, point.stream(), want.reuser)? => return Ok(false),
-            Some(_) => {}
-        }
-    }
-}
-
-/// Puts a page behind each gap of a claimed range: a new one, an idle one, or one that a sibling pool gives up.
-fn map_missing_pages<B: Backend, P: Platform>(
-    slow: &mut SlowPath<B, P>,
-    mut claimed: Range,
-    zone: Zone,
-) -> Outcome<(), B> {
+    let (mut claimed, zone) = (node.range(), node.zone);
     let mut asks_siblings = slow.policy.asks_siblings_before_growing;
     loop {
         let state = slow.pool.lock();
@@ -235,7 +206,7 @@ fn map_missing_pages<B: Backend, P: Platform>(
         }
         if core::mem::take(&mut asks_siblings) {
             let missing = slow.pool.lock().pages.missing(claimed);
-            slow.without_blocking(|slow| reclaim::ask_siblings(slow, missing));
+            reclaim::ask_siblings(slow, missing);
         }
         match supply::map(slow, gap, zone) {
             Err(Stop::Short(_))

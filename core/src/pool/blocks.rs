@@ -5,7 +5,7 @@ use super::state::State;
 use super::stitched;
 use crate::placement::Role;
 use crate::streams::uses::{self, Remaining};
-use crate::streams::{NO_STREAM, StreamIndex, StreamPoint};
+use crate::streams::{NO_STREAM, Name, StreamIndex, StreamPoint};
 use crate::table::{Id, NIL};
 use crate::{After, BlockInfo, Refusal, Request, Stream};
 
@@ -38,6 +38,7 @@ pub(super) fn release(state: &mut State, id: Id, point: Option<StreamPoint>) {
     if state.space.nodes[id].zone == VIEW_ZONE {
         stitched::free_tail(state, id, 0, point);
     } else {
+        state.note_last_use(id, 0, state.space.nodes[id].addr);
         state.make_hole(id, point);
     }
 }
@@ -58,7 +59,12 @@ pub(super) fn shrink(state: &mut State, id: Id, size: u64, len: u64) -> Result<(
         state.reserve_cut()?;
         state.counters.remove_live(0, node.len - len);
         let point = state.streams.await_now(node.block().stream);
-        if is_stitched { stitched::free_tail(state, id, len, point) } else { state.free_tail(id, len, point) }
+        if is_stitched {
+            stitched::free_tail(state, id, len, point);
+        } else {
+            state.note_last_use(id, len, node.addr);
+            state.free_tail(id, len, point);
+        }
     }
     set_size(state, id, size, false);
     Ok(())
@@ -79,13 +85,20 @@ fn set_uses(state: &mut State, id: Id, uses: Id) {
 }
 
 pub(super) fn use_on(state: &mut State, id: Id, stream: Stream) -> Result<(), Refusal> {
-    let stream = state.register(Some(stream))?;
+    let stream = register_user(state, id, stream)?;
     if stream != NO_STREAM {
-        state.pending.reserve(state.ranges_needed(0) + 1, false)?;
-        let uses = uses::add(&mut state.pending, state.space.nodes[id].block().uses, stream);
-        set_uses(state, id, uses);
+        state.reserve_use()?;
+        let old = state.space.nodes[id].block().uses;
+        let (count, uses) = (uses::count(&state.pending, old), uses::add(&mut state.pending, old, stream));
+        state.replace_uses(id, count, uses);
     }
     Ok(())
+}
+
+/// The index under which the work of `stream` on a live or deferred block is counted.
+pub(super) fn register_user(state: &mut State, id: Id, stream: Stream) -> Result<StreamIndex, Refusal> {
+    let own = state.space.nodes[id].block().stream;
+    if state.streams.handle(own) == Some(stream) { Ok(own) } else { state.register(Name::Stream(stream)) }
 }
 
 /// Passes the use of a live or deferred block by `stream` on to `waiter`, which has waited for it.
@@ -96,66 +109,84 @@ pub(super) fn withdraw_use(state: &mut State, id: Id, stream: StreamIndex, waite
     }
     if state.space.nodes[id].role == DEFERRED {
         let uses = uses::hand_over(&mut state.pending, &mut state.streams, id, block.uses, [stream, waiter]);
-        return reduce_deferred(state, id, uses, NO_STREAM);
+        return reduce_deferred(state, id, uses);
     }
-    let uses = uses::remove(&mut state.pending, block.uses, stream);
-    state.space.nodes[id].set_block(if waiter == block.stream {
+    let count = uses::count(&state.pending, block.uses);
+    let mut uses = uses::remove(&mut state.pending, block.uses, stream);
+    if waiter == block.stream {
         // Like an earlier owner's work, this counts whatever the free comes after.
-        BlockData { uses, inherited_epoch: state.streams.inherited_epoch(waiter, true), ..block }
+        let inherited_epoch = state.streams.inherited_epoch(waiter, true);
+        state.space.nodes[id].set_block(BlockData { inherited_epoch, ..block });
     } else {
         // This takes the record that was just dropped.
-        BlockData { uses: uses::add(&mut state.pending, uses, waiter), ..block }
-    });
+        uses = uses::add(&mut state.pending, uses, waiter);
+    }
+    state.replace_uses(id, count, uses);
 }
 
-/// The streams that may be working on a live block: its own, then those it is used on.
-pub(super) fn users(state: &State, id: Id) -> impl Iterator<Item = Stream> {
+/// Who may be working on a live block: its own stream, then those it is used on.
+pub(super) fn users(state: &State, id: Id) -> impl Iterator<Item = Name> {
     let BlockData { stream: own, uses, .. } = state.space.nodes[id].block();
     let others = uses::streams_in(&state.pending, uses).filter(move |&stream| stream != own);
-    core::iter::once(own).chain(others).filter_map(|stream| state.streams.handle(stream))
+    core::iter::once(own).chain(others).filter_map(|stream| state.streams.name(stream))
 }
 
 /// Frees a block that has uses, or away from its own stream. It fails only before it has changed anything.
 #[inline(never)]
 pub(super) fn free_shared(state: &mut State, id: Id, after: After) -> Result<(), Refusal> {
+    defer(state, id, after, NO_STREAM)?;
+    reduce_deferred(state, id, state.space.nodes[id].block().uses);
+    Ok(())
+}
+
+/// Ends a block and defers it until its uses are over. Each ends now, except that of `spared`. It fails only before it
+/// has changed anything.
+pub(super) fn defer(state: &mut State, id: Id, after: After, spared: StreamIndex) -> Result<(), Refusal> {
     if state.pins.holds(id) {
         return Err(Refusal::Pinned);
     }
     // Registering a stream can change the block's record, so it comes first.
-    let other = state.register(if let After::Stream(stream) = after { Some(stream) } else { None })?;
+    let other = if let After::Stream(stream) = after { state.register_own(Some(stream))? } else { NO_STREAM };
     let BlockData { stream: own, mut uses, inherited_epoch, .. } = state.space.nodes[id].block();
+    state.live_uses -= uses::count(&state.pending, uses);
     let named = if after == After::OwnStream { own } else { other };
     // `after` covers only the caller's work. That of the block's earlier owners may still be queued on its stream.
     let inherited = if state.streams.is_running(own, inherited_epoch) { own } else { NO_STREAM };
     for stream in [named, inherited].into_iter().filter(|&stream| stream != NO_STREAM) {
         uses = uses::add(&mut state.pending, uses, stream);
     }
-    let uses = uses::close(&mut state.pending, &mut state.streams, id, uses);
+    let uses = uses::close(&mut state.pending, &mut state.streams, id, uses, spared);
     end(state, id);
-    match uses::reduce(&mut state.pending, &mut state.streams, id, uses, NO_STREAM) {
-        Remaining::AtMostOne(point) => release(state, id, point),
-        Remaining::Several(uses) => {
-            state.space.nodes[id].role = DEFERRED;
-            set_uses(state, id, uses);
-            state.deferred.push(&mut state.space, id);
-        }
-    }
+    state.space.nodes[id].role = DEFERRED;
+    state.deferred_bytes += state.space.nodes[id].len;
+    set_uses(state, id, uses);
     Ok(())
 }
 
-/// After `stream` has made progress, or `reuser` has waited for it: makes holes of the deferred blocks that are down
-/// to one use.
-pub(super) fn release_deferred(state: &mut State, stream: StreamIndex, reuser: StreamIndex) {
-    while let Some(id) = uses::oldest_over(&state.pending, &mut state.streams, stream, reuser) {
-        reduce_deferred(state, id, state.space.nodes[id].block().uses, reuser);
+/// Ends the use that [`defer`] spared.
+pub(super) fn end_spared_use(state: &mut State, id: Id) {
+    let uses = state.space.nodes[id].block().uses;
+    let uses = uses::close(&mut state.pending, &mut state.streams, id, uses, NO_STREAM);
+    reduce_deferred(state, id, uses);
+}
+
+/// The host has seen `point` pass. Makes holes of the deferred blocks that are then down to one use.
+pub(super) fn pass(state: &mut State, point: StreamPoint) {
+    state.streams.pass(point);
+    release_deferred(state, point.stream());
+}
+
+pub(super) fn release_deferred(state: &mut State, stream: StreamIndex) {
+    while let Some(id) = uses::oldest_finished(&state.pending, &mut state.streams, stream) {
+        reduce_deferred(state, id, state.space.nodes[id].block().uses);
     }
 }
 
-fn reduce_deferred(state: &mut State, id: Id, uses: Id, reuser: StreamIndex) {
-    match uses::reduce(&mut state.pending, &mut state.streams, id, uses, reuser) {
+fn reduce_deferred(state: &mut State, id: Id, uses: Id) {
+    match uses::reduce(&mut state.pending, &mut state.streams, uses) {
         Remaining::Several(uses) => set_uses(state, id, uses),
         Remaining::AtMostOne(point) => {
-            state.deferred.remove(&mut state.space, id);
+            state.deferred_bytes -= state.space.nodes[id].len;
             release(state, id, point);
         }
     }
@@ -164,15 +195,9 @@ fn reduce_deferred(state: &mut State, id: Id, uses: Id, reuser: StreamIndex) {
 /// All the work queued on `stream` so far has finished.
 pub(super) fn finish_stream(state: &mut State, stream: StreamIndex) {
     state.streams.finish(stream);
-    release_deferred(state, stream, NO_STREAM);
+    release_deferred(state, stream);
 }
 
 pub(super) fn finish_all_streams(state: &mut State) {
     state.streams.indices().for_each(|stream| finish_stream(state, stream));
-}
-
-/// A stream other than `reuser` that a deferred block waits for.
-pub(super) fn deferring_stream(state: &State, reuser: StreamIndex) -> Option<StreamIndex> {
-    let uses = state.space.nodes[state.deferred.first()?].block().uses;
-    uses::streams_in(&state.pending, uses).find(|&stream| stream != reuser)
 }

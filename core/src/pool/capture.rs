@@ -1,12 +1,10 @@
 //! Graph capture, during which the pool makes no wait, query or unmap.
 
-use super::node::LARGE_ZONE;
 use super::parts::{Locked, Parts};
-use super::sets::SetState;
 use super::slow::{Outcome, SlowPath};
 use super::state::Phase;
-use super::{fences, idle, reclaim};
-use crate::platform::Deadline;
+use super::{fences, idle, reclaim, supply, waits};
+use crate::deadline::Deadline;
 use crate::streams::NO_STREAM;
 use crate::{Backend, Error, Platform, PrivateSet, Refusal, Stream};
 
@@ -21,9 +19,9 @@ pub(super) fn begin<B: Backend, P: Platform>(
     let may_reuse = state.space.largest_fit(zone) > 0 || state.stitches();
     state = prepare(pool, state, deadline, may_reuse)?;
     state.ensure_running()?;
-    let (zone, index) = (state.sets.zone_of(set)?, state.register(Some(stream))?);
-    if index == NO_STREAM || pool.config.isolate_streams {
-        return Err(Refusal::Unsupported("a capture without streams, or with isolated ones").into());
+    let (zone, index) = (state.sets.zone_of(set)?, state.register_own(Some(stream))?);
+    if index == NO_STREAM {
+        return Err(Refusal::Unsupported("a capture without streams").into());
     }
     if state.streams.private_zone(index).is_some() {
         return Err(Refusal::Capturing.into());
@@ -36,8 +34,11 @@ pub(super) fn begin<B: Backend, P: Platform>(
 
 pub(super) fn end<B: Backend, P: Platform>(pool: &Parts<B, P>, stream: Stream) -> Result<(), Refusal> {
     let mut state = pool.lock();
-    let index = state.streams.find(stream).filter(|_| state.is_capturing());
-    index.and_then(|index| state.streams.set_private_zone(index, None)).map(drop).ok_or(Refusal::NotCapturing)
+    let name = state.own_name(stream);
+    let index = state.streams.find(name).ok_or(Refusal::NotCapturing)?;
+    state.streams.set_private_zone(index, None).ok_or(Refusal::NotCapturing)?;
+    fence_uses(pool, state);
+    Ok(())
 }
 
 /// Like [`begin`], with no stream or set.
@@ -52,7 +53,15 @@ pub(super) fn announce<B: Backend, P: Platform>(pool: &Parts<B, P>) -> Result<()
 pub(super) fn retract<B: Backend, P: Platform>(pool: &Parts<B, P>) -> Result<(), Refusal> {
     let mut state = pool.lock();
     state.captures = state.captures.checked_sub(1).ok_or(Refusal::NotCapturing)?;
+    fence_uses(pool, state);
     Ok(())
+}
+
+/// Releases the lock. In a framework's pool it first records the fences that freed blocks lack, unless a capture forbids it.
+pub(super) fn fence_uses<B: Backend, P: Platform>(pool: &Parts<B, P>, state: Locked<'_, P>) {
+    if state.has_undeclared_uses && state.phase == Phase::Running && state.may_wait() {
+        fences::record_for_uses(&SlowPath::begin(pool, state, Deadline::OVER));
+    }
 }
 
 /// Does what the pool cannot do once a capture has begun.
@@ -66,38 +75,28 @@ fn prepare<'a, B: Backend, P: Platform>(
         return Ok(state);
     }
     SlowPath::run(pool, state, deadline, |slow| {
-        release_abandoned(slow);
+        // Freed memory can serve the capture only if it is seen to be ready now.
+        may_reuse.then(|| fences::poll(slow, NO_STREAM).and_then(|()| wait_if_short(slow))).transpose()?;
         // Otherwise each capture would add a region while those lie idle. It can do without their release, though.
         let _ = reclaim::release_regions(slow, idle::find_vacated_region);
-        // Freed memory can serve the capture only if it is seen to be ready now.
-        may_reuse.then(|| fences::wait_unless_stalled(slow)).transpose()
+        Ok(())
     })?;
     Ok(pool.lock())
 }
 
-/// Waits for the graphs of `set`, whose state is `from`, and gives its memory to the rest of the pool.
-pub(super) fn release<B: Backend, P: Platform>(
-    slow: &mut SlowPath<B, P>,
-    set: PrivateSet,
-    from: SetState,
-) -> Outcome<(), B> {
-    fences::drain(slow)?;
-    let mut state = slow.pool.lock();
-    state.ensure_may_wait()?;
-    state.space.add_zone(LARGE_ZONE)?;
-    let zone = state.sets.change(set, from, SetState::Released)?;
-    state.make_public(zone);
-    Ok(())
-}
-
-/// Releases the abandoned sets, as far as that works now. The rest wait for the next chance.
-pub(super) fn release_abandoned<B: Backend, P: Platform>(slow: &mut SlowPath<B, P>) {
-    loop {
-        let state = slow.pool.lock();
-        let next = state.sets.find(SetState::Abandoned).filter(|_| state.may_wait());
-        drop(state);
-        if next.is_none_or(|set| release(slow, set, SetState::Abandoned).is_err()) {
-            return;
-        }
+/// Where most of what the capture could have is still pending, it would run out of memory with no way to wait. So this
+/// waits beforehand, but not for a stream that is slow. A framework's own allocator does not, and its programs know that.
+fn wait_if_short<B: Backend, P: Platform>(slow: &mut SlowPath<B, P>) -> Outcome<(), B> {
+    let state = slow.pool.lock();
+    let abandoned = if state.sets.any_abandoned() { state.bytes_kept_by_sets() } else { 0 };
+    let (pending, may_wait) = (state.pending_bytes() + abandoned, !state.has_undeclared_uses);
+    drop(state);
+    if !may_wait || pending == 0 || pending <= supply::room(slow, pending) {
+        return Ok(());
     }
+    let is_stalled = fences::wait_a_while(slow, |_, _| true)?.is_stalled;
+    if !is_stalled && waits::needs_grace(&slow.pool.lock()) {
+        waits::unless_timed_out(fences::unless_capturing(waits::wait_for_device(slow), ()))?;
+    }
+    Ok(())
 }

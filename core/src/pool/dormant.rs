@@ -3,7 +3,7 @@
 use super::idle::{self, Idle};
 use super::node::SMALL_ZONE;
 use super::state::State;
-use super::{blocks, policy};
+use super::{blocks, latest_frees, policy};
 use crate::pages::Page;
 use crate::table::Id;
 use crate::{PoolConfig, Range, Refusal, round_up};
@@ -14,6 +14,7 @@ pub(super) fn choose_pages(state: &mut State, config: &PoolConfig) -> Result<(),
         return Ok(());
     }
     // No work can have touched memory that is not there.
+    latest_frees::release_all(state);
     blocks::finish_all_streams(state);
     let public = state.pages.views.iter_mut().filter(|view| view.captured_by.is_none());
     public.for_each(|view| view.len = view.len.min(view.needed));

@@ -1,28 +1,32 @@
-//! Learning how far streams have got: polling, waiting on the host, and waiting on the device.
+//! Learning how far streams have got, by polling and by waiting on the host. No stream is ever made to wait.
 //!
-//! One fence covers all of a stream's earlier frees, so none is recorded until memory is wanted.
+//! One fence covers all of a stream's earlier frees, so as a rule none is recorded until memory is wanted.
 
-use super::blocks::release_deferred;
+use core::time::Duration;
+
+use super::blocks;
 use super::parts::Parts;
 use super::slow::{Outcome, SlowPath, Stop};
-use crate::platform::Deadline;
-use crate::streams::{NO_STREAM, StreamIndex, StreamPoint, Streams};
-use crate::{Backend, Capabilities, Error, Fault, Fence, Platform, Refusal, Stream};
+use super::state::State;
+use crate::deadline::Deadline;
+use crate::sibling::Waited;
+use crate::streams::{Name, StreamIndex, StreamPoint, Streams, uses};
+use crate::{Awaited, Backend, Error, Fault, Fence, Platform, Refusal, Stream};
+
+/// The fences that frees may leave on one stream. Beyond them, the newest stands for several frees.
+const MOST_FENCES_OF_FREES: u32 = 64;
+
+/// Whether a fence has passed, from the backend.
+type Seen<B> = Result<bool, Fault<<B as Backend>::Error>>;
 
 /// Looks at the fences of the streams that memory is waiting for, in turn, except `skip`.
-pub(super) fn poll<B: Backend, P: Platform>(slow: &mut SlowPath<B, P>, skip: StreamIndex) -> Outcome<(), B> {
-    poll_streams(slow.pool, skip, slow.policy.streams_polled)
-}
-
-fn poll_streams<B: Backend, P: Platform>(
-    pool: &Parts<B, P>,
-    skip: StreamIndex,
-    most: usize,
-) -> Outcome<(), B> {
-    let mut left = pool.lock().streams.most_awaited();
+pub(super) fn poll<B: Backend, P: Platform>(slow: &SlowPath<B, P>, skip: StreamIndex) -> Outcome<(), B> {
+    let (pool, mut left) = (slow.pool, slow.pool.lock().streams.most_awaited());
     let next = || Some(pool.lock()).filter(|state| state.may_wait())?.streams.next_awaited(&mut left);
-    let mut streams = core::iter::from_fn(next).filter(|&stream| stream != skip).take(most);
-    streams.try_for_each(|stream| poll_stream(pool, stream, |streams| streams.is_awaited(stream)))
+    let streams = core::iter::from_fn(next).filter(|&stream| stream != skip);
+    streams
+        .take(slow.policy.streams_polled)
+        .try_for_each(|stream| poll_stream(pool, stream, |streams| streams.is_awaited(stream)))
 }
 
 /// Looks whether `point` has passed, even if no freed memory is waiting for it.
@@ -30,142 +34,200 @@ pub(super) fn poll_until<B: Backend, P: Platform>(pool: &Parts<B, P>, point: Str
     poll_stream(pool, point.stream(), |streams| !streams.has_passed(point))
 }
 
-/// Blocks the host on `stream`, if the slow path still may. Returns whether the stream's work so far has finished.
-pub(super) fn wait_on_host<B: Backend, P: Platform>(
-    slow: &mut SlowPath<B, P>,
+fn poll_stream<B: Backend, P: Platform>(
+    pool: &Parts<B, P>,
     stream: StreamIndex,
-) -> Outcome<bool, B> {
-    if !slow.deadline.may_block() {
-        return Ok(false);
-    }
-    let finished = unless_capturing(block_on(slow, stream), false)?;
-    if !slow.deadline.may_block() {
-        // Other streams had all that time to finish.
-        poll_streams(slow.pool, NO_STREAM, usize::MAX)?;
-    }
-    Ok(finished)
+    is_wanted: impl Fn(&Streams) -> bool,
+) -> Outcome<(), B> {
+    unless_capturing(advance(pool, stream, is_wanted, false, |fence| pool.driver().query(fence)), false)
+        .map(drop)
 }
 
-/// Waits for the streams that memory is waiting for, or for `all` streams. Returns whether they finished.
-pub(super) fn wait_for_all<B: Backend, P: Platform>(
+/// Gives each stream that memory is waiting for, and that `is_chosen`, one slice of time to finish.
+pub(super) fn wait_a_while<B: Backend, P: Platform>(
     slow: &mut SlowPath<B, P>,
-    all: bool,
+    is_chosen: impl Fn(&Streams, StreamIndex) -> bool,
+) -> Outcome<Waited, B> {
+    let (pool, mut waited) = (slow.pool, Waited::default());
+    let indices = pool.lock().streams.indices();
+    for stream in indices {
+        let state = pool.lock();
+        let is_due = state.streams.is_awaited(stream) && !state.streams.is_owner(stream);
+        if let Some(point) = state.streams.now(stream).filter(|_| is_due && is_chosen(&state.streams, stream))
+        {
+            drop(state);
+            let is_wanted = |streams: &Streams| !streams.has_finished(point) && streams.is_awaited(stream);
+            let finished = wait_up_to(slow, stream, Deadline::slice, is_wanted);
+            let finished = unless_capturing(finished.map(Some), None)?;
+            if finished == Some(false) {
+                pool.lock().streams.note_slow(stream);
+            }
+            waited.join(Waited { has_advanced: finished == Some(true), is_stalled: finished == Some(false) });
+        }
+    }
+    Ok(waited)
+}
+
+/// Blocks until the work so far on `stream`, which is no owner, has finished or is no longer `wanted`.
+pub(super) fn wait_for_stream<B: Backend, P: Platform>(
+    slow: &mut SlowPath<B, P>,
+    stream: StreamIndex,
+    is_wanted: impl Fn(&Streams) -> bool,
+) -> Outcome<(), B> {
+    let Some(point) = slow.pool.lock().streams.now(stream) else { return Ok(()) };
+    let is_wanted = |streams: &Streams| !streams.has_finished(point) && is_wanted(streams);
+    while !wait_up_to(slow, stream, Deadline::whole, is_wanted)? {
+        slow.deadline.may_block().then_some(()).ok_or(Refusal::TimedOut)?;
+    }
+    Ok(())
+}
+
+/// Blocks until the work so far on a stream that the pool does not know has finished.
+pub(super) fn wait_for_unknown<B: Backend, P: Platform>(
+    slow: &mut SlowPath<B, P>,
+    handle: Stream,
+) -> Outcome<(), B> {
+    let fence = slow.pool.driver().record(handle)?;
+    let mut seen = Ok(false);
+    while matches!(seen, Ok(false)) && slow.deadline.may_block() {
+        seen = wait_for_fence(slow, handle, fence, Deadline::whole);
+    }
+    slow.pool.backend.discard(fence);
+    Ok(as_outcome::<B, _>(seen)?.then_some(()).ok_or(Refusal::TimedOut)?)
+}
+
+fn wait_up_to<B: Backend, P: Platform>(
+    slow: &mut SlowPath<B, P>,
+    stream: StreamIndex,
+    most: fn(&Deadline) -> Duration,
+    is_wanted: impl Fn(&Streams) -> bool,
 ) -> Outcome<bool, B> {
-    wait_for_each(slow, |streams, stream| {
-        streams.is_awaited(stream) || all && streams.handle(stream).is_some()
+    let pool = slow.pool;
+    let Some(handle) = pool.lock().streams.handle(stream) else { return Ok(true) };
+    advance(pool, stream, is_wanted, true, |fence| wait_for_fence(slow, handle, fence, most))
+}
+
+fn wait_for_fence<B: Backend, P: Platform>(
+    slow: &mut SlowPath<B, P>,
+    handle: Stream,
+    fence: Fence,
+    most: fn(&Deadline) -> Duration,
+) -> Seen<B> {
+    let (pool, most) = (slow.pool, most(&slow.deadline));
+    slow.deadline.spend(&pool.platform, Awaited::Stream(handle), most, |slice| {
+        pool.lock().counters.host_waits += 1;
+        pool.driver().wait(fence, slice)
     })
 }
 
-/// Waits for the streams that memory is waiting for, except those that are still stalled.
-pub(super) fn wait_unless_stalled<B: Backend, P: Platform>(slow: &mut SlowPath<B, P>) -> Outcome<bool, B> {
-    poll_streams(slow.pool, NO_STREAM, usize::MAX)?;
-    wait_for_each(slow, |streams, stream| streams.is_awaited(stream) && !streams.is_stalled(stream))
-}
-
-fn wait_for_each<B: Backend, P: Platform>(
-    slow: &mut SlowPath<B, P>,
-    is_wanted: impl Fn(&Streams, StreamIndex) -> bool,
-) -> Outcome<bool, B> {
-    let (pool, mut finished) = (slow.pool, true);
-    let indices = pool.lock().streams.indices();
-    for stream in indices {
-        let is_wanted = is_wanted(&pool.lock().streams, stream);
-        finished &= !is_wanted || wait_on_host(slow, stream)?;
-    }
-    Ok(finished)
-}
-
-/// Waits for all work that could touch live memory, that of streams unknown to the pool included.
-pub(super) fn drain<B: Backend, P: Platform>(slow: &mut SlowPath<B, P>) -> Outcome<(), B> {
-    match wait_for_all(slow, true)? {
-        true => Ok(slow.pool.driver().quiesce()?),
-        // Only a capture that another thread has begun cuts a wait short.
-        false if slow.deadline.may_block() => Err(Refusal::Capturing.into()),
-        false => Err(Refusal::TimedOut.into()),
-    }
-}
-
-/// Orders `reuser` after the work on `stream` so far: on the device if it can, else on the host. Returns whether it did.
-pub(super) fn order_after<B: Backend, P: Platform>(
-    slow: &mut SlowPath<B, P>,
-    stream: StreamIndex,
-    reuser: StreamIndex,
-) -> Outcome<bool, B> {
-    if slow.policy.avoids_stalled && slow.pool.lock().streams.is_stalled(stream) {
-        return Ok(false);
-    }
-    Ok(unless_capturing(wait_on_device(slow.pool, stream, reuser), false)? || wait_on_host(slow, stream)?)
-}
-
-/// Returns `false` if `reuser` may not, or cannot, be made to wait for `stream`.
-fn wait_on_device<B: Backend, P: Platform>(
+/// Has `look` at the kept fences of `stream`, oldest first, and then at a new one, for as long as they pass and more
+/// `is_wanted`. Returns whether it got that far.
+fn advance<B: Backend, P: Platform>(
     pool: &Parts<B, P>,
     stream: StreamIndex,
-    reuser: StreamIndex,
+    is_wanted: impl Fn(&Streams) -> bool,
+    blocks: bool,
+    mut look: impl FnMut(Fence) -> Seen<B>,
 ) -> Outcome<bool, B> {
-    let state = pool.lock();
-    let is_allowed = pool.config.device_waits && state.can(Capabilities::STREAM_WAIT);
-    let Some(waiter) = state.streams.handle(reuser).filter(|_| is_allowed) else { return Ok(false) };
-    drop(state);
-    let Some((fence, point)) = record(pool, stream)? else { return Ok(true) };
-    let queued = pool.driver().stream_wait(waiter, fence);
-    pool.backend.discard(fence);
-    if matches!(queued, Err(Fault::Unsupported)) {
-        return Ok(false);
+    loop {
+        let mut state = pool.lock();
+        if !is_wanted(&state.streams) {
+            return Ok(true);
+        }
+        state.ensure_may_wait()?;
+        if let Some((fence, point)) = state.fences.take_oldest(stream) {
+            let is_known = state.streams.has_finished(point);
+            drop(state);
+            match settle(pool, fence, point, if is_known { Ok(true) } else { look(fence) }, true)? {
+                true => continue,
+                false => return Ok(false),
+            }
+        }
+        // Another thread is looking at its fence.
+        if state.streams.fences(stream) > 0 && !blocks {
+            return Ok(false);
+        }
+        // A framework's stream may have been destroyed, so it gets no new fence. Nor can that thread be waited for: it may
+        // need a lock that this one's caller holds, such as Python's.
+        if state.streams.fences(stream) > 0 && state.has_undeclared_uses {
+            let point = state.streams.close(stream);
+            state.counters.host_waits += 1;
+            drop(state);
+            as_outcome::<B, _>(pool.driver().quiesce())?;
+            blocks::pass(&mut pool.lock(), point);
+            return Ok(true);
+        }
+        let may_keep = !state.fences.are_plenty();
+        drop(state);
+        let Some((fence, point)) = record(pool, stream)? else { return Ok(true) };
+        return settle(pool, fence, point, look(fence), may_keep);
     }
-    queued?;
+}
+
+/// Records the fences that the deferred blocks' declared uses lack. Later, a fence would also wait for whatever its stream
+/// has been given since, which can be a receive, and a framework does not say when it destroys a stream.
+///
+/// A fence that cannot be recorded now is recorded by the next poll, which reports the error.
+#[inline(never)]
+pub(super) fn record_for_uses<B: Backend, P: Platform>(slow: &SlowPath<B, P>) {
+    let (pool, mut left) = (slow.pool, slow.pool.lock().streams.most_awaited());
+    loop {
+        let mut state = pool.lock();
+        let State { pending, streams, .. } = &mut *state;
+        let Some(stream) = streams.next_awaited(&mut left) else { return };
+        if uses::lacks_fence(pending, streams, stream) {
+            drop(state);
+            if let Ok(Some((fence, point))) = make_way(pool, stream).and_then(|()| record(pool, stream)) {
+                let _ = settle(pool, fence, point, Ok(false), true);
+            }
+        }
+    }
+}
+
+/// If `stream` has too many fences, drops the oldest if that has passed, and otherwise the newest.
+fn make_way<B: Backend, P: Platform>(pool: &Parts<B, P>, stream: StreamIndex) -> Outcome<(), B> {
     let mut state = pool.lock();
-    state.counters.device_waits += 1;
-    state.streams.note_wait(reuser, point);
-    release_deferred(&mut state, stream, reuser);
-    Ok(true)
-}
-
-/// Blocks the host until the work on `handle` so far has finished. A stream that the pool does not know is waited for
-/// only if `even_unknown`, and stays unknown.
-pub(super) fn synchronize<B: Backend, P: Platform>(
-    pool: &Parts<B, P>,
-    handle: Stream,
-    even_unknown: bool,
-    deadline: &mut Deadline,
-) -> Result<(), Error<B::Error>> {
-    let mut state = pool.lock_started()?;
-    state.ensure_open()?;
-    let known = state.streams.find(handle);
-    if known.is_none() && !(even_unknown && state.can(Capabilities::FENCES)) {
+    let is_full = state.streams.fences(stream) >= MOST_FENCES_OF_FREES && state.may_wait();
+    let Some((fence, point)) = is_full.then(|| state.fences.take_oldest(stream)).flatten() else {
         return Ok(());
+    };
+    drop(state);
+    if !settle(pool, fence, point, pool.driver().query(fence), true)? {
+        let newest = pool.lock().fences.take_newest(stream);
+        newest.map(|(fence, point)| settle(pool, fence, point, Ok(false), false)).transpose()?;
     }
-    state.ensure_may_wait()?;
-    let finished = SlowPath::run(pool, state, deadline, |slow| match known {
-        Some(stream) => block_on(slow, stream),
-        None => wait_out(slow, pool.driver().record(handle)?),
-    });
-    finished?.then_some(()).ok_or(Refusal::TimedOut.into())
+    Ok(())
 }
 
 /// Forgets a stream whose work has finished, and returns once no thread of the pool can touch it any more.
 pub(super) fn forget<B: Backend, P: Platform>(pool: &Parts<B, P>, handle: Stream) -> Result<(), Refusal> {
     let mut state = pool.lock();
     state.ensure_open()?;
-    let Some(stream) = state.streams.find(handle) else { return Ok(()) };
-    if state.is_capturing() && state.streams.private_zone(stream).is_some() {
+    let Some(stream) = state.streams.find(Name::Stream(handle)) else { return Ok(()) };
+    if state.streams.private_zone(stream).is_some() {
         return Err(Refusal::Capturing);
     }
     state.streams.forget(stream);
-    release_deferred(&mut state, stream, NO_STREAM);
+    blocks::release_deferred(&mut state, stream);
+    // This keeps the index from going to a new stream, whose fences must not be discarded below.
+    let kept = state.fences.take_oldest(stream);
     drop(state);
+    if let Some((fence, point)) = kept {
+        discard_kept(pool, stream);
+        let _ = settle(pool, fence, point, Ok(false), false);
+    }
     pool.deadline()
-        .wait_until(&pool.platform, || (!pool.lock().streams.is_being_fenced(stream)).then_some(()))?;
-    discard_kept_fence(pool, stream);
-    Ok(())
+        .wait_until(&pool.platform, || (!pool.lock().streams.is_being_fenced(stream)).then_some(()))
 }
 
-pub(super) fn discard_kept_fence<B: Backend, P: Platform>(pool: &Parts<B, P>, stream: StreamIndex) {
-    let kept = pool.lock().streams.take_fence(stream);
-    kept.inspect(|&(fence, _)| pool.backend.discard(fence));
+pub(super) fn discard_kept<B: Backend, P: Platform>(pool: &Parts<B, P>, stream: StreamIndex) {
+    for (fence, point) in core::iter::from_fn(|| pool.lock().fences.take_oldest(stream)) {
+        let _ = settle(pool, fence, point, Ok(false), false);
+    }
 }
 
-/// Records a fence on `stream`. `None` if the stream has been retired, so that all its work has finished.
+/// Records a fence on `stream`, which the caller must [`settle`]. `None` for an owner, and for a stream that has been
+/// retired.
 fn record<B: Backend, P: Platform>(
     pool: &Parts<B, P>,
     stream: StreamIndex,
@@ -175,63 +237,41 @@ fn record<B: Backend, P: Platform>(
     let Some((handle, point)) = state.streams.begin_fence(stream) else { return Ok(None) };
     drop(state);
     let fence = pool.driver().record(handle);
-    pool.lock().streams.end_fence(stream);
-    Ok(Some((fence?, point)))
+    let streams = &mut pool.lock().streams;
+    streams.end_fence(stream);
+    Ok(Some((fence.inspect_err(|_| streams.drop_fence(stream))?, point)))
 }
 
-fn note_passed<B: Backend, P: Platform>(pool: &Parts<B, P>, point: StreamPoint) {
+/// Takes note of what was `seen` of a fence, and returns whether it has passed. If not, it is kept if it `may_be_kept`.
+fn settle<B: Backend, P: Platform>(
+    pool: &Parts<B, P>,
+    fence: Fence,
+    point: StreamPoint,
+    seen: Seen<B>,
+    may_be_kept: bool,
+) -> Outcome<bool, B> {
     let mut state = pool.lock();
-    state.streams.pass(point);
-    release_deferred(&mut state, point.stream(), NO_STREAM);
-}
-
-/// Returns whether the fence has passed. If not, it is kept for the next poll.
-fn query<B: Backend, P: Platform>(pool: &Parts<B, P>, fence: Fence, point: StreamPoint) -> Outcome<bool, B> {
-    let is_known = pool.lock().streams.has_passed(point);
-    let passed = if is_known { Ok(true) } else { pool.driver().query(fence) };
-    if !(matches!(passed, Ok(false)) && pool.lock().streams.keep_fence(fence, point)) {
+    if matches!(seen, Ok(true)) {
+        blocks::pass(&mut state, point);
+    }
+    let is_worth_keeping = may_be_kept && matches!(seen, Ok(false)) && !state.streams.has_finished(point);
+    if !(is_worth_keeping && state.fences.keep(fence, point)) {
+        state.streams.drop_fence(point.stream());
+        drop(state);
         pool.backend.discard(fence);
     }
-    Ok(passed?.then(|| note_passed(pool, point)).is_some())
+    as_outcome::<B, _>(seen)
 }
 
-/// Queries the stream's kept fence. If that has passed and more `is_wanted`, records and queries another.
-fn poll_stream<B: Backend, P: Platform>(
-    pool: &Parts<B, P>,
-    stream: StreamIndex,
-    is_wanted: impl Fn(&Streams) -> bool,
-) -> Outcome<(), B> {
-    let kept = pool.lock().streams.take_fence(stream);
-    let has_caught_up = kept.map_or(Ok(true), |(fence, point)| query(pool, fence, point))?;
-    if has_caught_up && is_wanted(&pool.lock().streams) {
-        let recorded = unless_capturing(record(pool, stream), None)?;
-        recorded.map(|(fence, point)| query(pool, fence, point)).transpose()?;
-    }
-    Ok(())
-}
-
-/// Blocks until the work on `stream` so far has finished (`true`) or the timeout is over.
-fn block_on<B: Backend, P: Platform>(slow: &mut SlowPath<B, P>, stream: StreamIndex) -> Outcome<bool, B> {
-    let Some((fence, point)) = record(slow.pool, stream)? else { return Ok(true) };
-    let finished = wait_out(slow, fence)?;
-    if finished {
-        note_passed(slow.pool, point)
-    } else {
-        slow.pool.lock().streams.note_stall(stream)
-    }
-    Ok(finished)
-}
-
-fn wait_out<B: Backend, P: Platform>(slow: &mut SlowPath<B, P>, fence: Fence) -> Outcome<bool, B> {
-    let pool = slow.pool;
-    pool.lock().counters.host_waits += 1;
-    let passed = slow.deadline.spend(&pool.platform, |left| pool.driver().wait(fence, left));
-    pool.backend.discard(fence);
-    Ok(passed?)
+/// A backend refuses a wait that would spoil a capture of which the pool was not told.
+pub(super) fn as_outcome<B: Backend, T>(waited: Result<T, Fault<B::Error>>) -> Outcome<T, B> {
+    waited.map_err(
+        |fault| if let Fault::Unsupported = fault { Refusal::Capturing.into() } else { fault.into() },
+    )
 }
 
 /// A capture that another thread has just begun is no reason for a slow path to fail: it goes on without fences.
-fn unless_capturing<T, E>(outcome: Result<T, Stop<E>>, instead: T) -> Result<T, Stop<E>> {
+pub(super) fn unless_capturing<T, E>(outcome: Result<T, Stop<E>>, instead: T) -> Result<T, Stop<E>> {
     match outcome {
         Err(Stop::Error(Error::Refused(Refusal::Capturing))) => Ok(instead),
         outcome => outcome,

@@ -49,6 +49,23 @@ pub(super) fn find(state: &mut State, most: u64, thorough: bool) -> Option<Idle>
     found.or(behind.map(Idle::Behind))
 }
 
+/// The idle bytes whose work has finished, in a paged pool. It stops counting at `enough`.
+pub(super) fn ready_bytes(state: &State, enough: u64) -> u64 {
+    let State { space, pages, pending, streams, .. } = state;
+    let mut bytes = 0;
+    for node in holes(state, usize::MAX).map(|hole| &space.nodes[hole]) {
+        let clear =
+            pending.clear_stretches(streams, node.range(), node.hole().pending, NO_STREAM, usize::MAX);
+        let runs =
+            clear.filter_map(|stretch| pages.whole_pages(stretch)).flat_map(|whole| pages.runs(whole, true));
+        bytes += runs.map(|run| run.len).sum::<u64>();
+        if bytes >= enough {
+            break;
+        }
+    }
+    bytes
+}
+
 fn holes(state: &State, per_class: usize) -> impl Iterator<Item = Id> {
     public_holes(&state.space, state.least_idle(), per_class)
 }

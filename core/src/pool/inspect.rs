@@ -81,6 +81,7 @@ struct Totals {
     pending: u64,
     deferred: u64,
     ranges: u64,
+    live_uses: u64,
     pieces: u64,
 }
 
@@ -120,9 +121,10 @@ pub(super) fn check(state: &State) -> Result<(), Corruption> {
     let total = streams.pending_for(NO_STREAM);
     let by_stream: u64 = streams.indices().map(|stream| total - streams.pending_for(stream)).sum();
     require(total == sum.pending && by_stream == sum.pending, "pending bytes add up")?;
-    require(state.deferred.bytes() == sum.deferred, "deferred bytes add up")?;
+    require(state.deferred_bytes == sum.deferred, "deferred bytes add up")?;
+    require(state.live_uses == sum.live_uses, "the uses of live blocks add up")?;
     require(sum.ranges == state.pending.used_records(), "no pending range is lost")?;
-    require(state.pending.spare_records() >= state.ranges_needed(0), "every live block can be freed")?;
+    require(state.pending.spare_records() >= state.ranges_for_frees(0), "every live block can be freed")?;
     pages.check()
 }
 
@@ -130,11 +132,12 @@ fn check_block(state: &State, node: &Node<Payload>, sum: &mut Totals) -> Result<
     let block = node.block();
     require(state.pages.missing(node.range()) == 0, "every block is backed")?;
     require(block.size + state.properties.tail_padding <= node.len, "a block owns its size and padding")?;
-    sum.ranges +=
-        state.pending.iter(block.uses).take(state.pending.used_records() as usize + 1).count() as u64;
+    let uses = state.pending.iter(block.uses).take(state.pending.used_records() as usize + 1).count() as u64;
+    sum.ranges += uses;
     if node.role == DEFERRED {
         sum.deferred += node.len;
     } else {
+        sum.live_uses += uses;
         (sum.live, sum.block, sum.blocks) = (sum.live + block.size, sum.block + node.len, sum.blocks + 1);
     }
     Ok(())

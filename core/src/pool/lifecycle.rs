@@ -5,8 +5,9 @@ use super::parts::Parts;
 use super::policy::Effort;
 use super::slow::{Outcome, SlowPath, Stop};
 use super::state::{Phase, State};
-use super::{dormant, fences, reclaim, supply, turns, views};
+use super::{dormant, fences, latest_frees, reclaim, supply, turns, views, waits};
 use crate::pages::Residence;
+use crate::streams::NO_STREAM;
 use crate::{Backend, Error, Platform, Range, Refusal};
 
 type Done<B> = Result<(), Error<<B as Backend>::Error>>;
@@ -30,7 +31,9 @@ pub(super) fn suspend<B: Backend, P: Platform>(pool: &Parts<B, P>, save: CopyAll
     let (mut next, deadline) = (Phase::Running, &mut pool.deadline());
     let result = pool.lock_when_quiet(deadline).map_err(Error::from).and_then(|state| {
         SlowPath::run(pool, state, deadline, |slow| {
-            fences::drain(slow)?;
+            latest_frees::release_all(&mut pool.lock());
+            waits::wait_for_device(slow)?;
+            slow.waits_for_work = true;
             reclaim::release_idle(slow, u64::MAX)?;
             save()?;
             pool.lock().pages.begin_suspension()?;
@@ -71,7 +74,8 @@ pub(super) fn resume<B: Backend, P: Platform>(pool: &Parts<B, P>, restore: CopyA
         slow.grown = 0;
         mapped.and_then(|()| restore())
     };
-    let result = turns::run_in_turn(pool, state, needed, || false, attempt);
+    let result =
+        turns::run_in_turn(pool, state, (needed, NO_STREAM), &mut pool.deadline(), || false, attempt);
     enter_phase(pool, if result.is_ok() { Phase::Running } else { Phase::Suspended });
     result
 }
@@ -87,11 +91,12 @@ pub(super) fn close<B: Backend, P: Platform>(pool: &Parts<B, P>) -> Done<B> {
         before => {
             state.phase = Phase::Closing;
             drop(state);
-            let drained = pool.lock_when_quiet(deadline).map_err(Error::from).and_then(|state| {
+            let drained = pool.lock_when_quiet(deadline).map_err(Error::from).and_then(|mut state| {
+                latest_frees::release_all(&mut state);
                 let in_use = state.counters.live_blocks > 0 || !state.sets.all_released();
                 SlowPath::run(pool, state, deadline, |slow| match in_use && before == Phase::Running {
-                    true => fences::drain(slow),
-                    false => fences::wait_for_all(slow, false)?.then_some(()).ok_or(Refusal::TimedOut.into()),
+                    true => waits::wait_for_device(slow),
+                    false => waits::wait_for_each(slow, |state, stream| state.streams.is_awaited(stream)),
                 })
             });
             pool.lock().phase = if drained.is_ok() { Phase::Closed } else { before };
@@ -107,7 +112,7 @@ pub(super) fn close<B: Backend, P: Platform>(pool: &Parts<B, P>) -> Done<B> {
 
 fn return_everything<B: Backend, P: Platform>(pool: &Parts<B, P>) -> Outcome<(), B> {
     let streams = pool.lock().streams.indices();
-    streams.for_each(|stream| fences::discard_kept_fence(pool, stream));
+    streams.for_each(|stream| fences::discard_kept(pool, stream));
     unmap_all(pool)?;
     views::release_all(pool)?;
     // What the driver still refuses is the backend's to look after from here on.
@@ -147,14 +152,27 @@ pub(super) fn copy_backed_runs<B: Backend, P: Platform>(
     let mut copy = |run| as_outcome::<B>(copy(run));
     for_each_run(pool, Residence::Backed, |run| {
         let piece = first_piece(&mut pool.lock(), run).unwrap_or(Range::new(run.end(), 0));
-        (piece.addr > run.addr).then(|| copy(Range::between(run.addr, piece.addr))).transpose()?;
-        Ok(piece.end())
+        if piece.addr <= run.addr {
+            return Ok(piece.end());
+        }
+        let part = last_used_part(&mut pool.lock(), Range::between(run.addr, piece.addr));
+        copy(part).map(|()| run.addr + part.len)
     })?;
     views::for_each(pool, |state, view| {
         let node = state.space.nodes[state.pages.views[view].node];
         drop(state);
         if node.role != SPARE && node.len > 0 { copy(node.range()) } else { Ok(()) }
     })
+}
+
+/// The addresses through which the first bytes of `run` were last used. A live block has them at its own.
+fn last_used_part(state: &mut State, run: Range) -> Range {
+    let part = state.last_views.last_used_at(run);
+    let Some(id) = (part.addr != run.addr).then(|| state.space.node_at(run.addr)).flatten() else {
+        return part;
+    };
+    let node = &state.space.nodes[id];
+    Range::new(if node.role.is_hole() { part.addr } else { run.addr }, part.len.min(node.end() - run.addr))
 }
 
 fn first_piece(state: &mut State, run: Range) -> Option<Range> {

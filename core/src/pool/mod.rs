@@ -2,16 +2,16 @@
 //!
 //! | Under the lock | |
 //! |---|---|
-//! | `node`, `sets`, `pins`, `gauge`, `usage`, `state` | what the lock guards, and changes to holes |
-//! | `stitched`, `blocks`, `warm` | a block's life, and the warm path |
+//! | `node`, `sets`, `last_views`, `pins`, `gauge`, `usage`, `state` | what the lock guards, and changes to holes |
+//! | `stitched`, `blocks`, `latest_frees`, `warm` | a block's life, and the warm path |
 //! | `policy`, `search`, `pieces`, `plan`, `idle`, `dormant` | the slow path's decisions |
 //! | `inspect` | walks and self-checks |
 //!
 //! | With the lock released | |
 //! |---|---|
 //! | `parts`, `slow` | the lock beside the backend, and one slow path |
-//! | `residence`, `fences`, `supply`, `views` | calls to the backend |
-//! | `reclaim`, `moves`, `regions`, `capture` | finding memory |
+//! | `residence`, `fences`, `waits`, `supply`, `views` | calls to the backend |
+//! | `reclaim`, `moves`, `regions`, `tables`, `capture` | finding memory |
 //! | `turns`, `allocate`, `lifecycle` | whole slow paths |
 #![deny(unsafe_code)]
 
@@ -23,6 +23,8 @@ mod fences;
 mod gauge;
 mod idle;
 mod inspect;
+mod last_views;
+mod latest_frees;
 mod lifecycle;
 mod moves;
 mod node;
@@ -40,9 +42,11 @@ mod slow;
 mod state;
 mod stitched;
 mod supply;
+mod tables;
 mod turns;
 mod usage;
 mod views;
+mod waits;
 mod warm;
 
 pub use allocate::Allocated;
@@ -53,8 +57,10 @@ use sets::SetState;
 use slow::SlowPath;
 use state::{Phase, State};
 
+use crate::deadline::Deadline;
 use crate::lock::Mutex;
-use crate::platform::{Deadline, Sealed};
+use crate::sibling::{Sealed, Stage, Waited};
+use crate::streams::{NO_STREAM, Name};
 use crate::table::Id;
 use crate::{
     After, Backend, Block, BlockInfo, Corruption, Error, EventKind, Extent, MemoryKind, Platform, PoolConfig,
@@ -108,9 +114,26 @@ impl<B: Backend, P: Platform> Pool<B, P> {
         state.add_region(range, LARGE_ZONE, &mut charge).map(drop)
     }
 
-    /// Sizes the tables for `blocks` more live blocks with a hole beside each, so that they need not grow later.
+    /// [Sizes the tables](Self::reserve_with_streams) for `blocks` more live blocks, 16 streams, and as many uses as blocks.
     pub fn reserve(&self, blocks: u32) -> Result<(), Refusal> {
-        self.parts.lock_started()?.reserve_blocks(blocks)
+        self.reserve_with_streams(blocks, 16, blocks)
+    }
+
+    /// Sizes the tables for `blocks` more live blocks with a hole beside each, for `streams` streams at a time, and for
+    /// `uses` more [uses](Self::use_on) of live blocks at a time. Call it after adding ranges.
+    ///
+    /// Within those numbers the tables of blocks and streams never grow. When freed blocks have taken up the records, an
+    /// allocation waits for their work instead.
+    pub fn reserve_with_streams(&self, blocks: u32, streams: u16, uses: u32) -> Result<(), Refusal> {
+        self.parts.lock_started()?.reserve_tables(blocks, streams, uses)
+    }
+
+    /// Changes the limit of the pool's budget. Its pools give back the idle memory that they hold above the limit, waiting
+    /// for the work on it. Live blocks stay, and no request is served that does not fit under the limit beside them.
+    pub fn set_limit(&self, limit: Option<u64>) {
+        self.parts.budget().set_limit(limit);
+        self.obey_limit();
+        self.parts.platform.for_each_sibling(&mut |sibling| sibling.obey_limit());
     }
 
     /// Allocates a block.
@@ -124,17 +147,21 @@ impl<B: Backend, P: Platform> Pool<B, P> {
     #[doc(hidden)]
     pub fn allocate_in_detail(&self, request: impl Into<Request>) -> Result<Allocated, Error<B::Error>> {
         let request @ Request { size, stream, .. } = request.into();
+        let thread = self.framework_thread();
         let mut state = self.parts.lock();
+        thread.inspect(|&thread| latest_frees::release_of_thread(&mut state, thread));
         let Some((block, len)) = warm::allocate(&mut state, &request) else {
             drop(state);
             // Passing on `request` itself would make the warm path store all of it first.
-            let Request { align, hint, is_exact, set, has_own_pages, tag, addressed, .. } = request;
+            let Request { align, hint, is_exact, set, has_own_pages, is_declared, tag, addressed, .. } =
+                request;
             let slowly = Request::new(size)
                 .align(align)
                 .on(stream)
                 .tag(tag)
                 .addressed(addressed)
                 .own_pages(has_own_pages);
+            let slowly = if is_declared { slowly.declared() } else { slowly };
             let slowly =
                 hint.map_or(slowly, |addr| if is_exact { slowly.at(addr) } else { slowly.hint(addr) });
             return allocate::allocate_slowly(&self.parts, set.map_or(slowly, |set| slowly.in_set(set)));
@@ -146,9 +173,10 @@ impl<B: Backend, P: Platform> Pool<B, P> {
     /// Changes a block's size and keeps its address and contents, or refuses with
     /// [`Refusal::NoRoom`](crate::Refusal::NoRoom) if the addresses after it are not free and ready.
     pub fn resize(&self, block: Block, size: u64) -> Result<(), Error<B::Error>> {
-        let mut state = self.parts.lock_started()?;
+        let deadline = &mut self.parts.deadline();
+        let mut state = tables::make_room(&self.parts, self.parts.lock_started()?, deadline)?;
         if let Some(want) = plan::resize(&mut state, block, size)? {
-            return allocate::serve(&self.parts, state, &want).map(drop);
+            return allocate::serve(&self.parts, state, &want, deadline).map(drop);
         }
         self.unlock_after_free(state, Some(EventKind::Resized { addr: block.addr, size }));
         Ok(())
@@ -163,21 +191,24 @@ impl<B: Backend, P: Platform> Pool<B, P> {
     /// Frees a block, after the work that `after` names.
     #[inline]
     pub fn free_after(&self, block: Block, after: After) -> Result<(), Refusal> {
+        let thread = self.framework_thread();
         let mut state = self.parts.lock();
         let id = state.resolve(block)?;
-        warm::free(&mut state, id, after)?;
-        self.unlock_after_free(state, Some(EventKind::Freed { addr: block.addr }));
+        let needs_fences = warm::free(&mut state, id, after, thread)?;
+        self.finish_free(state, block.addr, needs_fences);
         Ok(())
     }
 
     /// Frees the [addressed](Request::addressed) block that starts at `addr`.
     #[inline(always)]
     pub fn free_address(&self, addr: u64, after: After) -> Result<(), Refusal> {
+        let thread = self.framework_thread();
         let mut state = self.parts.lock();
         state.ensure_open()?;
         let id = state.space.index_remove(addr).ok_or_else(|| state.space.why_not_indexed(addr))?;
-        warm::free(&mut state, id, after).inspect_err(|_| state.space.index_insert(id))?;
-        self.unlock_after_free(state, Some(EventKind::Freed { addr }));
+        let needs_fences =
+            warm::free(&mut state, id, after, thread).inspect_err(|_| state.space.index_insert(id))?;
+        self.finish_free(state, addr, needs_fences);
         Ok(())
     }
 
@@ -191,10 +222,7 @@ impl<B: Backend, P: Platform> Pool<B, P> {
         }
         state.ensure_running()?;
         state.ensure_may_wait()?;
-        SlowPath::run(&self.parts, state, &mut self.parts.deadline(), |slow| {
-            capture::release_abandoned(slow);
-            reclaim::trim(slow, keep)
-        })
+        SlowPath::run(&self.parts, state, &mut self.parts.deadline(), |slow| reclaim::trim(slow, keep))
     }
 
     /// Gives back the memory that has gone unused since the last call, without waiting, and returns the bytes of the
@@ -243,7 +271,12 @@ impl<B: Backend, P: Platform> Pool<B, P> {
     /// Says that a block is also used on `stream`. Its free then comes after the work queued there by that time.
     pub fn use_on(&self, block: Block, stream: Stream) -> Result<(), Refusal> {
         let (mut state, id) = self.lock_block(block)?;
-        blocks::use_on(&mut state, id, stream)?;
+        if let Err(refusal) = blocks::use_on(&mut state, id, stream) {
+            // Full tables may hold the records of work that has finished.
+            state = tables::make_room(&self.parts, state, &mut self.parts.deadline()).map_err(|_| refusal)?;
+            let id = state.resolve(block)?;
+            blocks::use_on(&mut state, id, stream)?;
+        }
         self.parts.unlock_and_emit(state, || EventKind::Used { addr: block.addr, stream });
         Ok(())
     }
@@ -256,14 +289,14 @@ impl<B: Backend, P: Platform> Pool<B, P> {
     pub fn withdraw_use(&self, addr: u64, stream: Stream, waiter: Stream) -> Result<(), Refusal> {
         let mut state = self.parts.lock_started()?;
         state.ensure_open()?;
-        // Registering a stream can change the block's record, so it comes first.
-        let waiter = state.register(Some(waiter))?;
         let id = state.space.indexed(addr).or_else(|| state.space.node_at(addr));
         let id = id.ok_or(Refusal::ForeignAddress(addr))?;
         let node = &state.space.nodes[id];
         let is_block = node.addr == addr && (node.role.is_live() || node.role == DEFERRED);
-        if let Some(stream) = state.streams.find(stream).filter(|&stream| is_block && stream != waiter) {
-            blocks::withdraw_use(&mut state, id, stream, waiter);
+        if let Some(user) = state.streams.find(Name::Stream(stream)).filter(|_| is_block && stream != waiter)
+        {
+            let waiter = blocks::register_user(&mut state, id, waiter)?;
+            blocks::withdraw_use(&mut state, id, user, waiter);
         }
         self.unlock_after_free(state, None);
         Ok(())
@@ -272,7 +305,7 @@ impl<B: Backend, P: Platform> Pool<B, P> {
     /// Tells the pool that all the work queued on `stream` so far has finished.
     pub fn stream_finished(&self, stream: Stream) {
         let mut state = self.parts.lock();
-        let known = state.streams.find(stream).filter(|_| state.ensure_open().is_ok());
+        let known = state.streams.find(Name::Stream(stream)).filter(|_| state.ensure_open().is_ok());
         known.inspect(|&index| blocks::finish_stream(&mut state, index));
         self.unlock_after_progress(state, None);
     }
@@ -286,10 +319,34 @@ impl<B: Backend, P: Platform> Pool<B, P> {
         self.unlock_after_progress(state, Some(EventKind::AllFinished));
     }
 
+    /// Begins a grace period, ahead of a wait of your own for all the work of the device, and returns its number for
+    /// [`grace_ended`](Self::grace_ended). Other threads may go on meanwhile. One that never ends does no harm.
+    pub fn grace_begins(&self) -> u64 {
+        let (thread, mut state) = (self.parts.platform.thread(), self.parts.lock());
+        latest_frees::release_of_thread(&mut state, thread);
+        state.streams.begin_grace()
+    }
+
+    /// Tells the pool that all the work queued before `grace` began has finished. What had been freed by then with no
+    /// stream, or with [undeclared uses](PoolConfig::undeclared_uses), can now serve anybody.
+    pub fn grace_ended(&self, grace: u64) -> Result<(), Refusal> {
+        let mut state = self.parts.lock();
+        if grace > state.streams.graces_begun() {
+            return Err(Refusal::Unsupported("ending a grace period that has not begun"));
+        }
+        if state.phase == Phase::Running && !state.is_capturing() {
+            waits::end_grace(&mut state, grace)?;
+            self.unlock_after_progress(state, None);
+        }
+        Ok(())
+    }
+
     /// Waits for the work queued on `stream`, then forgets the stream. Call it before destroying a stream that the
     /// pool has been told of. After an error the pool still knows the stream.
     pub fn retire_stream(&self, stream: Stream) -> Result<(), Error<B::Error>> {
-        fences::synchronize(&self.parts, stream, false, &mut self.parts.deadline())?;
+        // What a framework's stream has freed stays with its owner, until a grace period.
+        let is_owner = self.parts.lock().streams.find(Name::Owner(Some(stream))).is_some();
+        waits::synchronize(&self.parts, Name::Stream(stream), is_owner, &mut self.parts.deadline())?;
         Ok(self.forget_stream(stream)?)
     }
 
@@ -300,22 +357,30 @@ impl<B: Backend, P: Platform> Pool<B, P> {
     }
 
     /// Waits for the work queued so far on a block's own stream and on those it is used on, as the host must
-    /// before it reads or writes the block.
+    /// before it reads or writes the block. For a block with no stream on a device, that is all the device's work.
     pub fn wait_for_block(&self, block: Block) -> Result<(), Error<B::Error>> {
         let (mut previous, mut deadline) = (None, self.parts.deadline());
         loop {
             let (state, id) = self.lock_block(block)?;
-            previous = blocks::users(&state, id).filter(|&stream| Some(stream) > previous).min();
+            previous = blocks::users(&state, id).filter(|&name| Some(name) > previous).min();
             drop(state);
-            let Some(stream) = previous else { return Ok(()) };
-            fences::synchronize(&self.parts, stream, false, &mut deadline)?;
+            let Some(name) = previous else { return Ok(()) };
+            waits::synchronize(&self.parts, name, false, &mut deadline)?;
         }
+    }
+
+    /// Whether work of a block's earlier owners may still be queued on streams that the pool cannot name.
+    #[doc(hidden)]
+    pub fn has_unknown_users(&self, block: Block) -> Result<bool, Refusal> {
+        let (state, id) = self.lock_block(block)?;
+        let node::BlockData { stream, inherited_epoch, .. } = state.space.nodes[id].block();
+        Ok(state.streams.is_owner(stream) && state.streams.is_running(stream, inherited_epoch))
     }
 
     /// Waits for the work queued so far on `stream`, which the pool need not know, and does not remember.
     #[doc(hidden)]
     pub fn synchronize(&self, stream: Stream) -> Result<(), Error<B::Error>> {
-        fences::synchronize(&self.parts, stream, true, &mut self.parts.deadline())
+        waits::synchronize(&self.parts, Name::Stream(stream), true, &mut self.parts.deadline())
     }
 
     /// Makes an empty private set. Graphs may share one if they never run at the same time.
@@ -332,7 +397,7 @@ impl<B: Backend, P: Platform> Pool<B, P> {
     /// memory, even once they are freed. Call it before the driver's capture begins, and for each stream that joins.
     ///
     /// Until every capture has ended the pool makes no wait, query or unmap. One that stitches can still use its idle
-    /// pages, and first waits for the work on them. Any other can only grow: [`trim`](Self::trim) it first.
+    /// pages whose work is known to have finished. Any other can only grow: [`trim`](Self::trim) it first.
     pub fn begin_capture(&self, stream: Stream, set: PrivateSet) -> Result<(), Error<B::Error>> {
         capture::begin(&self.parts, stream, set)
     }
@@ -368,19 +433,27 @@ impl<B: Backend, P: Platform> Pool<B, P> {
         state.ensure_may_wait()?;
         state.sets.zone_of(set)?;
         SlowPath::run(&self.parts, state, &mut self.parts.deadline(), |slow| {
-            capture::release(slow, set, SetState::InUse)
+            waits::wait_for_device(slow)?;
+            let mut state = self.parts.lock();
+            Ok(state.ensure_may_wait().and_then(|()| state.release_set(set, SetState::InUse))?)
         })
     }
 
-    /// Like [`release_private_set`](Self::release_private_set), for a caller that cannot try again, such as a destructor.
-    /// If the pool cannot wait now, it releases the set before the next capture, at the next trim, or when memory
-    /// runs short.
+    /// Like [`release_private_set`](Self::release_private_set), for a caller that must not wait, such as a destructor. The
+    /// pool releases the set when it next waits for the whole device: at a trim, or when memory runs short.
     pub fn abandon_private_set(&self, set: PrivateSet) -> Result<(), Refusal> {
         let mut state = self.parts.lock_started()?;
         state.ensure_open()?;
-        state.sets.change(set, SetState::InUse, SetState::Abandoned)?;
-        capture::release_abandoned(&mut SlowPath::begin(&self.parts, state, self.parts.deadline()));
-        Ok(())
+        let abandoned = SetState::Abandoned(state.streams.graces_begun());
+        state.sets.change(set, SetState::InUse, abandoned).map(drop)
+    }
+
+    /// Like [`release_private_set`](Self::release_private_set), for a caller that has seen the set's graphs finish.
+    #[doc(hidden)]
+    pub fn release_finished_set(&self, set: PrivateSet) -> Result<(), Refusal> {
+        let mut state = self.parts.lock_started()?;
+        state.ensure_running()?;
+        state.release_set(set, SetState::InUse)
     }
 
     /// Waits for all queued work, then gives every page back and keeps the addresses. Blocks stay allocated and
@@ -424,6 +497,12 @@ impl<B: Backend, P: Platform> Pool<B, P> {
         mut restore: impl FnMut() -> Result<(), B::Error>,
     ) -> Result<(), Error<B::Error>> {
         lifecycle::resume(&self.parts, &mut || lifecycle::as_outcome::<B>(restore()))
+    }
+
+    /// For a hole of a private set: the addresses through which its first bytes were last used, as far as those run on.
+    #[doc(hidden)]
+    pub fn last_used_at(&self, hole: Range) -> Range {
+        self.parts.lock().last_views.last_used_at(hole)
     }
 
     /// Whether the pool has given its pages back.
@@ -516,7 +595,8 @@ impl<B: Backend, P: Platform> Pool<B, P> {
     /// The `index`th stream that may be working on a block: first its own, then those it is used on.
     #[doc(hidden)]
     pub fn user_of(&self, block: Block, index: usize) -> Result<Option<Stream>, Refusal> {
-        self.lock_block(block).map(|(state, id)| blocks::users(&state, id).nth(index))
+        self.lock_block(block)
+            .map(|(state, id)| blocks::users(&state, id).filter_map(Name::stream).nth(index))
     }
 
     /// A size that can be allocated now at the backend's alignment, if nothing else takes memory first: the
@@ -596,6 +676,20 @@ impl<B: Backend, P: Platform> Pool<B, P> {
         state.resolve(block).map(|id| (state, id))
     }
 
+    /// The calling thread, in a pool that keeps each thread's latest frees.
+    #[inline(always)]
+    fn framework_thread(&self) -> Option<usize> {
+        self.parts.config.undeclared_uses.then(|| self.parts.platform.thread())
+    }
+
+    #[inline(always)]
+    fn finish_free(&self, state: Locked<'_, P>, addr: u64, needs_fences: bool) {
+        self.unlock_after_free(state, Some(EventKind::Freed { addr }));
+        if needs_fences {
+            capture::fence_uses(&self.parts, self.parts.lock());
+        }
+    }
+
     /// Releases the lock after word that work has finished.
     fn unlock_after_progress(&self, mut state: Locked<'_, P>, event: Option<EventKind>) {
         (state.auto_trim_skips, state.auto_trim_skips_left) = (0, 0);
@@ -619,8 +713,18 @@ impl<B: Backend, P: Platform> Pool<B, P> {
 impl<B: Backend, P: Platform> Sealed for Pool<B, P> {}
 
 impl<B: Backend, P: Platform> Sibling for Pool<B, P> {
-    fn trim_for_sibling(&self, bytes: u64, deadline: &mut Deadline) -> u64 {
-        reclaim::trim_for_sibling(&self.parts, bytes, deadline)
+    fn trim_for_sibling(&self, bytes: u64) -> u64 {
+        reclaim::trim_for_sibling(&self.parts, bytes)
+    }
+
+    fn wait_for_sibling(&self, stage: Stage, deadline: &mut Deadline) -> Waited {
+        // The sibling cannot take this backend's error. It goes on without this pool's memory.
+        waits::take_stage(&self.parts, stage, NO_STREAM, deadline).unwrap_or_default()
+    }
+
+    fn obey_limit(&self) {
+        // What cannot go back now is tried again by each request, which reports the error.
+        let _ = reclaim::obey_limit(&self.parts);
     }
 }
 

@@ -14,7 +14,7 @@ pub(super) fn move_idle_pages<B: Backend, P: Platform>(
     zone: Zone,
 ) -> Outcome<bool, B> {
     let pool = slow.pool;
-    let Some((mut state, hole, source)) = reclaim::wait_for_idle(slow, gap.len)? else { return Ok(false) };
+    let Some((mut state, hole, source)) = reclaim::find_idle(slow, gap.len)? else { return Ok(false) };
     // The page of a pool that stitches may have views, and need not fit the gap. A block's own is never another's.
     let is_own = zone == OWN_ZONE || state.space.nodes[hole].zone == OWN_ZONE;
     if state.can(Capabilities::MOVE) && !state.stitches() && !is_own {

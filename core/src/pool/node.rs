@@ -17,7 +17,7 @@ pub(super) const FIRST_PRIVATE_ZONE: Zone = 4;
 
 /// Free addresses that a slow path has set aside, so that it can call the backend with the lock released.
 pub(super) const CLAIMED: Role = Role::set_aside(0);
-/// A freed block that several streams still use.
+/// A freed block that several streams still use, or that is among a thread's latest frees.
 pub(super) const DEFERRED: Role = Role::set_aside(1);
 /// Home addresses whose memory a stitched block has. Its `link` is the block's next piece.
 pub(super) const PIECE: Role = Role::set_aside(2);

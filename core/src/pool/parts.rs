@@ -1,8 +1,8 @@
 //! What a pool is made of: its state behind the lock, its backend and its platform.
 
 use super::state::{Phase, State};
+use crate::deadline::Deadline;
 use crate::lock::{Guard, Mutex};
-use crate::platform::Deadline;
 use crate::{Backend, Budget, Event, EventKind, Platform, PoolConfig, Refusal};
 
 pub(super) type Locked<'a, P> = Guard<'a, <P as Platform>::Lock, State>;
@@ -34,6 +34,10 @@ impl<B: Backend, P: Platform> Parts<B, P> {
 
     /// The lock, at a moment when no slow path is under way in this pool.
     pub(super) fn lock_when_quiet(&self, deadline: &mut Deadline) -> Result<Locked<'_, P>, Refusal> {
+        // A call from inside the backend would wait for itself.
+        let is_nested = self.platform.enter_slow_path();
+        self.platform.leave_slow_path();
+        let deadline = if is_nested { &mut { Deadline::OVER } } else { deadline };
         deadline.wait_until(&self.platform, || Some(self.lock()).filter(|state| state.slow_paths == 0))
     }
 

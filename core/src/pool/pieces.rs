@@ -26,7 +26,7 @@ const HOLES_LISTED: usize = 96;
 pub(super) fn choose(state: &mut State, want: &ResolvedRequest, scope: Scope) -> Option<u64> {
     state.chosen.truncate(0);
     let (mut left, mut lacking) = (stitched::len_for(state, want.len), 0);
-    let [head, tail] = ends(state, want, scope, left);
+    let [head, tail] = ends(state, want, left);
     if let Some(head) = head {
         state.chosen.push(head).ok()?;
         left -= head.1.len;
@@ -37,7 +37,7 @@ pub(super) fn choose(state: &mut State, want: &ResolvedRequest, scope: Scope) ->
             if left <= tail_len {
                 break;
             }
-            let ((applied, scope), first) = (want.applied_to(state, zone, scope), state.chosen.len());
+            let (applied, first) = (want.applied_to(state, zone), state.chosen.len());
             gather(state, &ResolvedRequest { len: left, zone, ..applied }, scope, backed)?;
             let count = pick(state.chosen.get_mut(first..)?, left - tail_len);
             state.chosen.truncate(first + count);
@@ -60,13 +60,13 @@ pub(super) fn choose(state: &mut State, want: &ResolvedRequest, scope: Scope) ->
 }
 
 /// The longest free end of a page that a block of `len` bytes could begin in, and the longest free start of another.
-fn ends(state: &State, want: &ResolvedRequest, scope: Scope, len: u64) -> [Option<(Id, Range)>; 2] {
+fn ends(state: &State, want: &ResolvedRequest, len: u64) -> [Option<(Id, Range)>; 2] {
     let State { space, pages, pending, streams, .. } = state;
     let (grain, least) = (stitched::len_for(state, 1), least_hole(state));
     let mut best: [Option<(Id, Range)>; 2] = [None; 2];
     for hole in space.holes_falling(want.zone, least, MOST_WEIGHED).take(MOST_WEIGHED) {
         let node = &space.nodes[hole];
-        let list = if scope.includes_pending { PendingList::EMPTY } else { node.hole().pending };
+        let list = node.hole().pending;
         for stretch in pending.clear_stretches(streams, node.range(), list, want.reuser, MOST_WEIGHED) {
             let (low, high) = (pages.page_at(stretch.addr).home, pages.page_at(stretch.end() - 1).home);
             let start =
@@ -102,7 +102,7 @@ fn gather(state: &mut State, want: &ResolvedRequest, scope: Scope, backed: bool)
     let (first, mut bytes, mut fruitless) = (chosen.len(), 0, 0);
     for hole in space.holes_falling(want.zone, least, usize::MAX) {
         let (node, before) = (&space.nodes[hole], chosen.len());
-        let list = if scope.includes_pending || !backed { PendingList::EMPTY } else { node.hole().pending };
+        let list = if backed { node.hole().pending } else { PendingList::EMPTY };
         let stretches = pending.clear_stretches(streams, node.range(), list, want.reuser, most);
         for run in
             stretches.filter_map(|stretch| pages.whole_pages(stretch)).flat_map(|all| pages.runs(all, backed))
@@ -141,14 +141,14 @@ fn pick(runs: &mut [(Id, Range)], mut wanted: u64) -> usize {
 ///
 /// It takes the oldest. A workload that repeats then makes the same choices as it did when the newer ones did not
 /// exist yet, and so needs no further view.
-pub(super) fn choose_kept(state: &mut State, want: &ResolvedRequest, scope: Scope) -> Option<ViewId> {
+pub(super) fn choose_kept(state: &mut State, want: &ResolvedRequest) -> Option<ViewId> {
     let (len, owner) = (stitched::len_for(state, want.len), want.is_private().then_some(want.zone));
     let zones = owner.map_or([Some(LARGE_ZONE), Some(SMALL_ZONE)], |zone| [Some(zone), None]);
     let exactly = want.request.hint.filter(|_| want.request.is_exact);
     // A piece that must be had can lie in a hole that is too short to be listed.
     let holes = if exactly.is_some() { Holes::UNLISTED } else { Holes::list(state, zones)? };
     let State { space, pages, pending, streams, chosen, .. } = state;
-    let is_checked = !scope.includes_pending && streams.pending_for(want.reuser) > 0;
+    let is_checked = streams.pending_for(want.reuser) > 0;
     let hole_with = |space: &mut Space<Payload>, piece: Range| {
         let hole = holes.around(piece.addr).or_else(|| space.node_at(piece.addr))?;
         let node = &space.nodes[hole];
@@ -188,7 +188,7 @@ pub(super) fn choose_kept(state: &mut State, want: &ResolvedRequest, scope: Scop
     Some(id)
 }
 
-/// Whether holes cover the first `len` bytes of a view. Most views stay under the same block for a long time.
+/// Whether holes cover the first `len` bytes of a view. It tries the cached obstacle first, since that rarely changes.
 fn lies_in_holes(space: &mut Space<Payload>, view: &View, len: u64) -> bool {
     let obstructs = |node: &Node<Payload>, piece: Range| {
         let is_free = node.role.is_hole() && node.range().covers(piece);

@@ -18,6 +18,10 @@ impl Pins {
         self.counts.bytes()
     }
 
+    pub(super) fn reserve(&mut self, nodes: usize) -> Result<(), Refusal> {
+        self.counts.reserve_exact(nodes)
+    }
+
     pub(super) fn any(&self) -> bool {
         self.total > 0
     }

@@ -4,21 +4,18 @@ use super::node::{FIRST_PRIVATE_ZONE, OWN_ZONE, SMALL_ZONE};
 use super::policy::Policy;
 use super::search::{self, Candidate, ResolvedRequest, Scope};
 use super::state::State;
-use super::{blocks, idle, pieces, stitched};
+use super::{blocks, idle, latest_frees, pieces, stitched};
 use crate::pages::ViewId;
 use crate::placement::Role;
 use crate::streams::{NO_STREAM, StreamIndex};
 use crate::table::Id;
-use crate::{Block, MemoryKind, Range, Refusal, Request, Stats, round_up};
+use crate::{Block, MemoryKind, Range, Refusal, Request, round_up};
 
 /// What a slow path has already done at its present effort.
 #[derive(Clone, Copy)]
 pub(super) struct Progress {
     has_polled: bool,
-    has_waited_for_all: bool,
     has_released_own: bool,
-    /// The waits that it may still make for other streams. One that times out ends them.
-    pub(super) waits_left: u32,
     /// Cleared when a view cannot be had.
     pub(super) may_stitch: bool,
     /// The hole that it added last, as a new region or by borrowing.
@@ -26,34 +23,23 @@ pub(super) struct Progress {
 }
 
 impl Progress {
-    pub(super) const NONE: Self = Self {
-        has_polled: false,
-        has_waited_for_all: false,
-        has_released_own: false,
-        waits_left: StreamIndex::MAX as u32,
-        may_stitch: true,
-        newest: None,
-    };
+    pub(super) const NONE: Self =
+        Self { has_polled: false, has_released_own: false, may_stitch: true, newest: None };
 }
 
 /// What the slow path does next.
 pub(super) enum Step {
     /// Nothing is lacking, so [`occupy`] this place.
     Occupy(Candidate),
-    /// Claim this place, wait for its pending ranges, map its missing pages, and then occupy it, unless it
+    /// Claim this place, map its missing pages, and then occupy it, unless it
     /// [is to be borrowed](must_borrow).
-    WaitAndMap(Candidate),
+    Map(Candidate),
     /// The [chosen](State::chosen) pieces of this kept view lack nothing, so [`occupy_view`].
     Reuse(ViewId),
-    /// Claim the chosen pieces, wait for their pending ranges, and map the `missing` bytes of pages that they lack.
-    /// Then occupy the `kept` view, or a new one.
-    Stitch { kept: Option<ViewId>, missing: u64 },
+    /// Claim the chosen pieces, map the `missing` bytes of pages that they lack, and occupy a new view of them.
+    Stitch { missing: u64 },
     /// See which fences have passed, of every stream but this one.
     Poll(StreamIndex),
-    /// Order the request after this stream, which a deferred block waits for.
-    WaitForStream(StreamIndex),
-    /// Wait for all pending memory.
-    WaitForAll,
     /// Give back the regions of freed blocks that had pages of their own.
     ReleaseOwnRegions,
     /// Get another segment or reservation.
@@ -66,7 +52,7 @@ pub(super) fn resolve_request(state: &mut State, request: Request) -> Result<Res
     if !request.align.is_power_of_two() {
         return Err(Refusal::BadAlignment(request.align));
     }
-    let stream = state.register(request.stream)?;
+    let stream = if request.is_declared { NO_STREAM } else { state.register_own(request.stream)? };
     let least = if request.size > state.largest_packed { state.backend_page_size } else { 1 };
     let align = request.align.max(state.space.unit()).max(least);
     let is_slab = state.keeps_slabs_apart && request.align == len && len < state.properties.page_size;
@@ -149,68 +135,48 @@ pub(super) fn next_step(
     {
         return Ok(step_to(place));
     }
-    let is_worth_waiting = policy.is_exhaustive && state.may_wait() && state.pending_bytes() > 0;
-    if is_worth_waiting && !core::mem::replace(&mut progress.has_waited_for_all, true) {
-        return Ok(Step::WaitForAll);
-    }
-
     if want.zone == OWN_ZONE {
         return Ok(step_to_own_regions(state, progress).unwrap_or(Step::AddRegion));
     }
 
     let (&Policy { is_exhaustive, shares_zones, .. }, newest) = (policy, progress.newest);
-    let scope = Scope { includes_pending: false, is_exhaustive, shares_zones, newest };
-    let ready = search::best_candidate(state, want, scope);
+    let scope = Scope { is_exhaustive, shares_zones, newest };
+    let mut ready = search::best_candidate(state, want, scope);
+    if ready.is_none_or(|place| place.missing > 0) && latest_frees::release_of_stream(state, want.reuser) {
+        ready = search::best_candidate(state, want, scope);
+    }
     if let Some(place) = ready.filter(|place| place.missing == 0) {
-        return Ok(if must_borrow(state, want, place.hole) {
-            Step::WaitAndMap(place)
-        } else {
-            Step::Occupy(place)
-        });
+        return Ok(if must_borrow(state, want, place.hole) { Step::Map(place) } else { Step::Occupy(place) });
     }
     // Memory that is pending on other streams may spare the request a view, or new pages.
-    let elsewhere = state.streams.pending_for(want.reuser) + state.deferred.bytes();
-    let may_wait = elsewhere > 0 && state.may_wait();
     // A private set borrows only memory whose work has finished, that of its own stream too.
     let skipped = if want.borrows(state) { NO_STREAM } else { want.reuser };
-    let is_worth_polling = state.streams.pending_for(skipped) + state.deferred.bytes() > 0;
-    if is_worth_polling && state.may_wait() && !core::mem::replace(&mut progress.has_polled, true) {
-        return Ok(Step::Poll(skipped));
-    }
-    let (held, Stats { block_bytes, peak_live_bytes, .. }) = (state.pages.held_bytes(), state.counters);
-    // Waiting is tried before stitching. The holes among many pending frees never recur, so their view would be
-    // used only once.
-    let waits = may_wait
-        && progress.waits_left > 0
-        && policy.waits_for(elsewhere, state.deferred.blocks(), peak_live_bytes);
-    if let Some(stream) = blocks::deferring_stream(state, want.reuser).filter(|_| waits) {
-        progress.waits_left -= 1;
-        return Ok(Step::WaitForStream(stream));
-    }
-    let pending = Scope { includes_pending: true, ..scope };
-    let behind = waits.then(|| search::best_candidate(state, want, pending)).flatten();
-    if let Some(place) = behind.filter(|place| place.missing == 0) {
-        return Ok(Step::WaitAndMap(place));
+    if let Some(step) = step_to_poll(state, skipped, progress) {
+        return Ok(step);
     }
     // A small block needs at most a page, which would not be worth a view.
     let stitches = state.makes_views() && progress.may_stitch && state.public_zone(want.len) != SMALL_ZONE;
-    let widest = if waits { pending } else { scope };
-    if let Some(view) = stitches.then(|| pieces::choose_kept(state, want, widest)).flatten() {
-        return Ok(if waits { Step::Stitch { kept: Some(view), missing: 0 } } else { Step::Reuse(view) });
+    if let Some(view) = stitches.then(|| pieces::choose_kept(state, want)).flatten() {
+        return Ok(Step::Reuse(view));
     }
 
     if let Some(step) = step_to_own_regions(state, progress) {
         return Ok(step);
     }
-    // What is left needs new pages, or a new view. Of equals, a place at home is taken, and one that is ready.
-    let place = behind.filter(|place| ready.is_none_or(|ready| place.cost < ready.cost)).or(ready);
-    let growth = place.map_or(u64::MAX, |place| place.missing);
+    // What is left needs new pages, or a new view. Of equals, a place at home is taken.
+    let growth = ready.map_or(u64::MAX, |place| place.missing);
+    let (held, blocks) = (state.pages.held_bytes(), state.counters.block_bytes);
     let stitches =
-        stitches && !policy.tolerates(held.saturating_add(growth), block_bytes.saturating_add(want.len));
-    Ok(match stitches.then(|| pieces::choose(state, want, widest)).flatten() {
-        Some(missing) if missing < growth.min(want.len) => Step::Stitch { kept: None, missing },
-        _ => place.map_or(Step::AddRegion, Step::WaitAndMap),
+        stitches && !policy.tolerates(held.saturating_add(growth), blocks.saturating_add(want.len));
+    Ok(match stitches.then(|| pieces::choose(state, want, scope)).flatten() {
+        Some(missing) if missing < growth.min(want.len) => Step::Stitch { missing },
+        _ => ready.map_or(Step::AddRegion, Step::Map),
     })
+}
+
+fn step_to_poll(state: &State, skipped: StreamIndex, progress: &mut Progress) -> Option<Step> {
+    let is_due = state.streams.pending_for(skipped) + state.deferred_bytes > 0 && state.may_wait();
+    (is_due && !core::mem::replace(&mut progress.has_polled, true)).then_some(Step::Poll(skipped))
 }
 
 /// No request can have the memory of those regions, so it goes back before the pool takes more.
@@ -225,16 +191,18 @@ fn step_to_exact_place(
     want: &ResolvedRequest,
     progress: &mut Progress,
 ) -> Result<Step, Refusal> {
+    latest_frees::release_of_stream(state, want.reuser);
     if let Some(place) = search::hinted_candidate(state, want) {
         return Ok(step_to(place));
     }
-    let ready = Scope { includes_pending: false, is_exhaustive: true, shares_zones: false, newest: None };
-    if let Some(view) = pieces::choose_kept(state, want, ready) {
-        return Ok(Step::Reuse(view));
-    }
-    let may_help = state.may_wait() && state.pending_bytes() > 0;
-    let has_waited = core::mem::replace(&mut progress.has_waited_for_all, true);
-    if may_help && !has_waited { Ok(Step::WaitForAll) } else { Err(Refusal::NoRoom) }
+    let kept = pieces::choose_kept(state, want).map(Step::Reuse);
+    kept.or_else(|| step_to_poll(state, want.reuser, progress)).ok_or(Refusal::NoRoom)
+}
+
+/// Whether freed memory is all that may stand in the way of a request that takes only one address.
+pub(super) fn may_come_free(state: &mut State, want: &ResolvedRequest) -> bool {
+    let node = want.request.hint.and_then(|addr| state.space.node_at(addr));
+    node.is_some_and(|id| !state.space.nodes[id].role.is_live())
 }
 
 /// Whether a place in `hole` goes to the request's private zone, which then has room for the block.
@@ -243,7 +211,7 @@ pub(super) fn must_borrow(state: &State, want: &ResolvedRequest, hole: Id) -> bo
 }
 
 fn step_to(place: Candidate) -> Step {
-    if place.missing == 0 { Step::Occupy(place) } else { Step::WaitAndMap(place) }
+    if place.missing == 0 { Step::Occupy(place) } else { Step::Map(place) }
 }
 
 /// Makes the block, if `step` needs no backend.
@@ -262,7 +230,7 @@ pub(super) fn take_at_once(
     }
 }
 
-/// Gives `range` of `hole` to the request. It must be backed, and the request ordered after its pending ranges.
+/// Gives `range` of `hole` to the request. It must be backed, and pending on no other stream.
 pub(super) fn occupy(
     state: &mut State,
     want: &ResolvedRequest,
@@ -309,7 +277,7 @@ pub(super) fn unclaim_pieces(state: &mut State, pieces: Id, view: Option<ViewId>
     stitched::unclaim_pieces(state, pieces);
 }
 
-/// Gives `view` and its claimed `pieces` to the request, which must be ordered after their pending ranges. If that
+/// Gives `view` and its claimed `pieces` to the request. They must be pending on no other stream. If that
 /// fails they are unclaimed.
 pub(super) fn occupy_view(
     state: &mut State,

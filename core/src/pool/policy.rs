@@ -3,22 +3,17 @@
 //!
 //! | | `Steady` | `Tight` | either, once refused |
 //! |---|---|---|---|
-//! | another stream's pending memory | only above the pending budget | waits for it | waits for it |
-//! | that of a stream that has timed out | left alone | left alone | waits for it |
 //! | pages for a block, by stitching | idle ones, then new | idle ones, then new | also the other zone's |
 //! | pages for a block, by moving | new ones | idle ones, then new | as the mode, then the other kind |
 //! | a new page, in a pool that stitches | a share of the pool | one unit | as the mode |
 //! | idle segments, before a new one | the smaller ones go | all go | more go until it fits |
 //! | sibling pools | left alone | give up idle pages | give up idle memory |
 //!
-//! Before it grows into the soft headroom, a pool does as `Tight`, and takes what its siblings have ready.
+//! Before it grows into the soft headroom, a pool does as `Tight`, and takes what its siblings have ready. No effort
+//! blocks the host: that is the [last resort](super::waits::LastResort), when all of them have run short.
 
 use crate::{Mode, PoolConfig};
 
-/// The least that `Steady` lets other streams keep pending before it waits for them.
-const LEAST_PENDING_BUDGET: u64 = 256 << 20;
-/// Deferred blocks that it allows likewise. A loop that outruns the device stops growing here, however small its blocks.
-const DEFERRED_BUDGET: u32 = 256;
 /// Streams polled on a miss while memory is plentiful.
 const STREAMS_POLLED: usize = 8;
 /// And once it is short.
@@ -56,15 +51,15 @@ pub(super) enum Effort {
     Normal,
     /// Uses what idle memory it can, and then the soft headroom.
     Headroom,
-    /// Waits, moves pages and asks siblings, whatever the mode.
+    /// Moves pages and asks siblings, whatever the mode.
     Reclaim,
-    /// Also waits for all pending memory first, weighs every hole, and tries a device that says it is full.
+    /// Also weighs every hole, and tries a device that says it is full.
     Exhaustive,
 }
 
 impl Effort {
     /// The level to try after this one, which may have run short only `for_headroom`. A pool that `stitches` never
-    /// skips a level, since it seldom has to block the host.
+    /// skips a level, since it seldom has to move a page.
     pub(super) fn next(self, for_headroom: bool, stitches: bool) -> Self {
         match self {
             Self::Normal if for_headroom || stitches => Self::Headroom,
@@ -91,10 +86,7 @@ enum PageLength {
 pub(super) struct Policy {
     pub(super) follows_hints: bool,
     pub(super) streams_polled: usize,
-    /// Grows rather than wait again for a stream that has already let a wait time out.
-    pub(super) avoids_stalled: bool,
-    always_waits: bool,
-    pending_budget: Option<u64>,
+    tolerates_slack: bool,
     pub(super) keeps_headroom: bool,
     /// Moves idle pages, or gives up all idle segments, before it takes new memory.
     pub(super) reuses_before_growing: bool,
@@ -115,17 +107,19 @@ impl Policy {
         let frugal = tight || effort == Effort::Headroom;
         Self {
             follows_hints: effort == Effort::Normal,
-            streams_polled: if effort > Effort::Normal { STREAMS_POLLED_WHEN_SHORT } else { STREAMS_POLLED },
-            avoids_stalled: !refused,
-            always_waits: frugal || refused,
-            pending_budget: config.pending_budget,
+            streams_polled: match effort {
+                Effort::Normal => STREAMS_POLLED,
+                Effort::Headroom | Effort::Reclaim => STREAMS_POLLED_WHEN_SHORT,
+                Effort::Exhaustive => usize::MAX,
+            },
+            tolerates_slack: !(frugal || refused),
             keeps_headroom: effort == Effort::Normal,
             reuses_before_growing: frugal,
             asks_siblings_before_growing: effort == Effort::Headroom,
-            // A move blocks the host, so a pool that stitches first looks for any other way.
+            // A move needs finished work and cuts views, so a pool that stitches first looks for any other way.
             reclaims_pages: refused || frugal && !stitches,
             reclaims_regions: refused,
-            // That spares a pool that stitches a host wait, unless a small block could pin a gibibyte for it.
+            // Sharing zones spares a pool that stitches a move, but with large pages a small block could pin a gibibyte.
             shares_zones: effort == Effort::Exhaustive || refused && stitches && !config.large_pages,
             is_exhaustive: effort == Effort::Exhaustive,
             page_length: match config.page_size {
@@ -138,15 +132,9 @@ impl Policy {
         }
     }
 
-    /// Whether to wait for the `pending` bytes and the deferred blocks of other streams, rather than grow.
-    pub(super) fn waits_for(&self, pending: u64, deferred_blocks: u32, peak_live: u64) -> bool {
-        let budget = self.pending_budget.unwrap_or(LEAST_PENDING_BUDGET.max(peak_live / 4));
-        self.always_waits || pending > budget || deferred_blocks > DEFERRED_BUDGET
-    }
-
     /// Whether a pool may come to hold `held` for `blocks` bytes of blocks, rather than map a view.
     pub(super) fn tolerates(&self, held: u64, blocks: u64) -> bool {
-        !self.always_waits && held.saturating_sub(blocks) <= blocks / SLACK_SHARE
+        self.tolerates_slack && held.saturating_sub(blocks) <= blocks / SLACK_SHARE
     }
 
     /// The length of the next page, in whole `unit`s, when a pool that holds `held` has a gap of `lacking` to fill.

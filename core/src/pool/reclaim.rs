@@ -3,13 +3,13 @@
 use super::idle::{self, Idle};
 use super::parts::{Locked, Parts};
 use super::policy::Effort;
-use super::slow::{Outcome, SlowPath};
+use super::slow::{Outcome, SlowPath, Stop};
 use super::state::{Phase, State};
-use super::{blocks, fences, residence, supply, views};
-use crate::platform::Deadline;
+use super::{fences, latest_frees, residence, supply, views, waits};
+use crate::deadline::Deadline;
 use crate::streams::NO_STREAM;
 use crate::table::Id;
-use crate::{Backend, Platform, Range, Refusal};
+use crate::{Backend, Error, MemoryKind, Platform, Range, Refusal, Shortage};
 
 /// The most frees in a row that skip the idle budget, while all the idle memory that it finds is still pending.
 const MOST_AUTO_TRIM_SKIPS: u32 = 1024;
@@ -17,8 +17,9 @@ const MOST_AUTO_TRIM_SKIPS: u32 = 1024;
 /// The lock, with a hole and the part of it that can be moved or released at once.
 type Found<'a, P> = Option<(Locked<'a, P>, Id, Range)>;
 
-/// Finds up to `most` idle bytes whose work has finished, polling and then waiting if none has.
-pub(super) fn wait_for_idle<'a, B: Backend, P: Platform>(
+/// Finds up to `most` idle bytes whose work has finished, polling if none has. It then waits only if the slow path
+/// [is to](SlowPath::waits_for_work).
+pub(super) fn find_idle<'a, B: Backend, P: Platform>(
     slow: &mut SlowPath<'a, B, P>,
     most: u64,
 ) -> Outcome<Found<'a, P>, B> {
@@ -30,13 +31,14 @@ pub(super) fn wait_for_idle<'a, B: Backend, P: Platform>(
             Some(Idle::Ready { hole, range }) => return Ok(Some((state, hole, range))),
             Some(Idle::Behind(stream)) => stream,
         };
-        let may_wait =
-            slow.deadline.may_block() && !(slow.policy.avoids_stalled && state.streams.is_stalled(stream));
         drop(state);
         if !core::mem::replace(&mut has_polled, true) {
             fences::poll(slow, NO_STREAM)?;
-        } else if may_wait {
-            fences::wait_on_host(slow, stream)?;
+        } else if slow.waits_for_work {
+            let waited = fences::unless_capturing(waits::wait_for(slow, stream).map(|()| true), false);
+            slow.waits_for_work = waits::unless_timed_out(waited)? == Some(true);
+            // Other streams had all that time to finish.
+            has_polled = slow.waits_for_work;
         } else if core::mem::replace(&mut thorough, true) {
             return Ok(None);
         }
@@ -50,7 +52,7 @@ pub(super) fn release_idle<B: Backend, P: Platform>(
 ) -> Outcome<u64, B> {
     let mut released = 0;
     while released < bytes {
-        let Some((state, hole, range)) = wait_for_idle(slow, bytes - released)? else { break };
+        let Some((state, hole, range)) = find_idle(slow, bytes - released)? else { break };
         let _transit = slow.ensure_transit();
         released += match state.pages.is_paged() {
             true => release_pages(slow, state, hole, range).map(|()| range.len)?,
@@ -112,15 +114,55 @@ pub(super) fn release_regions<B: Backend, P: Platform>(
 
 /// Gives back the idle bytes above `keep`, waiting for their work if need be.
 pub(super) fn trim<B: Backend, P: Platform>(slow: &mut SlowPath<B, P>, keep: u64) -> Outcome<u64, B> {
-    slow.set_effort(Effort::Reclaim);
     wait_for_deferred(slow)?;
     let released = supply::release_stranded(slow.pool) + release_above(slow, keep)?;
     if keep == 0 {
-        views::give_up_all(slow);
+        views::give_up_all(slow)?;
         residence::purge_holes(slow)?;
         release_regions(slow, idle::find_freed_own_region)?;
     }
     if slow.deadline.may_block() { Ok(released) } else { Err(Refusal::TimedOut.into()) }
+}
+
+/// After the budget's limit has been lowered: gives back what the pools hold above it, as far as this one has that idle.
+/// Until they are within it, every request takes the slow path.
+pub(super) fn obey_limit<B: Backend, P: Platform>(pool: &Parts<B, P>) -> Result<(), Error<B::Error>> {
+    let mut state = pool.lock_started()?;
+    if state.properties.kind == MemoryKind::Fixed || pool.budget().excess() == 0 {
+        return Ok(());
+    }
+    state.set_over_limit(true);
+    if state.phase != Phase::Running || !state.may_wait() {
+        return Ok(());
+    }
+    // A framework's programs do not expect a new limit to wait for the device.
+    let waits = !state.has_undeclared_uses;
+    SlowPath::run(pool, state, &mut pool.deadline(), |slow| {
+        waits.then(|| wait_for_deferred(slow)).transpose()?;
+        release_idle(slow, pool.budget().excess()).map(drop)
+    })
+}
+
+/// While the pools hold more than a lowered limit, even memory that this one has can serve `len` bytes only if they and
+/// the rest fit under that.
+pub(super) fn fit_under_limit<B: Backend, P: Platform>(
+    slow: &mut SlowPath<B, P>,
+    len: u64,
+) -> Outcome<(), B> {
+    let (pool, budget) = (slow.pool, slow.pool.budget());
+    let state = pool.lock();
+    state.ensure_running()?;
+    if !state.is_over_limit() {
+        return Ok(());
+    }
+    drop(state);
+    release_idle(slow, budget.excess())?;
+    ask_siblings(slow, budget.excess());
+    let mut state = pool.lock();
+    let (excess, free) =
+        (budget.excess(), state.pages.held_bytes().saturating_sub(state.counters.block_bytes));
+    state.set_over_limit(excess > 0);
+    if excess > 0 && excess.saturating_add(len) > free { Err(Stop::Short(Shortage::Limit)) } else { Ok(()) }
 }
 
 /// Ends a period: gives back the memory that no block has needed during it, without waiting.
@@ -159,41 +201,30 @@ pub(super) fn auto_trim<B: Backend, P: Platform>(pool: &Parts<B, P>, keep: u64) 
     state.auto_trim_skips_left = state.auto_trim_skips;
 }
 
-/// Has the other pools of the budget give `bytes` back, first without waiting. Returns whether any did.
-pub(super) fn ask_siblings<B: Backend, P: Platform>(slow: &mut SlowPath<B, P>, bytes: u64) -> bool {
-    let pool = slow.pool;
-    let ask = |deadline: &mut Deadline| {
-        let mut given = 0;
-        pool.platform.for_each_sibling(&mut |sibling| {
+/// Has the other pools of the budget give back `bytes` whose work has finished. Returns whether any did.
+pub(super) fn ask_siblings<B: Backend, P: Platform>(slow: &SlowPath<B, P>, bytes: u64) -> bool {
+    let mut given = 0;
+    if !slow.pool.lock().is_capturing() {
+        slow.pool.platform.for_each_sibling(&mut |sibling| {
             if given < bytes {
-                given += sibling.trim_for_sibling(bytes - given, deadline);
+                given += sibling.trim_for_sibling(bytes - given);
             }
         });
-        given > 0
-    };
-    let capturing = pool.lock().is_capturing();
-    !capturing && (ask(&mut { Deadline::OVER }) || slow.deadline.may_block() && ask(&mut slow.deadline))
+    }
+    given > 0
 }
 
 /// The other side of [`ask_siblings`].
-pub(super) fn trim_for_sibling<B: Backend, P: Platform>(
-    pool: &Parts<B, P>,
-    bytes: u64,
-    deadline: &mut Deadline,
-) -> u64 {
+pub(super) fn trim_for_sibling<B: Backend, P: Platform>(pool: &Parts<B, P>, bytes: u64) -> u64 {
     let mut state = pool.lock();
     if !can_give_back(&mut state) {
         return 0;
     }
-    let slow = &mut SlowPath::begin(pool, state, *deadline);
-    slow.set_effort(Effort::Reclaim);
+    let slow = &mut SlowPath::begin(pool, state, Deadline::OVER);
+    slow.set_effort(Effort::Exhaustive);
     slow.works_for_sibling = true;
     let stranded = supply::release_stranded(pool);
-    let released = match release_idle(slow, bytes.saturating_sub(stranded)) {
-        Ok(0) if stranded == 0 => wait_for_deferred(slow).and_then(|()| release_idle(slow, bytes)),
-        released => released,
-    };
-    *deadline = slow.deadline;
+    let released = poll_for_deferred(slow).and_then(|()| release_idle(slow, bytes.saturating_sub(stranded)));
     stranded + released.unwrap_or(0)
 }
 
@@ -209,10 +240,29 @@ fn release_above<B: Backend, P: Platform>(slow: &mut SlowPath<B, P>, keep: u64) 
 }
 
 /// Deferred blocks count as idle only once their streams have finished.
+fn poll_for_deferred<B: Backend, P: Platform>(slow: &SlowPath<B, P>) -> Outcome<(), B> {
+    let any = slow.pool.lock().deferred_bytes > 0;
+    if any { fences::poll(slow, NO_STREAM) } else { Ok(()) }
+}
+
+/// Makes this a slow path that waits for work, beginning with that of deferred blocks and abandoned sets. If its time runs
+/// out, it goes on with what is ready.
 fn wait_for_deferred<B: Backend, P: Platform>(slow: &mut SlowPath<B, P>) -> Outcome<(), B> {
-    if blocks::deferring_stream(&slow.pool.lock(), NO_STREAM).is_some() {
-        fences::poll(slow, NO_STREAM)?;
-        fences::wait_for_all(slow, false)?;
-    }
+    let (pool, thread) = (slow.pool, slow.pool.platform.thread());
+    slow.set_effort(Effort::Exhaustive);
+    latest_frees::release_for_trim(&mut pool.lock(), thread);
+    poll_for_deferred(slow)?;
+    // Once the streams have finished, few blocks are still deferred for owners.
+    let defers = |state: &State, stream, is_owner| {
+        state.streams.defers_blocks(stream) && state.streams.is_owner(stream) == is_owner
+    };
+    let waited = waits::wait_for_each(slow, |state, stream| defers(state, stream, false)).and_then(|()| {
+        let state = pool.lock();
+        let needs_grace =
+            state.sets.any_abandoned() || state.streams.indices().any(|one| defers(&state, one, true));
+        drop(state);
+        if needs_grace { waits::wait_for_device(slow) } else { Ok(()) }
+    });
+    slow.waits_for_work = waits::unless_timed_out(fences::unless_capturing(waited, ()))?.is_some();
     Ok(())
 }

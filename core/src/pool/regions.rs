@@ -98,7 +98,7 @@ fn reserve<B: Backend, P: Platform>(
 /// Releases the reservations that have no block in them. Returns whether there were any.
 fn release_reservations<B: Backend, P: Platform>(slow: &mut SlowPath<B, P>) -> Outcome<bool, B> {
     reclaim::release_idle(slow, u64::MAX)?;
-    let mut any = views::give_up_all(slow);
+    let mut any = views::give_up_all(slow)?;
     loop {
         let state = slow.pool.lock();
         let Some(hole) = idle::find_empty_reservation(&state).filter(|_| state.may_wait()) else {
@@ -118,10 +118,10 @@ fn take_segment<'a, B: Backend, P: Platform>(
     if slow.policy.reuses_before_growing {
         reclaim::release_idle(slow, u64::MAX)?;
     } else {
-        slow.without_blocking(|slow| release_smaller_segments(slow, len))?;
+        release_smaller_segments(slow, len)?;
     }
     if slow.policy.asks_siblings_before_growing {
-        slow.without_blocking(|slow| reclaim::ask_siblings(slow, len));
+        reclaim::ask_siblings(slow, len);
     }
     loop {
         let allocate = |charge| {
@@ -144,7 +144,7 @@ fn release_smaller_segments<B: Backend, P: Platform>(
     slow: &mut SlowPath<B, P>,
     mut allowance: u64,
 ) -> Outcome<(), B> {
-    while let Some((state, hole, segment)) = reclaim::wait_for_idle(slow, allowance)?
+    while let Some((state, hole, segment)) = reclaim::find_idle(slow, allowance)?
         && segment.len < allowance
     {
         allowance -= segment.len;

@@ -4,7 +4,7 @@ use super::node::{FIRST_PRIVATE_ZONE, LARGE_ZONE, OWN_ZONE, SMALL_ZONE};
 use super::state::State;
 use crate::placement::Zone;
 use crate::range::gap_to;
-use crate::streams::{NO_STREAM, PendingList, StreamIndex};
+use crate::streams::{NO_STREAM, StreamIndex};
 use crate::table::Id;
 use crate::{Block, Range, Request, round_up};
 
@@ -49,15 +49,15 @@ impl ResolvedRequest {
         [Some(self.zone), borrows.then_some(public), shares.then_some(other)].into_iter().flatten()
     }
 
-    /// The request and its scope as they apply in `zone`. A graph may be launched on any stream, so it borrows only
+    /// The request as it applies in `zone`. A graph may be launched on any stream, so it borrows only
     /// memory whose work has finished. It borrows whole units, so that its own holes can be stitched later.
-    pub(super) fn applied_to(&self, state: &State, zone: Zone, scope: Scope) -> (Self, Scope) {
+    pub(super) fn applied_to(&self, state: &State, zone: Zone) -> Self {
         if !self.is_private() || zone == self.zone {
-            return (*self, scope);
+            return *self;
         }
         let unit = state.properties.page_size;
         let (len, align) = (round_up(self.len, unit).unwrap_or(u64::MAX), self.align.max(unit));
-        (Self { len, align, reuser: NO_STREAM, ..*self }, Scope { includes_pending: false, ..scope })
+        Self { len, align, reuser: NO_STREAM, ..*self }
     }
 }
 
@@ -74,8 +74,6 @@ pub(super) struct Candidate {
 
 #[derive(Clone, Copy)]
 pub(super) struct Scope {
-    /// Whether places count that are still pending on other streams.
-    pub(super) includes_pending: bool,
     pub(super) is_exhaustive: bool,
     /// Whether small and large blocks may have each other's memory.
     pub(super) shares_zones: bool,
@@ -86,10 +84,9 @@ pub(super) struct Scope {
 /// The best place in the zones that the request may use. For a request that
 /// [borrows](ResolvedRequest::borrows), a place in a public zone is what its own zone must take before the block fits.
 pub(super) fn best_candidate(state: &State, want: &ResolvedRequest, scope: Scope) -> Option<Candidate> {
-    let places = want.zones(state, scope).filter_map(|zone| {
-        let (want, scope) = want.applied_to(state, zone, scope);
-        best_in_zone(state, &want, zone, scope)
-    });
+    let places = want
+        .zones(state, scope)
+        .filter_map(|zone| best_in_zone(state, &want.applied_to(state, zone), zone, scope));
     let extensions = want.borrows(state).then(|| extensions(state, want)).into_iter().flatten();
     // Of equals, a hole of its own zone comes first, and then the least to borrow.
     let borrowed =
@@ -131,7 +128,7 @@ fn best_in_zone(state: &State, want: &ResolvedRequest, zone: Zone, scope: Scope)
     let mut best: Option<Candidate> = None;
     for hole in holes.chain(space.holes_falling(zone, want.len, smallest).take(largest)).chain(newest) {
         let node = &space.nodes[hole];
-        let list = if scope.includes_pending { PendingList::EMPTY } else { node.hole().pending };
+        let list = node.hole().pending;
         // If the low end will do, the pending ranges beyond it need not be read.
         let (gap, backed) = (gap_to(node.addr, want.align), node.hole().backed);
         if backed.checked_sub(want.len).is_some_and(|spare| gap <= spare)

@@ -8,8 +8,8 @@ use crate::{PrivateSet, Refusal, TableSource};
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum SetState {
     InUse,
-    /// To be released as soon as the pool can wait for its graphs.
-    Abandoned,
+    /// To be released by the first grace period with a higher number than this.
+    Abandoned(u64),
     Released,
 }
 
@@ -58,8 +58,16 @@ impl Sets {
         self.0.iter().filter(|(_, state)| *state != SetState::Released).map(|&(set, _)| set.0 as Zone)
     }
 
-    pub(super) fn find(&self, wanted: SetState) -> Option<PrivateSet> {
-        self.0.iter().find(|(_, state)| *state == wanted).map(|&(set, _)| set)
+    /// A set that was abandoned before the grace period `grace` began, with its state.
+    pub(super) fn abandoned_before(&self, grace: u64) -> Option<(PrivateSet, SetState)> {
+        self.0
+            .iter()
+            .copied()
+            .find(|&(_, state)| matches!(state, SetState::Abandoned(after) if after < grace))
+    }
+
+    pub(super) fn any_abandoned(&self) -> bool {
+        self.abandoned_before(u64::MAX).is_some()
     }
 
     pub(super) fn all_released(&self) -> bool {

@@ -4,7 +4,7 @@ use super::parts::{Locked, Parts};
 use super::policy::{Effort, Policy};
 use super::state::State;
 use crate::budget::Transit;
-use crate::platform::Deadline;
+use crate::deadline::Deadline;
 use crate::{Backend, Error, Fault, OutOfMemory, Platform, Range, Refusal, Shortage};
 
 /// Why a slow path did not get through.
@@ -43,6 +43,8 @@ pub(super) struct SlowPath<'a, B: Backend, P: Platform> {
     pub(super) is_nested: bool,
     pub(super) policy: Policy,
     pub(super) deadline: Deadline,
+    /// Whether the caller asked for memory to go back, so that it waits for the work on that.
+    pub(super) waits_for_work: bool,
     /// The bytes of the new pages that it has mapped, and the latest run of them.
     pub(super) grown: u64,
     pub(super) fresh: Range,
@@ -62,6 +64,7 @@ impl<'a, B: Backend, P: Platform> SlowPath<'a, B, P> {
             is_nested,
             policy,
             deadline,
+            waits_for_work: false,
             grown: 0,
             fresh: Range::default(),
         }
@@ -84,7 +87,7 @@ impl<'a, B: Backend, P: Platform> SlowPath<'a, B, P> {
         self.policy = Policy::new(&self.pool.config, self.pool.lock().stitches(), effort);
     }
 
-    /// Runs `work`, which may not block the host.
+    /// Runs `work`, which may not wait even for another thread.
     pub(super) fn without_blocking<T>(&mut self, work: impl FnOnce(&mut Self) -> T) -> T {
         let deadline = core::mem::replace(&mut self.deadline, Deadline::OVER);
         let done = work(self);
@@ -127,8 +130,10 @@ pub(super) fn explain<B: Backend, P: Platform>(
     let mut state = pool.lock();
     state.counters.failures += 1;
     let stats = state.stats();
+    // Under a lowered limit, the pool can have free memory that it may not hand out.
+    let is_barred = shortage == Shortage::Limit && pool.budget().excess() > 0;
     Error::OutOfMemory(OutOfMemory {
-        cause: diagnose(&state, stats.idle_bytes, shortage, requested),
+        cause: if is_barred { shortage } else { diagnose(&state, stats.idle_bytes, shortage, requested) },
         requested,
         live_bytes: stats.live_bytes,
         held_bytes: stats.held_bytes,

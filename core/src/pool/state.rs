@@ -3,19 +3,22 @@
 use lock_api::RawMutex;
 
 use super::gauge::Gauge;
+use super::last_views::LastViews;
 use super::node::{BlockData, CLAIMED, HoleData, LARGE_ZONE, OWN_ZONE, Payload, SMALL_ZONE};
 use super::pins::Pins;
-use super::sets::Sets;
+use super::sets::{SetState, Sets};
 use super::usage::{Decay, HugePages};
 use crate::budget::{Budget, Charge};
 use crate::pages::{MOST_NODES_RECOUNTED, Pages};
 use crate::placement::{Role, Space, Zone};
-use crate::streams::uses::{self, Deferred};
-use crate::streams::{NO_STREAM, PendingList, PendingRanges, StreamIndex, StreamPoint, Streams};
+use crate::streams::uses;
+use crate::streams::{
+    KeptFences, NO_STREAM, Name, PendingList, PendingRanges, StreamIndex, StreamPoint, Streams,
+};
 use crate::table::{Id, NIL, Queue, Table};
 use crate::{
-    Block, Capabilities, MemoryKind, PoolConfig, Properties, Range, Refusal, Stats, Stream, TableSource,
-    round_up,
+    Block, Capabilities, MemoryKind, PoolConfig, PrivateSet, Properties, Range, Refusal, Stats, Stream,
+    TableSource, round_up,
 };
 
 /// Blocks up to this size go to the small zone.
@@ -44,10 +47,16 @@ pub(super) struct State {
     pub(super) space: Space<Payload>,
     pub(super) streams: Streams,
     pub(super) pending: PendingRanges,
-    pub(super) deferred: Deferred,
+    pub(super) deferred_bytes: u64,
+    pub(super) fences: KeptFences,
+    /// The deferred blocks that a launch may still follow, oldest first, each with the thread that freed it.
+    pub(super) latest_frees: Table<(usize, Id)>,
+    /// Whose blocks with no stream are, once that is known: an owner on a device, and otherwise nobody's.
+    pub(super) streamless: Option<StreamIndex>,
     pub(super) pages: Pages,
     pub(super) pins: Pins,
     pub(super) sets: Sets,
+    pub(super) last_views: LastViews,
     /// The backend's, with the pool's own page size, alignment and padding.
     pub(super) properties: Properties,
     /// The properties that the pool's settings can raise, as the backend gave them.
@@ -55,6 +64,8 @@ pub(super) struct State {
     pub(super) backend_alignment: u64,
     /// Larger blocks start on a backend's page, and take whole ones.
     pub(super) largest_packed: u64,
+    /// The largest size that the warm path may serve. It is 0 while the budget holds more than a lowered limit.
+    pub(super) largest_warm: u64,
     /// Captures that the pool has been told of without a stream.
     pub(super) captures: u32,
     /// The figures that none of the parts above keeps. [`State::stats`] has them all.
@@ -80,10 +91,15 @@ pub(super) struct State {
     pub(super) auto_trim_skips_left: u32,
     pub(super) is_observed: bool,
     pub(super) next_event: u64,
-    isolates_streams: bool,
+    pub(super) has_undeclared_uses: bool,
     pub(super) keeps_slabs_apart: bool,
     small_block: u64,
     ranges_per_block: u64,
+    /// The live blocks that the tables were sized for.
+    pub(super) reserved_blocks: u64,
+    /// The uses of live blocks that they were sized for, and those that there are.
+    reserved_uses: u64,
+    pub(super) live_uses: u64,
 }
 
 impl State {
@@ -93,14 +109,19 @@ impl State {
             space: Space::new(0, source),
             streams: Streams::new(source),
             pending: PendingRanges::new(source),
-            deferred: Deferred::NONE,
+            deferred_bytes: 0,
+            fences: KeptFences::new(source),
+            latest_frees: Table::new(source),
+            streamless: None,
             pages: Pages::new(MemoryKind::Fixed, 1, source),
             pins: Pins::new(source),
             sets: Sets::new(source),
+            last_views: LastViews::new(source),
             properties: Properties::new(MemoryKind::Fixed),
             backend_page_size: 0,
             backend_alignment: 0,
             largest_packed: u64::MAX,
+            largest_warm: 0,
             captures: 0,
             counters: Stats::ZERO,
             slow_paths: 0,
@@ -116,10 +137,13 @@ impl State {
             auto_trim_skips_left: 0,
             is_observed: false,
             next_event: 0,
-            isolates_streams: false,
+            has_undeclared_uses: false,
             keeps_slabs_apart: false,
             small_block: 0,
             ranges_per_block: 0,
+            reserved_blocks: 0,
+            reserved_uses: 0,
+            live_uses: 0,
         }
     }
 
@@ -132,7 +156,9 @@ impl State {
         (self.backend_page_size, self.backend_alignment) = (backend.page_size, backend.alignment);
         self.pages = Pages::new(kind, page_size, self.space.nodes.source());
         self.space.set_unit(alignment);
-        self.isolates_streams = config.isolate_streams;
+        self.has_undeclared_uses = config.undeclared_uses && self.can(Capabilities::FENCES);
+        let is_device = self.can(Capabilities::FENCES) && !self.can(Capabilities::CPU_ACCESS);
+        self.streamless = (!is_device).then_some(NO_STREAM);
         let has_one_zone = kind == MemoryKind::Fixed;
         self.keeps_slabs_apart = config.keeps_slabs_apart && !has_one_zone;
         self.small_block =
@@ -142,7 +168,7 @@ impl State {
             (self.largest_packed, self.small_block) = (backend.page_size / 2, backend.page_size - 1);
         }
         self.ranges_per_block = if self.can(Capabilities::FENCES) { RANGES_PER_BLOCK } else { 0 };
-        self.phase = Phase::Running;
+        (self.largest_warm, self.phase) = (self.largest_packed, Phase::Running);
         Ok(())
     }
 
@@ -154,6 +180,14 @@ impl State {
     #[inline]
     pub(super) fn stitches(&self) -> bool {
         self.can(Capabilities::ALIAS)
+    }
+
+    pub(super) fn is_over_limit(&self) -> bool {
+        self.largest_warm == 0
+    }
+
+    pub(super) fn set_over_limit(&mut self, is_over: bool) {
+        self.largest_warm = if is_over { 0 } else { self.largest_packed };
     }
 
     pub(super) fn makes_views(&self) -> bool {
@@ -183,7 +217,7 @@ impl State {
     }
 
     pub(super) fn is_capturing(&self) -> bool {
-        self.captures > 0 || self.streams.has_private_zones() && !self.isolates_streams
+        self.captures > 0 || self.streams.has_private_zones()
     }
 
     /// Whether the pool may use fences, and so move or give back memory.
@@ -192,9 +226,6 @@ impl State {
     }
 
     pub(super) fn ensure_may_wait(&self) -> Result<(), Refusal> {
-        if self.isolates_streams && self.phase != Phase::Closing {
-            return Err(Refusal::Unsupported("waiting for work in a pool that isolates its streams"));
-        }
         if self.is_capturing() { Err(Refusal::Capturing) } else { Ok(()) }
     }
 
@@ -205,26 +236,35 @@ impl State {
         self.space.resolve(block)
     }
 
-    /// The index of `stream`. A backend without fences does its work at once, so its streams need none.
-    pub(super) fn register(&mut self, stream: Option<Stream>) -> Result<StreamIndex, Refusal> {
-        let Some(stream) = stream.filter(|_| self.can(Capabilities::FENCES)) else { return Ok(NO_STREAM) };
+    /// The index that blocks allocated on `stream` belong to.
+    pub(super) fn register_own(&mut self, stream: Option<Stream>) -> Result<StreamIndex, Refusal> {
+        match (stream, self.streamless) {
+            (Some(stream), _) => self.register(self.own_name(stream)),
+            (None, Some(index)) => Ok(index),
+            (None, None) => self.register(Name::Owner(None)).inspect(|&index| self.streamless = Some(index)),
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn own_name(&self, stream: Stream) -> Name {
+        if self.has_undeclared_uses { Name::Owner(Some(stream)) } else { Name::Stream(stream) }
+    }
+
+    /// The index of `name`. A backend without fences does its work at once, so its streams need none.
+    pub(super) fn register(&mut self, name: Name) -> Result<StreamIndex, Refusal> {
+        if !self.can(Capabilities::FENCES) {
+            return Ok(NO_STREAM);
+        }
+        // One pass over the nodes serves many streams. Tables that were sized up front must not grow instead.
         let records = self.space.nodes.len() + self.streams.indices().len();
-        // One pass over the nodes serves many streams. Isolated ones pass their memory on with their index.
-        let enough = if self.isolates_streams { 1 } else { 1 + records / NODES_PER_RETIRED_STREAM };
-        if self.streams.worth_recycling() >= enough && self.streams.find(stream).is_none() {
+        let enough = if self.reserved_blocks > 0 { 1 } else { 1 + records / NODES_PER_RETIRED_STREAM };
+        if self.streams.worth_recycling() >= enough && self.streams.find(name).is_none() {
             self.recycle_streams();
         }
-        let index = self.streams.register(stream).or_else(|refusal| {
+        self.streams.register(name).or_else(|refusal| {
             (self.streams.worth_recycling() > 0).then(|| self.recycle_streams()).ok_or(refusal)?;
-            self.streams.register(stream)
-        })?;
-        // A stream that takes over a forgotten one's index takes over its zone too.
-        if self.isolates_streams && self.streams.private_zone(index).is_none() {
-            let zone = self.sets.create().and_then(|set| self.sets.zone_of(set));
-            let zone = zone.inspect_err(|_| self.streams.forget(index))?;
-            self.streams.set_private_zone(index, Some(zone));
-        }
-        Ok(index)
+            self.streams.register(name)
+        })
     }
 
     /// Takes forgotten streams off the live blocks that name them, so that a new stream can have their index.
@@ -234,8 +274,10 @@ impl State {
             let node = &mut self.space.nodes[id];
             if node.role.is_live() {
                 let (block, streams) = (node.block(), &self.streams);
+                node.set_block(BlockData { stream: streams.unless_forgotten(block.stream), ..block });
+                let count = uses::count(&self.pending, block.uses);
                 let uses = uses::drop_forgotten(&mut self.pending, streams, block.uses);
-                node.set_block(BlockData { stream: streams.unless_forgotten(block.stream), uses, ..block });
+                self.replace_uses(id, count, uses);
             }
         }
         self.streams.recycle();
@@ -267,10 +309,10 @@ impl State {
         round_up(len, self.backend_page_size).ok_or(Refusal::TooLarge(size))
     }
 
-    /// The pending ranges to keep spare for the live blocks, their pieces and `more` others.
+    /// The pending ranges to keep spare for the live blocks, their pieces, `more` others and the uses still to come.
     #[inline]
     pub(super) fn ranges_needed(&self, more: u64) -> u64 {
-        (self.counters.live_blocks + self.pieces + more) * self.ranges_per_block
+        self.ranges_for_frees(more) + self.reserved_uses.saturating_sub(self.live_uses)
     }
 
     /// Makes room for one claim or block to be cut from the middle of a hole.
@@ -280,16 +322,64 @@ impl State {
         self.pending.reserve(self.ranges_needed(2), false)
     }
 
-    /// Makes room for `blocks` live blocks with a hole beside each, in one step and with nothing to spare.
-    pub(super) fn reserve_blocks(&mut self, blocks: u32) -> Result<(), Refusal> {
+    /// Makes room for a live block to be declared on one more stream.
+    pub(super) fn reserve_use(&mut self) -> Result<(), Refusal> {
+        self.pending.reserve(self.ranges_for_frees(0) + 1, false)
+    }
+
+    /// The pending ranges without which the live blocks, and `more` others, could not be freed.
+    #[inline]
+    pub(super) fn ranges_for_frees(&self, more: u64) -> u64 {
+        (self.counters.live_blocks + self.pieces + more) * self.ranges_per_block
+    }
+
+    /// Gives a live block another list of uses. The old one had `old_count`.
+    pub(super) fn replace_uses(&mut self, id: Id, old_count: u64, uses: Id) {
+        self.live_uses = self.live_uses - old_count + uses::count(&self.pending, uses);
+        let node = &mut self.space.nodes[id];
+        node.set_block(BlockData { uses, ..node.block() });
+    }
+
+    /// Makes room for `blocks` more live blocks with a hole beside each, for `streams` streams and for `uses` more uses. It
+    /// takes each table in one step, with nothing to spare.
+    pub(super) fn reserve_tables(&mut self, blocks: u32, streams: u16, uses: u32) -> Result<(), Refusal> {
         const FOR_CLAIMS_AND_EDGES: u32 = 8;
         self.space.grow(blocks.saturating_mul(2).saturating_add(FOR_CLAIMS_AND_EDGES), true)?;
         self.watch_if_large();
-        self.pending.reserve(self.ranges_needed(2 * u64::from(blocks) + 2), true)
+        // Firmware without streams has the least room, and pays for these two only if it uses them.
+        if self.can(Capabilities::FENCES) {
+            self.space.reserve_index()?;
+            self.pins.reserve(self.space.nodes.len())?;
+            // Index 0 is no stream's, and blocks with no stream take one.
+            self.streams.cover(usize::from(streams) * (1 + usize::from(self.has_undeclared_uses)) + 2)?;
+            self.fences.reserve(streams.into())?;
+            let (blocks, uses) = (u64::from(blocks), u64::from(uses));
+            // Each hole has room for one pending range.
+            self.pending.reserve(self.ranges_for_frees(blocks + 2) + blocks + uses, true)?;
+            self.reserved_uses = self.live_uses + uses;
+        }
+        self.reserved_blocks = self.counters.live_blocks + u64::from(blocks);
+        Ok(())
+    }
+
+    /// Whether [`State::reserve_cut`] would leave the tables as they are.
+    pub(super) fn has_room_for_cut(&self) -> bool {
+        self.space.spare_records() >= 2 && self.pending.spare_records() >= self.ranges_needed(2)
+    }
+
+    /// Frees the records of the pending ranges that have passed, which otherwise stay until they are met.
+    pub(super) fn drop_passed_ranges(&mut self) {
+        for id in 0..self.space.nodes.len() as Id {
+            let node = &mut self.space.nodes[id];
+            if node.role.is_hole() {
+                let pending = self.pending.drop_passed(&self.streams, node.hole().pending);
+                node.set_hole(HoleData { pending, ..node.hole() });
+            }
+        }
     }
 
     pub(super) fn pending_bytes(&self) -> u64 {
-        self.streams.pending_for(NO_STREAM) + self.deferred.bytes()
+        self.streams.pending_for(NO_STREAM) + self.deferred_bytes
     }
 
     /// The bytes of the pages or segments that lie wholly inside public holes.
@@ -314,12 +404,16 @@ impl State {
 
     pub(super) fn stats(&mut self) -> Stats {
         let idle_bytes = self.idle_bytes();
-        let streams = self.streams.table_bytes() + self.pending.table_bytes();
+        let streams = self.streams.table_bytes()
+            + self.pending.table_bytes()
+            + self.fences.table_bytes()
+            + self.latest_frees.bytes();
         let table_bytes = self.space.table_bytes()
             + self.maybe_idle.table_bytes()
             + self.chosen.bytes()
             + streams
             + self.sets.table_bytes()
+            + self.last_views.table_bytes()
             + self.pins.table_bytes();
         self.pages.complete(Stats {
             pending_bytes: self.pending_bytes(),
@@ -328,6 +422,15 @@ impl State {
             peak_block_bytes: self.counters.peak_block_bytes.max(self.decay.earlier_peak_block_bytes),
             ..self.counters
         })
+    }
+
+    /// Notes that the block or piece `id`, which was used at `used_at`, is giving up what it has beyond `len` bytes.
+    #[inline(always)]
+    pub(super) fn note_last_use(&mut self, id: Id, len: u64, used_at: u64) {
+        let node = &self.space.nodes[id];
+        if node.is_private() && len < node.len {
+            self.last_views.note_free(node.zone, Range::between(node.addr + len, node.end()), used_at + len);
+        }
     }
 
     /// Turns a block's addresses, which are all backed, into a hole that is pending behind `point`.
@@ -507,8 +610,12 @@ impl State {
         claim.map_or(id, |claim| self.unclaim(claim))
     }
 
-    /// Makes all that a private zone has ordinary memory, with any blocks that are live in it. Needs the large zone.
-    pub(super) fn make_public(&mut self, zone: Zone) {
+    /// Makes all that `set`, whose state is `from`, has ordinary memory, with any blocks that are live in it. Its graphs
+    /// must have finished.
+    pub(super) fn release_set(&mut self, set: PrivateSet, from: SetState) -> Result<(), Refusal> {
+        self.space.add_zone(LARGE_ZONE)?;
+        let zone = self.sets.change(set, from, SetState::Released)?;
+        self.last_views.forget(zone);
         for index in 0..self.space.regions.len() {
             let edge = self.space.regions.get(index).map_or(NIL, |region| region.edge);
             // An edge keeps the zone that its region was made for.
@@ -529,6 +636,7 @@ impl State {
         for view in self.pages.views.iter_mut() {
             view.captured_by.take_if(|owner| *owner == zone);
         }
+        Ok(())
     }
 }
 

@@ -110,9 +110,14 @@ pub(super) fn view_of(state: &State, block: Id) -> ViewId {
 /// behind `point`. Unless it ends, this needs [`State::reserve_cut`] first.
 #[cold]
 pub(super) fn free_tail(state: &mut State, id: Id, len: u64, point: Option<StreamPoint>) {
-    let view = view_of(state, id);
+    let (view, start) = (view_of(state, id), state.space.nodes[id].addr);
+    let (mut piece, mut offset) = (state.pages.views[view].pieces, 0);
+    while piece != NIL {
+        state.note_last_use(piece, len.saturating_sub(offset), start + offset);
+        (offset, piece) = (offset + state.space.nodes[piece].len, state.space.nodes[piece].link);
+    }
     cut_to(state, view, len, point);
-    // Whoever had the view before had the same first byte, so this work comes after theirs.
+    // This block was ordered after the view's last one, so `last_work` can be replaced.
     state.pages.views[view].last_work = point;
     state.pages.views.leave(view, state.pages.pages_of(view, len));
 }

@@ -3,12 +3,13 @@
 use super::gauge::Gauge;
 use super::node::{OWN_ZONE, SMALL_ZONE};
 use super::parts::Parts;
-use super::residence;
 use super::slow::{Outcome, SlowPath, Stop};
 use super::state::State;
+use super::{fences, idle, residence};
 use crate::budget::Charge;
 use crate::pages::Page;
 use crate::placement::Zone;
+use crate::streams::NO_STREAM;
 use crate::{Backend, Capabilities, Fault, MemoryKind, Platform, Range, Shortage};
 
 /// For more pages than this, asking the device first is cheaper than mapping until it refuses.
@@ -21,7 +22,7 @@ pub(super) fn beyond_limit<B: Backend, P: Platform>(
     len: u64,
 ) -> Option<Shortage> {
     let is_fixed = state.properties.kind == MemoryKind::Fixed;
-    let most = if is_fixed { state.pages.held_bytes() } else { pool.budget().ceiling() };
+    let most = if is_fixed { state.pages.held_bytes() } else { pool.budget().limit().unwrap_or(u64::MAX) };
     (state.counters.block_bytes.saturating_add(len) > most).then_some(Shortage::Limit)
 }
 
@@ -34,15 +35,24 @@ pub(super) fn exceeds_device<B: Backend, P: Platform>(pool: &Parts<B, P>, len: u
     worth_asking && pool.driver().memory_info().is_some_and(|info| needed > info.total)
 }
 
-/// Gives up before any work if `missing` bytes cannot be found even with every idle page.
+/// Gives up before any work if `missing` bytes cannot be found even with every idle page whose work has finished.
 pub(super) fn ensure_affordable<B: Backend, P: Platform>(
     slow: &SlowPath<B, P>,
     missing: u64,
 ) -> Outcome<(), B> {
+    let reclaims = slow.policy.reclaims_pages || slow.policy.asks_siblings_before_growing;
+    // Counting exactly takes a pass over the holes. It spares moves that would not be enough.
+    let counts_exactly = slow.policy.reclaims_regions && missing > 0 && slow.pool.lock().pending_bytes() > 0;
+    if counts_exactly {
+        fences::poll(slow, NO_STREAM)?;
+    }
     let (mut state, budget) = (slow.pool.lock(), slow.pool.budget());
     let siblings = budget.held().saturating_sub(state.pages.held_bytes());
-    let reclaims = slow.policy.reclaims_pages || slow.policy.asks_siblings_before_growing;
-    let spare = if reclaims { state.idle_bytes() + siblings } else { 0 };
+    let spare = match reclaims {
+        true if counts_exactly && state.pages.is_paged() => idle::ready_bytes(&state, missing) + siblings,
+        true => state.idle_bytes() + siblings,
+        false => 0,
+    };
     let growth = missing.saturating_sub(spare);
     let worth_asking = growth / state.properties.page_size > PAGES_WORTH_ASKING && !state.is_capturing();
     drop(state);
@@ -55,6 +65,11 @@ pub(super) fn ensure_affordable<B: Backend, P: Platform>(
     Ok(())
 }
 
+/// What the limit and the device let the pool take, as far as that decides on `bytes`.
+pub(super) fn room<B: Backend, P: Platform>(slow: &SlowPath<B, P>, bytes: u64) -> u64 {
+    device_room(slow, bytes, true).min(slow.pool.budget().room())
+}
+
 /// What the device has beyond the headroom, as far as that decides on `bytes`. Where the pool keeps no gauge, the
 /// backend is asked only if the caller `insists`.
 fn device_room<B: Backend, P: Platform>(slow: &SlowPath<B, P>, bytes: u64, insists: bool) -> u64 {
@@ -62,7 +77,8 @@ fn device_room<B: Backend, P: Platform>(slow: &SlowPath<B, P>, bytes: u64, insis
     let mut state = pool.lock();
     let is_gauged = Gauge::is_used(&pool.config, state.properties.capabilities)
         && !state.is_capturing()
-        && !slow.policy.is_exhaustive;
+        // A device that says it is full is tried only when no wait could help.
+        && !(slow.policy.is_exhaustive && state.pending_bytes() == 0);
     if !is_gauged {
         drop(state);
         let info = insists.then(|| pool.driver().memory_info()).flatten();

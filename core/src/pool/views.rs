@@ -3,7 +3,7 @@
 use super::parts::{Locked, Parts};
 use super::slow::{Outcome, SlowPath};
 use super::state::State;
-use super::{fences, policy, stitched};
+use super::{fences, policy, stitched, waits};
 use crate::pages::{View, ViewId};
 use crate::table::{Id, NIL};
 use crate::{Backend, Fault, Platform, Range, round_up};
@@ -24,12 +24,12 @@ pub(super) fn make<B: Backend, P: Platform>(
     let len = len.saturating_add(align - state.backend_page_size);
     let is_too_long = len > state.properties.largest_region;
     drop(state);
-    if is_too_long || !make_room(slow) {
+    if is_too_long || !make_room(slow)? {
         return Ok(None);
     }
     let base = loop {
         match pool.driver().reserve(len) {
-            Err(Fault::Exhausted) if give_up_oldest(slow, slow.policy.reclaims_regions) => {}
+            Err(Fault::Exhausted) if give_up_oldest(slow)? => {}
             Err(Fault::Exhausted) => return Ok(None),
             reserved => break reserved?,
         }
@@ -67,10 +67,13 @@ pub(super) fn remove_from_views<B: Backend, P: Platform>(
     }
 }
 
-/// Gives up every kept view that it can, waiting for their work. Returns whether there were any.
-pub(super) fn give_up_all<B: Backend, P: Platform>(slow: &mut SlowPath<B, P>) -> bool {
-    let _transit = slow.ensure_transit();
-    core::iter::from_fn(|| give_up_oldest(slow, true).then_some(())).count() > 0
+/// Gives up every kept view that it can. Returns whether there were any.
+pub(super) fn give_up_all<B: Backend, P: Platform>(slow: &mut SlowPath<B, P>) -> Outcome<bool, B> {
+    let mut any = false;
+    while give_up_oldest(slow)? {
+        any = true;
+    }
+    Ok(any)
 }
 
 /// Maps or unmaps pages of every view until it has as many bytes as `mapped` says. No other slow path may be under way.
@@ -112,9 +115,9 @@ pub(super) fn for_each<'a, B: Backend, P: Platform>(
     }
 }
 
-/// Gives up kept views until they are within their bounds. Returns whether there is room for another. Only at twice
-/// the bounds does it wait for their work.
-fn make_room<B: Backend, P: Platform>(slow: &mut SlowPath<B, P>) -> bool {
+/// Gives up kept views until they are within their bounds. Returns whether there is room for another, as there is
+/// up to twice the bounds while their work is unfinished.
+fn make_room<B: Backend, P: Platform>(slow: &mut SlowPath<B, P>) -> Outcome<bool, B> {
     for _ in 0..MOST_GIVEN_UP {
         let mut state = slow.pool.lock();
         state.pages.views.prune();
@@ -125,11 +128,11 @@ fn make_room<B: Backend, P: Platform>(slow: &mut SlowPath<B, P>) -> bool {
             |times| policy::are_too_many_views(count / times, bytes / times, state.pages.held_bytes());
         let (is_full, is_overfull, may_wait) = (exceeds(1), exceeds(2), state.may_wait());
         drop(state);
-        if !is_full || !give_up_oldest(slow, is_overfull) {
-            return !is_overfull || !may_wait;
+        if !is_full || !give_up_oldest(slow)? {
+            return Ok(!is_overfull || !may_wait);
         }
     }
-    true
+    Ok(true)
 }
 
 /// The views, whole or in part, that are kept only for later requests.
@@ -137,32 +140,29 @@ fn kept(state: &State) -> impl Iterator<Item = (ViewId, &View)> {
     state.pages.views.spare().filter(|(_, view)| view.captured_by.is_none())
 }
 
-/// Gives up what no block needs of the view that was used least recently, once its work has finished. It blocks the
-/// host only if it `may_block`. Returns whether it did give one up.
-fn give_up_oldest<B: Backend, P: Platform>(slow: &mut SlowPath<B, P>, may_block: bool) -> bool {
-    let (mut has_polled, mut has_waited) = (false, !may_block);
+/// Gives up what no block needs of the view that was used least recently, once its work has finished. Returns whether it
+/// did give one up.
+fn give_up_oldest<B: Backend, P: Platform>(slow: &mut SlowPath<B, P>) -> Outcome<bool, B> {
+    let (mut has_polled, mut has_waited) = (false, !slow.waits_for_work);
     loop {
         let state = slow.pool.lock();
         let work = |view: &View| view.last_work.filter(|&point| !state.streams.has_passed(point));
         let candidates = kept(&state).filter(|(_, view)| !view.is_being_cut && state.may_wait());
         // Those whose work is still queued go last.
         let oldest = candidates.min_by_key(|(_, view)| (work(view).is_some(), view.used_at));
-        let Some((id, view)) = oldest else { return false };
+        let Some((id, view)) = oldest else { return Ok(false) };
         let Some(point) = work(view) else {
-            let needed = view.needed;
-            return cut(slow.pool, state, id, needed).is_ok();
+            let (needed, _transit) = (view.needed, slow.ensure_transit());
+            // A view that the driver will not unmap now is still there for a later try, and costs no memory.
+            return Ok(cut(slow.pool, state, id, needed).is_ok());
         };
-        let is_stalled = slow.policy.avoids_stalled && state.streams.is_stalled(point.stream());
         drop(state);
-        let looked = if !core::mem::replace(&mut has_polled, true) {
-            fences::poll_until(slow.pool, point)
-        } else if !core::mem::replace(&mut has_waited, true) && !is_stalled {
-            fences::wait_on_host(slow, point.stream()).map(drop)
+        if !core::mem::replace(&mut has_polled, true) {
+            fences::poll_until(slow.pool, point)?;
+        } else if !core::mem::replace(&mut has_waited, true) {
+            waits::unless_timed_out(fences::unless_capturing(waits::wait_for(slow, point.stream()), ()))?;
         } else {
-            return false;
-        };
-        if looked.is_err() {
-            return false;
+            return Ok(false);
         }
     }
 }

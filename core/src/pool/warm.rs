@@ -1,8 +1,8 @@
 //! The warm path: an allocation or a free that needs no backend, and whose work does not grow with its size.
 
-use super::blocks;
 use super::node::HoleData;
 use super::state::{Phase, State};
+use super::{blocks, latest_frees};
 use crate::placement::Zone;
 use crate::streams::{NO_STREAM, StreamIndex};
 use crate::table::{Id, NIL};
@@ -22,8 +22,9 @@ pub(super) fn allocate(state: &mut State, request: &Request) -> Option<(Block, u
         && (request.align == 1 || request.align.is_power_of_two() && request.align <= state.space.unit())
         && (!request.addressed || state.space.has_index());
     let stream = match request.stream {
-        Some(stream) if state.can(Capabilities::FENCES) => state.streams.find(stream)?,
-        _ => NO_STREAM,
+        Some(stream) if state.can(Capabilities::FENCES) => state.streams.find(state.own_name(stream))?,
+        _ if request.is_declared => NO_STREAM,
+        _ => state.streamless?,
     };
     let id = plain.then(|| take_best_hole(state, request.size, stream, request.tag, request.addressed))??;
     Some((state.space.handle(id), state.space.nodes[id].len))
@@ -40,7 +41,7 @@ fn take_best_hole(
 ) -> Option<Id> {
     let has_records =
         state.space.spare_records() > 0 && state.pending.spare_records() >= state.ranges_needed(1);
-    if !has_records || state.phase != Phase::Running || size > state.largest_packed {
+    if !has_records || state.phase != Phase::Running || size > state.largest_warm {
         return None;
     }
     let len = state.len_for(size).ok()?;
@@ -77,14 +78,22 @@ fn best_fit_among_pending(state: &State, zone: Zone, len: u64, reuser: StreamInd
     })
 }
 
-/// Frees the live block `id`. It fails only before it has changed anything.
+/// Frees the live block `id`, for `thread` if the pool is a framework's. Returns whether its declared uses need their
+/// fences now. It fails only before it has changed anything.
 #[inline(always)]
-pub(super) fn free(state: &mut State, id: Id, after: After) -> Result<(), Refusal> {
-    if state.space.nodes[id].block().uses != NIL || after != After::OwnStream || state.pins.holds(id) {
-        return blocks::free_shared(state, id, after);
+pub(super) fn free(state: &mut State, id: Id, after: After, thread: Option<usize>) -> Result<bool, Refusal> {
+    let block = state.space.nodes[id].block();
+    let has_uses = block.uses != NIL;
+    match thread {
+        Some(thread) if after == After::OwnStream && state.streams.is_owner(block.stream) => {
+            latest_frees::free(state, id, thread)?
+        }
+        _ if has_uses || after != After::OwnStream || state.pins.holds(id) => {
+            blocks::free_shared(state, id, after)?
+        }
+        _ => free_on_own_stream(state, id),
     }
-    free_on_own_stream(state, id);
-    Ok(())
+    Ok(has_uses && thread.is_some())
 }
 
 #[inline(never)]
@@ -109,14 +118,14 @@ mod tests {
         state.start(properties, &PoolConfig::new(Mode::Steady)).unwrap();
         let budget = Budget::<spin::Mutex<()>>::new(None, 0);
         state.add_region(Range::new(0, 4096), LARGE_ZONE, &mut budget.charge(4096, 1)).unwrap();
-        state.reserve_blocks(4).and_then(|()| state.space.reserve_index()).unwrap();
+        state.reserve_tables(4, 2, 0).unwrap();
         let requests = [0, 1].map(|handle| Request::new(1024).on(Stream::new(handle)).addressed(true));
-        requests.iter().for_each(|request| _ = state.register(request.stream).unwrap());
+        requests.iter().for_each(|request| _ = state.register_own(request.stream).unwrap());
         let blocks = [0, 0, 1, 1].map(|index| allocate(&mut state, &requests[index]).unwrap().0);
         for block in [blocks[0], blocks[2]] {
-            free(&mut state, block.node, After::OwnStream).unwrap();
+            free(&mut state, block.node, After::OwnStream, None).unwrap();
         }
-        assert_eq!(allocate(&mut state, &Request::new(1)), None);
+        assert_eq!(allocate(&mut state, &Request::new(1).declared()), None);
         assert_eq!([1, 0].map(|index| allocate(&mut state, &requests[index]).unwrap().0.addr), [2048, 0]);
     }
 }

@@ -4,9 +4,27 @@ use super::{NO_STREAM, StreamIndex};
 use crate::table::Table;
 use crate::{Refusal, Stream, TableSource};
 
+/// What an index stands for.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Name {
+    /// The work queued on this stream.
+    Stream(Stream),
+    /// The work, on any stream, that uses the blocks of this stream, or the blocks that have none.
+    Owner(Option<Stream>),
+}
+
+impl Name {
+    pub(crate) fn stream(self) -> Option<Stream> {
+        match self {
+            Self::Stream(stream) => Some(stream),
+            Self::Owner(stream) => stream,
+        }
+    }
+}
+
 #[derive(Clone, Copy)]
 struct Entry {
-    name: Option<Stream>,
+    name: Option<Name>,
     next: StreamIndex,
     /// The first index of the bucket that has this entry's number.
     bucket: StreamIndex,
@@ -36,15 +54,15 @@ impl Names {
         Ok(())
     }
 
-    pub(super) fn name(&self, stream: StreamIndex) -> Option<Stream> {
+    pub(super) fn name(&self, stream: StreamIndex) -> Option<Name> {
         self.0.get(usize::from(stream))?.name
     }
 
-    pub(super) fn find(&self, name: Stream) -> Option<StreamIndex> {
+    pub(super) fn find(&self, name: Name) -> Option<StreamIndex> {
         self.chain(name).find(|&stream| self.name(stream) == Some(name))
     }
 
-    pub(super) fn insert(&mut self, name: Stream, stream: StreamIndex) {
+    pub(super) fn insert(&mut self, name: Name, stream: StreamIndex) {
         let bucket = self.bucket(name);
         let next = core::mem::replace(&mut self.0[bucket].bucket, stream);
         let entry = &mut self.0[usize::from(stream)];
@@ -61,12 +79,13 @@ impl Names {
         }
     }
 
-    fn bucket(&self, name: Stream) -> usize {
-        let hash = (name.handle ^ name.context.rotate_left(32)).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 32;
+    fn bucket(&self, name: Name) -> usize {
+        let key = name.stream().map_or(0, |stream| stream.handle ^ stream.context.rotate_left(32));
+        let hash = key.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 32;
         ((hash * self.0.len() as u64) >> 32) as usize
     }
 
-    fn chain(&self, name: Stream) -> impl Iterator<Item = StreamIndex> {
+    fn chain(&self, name: Name) -> impl Iterator<Item = StreamIndex> {
         let first = self.0.get(self.bucket(name)).map(|entry| entry.bucket);
         core::iter::successors(first, |&stream| Some(self.0[usize::from(stream)].next))
             .take_while(|&stream| stream != NO_STREAM)

@@ -227,15 +227,29 @@ impl PendingRanges {
         &mut self.records[id]
     }
 
-    /// Shortens `list` so that it begins with a range that `reuser` may not have yet, and returns that one's point.
-    pub(crate) fn skip_to_obstacle(
-        &self,
-        streams: &Streams,
-        list: &mut PendingList,
-        reuser: StreamIndex,
-    ) -> Option<StreamPoint> {
-        list.first = self.ids(list.first).find(|&id| !streams.precedes(self.records[id].point(), reuser))?;
-        Some(self.records[list.first].point())
+    /// Drops the ranges of `list` that have passed.
+    pub(crate) fn drop_passed(&mut self, streams: &Streams, list: PendingList) -> PendingList {
+        self.retain(list.first, |_, _, point| !streams.has_passed(point))
+    }
+
+    /// Keeps the records from `id` on for which `keep` holds, and returns their list.
+    pub(super) fn retain(
+        &mut self,
+        mut id: Id,
+        mut keep: impl FnMut(&mut Self, Id, StreamPoint) -> bool,
+    ) -> PendingList {
+        let (mut first, mut last) = (NIL, NIL);
+        while id != NIL {
+            let (point, next) = (self.at(id).point(), core::mem::replace(&mut self.at(id).next, NIL));
+            if keep(self, id, point) {
+                *if first == NIL { &mut first } else { &mut self.at(last).next } = id;
+                last = id;
+            } else {
+                self.recycle(id);
+            }
+            id = next;
+        }
+        PendingList { first, last }
     }
 
     fn ids(&self, first: Id) -> impl Iterator<Item = Id> {
@@ -290,13 +304,14 @@ impl PendingRanges {
 mod tests {
     use super::*;
     use crate::Stream;
+    use crate::streams::Name;
 
     #[test]
     fn neighbouring_frees_of_one_epoch_share_a_range_and_passed_ranges_are_dropped() {
         let tables = crate::table::plenty();
         let (mut ranges, streams) = (PendingRanges::new(tables), &mut Streams::new(tables));
         ranges.reserve(8, true).unwrap();
-        let [own, other] = [0, 1].map(|handle| streams.register(Stream::new(handle)).unwrap());
+        let [own, other] = [0, 1].map(|handle| streams.register(Name::Stream(Stream::new(handle))).unwrap());
         let (point, none) = (streams.await_now(own).unwrap(), PendingList::EMPTY);
         let at = |addr| Range::new(addr, 10);
         let low = ranges.join_around(streams, none, at(10), point, none);

@@ -1,17 +1,13 @@
 //! How far each stream has got.
 
-use super::names::Names;
+use super::names::{Name, Names};
 use super::{NO_STREAM, StreamIndex};
 use crate::placement::Zone;
 use crate::table::{Id, NIL, Queue, Records};
-use crate::{Fence, Refusal, Stream, TableSource};
+use crate::{Refusal, Stream, TableSource};
 
 /// Closed epochs that a stream tells apart. Further ones join the newest, which only delays their passing.
 const CLOSED_EPOCHS: usize = 4;
-/// Device waits that a stream remembers. Forgetting one only costs another wait.
-const REMEMBERED_WAITS: usize = 4;
-/// Fences kept between polls, at one for each stream. A device has as few as 1,023 events for all its users.
-const FENCES_KEPT: u32 = 128;
 
 /// A point in a stream's work: the end of an epoch.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -21,9 +17,6 @@ pub(crate) struct StreamPoint {
 }
 
 impl StreamPoint {
-    /// Has always passed.
-    const NONE: Self = Self { stream: NO_STREAM, epoch: 0 };
-
     pub(crate) fn stream(self) -> StreamIndex {
         self.stream
     }
@@ -40,44 +33,44 @@ struct ClosedEpoch {
 struct StreamState {
     /// The open epoch. It equals `passed` if and only if no stream has this record.
     epoch: u64,
+    /// The latest epoch whose pending ranges have passed.
     passed: u64,
+    /// The latest whose work has been seen to finish. It is ahead of `passed` where closed epochs have been joined.
+    finished: u64,
     /// The bytes of this stream's pending ranges that have not passed.
     pending: u64,
     /// The oldest and the newest of its uses of deferred blocks.
     uses: [Id; 2],
     /// Whether it is in [`Streams::awaited`].
     is_queued: bool,
-    /// A wait for it has timed out, and it has not been seen to make progress since.
-    is_stalled: bool,
+    /// It has outlasted a slice of waiting, and has not been seen to make progress since.
+    is_slow: bool,
+    /// Whether it is an [owner](Name::Owner).
+    is_owner: bool,
     /// By threads that use the stream outside the lock, so that it must not be destroyed yet.
     fences_being_recorded: u32,
     /// The zone of the private set that its blocks come from.
     private_zone: Option<Zone>,
-    /// The fence that is being polled, with the epoch that it closed.
-    fence: Option<(Fence, u64)>,
+    /// Its fences that are kept, or that a thread is recording or looking at.
+    fences: u32,
     closed: [ClosedEpoch; CLOSED_EPOCHS],
     closed_len: usize,
-    /// Points in other streams that all of this one's future work comes after.
-    waited: [StreamPoint; REMEMBERED_WAITS],
-    /// The stream that last waited for this one, and up to which epoch. So one request can wait for any number of
-    /// streams, once each.
-    last_waiter: (StreamIndex, u64),
 }
 
 const VACANT: StreamState = StreamState {
     epoch: 0,
     passed: 0,
+    finished: 0,
     pending: 0,
     uses: [NIL; 2],
     is_queued: false,
-    is_stalled: false,
+    is_slow: false,
+    is_owner: false,
     fences_being_recorded: 0,
     private_zone: None,
-    fence: None,
+    fences: 0,
     closed: [ClosedEpoch { last_epoch: 0, bytes: 0 }; CLOSED_EPOCHS],
     closed_len: 0,
-    waited: [StreamPoint::NONE; REMEMBERED_WAITS],
-    last_waiter: (NO_STREAM, 0),
 };
 
 impl StreamState {
@@ -97,13 +90,15 @@ pub(crate) struct Streams {
     vacant: Queue,
     /// Those of forgotten streams, which blocks may still name.
     retired: Queue,
-    /// Every stream that freed memory is waiting for, and some that it no longer is, in the order of polling.
+    /// Every stream that freed memory is waiting for, and some that it no longer is, in the order of polling. No owner
+    /// is among them.
     awaited: Queue,
-    latest: Option<(Stream, StreamIndex)>,
+    latest: Option<(Name, StreamIndex)>,
     /// The sum of all streams' pending bytes.
     pending: u64,
     private_zones: u32,
-    kept_fences: u32,
+    /// The grace periods that have begun.
+    graces: u64,
 }
 
 impl Streams {
@@ -117,7 +112,7 @@ impl Streams {
             latest: None,
             pending: 0,
             private_zones: 0,
-            kept_fences: 0,
+            graces: 0,
         }
     }
 
@@ -141,43 +136,53 @@ impl Streams {
         &mut self.states[stream.into()]
     }
 
-    /// The backend's name for `stream`, unless it has been forgotten.
-    pub(crate) fn handle(&self, stream: StreamIndex) -> Option<Stream> {
+    /// What `stream` stands for, unless it has been forgotten.
+    pub(crate) fn name(&self, stream: StreamIndex) -> Option<Name> {
         self.names.name(stream)
     }
 
+    /// The backend's name for `stream`, if it has one.
+    pub(crate) fn handle(&self, stream: StreamIndex) -> Option<Stream> {
+        self.name(stream)?.stream()
+    }
+
+    pub(crate) fn is_owner(&self, stream: StreamIndex) -> bool {
+        stream != NO_STREAM && self.get(stream).is_owner
+    }
+
     #[inline(always)]
-    pub(crate) fn find(&mut self, handle: Stream) -> Option<StreamIndex> {
+    pub(crate) fn find(&mut self, name: Name) -> Option<StreamIndex> {
         match self.latest {
-            Some((latest, stream)) if latest == handle => Some(stream),
-            _ => self.look_up(handle),
+            Some((latest, stream)) if latest == name => Some(stream),
+            _ => self.look_up(name),
         }
     }
 
     #[inline(never)]
-    fn look_up(&mut self, handle: Stream) -> Option<StreamIndex> {
-        self.names.find(handle).inspect(|&stream| self.latest = Some((handle, stream)))
+    fn look_up(&mut self, name: Name) -> Option<StreamIndex> {
+        self.names.find(name).inspect(|&stream| self.latest = Some((name, stream)))
     }
 
-    /// The index of `handle`, which gets one if it is new.
-    pub(crate) fn register(&mut self, handle: Stream) -> Result<StreamIndex, Refusal> {
-        if let Some(stream) = self.find(handle) {
+    /// The index of `name`, which gets one if it is new.
+    pub(crate) fn register(&mut self, name: Name) -> Result<StreamIndex, Refusal> {
+        if let Some(stream) = self.find(name) {
             return Ok(stream);
         }
         if self.vacant.len() == 0 {
-            self.grow()?;
+            self.cover(2 * self.states.len().max(1))?;
         }
         let too_many =
             Refusal::Unsupported("more than 65,534 streams at once: retire those that are destroyed");
         let stream = self.vacant.pop().ok_or(too_many)? as StreamIndex;
-        self.names.insert(handle, stream);
-        self.get_mut(stream).epoch += 1;
+        self.names.insert(name, stream);
+        let state = self.get_mut(stream);
+        (state.epoch, state.is_owner) = (state.epoch + 1, matches!(name, Name::Owner(_)));
         Ok(stream)
     }
 
-    fn grow(&mut self) -> Result<(), Refusal> {
-        let known = self.states.len().max(1);
-        let len = (2 * known).min(StreamIndex::MAX.into());
+    /// Makes room for the indices below `len`.
+    pub(crate) fn cover(&mut self, len: usize) -> Result<(), Refusal> {
+        let (known, len) = (self.states.len().max(1), len.min(StreamIndex::MAX.into()));
         self.names.cover(len)?;
         [&mut self.vacant, &mut self.retired, &mut self.awaited]
             .into_iter()
@@ -191,7 +196,7 @@ impl Streams {
     pub(crate) fn forget(&mut self, stream: StreamIndex) {
         self.finish(stream);
         let state = self.get_mut(stream);
-        (state.passed, state.waited) = (state.epoch, VACANT.waited);
+        (state.passed, state.finished) = (state.epoch, state.epoch);
         self.names.remove(stream);
         self.retired.push(stream.into());
         self.latest = None;
@@ -206,15 +211,13 @@ impl Streams {
     pub(crate) fn recycle(&mut self) {
         for _ in 0..self.retired.len() {
             let Some(stream) = self.retired.pop() else { break };
-            if self.states[stream].fences_being_recorded > 0 { &mut self.retired } else { &mut self.vacant }
-                .push(stream);
+            if self.states[stream].fences > 0 { &mut self.retired } else { &mut self.vacant }.push(stream);
         }
-        self.indices().for_each(|stream| self.get_mut(stream).last_waiter = VACANT.last_waiter);
     }
 
     /// `stream`, or none if it has been forgotten.
     pub(crate) fn unless_forgotten(&self, stream: StreamIndex) -> StreamIndex {
-        self.handle(stream).map_or(NO_STREAM, |_| stream)
+        self.name(stream).map_or(NO_STREAM, |_| stream)
     }
 
     /// The point for work queued on `stream` up to now, unless that is known to have finished.
@@ -244,31 +247,15 @@ impl Streams {
         point.epoch <= self.get(point.stream).passed
     }
 
-    /// Whether whatever `reuser` does from now on comes after `point`.
+    /// Whether the host has seen the work before `point` finish.
+    pub(crate) fn has_finished(&self, point: StreamPoint) -> bool {
+        point.epoch <= self.get(point.stream).finished
+    }
+
+    /// Whether `reuser` may have a range that is pending behind `point`.
     #[inline]
     pub(crate) fn precedes(&self, point: StreamPoint, reuser: StreamIndex) -> bool {
-        point.stream == reuser || self.has_passed(point) || self.has_waited(reuser, point)
-    }
-
-    #[inline(never)]
-    fn has_waited(&self, reuser: StreamIndex, point: StreamPoint) -> bool {
-        let (waiter, epoch) = self.get(point.stream).last_waiter;
-        waiter == reuser && epoch >= point.epoch
-            || self
-                .get(reuser)
-                .waited
-                .iter()
-                .any(|wait| wait.stream == point.stream && wait.epoch >= point.epoch)
-    }
-
-    /// Notes that `reuser` was made to wait for `point` on the device.
-    pub(crate) fn note_wait(&mut self, reuser: StreamIndex, point: StreamPoint) {
-        self.get_mut(point.stream).last_waiter = (reuser, point.epoch);
-        let waited = &mut self.get_mut(reuser).waited;
-        match waited.iter_mut().find(|wait| wait.stream == point.stream) {
-            Some(wait) => wait.epoch = wait.epoch.max(point.epoch),
-            None => *waited = [point, waited[0], waited[1], waited[2]],
-        }
+        point.stream == reuser || self.has_passed(point)
     }
 
     /// Counts `bytes` as pending behind a point that has not passed.
@@ -303,7 +290,7 @@ impl Streams {
     }
 
     /// Closes the open epoch, and returns it. A fence recorded after this covers it.
-    fn close(&mut self, stream: StreamIndex) -> StreamPoint {
+    pub(crate) fn close(&mut self, stream: StreamIndex) -> StreamPoint {
         let state = self.get_mut(stream);
         state.closed_len = (state.closed_len + 1).min(CLOSED_EPOCHS);
         let older: u64 = state.closed.iter().take(state.closed_len - 1).map(|closed| closed.bytes).sum();
@@ -317,16 +304,17 @@ impl Streams {
     /// The host has seen `point` pass.
     pub(crate) fn pass(&mut self, point: StreamPoint) {
         let state = &mut self.states[point.stream.into()];
+        (state.finished, state.is_slow) = (state.finished.max(point.epoch), false);
         while state.closed_len > 0 && state.closed[0].last_epoch <= point.epoch {
             let [oldest, second, third, fourth] = state.closed;
             (state.closed, state.closed_len) = ([second, third, fourth, fourth], state.closed_len - 1);
-            (state.passed, state.is_stalled) = (oldest.last_epoch, false);
+            state.passed = oldest.last_epoch;
             state.pending -= oldest.bytes;
             self.pending -= oldest.bytes;
         }
     }
 
-    /// Everything queued on `stream` so far has finished.
+    /// Everything queued on `stream` so far has finished. For an owner, that is all the work of the device.
     pub(crate) fn finish(&mut self, stream: StreamIndex) {
         if self.now(stream).is_some() {
             let point = self.close(stream);
@@ -334,12 +322,12 @@ impl Streams {
         }
     }
 
-    pub(crate) fn is_stalled(&self, stream: StreamIndex) -> bool {
-        self.get(stream).is_stalled
+    pub(crate) fn is_slow(&self, stream: StreamIndex) -> bool {
+        self.get(stream).is_slow
     }
 
-    pub(crate) fn note_stall(&mut self, stream: StreamIndex) {
-        self.get_mut(stream).is_stalled = true;
+    pub(crate) fn note_slow(&mut self, stream: StreamIndex) {
+        self.get_mut(stream).is_slow = true;
     }
 
     /// What a new block keeps in order to tell later whether its earlier owners' work has finished: the low half of
@@ -362,13 +350,19 @@ impl Streams {
 
     /// Whether any freed memory is waiting for `stream`.
     pub(crate) fn is_awaited(&self, stream: StreamIndex) -> bool {
-        self.get(stream).pending > 0 || self.get(stream).uses[0] != NIL
+        self.get(stream).pending > 0 || self.defers_blocks(stream)
+    }
+
+    pub(crate) fn defers_blocks(&self, stream: StreamIndex) -> bool {
+        self.get(stream).uses[0] != NIL
     }
 
     #[cold]
     pub(super) fn await_stream(&mut self, stream: StreamIndex) {
         self.get_mut(stream).is_queued = true;
-        self.awaited.push(stream.into());
+        if !self.get(stream).is_owner {
+            self.awaited.push(stream.into());
+        }
     }
 
     /// No fewer than the streams that freed memory is waiting for.
@@ -384,7 +378,10 @@ impl Streams {
             self.get_mut(stream).is_queued = false;
             if self.is_awaited(stream) {
                 self.await_stream(stream);
-                return Some(stream);
+                // An owner can have taken over the index of a stream that was in the queue.
+                if !self.is_owner(stream) {
+                    return Some(stream);
+                }
             }
         }
     }
@@ -394,10 +391,12 @@ impl Streams {
         &mut self.get_mut(stream).uses
     }
 
-    /// Closes the open epoch for a fence that the caller will record before it calls [`end_fence`](Self::end_fence).
+    /// Closes the open epoch for a fence that the caller will record before it calls [`end_fence`](Self::end_fence). The
+    /// fence is counted until [`drop_fence`](Self::drop_fence).
     pub(crate) fn begin_fence(&mut self, stream: StreamIndex) -> Option<(Stream, StreamPoint)> {
-        let handle = self.handle(stream)?;
-        self.get_mut(stream).fences_being_recorded += 1;
+        let Name::Stream(handle) = self.name(stream)? else { return None };
+        let state = self.get_mut(stream);
+        (state.fences_being_recorded, state.fences) = (state.fences_being_recorded + 1, state.fences + 1);
         Some((handle, self.close(stream)))
     }
 
@@ -405,25 +404,37 @@ impl Streams {
         self.get_mut(stream).fences_being_recorded -= 1;
     }
 
+    pub(crate) fn drop_fence(&mut self, stream: StreamIndex) {
+        self.get_mut(stream).fences -= 1;
+    }
+
     pub(crate) fn is_being_fenced(&self, stream: StreamIndex) -> bool {
         self.get(stream).fences_being_recorded > 0
     }
 
-    /// Keeps the fence that ends at `point` for the next poll, and returns whether there was room.
-    pub(crate) fn keep_fence(&mut self, fence: Fence, point: StreamPoint) -> bool {
-        let state = &mut self.states[point.stream.into()];
-        let has_room = self.kept_fences < FENCES_KEPT && state.fence.is_none() && state.epoch > state.passed;
-        if has_room {
-            state.fence = Some((fence, point.epoch));
-            self.kept_fences += 1;
-        }
-        has_room
+    pub(crate) fn fences(&self, stream: StreamIndex) -> u32 {
+        self.get(stream).fences
     }
 
-    pub(crate) fn take_fence(&mut self, stream: StreamIndex) -> Option<(Fence, StreamPoint)> {
-        let (fence, epoch) = self.get_mut(stream).fence.take()?;
-        self.kept_fences -= 1;
-        Some((fence, StreamPoint { stream, epoch }))
+    /// Closes the open epoch of every owner, for a grace period that begins now. Returns the number of that period.
+    pub(crate) fn begin_grace(&mut self) -> u64 {
+        self.graces += 1;
+        for stream in self.indices() {
+            if self.is_owner(stream) {
+                self.close(stream);
+            }
+        }
+        self.graces
+    }
+
+    pub(crate) fn graces_begun(&self) -> u64 {
+        self.graces
+    }
+
+    /// The latest point of the owner `stream` that the grace period `grace` covers. Each later one has closed an epoch too.
+    pub(crate) fn covered_by(&self, stream: StreamIndex, grace: u64) -> StreamPoint {
+        let state = self.get(stream);
+        StreamPoint { stream, epoch: (state.epoch - 1).saturating_sub(self.graces - grace) }
     }
 
     #[inline]
@@ -448,9 +459,13 @@ impl Streams {
 mod tests {
     use super::*;
 
+    fn named(handle: u64) -> Name {
+        Name::Stream(Stream::new(handle))
+    }
+
     fn registered<const N: usize>() -> (Streams, [StreamIndex; N]) {
         let mut streams = Streams::new(crate::table::plenty());
-        let indices = core::array::from_fn(|handle| streams.register(Stream::new(handle as u64)).unwrap());
+        let indices = core::array::from_fn(|handle| streams.register(named(handle as u64)).unwrap());
         (streams, indices)
     }
 
@@ -475,33 +490,26 @@ mod tests {
     }
 
     #[test]
-    fn a_wait_covers_earlier_work_of_that_stream_for_the_waiter_alone() {
-        let (mut streams, [reuser, giver, other]) = registered();
-        let [early, waited, late] = [(); 3].map(|()| streams.close(giver));
-        let unrelated = streams.close(other);
-        streams.note_wait(reuser, waited);
-        streams.note_wait(reuser, early);
-        assert_eq!(
-            [early, waited, late, unrelated].map(|point| streams.precedes(point, reuser)),
-            [true, true, false, false]
-        );
-        assert!(!streams.precedes(early, other));
-        streams.note_wait(reuser, unrelated);
-        assert!(streams.precedes(unrelated, reuser) && streams.precedes(waited, reuser));
-
-        streams.forget(reuser);
-        assert_eq!((streams.now(reuser), streams.find(Stream::new(0))), (None, None));
-        streams.recycle();
-        while streams.register(Stream::new(streams.vacant.len() as u64 + 9)) != Ok(reuser) {}
-        assert!(!streams.precedes(early, reuser), "a new stream has waited for nothing");
+    fn a_grace_period_covers_only_what_owners_had_freed_when_it_began() {
+        let (mut streams, [stream]) = registered();
+        let early = streams.register(Name::Owner(None)).unwrap();
+        let (before, first) = (streams.now(early).unwrap(), streams.begin_grace());
+        let late = streams.register(Name::Owner(Some(Stream::new(0)))).unwrap();
+        let (after, second) = ([early, late].map(|owner| streams.now(owner).unwrap()), streams.begin_grace());
+        for (grace, has_passed) in [(first, false), (second, true)] {
+            [early, late].into_iter().for_each(|owner| streams.pass(streams.covered_by(owner, grace)));
+            assert!(streams.has_passed(before));
+            assert_eq!(after.map(|point| streams.has_passed(point)), [has_passed; 2]);
+        }
+        assert!(streams.begin_fence(late).is_none() && streams.begin_fence(stream).is_some());
     }
 
     #[test]
     fn an_index_is_not_given_out_while_a_thread_still_uses_its_old_stream() {
         let (mut streams, [stream]) = registered();
-        streams.get_mut(stream).fences_being_recorded = 1;
+        streams.begin_fence(stream);
         streams.forget(stream);
         streams.recycle();
-        assert!((1..20).all(|handle| streams.register(Stream::new(handle)) != Ok(stream)));
+        assert!((1..20).all(|handle| streams.register(named(handle)) != Ok(stream)));
     }
 }

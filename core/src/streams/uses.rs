@@ -12,11 +12,12 @@ use super::StreamIndex;
 use super::pending::{PendingRange, PendingRanges};
 use super::progress::{StreamPoint, Streams};
 use crate::Range;
-use crate::placement::{NodeData, Space};
 use crate::table::{Id, NIL};
 
 const OLDER: usize = 0;
 const NEWER: usize = 1;
+/// The epoch of a use that has not ended.
+const OPEN: u64 = u64::MAX;
 
 /// What a freed block's uses come to.
 pub(crate) enum Remaining {
@@ -31,10 +32,14 @@ pub(crate) fn streams_in(ranges: &PendingRanges, uses: Id) -> impl Iterator<Item
     ranges.iter(uses).map(|record| record.point().stream)
 }
 
+pub(crate) fn count(ranges: &PendingRanges, uses: Id) -> u64 {
+    ranges.iter(uses).count() as u64
+}
+
 /// Adds `stream` to the list `uses` unless it is there, and returns the list. Needs one record.
 pub(crate) fn add(ranges: &mut PendingRanges, uses: Id, stream: StreamIndex) -> Id {
     let is_known = streams_in(ranges, uses).any(|user| user == stream);
-    if is_known { uses } else { ranges.make(Range::default(), StreamPoint { stream, epoch: u64::MAX }, uses) }
+    if is_known { uses } else { ranges.make(Range::default(), StreamPoint { stream, epoch: OPEN }, uses) }
 }
 
 /// Drops the use of a live block by `stream`. Returns the list.
@@ -52,8 +57,12 @@ pub(crate) fn hand_over(
 ) -> Id {
     let Some(now) = streams.now(waiter) else { return uses };
     let others = retain(ranges, uses, |ranges, id, point| {
-        (point.stream == stream || point.stream == waiter).then(|| dequeue(ranges, streams, id)).is_none()
+        let is_replaced = (point.stream == stream || point.stream == waiter) && point.epoch != OPEN;
+        is_replaced.then(|| dequeue(ranges, streams, id)).is_none()
     });
+    if streams_in(ranges, others).any(|user| user == waiter) {
+        return others;
+    }
     // This takes a record that was dropped just above.
     let uses = ranges.make(Range::default(), now, others);
     enqueue(ranges, streams, uses, block, now);
@@ -62,39 +71,33 @@ pub(crate) fn hand_over(
 
 /// Drops the uses of a live block by streams that have been forgotten. Returns the list.
 pub(crate) fn drop_forgotten(ranges: &mut PendingRanges, streams: &Streams, uses: Id) -> Id {
-    retain(ranges, uses, |_, _, point| streams.handle(point.stream).is_some())
+    retain(ranges, uses, |_, _, point| streams.name(point.stream).is_some())
 }
 
-/// Ends each use at its stream's open epoch, as `block` is freed. Returns the list.
-pub(crate) fn close(ranges: &mut PendingRanges, streams: &mut Streams, block: Id, uses: Id) -> Id {
-    retain(ranges, uses, |ranges, id, point| {
-        streams.now(point.stream).map(|now| enqueue(ranges, streams, id, block, now)).is_some()
-    })
-}
-
-/// Drops the closed uses of `block` that have passed. Those that `reuser` has waited for become one use by `reuser`.
-pub(crate) fn reduce(
+/// Ends the open uses of the freed `block`, each at its stream's open epoch, except that of `spared`. Returns the list.
+pub(crate) fn close(
     ranges: &mut PendingRanges,
     streams: &mut Streams,
     block: Id,
     uses: Id,
-    reuser: StreamIndex,
-) -> Remaining {
-    let mut waited_for = false;
-    let mut uses = retain(ranges, uses, |ranges, id, point| {
-        let is_over = streams.precedes(point, reuser);
-        waited_for |= is_over && !streams.has_passed(point);
-        is_over.then(|| dequeue(ranges, streams, id)).is_none()
+    spared: StreamIndex,
+) -> Id {
+    retain(ranges, uses, |ranges, id, point| {
+        point.epoch != OPEN
+            || point.stream == spared
+            || streams.now(point.stream).map(|now| enqueue(ranges, streams, id, block, now)).is_some()
+    })
+}
+
+/// Drops the uses of a freed block whose work has finished.
+pub(crate) fn reduce(ranges: &mut PendingRanges, streams: &mut Streams, uses: Id) -> Remaining {
+    let uses = retain(ranges, uses, |ranges, id, point| {
+        streams.has_finished(point).then(|| dequeue(ranges, streams, id)).is_none()
     });
-    if let Some(now) = streams.now(reuser).filter(|_| waited_for) {
-        // This takes a record that was dropped just above.
-        uses = ranges.make(Range::default(), now, uses);
-        enqueue(ranges, streams, uses, block, now);
-    }
     let first = ranges.iter(uses).next().copied();
     match first {
         None => Remaining::AtMostOne(None),
-        Some(only) if only.next == NIL => {
+        Some(only) if only.next == NIL && only.epoch != OPEN => {
             dequeue(ranges, streams, uses);
             ranges.recycle(uses);
             Remaining::AtMostOne(Some(only.point()))
@@ -103,35 +106,28 @@ pub(crate) fn reduce(
     }
 }
 
-/// The deferred block that has waited longest for `stream`, if that use is over for `reuser`.
-pub(crate) fn oldest_over(
+/// The deferred block that has waited longest for `stream`, if that work has finished.
+pub(crate) fn oldest_finished(
     ranges: &PendingRanges,
     streams: &mut Streams,
     stream: StreamIndex,
-    reuser: StreamIndex,
 ) -> Option<Id> {
     let oldest = ranges.iter(streams.uses(stream)[OLDER]).next()?;
-    streams.precedes(oldest.point(), reuser).then_some(oldest.start as Id)
+    streams.has_finished(oldest.point()).then_some(oldest.start as Id)
 }
 
-/// Keeps the uses for which `keep` holds, and returns their list.
+/// Whether a block has been freed after a use by `stream` since its last fence was recorded.
+pub(crate) fn lacks_fence(ranges: &PendingRanges, streams: &mut Streams, stream: StreamIndex) -> bool {
+    let newest = ranges.iter(streams.uses(stream)[NEWER]).next();
+    newest.is_some_and(|newest| Some(newest.point()) == streams.now(stream))
+}
+
 fn retain(
     ranges: &mut PendingRanges,
-    mut id: Id,
-    mut keep: impl FnMut(&mut PendingRanges, Id, StreamPoint) -> bool,
+    uses: Id,
+    keep: impl FnMut(&mut PendingRanges, Id, StreamPoint) -> bool,
 ) -> Id {
-    let (mut first, mut last) = (NIL, NIL);
-    while id != NIL {
-        let (point, next) = (ranges.at(id).point(), core::mem::replace(&mut ranges.at(id).next, NIL));
-        if keep(ranges, id, point) {
-            *if first == NIL { &mut first } else { &mut ranges.at(last).next } = id;
-            last = id;
-        } else {
-            ranges.recycle(id);
-        }
-        id = next;
-    }
-    first
+    ranges.retain(uses, keep).first
 }
 
 fn neighbour(record: &PendingRange, side: usize) -> Id {
@@ -159,43 +155,4 @@ fn enqueue(ranges: &mut PendingRanges, streams: &mut Streams, id: Id, block: Id,
 fn dequeue(ranges: &mut PendingRanges, streams: &mut Streams, id: Id) {
     let record = *ranges.at(id);
     link(ranges, streams, record.point().stream, neighbour(&record, OLDER), neighbour(&record, NEWER));
-}
-
-/// The list of deferred blocks.
-pub(crate) struct Deferred {
-    first: Id,
-    blocks: u32,
-    bytes: u64,
-}
-
-impl Deferred {
-    pub(crate) const NONE: Self = Self { first: NIL, blocks: 0, bytes: 0 };
-
-    pub(crate) fn first(&self) -> Option<Id> {
-        (self.first != NIL).then_some(self.first)
-    }
-
-    pub(crate) fn blocks(&self) -> u32 {
-        self.blocks
-    }
-
-    pub(crate) fn bytes(&self) -> u64 {
-        self.bytes
-    }
-
-    pub(crate) fn push(&mut self, space: &mut Space<impl NodeData>, block: Id) {
-        space.nodes[self.first].data.set_link_back(block);
-        let node = &mut space.nodes[block];
-        node.link = core::mem::replace(&mut self.first, block);
-        node.data.set_link_back(NIL);
-        (self.blocks, self.bytes) = (self.blocks + 1, self.bytes + node.len);
-    }
-
-    pub(crate) fn remove(&mut self, space: &mut Space<impl NodeData>, block: Id) {
-        let node = space.nodes[block];
-        let before = node.data.link_back();
-        space.nodes[node.link].data.set_link_back(before);
-        *if before == NIL { &mut self.first } else { &mut space.nodes[before].link } = node.link;
-        (self.blocks, self.bytes) = (self.blocks - 1, self.bytes - node.len);
-    }
 }

@@ -51,11 +51,13 @@ fn a_lowered_limit_stops_growth_and_takes_nothing_away() {
 fn a_stalled_sibling_costs_one_timeout() {
     for mode in super::rig::MODES {
         let (device, family) = (Device::new(MemoryKind::Pages, u64::MAX), Family::new(Some(10 * PAGE), 0));
-        let [stalled, asker] = [(); 2].map(|()| Rig::on(&device, PoolConfig::new(mode), &family));
+        let mut config = PoolConfig::new(mode);
+        config.timeout = std::time::Duration::from_secs(30);
+        let [stalled, asker] = [(); 2].map(|()| Rig::on(&device, config, &family));
         stalled.free(stalled.busy(8 * PAGE, A));
         device.machine().stalled.insert(A.handle);
         asker.shortage(8 * PAGE);
-        assert_eq!(device.machine().count("wait"), 1);
-        assert!(device.machine().count("map") < 8 + 2 * 3, "the request was tried in one round");
+        assert_eq!(device.machine().clock, config.timeout);
+        assert!(device.machine().count("map") < 8 + 2 * 3, "each try took pages again");
     }
 }

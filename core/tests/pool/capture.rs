@@ -140,7 +140,7 @@ fn recapturing_takes_no_more_memory_or_regions_than_the_first_capture() {
             rig.pool.begin_capture(A, set).unwrap();
             rig.free(rig.busy(8 * PAGE, A));
             rig.pool.end_capture(A).unwrap();
-            rig.pool.abandon_private_set(set).unwrap();
+            rig.pool.release_private_set(set).unwrap();
         }
         assert_eq!((rig.held(), rig.pool.stats().regions), (8 * PAGE, 1));
         rig.finish();
@@ -205,7 +205,7 @@ fn a_small_capture_leaves_idle_memory_to_the_pool() {
 }
 
 #[test]
-fn only_the_first_capture_waits_for_a_stalled_stream() {
+fn no_capture_waits_for_a_stalled_stream() {
     let rig = Rig::stitching(None);
     rig.free(rig.busy(PAGE, B));
     rig.device.machine().stalled.insert(B.handle);
@@ -213,7 +213,7 @@ fn only_the_first_capture_waits_for_a_stalled_stream() {
         rig.pool.begin_capture(A, rig.pool.create_private_set().unwrap()).unwrap();
         rig.pool.end_capture(A).unwrap();
     }
-    assert_eq!(rig.pool.stats().host_waits, 1);
+    assert_eq!(rig.pool.stats().host_waits, 0);
     rig.device.machine().stalled.clear();
     rig.finish();
 }
@@ -265,4 +265,18 @@ fn memory_that_a_graph_keeps_is_not_called_fragmented() {
         let _served = rig.allocate(5 * PAGE);
         rig.finish();
     }
+}
+
+#[test]
+fn an_abandoned_set_is_waited_for_only_when_memory_is_short() {
+    let rig = Rig::stitching(Some(24 * PAGE));
+    for round in 0..50 {
+        let set = rig.pool.create_private_set().unwrap();
+        rig.pool.begin_capture(A, set).unwrap();
+        rig.free(rig.busy(8 * PAGE, A));
+        rig.pool.end_capture(A).unwrap();
+        rig.pool.abandon_private_set(set).unwrap();
+        assert_eq!(rig.pool.stats().host_waits > 0, round >= 2);
+    }
+    rig.finish();
 }

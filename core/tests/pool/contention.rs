@@ -97,7 +97,7 @@ fn the_waits_of_one_call_share_one_timeout() {
 }
 
 #[test]
-fn with_room_to_grow_nobody_waits_twice_for_a_stalled_stream() {
+fn with_room_to_grow_nobody_waits_for_a_stalled_stream() {
     for mode in MODES {
         let rig = Rig::paged(mode, Some(300 * PAGE));
         rig.free(rig.busy(200 * PAGE, A));
@@ -105,9 +105,7 @@ fn with_room_to_grow_nobody_waits_twice_for_a_stalled_stream() {
         for stream in [None, None, Some(B), None] {
             let _block = rig.allocate(Request::new(2 * PAGE).on(stream));
         }
-        let stats = rig.pool.stats();
-        assert_eq!((stats.host_waits, stats.device_waits), (1, 0));
-        // With no room it is worth another try.
+        assert_eq!(rig.pool.stats().host_waits, 0);
         rig.device.machine().stalled.clear();
         let _block = rig.allocate(250 * PAGE);
         rig.finish();

@@ -15,6 +15,8 @@ type Span = (u64, u64);
 type Hook = Arc<dyn Fn(&'static str) + Send + Sync>;
 type Done<T = ()> = Result<T, Fault<Injected>>;
 
+const LONGEST_STALL: Duration = Duration::from_secs(1 << 30);
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Injected(pub(crate) &'static str);
 
@@ -24,7 +26,13 @@ struct Work {
     homes: Vec<Span>,
     stream: u64,
     tick: u64,
+    /// If the pool was not told of it: who may have its bytes all the same, since the program orders that itself.
+    heir: Option<Heir>,
 }
+
+/// The blocks of one stream, or those that have none.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Heir(pub(crate) Option<u64>);
 
 #[derive(Default)]
 pub(crate) struct Machine {
@@ -42,6 +50,8 @@ pub(crate) struct Machine {
     /// How long a wait that succeeds takes, and how long all waits have taken.
     pub(crate) wait_time: Duration,
     pub(crate) clock: Duration,
+    /// What has been spent of the wait that is to succeed next.
+    waited: Duration,
     /// While this is set, unmapped memory is not given back, but counted in `stranded`.
     pub(crate) strands: bool,
     pub(crate) stranded: u64,
@@ -49,6 +59,8 @@ pub(crate) struct Machine {
     pub(crate) destroyed: BTreeSet<u64>,
     pub(crate) hook: Option<Hook>,
     pub(crate) most_fences: usize,
+    /// The number of the thread that the test is playing.
+    pub(crate) thread: usize,
     /// Start to end, of everything that must stay backed.
     pub(crate) live: BTreeMap<u64, u64>,
     /// What graphs go on using, freed or not, each with the number of its set; and the set that is capturing.
@@ -124,10 +136,20 @@ impl Machine {
 
     /// Queues work on `stream` that touches `len` bytes at `addr`.
     pub(crate) fn launch(&mut self, stream: u64, addr: u64, len: u64) {
+        self.launch_for(None, stream, addr, len);
+    }
+
+    pub(crate) fn launch_for(&mut self, heir: Option<Heir>, stream: u64, addr: u64, len: u64) {
         let tick = self.clocks.entry(stream).or_default().entry(stream).or_default();
         *tick += 1;
         let tick = *tick;
-        self.works.push(Work { span: (addr, addr + len), homes: self.homes(addr, addr + len), stream, tick });
+        self.works.push(Work {
+            span: (addr, addr + len),
+            homes: self.homes(addr, addr + len),
+            stream,
+            tick,
+            heir,
+        });
     }
 
     /// Whether unfinished work on `stream` was launched on a block at `addr`.
@@ -146,6 +168,10 @@ impl Machine {
         self.see(&clock);
     }
 
+    fn can_finish(&self, clock: &Clock) -> bool {
+        clock.iter().all(|(stream, &tick)| !self.stalled.contains(stream) || covers(&self.ran, *stream, tick))
+    }
+
     fn see(&mut self, clock: &Clock) {
         raise(&mut self.ran, clock);
         raise(&mut self.seen, clock);
@@ -158,17 +184,18 @@ impl Machine {
         raise(self.clocks.entry(stream).or_default(), &clock);
     }
 
-    fn assert_no_race(&self, start: u64, end: u64, stream: Option<u64>, what: &str) {
+    fn assert_no_race(&self, start: u64, end: u64, stream: Option<u64>, heir: Option<Heir>, what: &str) {
         let clock = stream.and_then(|stream| self.clocks.get(&stream));
         let homes = self.homes(start, end);
         for work in self.works.iter().filter(|work| overlap(&work.homes, &homes)) {
-            let ordered = clock.is_some_and(|clock| covers(clock, work.stream, work.tick));
+            let ordered = clock.is_some_and(|clock| covers(clock, work.stream, work.tick))
+                || heir.is_some() && work.heir == heir;
             assert!(ordered, "{what} of {start:#x}..{end:#x} races with work on stream {}", work.stream);
         }
     }
 
     /// A new owner on `stream`, or on the host, gets `start..end`.
-    pub(crate) fn hand_out(&mut self, start: u64, end: u64, stream: Option<u64>) {
+    pub(crate) fn hand_out(&mut self, start: u64, end: u64, stream: Option<u64>, heir: Option<Heir>) {
         assert!(!touches(&self.live, start, end), "{start:#x}..{end:#x} overlaps a live block");
         let homes = self.homes(start, end);
         // Two addresses of a page may not share a cache line either.
@@ -190,10 +217,12 @@ impl Machine {
         let is_new_to_graphs = |homes: &[Span]| {
             !self.captured.iter().rev().skip(1).any(|&((from, to), _)| overlap(&self.homes(from, to), homes))
         };
+        let may_inherit = self.capturing.is_none() || !is_new_to_graphs(&homes);
         self.assert_no_race(
             start,
             end,
-            stream.filter(|_| self.capturing.is_none() || !is_new_to_graphs(&homes)),
+            stream.filter(|_| may_inherit),
+            heir.filter(|_| may_inherit),
             "reuse",
         );
         self.live.insert(start, end);
@@ -226,7 +255,7 @@ impl Machine {
             "{range:x?} went before its alias"
         );
         self.assert_unused(range);
-        self.assert_no_race(range.addr, range.end(), None, "release");
+        self.assert_no_race(range.addr, range.end(), None, None, "release");
         self.used -= range.len;
     }
 
@@ -266,10 +295,10 @@ pub(crate) struct Device {
 }
 
 impl Device {
-    /// It moves pages, has fences and can make one stream wait for another.
+    /// It moves pages and has fences.
     pub(crate) fn new(kind: MemoryKind, capacity: u64) -> Self {
         let mut properties = Properties::new(kind);
-        properties.capabilities = Capabilities::MOVE | Capabilities::FENCES | Capabilities::STREAM_WAIT;
+        properties.capabilities = Capabilities::MOVE | Capabilities::FENCES;
         let machine = Machine {
             capacity,
             address_space: u64::MAX,
@@ -460,22 +489,30 @@ impl Backend for Device {
     fn wait(&self, fence: Fence, timeout: Duration) -> Done<bool> {
         let mut machine = self.call("wait")?;
         let clock = machine.fences[&fence.0].clone();
-        let passed = clock
-            .iter()
-            .all(|(stream, &tick)| !machine.stalled.contains(stream) || covers(&machine.ran, *stream, tick));
-        let passed = passed && machine.wait_time <= timeout;
-        machine.clock = machine.clock + if passed { machine.wait_time } else { timeout };
+        let rest = machine.wait_time.saturating_sub(machine.waited);
+        let passed = machine.can_finish(&clock) && rest <= timeout;
+        assert!(
+            passed || machine.clock < LONGEST_STALL && timeout < LONGEST_STALL,
+            "the wait would never end"
+        );
+        machine.clock += if passed { rest } else { timeout };
+        machine.waited = if passed { Duration::ZERO } else { machine.waited + timeout };
         if passed {
             machine.see(&clock);
         }
         Ok(passed)
     }
 
-    fn stream_wait(&self, stream: Stream, fence: Fence) -> Done {
-        assert!(self.properties.capabilities.contains(Capabilities::STREAM_WAIT));
-        let mut machine = self.call("stream_wait")?;
-        let clock = machine.fences[&fence.0].clone();
-        raise(machine.clocks.entry(stream.handle).or_default(), &clock);
+    fn quiesce(&self) -> Done {
+        let mut machine = self.call("quiesce")?;
+        let all = machine.clocks.values().fold(Clock::new(), |mut all, clock| {
+            raise(&mut all, clock);
+            all
+        });
+        if !machine.can_finish(&all) {
+            return Err(Fault::Failed(Injected("quiesce would never return")));
+        }
+        machine.see(&all);
         Ok(())
     }
 

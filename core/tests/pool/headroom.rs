@@ -24,10 +24,13 @@ fn the_headroom_stays_free_while_idle_memory_can_serve_and_is_used_when_it_canno
             let mut kept = Vec::new();
             for size in (100..700).step_by(20).map(|size| size * MIB) {
                 let outgrown = rig.busy(size, A);
+                rig.device.machine().run(A.handle);
                 kept.push(rig.busy(size + PAGE, A));
                 rig.free(outgrown);
                 rig.free(kept.swap_remove(0));
+                rig.device.machine().run(A.handle);
                 kept.push(rig.busy(PAGE, A));
+                rig.device.machine().run(A.handle);
                 assert!(rig.held() <= 4 * GIB - headroom);
             }
             kept.into_iter().for_each(|block| rig.free(block));
@@ -47,13 +50,13 @@ fn small_blocks_take_idle_memory_before_the_headroom() {
 }
 
 #[test]
-fn a_stalled_stream_is_waited_for_once_for_the_sake_of_the_headroom() {
+fn the_headroom_is_taken_rather_than_wait_for_a_stream() {
     let [_, rig, _] = rigs(Some(2 * GIB));
     rig.free(rig.busy(128 * MIB, B));
     let _filler = rig.allocate(2 * GIB - 128 * MIB);
     rig.device.machine().stalled.insert(B.handle);
     (0..8).for_each(|_| _ = rig.allocate(64 * MIB));
-    assert_eq!(rig.pool.stats().host_waits, 1);
+    assert_eq!(rig.pool.stats().host_waits, 0);
     rig.device.machine().stalled.clear();
     rig.finish();
 }

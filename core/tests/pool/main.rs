@@ -20,3 +20,5 @@ mod streams;
 mod suspend;
 mod tables;
 mod threads;
+mod undeclared;
+mod waits;

@@ -46,7 +46,7 @@ fn double_foreign_and_interior_frees_are_told_apart() {
     assert_eq!([free(listed.addr()), free(listed.addr())], [Refusal::Pinned; 2]);
     rig.pool.unpin(listed).unwrap();
 
-    assert_eq!(rig.allocate(MIB).addr(), freed.addr());
+    assert_eq!(rig.allocate(Request::new(MIB)).addr(), freed.addr());
     for stale in [
         freed,
         Block::from_parts(owned.addr(), u64::MAX),

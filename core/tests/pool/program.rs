@@ -1,6 +1,7 @@
 //! Runs a list of actions, spelt in bytes, on a pool whose every option the same bytes choose.
 
 use std::collections::BTreeSet;
+use std::time::Duration;
 
 use couloir_core::{
     After, Block, Capabilities, Error, Extent, ExtentKind, Fault, MemoryKind, Platform, PoolConfig,
@@ -48,6 +49,9 @@ struct Live {
     is_shared: bool,
     stream: Option<Stream>,
     addressed: bool,
+    /// Whether any stream may use it without saying so, and whether one has.
+    allows_undeclared: bool,
+    has_undeclared: bool,
     /// The number of the set that it came from.
     set: Option<u64>,
 }
@@ -72,9 +76,7 @@ pub(crate) fn run(kind: MemoryKind, bytes: &[u8]) -> couloir_core::Stats {
     let limited = bytes.one_in(2) || kind == MemoryKind::Fixed;
     let mut device = Device::new(kind, if limited { u64::MAX } else { CAPACITY });
     let properties = &mut device.properties;
-    for (capability, odds) in
-        [(Capabilities::MOVE, 4), (Capabilities::STREAM_WAIT, 4), (Capabilities::FENCES, 8)]
-    {
+    for (capability, odds) in [(Capabilities::MOVE, 4), (Capabilities::FENCES, 8)] {
         properties.capabilities.set(capability, !bytes.one_in(odds));
     }
     properties.capabilities.set(Capabilities::RUNS, bytes.one_in(3));
@@ -98,9 +100,9 @@ pub(crate) fn run(kind: MemoryKind, bytes: &[u8]) -> couloir_core::Stats {
     }
     config.align_large_blocks = bytes.one_in(4);
     config.soft_headroom = bytes.one_in(4).then_some(CAPACITY / 4);
-    config.device_waits = !bytes.one_in(5);
+    config.undeclared_uses = bytes.one_in(3);
+    config.timeout = Duration::from_secs(30);
     config.idle_budget = bytes.one_in(5).then_some(8 * PAGE);
-    config.pending_budget = bytes.one_in(3).then_some(4 * PAGE);
     let rig = Rig::on(&device, config, &Family::new(limited.then_some(CAPACITY), 0));
     if kind == MemoryKind::Fixed {
         FIXED.into_iter().for_each(|range| rig.pool.add_range(range).unwrap());
@@ -162,7 +164,12 @@ impl Program<'_> {
 
     fn step(&mut self) {
         let (pool, stream) = (self.rig.pool.clone(), self.stream());
+        self.rig.device.machine().thread = self.bytes.below(3) as usize;
         match (self.bytes.below(64), self.pick()) {
+            (49..53, Some(index)) if self.live[index].allows_undeclared => {
+                self.rig.use_undeclared(self.live[index].block, stream);
+                self.live[index].has_undeclared = true;
+            }
             (0..20, Some(index)) => self.free(index),
             (20..25, Some(index)) => {
                 pool.use_on(self.live[index].block, stream).unwrap();
@@ -188,7 +195,7 @@ impl Program<'_> {
             (34, _) if self.bytes.one_in(2) => {
                 (0..STREAMS).for_each(|stream| self.rig.device.machine().synchronize(stream));
                 pool.all_streams_finished();
-                assert_eq!(pool.stats().pending_bytes, 0);
+                assert!(pool.stats().pending_bytes == 0 || pool.config().undeclared_uses);
             }
             (35, _) => {
                 let keep = self.bytes.below(8) * PAGE;
@@ -202,7 +209,10 @@ impl Program<'_> {
                 (machine.failing_call, machine.burst) =
                     (Some(failing), [0, 0, 2, 9][self.bytes.below(4) as usize]);
             }
-            (37, _) if unless_injected(pool.retire_stream(stream)).is_some() => {
+            (37, _)
+                if unless_injected(pool.retire_stream(stream)).is_some()
+                    && !pool.config().undeclared_uses =>
+            {
                 // The handle now stands for a new stream, which has nothing to do with the old one's blocks.
                 self.live.iter_mut().for_each(|live| live.stream = live.stream.filter(|&own| own != stream));
             }
@@ -275,7 +285,18 @@ impl Program<'_> {
             let Some(block) = unless_injected(self.rig.try_allocate(request)) else { continue };
             assert_eq!(block.addr(), addr);
             let (len, set) = (self.len_for(size), Some(number));
-            self.live.push(Live { block, size, len, is_shared: false, stream, addressed: false, set });
+            let (allows_undeclared, has_undeclared) = (false, false);
+            self.live.push(Live {
+                block,
+                size,
+                len,
+                is_shared: false,
+                stream,
+                addressed: false,
+                allows_undeclared,
+                has_undeclared,
+                set,
+            });
             let again = self.rig.pool.allocate(request);
             assert!(matches!(again, Err(Error::Refused(Refusal::NoRoom) | Error::Backend(_))), "{again:?}");
         }
@@ -314,11 +335,13 @@ impl Program<'_> {
             self.compare();
         }
         (self.named_set, self.rig.device.machine().capturing) = (None, None);
-        if is_named { pool.capture_ended() } else { pool.end_capture(stream) }.unwrap();
         let machine = self.rig.device.machine();
-        let disturbs =
-            |call: &&str| ["record", "query", "wait", "unmap", "move_page", "free_segment"].contains(call);
+        let disturbs = |call: &&str| {
+            ["record", "query", "wait", "quiesce", "unmap", "move_page", "free_segment"].contains(call)
+        };
         assert!(!machine.calls[calls..].iter().any(disturbs), "{:?}", &machine.calls[calls..]);
+        drop(machine);
+        if is_named { pool.capture_ended() } else { pool.end_capture(stream) }.unwrap();
     }
 
     fn release_set(&mut self) {
@@ -353,7 +376,13 @@ impl Program<'_> {
         }
         let is_own =
             set.is_none() && self.rig.device.properties.kind != MemoryKind::Fixed && self.bytes.one_in(12);
-        let request = request.own_pages(is_own);
+        let is_declared = stream.is_none() && self.bytes.one_in(3);
+        let request = if is_declared { request.declared() } else { request }.own_pages(is_own);
+        let allows_undeclared = self.rig.can(Capabilities::FENCES)
+            && !self.rig.can(Capabilities::CPU_ACCESS)
+            && !is_declared
+            && set.is_none()
+            && (stream.is_none() || self.rig.pool.config().undeclared_uses);
         let started = self.rig.device.machine().clock;
         let allocated = self.rig.try_allocate(request);
         assert!(self.rig.device.machine().clock - started <= self.rig.pool.config().timeout);
@@ -372,7 +401,17 @@ impl Program<'_> {
                 assert_eq!(block.addr() % align, 0);
                 assert!(!self.is_large(size) || block.addr() % self.rig.device.properties.page_size == 0);
                 let len = self.len_for(size).next_multiple_of(if is_own { PAGE } else { 1 });
-                let live = Live { block, size, len, is_shared: false, stream, addressed, set };
+                let live = Live {
+                    block,
+                    size,
+                    len,
+                    is_shared: false,
+                    stream,
+                    addressed,
+                    allows_undeclared,
+                    has_undeclared: false,
+                    set,
+                };
                 // A block that is never worked on must still not let go of its earlier owners' work.
                 stream
                     .filter(|_| !self.bytes.one_in(4))
@@ -386,7 +425,7 @@ impl Program<'_> {
     fn free(&mut self, index: usize) {
         let live = self.live.swap_remove(index);
         let mut after = After::OwnStream;
-        if self.bytes.one_in(4) {
+        if self.bytes.one_in(4) && !live.has_undeclared {
             let (other, own) = (self.stream(), live.stream.map(|own| own.handle));
             let mut machine = self.rig.device.machine();
             let worked_on = own.filter(|&own| machine.has_worked_on(own, live.block.addr()));
@@ -424,7 +463,7 @@ impl Program<'_> {
             result => unless_injected(result).is_some(),
         };
         if resized && end > slack_end {
-            self.rig.hand_out(slack_end, end, stream);
+            self.rig.hand_out(slack_end, end, Request::new(size).on(stream));
             self.rig.device.machine().live.remove(&slack_end);
         }
         self.rig.device.machine().live.insert(start, if resized { end } else { old_end });

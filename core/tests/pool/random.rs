@@ -13,9 +13,7 @@ fn run_seeds(kind: MemoryKind) -> Vec<Stats> {
             .unwrap_or_else(|_| panic!("seed {seed} failed"))
     };
     let runs: Vec<_> = (0..seeds).map(run).collect();
-    for counter in
-        [|stats: &Stats| stats.failures, |stats: &Stats| stats.host_waits, |stats: &Stats| stats.device_waits]
-    {
+    for counter in [|stats: &Stats| stats.failures, |stats: &Stats| stats.host_waits] {
         assert!(runs.iter().map(counter).sum::<u64>() > seeds / 2, "the programs hardly press the pool");
     }
     runs

@@ -7,11 +7,11 @@ use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
 use couloir_core::{
-    Block, Budget, Capabilities, Error, Event, MemoryKind, Mode, Platform, Pool, PoolConfig, Request,
-    Shortage, Sibling, Stream, TableSource,
+    Awaited, Block, Budget, Capabilities, Error, Event, MemoryKind, Mode, Platform, Pool, PoolConfig,
+    Request, Shortage, Sibling, Stream, TableSource,
 };
 
-use super::device::{Device, Injected};
+use super::device::{Device, Heir, Injected};
 
 pub(crate) const MIB: u64 = 1 << 20;
 pub(crate) const GIB: u64 = 1 << 30;
@@ -60,6 +60,7 @@ pub(crate) struct Surroundings {
     device: Device,
     family: Arc<Family>,
     pub(crate) events: Mutex<Vec<Event>>,
+    pub(crate) long_waits: Mutex<Vec<(Awaited, u64)>>,
 }
 
 impl Platform for Surroundings {
@@ -86,6 +87,14 @@ impl Platform for Surroundings {
         self.device.machine().clock
     }
 
+    fn thread(&self) -> usize {
+        self.device.machine().thread
+    }
+
+    fn note_long_wait(&self, what: Awaited, time: Duration) {
+        self.long_waits.lock().unwrap().push((what, time.as_secs()));
+    }
+
     fn enter_slow_path(&self) -> bool {
         SLOW_PATHS.replace(SLOW_PATHS.get() + 1) > 0
     }
@@ -106,6 +115,23 @@ impl Drop for Teardown {
     fn drop(&mut self) {
         self.0.machine().live.clear();
         self.0.machine().captured.clear();
+    }
+}
+
+/// A request, or the size of a block that has no work but what the test declares.
+pub(crate) trait Wanted {
+    fn request(self) -> Request;
+}
+
+impl Wanted for Request {
+    fn request(self) -> Request {
+        self
+    }
+}
+
+impl Wanted for u64 {
+    fn request(self) -> Request {
+        Request::new(self).declared()
     }
 }
 
@@ -133,8 +159,12 @@ impl Rig {
 
     pub(crate) fn on(device: &Device, config: PoolConfig, family: &Arc<Family>) -> Self {
         let device = Device::clone(device);
-        let surroundings =
-            Surroundings { device: device.clone(), family: family.clone(), events: Mutex::default() };
+        let surroundings = Surroundings {
+            device: device.clone(),
+            family: family.clone(),
+            events: Mutex::default(),
+            long_waits: Mutex::default(),
+        };
         let pool = Arc::new(Pool::new(device.clone(), surroundings, config, &SystemTables));
         family.pools.lock().unwrap().push(Arc::downgrade(&pool));
         Self { teardown: Arc::new(Teardown(device.clone())), pool, device }
@@ -145,29 +175,30 @@ impl Rig {
     }
 
     /// Allocates, and has the device check the block.
-    pub(crate) fn try_allocate(&self, request: impl Into<Request>) -> Result<Block, Error<Injected>> {
-        let request = request.into();
+    pub(crate) fn try_allocate(&self, request: impl Wanted) -> Result<Block, Error<Injected>> {
+        let request = request.request();
         let block = self.pool.allocate(request)?;
         assert_eq!(block.addr() % self.device.properties.alignment, 0);
         self.hand_out(
             block.addr(),
             block.addr() + request.size() + self.device.properties.tail_padding,
-            request.stream(),
+            request,
         );
         Ok(block)
     }
 
-    pub(crate) fn hand_out(&self, start: u64, end: u64, stream: Option<Stream>) {
-        let stream = stream.filter(|_| !self.can(Capabilities::CPU_ACCESS));
+    pub(crate) fn hand_out(&self, start: u64, end: u64, request: Request) {
+        let stream = request.stream().map(|stream| stream.handle);
+        let may_inherit = !self.can(Capabilities::CPU_ACCESS) && request != request.declared();
         let mut machine = self.device.machine();
-        machine.hand_out(start, end, stream.map(|stream| stream.handle));
+        machine.hand_out(start, end, stream.filter(|_| may_inherit), may_inherit.then_some(Heir(stream)));
         assert!(
             self.device.properties.kind == MemoryKind::Fixed || machine.is_backed(start, end),
             "not backed"
         );
     }
 
-    pub(crate) fn allocate(&self, request: impl Into<Request>) -> Block {
+    pub(crate) fn allocate(&self, request: impl Wanted) -> Block {
         self.try_allocate(request).unwrap()
     }
 
@@ -185,6 +216,13 @@ impl Rig {
         self.pool.use_on(block, stream).unwrap();
     }
 
+    /// Queues work on the block on `stream`, and does not tell the pool.
+    pub(crate) fn use_undeclared(&self, block: Block, stream: Stream) {
+        let info = self.pool.info(block).unwrap();
+        let heir = Heir(info.stream.map(|own| own.handle));
+        self.device.machine().launch_for(Some(heir), stream.handle, block.addr(), info.size);
+    }
+
     pub(crate) fn disown(&self, block: Block) {
         assert!(self.device.machine().live.remove(&block.addr()).is_some());
     }
@@ -194,7 +232,7 @@ impl Rig {
         self.pool.free(block).unwrap();
     }
 
-    pub(crate) fn shortage(&self, request: impl Into<Request>) -> Shortage {
+    pub(crate) fn shortage(&self, request: impl Wanted) -> Shortage {
         match self.try_allocate(request) {
             Err(Error::OutOfMemory(figures)) => figures.cause,
             other => panic!("expected to run out of memory, and got {other:?}"),

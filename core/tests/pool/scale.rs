@@ -6,11 +6,11 @@ use super::rig::{MIB, Rig};
 
 #[test]
 fn one_allocation_over_the_frees_of_many_streams_waits_once_for_each() {
-    let rig = Rig::paged(Mode::Tight, None);
+    let rig = Rig::paged(Mode::Tight, Some(400 * MIB));
     let blocks: Vec<_> = (0..400).map(|index| rig.busy(MIB, Stream::new(index % 20))).collect();
     blocks.into_iter().for_each(|block| rig.free(block));
     let _all = rig.allocate(Request::new(400 * MIB).on(Stream::new(20)));
-    assert_eq!((rig.pool.stats().device_waits, rig.held()), (20, 400 * MIB));
+    assert_eq!((rig.pool.stats().host_waits, rig.held()), (20, 400 * MIB));
     rig.finish();
 }
 

@@ -1,9 +1,9 @@
 //! The settings that a framework's plug-in needs.
 
-use couloir_core::{MemoryKind, Mode, PoolConfig, Refusal, Request, Shortage};
+use couloir_core::{MemoryKind, Mode, PoolConfig, Refusal};
 
 use super::device::Device;
-use super::rig::{A, B, Family, MIB, MODES, PAGE, Rig};
+use super::rig::{Family, MIB, PAGE, Rig};
 
 fn rig(device: &Device, mode: Mode, adjust: impl FnOnce(&mut PoolConfig)) -> Rig {
     let mut config = PoolConfig::new(mode);
@@ -42,20 +42,6 @@ fn without_tail_padding_a_page_of_bytes_takes_one_page() {
         let rig = rig(&paged(), Mode::Steady, |config| config.tail_padding = tail_padding);
         let _block = rig.pool.allocate(PAGE).unwrap();
         assert_eq!(rig.held(), held);
-        rig.finish();
-    }
-}
-
-#[test]
-fn isolated_streams_reuse_only_their_own_memory_and_need_no_fence() {
-    for mode in MODES {
-        let rig = rig(&paged(), mode, |config| config.isolate_streams = true);
-        let first = rig.busy(6 * PAGE, A);
-        rig.free(first);
-        assert_eq!(rig.shortage(Request::new(6 * PAGE).on(B)), Shortage::Limit);
-        assert_eq!(rig.busy(6 * PAGE, A).addr(), first.addr());
-        assert!(rig.pool.trim(0).is_err());
-        assert!(rig.device.machine().calls.iter().all(|call| ["reserve", "map"].contains(call)));
         rig.finish();
     }
 }

@@ -83,9 +83,9 @@ fn another_stream_grows_rather_than_waits_for_a_view_until_memory_is_short() {
     let first = rig.busy(8 * PAGE, A);
     rig.free(first);
     assert_ne!(rig.busy(8 * PAGE, B).addr(), first.addr());
-    assert_eq!(rig.pool.stats().device_waits, 0);
+    assert_eq!(rig.pool.stats().host_waits, 0);
     assert_eq!(rig.busy(8 * PAGE, B).addr(), first.addr());
-    assert_eq!((rig.pool.stats().device_waits, rig.pool.stats().host_waits), (1, 0));
+    assert_eq!(rig.pool.stats().host_waits, 1);
     rig.finish();
 }
 
@@ -154,6 +154,7 @@ fn a_pool_that_may_not_stitch_maps_no_page_twice() {
     config.stitch = false;
     let rig = Rig::on(&Device::aliasing(u64::MAX), config, &Family::new(None, 0));
     let _kept = fragment(&rig, 4);
+    rig.device.machine().run(A.handle);
     let _block = rig.busy(8 * PAGE, A);
     assert_eq!((rig.device.machine().count("alias"), rig.pool.stats().moves), (0, 8));
     rig.finish();
@@ -178,7 +179,8 @@ fn fresh_shapes_keep_views_addresses_and_tables_bounded_even_if_the_device_lags(
                 most = stats;
             }
         }
-        assert!(most.host_waits > 0, "the bounds were never reached: {most:?}");
+        let is_at_bound = most.regions >= 1024 || most.view_bytes > 60 * most.held_bytes;
+        assert!(is_at_bound && rig.pool.stats().host_waits == 0, "{most:?}");
         rig.finish();
     }
 }
@@ -261,6 +263,7 @@ fn a_backend_that_turns_out_not_to_alias_is_asked_once() {
     rig.device.machine().alias_refusal = Some(Fault::Unsupported);
     for _ in 0..2 {
         let _kept = fragment(&rig, 4);
+        rig.device.machine().run(A.handle);
         let _block = rig.busy(8 * PAGE, A);
     }
     assert_eq!((rig.held(), rig.device.machine().count("alias")), (24 * PAGE, 1));
@@ -310,7 +313,9 @@ fn a_small_block_is_served_while_another_thread_cuts_the_view_of_an_idle_page() 
 #[test]
 fn one_request_gives_up_only_a_few_of_thousands_of_views() {
     let rig = Rig::on(&Device::aliasing(u64::MAX), PoolConfig::new(Mode::Tight), &Family::new(None, 0));
-    let take = |count, size| (0..count).map(|_| rig.pool.allocate(size).unwrap()).collect::<Vec<_>>();
+    let take = |count, size| {
+        (0..count).map(|_| rig.pool.allocate(Request::new(size).declared()).unwrap()).collect::<Vec<_>>()
+    };
     take(6000, PAGE).into_iter().step_by(2).for_each(|block| rig.pool.free(block).unwrap());
     take(1500, 2 * PAGE).into_iter().for_each(|block| rig.pool.free(block).unwrap());
     let (before, regions) = (rig.calls(), rig.pool.stats().regions);

@@ -1,5 +1,7 @@
 //! Stream-ordered reuse. The device panics on any race, so every allocation here is also a check.
 
+use std::time::Duration;
+
 use couloir_core::{
     After, Capabilities, Error, MemoryKind, Mode, PoolConfig, Refusal, Request, Shortage, Stream,
 };
@@ -30,40 +32,34 @@ fn a_stalled_stream_does_not_hold_back_the_frees_of_a_finished_one() {
     let _reused: Vec<_> = (0..1000).map(|_| rig.busy(64 << 10, C)).collect();
     let stats = rig.pool.stats();
     assert_eq!((stats.held_bytes, stats.pending_bytes), (held, 1000 * (64 << 10)));
-    assert_eq!((stats.host_waits, stats.device_waits), (0, 0));
+    assert_eq!(stats.host_waits, 0);
+    rig.device.machine().stalled.clear();
 }
 
 #[test]
-fn a_loop_that_outruns_the_device_stops_growing() {
-    for (size, device_waits) in [(512, true), (MIB, true), (MIB, false), (100 * MIB, true)] {
-        let mut config = PoolConfig::new(Mode::Steady);
-        config.device_waits = device_waits;
-        let rig = Rig::on(&Device::new(MemoryKind::Pages, u64::MAX), config, &Family::new(None, 0));
-        let held = [1000, 9000].map(|rounds| {
-            for _ in 0..rounds {
-                let block = rig.allocate(Request::new(size).on(A));
-                rig.share(block, B);
-                rig.free(block);
-            }
-            rig.pool.stats().peak_held_bytes
-        });
-        let stats = rig.pool.stats();
-        assert_eq!(held[0], held[1], "blocks of {size} bytes");
-        assert_eq!((stats.device_waits > 0, stats.host_waits > 0), (device_waits, !device_waits));
+fn a_loop_that_outruns_the_device_waits_only_at_the_limit() {
+    for (mode, size) in MODES.into_iter().flat_map(|mode| [(mode, 4096), (mode, MIB), (mode, 8 * MIB)]) {
+        let rig = Rig::paged(mode, Some(16 * MIB));
+        for round in 0..3 * 16 * MIB / size {
+            let block = rig.allocate(Request::new(size).on(A));
+            rig.share(block, B);
+            rig.free(block);
+            assert_eq!(rig.pool.stats().host_waits > 0, round >= 16 * MIB / size);
+        }
+        rig.finish();
     }
 }
 
 #[test]
-fn steady_grows_rather_than_tie_streams_together_until_it_must() {
+fn a_stream_grows_rather_than_wait_for_another_until_it_must() {
     let rig = Rig::paged(Mode::Steady, Some(20 * PAGE));
     let first = rig.busy(8 * PAGE, A);
     rig.free(first);
     let _second = rig.busy(8 * PAGE, B);
-    assert_eq!((rig.held(), rig.pool.stats().device_waits), (16 * PAGE, 0));
+    assert_eq!((rig.held(), rig.pool.stats().host_waits), (16 * PAGE, 0));
     assert_eq!(rig.busy(4 * PAGE + MIB, B).addr(), first.addr());
     let _more = rig.busy(3 * PAGE, B);
-    let stats = rig.pool.stats();
-    assert_eq!((stats.device_waits, stats.host_waits), (1, 0), "one wait covers all earlier frees");
+    assert_eq!(rig.pool.stats().host_waits, 1, "one wait covers all earlier frees");
 }
 
 #[test]
@@ -71,7 +67,7 @@ fn the_host_gets_only_memory_whose_work_has_finished() {
     let mut pinned = Device::new(MemoryKind::Pages, GIB);
     pinned.properties.capabilities |= Capabilities::CPU_ACCESS;
     for (device, stream) in [(Device::new(MemoryKind::Pages, GIB), None), (pinned, Some(A))] {
-        let rig = Rig::on(&device, PoolConfig::new(Mode::Tight), &Family::new(None, 0));
+        let rig = Rig::on(&device, PoolConfig::new(Mode::Tight), &Family::new(Some(4 * PAGE), 0));
         let first = rig.busy(4 * PAGE, A);
         rig.free(first);
         assert_eq!(rig.allocate(Request::new(4 * PAGE).on(stream)).addr(), first.addr());
@@ -124,13 +120,16 @@ fn told_that_streams_have_finished_the_pool_asks_nothing() {
 }
 
 #[test]
-fn queued_work_that_never_ends_is_named_and_keeps_its_pages() {
+fn queued_work_that_outlasts_the_callers_deadline_is_named_and_keeps_its_pages() {
     for mode in MODES {
-        let rig = Rig::paged(mode, Some(10 * PAGE));
+        let mut config = PoolConfig::new(mode);
+        config.timeout = Duration::from_secs(30);
+        let rig =
+            Rig::on(&Device::new(MemoryKind::Pages, u64::MAX), config, &Family::new(Some(10 * PAGE), 0));
         rig.free(rig.busy(8 * PAGE, A));
         rig.device.machine().stalled.insert(A.handle);
         assert_eq!(rig.shortage(8 * PAGE), Shortage::WorkQueued);
-        assert_eq!(rig.pool.stats().host_waits, 1, "a call waits out one timeout only");
+        assert_eq!(rig.device.machine().clock, config.timeout, "a call waits out one timeout only");
         assert_eq!(rig.pool.trim(0), Err(Error::Refused(Refusal::TimedOut)));
         assert_eq!(rig.pool.close(), Err(Error::Refused(Refusal::TimedOut)));
         assert_eq!(rig.pool.retire_stream(A), Err(Error::Refused(Refusal::TimedOut)));
@@ -183,7 +182,7 @@ fn waiting_for_a_block_waits_for_each_of_its_streams() {
     assert_eq!([0, 1, 2].map(|index| rig.pool.user_of(block, index).unwrap()), [Some(B), Some(A), None]);
     rig.pool.wait_for_block(block).unwrap();
     rig.disown(block);
-    rig.hand_out(block.addr(), block.addr() + MIB, None);
+    rig.hand_out(block.addr(), block.addr() + MIB, Request::new(MIB).declared());
     assert_eq!(rig.pool.stats().host_waits, 2);
 }
 

@@ -114,3 +114,28 @@ fn blocks_share_pages_after_a_resume_and_the_next_one_leaves_out_what_was_freed(
     assert_eq!(rig.held(), 320 * 3 * PAGE);
     rig.finish();
 }
+
+#[test]
+fn what_a_graph_has_freed_is_saved_through_the_address_that_it_used_last() {
+    let rig = Rig::stitching(None);
+    rig.pool.begin_capture(A, rig.pool.create_private_set().unwrap()).unwrap();
+    let blocks = [(); 4].map(|()| rig.busy(2 * PAGE, A));
+    [blocks[0], blocks[2]].into_iter().for_each(|block| rig.free(block));
+    let output = rig.busy(4 * PAGE, A);
+    rig.free(output);
+    let later = rig.busy(PAGE, A);
+    rig.free(later);
+    rig.pool.end_capture(A).unwrap();
+    rig.device.machine().live.clear();
+    let mut saved = Vec::new();
+    let save = |run| {
+        saved.push(run);
+        Ok(())
+    };
+    rig.pool.suspend(save).unwrap();
+    let bytes_in = |addr, len| -> u64 {
+        saved.iter().map(|run| run.end().min(addr + len).saturating_sub(run.addr.max(addr))).sum()
+    };
+    assert_eq!([bytes_in(output.addr(), 4 * PAGE), bytes_in(later.addr(), PAGE)], [3 * PAGE, PAGE]);
+    assert_eq!(bytes_in(0, u64::MAX), 8 * PAGE);
+}

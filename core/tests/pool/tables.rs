@@ -5,7 +5,8 @@ use std::ptr::NonNull;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use couloir_core::{
-    MemoryKind, Mode, Placer, Pool, PoolConfig, Range, Request, Spin, Standalone, TableSource,
+    Block, LentTables, MemoryKind, Mode, Placer, Pool, PoolConfig, Range, Request, Spin, Standalone, Stream,
+    TableSource,
 };
 
 use super::device::Device;
@@ -77,4 +78,56 @@ fn a_pool_reports_the_bytes_that_it_took_and_gives_them_back() {
     assert!(pool.stats().table_bytes < 100_000);
     drop(pool);
     assert_eq!(tables.bytes.load(Relaxed), 0);
+}
+
+type Firmware = Pool<Device, Standalone<Spin>>;
+
+fn firmware(tables: &'static dyn TableSource) -> Firmware {
+    let device = Device::new(MemoryKind::Fixed, u64::MAX);
+    let pool = Pool::new(device, Standalone::new(None), PoolConfig::new(Mode::Steady), tables);
+    pool.add_range(Range::new(1 << 44, 32 * GIB)).unwrap();
+    pool
+}
+
+/// Keeps up to `blocks` live, each used on up to `uses` of eight streams, whose work ends only when it is waited for.
+fn churn(pool: &Firmware, blocks: usize, uses: u64) {
+    let (mut live, mut draw) = (Vec::<Block>::new(), fastrand::Rng::with_seed(1));
+    for _ in 0..30_000 {
+        if live.len() == blocks || !live.is_empty() && draw.u8(..3) == 0 {
+            pool.free_address(live.swap_remove(draw.usize(..live.len())).addr(), Default::default()).unwrap();
+            continue;
+        }
+        let stream = (draw.u8(..8) > 0).then(|| Stream::new(draw.u64(..8)));
+        let block = pool.allocate(Request::new(draw.u64(1..8192)).on(stream).addressed(true)).unwrap();
+        for _ in 0..draw.u64(..=uses) {
+            let user = Stream::new(draw.u64(..8));
+            pool.backend().machine().launch(user.handle, block.addr(), 1);
+            pool.use_on(block, user).unwrap();
+        }
+        pool.pin(block).and_then(|()| pool.unpin(block)).unwrap();
+        live.push(block);
+    }
+    pool.check().unwrap();
+}
+
+#[test]
+fn tables_that_were_sized_up_front_serve_for_ever_and_take_what_the_manual_says() {
+    for (blocks, uses_of_each) in [(1, 1), (100, 1), (100, 5), (2000, 2)] {
+        let (tables, uses) = (Counted::new(), blocks * uses_of_each);
+        let pool = firmware(tables);
+        pool.reserve_with_streams(blocks, 8, uses).unwrap();
+        let calls = tables.calls.load(Relaxed);
+        churn(&pool, blocks as usize, uses_of_each.into());
+        assert_eq!(tables.calls.load(Relaxed), calls);
+        let (bytes, formula) =
+            (tables.bytes.load(Relaxed), u64::from(5120 + 224 * blocks + 32 * uses + 224 * 8));
+        assert!(bytes <= formula && formula < bytes + 3072, "{bytes} against {formula}");
+    }
+}
+
+#[test]
+fn tables_that_cannot_grow_are_emptied_instead() {
+    static TABLES: LentTables<Spin> = LentTables::new();
+    TABLES.lend(Box::leak(Box::new_uninit_slice(64 << 10))).unwrap();
+    churn(&firmware(&TABLES), 20, 1);
 }

@@ -43,7 +43,8 @@ fn a_block_is_freed_by_its_address_alone_from_another_thread_after_a_trim() {
 #[test]
 fn other_threads_allocate_and_grow_while_a_backend_call_blocks() {
     for call in ["reserve", "map", "wait", "move_page", "alias"] {
-        let rig = if call == "alias" { Rig::stitching(None) } else { Rig::paged(Mode::Tight, None) };
+        let rig =
+            if call == "alias" { Rig::stitching(None) } else { Rig::paged(Mode::Tight, Some(11 * PAGE)) };
         let barrier = gate(&rig, call);
         thread::scope(|scope| {
             scope.spawn(|| {

@@ -74,3 +74,28 @@ fn full_bookkeeping_is_an_error_that_loses_nothing() {
     (0..stored as u32).for_each(|key| assert_eq!(keyed.release(key.to_le_bytes()), Ok(0)));
     assert_eq!(pool.stats().live_blocks, 0);
 }
+
+#[test]
+fn a_known_key_is_refused_at_another_address() {
+    let (pool, tables) = pool(1 << 20);
+    let keyed = Keyed::new(&pool, tables);
+    let (addr, requested) = (keyed.acquire("w", 100).unwrap().addr(), (1 << 40) + 4096);
+    let at = |addr| keyed.acquire("w", couloir_core::Request::new(100).at(addr)).map(|known| known.count);
+    assert_eq!([at(requested), at(addr)], [Err(Refusal::KeyElsewhere { addr, requested }.into()), Ok(2)]);
+}
+
+#[test]
+fn a_key_that_another_thread_is_filling_is_waited_for() {
+    let (pool, tables) = pool(1 << 20);
+    let (keyed, filling) = (Keyed::new(&pool, tables), std::sync::Barrier::new(2));
+    let fill = |_| {
+        filling.wait();
+        std::thread::sleep(std::time::Duration::from_millis(50));
+        Ok::<_, Error<_>>(())
+    };
+    std::thread::scope(|scope| {
+        scope.spawn(|| keyed.acquire_with("w", 100, fill).unwrap());
+        filling.wait();
+        assert_eq!(keyed.acquire("w", 100).map(|known| known.count), Ok(2));
+    });
+}

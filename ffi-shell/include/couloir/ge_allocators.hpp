@@ -4,7 +4,12 @@
 
 #include <couloir.h>
 
+#include <atomic>
 #include <couloir/ge_types.hpp>
+#include <cstdio>
+#include <memory>
+#include <mutex>
+#include <optional>
 
 namespace couloir::ge {
 
@@ -33,6 +38,28 @@ class OfType {
 
   couloir_manager manager_;
   rtMemType_t type_;
+};
+
+// The stream that a caching allocator is bound to. Any thread may change it.
+class Binding {
+ public:
+  std::optional<couloir_stream> Get() {
+    if (!is_bound_) return std::nullopt;
+    std::lock_guard<std::mutex> guard(lock_);
+    return stream_;
+  }
+
+  void Set(std::optional<couloir_stream> stream) {
+    std::lock_guard<std::mutex> guard(lock_);
+    stream_ = stream, is_bound_ = stream.has_value();
+  }
+
+  std::atomic<bool> has_advised{false};
+
+ private:
+  std::atomic<bool> is_bound_{false};
+  std::mutex lock_;
+  std::optional<couloir_stream> stream_;
 };
 
 }  // namespace detail
@@ -74,15 +101,16 @@ class MemoryAllocator : detail::OfType {
   }
 };
 
-// Freeing a block from Malloc says that the work on it is done: its pages may then be moved. A block that is freed
-// while work on it is queued must come from MallocOn.
+// A block may be freed while work on it is queued. The next Malloc can have it at once, as in GraphEngine, and its pages
+// move or go back only after a wait for the whole device. Naming the stream makes that a wait for the one stream.
 class CachingAllocator : detail::OfType {
  public:
   using OfType::OfType;
 
   uint8_t *Malloc(size_t size, uint8_t *org_ptr = nullptr, uint32_t device_id = kCurrentDevice) const {
-    return detail::AddressFrom(couloir_manager_caching_malloc, manager_, type_, size ? size : 1, org_ptr, nullptr,
-                               Device(device_id));
+    const std::optional<couloir_stream> stream = binding_->Get();
+    return detail::AddressFrom(couloir_manager_caching_malloc, manager_, type_, size ? size : 1, org_ptr,
+                               stream ? &*stream : nullptr, Device(device_id));
   }
 
   // Not in GraphEngine: a block in the order of `stream`, as from couloir_pool_allocate.
@@ -103,8 +131,21 @@ class CachingAllocator : detail::OfType {
     return detail::ToStatus(couloir_manager_try_free_blocks(manager_, type_, &named, COULOIR_ANY_DEVICE, nullptr));
   }
 
-  // In GraphEngine this only turns off a retry that releases nothing. Here a pool always tries all that it can.
-  void SetBindStream(bool /*bind_stream*/) const {}
+  // Not in GraphEngine: from now on Malloc is MallocOn(stream), on the stream's device. Unbind the stream, and retire it
+  // from the pool, before you destroy it.
+  void SetBindStream(const couloir_stream &stream) const { binding_->Set(stream); }
+
+  // `false` undoes the call above. In GraphEngine `true` keeps Malloc from releasing memory under queued work, which it never
+  // does here. It names no stream, though, and says once what that costs.
+  void SetBindStream(bool bind_stream) const {
+    if (!bind_stream) return binding_->Set(std::nullopt);
+    if (!binding_->Get() && !binding_->has_advised.exchange(true))
+      std::fputs("couloir: SetBindStream(true) names no stream, so on a full device Malloc waits for all of them. "
+                 "SetBindStream(couloir_stream{stream, nullptr}) has it wait for that one.\n", stderr);
+  }
+
+ private:
+  std::shared_ptr<detail::Binding> binding_ = std::make_shared<detail::Binding>();
 };
 
 // Blocks of a pool that never moves or grows, of which each device can have one.

@@ -35,6 +35,11 @@ def take_memory(size, device=0):
     assert acl.couloirSimTakeMemory(device, ctypes.c_uint64(size)) == 0
 
 
+def stall(stream, is_stalled=True):
+    """A stalled stream finishes no work, as if it were waiting for a peer."""
+    assert acl.couloirSimStall(ctypes.c_void_p(stream.npu_stream), is_stalled) == 0
+
+
 def empty(size, device="npu"):
     return torch.empty(size, dtype=torch.uint8, device=device)
 
@@ -54,7 +59,10 @@ def init_process_group():
 
 
 def run(scenario, allocator="couloir", *, machine=None, env=None, violations=False):
-    """Returns what `scenario` does, on "native", "expandable" or "couloir", unless it breaks one of ACL's rules."""
+    """Returns what `scenario` does, on "native", "expandable" or "couloir", unless it breaks one of ACL's rules.
+
+    `violations` says that it must break one instead, or with None that it may.
+    """
 
     def child():
         try:
@@ -69,7 +77,7 @@ def run(scenario, allocator="couloir", *, machine=None, env=None, violations=Fal
             result = scenario()
             if torch.npu.is_initialized():
                 torch.npu.synchronize()
-            assert (gauge("violations") > 0) == violations, "the simulator's report is in the captured output"
+            assert violations in (None, gauge("violations") > 0), "the simulator's report is in the captured output"
             sender.send((True, result))
         except BaseException:
             sender.send((False, traceback.format_exc()))

@@ -2,8 +2,11 @@
 
 import contextlib
 import ctypes
+import faulthandler
 import random
 import threading
+import time
+from pathlib import Path
 
 import pytest
 import torch
@@ -43,7 +46,7 @@ def test_three_streams_share_a_device_that_has_no_room_to_spare(stitch):
     stats = run(scenario, "native", machine={"capacity": "64M"})
     assert (stats["couloir.stitched_bytes"] > 0) == stitch
     assert stats["couloir.stitched_bytes"] + stats["couloir.moved_bytes"] > 0
-    assert stats["couloir.device_waits"] > 0
+    assert stats["couloir.host_waits"] > 0
 
 
 def reuse_what_a_side_stream_reads(record):
@@ -182,11 +185,12 @@ def test_operator_workspaces_give_way_to_tensors_and_to_empty_cache():
     return gauge("physical")
 
 
-def held_after_two_streams_take_turns():
-    """The second stream can wait for the first one's 32 MiB, or take the rest of the device."""
-    acl.couloirSimSet(b"patience", b"1000")
-    full(32 * MIB - 512, 1)
-    with torch.npu.stream(torch.npu.Stream()):
+def held_after_two_regions_take_turns():
+    """The second region can have the first one's 32 MiB, or take the rest of the device."""
+    with couloir.torch_npu.region("first"):
+        full(32 * MIB - 512, 1)
+    torch.npu.synchronize()
+    with couloir.torch_npu.region("second"):
         full(32 * MIB - 512, 2)
     return gauge("physical")
 
@@ -197,7 +201,7 @@ def held_after_two_streams_take_turns():
 def test_a_headroom_is_left_by_default_and_an_argument_comes_before_the_environment(variable, headroom, held):
     def scenario():
         couloir.torch_npu.install(headroom=headroom)
-        return held_after_two_streams_take_turns()
+        return held_after_two_regions_take_turns()
 
     env = {"COULOIR_HEADROOM": variable} if variable else {}
     assert run(scenario, "native", machine={"capacity": "64M"}, env=env) == held * MIB
@@ -224,6 +228,44 @@ def test_a_failed_launch_reaches_the_user_and_nothing_is_unmapped():
     assert gauge("physical") >= 40 * MIB
     with contextlib.suppress(RuntimeError):
         torch.npu.synchronize()
+
+
+@alike
+def test_a_failed_launch_is_not_swallowed_when_a_graph_is_dropped():
+    graph = torch.npu.NPUGraph()
+    with torch.npu.graph(graph):
+        full(MIB, 1)
+    tensor, source = full(MIB, 1), torch.ones(8, dtype=torch.uint8).pin_memory()
+    torch.npu.synchronize()
+    for call in (b"aclrtMemcpyAsync", b"aclrtMemcpyAsyncWithCondition"):
+        acl.couloirSimFail(call, ctypes.c_uint64(0), ctypes.c_uint64(1), 0)
+
+    tensor[:8].copy_(source, non_blocking=True)
+    del graph
+    with pytest.raises(RuntimeError, match=r"(?i)memcpy"):
+        empty(MIB), torch.npu.synchronize()
+    with contextlib.suppress(RuntimeError):
+        torch.npu.synchronize()
+
+
+@pytest.mark.parametrize("allocator", ["native", "couloir"])
+def test_a_free_that_meets_a_failed_launch_stops_the_program(allocator):
+    def scenario():
+        tensor, other, source = full(MIB, 1), full(MIB, 1), torch.ones(8, dtype=torch.uint8).pin_memory()
+        other.record_stream(torch.npu.Stream())
+        torch.npu.synchronize()
+        launcher = next(name for name in Path("/proc/self/task").glob("*/comm") if "acl_thread" in name.read_text())
+        for call in (b"aclrtMemcpyAsync", b"aclrtMemcpyAsyncWithCondition"):
+            acl.couloirSimFail(call, ctypes.c_uint64(0), ctypes.c_uint64(1), 0)
+        tensor[:8].copy_(source, non_blocking=True)
+        # The launch thread ends once it has noted the failure.
+        while launcher.exists():
+            time.sleep(0.01)
+        faulthandler.disable()
+        del other
+
+    with pytest.raises(pytest.fail.Exception, match="died with status -6"):
+        run(scenario, allocator)
 
 
 @alike

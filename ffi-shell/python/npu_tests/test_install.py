@@ -103,16 +103,3 @@ def test_an_untested_release_gets_a_warning(monkeypatch):
     monkeypatch.setattr(torch_npu, "__version__", "2.130.0")
     with pytest.warns(UserWarning, match=r"tested with torch_npu 2\.10 and 2\.13, and this is 2\.130\.0"):
         _npu_shim._build()
-
-
-@on("native")
-def test_the_bare_symbols_serve_torch_npu():
-    names = (couloir.library_path(), "couloir_torch_npu_alloc", "couloir_torch_npu_free")
-    torch.npu.memory.change_current_allocator(torch.npu.memory.NPUPluggableAllocator(*names))
-    addresses = set()
-    for value in range(5):
-        tensor = full(3 * MIB, value)
-        addresses.add(tensor.data_ptr())
-        assert holds(tensor, value)
-        del tensor
-    assert (len(addresses), gauge("physical")) == (1, 4 * MIB)

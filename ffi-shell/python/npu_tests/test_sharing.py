@@ -4,6 +4,7 @@ import multiprocessing
 import os
 import resource
 import signal
+import time
 from pathlib import Path
 
 import pytest
@@ -240,11 +241,52 @@ def test_a_receiver_whose_counter_cannot_be_read_has_not_let_go(tmp_path):
     run(scenario, machine={"card": tmp_path})
 
 
-def test_a_forced_sleep_frees_what_a_killed_receiver_held(talk):
+@pytest.mark.parametrize("collect", [torch.npu.ipc_collect, torch.npu.empty_cache, lambda: empty(950 * MIB)])
+def test_what_a_killed_receiver_held_is_collected_and_not_before(talk, collect):
+    def send(pipe):
+        pipe.send(full(128 * MIB, 4))
+        receiver = pipe.recv()
+        torch.npu.ipc_collect(), torch.npu.empty_cache()
+        assert torch.npu.memory_allocated() > 128 * MIB
+        os.kill(receiver, signal.SIGKILL)
+        while Path(f"/proc/{receiver}").exists():
+            time.sleep(0.01)
+        collect()
+        assert torch.npu.memory_allocated() == 0
+
+    def hold(pipe):
+        _held = pipe.recv()
+        pipe.send(os.getpid())
+        pipe.recv()
+
+    talk(("couloir", send), ("couloir", hold), second_dies=True)
+
+
+def test_a_receiver_keeps_no_file_open_for_tensors_that_it_has_dropped(talk):
+    def send(pipe):
+        for _ in range(30):
+            pipe.send(full(MIB, 4))
+            pipe.recv()
+            # The next counter is then in a new file.
+            torch.npu.ipc_collect()
+
+    def drop(pipe):
+        files = []
+        for _ in range(30):
+            pipe.recv()
+            files.append(len(list(Path("/proc/self/fd").iterdir())))
+            pipe.send("gone")
+        assert min(files[20:]) <= max(files[:10])
+
+    talk(("couloir", send), ("couloir", drop))
+
+
+def test_a_forced_sleep_frees_what_a_killed_receiver_without_couloir_held(talk):
     def send(pipe):
         with region("weights"):
             kept = full(3 * MIB, 3)
-            pipe.send([kept, full(40 * MIB, 4)])
+            with sharing.own_pages():
+                pipe.send([full(3 * MIB, 4), full(40 * MIB, 4)])
         with pytest.raises(EOFError):
             pipe.recv()
         torch.npu.empty_cache()
@@ -264,7 +306,7 @@ def test_a_forced_sleep_frees_what_a_killed_receiver_held(talk):
         _held = pipe.recv()
         os.kill(os.getpid(), signal.SIGKILL)
 
-    talk(("couloir", send), ("couloir", hold_and_die), second_dies=True)
+    talk(("couloir", send), ("native", hold_and_die), second_dies=True)
 
 
 @pytest.mark.parametrize("receiver", ["couloir", "native"])

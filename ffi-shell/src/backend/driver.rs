@@ -89,7 +89,7 @@ fn kind_of(table: &couloir_backend) -> Outcome<MemoryKind> {
 fn properties_of(table: &couloir_backend) -> Outcome<Properties> {
     let fence_calls = [table.record.is_some(), table.query.is_some(), table.wait.is_some()];
     let fences = !fence_calls.contains(&false);
-    if !fences && (fence_calls.contains(&true) || table.stream_wait.is_some()) {
+    if !fences && fence_calls.contains(&true) {
         return Err(bad_config("fences need record, query and wait"));
     }
     if table.alias.is_some() != table.unalias.is_some() {
@@ -98,7 +98,7 @@ fn properties_of(table: &couloir_backend) -> Outcome<Properties> {
     if table.is_shared_device && table.memory_info.is_none() {
         return Err(bad_config("a shared device needs memory_info"));
     }
-    ensure_unset(&table.reserved)?;
+    ensure_unset(&table.reserved).and(ensure_unset(&[table.reserved_2.is_some().into()]))?;
     let mut properties = Properties::new(kind_of(table)?);
     if table.alias.is_some() && properties.kind != MemoryKind::Pages {
         return Err(bad_config("alias and unalias need COULOIR_MEMORY_KIND_PAGES"));
@@ -107,7 +107,6 @@ fn properties_of(table: &couloir_backend) -> Outcome<Properties> {
         (Capabilities::MOVE, table.move_page.is_some()),
         (Capabilities::RUNS, table.maps_runs),
         (Capabilities::FENCES, fences),
-        (Capabilities::STREAM_WAIT, table.stream_wait.is_some()),
         (Capabilities::CPU_ACCESS, table.is_host_memory),
         (Capabilities::ZEROED, table.zeroed),
         (Capabilities::ALIAS, table.alias.is_some()),
@@ -208,10 +207,6 @@ impl Backend for Callbacks {
         let mut passed = false;
         let timeout_ms = timeout.as_micros().div_ceil(1000).try_into().unwrap_or(u64::MAX);
         callback!(self.wait(fence.0, timeout_ms, &mut passed)).map(|()| passed)
-    }
-
-    fn stream_wait(&self, stream: Stream, fence: Fence) -> Done {
-        callback!(self.stream_wait(&stream.into(), fence.0))
     }
 
     fn discard(&self, fence: Fence) {

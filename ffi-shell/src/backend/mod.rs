@@ -29,7 +29,7 @@ pub const COULOIR_MEMORY_KIND_PAGES: couloir_memory_kind = 3;
 
 /// From a callback: no memory or addresses are left. The pool makes room, or asks for less, and tries again.
 pub const COULOIR_FAULT_EXHAUSTED: i32 = -1000001;
-/// From a callback: it cannot do this. From `stream_wait` it makes the host wait instead.
+/// From a callback: it cannot do this. From `wait` or `quiesce` it says that waiting would spoil a capture.
 pub const COULOIR_FAULT_UNSUPPORTED: i32 = -1000002;
 
 pub(crate) fn kind_to_c(kind: MemoryKind) -> couloir_memory_kind {
@@ -114,12 +114,12 @@ pub struct couloir_backend {
     pub wait: Option<
         unsafe extern "C" fn(user: *mut c_void, fence: u64, timeout_ms: u64, passed: *mut bool) -> i32,
     >,
-    /// Fences, optional: makes the work queued on `stream` from now on wait for one, without blocking the host.
-    pub stream_wait:
-        Option<unsafe extern "C" fn(user: *mut c_void, stream: *const couloir_stream, fence: u64) -> i32>,
-    /// Fences, optional: the pool is done with one, which may not have passed. A wait queued on it must still hold.
+    /// Must be NULL.
+    pub reserved_2: Option<unsafe extern "C" fn()>,
+    /// Fences, optional: the pool is done with one, which may not have passed.
     pub discard: Option<unsafe extern "C" fn(user: *mut c_void, fence: u64)>,
-    /// Optional: waits for work that the pool was never told of, before a suspend or destroy unmaps live memory.
+    /// Optional: waits for all the work queued so far, on streams that the pool was never told of too. It comes before a
+    /// suspend or destroy, and before memory that any stream may have used goes to another owner or back to the backend.
     pub quiesce: Option<unsafe extern "C" fn(user: *mut c_void) -> i32>,
     /// Optional: the device's free and total bytes, for headroom and error reports.
     pub memory_info:

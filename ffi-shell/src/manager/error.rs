@@ -24,7 +24,9 @@ impl From<Error> for Failed {
             Error::SharedMemoryFull { .. } => COULOIR_OUT_OF_MEMORY,
             Error::NotPrivate(_) => COULOIR_DRIVER_ERROR,
             Error::VariableFreed => COULOIR_CLOSED,
-            Error::UnknownSession(_) | Error::UnknownVariable { .. } => COULOIR_NOT_FOUND,
+            Error::UnknownSession(_) | Error::SessionElsewhere { .. } | Error::UnknownVariable { .. } => {
+                COULOIR_NOT_FOUND
+            }
             Error::NotInitialized
             | Error::TypeNotInitialized(_)
             | Error::SessionExists(_)

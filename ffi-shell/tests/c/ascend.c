@@ -20,7 +20,7 @@ static void the_callers_streams_never_race_on_a_reused_block(void) {
         CHECK(!couloirSimCheck(stream->handle, block, 6 * MIB, i));
         OK(couloir_pool_free(pool, block));
     }
-    CHECK(stats_of(pool).device_waits > 0 && gauge("physical", 0) > 0);
+    CHECK(stats_of(pool).host_waits > 0 && gauge("physical", 0) > 0);
     for (int i = 0; i < 2; i++) {
         OK(couloir_pool_retire_stream(pool, &streams[i]));
         CHECK(!aclrtDestroyStream(streams[i].handle));

@@ -5,7 +5,7 @@
 #define PAGE (2 * MIB)
 
 static struct device {
-    uint64_t pages, capacity, reserved, moves, recorded, passed, discarded, stream_waits;
+    uint64_t pages, capacity, reserved, moves, recorded, passed, discarded;
     int32_t map_error;
     int destroyed;
     couloir_pool reenter;
@@ -66,12 +66,6 @@ static int32_t wait_for(void *user, uint64_t fence, uint64_t timeout_ms, bool *p
     return query(user, fence, passed);
 }
 
-static int32_t stream_wait(void *user, const couloir_stream *stream, uint64_t fence) {
-    CHECK(user && stream->handle == (void *)2 && fence <= device.recorded);
-    device.stream_waits++;
-    return 0;
-}
-
 static void discard(void *user, uint64_t fence) { CHECK(user && fence && ++device.discarded); }
 
 static void destroy(void *user) { ((struct device *)user)->destroyed++; }
@@ -83,7 +77,7 @@ static couloir_backend paged(uint64_t capacity) {
     return (couloir_backend){
         .struct_size = sizeof(couloir_backend), .user = &device, .name = "toy", .kind = COULOIR_MEMORY_KIND_PAGES,
         .reserve = reserve, .release = release, .map = map, .unmap = unmap, .move_page = move_page,
-        .record = record, .query = query, .wait = wait_for, .stream_wait = stream_wait, .discard = discard,
+        .record = record, .query = query, .wait = wait_for, .discard = discard,
         .destroy = destroy,
     };
 }
@@ -123,7 +117,7 @@ static void a_hole_crosses_streams_only_behind_a_fence(void) {
     OK(couloir_pool_free(pool, block));
     CHECK(allocate(pool, PAGE, &first) == block && !device.recorded);
     OK(couloir_pool_free(pool, block));
-    CHECK(allocate(pool, PAGE, &second) == block && device.stream_waits == 1 && !device.passed);
+    CHECK(allocate(pool, PAGE, &second) == block && device.passed == 1);
 
     OK(couloir_pool_use_on(pool, block, &first));
     OK(couloir_pool_free_after(pool, block, NULL));

@@ -251,7 +251,16 @@ static void a_forked_child_does_not_wait_for_other_threads_calls(void) {
     OK(couloir_pool_destroy(pool));
 }
 
+static void a_lowered_limit_takes_idle_pages(void) {
+    couloir_pool pool = open_pool(COULOIR_BACKEND_HOST, 0);
+    OK(couloir_pool_free(pool, allocate(pool, 32 * MIB, NULL)));
+    OK(couloir_pool_set_limit(pool, 8 * MIB));
+    CHECK(stats_of(pool).held_bytes <= 8 * MIB);
+    OK(couloir_pool_destroy(pool));
+}
+
 int main(void) {
+    RUN(a_lowered_limit_takes_idle_pages);
     RUN(blocks_are_counted_and_given_back);
     RUN(zeroed_blocks_read_as_zero_when_reused);
     RUN(bad_frees_are_errors);

@@ -1,5 +1,6 @@
 // Code as it is written against GraphEngine's headers, on the simulator.
 #include <couloir/ge.hpp>
+#include <random>
 #include <stdexcept>
 #include <thread>
 
@@ -48,6 +49,33 @@ static void the_cache_takes_hints_and_waits_before_it_trims() {
   for (uint8_t *block : {cache.Malloc(4 * MIB), cache.MallocOn(4 * MIB, {stream, nullptr})})
     CHECK(!couloirSimFill(stream, block, 4 * MIB, 1) && cache.Free(block) == ge::SUCCESS);
   CHECK(cache.FreeBlocksAfterSynchronize(stream) == ge::SUCCESS && gauge("physical", 0) == 0);
+}
+
+// Malloc, launch and Free, with no wait, under a limit that makes pages move. The simulator sees any that go too soon.
+static void one_stream_needs_no_wait_whether_it_is_bound_or_not() {
+  void *stream = new_stream();
+  for (bool is_bound : {false, true}) {
+    ge::MemManager own;
+    couloir_config config = COULOIR_INIT(couloir_config);
+    config.limit = 96 * MIB;
+    OK(couloir_manager_configure(own.handle(), &config, nullptr));
+    CHECK(own.Initialize({RT_MEMORY_HBM}) == ge::SUCCESS);
+    ge::CachingAllocator &cache = own.CachingInstance(RT_MEMORY_HBM);
+    if (is_bound) cache.SetBindStream(couloir_stream{stream, nullptr});
+    std::mt19937 draw(1);
+    uint8_t *live[10] = {};
+    CHECK(!couloirSimResetCounts());
+    for (int step = 0; step < 2000; step++) {
+      uint8_t *&block = live[draw() % 10];
+      CHECK(!block || cache.Free(block) == ge::SUCCESS);
+      size_t most = step % 400 < 200 ? 8 * MIB : MIB;
+      CHECK((block = cache.Malloc(64 + draw() % most)) && !couloirSimFill(stream, block, 64, step));
+      if (step % 400 == 399) cache.TryFreeBlocks();
+    }
+    CHECK(gauge("aclrtUnmapMem", 0) > 0 && gauge("violations", 0) == 0);
+    CHECK((gauge("aclrtRecordEvent", 0) > 0) == is_bound);
+    own.Finalize();
+  }
 }
 
 static void sessions_are_freed_whole() {
@@ -133,6 +161,7 @@ int main() {
   RUN(keys_are_counted_for_each_device);
   RUN(a_device_that_is_left_out_is_the_threads_or_the_blocks);
   RUN(the_cache_takes_hints_and_waits_before_it_trims);
+  RUN(one_stream_needs_no_wait_whether_it_is_bound_or_not);
   RUN(sessions_are_freed_whole);
   RUN(host_memory_is_allocated_or_shared);
   RUN(an_embedders_allocator_is_used_and_its_exceptions_are_stopped);

@@ -41,8 +41,7 @@ impl Dry {
     #[must_use]
     pub fn new(kind: MemoryKind, tail_padding: u64) -> Self {
         let mut properties = Properties::new(kind);
-        properties.capabilities =
-            Capabilities::MOVE | Capabilities::ALIAS | Capabilities::FENCES | Capabilities::STREAM_WAIT;
+        properties.capabilities = Capabilities::MOVE | Capabilities::ALIAS | Capabilities::FENCES;
         properties.tail_padding = tail_padding;
         properties.reservation = 128 << 30;
         // Keeps a size from a damaged trace from mapping pages for hours.
@@ -119,10 +118,6 @@ impl Backend for Dry {
 
     fn wait(&self, _: Fence, _: Duration) -> Done<bool> {
         Ok(true)
-    }
-
-    fn stream_wait(&self, _: Stream, _: Fence) -> Done {
-        Ok(())
     }
 }
 

@@ -18,11 +18,10 @@ pub trait DeviceAllocator: Send + Sync {
     fn current_device(&self) -> Result<u32>;
 
     /// Allocates `size` bytes, aligned to 64 and followed by the 32 bytes that kernels may touch. Any stream
-    /// may use them at once.
+    /// may use them at once, but the block has [no stream](crate::Request::new): work on an earlier one may still be queued.
     fn malloc(&self, size: u64, device: Option<u32>) -> Result<u64>;
 
-    /// Frees a block of any device, found by its address. Address 0 is ignored. A block from
-    /// [`malloc`](Self::malloc) must have no work left, except on the streams that it was declared to be used on.
+    /// Frees a block of any device, found by its address. Address 0 is ignored. It does not wait.
     fn free(&self, addr: u64) -> Result<()>;
 
     /// Allocates `size` bytes of pinned host memory, aligned to 64.
@@ -97,8 +96,7 @@ impl DeviceAllocator for Ascend {
         }
     }
 
-    /// Waits for each device that has something cached, since a caller may have freed a block too early and the
-    /// driver waits for nothing. After an error on one device the others are still cleared.
+    /// Waits for each device that has something cached, since the driver waits for nothing. After an error on one device the others are still cleared.
     ///
     /// It also tries again to release the pages, events, streams, graphs and pools that could not be released
     /// when they were dropped.

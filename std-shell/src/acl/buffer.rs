@@ -188,9 +188,34 @@ impl<T> Transfer<T> {
         self.done.has_passed()
     }
 
-    /// Waits for the copy, for at most the configured timeout, and gives the host buffer back.
-    pub fn wait(self) -> Result<PinnedBuffer<T>> {
-        self.done.wait(self.timeout).map(|()| self.host)
+    /// Waits for the copy, and gives the host buffer back.
+    ///
+    /// # Errors
+    /// The wait failed, or the [`timeout`](crate::Config::timeout) that you set ran out. The error has the transfer, which
+    /// can be waited for again.
+    pub fn wait(self) -> Result<PinnedBuffer<T>, Unfinished<T>> {
+        match self.done.wait(self.timeout) {
+            Ok(()) => Ok(self.host),
+            Err(error) => Err(Unfinished { error, transfer: Box::new(self) }),
+        }
+    }
+}
+
+/// A [`Transfer`] that was not seen to finish. It converts into its [`Error`].
+#[derive(derive_more::Debug, thiserror::Error)]
+#[debug("Unfinished({error:?})")]
+#[error("{error}")]
+#[non_exhaustive]
+pub struct Unfinished<T> {
+    /// Why the wait ended.
+    pub error: Error,
+    /// The transfer, with its buffer.
+    pub transfer: Box<Transfer<T>>,
+}
+
+impl<T> From<Unfinished<T>> for Error {
+    fn from(unfinished: Unfinished<T>) -> Self {
+        unfinished.error
     }
 }
 

@@ -137,9 +137,10 @@ impl Ascend {
             if let Some(held) = &side.block {
                 held.pool.core().wait_for_block(held.info.block)?;
             }
-            // A block that belongs to no stream may have work on any.
-            let unordered = side.block.as_ref().is_none_or(|held| held.info.stream.is_none());
-            if let Some(device) = side.device.filter(|device| unordered && waited != Some(device.id)) {
+            // Memory that is not ours may have work on any stream.
+            if let Some(device) =
+                side.device.filter(|device| side.block.is_none() && waited != Some(device.id))
+            {
                 self.wait_for_device(device.id)?;
                 waited = Some(device.id);
             }
@@ -192,7 +193,10 @@ pub(super) fn join_users(pool: &Pool, info: &BlockInfo, stream: &Stream) -> Resu
         others.extend((user != stream.id()).then_some(user));
     }
     // A graph cannot wait for work outside it. Whoever launches it orders that.
-    if !others.is_empty() && !stream.is_capturing()? {
+    let has_unknown_users = pool.core().has_unknown_users(info.block)?;
+    if (has_unknown_users || !others.is_empty()) && !stream.is_capturing()? {
+        // No stream can be made to wait for those, so the host does.
+        has_unknown_users.then(|| pool.core().wait_for_block(info.block)).transpose()?;
         others.into_iter().try_for_each(|other| stream.follow(other, pool.core().config().timeout))?;
     }
     Ok(pool.core().use_on(info.block, stream.id())?)

@@ -2,6 +2,7 @@
 
 use std::marker::PhantomData;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use couloir_core::PrivateSet;
@@ -26,18 +27,24 @@ pub struct GraphMemory(Arc<Set>);
 struct Set {
     pool: Pool,
     set: PrivateSet,
+    /// A graph was dropped without its launches having been seen to finish.
+    may_be_running: AtomicBool,
 }
 
 impl GraphMemory {
     /// An empty private set of `pool`.
     pub fn new(pool: &Pool) -> Result<Self> {
-        Ok(Self(Arc::new(Set { set: pool.create_private_set()?, pool: pool.clone() })))
+        Ok(Self(Arc::new(Set {
+            set: pool.create_private_set()?,
+            pool: pool.clone(),
+            may_be_running: false.into(),
+        })))
     }
 
     /// Begins to capture the work queued on `stream`. What the pool allocates there comes from this memory, and
     /// until the capture ends the pool can only grow: trim it first if memory is short.
     pub fn capture(&self, stream: &Stream) -> Result<Capture> {
-        let Set { pool, set } = &*self.0;
+        let Set { pool, set, .. } = &*self.0;
         stream.runtime().check_process()?;
         end_abandoned();
         pool.begin_capture(stream.id(), *set)?;
@@ -59,8 +66,10 @@ impl GraphMemory {
 
 impl Drop for Set {
     fn drop(&mut self) {
-        // It fails only in a pool that is closed or forked, which has nothing left to release.
-        let _ = self.pool.abandon_private_set(self.set);
+        if *self.may_be_running.get_mut() || self.pool.release_finished_set(self.set).is_err() {
+            // It fails only in a pool that is closed or forked, which has nothing left to release.
+            let _ = self.pool.abandon_private_set(self.set);
+        }
     }
 }
 
@@ -88,7 +97,7 @@ impl Capture {
         self.open = None;
         // The pool refuses only a stream that is not capturing.
         let _ = self.memory.0.pool.end_capture(self.stream.id());
-        Ok(Graph { handle, streams: Mutex::new(vec![self.stream.clone()]), _memory: self.memory.clone() })
+        Ok(Graph { handle, streams: Mutex::new(vec![self.stream.clone()]), memory: self.memory.clone() })
     }
 }
 
@@ -146,7 +155,7 @@ pub struct Graph {
     handle: Handle,
     /// The stream that it was captured on, then the others that it was launched on.
     streams: Mutex<Vec<Stream>>,
-    _memory: GraphMemory,
+    memory: GraphMemory,
 }
 
 impl Graph {
@@ -181,7 +190,9 @@ impl Drop for Graph {
             unsafe { destroy(context, graph) };
             Ok(())
         };
-        match insist(|| release(runtime.timeout())) {
+        let released = insist(|| release(runtime.timeout()));
+        self.memory.0.may_be_running.fetch_or(released.is_err(), Relaxed);
+        match released {
             Ok(()) => {}
             Err(error) if context.is_default() => {
                 context.device.unfinished.keep(&error, move || release(Duration::ZERO));

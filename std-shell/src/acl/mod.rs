@@ -27,7 +27,7 @@ mod stream;
 
 pub use allocator::DeviceAllocator;
 pub use ascend::Ascend;
-pub use buffer::{DeviceBuffer, PinnedBuffer, Transfer};
+pub use buffer::{DeviceBuffer, PinnedBuffer, Transfer, Unfinished};
 pub use graph::{Capture, Graph, GraphMemory};
 pub use lender::Lender;
 pub use stream::Stream;
@@ -35,4 +35,4 @@ pub use stream::Stream;
 pub use crate::drivers::acl::device::MemoryType;
 pub use crate::drivers::acl::runtime::Runtime;
 #[doc(hidden)]
-pub use crate::drivers::acl::{registration::HostRegistration, timing::CallTime};
+pub use crate::drivers::acl::{event_queue::EventQueue, registration::HostRegistration, timing::CallTime};

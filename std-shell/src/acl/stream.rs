@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::time::Duration;
 
-use couloir_core::{Backend, Fault, Fence, Refusal};
+use couloir_core::{Backend, Fence, Refusal};
 
 use crate::drivers::acl::api::{Api, Handle};
 use crate::drivers::acl::code::{self, insist};
@@ -18,8 +18,8 @@ use crate::{DriverError, Error};
 /// Dropping the last clone waits for its work, retires it from every pool that couloir opened and, unless
 /// it was adopted, destroys it. A later stream at the same address inherits nothing.
 ///
-/// Its waits last for at most the longest [`timeout`](crate::Config::timeout) that an allocator or pool of its
-/// runtime was opened with. If the wait fails when it is dropped, the memory that it used is not reused until its
+/// Its waits have no deadline, unless every allocator and pool of its runtime was opened with a
+/// [`timeout`](crate::Config::timeout): then the longest applies. If the wait fails when it is dropped, the memory that it used is not reused until its
 /// work is seen to finish, and [`clear`](super::DeviceAllocator::clear) destroys it later.
 #[derive(Clone, derive_more::Debug)]
 #[debug("Stream({:p} on device {})", self.as_raw(), self.device())]
@@ -93,7 +93,7 @@ impl Stream {
         self.context().device.id
     }
 
-    /// Blocks until the work queued so far has finished, or refuses with [`Refusal::TimedOut`].
+    /// Blocks until the work queued so far has finished. After [`Refusal::TimedOut`] it can be repeated.
     pub fn synchronize(&self) -> Result<(), Error> {
         self.0.runtime.check_process()?;
         match self.0.raw.wait(self.0.runtime.timeout()) {
@@ -119,11 +119,7 @@ impl Stream {
     }
 
     fn wait_for_fence(&self, fence: &OwnedFence, timeout: Duration) -> Result<(), Error> {
-        match self.0.fences.stream_wait(self.id(), fence.fence) {
-            Ok(()) => Ok(()),
-            Err(Fault::Failed(error)) => Err(error.into()),
-            Err(_) => fence.wait(timeout),
-        }
+        if self.0.fences.queue_wait(self.id(), fence.fence)? { Ok(()) } else { fence.wait(timeout) }
     }
 
     pub(super) fn is_capturing(&self) -> Result<bool, Error> {
@@ -246,11 +242,8 @@ impl OwnedFence {
 
     pub(super) fn wait(&self, timeout: Duration) -> Result<(), Error> {
         self.stream.0.runtime.check_process()?;
-        if self.stream.0.fences.wait_for(self.fence, timeout)? {
-            Ok(())
-        } else {
-            Err(Refusal::TimedOut.into())
-        }
+        let finished = self.stream.0.fences.wait_for(self.fence, timeout).map_err(code::wait_error)?;
+        finished.then_some(()).ok_or(Refusal::TimedOut.into())
     }
 }
 

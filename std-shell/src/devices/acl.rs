@@ -53,7 +53,7 @@ impl Vendor for Runtime {
             Location::PeerToPeer => AclMemory::Segments(MemoryType::P2p),
             Location::PinnedHost => AclMemory::Pinned,
         };
-        Ok(Arc::new(AclBackend::new(*self, device, memory, config.timeout)?))
+        Ok(Arc::new(AclBackend::new(*self, device, memory, config)?))
     }
 
     fn synchronize(&self, device: u32, timeout: Duration) -> Result<()> {

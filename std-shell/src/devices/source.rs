@@ -86,8 +86,9 @@ impl Pool {
     /// A pool on the backend that `config` or the environment names; failing that, on an Ascend device if one
     /// answers, and on the host if ACL is not installed.
     pub fn open(config: &Config) -> Result<Self> {
-        let config = config.resolved()?;
+        let mut config = config.resolved()?;
         let source = Source::choose(&config)?;
+        config.device = Some(source.device(&config)?);
         source.pool(source.driver(Location::Main, true, &config)?, &config)
     }
 

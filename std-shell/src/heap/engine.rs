@@ -8,6 +8,7 @@ use couloir_core::heap_parts::{ClassMap, Geometry, ThreadedHeap};
 use couloir_core::{Budget, Mode, Platform, Pool, PoolConfig, Range, Refusal, TableSource};
 
 use super::checker::Checker;
+use super::shared::Claim;
 use crate::drivers::host::{HOST_PAGE, HostBackend};
 use crate::os::fork::{Link, Member, OsLock, Rank};
 use crate::os::{complain, memory::OsTables, threads};
@@ -36,21 +37,25 @@ impl Platform for HeapPlatform {
 pub(super) struct Engine {
     pub(super) heap: ThreadedHeap<HostBackend, HeapPlatform>,
     pub(super) checker: Checker,
+    claim: Option<Claim>,
     link: Link,
 }
 
 impl Engine {
-    /// A heap over the `given` range, or over at most `limit` bytes of the host's `memory`.
+    /// A heap over the `given` range, or over at most `limit` bytes of the host's `memory`. A forked child calls
+    /// `when_lost` if the range is shared with its parent.
     pub(super) fn create(
         geometry: Geometry,
         (limit, memory): (Option<u64>, HostMemory),
         given: Option<Range>,
         classes: Option<&'static ClassMap>,
+        when_lost: fn(),
     ) -> Result<NonNull<Self>, Refusal> {
         let page = 1 << (limit.unwrap_or(u64::MAX) / PAGES_PER_LIMIT).clamp(1, HOST_PAGE).ilog2();
         let memory = HostMemory { huge_pages: memory.huge_pages.or_else(huge_pages_from_env), ..memory };
         let backend =
             if given.is_some() { HostBackend::FIXED } else { HostBackend::new(page, memory, limit)? };
+        let claim = given.map(|range| Claim::take(range.addr, when_lost)).transpose()?.flatten();
         let (given, mut config) = (given.or(backend.fixed_range()), PoolConfig::new(Mode::Tight));
         config.keeps_slabs_apart = true;
         let pool = Pool::new(backend, HeapPlatform(Budget::new(limit, 0)), config, &OsTables);
@@ -61,10 +66,17 @@ impl Engine {
             let classes = classes.map(|map| (map, &OsTables as &dyn TableSource));
             ThreadedHeap::init(&raw mut (*engine.as_ptr()).heap, pool, geometry, classes);
             (&raw mut (*engine.as_ptr()).checker).write(Checker::default());
+            (&raw mut (*engine.as_ptr()).claim).write(claim);
             (&raw mut (*engine.as_ptr()).link).write(Link::new());
             engine.as_ref().link.join(engine.as_ref());
         }
         Ok(engine)
+    }
+
+    /// Whether this is a forked child, and the heap's memory is still its parent's.
+    #[inline]
+    pub(super) fn is_lost(&self) -> bool {
+        self.claim.as_ref().is_some_and(Claim::is_lost)
     }
 
     /// In a checking build, ends the process unless the block is live, and has the layout if one is given.
@@ -102,6 +114,9 @@ impl Member for Engine {
         unsafe {
             self.heap.after_fork(in_child);
             self.checker.after_fork();
+        }
+        if let Some(claim) = self.claim.as_ref().filter(|_| in_child) {
+            claim.lose();
         }
     }
 }

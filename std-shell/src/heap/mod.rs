@@ -3,6 +3,7 @@
 mod by_address;
 mod checker;
 mod engine;
+mod shared;
 mod threads;
 mod warm;
 
@@ -48,12 +49,14 @@ pub struct HostHeap {
     /// Only for an [`AddressHeap`].
     classes: Option<&'static ClassMap>,
     has_complained: AtomicBool,
+    /// Held while a given mapping is made and claimed.
+    starting: InitLock,
 }
 
 enum Source {
     Host { limit: Option<u64>, memory: HostMemory },
     Given { start: NonNull<u8>, len: usize },
-    Deferred { map: fn(usize) -> *mut u8, len: usize, start: OnceNonZeroUsize, mapping: InitLock },
+    Deferred { map: fn(usize) -> *mut u8, len: usize, start: OnceNonZeroUsize },
 }
 
 /// Stands for the start of a deferred mapping whose `map` returned null.
@@ -102,10 +105,12 @@ impl HostHeap {
     /// A heap whose blocks all lie in `mapping`, such as a hugetlbfs file or a reserved DDR region. Its pages are
     /// never moved or given back.
     ///
+    /// A shared mapping serves one process: the first to allocate. In a child that it forks, allocations fail with a message
+    /// and frees do nothing.
+    ///
     /// # Safety
     ///
-    /// The mapping must be readable and writable, and nothing else may use it until the heap is dropped. If it is a
-    /// shared mapping, that includes a forked child.
+    /// The mapping must be readable and writable, and nothing else may use it until the heap is dropped.
     #[must_use]
     pub const unsafe fn over(mapping: NonNull<[u8]>) -> Self {
         Self::of(mapping.len() as u64, Source::Given { start: mapping.cast(), len: mapping.len() })
@@ -120,10 +125,7 @@ impl HostHeap {
     /// `map` must not panic or use this heap, and must return null or `len` bytes that are fit for `over`.
     #[must_use]
     pub const unsafe fn over_mapped_by(len: usize, map: fn(usize) -> *mut u8) -> Self {
-        Self::of(
-            len as u64,
-            Source::Deferred { map, len, start: OnceNonZeroUsize::new(), mapping: InitLock::new() },
-        )
+        Self::of(len as u64, Source::Deferred { map, len, start: OnceNonZeroUsize::new() })
     }
 
     const fn of(capacity: u64, source: Source) -> Self {
@@ -133,12 +135,13 @@ impl HostHeap {
             source,
             classes: None,
             has_complained: AtomicBool::new(false),
+            starting: InitLock::new(),
         }
     }
 
     /// Takes the heap's memory now, if that is taken up front, and not at the first allocation.
     pub fn start(&self) -> Result<()> {
-        Ok(self.engine().map_or_else(|| self.make_engine(), Ok).map(drop)?)
+        Ok(self.usable_engine().map(drop)?)
     }
 
     /// Empties every thread's cache, gives all free OS pages back to the system, and returns by how much that lowered
@@ -156,8 +159,9 @@ impl HostHeap {
     }
 
     pub(crate) fn decay_if_due(&self) {
+        let engine = self.engine().and_then(|_| self.usable_engine().ok());
         // SAFETY: the engine lives as long as the heap, and this thread is inside no cache.
-        self.engine().inspect(|engine| unsafe { engine.as_ref().heap.decay_if_due(None) });
+        engine.inspect(|engine| unsafe { engine.as_ref().heap.decay_if_due(None) });
     }
 
     /// The bytes in live blocks, each rounded up to its size class. It stops each thread's cache for a moment.
@@ -197,16 +201,20 @@ impl HostHeap {
         ThreadState::with(|thread| work(Warm { thread, key: self.engine.get().map_or(0, NonZeroUsize::get) }))
     }
 
-    /// Threads may race to start, so that a fork catches no lock held. They wait only for `map`, under a lock that a
+    /// Threads may race to start, so that a fork catches no lock held. They wait only for a given mapping, under a lock that a
     /// child takes over.
     #[cold]
     fn make_engine(&self) -> Result<NonNull<Engine>, Refusal> {
         const UNLIMITED: (Option<u64>, HostMemory) = (None, HostMemory::new());
+        let _turn =
+            (!matches!(self.source, Source::Host { .. })).then(|| self.starting.enter()).transpose()?;
+        if let Some(engine) = self.engine() {
+            return Ok(engine);
+        }
         let (host, given) = match self.source {
             Source::Host { limit, memory } => ((limit, memory), None),
             Source::Given { start, len } => (UNLIMITED, Some((start.as_ptr().expose_provenance(), len))),
-            Source::Deferred { map, len, ref start, ref mapping } => {
-                let _turn = mapping.enter()?;
+            Source::Deferred { map, len, ref start } => {
                 let start = start
                     .get_or_init(|| NonZeroUsize::new(map(len).expose_provenance()).unwrap_or(NOT_MAPPED));
                 let start = (start != NOT_MAPPED).then_some(start.get());
@@ -215,10 +223,11 @@ impl HostHeap {
         };
         let given = given.map(|(start, len)| Range::new(start as u64, len as u64));
         // The winner of a race may have taken the memory that this one lacks.
-        let engine = match Engine::create(self.geometry, host, given, self.classes) {
-            Err(refusal) => return self.engine().ok_or(refusal),
-            Ok(engine) => engine,
-        };
+        let engine =
+            match Engine::create(self.geometry, host, given, self.classes, ThreadState::forget_current) {
+                Err(refusal) => return self.engine().ok_or(refusal),
+                Ok(engine) => engine,
+            };
         engine.as_ptr().expose_provenance();
         if self.engine.set(engine.addr()).is_err() {
             // SAFETY: nobody else has seen it.
@@ -230,14 +239,19 @@ impl HostHeap {
     }
 
     #[cold]
-    fn make_engine_or_complain(&self) -> Option<NonNull<Engine>> {
-        let is_first = |_: &Refusal| {
-            matches!(self.source, Source::Host { .. }) && !self.has_complained.swap(true, Relaxed)
-        };
-        let say = |refusal: &Refusal| {
-            _ = is_first(refusal).then(|| complain(format_args!("a heap has no memory: {refusal}")))
-        };
-        self.make_engine().inspect_err(say).ok()
+    fn complain_once(&self, refusal: Refusal) {
+        let is_worth_saying = matches!(self.source, Source::Host { .. }) || refusal == shared::TAKEN;
+        if is_worth_saying && !self.has_complained.swap(true, Relaxed) {
+            complain(format_args!("a heap has no memory: {refusal}"));
+        }
+    }
+
+    /// The engine, which is made if need be, unless its memory is another process's.
+    #[inline]
+    fn usable_engine(&self) -> Result<NonNull<Engine>, Refusal> {
+        let engine = self.engine().map_or_else(|| self.make_engine(), Ok)?;
+        // SAFETY: the engine lives as long as the heap.
+        if unsafe { engine.as_ref() }.is_lost() { Err(shared::TAKEN) } else { Ok(engine) }
     }
 
     #[inline]
@@ -246,7 +260,8 @@ impl HostHeap {
         thread: &'a ThreadState,
         is_free: bool,
     ) -> Option<(&'a Engine, Option<&'a ThreadCache>)> {
-        let engine = self.engine().or_else(|| self.make_engine_or_complain())?;
+        let engine =
+            self.usable_engine().inspect_err(|&why| _ = (!is_free).then(|| self.complain_once(why))).ok()?;
         // SAFETY: the engine is open until the heap is dropped, and callers keep the cache for one call.
         Some(unsafe { (engine.as_ref(), thread.cache_for(engine, is_free)) })
     }
@@ -315,7 +330,8 @@ impl Default for HostHeap {
 
 impl Drop for HostHeap {
     fn drop(&mut self) {
-        let Some(engine) = self.engine() else { return };
+        // Closing would write to the slabs of a parent that shares them.
+        let Some(engine) = self.engine().and_then(|_| self.usable_engine().ok()) else { return };
         // SAFETY: no call is under way, and none can follow. If no thread has a cache, nothing else points to it.
         unsafe {
             if engine.as_ref().heap.close() {

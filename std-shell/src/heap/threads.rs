@@ -30,7 +30,8 @@ struct ThreadEntry {
 static SPARE_ENTRIES: [AtomicPtr<ThreadEntry>; 16] = [const { AtomicPtr::new(null_mut()) }; 16];
 
 /// What one thread has of all heaps. It starts as zeros. The threads of one library must all keep it in the same way.
-#[derive(Default)]
+///
+/// It has no constructor, since its address is kept until the thread exits.
 pub struct ThreadState {
     current: Cell<Option<NonNull<ThreadEntry>>>,
     entries: Cell<Option<NonNull<ThreadEntry>>>,
@@ -107,6 +108,11 @@ impl ThreadState {
         Some(entry)
     }
 
+    /// Makes the calling thread's next call into any heap take the slow path.
+    pub(super) fn forget_current() {
+        Self::with(|thread| thread.current.set(None));
+    }
+
     /// Gives up this thread's caches of heaps that were dropped.
     pub(super) fn leave_closed_heaps(&self) {
         self.leave_if(|engine| engine.heap.is_closed());
@@ -121,7 +127,8 @@ impl ThreadState {
             unsafe {
                 let engine = entry.as_ref().engine;
                 rest = entry.as_ref().next.get();
-                if !wanted(engine.as_ref()) {
+                // Leaving a lost heap would write to the slabs of the parent process.
+                if !wanted(engine.as_ref()) || engine.as_ref().is_lost() {
                     entry.as_ref().next.set(self.entries.replace(Some(entry)));
                     continue;
                 }

@@ -24,8 +24,7 @@ impl Backend for BorrowedMemory {
     fn properties(&self) -> Properties {
         let base = self.base.properties();
         let mut properties = Properties::new(MemoryKind::Segments);
-        properties.capabilities =
-            base.capabilities & (Capabilities::FENCES | Capabilities::STREAM_WAIT | Capabilities::CPU_ACCESS);
+        properties.capabilities = base.capabilities & (Capabilities::FENCES | Capabilities::CPU_ACCESS);
         (properties.alignment, properties.tail_padding) = (base.alignment, base.tail_padding);
         if self.segments.is_none() {
             // The whole of the range can be allocated. The padding after it is the base pool's.

@@ -32,6 +32,17 @@ pub enum Error {
     /// The session has nothing in this type on this device.
     #[error("session {0} has no memory of this type on this device")]
     UnknownSession(u64),
+    /// The session has nothing on the device named, and has blocks on another.
+    #[error("session {session} has its memory on device {device}, not on device {named}")]
+    #[non_exhaustive]
+    SessionElsewhere {
+        /// The session's number.
+        session: u64,
+        /// A device that it has blocks on.
+        device: u32,
+        /// The device that was named.
+        named: u32,
+    },
     /// The session has been opened, or has allocated, already.
     #[error("session {0} is already open")]
     SessionExists(u64),

@@ -224,9 +224,14 @@ impl MemManager {
     }
 
     /// Frees a session's blocks of every type on `device`, after the work on their streams. An unknown session is
-    /// no error.
+    /// no error, but one that has its blocks only on another device is.
     pub fn free_session_memory(&self, session: u64, device: u32) -> Result<()> {
         let shard = self.shard(device)?;
+        if !shard.0.pools_on(device)?.any(|pools| pools.sessions.has(session))
+            && let Some(other) = shard.0.pools.iter().find(|pools| pools.sessions.has(session))
+        {
+            return Err(Error::SessionElsewhere { session, device: other.device, named: device });
+        }
         let freed = shard.0.pools_on(device)?.map(|pools| pools.sessions.free(session, After::OwnStream));
         // A type that refuses does not hold up the others.
         freed.filter(|freed| *freed != Err(Error::UnknownSession(session))).fold(Ok(()), Result::and)

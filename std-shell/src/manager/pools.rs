@@ -73,10 +73,9 @@ impl RdmaPool {
     pub(super) fn open(devices: &Devices, beside: &TypedPools, size: u64) -> Result<Self> {
         let len = round_up(size, FIXED_ALIGNMENT).ok_or(Refusal::TooLarge(size))?;
         let backing = open_pool(devices, beside.device, beside.kind, true, beside.source.clone())?;
-        let range = Range::new(backing.allocate(Request::new(len).align(FIXED_ALIGNMENT))?, len);
+        let range = Range::new(backing.allocate(Request::new(len).align(FIXED_ALIGNMENT).declared())?, len);
         let driver = BorrowedMemory { base: backing.core().backend().0.clone(), segments: None };
-        let config = Config { device_waits: devices.config.device_waits, ..unlimited(devices) };
-        let pool = devices.source.pool(Arc::new(driver), &config)?;
+        let pool = devices.source.pool(Arc::new(driver), &unlimited(devices))?;
         // SAFETY: the range is a block of the same driver. Its pool is closed, or dropped, only after this one, which
         // no user can reach.
         unsafe { pool.add_range(range) }?;

@@ -2,11 +2,12 @@
 
 use std::collections::hash_map::Entry;
 
-use couloir_core::{After, ArenaConfig, ArenaStats};
+use couloir_core::{After, ArenaConfig, ArenaStats, Refusal};
 
 use super::usage::{Map, Tag};
 use super::{Error, Result};
-use crate::os::{lock::ForkLock, threads::wait_until};
+use crate::os::threads::{self, wait_until};
+use crate::os::{fork::Process, lock::ForkLock};
 use crate::{Arena, Pool};
 
 pub(super) struct Sessions {
@@ -17,7 +18,24 @@ pub(super) struct Sessions {
 enum SessionEntry {
     Here(Box<Arena>),
     /// A thread has taken the arena, to call the pool without the lock.
-    Out(ArenaStats),
+    Out(ArenaStats, Borrower),
+}
+
+#[derive(Clone, Copy)]
+struct Borrower {
+    process: Process,
+    thread: usize,
+}
+
+impl Borrower {
+    fn current() -> Self {
+        Self { process: Process::current(), thread: threads::current() }
+    }
+
+    /// It would not if it is the waiter itself, or was left behind by a fork.
+    fn will_return(self) -> bool {
+        self.thread != threads::current() && !self.process.has_forked()
+    }
 }
 
 impl Sessions {
@@ -44,10 +62,14 @@ impl Sessions {
         Ok(())
     }
 
+    pub(super) fn has(&self, session: u64) -> bool {
+        self.table.lock().contains_key(&session)
+    }
+
     pub(super) fn list(&self) -> Vec<(u64, ArenaStats)> {
         let stats = |slot: &SessionEntry| match slot {
             SessionEntry::Here(arena) => arena.stats(),
-            SessionEntry::Out(stats) => *stats,
+            SessionEntry::Out(stats, _) => *stats,
         };
         self.table.lock().iter().map(|(&session, slot)| (session, stats(slot))).collect()
     }
@@ -69,15 +91,18 @@ impl Sessions {
         let taken =
             wait_until(self.pool.core().config().timeout, || match self.table.lock().entry(session) {
                 Entry::Vacant(vacant) if create => {
-                    vacant.insert(SessionEntry::Out(ArenaStats::default()));
+                    vacant.insert(SessionEntry::Out(ArenaStats::default(), Borrower::current()));
                     Some(Ok(None))
                 }
                 Entry::Vacant(_) => Some(Err(Error::UnknownSession(session))),
                 Entry::Occupied(mut slot) => {
-                    let SessionEntry::Here(arena) = slot.get() else { return None };
-                    let SessionEntry::Here(arena) = slot.insert(SessionEntry::Out(arena.stats())) else {
-                        return None;
+                    let stats = match slot.get() {
+                        SessionEntry::Here(arena) => arena.stats(),
+                        SessionEntry::Out(_, borrower) if borrower.will_return() => return None,
+                        SessionEntry::Out(..) => return Some(Err(Refusal::Busy.into())),
                     };
+                    let lent = SessionEntry::Out(stats, Borrower::current());
+                    let SessionEntry::Here(arena) = slot.insert(lent) else { return None };
                     Some(Ok(Some(arena)))
                 }
             })??;

@@ -59,6 +59,36 @@ pub(crate) fn mappings() -> Option<(u64, u64)> {
     Some((lines, read_number(c"/proc/sys/vm/max_map_count")?))
 }
 
+/// The device's two numbers and the inode of the mapping around `addr`, if that is a shared one.
+pub(crate) fn shared_file_at(addr: u64) -> Option<[u64; 3]> {
+    // A line begins: start-end permissions offset major:minor inode
+    let parse = |line: &[u8]| {
+        let mut fields = line.utf8_chunks().next()?.valid().split(' ');
+        let [range, permissions, _, device, inode] = [(); 5].map(|()| fields.next().unwrap_or_default());
+        let hex = |(first, second)| {
+            Some([u64::from_str_radix(first, 16).ok()?, u64::from_str_radix(second, 16).ok()?])
+        };
+        let ([start, end], [major, minor]) = (hex(range.split_once('-')?)?, hex(device.split_once(':')?)?);
+        ((start..end).contains(&addr) && permissions.ends_with('s')).then_some([
+            major,
+            minor,
+            inode.parse().ok()?,
+        ])
+    };
+    let (mut line, mut len, mut found) = ([0; 96], 0, None);
+    read_file(c"/proc/self/maps", |chunk| {
+        for &byte in chunk {
+            if byte == b'\n' {
+                found = found.or_else(|| parse(&line[..len]));
+                len = 0;
+            } else if len < line.len() {
+                (line[len], len) = (byte, len + 1);
+            }
+        }
+    })?;
+    found
+}
+
 fn read_number(path: &CStr) -> Option<u64> {
     let mut number = None;
     read_file(path, |chunk| number = number.or_else(|| str::from_utf8(chunk).ok()?.trim().parse().ok()))?;

@@ -119,6 +119,22 @@ impl Pool {
         self.core().all_streams_finished();
     }
 
+    /// Begins a grace period, ahead of a wait of your own for all the work of the device, and returns its number for
+    /// [`grace_ended`](Self::grace_ended). Other threads may go on meanwhile. One that never ends does no harm.
+    pub fn grace_begins(&self) -> u64 {
+        self.core().grace_begins()
+    }
+
+    /// Tells the pool that all the work queued before `grace` began has finished. What had been freed by then with no
+    /// stream, or with undeclared uses, can now serve anybody.
+    ///
+    /// # Safety
+    ///
+    /// That must be true, of every stream of the device. Otherwise memory is reused or unmapped under running work.
+    pub unsafe fn grace_ended(&self, grace: u64) -> Result<()> {
+        Ok(self.core().grace_ended(grace)?)
+    }
+
     /// Waits for the work queued on `stream`, then forgets the stream. Call it before destroying a stream that
     /// the pool has been told of.
     ///
@@ -138,7 +154,7 @@ impl Pool {
     /// memory, even once they are freed. Call it before the driver's capture begins, and for each stream that joins.
     ///
     /// Until every capture has ended the pool makes no wait, query or unmap. One that stitches can still use its idle
-    /// pages, and first waits for the work on them. Any other can only grow: [`trim`](Self::trim) it first.
+    /// pages whose work is known to have finished. Any other can only grow: [`trim`](Self::trim) it first.
     pub fn begin_capture(&self, stream: Stream, set: PrivateSet) -> Result<()> {
         Ok(self.core().begin_capture(stream, set).map(|()| self.note(Note::Capture(stream, Some(set))))?)
     }
@@ -165,11 +181,16 @@ impl Pool {
         Ok(self.core().release_private_set(set).map(|()| self.note(Note::Release(set)))?)
     }
 
-    /// Like [`release_private_set`](Self::release_private_set), for a caller that cannot try again. If the pool cannot
-    /// wait now, as during a capture, it releases the set before the next capture, at the next trim, or when memory
-    /// runs short.
+    /// Like [`release_private_set`](Self::release_private_set), for a caller that must not wait. The pool
+    /// releases the set when it next waits for the whole device: at a trim, or when memory runs short.
     pub fn abandon_private_set(&self, set: PrivateSet) -> Result<()> {
         Ok(self.core().abandon_private_set(set).map(|()| self.note(Note::Release(set)))?)
+    }
+
+    /// Gives a set's memory to the rest of the pool at once. Its graphs must have finished.
+    #[cfg(feature = "acl")]
+    pub(crate) fn release_finished_set(&self, set: PrivateSet) -> Result<()> {
+        Ok(self.core().release_finished_set(set).map(|()| self.note(Note::Release(set)))?)
     }
 
     /// Waits for queued work and gives everything back, live blocks included. Later calls are refused. It is

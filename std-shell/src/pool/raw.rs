@@ -25,9 +25,9 @@ impl Pool {
     /// Like [`allocate`](Self::allocate), for a block of host memory that reads as zero. What is not resident stays so.
     pub fn allocate_zeroed(&self, request: impl Into<Request>) -> Result<u64> {
         self.ensure_host_memory()?;
-        // With no stream, no earlier owner's work can still be writing to it.
+        // No earlier owner's work may still be writing to it.
         let request = request.into();
-        let (stream, request) = (request.stream(), request.on(None).addressed(true));
+        let (stream, request) = (request.stream(), request.declared().addressed(true));
         let Allocated { block, zeros, .. } = self.allocate_in_detail(request)?;
         let used = stream.map_or(Ok(()), |stream| self.use_on(block.addr(), stream));
         let _pin = used.and_then(|()| self.pin_block(block)).inspect_err(|_| _ = self.core().free(block))?;
@@ -43,7 +43,7 @@ impl Pool {
         Ok(block.addr())
     }
 
-    /// Frees the block at `addr`, after the work queued so far on its stream.
+    /// Frees the block at `addr`, after the work queued so far on its stream, or on any if it has none.
     #[inline(always)]
     pub fn free(&self, addr: u64) -> Result<()> {
         self.free_after(addr, After::OwnStream)

@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use couloir_core::{ExtentKind, Range, Refusal};
+use couloir_core::{Extent, ExtentKind, Range, Refusal};
 
 use super::Pool;
 use super::saved::Saved;
@@ -42,7 +42,7 @@ impl Pool {
         }
         let suspended = self.core().suspend_at_once(|| match contents {
             Contents::Save => {
-                let mut extents = self.walk();
+                let mut extents = self.extents_as_used();
                 extents.retain(|it| {
                     !(matches!(it.kind, ExtentKind::Live(_)) && discarded.contains(&it.range.addr))
                 });
@@ -55,6 +55,23 @@ impl Pool {
             saved.clear();
         }
         suspended.map_err(|error| self.naming_exports(error.into()))
+    }
+
+    /// A [walk](Self::walk) in which the freed memory of private sets lies at the addresses that their graphs use.
+    fn extents_as_used(&self) -> Vec<Extent> {
+        let mut extents = Vec::new();
+        for mut extent in self.walk() {
+            let (mut rest, is_freed) =
+                (extent.range, matches!(extent.kind, ExtentKind::Free | ExtentKind::Pending));
+            while rest.len > 0 {
+                extent.range =
+                    if is_freed && extent.set.is_some() { self.core().last_used_at(rest) } else { rest };
+                rest = Range::between(rest.addr + extent.range.len, rest.end());
+                extents.push(extent);
+            }
+        }
+        extents.sort_by_key(|extent| extent.range.addr);
+        extents
     }
 
     fn naming_exports(&self, error: Error) -> Error {
@@ -78,7 +95,7 @@ impl Pool {
         self.core().ensure_open()?;
         let mut saved = self.0.saved.try_lock().ok_or(Refusal::Busy)?;
         if keep {
-            saved.keep(&self.core().backend().0, &self.walk())?;
+            saved.keep(&self.core().backend().0, &self.extents_as_used())?;
         } else {
             saved.stop_keeping();
         }
@@ -98,6 +115,6 @@ impl Pool {
 
     fn restore(&self, saved: &mut Saved) -> Result<()> {
         // SAFETY: the pool is backed again, and no block can be borrowed until it has resumed.
-        Ok(self.core().resume_at_once(|| unsafe { saved.restore(&self.walk()) })?)
+        Ok(self.core().resume_at_once(|| unsafe { saved.restore(&self.extents_as_used()) })?)
     }
 }

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
 
-use couloir_core::{Event, Platform, Sibling, Stream};
+use couloir_core::{Awaited, Event, Platform, Sibling, Stream};
 
 use super::saved::Saved;
 use crate::budget::{AnyPool, Budget};
@@ -46,6 +46,20 @@ impl Platform for OsPlatform {
 
     fn now(&self) -> Duration {
         crate::os::threads::now(libc::CLOCK_MONOTONIC)
+    }
+
+    fn thread(&self) -> usize {
+        crate::os::threads::current()
+    }
+
+    fn note_long_wait(&self, what: Awaited, time: Duration) {
+        let seconds = time.as_secs();
+        match what {
+            Awaited::Stream(stream) => {
+                log::warn!("still waiting, after {seconds} s, for the work on stream {:#x}", stream.handle);
+            }
+            _ => log::warn!("still waiting, after {seconds} s, for another thread that is using the pool"),
+        }
     }
 
     fn enter_slow_path(&self) -> bool {

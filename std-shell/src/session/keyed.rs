@@ -41,7 +41,7 @@ impl Keyed {
     }
 
     /// Like [`acquire`](Self::acquire), and calls `load` to fill a new block before anybody else can have it.
-    /// Others wait for that, up to the pool's timeout. If it fails or panics, the key stays unknown.
+    /// Others wait for that, and `load` itself is refused the key. If it fails or panics, the key stays unknown.
     pub fn acquire_with<E: From<Error>>(
         &self,
         key: impl AsRef<[u8]>,
@@ -115,8 +115,8 @@ impl Member for couloir_core::Keyed<CoreHandle> {
         Self::before_fork(self);
     }
 
-    unsafe fn after_fork(&self, _: bool) {
+    unsafe fn after_fork(&self, in_child: bool) {
         // SAFETY: the caller's promise.
-        unsafe { Self::after_fork(self) };
+        unsafe { Self::after_fork(self, in_child) };
     }
 }

@@ -36,10 +36,12 @@ fn memory_under_a_copy_is_not_reused_however_the_transfer_ends() {
     assert_eq!(dropped.is_done(), Ok(false));
     drop(dropped);
     std::mem::forget(forgotten);
-    assert_eq!(refusal(timed_out.wait()), Refusal::TimedOut);
+    let unfinished = timed_out.wait().unwrap_err();
+    assert_eq!(unfinished.error, Refusal::TimedOut.into());
 
     let _scribbled = [(); 8].map(|()| rig.ascend.pinned_copy(&[9_u8; 4096]).unwrap());
     kernels.release();
+    assert_eq!(*unfinished.transfer.wait().unwrap(), [7; 4096]);
     buffers.iter().for_each(|buffer| assert_eq!(buffer.to_vec().unwrap(), [7; 4096]));
     rig.sim.assert_no_violations();
 }

@@ -98,7 +98,7 @@ fn peer_access_survives_a_page_move() {
     rig.copy(source, first, 6 * MIB).unwrap();
     assert_eq!(rig.sim.count("aclrtMemSetAccess"), granted);
 
-    rig.ascend.free(first).unwrap();
+    rig.pool(1).free_after(first, couloir::After::Nothing).unwrap();
     let second = rig.ascend.malloc(8 * MIB, Some(1)).unwrap();
     rig.copy(source, second, 8 * MIB).unwrap();
     assert!(rig.pool(1).stats().moves > 0 && rig.sim.count("aclrtMemcpyAsync") == 3);

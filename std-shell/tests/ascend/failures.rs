@@ -22,7 +22,8 @@ fn exercise(config: &Config) -> bool {
 
     let [early, late] = [(); 2].map(|()| again(|| ascend.malloc_on(4 * MIB, &side)));
     ascend.free(early).unwrap();
-    let larger = again(|| ascend.malloc_on(6 * MIB, &main));
+    let larger = again(|| ascend.malloc_on(6 * MIB, &side));
+    again(|| ascend.use_on(larger, &main));
     let far = again(|| ascend.malloc(256, Some(1)));
     let source = Range::new(again(|| kept.addr_on(&main)), 256);
     // SAFETY: both blocks are the allocator's.
@@ -88,7 +89,7 @@ fn exhaustion_under_any_options_releases_each_thing_by_its_own_call() {
             config.headroom = if is_set(3) { 16 * MIB } else { 0 };
             config.page_size = is_set(4).then_some(8 * MIB);
             config.idle_budget = is_set(5).then_some(0);
-            config.device_waits = is_set(6);
+            config.undeclared_uses = is_set(6);
         });
         let streams = [rig.stream(0), rig.stream(0)];
         let pools = [rig.pool(0), rig.ascend.pool(0, MemoryType::P2p).unwrap()];

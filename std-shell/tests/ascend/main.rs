@@ -7,6 +7,7 @@ mod capture;
 #[path = "../../../tests/support/child.rs"]
 mod child;
 mod copies;
+mod defaults;
 mod failures;
 mod gmem;
 mod guest;

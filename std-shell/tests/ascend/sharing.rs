@@ -178,6 +178,18 @@ fn an_import_is_unmapped_only_after_its_work_and_never_in_a_capture() {
 }
 
 #[test]
+fn a_pool_whose_device_was_left_out_keeps_an_import_through_a_capture() {
+    let (owner, guest) = pair(Machine::default());
+    let export = export_to(&guest, owner.pool(0), filled(&owner, owner.pool(0), MIB, 1));
+    let ((stream, _), pool) = (guest.stream(0), Pool::open(&config_for(&guest.sim)).unwrap());
+    let import = pool.import(export.bytes()).unwrap();
+    let capture = GraphMemory::new(&pool).unwrap().capture(&stream).unwrap();
+    drop(import);
+    capture.finish().unwrap();
+    guest.sim.assert_no_violations();
+}
+
+#[test]
 fn a_failure_of_any_call_loses_nothing() {
     for machine in [Machine::default(), Machine::default().virtual_memory(false)] {
         for (nth, in_owner) in (1..24).flat_map(|nth| [(nth, false), (nth, true)]) {

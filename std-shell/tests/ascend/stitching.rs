@@ -196,7 +196,8 @@ fn others_can_allocate_beside_a_pool_that_never_tries_the_full_device() {
             let size = rng.u64(MIB..700 * MIB);
             blocks.push(rig.ascend.malloc(size, Some(0)).unwrap());
             while rig.pool(0).stats().live_bytes > 3 * GIB {
-                rig.ascend.free(blocks.swap_remove(rng.usize(..blocks.len()))).unwrap();
+                let block = blocks.swap_remove(rng.usize(..blocks.len()));
+                rig.pool(0).free_after(block, couloir::After::Nothing).unwrap();
             }
         }
         assert!(rig.sim.physical(0).peak <= 4 * GIB - 256 * MIB);

@@ -150,6 +150,27 @@ fn impossible_requests_return_null() {
 }
 
 #[test]
+fn a_shared_mapping_serves_only_one_side_of_a_fork() {
+    use rustix::mm::{MapFlags, ProtFlags, mmap_anonymous};
+    let (len, access) = (16 * MIB, ProtFlags::READ | ProtFlags::WRITE);
+    // SAFETY: a new mapping disturbs nothing, and is the heap's alone.
+    let heap = unsafe {
+        let start = mmap_anonymous(std::ptr::null_mut(), len, access, MapFlags::SHARED).unwrap();
+        HostHeap::over(NonNull::slice_from_raw_parts(NonNull::new(start.cast()).unwrap(), len))
+    };
+    let kept = Block::filled(&heap, 100);
+    drop(Block::filled(&heap, 100));
+    assert!(holds_in_a_fork(|| {
+        // SAFETY: the child exits without using the block.
+        unsafe { heap.dealloc(kept.1.as_ptr(), kept.2) };
+        [100, MIB].iter().all(|&size| Block::new(&heap, size).is_none())
+    }));
+    // SAFETY: the block is live, and that long.
+    assert_eq!(unsafe { kept.1.cast::<[u8; 100]>().read() }, [7; 100]);
+    assert!(Block::new(&heap, MIB).is_some());
+}
+
+#[test]
 fn a_heap_over_a_mapping_stays_inside_it_and_lets_go_when_dropped() {
     let mapping = NonNull::slice_from_raw_parts(NonNull::new(map_anonymous(16 * MIB)).unwrap(), 16 * MIB);
     // SAFETY: the mapping is the heap's alone until that is dropped.

@@ -98,7 +98,9 @@ fn the_device_number_selects_the_device_in_every_allocator() {
     assert_eq!((sim.physical(0).now, sim.current_device()), (on_first, Some(0)));
     assert_eq!(manager.get_rdma_pool_memory(HBM, 1, 0), Err(Error::NoRdmaPool));
 
-    manager.free_session_memory(7, 0).unwrap();
+    let wrong = manager.free_session_memory(7, 0).unwrap_err().to_string();
+    assert_eq!(wrong, "session 7 has its memory on device 1, not on device 0");
+    manager.free_session_memory(8, 0).unwrap();
     assert!(manager.usage().unwrap().holdings.iter().any(|held| held.owner == Owner::Session(7)));
     let addr = manager.malloc_memory(HBM, "", 1, 1).unwrap();
     let wrong = manager.free_memory(HBM, addr, 0).unwrap_err().to_string();

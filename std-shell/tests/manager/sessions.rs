@@ -147,3 +147,24 @@ fn collections_live_in_a_host_arena_whose_pool_cannot_go_from_under_them() {
     let (_sim, manager) = on_sim(GIB);
     assert!(manager.mem_instance(HBM).unwrap().pool(0).unwrap().host_arena(ArenaConfig::new()).is_err());
 }
+
+#[test]
+fn a_session_that_is_freed_on_the_wrong_device_says_where_it_is() {
+    let (_sim, manager) = on_sim(GIB);
+    manager.session_scope_mem_instance(HBM).unwrap().malloc(MIB, 7, 1).unwrap();
+    let freed = manager.free_session_memory(7, 0);
+    assert!(
+        matches!(freed, Err(Error::SessionElsewhere { session: 7, device: 1, named: 0, .. })),
+        "{freed:?}"
+    );
+    [1, 0].iter().for_each(|&device| manager.free_session_memory(7, device).unwrap());
+}
+
+#[test]
+fn a_thread_that_has_a_sessions_arena_does_not_wait_for_itself() {
+    let manager = started(host_config());
+    let sessions = manager.session_scope_mem_instance(HBM).unwrap();
+    sessions.malloc(1, 7, 0).unwrap();
+    let inner = sessions.with_arena(7, 0, |_| Ok(sessions.malloc(1, 7, 0))).unwrap();
+    assert!(matches!(inner, Err(Error::Pool(couloir::Error::Refused(Refusal::Busy)))), "{inner:?}");
+}

@@ -41,7 +41,7 @@ def memory_stats(device: Device = None) -> dict[str, int]:
         "couloir.resident_bytes": pool.number("resident_bytes"),
     }
     own_bytes = ("pending_bytes", "idle_bytes", "moved_bytes", "stitched_bytes", "view_bytes", "imported_bytes")
-    for name in (*own_bytes, "driver_calls", "host_waits", "device_waits"):
+    for name in (*own_bytes, "driver_calls", "host_waits"):
         flat[f"couloir.{name}"] = getattr(stats, name)
     return dict(sorted(flat.items()))
 

@@ -99,11 +99,11 @@ class Config(ctypes.Structure):
         for kind, names in (
             (ctypes.c_size_t, "struct_size"),
             (ctypes.c_uint32, "backend mode device"),
-            (ctypes.c_bool, "has_device no_device_waits ignore_env"),
-            (ctypes.c_uint64, "limit headroom budget page_size idle_budget pending_budget timeout_ms"),
+            (ctypes.c_bool, "has_device reserved_3 ignore_env"),
+            (ctypes.c_uint64, "limit headroom budget page_size idle_budget reserved_4 timeout_ms"),
             (ctypes.c_char_p, "acl_lib gmem_lib hccl_lib trace"),
             (ctypes.c_uint64, "alignment"),
-            (ctypes.c_bool, "no_tail_padding isolate_streams no_stitch large_pages"),
+            (ctypes.c_bool, "no_tail_padding reserved_5 no_stitch large_pages"),
             (ctypes.c_bool, "has_soft_headroom align_large_blocks"),
             (ctypes.c_uint64, "soft_headroom"),
             (ctypes.c_uint32, "huge_pages numa_node"),
@@ -119,7 +119,7 @@ class Stats(ctypes.Structure):
         for name in """
             struct_size live_bytes peak_live_bytes block_bytes peak_block_bytes held_bytes peak_held_bytes
             pending_bytes idle_bytes live_blocks allocations cumulative_bytes failures driver_calls moves
-            moved_bytes host_waits device_waits regions table_bytes stitched_bytes view_bytes
+            moved_bytes host_waits reserved regions table_bytes stitched_bytes view_bytes
             peak_budget_bytes taken_bytes pages_taken pages_returned imported_bytes
         """.split()  # noqa: SIM905
     )
@@ -163,12 +163,7 @@ class Pool:
         return stats
 
     def set_limit(self, limit: float | str | None) -> None:
-        size = parse_limit(limit)
-        self.call("set_limit", ctypes.c_uint64(size))
-        # The limit only stops growth, so idle pages above it would still be handed out.
-        stats = self.stats()
-        if 0 < size < stats.held_bytes:
-            self.trim(keep=max(0, stats.idle_bytes - (stats.held_bytes - size)))
+        self.call("set_limit", ctypes.c_uint64(parse_limit(limit)))
 
     def trim(self, keep: int) -> int:
         return 0 if self.is_suspended() else self.number("trim", ctypes.c_uint64(keep))

@@ -20,12 +20,6 @@ _DEVICES = 128
 _PINNED = 8
 
 
-class _Pool(_native.Pool):
-    def set_limit(self, limit: float | str | None) -> None:
-        super().set_limit(limit)
-        _trim_to_limits()
-
-
 class Pools:
     """One pool on each device: those of the whole process, of a region, or of a `mem_pool()`."""
 
@@ -39,16 +33,15 @@ class Pools:
         check(
             shim().couloir_npu_open_pool(self.pointer, current if device is None else device, ctypes.byref(handle))
         )
-        return _Pool(handle, check)
+        return _native.Pool(handle, check)
 
     def opened(self) -> list[_native.Pool]:
         handles = (_native.Handle * _DEVICES)()
         count = shim().couloir_npu_opened_pools(self.pointer, handles)
-        return [_Pool(handle, check) for handle in handles[:count]]
+        return [_native.Pool(handle, check) for handle in handles[:count]]
 
     def set_limit(self, limit: int) -> None:
         check(shim().couloir_npu_set_limit(self.pointer, ctypes.c_uint64(limit)))
-        _trim_to_limits()
 
 
 def torch_npu() -> ModuleType:
@@ -62,7 +55,7 @@ def shim() -> ctypes.CDLL:
 
 
 def check(status: int) -> None:
-    if status != 0 and (failure := shim().couloir_npu_take_launch_failure()):
+    if failure := shim().couloir_npu_take_launch_failure():
         raise RuntimeError(failure.decode(errors="replace"))
     _native.check(status)
 
@@ -77,7 +70,7 @@ def suspend(pool: _native.Pool, call: str, *arguments: object, force: bool) -> N
         status = function(pool.handle, *arguments)
         if status == _PINNED and not force and library.couloir_npu_has_receivers(pool.handle):
             raise _native.Error(
-                f"{_native.last_error()}. If a receiver has died, or a pickled tensor will never be received, "
+                f"{_native.last_error()}. If a receiver will never let go, or a pickled tensor never be received, "
                 "couloir.torch_npu.sleep(..., force=True) cuts the receivers off"
             )
         check(status)
@@ -86,15 +79,24 @@ def suspend(pool: _native.Pool, call: str, *arguments: object, force: bool) -> N
             check(library.couloir_npu_end_forced_sleep(pool.handle, ctypes.c_bool(status == 0)))
 
 
-def _trim_to_limits() -> None:
-    if not shim().couloir_npu_trim_to_limits():
-        raise RuntimeError(shim().couloir_npu_take_launch_failure().decode(errors="replace"))
+def follow_synchronize() -> None:
+    """Makes a grace period of each `torch.npu.synchronize()`, after which any stream can have what was freed."""
+    extension, library = torch_npu()._C, shim()
+    synchronize = extension._npu_synchronize
+
+    def synchronize_as_grace() -> Any:
+        library.couloir_npu_begin_graces()
+        result = synchronize()
+        library.couloir_npu_end_graces()
+        return result
+
+    extension._npu_synchronize = synchronize_as_grace
 
 
-def count_sendings() -> None:
-    """Has the shim told of torch_npu's counter for each tensor that is sent, which its allocator never sees."""
+def follow_counters() -> None:
+    """Tells the shim of torch_npu's counter for each tensor sent or received, which no allocator sees."""
     extension = torch_npu()._C
-    share = extension._share_npu_
+    share, receive, collect = extension._share_npu_, extension._new_shared_npu, extension._npu_ipc_collect
 
     def share_and_count(storage: Any) -> Any:
         shared = share(storage)
@@ -104,7 +106,18 @@ def count_sendings() -> None:
             )
         return shared
 
+    def receive_and_count(*shared: Any) -> Any:
+        storage = receive(*shared)
+        shim().couloir_npu_count_receipt(shared[4], ctypes.c_uint64(shared[5]))
+        return storage
+
+    def collect_abandoned_too() -> Any:
+        shim().couloir_npu_clear_abandoned_counters()
+        return collect()
+
     extension._share_npu_ = share_and_count
+    extension._new_shared_npu = receive_and_count
+    extension._npu_ipc_collect = collect_abandoned_too
 
 
 def _build() -> ctypes.CDLL:
@@ -122,7 +135,7 @@ def _build() -> ctypes.CDLL:
     for name in ("install", "make_region", "enter_region", "make_mem_pool"):
         getattr(library, f"couloir_npu_{name}").restype = ctypes.c_void_p
     library.couloir_npu_take_launch_failure.restype = ctypes.c_char_p
-    for name in ("choose_own_pages", "has_receivers", "trim_to_limits"):
+    for name in ("choose_own_pages", "has_receivers"):
         getattr(library, f"couloir_npu_{name}").restype = ctypes.c_bool
     return library
 

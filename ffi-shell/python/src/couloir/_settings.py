@@ -20,12 +20,9 @@ class Settings(TypedDict, total=False):
     large_pages: bool | None
     align_large_blocks: bool | None
     idle_budget: Size | None
-    pending_budget: Size | None
-    device_waits: bool | None
     timeout: float | None
     alignment: Size | None
     tail_padding: bool | None
-    isolate_streams: bool | None
     trace: _native.StrPath | None
     use_env: bool | None
 
@@ -97,12 +94,9 @@ _FIELDS: dict[str, tuple[str, Callable[[str, Any], object]]] = {
     "large_pages": ("large_pages", _switch),
     "align_large_blocks": ("align_large_blocks", _switch),
     "idle_budget": ("idle_budget", _budget),
-    "pending_budget": ("pending_budget", _budget),
-    "device_waits": ("no_device_waits", _opposite),
     "timeout": ("timeout_ms", milliseconds),
     "alignment": ("alignment", _size),
     "tail_padding": ("no_tail_padding", _opposite),
-    "isolate_streams": ("isolate_streams", _switch),
     "trace": ("trace", _path),
     "use_env": ("ignore_env", _opposite),
     "huge_pages": ("huge_pages", _one_of("auto", "always", "never")),

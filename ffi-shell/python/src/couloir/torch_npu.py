@@ -62,7 +62,8 @@ def install(
             _first_settings.update(parsed)
             _whole_process.append(Pools(address))
             _npu_profiler.correct_parser()
-            _npu_shim.count_sendings()
+            _npu_shim.follow_counters()
+            _npu_shim.follow_synchronize()
     if limit is not None:
         _whole_process[0].set_limit(size)
 

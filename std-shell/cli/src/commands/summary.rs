@@ -77,7 +77,6 @@ impl Replay<'_> {
             "moved_bytes": stats.moved_bytes,
             "stitched_bytes": stats.stitched_bytes,
             "host_waits": stats.host_waits,
-            "device_waits": stats.device_waits,
             "seconds": self.seconds(),
             "passes": self.passes.iter().map(pass).collect::<Vec<_>>(),
             "baselines": self.baselines.iter().map(baseline).collect::<Map<_, _>>(),
@@ -153,12 +152,7 @@ impl fmt::Display for Replay<'_> {
             let share = percent(bytes, stats.cumulative_bytes);
             writeln!(f, "{verb:<10}{} of idle pages, {share} of the bytes allocated", size(bytes))?;
         }
-        writeln!(
-            f,
-            "waits     {} on the host, {} on the device",
-            count(stats.host_waits),
-            count(stats.device_waits)
-        )?;
+        writeln!(f, "waits     {} on the host", count(stats.host_waits))?;
         if let [_, .., last] = &self.passes[..] {
             writeln!(
                 f,

@@ -108,7 +108,9 @@ fn the_default_takes_little_more_than_is_live_in_few_calls() {
 #[test]
 fn the_default_never_waits_and_settles_even_with_two_percent_to_spare() {
     for trace in recorded() {
-        for machine in [roomy().patience(u64::MAX), snug(trace)] {
+        // Without room, memory passes from one stream to another by way of a wait.
+        let snug = (trace.summary.streams == 1).then(|| snug(trace));
+        for machine in snug.into_iter().chain([roomy().patience(u64::MAX)]) {
             let passes = replay(trace, machine, Mode::Steady, 5).passes;
             println!("{}: {} calls in the last pass", trace.name, passes[4].all);
             assert!(passes.iter().all(|pass| pass.waits == 0), "{}", trace.name);

@@ -35,7 +35,8 @@ fn model_efficiency(policy: Policy, trace: &Trace) -> f64 {
 
 #[test]
 fn tight_holds_little_more_than_is_live_and_moves_little() {
-    let mean = mean(recorded().iter().map(|trace| {
+    // With several streams it holds what is pending too, since it does not wait while there is room.
+    let mean = mean(single_stream().map(|trace| {
         let stats = replay(&pool(MemoryKind::Pages, Mode::Tight, None), trace);
         let (efficiency, spare) = (100.0 * stats.efficiency(), stats.peak_held_bytes - stats.peak_live_bytes);
         assert!(efficiency >= 98.0 || spare <= 16 * MIB, "{}: {efficiency:.2}%", trace.name);
@@ -75,6 +76,13 @@ fn every_trace_completes_on_a_snug_device_with_few_waits_and_moves() {
             }
         }
         assert!(host_waits <= 80, "{host_waits} waits");
+    }
+}
+
+#[test]
+fn no_trace_waits_while_there_is_room() {
+    for (trace, mode) in recorded().iter().flat_map(|trace| [(trace, Mode::Tight), (trace, Mode::Steady)]) {
+        assert_eq!(replay(&pool(MemoryKind::Pages, mode, None), trace).host_waits, 0, "{}", trace.name);
     }
 }
 

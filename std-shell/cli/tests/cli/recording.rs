@@ -108,10 +108,9 @@ fn a_replay_aligns_blocks_and_ends_withdrawn_uses() {
         let rows =
             format!("{header}alloc,0,{0},0,\nuse,0,,1,\n{withdrawal}free,0,,,\nalloc,1,{0},0,\n", 20 * MIB);
         let json = couloir("replay - --json --mode tight", &[], rows).json();
-        let waits = json["host_waits"].as_u64().unwrap() + json["device_waits"].as_u64().unwrap();
-        (json["baselines"]["torch"]["peak_held_bytes"].as_u64().unwrap() / MIB, waits)
+        [&json["baselines"]["torch"], &json].map(|run| run["peak_held_bytes"].as_u64().unwrap() / MIB)
     };
-    assert_eq!([held(""), held("withdraw,0,,1,\n")], [(40, 1), (20, 0)]);
+    assert_eq!([held(""), held("withdraw,0,,1,\n")], [[40, 40], [20, 20]]);
 }
 
 #[test]

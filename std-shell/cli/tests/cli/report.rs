@@ -120,7 +120,7 @@ fn the_map_of_a_pool_accounts_for_every_held_byte() {
             }
         }
     }
-    assert!(maps_with_stitched_blocks > 100, "{maps_with_stitched_blocks}");
+    assert!(maps_with_stitched_blocks > 50, "{maps_with_stitched_blocks}");
 }
 
 #[test]

@@ -49,17 +49,18 @@ impl AclBackend {
         runtime: Runtime,
         device: u32,
         memory: AclMemory,
-        timeout: Duration,
+        config: &Config,
     ) -> Result<Self, Error> {
         let mut fences = Fences::new(runtime, device, memory == AclMemory::Pinned)?;
-        fences.timeout = timeout;
+        let timeout = config.timeout;
+        (fences.timeout, fences.is_for_framework) = (timeout, config.undeclared_uses);
         let (device, (stranded, regions)) = (runtime.device(device)?, Default::default());
         Ok(Self { runtime, device, memory, fences, copies: Copies::new(device, timeout), stranded, regions })
     }
 
     /// Main memory: pages, or segments if the driver says that it has no virtual memory.
     pub(crate) fn paged(runtime: Runtime, device: u32, config: &Config) -> Result<Self, Error> {
-        let mut backend = Self::new(runtime, device, AclMemory::Segments(MemoryType::Hbm), config.timeout)?;
+        let mut backend = Self::new(runtime, device, AclMemory::Segments(MemoryType::Hbm), config)?;
         match backend.device.pages.probe() {
             Ok(size) => {
                 // A trial that cannot be made now is made before the first alias.

@@ -62,6 +62,11 @@ pub(crate) fn wait_error(error: DriverError) -> Error {
     }
 }
 
+/// The error of a wait, as a pool takes it from its backend.
+pub(crate) fn wait_fault(error: DriverError) -> Fault<DriverError> {
+    if error.code == STREAM_CAPTURED { Fault::Unsupported } else { Fault::Failed(error) }
+}
+
 pub(crate) fn sharing_error(error: DriverError) -> Error {
     let refusal = Refusal::Unsupported("sharing memory between processes, on this device or release of ACL");
     if is_unsupported(&error) { refusal.into() } else { error.into() }

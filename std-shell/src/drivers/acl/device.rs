@@ -21,7 +21,7 @@ use super::leftovers::Leftovers;
 use super::pages::PageTable;
 use super::sharing::imports::Imports;
 use crate::DriverError;
-use crate::os::lock::Mutex;
+use crate::os::{lock::Mutex, threads::logging_if_long};
 
 /// A generation has this bit, which no context's address has, then its device, then a serial number.
 pub(super) const GENERATION: u64 = 1 << 63;
@@ -157,6 +157,10 @@ impl Device {
 
     /// Waits for all work, under each context that we know of: ACL's wait covers only the current one.
     pub(crate) fn synchronize(&'static self, timeout: Duration) -> Result<(), DriverError> {
+        logging_if_long(format!("all the work of device {}", self.id), || self.wait_for_work(timeout))
+    }
+
+    fn wait_for_work(&'static self, timeout: Duration) -> Result<(), DriverError> {
         const CALL: &str = "aclrtSynchronizeDeviceWithTimeout";
         let started = Instant::now();
         let left = || timeout.saturating_sub(started.elapsed());

@@ -8,6 +8,7 @@ use couloir_core::{Backend, Capabilities, Fault, Fence, MemoryKind, Properties, 
 use super::api::{Api, Handle};
 use super::code::{self, milliseconds};
 use super::device::{Context, Device, is_capturing};
+use super::event_queue::EventQueue;
 use super::runtime::Runtime;
 use crate::driver::Done;
 use crate::os::{lock::Mutex, threads::wait_until};
@@ -29,6 +30,8 @@ struct Event {
     context: Context,
     /// It can be recorded again, and its context cannot be destroyed while it lies idle.
     reusable: bool,
+    /// If it is a framework's: the queue that has it, and its stream.
+    queued: Option<(&'static dyn EventQueue, Handle)>,
 }
 
 #[derive(Clone, Copy)]
@@ -54,6 +57,8 @@ pub(crate) struct Fences {
     is_shared: bool,
     /// For waits on whole devices. It starts as the runtime's.
     pub(crate) timeout: Duration,
+    /// Whether the pool takes its fences from the runtime's event queue, if there is one.
+    pub(crate) is_for_framework: bool,
     events: Mutex<Events>,
 }
 
@@ -62,7 +67,14 @@ impl Fences {
     pub(crate) fn new(runtime: Runtime, device: u32, is_shared: bool) -> Result<Self, Error> {
         let home = runtime.device(device)?;
         home.default_context()?;
-        Ok(Self { runtime, home, is_shared, timeout: runtime.timeout(), events: Mutex::default() })
+        Ok(Self {
+            runtime,
+            home,
+            is_shared,
+            timeout: runtime.timeout(),
+            is_for_framework: false,
+            events: Mutex::default(),
+        })
     }
 
     /// The fence that stands for `fence`, or `None` while it cannot be recorded.
@@ -107,6 +119,32 @@ impl Fences {
         Ok(Fence(event.handle as u64))
     }
 
+    /// Has the framework record a fence, if the pool and the stream are its own.
+    fn record_in_framework(&self, stream: Stream) -> Result<Option<Fence>, DriverError> {
+        let Some(queue) = self.runtime.event_queue().filter(|_| self.is_for_framework) else {
+            return Ok(None);
+        };
+        let Some(raw) = self.runtime.find_stream(self.home, stream)? else { return Ok(None) };
+        let handle @ 1.. = queue.record(raw.handle).ok_or_else(queue_failed)? else { return Ok(None) };
+        let event =
+            Event { handle, context: raw.context, reusable: false, queued: Some((queue, raw.handle)) };
+        self.events.lock().recorded.insert(handle, event);
+        Ok(Some(Fence(handle as u64)))
+    }
+
+    /// Makes the work queued on `stream` from now on wait for `fence`. Returns `false` if only the host can wait for it.
+    pub(crate) fn queue_wait(&self, stream: Stream, fence: Fence) -> Result<bool, DriverError> {
+        let Some(fence) = self.resolve(fence)? else { return Ok(false) };
+        let Some(event) = self.event(fence) else { return Ok(true) };
+        // A closed stream's own fences pass at once, so the host has to wait in its place.
+        let raw = self.runtime.find_stream(self.home, stream)?;
+        let Some(raw) = raw.filter(|raw| raw.context.device.id == event.context.device.id) else {
+            return Ok(false);
+        };
+        // SAFETY: as in `has_passed`, and `run` keeps the stream alive.
+        Ok(raw.run(|api, stream| unsafe { api.stream_wait(stream, event.handle) })?.is_some())
+    }
+
     /// If `stream` is an orphan, waits for its whole device in its place. Says whether the stream is closed now.
     pub(crate) fn wait_for_orphan(&self, stream: Stream, timeout: Duration) -> Result<bool, DriverError> {
         let find = || self.runtime.find_stream(self.home, stream);
@@ -119,6 +157,9 @@ impl Fences {
     pub(crate) fn has_passed(&self, fence: Fence) -> Result<bool, DriverError> {
         let Some(fence) = self.resolve(fence)? else { return Ok(false) };
         let Some(event) = self.event(fence) else { return Ok(true) };
+        if let Some((queue, _)) = event.queued {
+            return queue.query(event.handle).ok_or_else(queue_failed);
+        }
         let mut status = 0;
         // SAFETY: the event lives until its fence is discarded, which never happens during another call on it.
         unsafe { self.home.api.query_event(event.handle, &mut status) }.map(|()| status == COMPLETE)
@@ -129,11 +170,14 @@ impl Fences {
             let postponed = self.events.lock().postponed.get(&fence.0).copied();
             let Some(Postponed::Waiting(stream)) = postponed else { return Ok(false) };
             return match self.wait_for_orphan(stream, timeout) {
-                Err(error) if code::is_timeout(&error) || error.code == code::STREAM_CAPTURED => Ok(false),
+                Err(error) if code::is_timeout(&error) => Ok(false),
+                // Nothing that this call can do would let the fence be recorded.
+                Ok(false) => Err(code::capturing("aclrtSynchronizeEventWithTimeout")),
                 result => result,
             };
         };
         let Some(event) = self.event(fence) else { return Ok(true) };
+        event.queued.map(|(_, stream)| event.context.device.drain_launches(Some(stream))).transpose()?;
         // SAFETY: as in `has_passed`.
         match event.context.run(|api| unsafe { api.wait_event(event.handle, milliseconds(timeout)) }) {
             Err(error) if code::is_timeout(&error) => Ok(false),
@@ -163,7 +207,7 @@ impl Backend for Fences {
 
     fn properties(&self) -> Properties {
         let mut properties = Properties::new(MemoryKind::Fixed);
-        properties.capabilities = Capabilities::FENCES | Capabilities::STREAM_WAIT;
+        properties.capabilities = Capabilities::FENCES;
         properties
     }
 
@@ -171,6 +215,9 @@ impl Backend for Fences {
     /// become part of the graph, and asking about it would spoil the capture. So the fence is recorded once the
     /// capture is over, and until then it has not passed.
     fn record(&self, stream: Stream) -> Done<Fence> {
+        if let Some(fence) = self.record_in_framework(stream)? {
+            return Ok(fence);
+        }
         if let Some(fence) = self.try_record(stream)? {
             return Ok(fence);
         }
@@ -186,19 +233,7 @@ impl Backend for Fences {
     }
 
     fn wait(&self, fence: Fence, timeout: Duration) -> Done<bool> {
-        Ok(self.wait_for(fence, timeout)?)
-    }
-
-    fn stream_wait(&self, stream: Stream, fence: Fence) -> Done {
-        let fence = self.resolve(fence)?.ok_or(Fault::Unsupported)?;
-        let Some(event) = self.event(fence) else { return Ok(()) };
-        // A closed stream's own fences pass at once, so the host has to wait in its place.
-        let raw = self.runtime.find_stream(self.home, stream)?.ok_or(Fault::Unsupported)?;
-        if event.context.device.id != raw.context.device.id {
-            return Err(Fault::Unsupported);
-        }
-        // SAFETY: as in `has_passed`, and `run` keeps the stream alive.
-        raw.run(|api, stream| unsafe { api.stream_wait(stream, event.handle) })?.ok_or(Fault::Unsupported)
+        self.wait_for(fence, timeout).map_err(code::wait_fault)
     }
 
     /// A wait that is already queued keeps the record that it saw, so even a pending event can be reused.
@@ -223,9 +258,13 @@ impl Backend for Fences {
     fn quiesce(&self) -> Done {
         let wanted = |device: &&Device| device.id == self.home.id || self.is_shared && device.is_open();
         let started = Instant::now();
-        let wait =
-            |device: &'static Device| device.synchronize(self.timeout.saturating_sub(started.elapsed()));
-        Ok(self.runtime.devices().iter().filter(wanted).try_for_each(wait)?)
+        let wait = |device: &'static Device| {
+            if self.runtime.pools().iter().any(|pool| pool.is_capturing_on(device.id)) {
+                return Err(Fault::Unsupported);
+            }
+            device.synchronize(self.timeout.saturating_sub(started.elapsed())).map_err(code::wait_fault)
+        };
+        self.runtime.devices().iter().filter(wanted).try_for_each(wait)
     }
 }
 
@@ -245,10 +284,17 @@ fn create(api: &Api, context: Context) -> Result<Event, DriverError> {
         Err(error) if code::is_unsupported(&error) => api.create_event(&mut handle).map(|()| false),
         result => result.map(|()| context.is_default()),
     }?;
-    Ok(Event { handle, context, reusable })
+    Ok(Event { handle, context, reusable, queued: None })
+}
+
+fn queue_failed() -> DriverError {
+    code::error("the event queue", code::FAILURE, "the framework could not record or query an event")
 }
 
 fn destroy(event: Event) {
+    if let Some((queue, _)) = event.queued {
+        return queue.release(event.handle);
+    }
     // SAFETY: the event is in no table, so nothing uses it again. ACL allows destroying a pending one.
     event.context.release(move || event.context.run(|api| unsafe { api.destroy_event(event.handle) }));
 }

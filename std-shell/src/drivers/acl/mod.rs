@@ -7,6 +7,7 @@ mod backup;
 pub(crate) mod captures;
 pub(crate) mod code;
 pub(crate) mod device;
+pub(crate) mod event_queue;
 pub(crate) mod fences;
 pub(crate) mod leftovers;
 pub(crate) mod pages;

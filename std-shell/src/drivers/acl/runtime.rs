@@ -1,15 +1,16 @@
 //! One loaded ACL library, and what couloir knows of its devices.
 
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed, Ordering::SeqCst};
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use couloir_core::{MemoryInfo, Mode, PoolConfig, Refusal, Stream};
+use couloir_core::{MemoryInfo, Refusal, Stream};
 
 use super::api::{Api, Handle};
 use super::code;
 use super::device::{Context, DEVICE_SHIFT, Device, GENERATION, RawStream};
+use super::event_queue::EventQueue;
 use super::timing::CallTime;
 use crate::budget::PoolList;
 use crate::library::{Search, toolkit_candidates};
@@ -36,6 +37,7 @@ struct Loaded {
     devices: Box<[Device]>,
     pools: PoolList,
     trusts_raw_streams: AtomicBool,
+    event_queue: OnceLock<Box<dyn EventQueue>>,
     longest_timeout: Mutex<Option<Duration>>,
 }
 
@@ -83,6 +85,7 @@ impl Runtime {
                 devices,
                 pools: PoolList::default(),
                 trusts_raw_streams: false.into(),
+                event_queue: OnceLock::new(),
                 longest_timeout: Mutex::default(),
             })));
             loaded.push(new);
@@ -173,6 +176,17 @@ impl Runtime {
         }
     }
 
+    /// Has pools with [undeclared uses](crate::Config::undeclared_uses) take their fences from `queue`, unless they have
+    /// been given one before.
+    #[doc(hidden)]
+    pub fn set_event_queue(self, queue: impl EventQueue + 'static) {
+        self.0.event_queue.get_or_init(|| Box::new(queue));
+    }
+
+    pub(crate) fn event_queue(self) -> Option<&'static dyn EventQueue> {
+        self.0.event_queue.get().map(|queue| &**queue)
+    }
+
     /// Lets pools take streams that were neither made nor adopted through this runtime: the `handle` of such
     /// a [`Stream`](crate::Stream) is an `aclrtStream`, and its `context` an `aclrtContext`, or 0 for the
     /// default context of the pool's device. Naming one costs no ACL call.
@@ -212,7 +226,7 @@ impl Runtime {
     /// For the waits of streams and graphs, which have no settings of their own: the longest timeout of the
     /// settings that have led to this runtime.
     pub(crate) fn timeout(self) -> Duration {
-        self.0.longest_timeout.lock().unwrap_or(PoolConfig::new(Mode::Steady).timeout)
+        self.0.longest_timeout.lock().unwrap_or(Duration::MAX)
     }
 
     pub(crate) fn note_timeout(self, timeout: Duration) {

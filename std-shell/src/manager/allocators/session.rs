@@ -34,7 +34,7 @@ impl SessionScopeMemAllocator {
     }
 
     /// Lends an open session's arena to `act`: to align, copy, mark, rewind or reset. The session's other users
-    /// wait meanwhile, up to the pool's timeout.
+    /// wait meanwhile, and `act` itself is refused the session.
     pub fn with_arena<T>(
         &self,
         session: u64,

@@ -336,6 +336,7 @@ impl Machine {
             "peak_reserved_addresses" => self.reserved_addresses().peak,
             "mappings" => self.mappings().now,
             "peak_mappings" => self.mappings().peak,
+            "blocked_threads" => self.blocked_threads(),
             "launch_queue" => self.launches_waiting(),
             "eagerly_freed" => self.eagerly_freed(),
             "rdma_ranges" => self.rdma_ranges().len() as u64,

@@ -65,8 +65,6 @@ public:
         couloir_pool pool = pool_of(whole_process, checked(device));
         check(couloir_pool_set_limit(pool, limit));
         is_started[device] = true;
-        // The limit only stops growth, so idle pages above it would still be handed out.
-        if (totals_of(device).held_bytes > limit) trim(device, true);
     }
 
 #ifdef HAS_getMemoryFraction
@@ -178,7 +176,8 @@ public:
     void emptyCache(bool check_error) override { emptyCacheImpl(check_error, true); }
 
     void emptyCacheImpl(bool check_error, bool free_physical) override {
-        if (has_sent && is_npu_running()) collect_sent();
+        if (is_forked) return;
+        if (has_sent && is_npu_running()) clear_abandoned_counters(), collect_sent();
         if (may_empty_native()) native->emptyCacheImpl(check_error, true);
         for (int device = 0; free_physical && device < devices; ++device) trim(device, check_error);
     }
@@ -204,9 +203,11 @@ public:
     void endAllocateToPool(c10::DeviceIndex device, MempoolId_t id) override {
         scopes.end(device, id);
         native->endAllocateToPool(device, id);
+        check(COULOIR_OK);
     }
 
     void releasePool(c10::DeviceIndex device, MempoolId_t id) override {
+        if (is_forked) return;
         native->releasePool(device, id);
         scopes.remove_user(device, id);
     }
@@ -225,6 +226,7 @@ public:
     void markCaptureEnd(c10::DeviceIndex device) override {
         scopes.mark_capture_end(device);
         native->markCaptureEnd(device);
+        check(COULOIR_OK);
     }
 #endif
 
@@ -237,7 +239,7 @@ public:
 
     // A MemPool's destructor calls this.
     void emptyCache(MempoolId_t id) override {
-        if (id == NO_MEMPOOL) return emptyCache(true);
+        if (id == NO_MEMPOOL || is_forked) return emptyCache(true);
         if (may_empty_native() && is_npu_running()) native->emptyCache(id);
         for (int device = 0; device < devices; ++device) trim(device, false);
     }
@@ -420,7 +422,9 @@ private:
         return device;
     }
 
+    // Every call about a device begins here, before it takes a lock.
     c10::DeviceIndex checked(int device) const {
+        TORCH_CHECK(!is_forked, "couloir: device memory cannot be used in a forked child: start the process with spawn instead");
         TORCH_CHECK(device >= 0 && device < devices, "Invalid device argument ", device, ": did you call init?");
         return static_cast<c10::DeviceIndex>(device);
     }
@@ -490,7 +494,8 @@ private:
         std::vector<Route> routes;
         if (free_others(device)) routes.push_back(route);
         if (route.mempool == NO_MEMPOOL && !route.has_own_pages)
-            for (const Route &lender : scopes.routes_in(pool, true)) routes.push_back(lender);
+            for (const Route &lender : scopes.routes_in(pool, true))
+                if (lender.stream == stream) routes.push_back(lender);
         for (const Route &next : routes) {
             with_statistics(device, [](Statistics &ours, const couloir_stats &) { ++ours.retries; });
             void *addr = nullptr;
@@ -504,6 +509,7 @@ private:
 
     // Has torch_npu free its workspaces, its own cache and tensors that it has sent. Returns whether any went.
     bool free_others(int device) {
+        clear_abandoned_counters();
         bool has_freed = collect_sent();
         if (!may_empty_native()) return has_freed;
         size_t before = free_and_total(device).first;

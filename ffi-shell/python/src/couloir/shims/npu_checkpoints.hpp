@@ -23,16 +23,16 @@ struct Checkpoint final : caching::AllocatorState {
         for (auto &[addr, block] : blocks) {
             void *same;
             if (live.count(addr) == 0)
-                check(allocate_block(block.pool, route_in(block.pool), device, block.stream, block.size, 0, addr, &same));
+                check(allocate_block(block.pool, route_of(block), device, block.stream, block.size, 0, addr, &same));
         }
         // Not earlier: after a failure, these would free blocks that tensors still own.
         for (auto &[addr, block] : blocks) delta.dataptrs_allocd.emplace_back(addr, addr, delete_block, npu(device));
         return delta;
     }
 
-    Route route_in(couloir_pool pool) const {
-        auto routes = scopes.routes_in(pool);
-        auto found = std::find_if(routes.begin(), routes.end(), [&](const Route &route) { return route.mempool == id; });
+    Route route_of(const Block &block) const {
+        auto routes = scopes.routes_in(block.pool);
+        auto found = std::find_if(routes.begin(), routes.end(), [&](const Route &route) { return route.set.id == block.set.id; });
         TORCH_CHECK(found != routes.end(), "couloir: the pool of this checkpoint has been released");
         return *found;
     }

@@ -12,6 +12,7 @@
 
 #include <atomic>
 #include <cstdio>
+#include <cstdlib>
 #include <cstring>
 #include <exception>
 #include <map>
@@ -36,9 +37,21 @@ std::atomic<uint32_t> restarts{0};
 // torch_npu reports a failed launch only once, so what a drain catches has to reach the user.
 thread_local std::exception_ptr launch_failure;
 
+// Returns what `work` does, or false if it throws.
+template <typename Work>
+bool keeping_launch_failure(Work work) noexcept {
+    try {
+        return work();
+    } catch (...) {
+        if (!launch_failure) launch_failure = std::current_exception();
+        return false;
+    }
+}
+
+// A call can succeed in spite of a failed drain, as by growing instead.
 void check(couloir_status status) {
+    if (C10_UNLIKELY(launch_failure)) std::rethrow_exception(std::exchange(launch_failure, nullptr));
     if (C10_LIKELY(status == COULOIR_OK)) return;
-    if (launch_failure) std::rethrow_exception(std::exchange(launch_failure, nullptr));
     if (status == COULOIR_OUT_OF_MEMORY)
         C10_THROW_ERROR(OutOfMemoryError, c10::str("NPU out of memory. couloir: ", couloir_last_error()));
     C10_THROW_ERROR(Error, c10::str("couloir: ", couloir_last_error()));
@@ -58,11 +71,19 @@ const char *take_launch_failure() {
     return text.c_str();
 }
 
-// For destructors, and for callers that expect no exception. A forked child has nothing to give back.
+// For destructors, and for callers that expect no exception. A forked child has nothing to give back. If the call has
+// succeeded, a failed launch stays for the thread's next one that can raise it.
 void complain_unless_ok(couloir_status status) {
     if (status == COULOIR_OK || status == COULOIR_FORKED) return;
     const char *failure = take_launch_failure();
     std::fprintf(stderr, "couloir under torch_npu: %s\n", failure != nullptr ? failure : couloir_last_error());
+}
+
+// For a free, which cannot throw. Having reported a failure, torch_npu drops all later launches in silence, so the program
+// would go on to read wrong data. Its own allocator aborts here too.
+[[noreturn]] void abort_for_launch_failure() {
+    std::fprintf(stderr, "couloir under torch_npu: a free has met a failed launch: %s\n", take_launch_failure());
+    std::abort();
 }
 
 c10::Device npu(int device) { return {c10::DeviceType::PrivateUse1, static_cast<c10::DeviceIndex>(device)}; }
@@ -75,20 +96,8 @@ aclrtStream remember(NPUStream stream) {
     return handle;
 }
 
-// Whether torch_npu can be asked for this thread's current streams. Asking gives device 0 to a thread that has none.
-enum class Streams : uint8_t { UNKNOWN, READY, GONE };
-thread_local Streams thread_streams = Streams::UNKNOWN;
-// Whether this is the child of a process that had used an NPU.
+// Whether this is the child of a process that had used an NPU. Its other threads may have held any of the shim's locks.
 bool is_forked = false;
-
-// Call it after torch_npu has given this thread a stream, so that `watch` is destroyed before torch_npu's table of them.
-void note_thread_streams() {
-    if (thread_streams != Streams::UNKNOWN) return;
-    thread_local struct Watch {
-        ~Watch() { thread_streams = Streams::GONE; }
-    } watch;
-    thread_streams = Streams::READY;
-}
 
 // Like `remember`, for the thread's current stream.
 aclrtStream remember_often(NPUStream stream) {
@@ -99,24 +108,9 @@ aclrtStream remember_often(NPUStream stream) {
         aclrtStream handle = nullptr;
     } last;
     uint32_t now = restarts.load(std::memory_order_relaxed);
-    if (C10_UNLIKELY(last.id != stream.id() || last.device != stream.device_index() || last.restarts != now)) {
+    if (C10_UNLIKELY(last.id != stream.id() || last.device != stream.device_index() || last.restarts != now))
         last = {stream.device_index(), stream.id(), now, remember(stream)};
-        note_thread_streams();
-    }
     return last.handle;
-}
-
-// This thread's current stream on `device`, which is in use already. It starts no device, and does not drain.
-aclrtStream current_stream_on(c10::DeviceIndex device) {
-    int current = 0;
-    if (C10_UNLIKELY(thread_streams != Streams::READY) &&
-        (thread_streams == Streams::GONE || aclrtGetDevice(&current) != ACL_SUCCESS))
-        return remember(NPUStream(NPUStream::UNCHECKED, c10::Stream(c10::Stream::DEFAULT, npu(device))));
-    if (C10_LIKELY(c10_npu::GetDevice(&current) == ACL_SUCCESS && current == device))
-        return remember_often(c10_npu::getCurrentNPUStream(device));
-    // torch_npu starts the current device, whichever it is asked about.
-    c10::DeviceGuard guard(npu(device));
-    return remember_often(c10_npu::getCurrentNPUStream(device));
 }
 
 std::optional<NPUStream> recall(aclrtStream handle) {
@@ -131,18 +125,15 @@ bool is_launch_thread() {
     return std::strcmp(name, "acl_thread") == 0;
 }
 
-// couloir calls this, with none of its locks held, before each fence. Returning false makes that fence fail.
+// couloir calls this, with none of its locks held, before it waits or records a fence itself. Returning false makes that fail.
 bool drain_launch_queue(void *, uint32_t device, const couloir_stream *stream) noexcept {
     if (is_launch_thread()) return false;  // It would wait for itself.
-    try {
+    return keeping_launch_failure([&] {
         // torch_npu drains the queue of the current device, whichever the stream's is.
         c10::DeviceGuard guard(npu(static_cast<int>(device)));
         if (auto known = stream ? recall(stream->handle) : std::nullopt) return known->stream() != nullptr;
         return c10_npu::npuSynchronizeDevice(true);
-    } catch (...) {
-        launch_failure = std::current_exception();
-        return false;
-    }
+    });
 }
 
 }  // namespace

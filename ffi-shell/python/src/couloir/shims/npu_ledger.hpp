@@ -3,6 +3,7 @@
 
 #include <c10/util/flat_hash_map.h>
 
+#include "npu_counters.hpp"
 #include "npu_history.hpp"
 #include "npu_statistics.hpp"
 
@@ -13,6 +14,7 @@ struct Block {
     uint64_t size, len;
     aclrtStream stream;
     MempoolId_t mempool;
+    couloir_private_set set;
     c10::DeviceIndex device;
     bool is_safe;   // cleared when the device has had a memory fault
     bool was_sent;  // torch_npu has then wrapped its deleter
@@ -25,12 +27,6 @@ struct Collective {
     couloir_pool pool;
     aclrtStream own_stream;
     c10::DeviceIndex device;
-};
-
-// The counter that torch_npu keeps in shared memory for each sending of a tensor. The receiver lowers it when it lets go.
-struct Counter {
-    std::string file;
-    uint64_t index;
 };
 
 // A block that torch_npu has sent to other processes.
@@ -50,7 +46,7 @@ struct Ledger {
     ska::flat_hash_map<void *, Block> blocks;
     ska::flat_hash_map<void *, Collective> collectives;
     std::map<void *, Sent> sent;
-    // By file, the counters that a forced sleep has cleared, and that a live receiver may yet lower.
+    // By file, the counters that we have cleared, and that a live receiver may yet lower.
     std::map<std::string, std::vector<uint64_t>> cleared;
     // Blocks that were freed under an export of couloir/sharing.py's, as by a storage's `resize_`.
     std::vector<std::pair<couloir_pool, void *>> unfreed;
@@ -85,16 +81,17 @@ couloir_status allocate_block(couloir_pool pool, const Route &route, int device,
                               size_t align, void *at, void **addr) {
     Stack stack = ledger.history.gather(RecordContext::STATE);
     couloir_stream stream{handle, nullptr};
-    couloir_request request{sizeof request, size, align, &stream, route.set, at, route.has_own_pages, {}};
+    couloir_request request{sizeof request, size, align, &stream, route.set, at, route.has_own_pages, false, {}};
     couloir_range range;
     if (couloir_status status = couloir_pool_allocate_with(pool, &request, &range)) return status;
+    if (C10_UNLIKELY(launch_failure)) check(couloir_pool_free(pool, range.addr));
 
     std::unique_lock<std::mutex> guard(ledger.lock);
     if (C10_UNLIKELY(!ledger.collectives.empty())) ledger.collectives.erase(range.addr);
     if (C10_UNLIKELY(ledger.history.is_wanted()))
         ledger.history.add(TraceEntry::ALLOC, device, range.addr, size, handle, route.mempool, stack);
     auto index = static_cast<c10::DeviceIndex>(device);
-    ledger.blocks.emplace(range.addr, Block{pool, size, range.len, handle, route.mempool, index, true, false, std::move(stack)});
+    ledger.blocks.emplace(range.addr, Block{pool, size, range.len, handle, route.mempool, route.set, index, true, false, std::move(stack)});
     ledger.statistics[device].count_allocation(size, range.len);
     int64_t allocated = ledger.statistics[device].allocated_bytes();
     guard.unlock();
@@ -127,23 +124,9 @@ couloir_status end_export(couloir_export exported) {
     return COULOIR_OK;
 }
 
-// Programs such as FSDP free a tensor on the stream that last used it, with no `record_stream`, and have its own stream
-// wait later. That is enough for torch_npu's allocator, which gives the memory to no other stream. The pools do.
-void count_freeing_stream(void *addr, const Block &block) noexcept {
-    if (C10_UNLIKELY(is_forked || !is_npu_running())) return;
-    try {
-        couloir_stream current{current_stream_on(block.device), nullptr};
-        if (C10_LIKELY(current.handle == block.stream)) return;
-        // A capture gives its memory only to the same stream, and a use would hold it back until the end.
-        if (scopes.is_capturing_into(block.device, block.mempool)) return;
-        complain_unless_ok(couloir_pool_use_on(block.pool, addr, &current));
-    } catch (const std::exception &error) {
-        std::fprintf(stderr, "couloir under torch_npu: %s\n", error.what());
-    }
-}
-
 // Returns false if no block of ours starts at `addr`.
 bool free_block(void *addr) {
+    if (C10_UNLIKELY(is_forked)) return true;
     Stack stack = ledger.history.gather(RecordContext::ALL);
     std::unique_lock<std::mutex> guard(ledger.lock);
     auto found = ledger.blocks.find(addr);
@@ -161,8 +144,8 @@ bool free_block(void *addr) {
     guard.unlock();
 
     if (C10_UNLIKELY(!sent.empty())) sent.mapped().end_export();
-    count_freeing_stream(addr, block);
     give_back(block.pool, addr);
+    if (C10_UNLIKELY(launch_failure)) abort_for_launch_failure();
     if (C10_UNLIKELY(c10::memoryProfilingEnabled())) tell_profiler(addr, -static_cast<int64_t>(block.len), allocated, block.device);
     return true;
 }

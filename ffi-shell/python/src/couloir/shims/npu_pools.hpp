@@ -7,7 +7,7 @@
 #include <list>
 #include <vector>
 
-#include "npu_launches.hpp"
+#include "npu_events.hpp"
 
 namespace {
 
@@ -42,9 +42,12 @@ couloir_status open_devices(Pools &pools) {
     Dl_info acl{};
     dladdr(reinterpret_cast<void *>(&aclrtGetMemInfo), &acl);
     couloir_config config = pools.settings;
+    // Under a `mem_pool()` it is torch_npu's own cache that hands blocks to streams.
+    config.undeclared_uses = &pools == &whole_process;
     config.acl_lib = acl.dli_fname;
     config.trace = pools.trace.empty() ? nullptr : pools.trace.c_str();
     couloir_status status = couloir_acl_set_launch_hook(config.acl_lib, drain_launch_queue, nullptr);
+    if (status == COULOIR_OK) status = couloir_acl_set_event_queue(config.acl_lib, &EVENT_QUEUE);
     return status == COULOIR_OK ? couloir_devices_open(&config, &pools.devices) : status;
 }
 
@@ -86,9 +89,25 @@ void configure(Pools &pools, const couloir_config &settings) {
 }
 
 couloir_status set_limit(Pools &pools, uint64_t limit) {
-    std::lock_guard<std::mutex> guard(pools_lock);
+    std::unique_lock<std::mutex> guard(pools_lock);
     pools.settings.limit = limit;
-    return pools.devices.id == 0 ? COULOIR_OK : couloir_devices_set_limit(pools.devices, limit);
+    couloir_devices devices = pools.devices;
+    guard.unlock();
+    return devices.id == 0 ? COULOIR_OK : couloir_devices_set_limit(devices, limit);
+}
+
+// The grace periods that the calling thread's wait for a whole device will end.
+thread_local std::vector<std::pair<couloir_pool, uint64_t>> graces;
+
+void begin_graces(int device) {
+    graces.clear();
+    if (is_forked || device < 0 || device >= DEVICES) return;
+    for (couloir_pool pool : open_pools(device))
+        if (uint64_t grace = 0; couloir_pool_grace_begins(pool, &grace) == COULOIR_OK) graces.emplace_back(pool, grace);
+}
+
+void end_graces() {
+    for (auto [pool, grace] : std::exchange(graces, {})) complain_unless_ok(couloir_pool_grace_ended(pool, grace));
 }
 
 // While it lives, no pool of its device waits for work or unmaps.
@@ -105,6 +124,8 @@ public:
             guard.lock();
             told->push_back(pool);
         }
+        guard.unlock();
+        if (launch_failure) end(), check(COULOIR_OK);
     }
 
     Capture(const Capture &) = delete;
@@ -118,9 +139,11 @@ public:
 
 private:
     void end() {
-        std::lock_guard<std::mutex> guard(pools_lock);
-        for (couloir_pool pool : *told) complain_unless_ok(couloir_pool_capture_ended(pool));
+        std::unique_lock<std::mutex> guard(pools_lock);
+        auto pools = std::move(*told);
         device_pools[device].captures.erase(told);
+        guard.unlock();
+        for (couloir_pool pool : pools) complain_unless_ok(couloir_pool_capture_ended(pool));
     }
 
     int device;

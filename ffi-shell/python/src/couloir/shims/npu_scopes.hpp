@@ -1,5 +1,7 @@
-// Graph pools and MemPools, each a private set in every pool that it allocates from, and the scopes that send
-// allocations to them.
+// Graph pools and MemPools, and the scopes that send allocations to them.
+//
+// Each has a private set for every pool and stream that it allocates on. Graphs that were captured on different streams may
+// be replayed at once, since torch_npu's own allocator shares nothing between them.
 #pragma once
 
 #include <torch_npu/csrc/core/npu/sys_ctrl/npu_sys_ctrl.h>
@@ -20,6 +22,7 @@ struct Route {
     couloir_private_set set{};
     // torch_npu's own allocator keeps the MemPools whose segments are not ours to choose.
     bool is_foreign = false;
+    aclrtStream stream = nullptr;  // that of the set
     bool has_own_pages = false;
 };
 
@@ -37,9 +40,9 @@ public:
             if (scope->device != device || !scope->includes(stream)) continue;
             MemPool &mempool = mempools[{device, scope->id}];
             if (mempool.is_foreign || has_foreign_context()) return {scope->id, {}, true};
-            couloir_private_set &set = mempool.sets[pool.id];
+            couloir_private_set &set = mempool.sets[{pool.id, stream}];
             if (set.id == 0) check(couloir_pool_create_private_set(pool, &set));
-            return {scope->id, set};
+            return {scope->id, set, false, stream};
         }
         return {};
     }
@@ -52,8 +55,14 @@ public:
     }
 
     void end(int device, MempoolId_t id) {
+        // The end of a capture can record events, so it comes after the lock is released.
+        std::list<Scope> ended;
         std::lock_guard<std::mutex> guard(lock);
-        scopes.remove_if([&](const Scope &scope) { return scope.device == device && scope.id == id; });
+        for (auto scope = scopes.begin(); scope != scopes.end();) {
+            auto next = std::next(scope);
+            if (scope->device == device && scope->id == id) ended.splice(ended.end(), scopes, scope);
+            scope = next;
+        }
         count = scopes.size();
     }
 
@@ -65,8 +74,9 @@ public:
     }
 
     void mark_capture_end(int device) {
+        decltype(marked)::node_type ended;
         std::lock_guard<std::mutex> guard(lock);
-        if (auto found = marked.find(device); found != marked.end()) marked.erase(found);
+        if (auto found = marked.find(device); found != marked.end()) ended = marked.extract(found);
     }
 
     void add_user(int device, MempoolId_t id) { change(device, id, [](MemPool &mempool) { ++mempool.users; }); }
@@ -86,7 +96,7 @@ public:
         auto sets = std::move(found->second.sets);
         mempools.erase(found);
         guard.unlock();
-        for (auto [pool, set] : sets)
+        for (auto [place, set] : sets)
             if (set.id != 0 && is_npu_running()) complain_unless_ok(couloir_private_set_abandon(set));
     }
 
@@ -97,21 +107,14 @@ public:
         return found != mempools.end() && !found->second.is_foreign;
     }
 
-    bool is_capturing_into(int device, MempoolId_t id) {
-        std::lock_guard<std::mutex> guard(lock);
-        auto matches = [&](const Scope &scope) { return scope.device == device && scope.id == id && scope.capture; };
-        return std::any_of(scopes.begin(), scopes.end(), matches);
-    }
-
     // The routes to the sets in `pool`: of every graph pool and MemPool, or of those that lend their memory.
     std::vector<Route> routes_in(couloir_pool pool, bool only_used_on_oom = false) {
         std::lock_guard<std::mutex> guard(lock);
         std::vector<Route> routes;
-        for (auto &[key, mempool] : mempools) {
-            auto found = mempool.sets.find(pool.id);
-            if (found != mempool.sets.end() && (mempool.is_used_on_oom || !only_used_on_oom))
-                routes.push_back({key.second, found->second});
-        }
+        for (auto &[key, mempool] : mempools)
+            for (auto &[place, set] : mempool.sets)
+                if (place.first == pool.id && (mempool.is_used_on_oom || !only_used_on_oom))
+                    routes.push_back({key.second, set, false, place.second});
         return routes;
     }
 
@@ -119,7 +122,7 @@ private:
     struct MemPool {
         int users = 0;
         bool is_foreign = false, is_used_on_oom = false;
-        std::map<uint64_t, couloir_private_set> sets;  // by pool
+        std::map<std::pair<uint64_t, aclrtStream>, couloir_private_set> sets;  // by pool and stream
     };
 
     struct Scope {

@@ -4,11 +4,6 @@
 // Only a sleep needs it to end sooner.
 #pragma once
 
-#include <ATen/MapAllocator.h>
-#include <unistd.h>
-
-#include <cerrno>
-
 #include "npu_ledger.hpp"
 
 namespace {
@@ -34,25 +29,8 @@ std::shared_ptr<void> receive_block(couloir_pool pool, const std::string &handle
     check(couloir_torch_npu_import(pool, handle.data(), handle.size(), &imported));
     check(couloir_import_range(imported, &range));
     return {range.addr, [imported](void *) {
-                if (is_npu_running()) complain_unless_ok(couloir_import_destroy(imported));
+                if (!is_forked && is_npu_running()) complain_unless_ok(couloir_import_destroy(imported));
             }};
-}
-
-// Maps the counters up to `last`, and returns what `are_done` says of them.
-template <typename AreDone>
-bool with_counters(const std::string &file, uint64_t last, AreDone are_done) {
-    try {
-        int flags = at::ALLOCATOR_MAPPED_SHAREDMEM | at::ALLOCATOR_MAPPED_NOCREATE;
-        auto mapped = at::RefcountedMapAllocator::makeDataPtr(file.c_str(), flags, 8 * (last + 1), nullptr);
-        return are_done(static_cast<volatile int64_t *>(mapped.get()));
-    } catch (const c10::Error &) {
-        // The file goes when all of its counters have. Any other failure says nothing of them.
-        return access(("/dev/shm" + file).c_str(), F_OK) != 0 && errno == ENOENT;
-    }
-}
-
-bool has_let_go(const Counter &counter) {
-    return with_counters(counter.file, counter.index, [&](auto *values) { return values[counter.index] <= 0; });
 }
 
 // A receiver that lets go after all takes its counter below 0, which torch_npu reads as a very large count.
@@ -81,6 +59,23 @@ void count_sending(void *addr, Counter counter) {
     --found->second.uncounted;
 }
 
+// Lets go for the receivers that have died. It reads a file for each sending, so a warm path does not call it.
+void clear_abandoned_counters() {
+    std::unique_lock<std::mutex> guard(ledger.lock);
+    std::map<std::string, Claims> files;
+    for (auto &[addr, sent] : ledger.sent) {
+        auto is_held = [&](const Counter &counter) {
+            return !files.try_emplace(counter.file, counter.file).first->second.is_abandoned(counter.index);
+        };
+        auto abandoned = std::partition(sent.counters.begin(), sent.counters.end(), is_held);
+        for (auto counter = abandoned; counter != sent.counters.end(); ++counter)
+            if (!has_let_go(*counter)) ledger.cleared[counter->file].push_back(counter->index);
+        sent.counters.erase(abandoned, sent.counters.end());
+    }
+    guard.unlock();
+    zero_cleared_counters();
+}
+
 // Has torch_npu free the tensors that it has kept for receivers that have since let go. Returns whether any went.
 bool collect_sent() {
     if (is_launch_thread()) return false;  // Their events are destroyed through its queue.
@@ -93,6 +88,7 @@ bool collect_sent() {
 
 // Ends the exports that no receiver has any more.
 void end_unused_exports() {
+    clear_abandoned_counters();
     std::lock_guard<std::mutex> guard(ledger.lock);
     for (auto entry = ledger.sent.begin(); entry != ledger.sent.end();) {
         Sent &sent = entry->second;

@@ -14,15 +14,17 @@ Pools *mem_pools[MEM_POOLS];
 // for the device before it frees one. NULL makes it release its cache and try again.
 void *allocate_segment(Pools &pools, size_t size, int device) {
     couloir_pool pool;
-    void *addr = nullptr;
+    couloir_range segment{};
     couloir_status status = open_pool(pools, device, &pool);
-    if (status == COULOIR_OK && size > 0) status = couloir_pool_allocate(pool, size, 0, nullptr, &addr);
+    couloir_request request = COULOIR_INIT(couloir_request);
+    request.size = size, request.declared = true;
+    if (status == COULOIR_OK && size > 0) status = couloir_pool_allocate_with(pool, &request, &segment);
     complain_unless_ok(status);
-    return addr;
+    return segment.addr;
 }
 
 void free_segment(Pools &pools, void *addr, int device) {
-    if (addr != nullptr) give_back(pools.opened(device), addr);
+    if (addr != nullptr && !is_forked) give_back(pools.opened(device), addr);
 }
 
 }  // namespace
@@ -56,7 +58,22 @@ Pools *couloir_npu_enter_region(Pools *region) { return std::exchange(placement.
 // Returns the calling thread's previous choice.
 bool couloir_npu_choose_own_pages(bool has_own_pages) { return std::exchange(placement.has_own_pages, has_own_pages); }
 
+// These two go round the program's own wait for the current device.
+void couloir_npu_begin_graces() {
+    int device = -1;
+    if (!is_forked) c10_npu::GetDevice(&device);
+    begin_graces(device);
+}
+
+void couloir_npu_end_graces() { end_graces(); }
+
 void couloir_npu_count_sending(void *addr, const char *file, uint64_t index) { count_sending(addr, {file, index}); }
+
+void couloir_npu_count_receipt(const char *file, uint64_t index) { receipts.add({file, index}); }
+
+void couloir_npu_clear_abandoned_counters() {
+    if (!is_forked) clear_abandoned_counters();
+}
 
 void couloir_npu_end_unused_exports() { end_unused_exports(); }
 
@@ -66,12 +83,7 @@ void couloir_npu_begin_forced_sleep(couloir_pool pool) { begin_forced_sleep(pool
 
 // Returns COULOIR_FAILED with the reason in `couloir_npu_take_launch_failure`.
 couloir_status couloir_npu_end_forced_sleep(couloir_pool pool, bool has_slept) {
-    try {
-        return end_forced_sleep(pool, has_slept), COULOIR_OK;
-    } catch (...) {
-        launch_failure = std::current_exception();
-        return COULOIR_FAILED;
-    }
+    return keeping_launch_failure([&] { return end_forced_sleep(pool, has_slept), true; }) ? COULOIR_OK : COULOIR_FAILED;
 }
 
 couloir_status couloir_npu_end_export(couloir_export exported) { return end_export(exported); }
@@ -92,22 +104,6 @@ int couloir_npu_opened_pools(Pools *pools, couloir_pool *opened) {
 }
 
 couloir_status couloir_npu_set_limit(Pools *pools, uint64_t limit) { return set_limit(*pools, limit); }
-
-// A limit only stops growth, so idle pages above it would still be handed out, in any region. Returns whether all went well.
-bool couloir_npu_trim_to_limits() {
-    try {
-        for (int device = 0; device < DEVICES; ++device) {
-            auto pools = open_pools(device);
-            uint64_t limit = 0;
-            if (!pools.empty()) check(couloir_pool_limit(pools.front(), &limit));
-            if (limit != 0 && totals_of(device).held_bytes > limit) trim(device, true);
-        }
-        return true;
-    } catch (...) {
-        launch_failure = std::current_exception();
-        return false;
-    }
-}
 
 const char *couloir_npu_take_launch_failure() { return take_launch_failure(); }
 

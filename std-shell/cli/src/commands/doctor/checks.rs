@@ -2,7 +2,7 @@
 
 use couloir::acl::{Ascend, GraphMemory, MemoryType, Stream};
 use couloir::backend::{Capabilities, MemoryKind};
-use couloir::{Buffer, Config, Contents, Mode, Pool};
+use couloir::{Buffer, Config, Contents, Mode, Pool, Request};
 
 pub(super) enum Verdict {
     Passed,
@@ -43,7 +43,7 @@ pub(super) fn pattern(len: u64, seed: u64) -> Vec<u8> {
 }
 
 fn filled(pool: &Pool, len: u64, seed: u64) -> couloir::Result<Buffer> {
-    let mut buffer = pool.buffer(len)?;
+    let mut buffer = pool.buffer(Request::new(len).declared())?;
     buffer.write(0, &pattern(len, seed)).map(|()| buffer)
 }
 
