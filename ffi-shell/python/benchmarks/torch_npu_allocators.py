@@ -4,6 +4,7 @@ Each contender runs in a process of its own. Memory and driver calls are the sim
 """
 
 import argparse
+import collections
 import csv
 import ctypes
 import gzip
@@ -39,10 +40,13 @@ def gauge(name: str) -> int:
     return value.value
 
 
+def host_waits() -> int:
+    return couloir.memory_stats()["couloir.host_waits"] if torch.npu.get_allocator_backend() == "couloir" else 0
+
+
 def become(contender: str) -> None:
     # Large enough that nobody is pressed.
     acl.couloirSimSet(b"capacity", b"128G")
-    os.environ["MULTI_STREAM_MEMORY_REUSE"] = "1"
     if contender == "couloir":
         couloir.torch_npu.install()
     elif contender == "expandable":
@@ -63,41 +67,67 @@ def read(trace: Path) -> list[dict[str, str]]:
         return list(csv.DictReader(file))
 
 
-def replay(trace: Path) -> tuple[float, int]:
-    """The efficiency and the memory calls of two passes."""
+def peak_live(trace: Path) -> int:
+    sizes, now, peak = {}, 0, 0
+    for event in read(trace):
+        if event["op"] == "alloc":
+            sizes[event["id"]] = int(event["bytes"])
+            peak = max(peak, now := now + sizes[event["id"]])
+        elif event["op"] == "free":
+            now -= sizes.pop(event["id"])
+    return peak
+
+
+def replay(trace: Path, passes: int) -> None:
+    streams = collections.defaultdict(torch.npu.Stream, {"0": torch.npu.current_stream()})
     events = read(trace)
-    for _ in range(2):
-        live, now, peak = {}, 0, 0
+    for _ in range(passes):
+        live = {}
         for event in events:
             if event["op"] == "alloc":
+                torch.npu.set_stream(streams[event["stream"] or "0"])
                 live[event["id"]] = torch.empty(int(event["bytes"]), dtype=torch.uint8, device="npu")
-                peak = max(peak, now := now + int(event["bytes"]))
+            elif event["op"] == "use":
+                live[event["id"]].record_stream(streams[event["stream"]])
             elif event["op"] == "free":
-                now -= live.pop(event["id"]).numel()
-    return peak / gauge("peak_physical"), sum(gauge(f"aclrt{call}") for call in MEMORY_CALLS.split())
+                del live[event["id"]]
+            elif event["op"] == "step":
+                torch.npu.synchronize()
+
+
+def with_room(trace: Path) -> tuple[int, int, int]:
+    """The peak, the memory calls and couloir's waits in two passes."""
+    replay(trace, 2)
+    return gauge("peak_physical"), sum(gauge(f"aclrt{call}") for call in MEMORY_CALLS.split()), host_waits()
+
+
+def completes(trace: Path, capacity: int) -> bool:
+    acl.couloirSimSet(b"capacity", str(capacity).encode())
+    # torch_npu leaves a report in the working directory when it runs out of memory.
+    with tempfile.TemporaryDirectory() as folder:
+        os.chdir(folder)
+        try:
+            replay(trace, 1)
+        except torch.OutOfMemoryError:
+            return False
+    return True
 
 
 def compare_traces(folder: Path) -> None:
-    traces = [trace for trace in sorted(folder.glob("*.csv.gz")) if {e["stream"] for e in read(trace)} <= {"", "0"}]
-    print(
-        "| Trace |",
-        " | ".join(f"{name}, %" for name in CONTENDERS),
-        "|",
-        *(f"{name}, calls |" for name in CONTENDERS),
-    )
+    titles = (f"{name}, {unit} |" for unit in ("%", "calls") for name in CONTENDERS)
+    print("| Trace |", *titles, "Our waits | Complete on a snug device |")
     rows = []
-    for trace in traces:
-        efficiencies, calls = zip(*(measure(contender, replay, trace) for contender in CONTENDERS), strict=True)
-        rows.append((*efficiencies, *calls))
-        print(
-            f"| {trace.name.split('.')[0]} |",
-            *(f"{100 * x:.1f} |" for x in efficiencies),
-            *(f"{x:,} |" for x in calls),
-        )
+    for trace in sorted(folder.resolve().glob("*.csv.gz")):
+        live = peak_live(trace)
+        peaks, calls, waits = zip(*(measure(contender, with_room, trace) for contender in CONTENDERS), strict=True)
+        rows.append((*(100 * live / peak for peak in peaks), *calls))
+        snug = [name for name in CONTENDERS if measure(name, completes, trace, int(1.03 * live) + 8 * MIB)]
+        figures = (*(f"{x:.1f} |" for x in rows[-1][:3]), *(f"{x:,} |" for x in calls))
+        print(f"| {trace.name.split('.')[0]} |", *figures, f"{waits[0]} | {', '.join(snug)} |", flush=True)
     columns = list(zip(*rows, strict=True))
     print(
         "| **mean, total** |",
-        *(f"{100 * statistics.mean(c):.1f} |" for c in columns[:3]),
+        *(f"{statistics.mean(c):.1f} |" for c in columns[:3]),
         *(f"{sum(c):,} |" for c in columns[3:]),
     )
 
@@ -108,6 +138,8 @@ def all_reduce(count: int, is_captured: bool) -> int:
             layer = torch.empty(8 * MIB, device="npu")
             torch.distributed.all_reduce(layer)
 
+    # In its other modes torch_npu keeps a collective's tensors itself, or never withdraws their use.
+    os.environ["MULTI_STREAM_MEMORY_REUSE"] = "1"
     torch.npu.set_device(0)
     with tempfile.TemporaryDirectory() as folder:
         store = torch.distributed.FileStore(f"{folder}/store", 1)
