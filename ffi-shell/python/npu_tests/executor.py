@@ -17,7 +17,7 @@ END = 8
 
 @dataclass
 class Outcome:
-    # Pairs of a kind and a step: the first that had it or, for a hang, the `stall` that the host came to wait for.
+    # Pairs of a kind and a step: the first that had it. A hang counts once for each stall.
     faults: set = field(default_factory=set)
     peak: int = 0
 
@@ -41,7 +41,7 @@ class Executor:
             while wait([step], 0.01).not_done:
                 # The peer is waiting for a later step, so a real job would stop here for ever.
                 if self.stalled and gauge("blocked_threads"):
-                    self.outcome.faults.add(("hang", self.stalled[1]))
+                    self.outcome.faults.add(("hang", number))
                     self.release()
             try:
                 step.result()
@@ -113,11 +113,11 @@ class Executor:
         # What came before has finished, as it would have on a device that keeps up.
         self.synchronize()
         stall(self.streams[stream])
-        self.stalled = self.streams[stream].npu_stream, self.number
+        self.stalled = self.streams[stream].npu_stream
 
     def release(self):
         if self.stalled:
-            acl.couloirSimStall(ctypes.c_void_p(self.stalled[0]), 0)
+            acl.couloirSimStall(ctypes.c_void_p(self.stalled), 0)
         self.stalled = None
 
     def finish_stream(self, stream):

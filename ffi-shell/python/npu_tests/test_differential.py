@@ -2,6 +2,7 @@
 
 import math
 import os
+from bisect import bisect
 
 import pytest
 from executor import Executor
@@ -23,11 +24,15 @@ def test_a_random_program_has_no_fault_that_it_lacks_on_torch_npus_allocator(see
 
     # When memory runs out, either allocator may take a workspace whose kernel has yet to be launched.
     may_race = any(action == "launch" for _, action, *_ in program(seed))
+    stalls = [step for step, (_, action, *_) in enumerate(program(seed)) if action == "stall"]
     theirs, ours = roomy["native"].peak, roomy["couloir"].peak
     for capacity in (int(each) // MIB * MIB + 4 * MIB for each in (theirs, 0.8 * theirs, 0.9 * ours, 0.7 * ours)):
         known, found = (outcome(seed, allocator, capacity).faults for allocator in ("native", "couloir"))
         # Once the program has stopped or gone wrong on their allocator, there is nothing to compare with.
         end = min((step for kind, step in known if kind != "hang"), default=math.inf)
         excused = {"hang", "out of memory", *(("race", "wrong value") if may_race else ())}
-        extra = {(kind, step) for kind, step in found - known if step < end or kind not in excused}
+        extra = {(kind, step) for kind, step in found if step < end or kind not in excused}
+        # Any wait within one stall is the same hang.
+        hung = {bisect(stalls, step) for kind, step in known if kind == "hang"}
+        extra -= {(kind, step) for kind, step in extra if kind == "hang" and bisect(stalls, step) in hung}
         assert extra == set(), f"on {capacity // MIB} MiB, where torch_npu's allocator has {known}"
