@@ -16,9 +16,10 @@ pub trait Sibling: Sealed {
     #[doc(hidden)]
     fn wait_for_sibling(&self, stage: Stage, deadline: &mut Deadline) -> Waited;
 
-    /// Gives back what the budget holds above a limit that has been lowered, as far as this pool has it idle.
+    /// Gives back what the budget holds above a limit that has been lowered, as far as this pool has it idle. Unless it
+    /// `waits`, memory whose work is unfinished stays for later requests to give back.
     #[doc(hidden)]
-    fn obey_limit(&self);
+    fn obey_limit(&self, waits: bool);
 }
 
 /// What a request that would otherwise run out of memory waits for, cheapest first.

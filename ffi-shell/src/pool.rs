@@ -159,6 +159,12 @@ pub extern "C" fn couloir_pool_set_limit(pool: couloir_pool, limit: u64) -> coul
     call(|| pool.visit(|pool| pool.budget().set_limit(unless_zero(limit))))
 }
 
+/// Like `couloir_pool_set_limit`, but memory whose work is unfinished goes back only at later requests.
+#[unsafe(no_mangle)]
+pub extern "C" fn couloir_pool_set_limit_without_waiting(pool: couloir_pool, limit: u64) -> couloir_status {
+    call(|| pool.visit(|pool| pool.budget().set_limit_without_waiting(unless_zero(limit))))
+}
+
 /// Waits for all queued work, then gives every page back to the device and keeps the addresses. Blocks can still
 /// be freed, but nothing may touch them until `couloir_pool_resume`.
 ///

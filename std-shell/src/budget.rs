@@ -64,8 +64,17 @@ impl Budget {
     /// Changes the limit. The pools give back the idle memory that they hold above it, waiting for the work on that. Live
     /// blocks stay, and no request is served that does not fit under the limit beside them.
     pub fn set_limit(&self, limit: Option<u64>) {
+        self.change_limit(limit, true);
+    }
+
+    /// Like [`set_limit`](Self::set_limit), but memory whose work is unfinished goes back only at later requests.
+    pub fn set_limit_without_waiting(&self, limit: Option<u64>) {
+        self.change_limit(limit, false);
+    }
+
+    fn change_limit(&self, limit: Option<u64>, waits: bool) {
         self.0.core.set_limit(limit);
-        self.0.pools.iter().for_each(|pool| pool.as_sibling().obey_limit());
+        self.0.pools.iter().for_each(|pool| pool.as_sibling().obey_limit(waits));
     }
 
     /// What the pools hold now.

@@ -18,6 +18,7 @@ pub(crate) type Guard<'a, L, T> = lock_api::MutexGuard<'a, Raw<L>, T>;
 
 /// Spins for a moment while another thread gets on, unless `L` masks interrupts: a handler would wait for the code that it
 /// has interrupted. Returns whether it did.
+#[cfg_attr(not(feature = "critical-section"), expect(clippy::extra_unused_type_parameters))]
 pub(crate) fn spin_briefly<L: lock_api::RawMutex>() -> bool {
     #[cfg(feature = "critical-section")]
     if Raw::<L>::MAY_MASK && Raw::<L>::masks() {

@@ -132,8 +132,8 @@ impl<B: Backend, P: Platform> Pool<B, P> {
     /// for the work on it. Live blocks stay, and no request is served that does not fit under the limit beside them.
     pub fn set_limit(&self, limit: Option<u64>) {
         self.parts.budget().set_limit(limit);
-        self.obey_limit();
-        self.parts.platform.for_each_sibling(&mut |sibling| sibling.obey_limit());
+        self.obey_limit(true);
+        self.parts.platform.for_each_sibling(&mut |sibling| sibling.obey_limit(true));
     }
 
     /// Allocates a block.
@@ -722,9 +722,9 @@ impl<B: Backend, P: Platform> Sibling for Pool<B, P> {
         waits::take_stage(&self.parts, stage, NO_STREAM, deadline).unwrap_or_default()
     }
 
-    fn obey_limit(&self) {
+    fn obey_limit(&self, waits: bool) {
         // What cannot go back now is tried again by each request, which reports the error.
-        let _ = reclaim::obey_limit(&self.parts);
+        let _ = reclaim::obey_limit(&self.parts, waits);
     }
 }
 

@@ -126,7 +126,10 @@ pub(super) fn trim<B: Backend, P: Platform>(slow: &mut SlowPath<B, P>, keep: u64
 
 /// After the budget's limit has been lowered: gives back what the pools hold above it, as far as this one has that idle.
 /// Until they are within it, every request takes the slow path.
-pub(super) fn obey_limit<B: Backend, P: Platform>(pool: &Parts<B, P>) -> Result<(), Error<B::Error>> {
+pub(super) fn obey_limit<B: Backend, P: Platform>(
+    pool: &Parts<B, P>,
+    waits: bool,
+) -> Result<(), Error<B::Error>> {
     let mut state = pool.lock_started()?;
     if state.properties.kind == MemoryKind::Fixed || pool.budget().excess() == 0 {
         return Ok(());
@@ -135,8 +138,6 @@ pub(super) fn obey_limit<B: Backend, P: Platform>(pool: &Parts<B, P>) -> Result<
     if state.phase != Phase::Running || !state.may_wait() {
         return Ok(());
     }
-    // A framework's programs do not expect a new limit to wait for the device.
-    let waits = !state.has_undeclared_uses;
     SlowPath::run(pool, state, &mut pool.deadline(), |slow| {
         waits.then(|| wait_for_deferred(slow)).transpose()?;
         release_idle(slow, pool.budget().excess()).map(drop)

@@ -63,7 +63,8 @@ public:
         // A limit of 0 would mean none.
         uint64_t limit = std::max<uint64_t>(1, fraction * free_and_total(device).second);
         couloir_pool pool = pool_of(whole_process, checked(device));
-        check(couloir_pool_set_limit(pool, limit));
+        // With torch_npu's own allocator this call waits for nothing, and programs may count on that.
+        check(couloir_pool_set_limit_without_waiting(pool, limit));
         is_started[device] = true;
     }
 
