@@ -196,7 +196,8 @@ fn step_to_exact_place(
         return Ok(step_to(place));
     }
     let kept = pieces::choose_kept(state, want).map(Step::Reuse);
-    kept.or_else(|| step_to_poll(state, want.reuser, progress)).ok_or(Refusal::NoRoom)
+    let may_poll = may_come_free(state, want);
+    kept.or_else(|| may_poll.then(|| step_to_poll(state, want.reuser, progress))?).ok_or(Refusal::NoRoom)
 }
 
 /// Whether freed memory is all that may stand in the way of a request that takes only one address.
