@@ -31,7 +31,8 @@ check() (
     "$python" -m pytest -q -p no:cacheprovider --disable-warnings "$package/npu_tests"
     COULOIR_SIM_CARD=$scratch/card COULOIR_WITH=torch_npu "$python" "$ROOT/examples/torch_npu/trainer_and_engine.py"
     "$python" "$package/benchmarks/torch_npu_allocators.py" --traces traces --rounds 1
-    "$python" "$package/benchmarks/data_parallel.py" --steps 1
+    # The emulation needs meta kernels for the collectives, which torch 2.10 lacks.
+    [ "$release" = 2.10 ] || "$python" "$package/benchmarks/data_parallel.py" --steps 1
     "$python" "$package/benchmarks/sleep.py"
 )
 
