@@ -9,7 +9,7 @@ use super::policy::{Effort, Policy};
 use super::search::{Candidate, ResolvedRequest};
 use super::slow::{Outcome, SlowPath, Stop, explain};
 use super::waits::LastResort;
-use super::{fences, idle, moves, reclaim, regions, supply, tables, turns, views};
+use super::{fences, idle, moves, reclaim, regions, stitched, supply, tables, turns, views};
 use crate::deadline::Deadline;
 use crate::pages::ViewId;
 use crate::streams::NO_STREAM;
@@ -44,11 +44,13 @@ pub(super) fn allocate_slowly<B: Backend, P: Platform>(pool: &Parts<B, P>, reque
     let deadline = &mut pool.deadline();
     let mut state = tables::make_room(pool, pool.lock_started()?, deadline)?;
     let want = plan::resolve_request(&mut state, request)?;
+    if !request.is_exact {
+        return serve(pool, state, &want, deadline);
+    }
+    // No other place will do, so the work on this one is worth waiting for.
     let mut last_resort = LastResort::new(pool, &state, want.reuser, false);
     let mut served = serve(pool, state, &want, deadline);
-    // No other place will do, so the work on this one is worth waiting for.
-    while request.is_exact
-        && matches!(served, Err(Error::Refused(Refusal::NoRoom)))
+    while matches!(served, Err(Error::Refused(Refusal::NoRoom)))
         && plan::may_come_free(&mut pool.lock(), &want)
         && last_resort.wait(pool, deadline)?
     {
@@ -134,7 +136,7 @@ fn run_plan<B: Backend, P: Platform>(
                 return Ok(finish(pool, state, want, block));
             }
             Step::Stitch { missing } => {
-                let pieces = plan::claim_pieces(&mut state, want, None)?;
+                let pieces = stitched::claim_pieces(&mut state)?;
                 drop(state);
                 let view = stitch(slow, want, pieces, missing);
                 let mut state = pool.lock();
@@ -142,7 +144,7 @@ fn run_plan<B: Backend, P: Platform>(
                     let block = plan::occupy_view(&mut state, want, view, pieces)?;
                     return Ok(finish(pool, state, want, block));
                 }
-                plan::unclaim_pieces(&mut state, pieces, None);
+                stitched::unclaim_pieces(&mut state, pieces);
                 match view {
                     // A place at home can use the short ends of pages, which pieces pass over.
                     Err(Stop::Short(_)) if slow.policy.is_exhaustive => progress.may_stitch = false,

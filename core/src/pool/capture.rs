@@ -96,7 +96,7 @@ fn wait_if_short<B: Backend, P: Platform>(slow: &mut SlowPath<B, P>) -> Outcome<
     }
     let is_stalled = fences::wait_a_while(slow, |_, _| true)?.is_stalled;
     if !is_stalled && waits::needs_grace(&slow.pool.lock()) {
-        waits::unless_timed_out(fences::unless_capturing(waits::wait_for_device(slow), ()))?;
+        waits::has_finished(waits::wait_for_device(slow))?;
     }
     Ok(())
 }

@@ -5,13 +5,13 @@
 use core::time::Duration;
 
 use super::blocks;
-use super::parts::Parts;
+use super::parts::{Locked, Parts};
 use super::slow::{Outcome, SlowPath, Stop};
 use super::state::State;
 use crate::deadline::Deadline;
 use crate::sibling::Waited;
 use crate::streams::{Name, StreamIndex, StreamPoint, Streams, uses};
-use crate::{Awaited, Backend, Error, Fault, Fence, Platform, Refusal, Stream};
+use crate::{Awaited, Backend, Capabilities, Error, Fault, Fence, Platform, Refusal, Stream};
 
 /// The fences that frees may leave on one stream. Beyond them, the newest stands for several frees.
 const MOST_FENCES_OF_FREES: u32 = 64;
@@ -96,6 +96,17 @@ pub(super) fn wait_for_unknown<B: Backend, P: Platform>(
     Ok(as_outcome::<B, _>(seen)?.then_some(()).ok_or(Refusal::TimedOut)?)
 }
 
+/// Releases the lock, and blocks until all the work of the device has finished.
+pub(super) fn quiesce<B: Backend, P: Platform>(
+    pool: &Parts<B, P>,
+    mut state: Locked<'_, P>,
+) -> Outcome<(), B> {
+    state.ensure_may_wait()?;
+    state.counters.host_waits += u64::from(state.can(Capabilities::FENCES));
+    drop(state);
+    as_outcome::<B, _>(pool.driver().quiesce())
+}
+
 fn wait_up_to<B: Backend, P: Platform>(
     slow: &mut SlowPath<B, P>,
     stream: StreamIndex,
@@ -151,9 +162,7 @@ fn advance<B: Backend, P: Platform>(
         // need a lock that this one's caller holds, such as Python's.
         if state.streams.fences(stream) > 0 && state.has_undeclared_uses {
             let point = state.streams.close(stream);
-            state.counters.host_waits += 1;
-            drop(state);
-            as_outcome::<B, _>(pool.driver().quiesce())?;
+            quiesce(pool, state)?;
             blocks::pass(&mut pool.lock(), point);
             return Ok(true);
         }
@@ -264,7 +273,7 @@ fn settle<B: Backend, P: Platform>(
 }
 
 /// A backend refuses a wait that would spoil a capture of which the pool was not told.
-pub(super) fn as_outcome<B: Backend, T>(waited: Result<T, Fault<B::Error>>) -> Outcome<T, B> {
+fn as_outcome<B: Backend, T>(waited: Result<T, Fault<B::Error>>) -> Outcome<T, B> {
     waited.map_err(
         |fault| if let Fault::Unsupported = fault { Refusal::Capturing.into() } else { fault.into() },
     )

@@ -224,7 +224,8 @@ pub(super) fn take_at_once(
     match *step {
         Step::Occupy(place) => occupy(state, want, place.hole, place.range).map(Some),
         Step::Reuse(view) => {
-            let pieces = claim_pieces(state, want, Some(view))?;
+            let pieces = stitched::claim_pieces(state)?;
+            state.pages.views[view].needed = state.pages.pages_of(view, stitched::len_for(state, want.len));
             occupy_view(state, want, view, pieces).map(Some)
         }
         _ => Ok(None),
@@ -259,25 +260,6 @@ pub(super) fn occupy(
     Ok(state.space.handle(block))
 }
 
-/// Claims the [chosen](State::chosen) pieces, and with them the view that is `kept` for them.
-pub(super) fn claim_pieces(
-    state: &mut State,
-    want: &ResolvedRequest,
-    kept: Option<ViewId>,
-) -> Result<Id, Refusal> {
-    let pieces = stitched::claim_pieces(state)?;
-    if let Some(view) = kept {
-        state.pages.views[view].needed = state.pages.pages_of(view, stitched::len_for(state, want.len));
-    }
-    Ok(pieces)
-}
-
-/// Undoes [`claim_pieces`].
-pub(super) fn unclaim_pieces(state: &mut State, pieces: Id, view: Option<ViewId>) {
-    view.inspect(|&view| state.pages.views.leave(view, 0));
-    stitched::unclaim_pieces(state, pieces);
-}
-
 /// Gives `view` and its claimed `pieces` to the request. They must be pending on no other stream. If that
 /// fails they are unclaimed.
 pub(super) fn occupy_view(
@@ -290,7 +272,10 @@ pub(super) fn occupy_view(
     let indexed = if want.request.addressed { state.space.reserve_index() } else { Ok(()) };
     let occupied = indexed
         .and_then(|()| stitched::occupy(state, view, pieces, len, want.is_private().then_some(want.zone)));
-    let (id, took_pending) = occupied.inspect_err(|_| unclaim_pieces(state, pieces, Some(view)))?;
+    let (id, took_pending) = occupied.inspect_err(|_| {
+        state.pages.views.leave(view, 0);
+        stitched::unclaim_pieces(state, pieces);
+    })?;
     blocks::init(state, id, &want.request, want.stream, took_pending);
     Ok(state.space.handle(id))
 }

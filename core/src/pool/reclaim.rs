@@ -35,8 +35,7 @@ pub(super) fn find_idle<'a, B: Backend, P: Platform>(
         if !core::mem::replace(&mut has_polled, true) {
             fences::poll(slow, NO_STREAM)?;
         } else if slow.waits_for_work {
-            let waited = fences::unless_capturing(waits::wait_for(slow, stream).map(|()| true), false);
-            slow.waits_for_work = waits::unless_timed_out(waited)? == Some(true);
+            slow.waits_for_work = waits::has_finished(waits::wait_for(slow, stream))?;
             // Other streams had all that time to finish.
             has_polled = slow.waits_for_work;
         } else if core::mem::replace(&mut thorough, true) {
@@ -264,6 +263,6 @@ fn wait_for_deferred<B: Backend, P: Platform>(slow: &mut SlowPath<B, P>) -> Outc
         drop(state);
         if needs_grace { waits::wait_for_device(slow) } else { Ok(()) }
     });
-    slow.waits_for_work = waits::unless_timed_out(fences::unless_capturing(waited, ()))?.is_some();
+    slow.waits_for_work = waits::has_finished(fences::unless_capturing(waited, ()))?;
     Ok(())
 }

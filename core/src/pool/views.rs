@@ -160,7 +160,7 @@ fn give_up_oldest<B: Backend, P: Platform>(slow: &mut SlowPath<B, P>) -> Outcome
         if !core::mem::replace(&mut has_polled, true) {
             fences::poll_until(slow.pool, point)?;
         } else if !core::mem::replace(&mut has_waited, true) {
-            waits::unless_timed_out(fences::unless_capturing(waits::wait_for(slow, point.stream()), ()))?;
+            waits::has_finished(waits::wait_for(slow, point.stream()))?;
         } else {
             return Ok(false);
         }

@@ -1,10 +1,9 @@
 //! Blocking the host: for a grace period, where the caller asked for it, and rather than run out of memory.
 
-use super::fences::{self, unless_capturing};
 use super::parts::Parts;
 use super::slow::{Outcome, SlowPath, Stop};
 use super::state::{Phase, State};
-use super::{blocks, latest_frees};
+use super::{blocks, fences, latest_frees};
 use crate::deadline::Deadline;
 use crate::sibling::{Stage, Waited};
 use crate::streams::{Name, StreamIndex, Streams};
@@ -27,11 +26,7 @@ pub(super) fn wait_for_device<B: Backend, P: Platform>(slow: &mut SlowPath<B, P>
             fences::wait_for_stream(slow, stream, |streams| is_any_wanted || streams.is_awaited(stream))?;
         }
     }
-    let mut state = pool.lock();
-    state.ensure_may_wait()?;
-    state.counters.host_waits += u64::from(state.can(Capabilities::FENCES));
-    drop(state);
-    fences::as_outcome::<B, _>(pool.driver().quiesce())?;
+    fences::quiesce(pool, pool.lock())?;
     Ok(end_grace(&mut pool.lock(), grace)?)
 }
 
@@ -197,17 +192,15 @@ pub(super) fn take_stage<B: Backend, P: Platform>(
         Stage::AllStreams => fences::wait_a_while(slow, |streams, one| !streams.is_slow(one)),
         Stage::SlowStreams => fences::wait_a_while(slow, Streams::is_slow),
         Stage::Device | Stage::LatestFrees => {
-            let has_advanced =
-                unless_timed_out(unless_capturing(wait_for_device(slow).map(|()| true), false))?;
-            Ok(Waited { has_advanced: has_advanced == Some(true), is_stalled: false })
+            Ok(Waited { has_advanced: has_finished(wait_for_device(slow))?, is_stalled: false })
         }
     })
 }
 
-/// `None` if the caller's time ran out.
-pub(super) fn unless_timed_out<T, E>(outcome: Result<T, Stop<E>>) -> Result<Option<T>, Stop<E>> {
-    match outcome {
-        Err(Stop::Error(Error::Refused(Refusal::TimedOut))) => Ok(None),
-        outcome => outcome.map(Some),
+/// Whether a wait has seen its work finish. The caller's deadline, or a capture, may have cut it short.
+pub(super) fn has_finished<E>(waited: Result<(), Stop<E>>) -> Result<bool, Stop<E>> {
+    match waited {
+        Err(Stop::Error(Error::Refused(Refusal::TimedOut | Refusal::Capturing))) => Ok(false),
+        waited => waited.map(|()| true),
     }
 }

@@ -215,13 +215,20 @@ def test_what_others_hold_is_named_when_memory_runs_out():
     assert torch.npu.memory_stats()["num_ooms"] == couloir.memory_stats()["num_ooms"] == 1
 
 
-@on("couloir")
-def test_a_failed_launch_reaches_the_user_and_nothing_is_unmapped():
-    tensor, source = full(40 * MIB, 1), torch.ones(8, dtype=torch.uint8).pin_memory()
+def queue_a_failing_copy(tensor):
+    """Returns the source, which the caller keeps: freeing pinned memory would meet the failure."""
+    source = torch.ones(8, dtype=torch.uint8).pin_memory()
     torch.npu.synchronize()
     for call in (b"aclrtMemcpyAsync", b"aclrtMemcpyAsyncWithCondition"):
         acl.couloirSimFail(call, ctypes.c_uint64(0), ctypes.c_uint64(1), 0)
     tensor[:8].copy_(source, non_blocking=True)
+    return source
+
+
+@on("couloir")
+def test_a_failed_launch_reaches_the_user_and_nothing_is_unmapped():
+    tensor = full(40 * MIB, 1)
+    _source = queue_a_failing_copy(tensor)
     del tensor
     with pytest.raises(RuntimeError, match=r"(?i)memcpy"):
         couloir.empty_cache()
@@ -235,12 +242,8 @@ def test_a_failed_launch_is_not_swallowed_when_a_graph_is_dropped():
     graph = torch.npu.NPUGraph()
     with torch.npu.graph(graph):
         full(MIB, 1)
-    tensor, source = full(MIB, 1), torch.ones(8, dtype=torch.uint8).pin_memory()
-    torch.npu.synchronize()
-    for call in (b"aclrtMemcpyAsync", b"aclrtMemcpyAsyncWithCondition"):
-        acl.couloirSimFail(call, ctypes.c_uint64(0), ctypes.c_uint64(1), 0)
-
-    tensor[:8].copy_(source, non_blocking=True)
+    tensor = full(MIB, 1)
+    _source = queue_a_failing_copy(tensor)
     del graph
     with pytest.raises(RuntimeError, match=r"(?i)memcpy"):
         empty(MIB), torch.npu.synchronize()
@@ -251,13 +254,11 @@ def test_a_failed_launch_is_not_swallowed_when_a_graph_is_dropped():
 @pytest.mark.parametrize("allocator", ["native", "couloir"])
 def test_a_free_that_meets_a_failed_launch_stops_the_program(allocator):
     def scenario():
-        tensor, other, source = full(MIB, 1), full(MIB, 1), torch.ones(8, dtype=torch.uint8).pin_memory()
+        tensor, other = full(MIB, 1), full(MIB, 1)
         other.record_stream(torch.npu.Stream())
         torch.npu.synchronize()
         launcher = next(name for name in Path("/proc/self/task").glob("*/comm") if "acl_thread" in name.read_text())
-        for call in (b"aclrtMemcpyAsync", b"aclrtMemcpyAsyncWithCondition"):
-            acl.couloirSimFail(call, ctypes.c_uint64(0), ctypes.c_uint64(1), 0)
-        tensor[:8].copy_(source, non_blocking=True)
+        _source = queue_a_failing_copy(tensor)
         # The launch thread ends once it has noted the failure.
         while launcher.exists():
             time.sleep(0.01)

@@ -96,7 +96,8 @@ impl DeviceAllocator for Ascend {
         }
     }
 
-    /// Waits for each device that has something cached, since the driver waits for nothing. After an error on one device the others are still cleared.
+    /// Waits for each device that has something cached, since the driver waits for nothing. After an error on one device
+    /// the others are still cleared.
     ///
     /// It also tries again to release the pages, events, streams, graphs and pools that could not be released
     /// when they were dropped.

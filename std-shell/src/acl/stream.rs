@@ -19,8 +19,8 @@ use crate::{DriverError, Error};
 /// it was adopted, destroys it. A later stream at the same address inherits nothing.
 ///
 /// Its waits have no deadline, unless every allocator and pool of its runtime was opened with a
-/// [`timeout`](crate::Config::timeout): then the longest applies. If the wait fails when it is dropped, the memory that it used is not reused until its
-/// work is seen to finish, and [`clear`](super::DeviceAllocator::clear) destroys it later.
+/// [`timeout`](crate::Config::timeout): then the longest applies. If the wait fails when it is dropped, the memory that it
+/// used is not reused until its work is seen to finish, and [`clear`](super::DeviceAllocator::clear) destroys it later.
 #[derive(Clone, derive_more::Debug)]
 #[debug("Stream({:p} on device {})", self.as_raw(), self.device())]
 pub struct Stream(Arc<StreamState>);
