@@ -1,7 +1,12 @@
 #!/usr/bin/env bash
-# Prints include/couloir.h. It needs cbindgen: `cargo install cbindgen --version 0.29.4`.
+# Prints include/couloir.h or, with --python, the private header of the Python package.
+# It needs cbindgen: `cargo install cbindgen --version 0.29.4`.
 set -euo pipefail
 cd "$(dirname "$0")"
+
+if [ "${1-}" = --python ]; then
+    exec "${CBINDGEN:-cbindgen}" --quiet --config src/python/cbindgen.toml src/python/mod.rs
+fi
 
 # cbindgen wraps each item of the `std` feature in a condition of its own; neighbours can share one.
 declarations=$("${CBINDGEN:-cbindgen}" --quiet --config cbindgen.toml src/lib.rs |

@@ -12,7 +12,8 @@
  *     couloir_last_error()                                why a call did not return COULOIR_OK
  *
  * For more: couloir_arena (blocks freed together), couloir_keyed (blocks shared by name), couloir_ascend (several
- * devices, and copies) and couloir_placer (firmware). The couloir_manager, couloir_lender and couloir_gmem calls
+ * devices, and copies), couloir_device (all the pools of one) and
+ * couloir_placer (firmware). The couloir_manager, couloir_lender and couloir_gmem calls
  * have the shapes of Huawei's own, and are for porting code that uses those.
  *
  * Errors. A call returns COULOIR_OK, which is 0, or the kind of failure; couloir_last_error() then explains it.
@@ -36,11 +37,11 @@
  * second. No call may be made from a signal handler, apart from a placer's. After fork(), host pools work in the
  * child, and device pools give COULOIR_FORKED.
  *
- * Waiting. No call has a deadline unless you set couloir_config.timeout_ms. An allocation waits only where it would
+ * Waiting. No call has a deadline unless you set couloir_config.timeout. An allocation waits only where it would
  * otherwise run out of memory, and no stream is made to wait for memory.
  *
- * Versions. Structs that have a struct_size grow at their end, and reserved fields can gain a meaning. CHANGELOG.md
- * has the step to take for anything else that changes.
+ * Versions. A struct from another version's header is read correctly or refused, never misread. CHANGELOG.md has the
+ * step to take for each change.
  *
  * Bare metal. A library built without its `std` feature has couloir_version, couloir_status_name and the
  * couloir_placer calls. Define COULOIR_NO_STD to hide the rest. */

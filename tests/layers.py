@@ -1,8 +1,10 @@
-"""Fails if the modules of any folder of a crate import each other in a circle.
+"""Fails if the modules of any folder of a crate use each other in a circle, or against the folder's order.
 
 usage: layers.py SRC_DIR...
 
-A name counts as the module's that defines it, through any re-export. A module may use what its parent defines.
+A folder's `mod` lines give its order: blank lines part them into groups, and a module may use only its own group and
+those above it. A name counts as the module's that defines it, through any re-export. A module may use what its
+parent defines.
 """
 
 import graphlib
@@ -15,7 +17,7 @@ Module = tuple[str, ...]
 
 
 def source_of(file: Path) -> str:
-    return re.sub(r"//.*", "", file.read_text()).split("\nmod tests {")[0]
+    return re.sub(r"(?m)^ *//.*\n|//.*", "", file.read_text()).split("\nmod tests {")[0]
 
 
 def paths_in(tree: str) -> Iterator[Module]:
@@ -63,7 +65,12 @@ class Crate:
                 return self.definer(module, import_) if import_ else module
         return module
 
-    def circles(self) -> Iterator[list[str]]:
+    def groups(self, folder: Module) -> dict[str, int]:
+        """The number of each child's group."""
+        paragraphs = re.split(r"\n\s*\n", self.sources[folder])
+        return {name: number for number, text in enumerate(paragraphs) for name in re.findall(r"\bmod (\w+);", text)}
+
+    def faults(self) -> Iterator[list[str]]:
         graphs: dict[Module, dict[str, set[str]]] = {}
         for module in self.sources:
             for used in filter(None, (self.definer(module, path) for path in self.mentions(module))):
@@ -71,6 +78,10 @@ class Crate:
                 if depth is not None:
                     graphs.setdefault(module[:depth], {}).setdefault(module[depth], set()).add(used[depth])
         for folder, graph in graphs.items():
+            groups = self.groups(folder)
+            for user, used in ((user, used) for user in graph for used in sorted(graph[user])):
+                if groups.get(used, 0) > groups.get(user, len(self.sources[folder])):
+                    yield ["::".join((*folder, user)), f"{used}, which is listed below it"]
             try:
                 graphlib.TopologicalSorter(graph).prepare()
             except graphlib.CycleError as error:
@@ -78,7 +89,7 @@ class Crate:
 
 
 def main() -> None:
-    found = [f"{root}: {' uses '.join(circle)}" for root in sys.argv[1:] for circle in Crate(Path(root)).circles()]
+    found = [f"{root}: {' uses '.join(fault)}" for root in sys.argv[1:] for fault in Crate(Path(root)).faults()]
     if found:
         sys.exit("\n".join(found))
 

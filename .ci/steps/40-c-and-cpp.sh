@@ -9,6 +9,7 @@ strict=(-Wall -Wextra -Werror -pedantic)
 
 echo "--- the header and the exported symbols have not drifted"
 ffi-shell/generate-header.sh | diff -u ffi-shell/include/couloir.h -
+ffi-shell/generate-header.sh --python | diff -u ffi-shell/python/src/couloir/shims/couloir_python.h -
 ffi-shell/install.sh --prefix "$work/prefix"
 exported() { nm --defined-only "$@" | awk 'NF == 3 { print $3 }' | LC_ALL=C sort; }
 exported --dynamic "$work/prefix/lib/libcouloir_ffi.so" | diff -u ffi-shell/symbols.txt -

@@ -12,7 +12,7 @@ cd "$package"
 "$tools/ruff" format --check --config pyproject.toml . "$ROOT/examples"
 "$tools/ruff" check "$ROOT/tests"
 "$tools/ruff" format --check "$ROOT/tests"
-"$tools/mypy" --cache-dir "$scratch/mypy" src setup.py benchmarks "$ROOT"/examples/*/*.py
+"$tools/mypy" --cache-dir "$scratch/mypy" src setup.py make_bindings.py benchmarks "$ROOT"/examples/*/*.py
 
 cd "$scratch"
 "$tools/pip" wheel -q --no-deps "$package"

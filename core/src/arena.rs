@@ -27,7 +27,6 @@ pub struct ArenaConfig {
     /// The [tag](Request::tag) of the chunks.
     pub tag: u16,
     /// Whether the chunks are [pinned](crate::Pool::pin), so that the pool cannot close or suspend under them.
-    #[doc(hidden)]
     pub pinned: bool,
 }
 
@@ -80,13 +79,11 @@ pub struct Mark {
 impl Mark {
     /// The mark as plain integers, for passing through C.
     #[must_use]
-    #[doc(hidden)]
     pub const fn to_parts(self) -> [u64; 2] {
         [self.serial, self.last]
     }
 
     /// The mark with these [parts](Self::to_parts). It is checked where it is used.
-    #[doc(hidden)]
     pub const fn from_parts([serial, last]: [u64; 2]) -> Self {
         Self { serial, last }
     }
@@ -110,8 +107,6 @@ struct Chunk {
     size: u64,
     /// The arena just before this chunk was added.
     before: Position,
-    /// Work that the next block would not be ordered after may be using it, so only the pool can recycle it.
-    fenced: bool,
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
@@ -197,7 +192,6 @@ impl<H: PoolHandle> Arena<H> {
 
     /// Allocates only if that needs no call to the pool.
     #[inline(always)]
-    #[doc(hidden)]
     pub fn bump(&self, size: u64, align: u64) -> Option<ArenaBlock<'_>> {
         if size.wrapping_sub(1) >= LARGEST_BUMP || !align.is_power_of_two() {
             return None;
@@ -219,10 +213,7 @@ impl<H: PoolHandle> Arena<H> {
         if self.config.stream == Some(stream) {
             return Ok(());
         }
-        self.records()?.chunks.iter_mut().try_for_each(|chunk| {
-            chunk.fenced = true;
-            self.pool.pool().use_on(chunk.block, stream)
-        })
+        self.records()?.chunks.iter().try_for_each(|chunk| self.pool.pool().use_on(chunk.block, stream))
     }
 
     /// Marks the present point.
@@ -247,7 +238,7 @@ impl<H: PoolHandle> Arena<H> {
             marks.remove(marks.len() - 1);
         }
         self.free_chunks(target.chunks, After::OwnStream)?;
-        let limit = self.records.get_mut().chunks.last().map_or(0, |chunk| match chunk.fenced {
+        let limit = self.records()?.chunks.last().map_or(0, |chunk| match self.is_fenced(chunk) {
             true => target.last,
             false => chunk.block.addr() + (chunk.size - 1) + self.padding,
         });
@@ -285,7 +276,6 @@ impl<H: PoolHandle> Arena<H> {
 
     /// The handle of the pool.
     #[inline]
-    #[doc(hidden)]
     pub fn handle(&self) -> &H {
         &self.pool
     }
@@ -293,6 +283,12 @@ impl<H: PoolHandle> Arena<H> {
     /// It is busy only if the backend has called back into this arena.
     fn records(&self) -> Result<core::cell::RefMut<'_, Records>, Refusal> {
         self.records.try_borrow_mut().map_err(|_| Refusal::Busy)
+    }
+
+    /// Whether work that the next block would not be ordered after may be using `chunk`, so that only the pool can recycle it.
+    /// The pool is asked, since a copy declares its stream there and not to the arena.
+    fn is_fenced(&self, chunk: &Chunk) -> bool {
+        self.cpu_races_stream || self.pool.pool().is_shared(chunk.block).unwrap_or(true)
     }
 
     fn position(&self, records: &Records) -> Position {
@@ -340,7 +336,7 @@ impl<H: PoolHandle> Arena<H> {
         if self.config.pinned {
             pool.pin(block).inspect_err(|_| _ = pool.free(block))?;
         }
-        records.chunks.push(Chunk { block, size: len, before, fenced: self.cpu_races_stream })?;
+        records.chunks.push(Chunk { block, size: len, before })?;
         // The pool's padding after the chunk serves its last block.
         self.last.set(block.addr() + (size - 1) + self.padding);
         self.limit.set(block.addr() + (len - 1) + self.padding);
@@ -351,7 +347,7 @@ impl<H: PoolHandle> Arena<H> {
     fn return_offcut(&self, chunk: &mut Chunk) {
         let used = self.last.get() - chunk.block.addr() + 1 - self.padding;
         let worthwhile = chunk.size - used >= SMALLEST_OFFCUT.max(chunk.size / 64);
-        if worthwhile && !chunk.fenced && self.pool.pool().resize(chunk.block, used).is_ok() {
+        if worthwhile && !self.is_fenced(chunk) && self.pool.pool().resize(chunk.block, used).is_ok() {
             chunk.size = used;
             self.limit.set(self.last.get());
         }

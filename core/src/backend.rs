@@ -34,7 +34,7 @@ bitflags::bitflags! {
         /// then [stitches](crate::PoolConfig::stitch), and gives `map` and `unmap` one page a call.
         const ALIAS = 1 << 6;
         /// Others allocate from this device too, so the pool leaves them a
-        /// [soft headroom](crate::PoolConfig::soft_headroom). Needs [`Backend::memory_info`].
+        /// [headroom](crate::PoolConfig::headroom). Needs [`Backend::memory_info`].
         const SHARED = 1 << 7;
     }
 }
@@ -59,10 +59,8 @@ pub struct Properties {
     /// The most that one reservation or segment can be. Default: no limit.
     pub largest_region: u64,
     /// Where a mapped page costs memory only as it is touched, the unit of that. Such a backend has no fences. Else 0.
-    #[doc(hidden)]
     pub os_page: u64,
     /// Whether the pool is to ask for huge pages where memory is used densely.
-    #[doc(hidden)]
     pub earns_huge_pages: bool,
 }
 
@@ -239,19 +237,16 @@ pub trait Backend {
     }
 
     /// With OS pages: how many bytes of these, which need not be mapped, are in memory.
-    #[doc(hidden)]
     fn resident(&self, os_pages: Range) -> u64 {
         os_pages.len
     }
 
     /// With OS pages: gives back the memory of these, which stay usable and read as zero. Returns whether it did.
-    #[doc(hidden)]
     fn purge(&self, os_pages: Range) -> bool {
         false
     }
 
     /// With OS pages: says whether a touch of these mapped pages is to bring in a whole huge page.
-    #[doc(hidden)]
     fn advise_huge(&self, pages: Range, is_huge: bool) {}
 
     /// Records a fence after all the work queued on `stream` so far.

@@ -52,9 +52,8 @@ pub struct PoolConfig {
     pub align_large_blocks: bool,
     /// Device memory that the pool leaves to others for as long as idle memory can serve instead. No request is
     /// refused for it. Default: on a [shared](Capabilities::SHARED) device a sixteenth of it, up to 2 GiB; else none.
-    pub soft_headroom: Option<u64>,
+    pub headroom: Option<u64>,
     /// For a heap: the small zone is for slabs, which are aligned to their size, and for nothing else.
-    #[doc(hidden)]
     pub keeps_slabs_apart: bool,
 }
 
@@ -73,7 +72,7 @@ impl PoolConfig {
             stitch: true,
             large_pages: false,
             align_large_blocks: false,
-            soft_headroom: None,
+            headroom: None,
             keeps_slabs_apart: false,
         }
     }
@@ -217,8 +216,7 @@ impl Request {
         self.stream
     }
 
-    /// The alignment, the private set and the tag asked for, which a recording keeps.
-    #[doc(hidden)]
+    /// The alignment, the private set and the tag asked for.
     #[inline]
     #[must_use]
     pub const fn details(&self) -> (u64, Option<PrivateSet>, u16) {

@@ -29,7 +29,7 @@ pub(crate) trait Clock {
 }
 
 #[derive(Clone, Copy)]
-#[allow(unreachable_pub, reason = "a hidden method of a public trait takes it")]
+#[allow(unreachable_pub, reason = "the bound of a public trait names it")]
 pub struct Deadline {
     /// `None` for a call that may not block, or whose time is up.
     left: Option<Duration>,

@@ -10,6 +10,10 @@ pub struct BlockInfo {
     pub block: Block,
     /// The bytes asked for. A [`Placer`](crate::Placer) knows only the rounded size.
     pub size: u64,
+    /// Its size with padding and rounding. A stitched block can take up to 4 KiB more.
+    pub len: u64,
+    /// The private set that it is in, if any.
+    pub set: Option<PrivateSet>,
     /// The stream it was allocated on.
     pub stream: Option<Stream>,
     /// The tag it was allocated with.

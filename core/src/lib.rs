@@ -6,28 +6,33 @@
 //! - [`Arena`] and [`Keyed`] draw on a pool, for blocks that are freed together and blocks that are shared by name.
 #![no_std]
 
-mod arena;
+// Each group uses only those above it.
 mod backend;
-mod budget;
 mod config;
 mod deadline;
 mod error;
 mod extent;
+mod lock;
+mod placement;
+mod private_set;
+mod range;
+mod stats;
+mod table;
+
+mod budget;
+mod placer;
+mod sibling;
+mod streams;
+
+mod pages;
+mod platform;
+
+mod pool;
+
+mod arena;
 mod handle;
 mod heap;
 mod keyed;
-mod lock;
-mod pages;
-mod placement;
-mod placer;
-mod platform;
-mod pool;
-mod private_set;
-mod range;
-mod sibling;
-mod stats;
-mod streams;
-mod table;
 
 pub use arena::{Arena, ArenaBlock, ArenaConfig, ArenaStats, Mark};
 pub use backend::{
@@ -39,8 +44,6 @@ pub use deadline::Awaited;
 pub use error::{Bytes, Corruption, Error, OutOfMemory, Refusal, Shortage};
 pub use extent::{BlockInfo, Extent, ExtentKind};
 pub use handle::PoolHandle;
-#[doc(hidden)]
-pub use heap::parts as heap_parts;
 pub use heap::{Heap, HeapLock, HeapStats};
 pub use keyed::{KeyInfo, Keyed};
 #[cfg(feature = "critical-section")]
@@ -49,12 +52,21 @@ pub use lock::masking::CriticalSection;
 pub use lock::spin::Spin;
 pub use placement::Block;
 pub use placer::Placer;
-pub use platform::{Event, EventKind, Platform, Standalone};
-#[doc(hidden)]
-pub use pool::Allocated;
-pub use pool::{Pool, Walk};
+pub use platform::{Event, EventKind, Platform, Pressure, Standalone};
+pub use pool::{Allocated, Freed, MemoryChange, Pool, Walk};
 pub use private_set::PrivateSet;
 pub use range::{Range, round_down, round_up};
 pub use sibling::Sibling;
 pub use stats::Stats;
 pub use table::{LentTables, TableSource};
+
+/// What the `couloir` crate builds its `HostHeap` from. It is not public API.
+#[doc(hidden)]
+pub mod internal {
+    #[cfg(target_has_atomic = "ptr")]
+    pub use crate::heap::threaded::{
+        ClassMap, DECAY_PERIOD, Geometry, HeapBackend, Kind, ThreadCache, ThreadedHeap, move_alignment,
+        move_bytes,
+    };
+    pub use crate::heap::{allocator, or_null};
+}

@@ -166,7 +166,15 @@ impl Placer {
                 _ if node.role.is_hole() => (node.range(), ExtentKind::Free),
                 _ => {
                     let (block, addressed) = (self.space.handle(id), node.role == Role::BY_ADDRESS);
-                    let info = BlockInfo { block, size: node.len, stream: None, tag: 0, addressed };
+                    let info = BlockInfo {
+                        block,
+                        size: node.len,
+                        len: node.len,
+                        set: None,
+                        stream: None,
+                        tag: 0,
+                        addressed,
+                    };
                     (node.range(), ExtentKind::Live(info))
                 }
             };

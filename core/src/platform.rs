@@ -9,7 +9,7 @@ use crate::{Budget, Sibling, Stream};
 
 /// A pool's lock, budget, siblings and observer. [`Standalone`] is ready-made.
 ///
-/// Only [`budget`](Self::budget) is ever called with a lock held.
+/// Only the two calls for its budgets are ever made with a lock held.
 #[allow(unused_variables)]
 pub trait Platform {
     /// The lock of the pool and of its budget.
@@ -18,8 +18,19 @@ pub trait Platform {
     /// The budget that the pool draws on.
     fn budget(&self) -> &Budget<Self::Lock>;
 
-    /// Calls `visit` on each other pool of the budget.
+    /// The budget of all the pools of its device, which bounds it as well.
+    fn device_budget(&self) -> &Budget<Self::Lock> {
+        self.budget()
+    }
+
+    /// Calls `visit` on each other pool that draws on either budget.
     fn for_each_sibling(&self, visit: &mut dyn FnMut(&dyn Sibling)) {}
+
+    /// Asks the program to give up memory that it can spare: by freeing blocks, or what it holds outside the pool.
+    /// Returns whether any went, in which case the request tries again. It may call any pool.
+    fn relieve(&self, pressure: Pressure) -> bool {
+        false
+    }
 
     /// Lets other threads run for about `time`, while the pool waits for memory that they have in transit.
     /// Returns `false` where waiting cannot help, as in an interrupt handler.
@@ -54,6 +65,16 @@ pub trait Platform {
     fn emit(&self, event: Event) {}
 }
 
+/// How badly a request needs memory; see [`Platform::relieve`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Pressure {
+    /// Nothing that the pool has ready fits, so it may be about to grow. Give up only what costs nothing.
+    Growing,
+    /// The pool has tried everything else, and is about to report out-of-memory.
+    Exhausted,
+}
+
 impl<P: Platform> deadline::Clock for P {
     fn now(&self) -> Duration {
         Platform::now(self)
@@ -75,7 +96,7 @@ impl<L: RawMutex> Standalone<L> {
     /// A platform whose pool may hold `limit` bytes.
     #[must_use]
     pub const fn new(limit: Option<u64>) -> Self {
-        Self(Budget::new(limit, 0))
+        Self(Budget::new(limit))
     }
 }
 

@@ -1,25 +1,34 @@
-//! What the pools of one budget ask of each other.
-#![allow(unreachable_pub, reason = "a public trait's bound and hidden methods name these")]
+//! What the pools of one device, or one budget, ask of each other.
+#![allow(unreachable_pub, reason = "a public trait's bound names these")]
 
+use crate::Refusal;
 use crate::deadline::Deadline;
 
-/// Keeps other crates from implementing a trait, which can then change.
-pub trait Sealed {}
+/// A pool, as the other pools of its device see it. Only [`Pool`](crate::Pool) implements it.
+pub trait Sibling: Requests {}
 
-/// A pool, as the other pools of its budget see it. Only [`Pool`](crate::Pool) implements it.
-pub trait Sibling: Sealed {
+/// Other crates cannot name this trait, so it can change.
+pub trait Requests {
+    /// The address of its own budget.
+    fn budget_address(&self) -> *const ();
+
     /// Gives about `bytes` of idle memory whose work has finished back to the backend, and returns how much went.
-    #[doc(hidden)]
     fn trim_for_sibling(&self, bytes: u64) -> u64;
 
     /// Takes one stage of a sibling's wait for memory.
-    #[doc(hidden)]
     fn wait_for_sibling(&self, stage: Stage, deadline: &mut Deadline) -> Waited;
 
-    /// Gives back what the budget holds above a limit that has been lowered, as far as this pool has it idle. Unless it
-    /// `waits`, memory whose work is unfinished stays for later requests to give back.
-    #[doc(hidden)]
-    fn obey_limit(&self, waits: bool);
+    /// See [`Pool::obey_limit`](crate::Pool::obey_limit).
+    fn obey_limit_for_sibling(&self);
+
+    /// Does what it cannot do once a capture has begun, ahead of one that may allocate from it.
+    fn prepare_for_capture(&self, deadline: &mut Deadline);
+
+    /// Returns once the slow paths that it has under way are over.
+    fn wait_until_quiet(&self, deadline: &mut Deadline) -> Result<(), Refusal>;
+
+    /// Does what a capture has put off.
+    fn catch_up_after_capture(&self);
 }
 
 /// What a request that would otherwise run out of memory waits for, cheapest first.

@@ -68,6 +68,26 @@ impl Stats {
         }
     }
 
+    /// The counters of several pools together, each given with whether it is asleep, which leaves its blocks out. Those
+    /// pools have held at most `peak_held_bytes` at one time. The other peaks are the sums of theirs, up to that.
+    #[must_use]
+    pub fn combined(pools: impl IntoIterator<Item = (Self, bool)>, peak_held_bytes: u64) -> Self {
+        let mut sum = Self { peak_held_bytes, peak_budget_bytes: peak_held_bytes, ..Self::ZERO };
+        for (one, is_asleep) in pools {
+            macro_rules! add {
+                ($($field:ident)*) => { $(sum.$field = sum.$field.wrapping_add(one.$field);)* };
+            }
+            add!(peak_live_bytes peak_block_bytes held_bytes taken_bytes pages_taken pages_returned allocations);
+            add!(cumulative_bytes failures driver_calls moves moved_bytes stitched_bytes host_waits regions table_bytes);
+            if !is_asleep {
+                add!(live_bytes block_bytes live_blocks pending_bytes idle_bytes view_bytes);
+            }
+        }
+        sum.peak_live_bytes = sum.peak_live_bytes.min(peak_held_bytes);
+        sum.peak_block_bytes = sum.peak_block_bytes.min(peak_held_bytes);
+        sum
+    }
+
     #[inline]
     pub(crate) fn add_live(&mut self, size: u64, len: u64) {
         self.cumulative_bytes = self.cumulative_bytes.wrapping_add(size);

@@ -12,7 +12,8 @@
  *     couloir_last_error()                                why a call did not return COULOIR_OK
  *
  * For more: couloir_arena (blocks freed together), couloir_keyed (blocks shared by name), couloir_ascend (several
- * devices, and copies) and couloir_placer (firmware). The couloir_manager, couloir_lender and couloir_gmem calls
+ * devices, and copies), couloir_device (all the pools of one) and
+ * couloir_placer (firmware). The couloir_manager, couloir_lender and couloir_gmem calls
  * have the shapes of Huawei's own, and are for porting code that uses those.
  *
  * Errors. A call returns COULOIR_OK, which is 0, or the kind of failure; couloir_last_error() then explains it.
@@ -36,11 +37,11 @@
  * second. No call may be made from a signal handler, apart from a placer's. After fork(), host pools work in the
  * child, and device pools give COULOIR_FORKED.
  *
- * Waiting. No call has a deadline unless you set couloir_config.timeout_ms. An allocation waits only where it would
+ * Waiting. No call has a deadline unless you set couloir_config.timeout. An allocation waits only where it would
  * otherwise run out of memory, and no stream is made to wait for memory.
  *
- * Versions. Structs that have a struct_size grow at their end, and reserved fields can gain a meaning. CHANGELOG.md
- * has the step to take for anything else that changes.
+ * Versions. A struct from another version's header is read correctly or refused, never misread. CHANGELOG.md has the
+ * step to take for each change.
  *
  * Bare metal. A library built without its `std` feature has couloir_version, couloir_status_name and the
  * couloir_placer calls. Define COULOIR_NO_STD to hide the rest. */
@@ -54,18 +55,45 @@
 #include <stddef.h>
 #include <stdint.h>
 
-// A struct with its struct_size set and all else zero, which stands for the defaults. Start every struct that has a
-// struct_size this way, results too: `couloir_stats stats = COULOIR_INIT(couloir_stats);`
+// A struct with its struct_size set, and the defaults. Start every struct that has a struct_size this way, results too:
+// `couloir_stats stats = COULOIR_INIT(couloir_stats);`
 #ifdef __cplusplus
-#define COULOIR_INIT(type) ([] { type value{}; value.struct_size = sizeof value; return value; }())
+#define COULOIR_INIT(type) \
+    ([] { type value{}; value.struct_size = sizeof value; COULOIR_DEFAULTS_##type(COULOIR_SET_) return value; }())
+#define COULOIR_SET_(field, initial) value.field = initial;
 #else
-#define COULOIR_INIT(type) {.struct_size = sizeof(type)}
+#define COULOIR_INIT(type) {.struct_size = sizeof(type) COULOIR_DEFAULTS_##type(COULOIR_SET_)}
+#define COULOIR_SET_(field, initial) , .field = initial
 #endif
+
+// The defaults that are not zero.
+#define COULOIR_DEFAULTS_couloir_config(SET) \
+    SET(edition, COULOIR_CONFIG_EDITION) SET(device, COULOIR_ANY_DEVICE) SET(headroom, COULOIR_UNSET) \
+    SET(idle_budget, COULOIR_UNSET) SET(timeout, -1) SET(numa_node, -1) SET(stitch, true) SET(tail_padding, true) \
+    SET(use_env, true)
+#define COULOIR_DEFAULTS_couloir_allocator_manager(SET)
+#define COULOIR_DEFAULTS_couloir_arena_config(SET)
+#define COULOIR_DEFAULTS_couloir_arena_usage(SET)
+#define COULOIR_DEFAULTS_couloir_backend(SET)
+#define COULOIR_DEFAULTS_couloir_properties(SET)
+#define COULOIR_DEFAULTS_couloir_request(SET)
+#define COULOIR_DEFAULTS_couloir_stats(SET)
+#define COULOIR_DEFAULTS_couloir_transport(SET)
 
 // The bytes of buffer that are enough for a placer of at most `blocks` live blocks in `ranges` ranges.
 #define COULOIR_PLACER_BYTES(blocks, ranges) (6144 + 128 * (size_t)(blocks) + 384 * (size_t)(ranges))
 
 #ifndef COULOIR_NO_STD
+// In place of a device's number: the block's own device if couloir knows the block, and otherwise the calling
+// thread's.
+#define COULOIR_ANY_DEVICE -1
+
+// In place of a number of bytes that may be 0: the default.
+#define COULOIR_UNSET 18446744073709551615ull
+
+// Tells this header's `couloir_config` from an older one's, and from one that was only zeroed.
+#define COULOIR_CONFIG_EDITION 1668218882
+
 // In place of a process's id: every process that can use the device.
 #define COULOIR_ANY_PROCESS 18446744073709551615ull
 
@@ -74,10 +102,6 @@
 
 // From a callback: it cannot do this. From `wait` or `quiesce` it says that waiting would spoil a capture.
 #define COULOIR_FAULT_UNSUPPORTED -1000002
-
-// In place of a device's number: the block's own device if couloir knows the block, and otherwise the calling
-// thread's.
-#define COULOIR_ANY_DEVICE -1
 
 // The unit in which GMem backs and drops memory.
 #define COULOIR_GMEM_PAGE_SIZE 2097152
@@ -93,14 +117,16 @@
 // The most placers that can be open at once.
 #define COULOIR_MAX_PLACERS 64
 
+#ifndef COULOIR_NO_STD
+// What ran short when a call gave `COULOIR_OUT_OF_MEMORY`.
+typedef uint32_t couloir_shortage;
+#endif
+
 // `COULOIR_OK` or the kind of failure. Later versions may add kinds.
 typedef int32_t couloir_status;
 
 #ifndef COULOIR_NO_STD
-// What ran short when a call gave `COULOIR_OUT_OF_MEMORY`.
-typedef uint32_t couloir_shortage;
-
-// The memory that the pools of one device may hold between them. One that runs short takes the others' idle pages.
+// The memory that some pools of one device may hold between them. One that runs short takes the others' idle pages.
 typedef struct {
     // Opaque; 0 is the null handle.
     uint64_t id;
@@ -115,88 +141,73 @@ typedef uint32_t couloir_mode;
 // When the host's memory is in transparent huge pages. One touch makes all 2 MiB of such a page resident.
 typedef uint32_t couloir_huge_pages;
 
-// The settings of a pool. A field that is zero takes the environment variable named beside it, if that is set,
-// and otherwise its default.
+// The settings of a pool. Start from `COULOIR_INIT(couloir_config)`. A field that is left as that sets it takes its
+// environment variable, if that is set: `COULOIR_` and the name in capitals, such as `COULOIR_PAGE_SIZE`.
 typedef struct {
     // See `COULOIR_INIT`.
     size_t struct_size;
-    // `COULOIR_BACKEND`. A backend that is named never falls back.
+    // Likewise.
+    uint32_t edition;
+    // A backend that is named never falls back.
     couloir_backend_kind backend;
-    // `COULOIR_MODE`.
+    // What the pool gives up in order to hold less.
     couloir_mode mode;
-    // The device's number. Default: the calling thread's current device, or 0.
-    uint32_t device;
-    // Makes a `device` of 0 mean device 0, not the default.
-    bool has_device;
-    // Must be zero.
-    uint8_t reserved_3;
-    // Do not read the environment.
-    bool ignore_env;
-    // `COULOIR_LIMIT`: the most bytes that the pool may hold. Default: no limit.
+    // The device's number. Default: `COULOIR_ANY_DEVICE`.
+    int32_t device;
+    // The most bytes that the pool may hold. `COULOIR_LIMIT` bounds all the pools of a device together, beside this.
+    // Default: 0, for no limit.
     uint64_t limit;
-    // Device memory to leave to others, even if a request is refused for it. It needs a backend that can tell how
-    // much is free.
+    // Device memory that the pool leaves to others for as long as idle memory can serve instead. No request is refused
+    // for it, and it means nothing where the backend cannot tell what is free. Default: `COULOIR_UNSET`, which on an
+    // Ascend device or another shared one is a sixteenth of it, up to 2 GiB, and otherwise none.
     uint64_t headroom;
-    // A budget to share with other pools, in place of `limit` and `headroom`.
+    // A budget to share with other pools, in place of `limit`. It has no variable.
     couloir_budget budget;
     // The one size of all pages: a power of two no smaller than the backend's page. Larger pages take fewer driver
-    // calls and waste more. Default: the backend's, but a steady pool that stitches takes longer ones as it grows.
+    // calls and waste more. Default: 0, for the backend's, but a steady pool that stitches takes longer ones as it grows.
     uint64_t page_size;
-    // Eager free: a free that leaves more idle bytes than this gives the excess back, as far as it can without
-    // waiting. 1 keeps none. Default: keep everything.
-    uint64_t idle_budget;
-    // Must be zero.
-    uint64_t reserved_4;
-    // The longest that one call waits in all, for queued work and for other threads. A call that runs out of time loses
-    // nothing, and can be repeated. Default: no deadline.
-    uint64_t timeout_ms;
-    // `COULOIR_ACL_LIB`: the path of the ACL library, in place of the search.
-    const char *acl_lib;
-    // `COULOIR_GMEM_LIB`: likewise for GMem.
-    const char *gmem_lib;
-    // `COULOIR_HCCL_LIB`: likewise for HCCL.
-    const char *hccl_lib;
-    // `COULOIR_TRACE`: a file to record to, as `couloir_pool_record` does.
-    const char *trace;
-    // Every block starts on, and takes, a multiple of this power of two. Default: the backend's alignment.
+    // Every block starts on, and takes, a multiple of this power of two. Default: 0, for the backend's alignment.
     uint64_t alignment;
-    // Do not add the bytes that kernels may touch past a block: for use under an allocator that pads its own.
-    bool no_tail_padding;
-    // Must be zero.
-    uint8_t reserved_5;
-    // `COULOIR_STITCH=0`: never map a page at a second address. By default a pool whose backend can do that
-    // stitches blocks from idle pages, which needs no wait or unmap, as moving them does.
-    bool no_stitch;
-    // Gives each block of a pool that stitches few pages, of up to 1 GiB, so that suspending and resuming take few
-    // driver calls. Freed memory is then reused less well. It gives way to `page_size`.
-    bool large_pages;
-    // Makes a `soft_headroom` of 0 mean none, not the default.
-    bool has_soft_headroom;
-    // In a paged pool, a block of more than half a backend's page starts on such a page and takes whole ones, as
-    // engines that register memory for transfers demand.
-    bool align_large_blocks;
-    // For a framework with PyTorch's rule: any stream may use a block without saying so, provided that the block's own
-    // stream waits for that work before its next use, and a launch may follow the free. A freed block then goes to nothing
-    // but its own stream until the pool has waited for the whole device.
-    bool undeclared_uses;
-    // Must be zero.
-    uint8_t reserved[1];
-    // `COULOIR_HEADROOM`: device memory that the pool leaves to others for as long as idle memory can serve instead.
-    // No request is refused for it, and it means nothing where the backend cannot tell what is free. Default: on an
-    // Ascend device or another shared one a sixteenth of it, up to 2 GiB; otherwise none.
-    uint64_t soft_headroom;
-    // `COULOIR_HUGE_PAGES`. This and the next four are for the host backend.
+    // Eager free: a free that leaves more idle bytes than this gives the excess back, as far as it can without
+    // waiting. Default: `COULOIR_UNSET`, which keeps everything.
+    uint64_t idle_budget;
+    // The most seconds that one call waits in all, for queued work and for other threads. A call that runs out of time
+    // loses nothing, and can be repeated. Default: -1, for no deadline.
+    double timeout;
+    // The path of the ACL library, in place of the search.
+    const char *acl_lib;
+    // Likewise for GMem.
+    const char *gmem_lib;
+    // Likewise for HCCL.
+    const char *hccl_lib;
+    // A file to record to, as `couloir_pool_record` does.
+    const char *trace;
+    // This and the next three are for the host backend.
     couloir_huge_pages huge_pages;
-    // Takes memory only from this NUMA node. Default: from any.
-    uint32_t numa_node;
-    // Makes a `numa_node` of 0 mean node 0, not the default.
-    bool has_numa_node;
+    // Takes memory only from this NUMA node. Default: -1, for any.
+    int32_t numa_node;
     // Takes the whole `limit` up front, from the huge pages that are set aside for hugetlbfs.
     bool hugetlb;
     // Takes the whole `limit` up front, faulted in and locked.
     bool locked;
-    // Must be zero.
-    uint8_t reserved_2[5];
+    // Whether idle pages are mapped at a second address to make a block, where the backend can. That needs no wait or
+    // unmap, as moving them does. Default: true.
+    bool stitch;
+    // Gives each block of a pool that stitches few pages, of up to 1 GiB, so that suspending and resuming take few
+    // driver calls. Freed memory is then reused less well. It gives way to `page_size`.
+    bool large_pages;
+    // In a paged pool, a block of more than half a backend's page starts on such a page and takes whole ones, as
+    // engines that register memory for transfers demand.
+    bool align_large_blocks;
+    // Whether a block gets the bytes that kernels may touch past its end. Turn it off only under an allocator that pads
+    // its own blocks. Default: true.
+    bool tail_padding;
+    // For a framework with PyTorch's rule: any stream may use a block without saying so, provided that the block's own
+    // stream waits for that work before its next use, and a launch may follow the free. A freed block then goes to nothing
+    // but its own stream until the pool has waited for the whole device.
+    bool undeclared_uses;
+    // Whether the environment is read at all. Default: true.
+    bool use_env;
 } couloir_config;
 
 // A thread-safe caching allocator for one device's or the host's memory.
@@ -276,107 +287,8 @@ typedef struct {
     uint64_t id;
 } couloir_import;
 
-// A pool's counters at one moment.
-typedef struct {
-    // See `COULOIR_INIT`.
-    size_t struct_size;
-    // Bytes asked for and not freed.
-    uint64_t live_bytes;
-    // The most that `live_bytes` has been.
-    uint64_t peak_live_bytes;
-    // Bytes in live blocks, with rounding and padding.
-    uint64_t block_bytes;
-    // The most that `block_bytes` has been.
-    uint64_t peak_block_bytes;
-    // Bytes taken from the backend, resident or not, or added as fixed ranges.
-    uint64_t held_bytes;
-    // The most that `held_bytes` has been.
-    uint64_t peak_held_bytes;
-    // Freed bytes whose work is not known to have finished.
-    uint64_t pending_bytes;
-    // Held bytes in pages or segments that no block touches, pending or not.
-    uint64_t idle_bytes;
-    // Blocks that are live.
-    uint64_t live_blocks;
-    // Blocks ever allocated.
-    uint64_t allocations;
-    // Bytes ever asked for, in blocks that were allocated.
-    uint64_t cumulative_bytes;
-    // Allocations that ran out of memory.
-    uint64_t failures;
-    // Calls to the backend.
-    uint64_t driver_calls;
-    // Pages moved from under a hole to under a block.
-    uint64_t moves;
-    // The bytes in those pages.
-    uint64_t moved_bytes;
-    // Times that the host blocked on a stream, or on the whole device.
-    uint64_t host_waits;
-    // Zero.
-    uint64_t reserved;
-    // Fixed ranges, segments or reservations, those of views included.
-    uint64_t regions;
-    // Bytes of bookkeeping.
-    uint64_t table_bytes;
-    // Bytes ever mapped at a second address, to stitch a block.
-    uint64_t stitched_bytes;
-    // Bytes that are mapped at a second address now, for live blocks or for later ones.
-    uint64_t view_bytes;
-    // The most that all the pools of its budget have held together.
-    uint64_t peak_budget_bytes;
-    // Bytes ever taken from the backend, or added as fixed ranges.
-    uint64_t taken_bytes;
-    // Pages, segments or fixed ranges ever taken.
-    uint64_t pages_taken;
-    // Those that have gone back.
-    uint64_t pages_returned;
-    // Bytes of other processes' pages and segments that this process has mapped on the pool's device.
-    uint64_t imported_bytes;
-} couloir_stats;
-
 // How a backend supplies memory.
 typedef uint32_t couloir_memory_kind;
-
-// The fixed facts about a pool.
-typedef struct {
-    // See `COULOIR_INIT`.
-    size_t struct_size;
-    // "host", "acl", "gmem" or the name of a `couloir_backend`. The string is static.
-    const char *backend_name;
-    // Every block starts on a multiple of this.
-    uint64_t alignment;
-    // Bytes that every block owns beyond its size.
-    uint64_t tail_padding;
-    // The unit in which the pool takes memory and gives it back. If it stitches, a page can be several of these.
-    uint64_t page_size;
-    // How the backend supplies memory.
-    couloir_memory_kind kind;
-    // What the pool gives up in order to hold less.
-    couloir_mode mode;
-    // Whether the CPU can use the pool's addresses as pointers.
-    bool is_host_memory;
-    // Whether the pool maps idle pages at a second address to make a block.
-    bool stitches;
-    // Zero; later versions may give it a meaning.
-    uint8_t reserved[6];
-} couloir_properties;
-
-// What some of a pool's addresses are used for. Later versions may add kinds.
-typedef uint32_t couloir_extent_kind;
-
-// One step of a walk over a pool.
-typedef struct {
-    // Set by couloir. Later versions may add fields.
-    size_t struct_size;
-    // The addresses, with any rounding and padding.
-    couloir_range range;
-    // The bytes that a live block asked for, and otherwise 0.
-    uint64_t size;
-    // The `couloir_private_set_number` of the set that has this block or hole, or 0.
-    uint64_t set_number;
-    // What the addresses are used for.
-    couloir_extent_kind kind;
-} couloir_extent;
 
 // Any device, as callbacks. Set those of your `kind`, and leave the rest NULL.
 //
@@ -465,12 +377,111 @@ typedef struct {
     // where else it is mapped, and may be in use there. The pool removes all of a page's aliases before it unmaps
     // or moves the page.
     int32_t (*unalias)(void *user, void *addr, uint64_t len);
-    // Others allocate from this device too, so by default the pool leaves them a `soft_headroom`. It needs
+    // Others allocate from this device too, so by default the pool leaves them a `headroom`. It needs
     // `memory_info`.
     bool is_shared_device;
     // Must be zero.
     uint8_t reserved[7];
 } couloir_backend;
+
+// A pool's counters at one moment.
+typedef struct {
+    // See `COULOIR_INIT`.
+    size_t struct_size;
+    // Bytes asked for and not freed.
+    uint64_t live_bytes;
+    // The most that `live_bytes` has been.
+    uint64_t peak_live_bytes;
+    // Bytes in live blocks, with rounding and padding.
+    uint64_t block_bytes;
+    // The most that `block_bytes` has been.
+    uint64_t peak_block_bytes;
+    // Bytes taken from the backend, resident or not, or added as fixed ranges.
+    uint64_t held_bytes;
+    // The most that `held_bytes` has been.
+    uint64_t peak_held_bytes;
+    // Freed bytes whose work is not known to have finished.
+    uint64_t pending_bytes;
+    // Held bytes in pages or segments that no block touches, pending or not.
+    uint64_t idle_bytes;
+    // Blocks that are live.
+    uint64_t live_blocks;
+    // Blocks ever allocated.
+    uint64_t allocations;
+    // Bytes ever asked for, in blocks that were allocated.
+    uint64_t cumulative_bytes;
+    // Allocations that ran out of memory.
+    uint64_t failures;
+    // Calls to the backend.
+    uint64_t driver_calls;
+    // Pages moved from under a hole to under a block.
+    uint64_t moves;
+    // The bytes in those pages.
+    uint64_t moved_bytes;
+    // Times that the host blocked on a stream, or on the whole device.
+    uint64_t host_waits;
+    // Zero.
+    uint64_t reserved;
+    // Fixed ranges, segments or reservations, those of views included.
+    uint64_t regions;
+    // Bytes of bookkeeping.
+    uint64_t table_bytes;
+    // Bytes ever mapped at a second address, to stitch a block.
+    uint64_t stitched_bytes;
+    // Bytes that are mapped at a second address now, for live blocks or for later ones.
+    uint64_t view_bytes;
+    // The most that all the pools of its budget have held together.
+    uint64_t peak_budget_bytes;
+    // Bytes ever taken from the backend, or added as fixed ranges.
+    uint64_t taken_bytes;
+    // Pages, segments or fixed ranges ever taken.
+    uint64_t pages_taken;
+    // Those that have gone back.
+    uint64_t pages_returned;
+    // Bytes of other processes' pages and segments that this process has mapped on the pool's device.
+    uint64_t imported_bytes;
+} couloir_stats;
+
+// The fixed facts about a pool.
+typedef struct {
+    // See `COULOIR_INIT`.
+    size_t struct_size;
+    // "host", "acl", "gmem" or the name of a `couloir_backend`. The string is static.
+    const char *backend_name;
+    // Every block starts on a multiple of this.
+    uint64_t alignment;
+    // Bytes that every block owns beyond its size.
+    uint64_t tail_padding;
+    // The unit in which the pool takes memory and gives it back. If it stitches, a page can be several of these.
+    uint64_t page_size;
+    // How the backend supplies memory.
+    couloir_memory_kind kind;
+    // What the pool gives up in order to hold less.
+    couloir_mode mode;
+    // Whether the CPU can use the pool's addresses as pointers.
+    bool is_host_memory;
+    // Whether the pool maps idle pages at a second address to make a block.
+    bool stitches;
+    // Zero; later versions may give it a meaning.
+    uint8_t reserved[6];
+} couloir_properties;
+
+// What some of a pool's addresses are used for. Later versions may add kinds.
+typedef uint32_t couloir_extent_kind;
+
+// One step of a walk over a pool.
+typedef struct {
+    // Set by couloir. Later versions may add fields.
+    size_t struct_size;
+    // The addresses, with any rounding and padding.
+    couloir_range range;
+    // The bytes that a live block asked for, and otherwise 0.
+    uint64_t size;
+    // The `couloir_private_set_number` of the set that has this block or hole, or 0.
+    uint64_t set_number;
+    // What the addresses are used for.
+    couloir_extent_kind kind;
+} couloir_extent;
 
 // An arena's settings.
 typedef struct {
@@ -510,18 +521,6 @@ typedef struct {
     uint64_t chunks;
 } couloir_arena_usage;
 
-// A framework's own events, whose records it queues in order with its launches. Each call runs on any thread, with none of
-// couloir's locks held, must not throw, and returns whether it worked.
-typedef struct {
-    // Queues the record of an `aclrtEvent` on an `aclrtStream`. It leaves `*event` NULL for a stream that is not the
-    // framework's. The record must have reached the stream once the launch hook has run.
-    bool (*record)(void *stream, void **event);
-    // Whether the record has reached the stream, and the stream has passed it.
-    bool (*query)(void *event, bool *passed);
-    // The event is no longer needed, though it may not have passed.
-    void (*release)(void *event);
-} couloir_event_queue;
-
 // A table of named blocks that their users share, such as a model's weights. Any `key_len` bytes are a key.
 typedef struct {
     // Opaque; 0 is the null handle.
@@ -540,6 +539,13 @@ typedef struct {
     uint64_t reserved[2];
 } couloir_key_info;
 
+// One accelerator, as this process uses it, whichever call opened a pool there. Its pools share one limit, take each other's
+// idle memory when the device is short, and all keep from waiting during a capture.
+typedef struct {
+    // Opaque; 0 is the null handle.
+    uint64_t id;
+} couloir_device;
+
 // A kind of device memory.
 typedef uint32_t couloir_memory_type;
 
@@ -548,13 +554,6 @@ typedef struct {
     // Opaque; 0 is the null handle.
     uint64_t id;
 } couloir_acl_stream;
-
-// One pool of main memory for each Ascend device, all with the same settings. Each is opened on first use.
-// The devices in use get access to each other's pages, so that a framework's own copies between them work.
-typedef struct {
-    // Opaque; 0 is the null handle.
-    uint64_t id;
-} couloir_devices;
 
 // For porting: the memory of a process's devices, by type, as GraphEngine's `MemManager` has it. The plain, keyed,
 // caching and session blocks of one type and device share one pool.
@@ -674,6 +673,29 @@ typedef struct {
     uint64_t reserved[4];
 } couloir_placer_usage;
 
+#ifndef COULOIR_NO_STD
+// The failure was not a lack of memory.
+#define COULOIR_SHORTAGE_NONE 0
+
+// The pool's own limit was reached.
+#define COULOIR_SHORTAGE_LIMIT 1
+
+// The backend has no more memory, or only the headroom.
+#define COULOIR_SHORTAGE_DEVICE_FULL 2
+
+// Enough bytes are free, but not in one piece, and this backend cannot move them together.
+#define COULOIR_SHORTAGE_FRAGMENTATION 3
+
+// Enough bytes were freed, but the work that uses them has not finished.
+#define COULOIR_SHORTAGE_WORK_QUEUED 4
+
+// The backend has no more addresses to reserve.
+#define COULOIR_SHORTAGE_ADDRESSES 5
+
+// The block is larger than the backend can ever supply in one piece.
+#define COULOIR_SHORTAGE_BLOCK_TOO_LARGE 6
+#endif
+
 // Success.
 #define COULOIR_OK 0
 
@@ -747,27 +769,6 @@ typedef struct {
 #define COULOIR_FAILED 23
 
 #ifndef COULOIR_NO_STD
-// The failure was not a lack of memory.
-#define COULOIR_SHORTAGE_NONE 0
-
-// The pool's own limit was reached.
-#define COULOIR_SHORTAGE_LIMIT 1
-
-// The backend has no more memory, or only the headroom.
-#define COULOIR_SHORTAGE_DEVICE_FULL 2
-
-// Enough bytes are free, but not in one piece, and this backend cannot move them together.
-#define COULOIR_SHORTAGE_FRAGMENTATION 3
-
-// Enough bytes were freed, but the work that uses them has not finished.
-#define COULOIR_SHORTAGE_WORK_QUEUED 4
-
-// The backend has no more addresses to reserve.
-#define COULOIR_SHORTAGE_ADDRESSES 5
-
-// The block is larger than the backend can ever supply in one piece.
-#define COULOIR_SHORTAGE_BLOCK_TOO_LARGE 6
-
 // `COULOIR_BACKEND` if it is set; otherwise ACL if a device answers, and the host if ACL is not installed.
 #define COULOIR_BACKEND_DEFAULT 0
 
@@ -808,6 +809,15 @@ typedef struct {
 // Those of live blocks and private sets are copied to the host, and back on resuming.
 #define COULOIR_CONTENTS_SAVE 1
 
+// The caller adds ranges with `couloir_pool_add_range`.
+#define COULOIR_MEMORY_KIND_FIXED 1
+
+// Plain allocations, each given back whole.
+#define COULOIR_MEMORY_KIND_SEGMENTS 2
+
+// Pages behind reserved addresses. Only this kind can undo fragmentation, and be suspended.
+#define COULOIR_MEMORY_KIND_PAGES 3
+
 // Opens a fixed range, segment or reservation, which the extents up to the next such one tile.
 #define COULOIR_EXTENT_REGION 0
 
@@ -825,15 +835,6 @@ typedef struct {
 
 // Addresses whose memory is reported at others: the pages of a stitched block, or a view that no block uses.
 #define COULOIR_EXTENT_ALIASED 5
-
-// The caller adds ranges with `couloir_pool_add_range`.
-#define COULOIR_MEMORY_KIND_FIXED 1
-
-// Plain allocations, each given back whole.
-#define COULOIR_MEMORY_KIND_SEGMENTS 2
-
-// Pages behind reserved addresses. Only this kind can undo fragmentation, and be suspended.
-#define COULOIR_MEMORY_KIND_PAGES 3
 
 // The device's main memory, which is DDR on a chip without HBM. It alone can be paged.
 #define COULOIR_MEMORY_TYPE_HBM 0
@@ -864,12 +865,6 @@ typedef struct {
 extern "C" {
 #endif // __cplusplus
 
-// The library's version, such as "0.1.0". The string is static.
-const char *couloir_version(void);
-
-// The name of a status, such as "COULOIR_BAD_HANDLE", or "unknown status". The string is static.
-const char *couloir_status_name(couloir_status status);
-
 #ifndef COULOIR_NO_STD
 // The explanation of the calling thread's last failure, in UTF-8, or "" if it has had none. Never NULL. The
 // text lasts until the thread's next failure or its exit; a success does not clear it.
@@ -883,10 +878,17 @@ int64_t couloir_last_driver_code(void);
 
 // After a failed `couloir_manager` call, the nearest of GraphEngine's `Status` values.
 uint32_t couloir_last_ge_status(void);
+#endif
 
-// Makes a budget of `limit` bytes (0 for no limit), whose pools also stop growing when the device has only
-// `headroom` bytes free.
-couloir_status couloir_budget_create(uint64_t limit, uint64_t headroom, couloir_budget *budget);
+// The library's version, such as "0.1.0". The string is static.
+const char *couloir_version(void);
+
+// The name of a status, such as "COULOIR_BAD_HANDLE", or "unknown status". The string is static.
+const char *couloir_status_name(couloir_status status);
+
+#ifndef COULOIR_NO_STD
+// Makes a budget of `limit` bytes (0 for no limit).
+couloir_status couloir_budget_with_limit(uint64_t limit, couloir_budget *budget);
 
 // What the budget's pools hold now.
 couloir_status couloir_budget_held(couloir_budget budget, uint64_t *bytes);
@@ -1002,6 +1004,12 @@ couloir_status couloir_pin_destroy(couloir_pin pin);
 // Says that the block around `addr` is also used on `stream`. Its free then comes after the work queued there.
 couloir_status couloir_pool_use_on(couloir_pool pool, const void *addr, const couloir_stream *stream);
 
+// Like `couloir_pool_use_on`, for a stream that only reads the block. A queued copy from the block then does not wait for
+// that stream.
+couloir_status couloir_pool_read_on(couloir_pool pool,
+                                    const void *addr,
+                                    const couloir_stream *stream);
+
 // Withdraws a use of the block that starts at `addr` by `stream`, once `waiter` has been made to wait for all of that
 // stream's work on it. If `waiter` is the block's own stream, it can then reuse the block as soon as that is freed.
 //
@@ -1056,12 +1064,9 @@ couloir_status couloir_pool_capture_ended(couloir_pool pool);
 couloir_status couloir_private_set_number(couloir_private_set set, uint64_t *number);
 
 // Gives a set's memory to the rest of its pool, once its graphs will never be launched again, and destroys the
-// handle. It is refused during a capture.
+// handle. It does not wait, so the memory comes free at the next grace period: at a trim, when memory runs short, or at
+// `couloir_pool_all_streams_finished`.
 couloir_status couloir_private_set_destroy(couloir_private_set set);
-
-// Like `couloir_private_set_destroy`, but it does not wait, and succeeds during a capture. The memory is released when the
-// pool next waits for the whole device: at a trim, or when memory runs short.
-couloir_status couloir_private_set_abandon(couloir_private_set set);
 
 // The id by which an exporter allows this process. It is not `getpid()`.
 couloir_status couloir_pool_process_id(couloir_pool pool, uint64_t *id);
@@ -1100,6 +1105,16 @@ couloir_status couloir_import_range(couloir_import imported, couloir_range *rang
 // as during a capture, the next such call or `couloir_pool_trim` does it.
 couloir_status couloir_import_destroy(couloir_import imported);
 
+// Opens a pool on the caller's backend, which is copied. `config` may be NULL; its choice of backend, device and
+// libraries does not apply.
+couloir_status couloir_pool_with_backend(const couloir_backend *backend,
+                                         const couloir_config *config,
+                                         couloir_pool *pool);
+
+// Adds memory to a pool of `COULOIR_MEMORY_KIND_FIXED`. Nothing else may use it until the pool is destroyed. Blocks
+// never span two ranges. For offsets that start at 0, use a `couloir_placer`.
+couloir_status couloir_pool_add_range(couloir_pool pool, void *addr, uint64_t len);
+
 // Reads the counters, in constant time.
 couloir_status couloir_pool_stats(couloir_pool pool, couloir_stats *stats);
 
@@ -1125,16 +1140,6 @@ couloir_status couloir_pool_check(couloir_pool pool);
 couloir_status couloir_pool_walk(couloir_pool pool,
                                  void (*visit)(void *user, const couloir_extent *extent),
                                  void *user);
-
-// Opens a pool on the caller's backend, which is copied. `config` may be NULL; its choice of backend, device and
-// libraries does not apply.
-couloir_status couloir_pool_with_backend(const couloir_backend *backend,
-                                         const couloir_config *config,
-                                         couloir_pool *pool);
-
-// Adds memory to a pool of `COULOIR_MEMORY_KIND_FIXED`. Nothing else may use it until the pool is destroyed. Blocks
-// never span two ranges. For offsets that start at 0, use a `couloir_placer`.
-couloir_status couloir_pool_add_range(couloir_pool pool, void *addr, uint64_t len);
 
 // Makes an empty arena on `pool`. `config` may be NULL for the defaults.
 couloir_status couloir_arena_create(couloir_pool pool, const couloir_arena_config *config, couloir_arena *arena);
@@ -1162,52 +1167,6 @@ couloir_status couloir_arena_reset_after(couloir_arena arena, const couloir_stre
 
 // Reads what the arena has taken.
 couloir_status couloir_arena_stats(couloir_arena arena, couloir_arena_usage *usage);
-
-// Sets what runs before couloir records a fence on an Ascend device or waits for one's work, in place of any earlier
-// hook. A framework that holds launches back on the host must drain its queue here, or a fence could miss a kernel.
-// `acl_lib` is as in `couloir_config`, and may be NULL.
-//
-// The hook runs on any thread, with none of couloir's locks held, for the rest of the process. Its `stream` has only
-// the handle, and is NULL when the whole device is meant. It must not throw. If it returns false, the call that
-// needed the fence gives `COULOIR_DRIVER_ERROR`.
-couloir_status couloir_acl_set_launch_hook(const char *acl_lib,
-                                           bool (*hook)(void *user, uint32_t device, const couloir_stream *stream),
-                                           void *user);
-
-// For the Python package's shim: has pools with `undeclared_uses` take their fences from `queue`, so that a free need not
-// drain the launch queue. Only the first call counts. `acl_lib` is as in `couloir_config`, and may be NULL.
-couloir_status couloir_acl_set_event_queue(const char *acl_lib,
-                                           const couloir_event_queue *queue);
-
-// Makes a NumPy `PyDataMem_Handler` named "couloir" over a pool of host memory, to be wrapped in a capsule for
-// `PyDataMem_SetHandler`. It is never freed, since every array refers to its handler; the pool must not be destroyed
-// while an array is in it. When an allocation gives NULL, `couloir_last_error` says why.
-//
-// If the pool is of the host's ordinary memory and is not recording, arrays below 1 KiB come from a heap beside it, and
-// count in neither its figures nor its limit.
-couloir_status couloir_numpy_handler(couloir_pool pool,
-                                     void **handler);
-
-// Like `couloir_numpy_handler`, with the value of NumPy's huge-page switch, which then decides for arrays of 4 MiB or
-// more. The pool's own choice of always or never comes first.
-couloir_status couloir_numpy_handler_with_huge_pages(couloir_pool pool,
-                                                     bool huge_pages,
-                                                     void **handler);
-
-// For the Python package's shim: like `couloir_pool_export` to any process, in torch_npu's format if that can hold it.
-// `offset` gets the place of `addr` in what an import gives.
-couloir_status couloir_torch_npu_export(couloir_pool pool,
-                                        const void *addr,
-                                        uint64_t len,
-                                        uint64_t *offset,
-                                        couloir_export *exported);
-
-// For that shim too: like `couloir_pool_import`, and also takes torch_npu's format.
-couloir_status couloir_torch_npu_import(couloir_pool pool, const void *data, size_t len, couloir_import *imported);
-
-// Reads a size such as "24GiB", "1.5 GB", "512m" or "4096", as `COULOIR_LIMIT` is read. Every unit is a power of
-// 1,024.
-couloir_status couloir_parse_size(const char *text, uint64_t *size);
 
 // Makes an empty table on `pool`.
 couloir_status couloir_keyed_create(couloir_pool pool, couloir_keyed *keyed);
@@ -1264,8 +1223,38 @@ couloir_status couloir_pool_stop_recording(couloir_pool pool);
 // Writes the pool's blocks and holes to `path`, as a snapshot that PyTorch's memory viewer reads.
 couloir_status couloir_pool_write_snapshot(couloir_pool pool, const char *path);
 
+// A new handle to the device that `pool` is on. A pool of the host, or on a backend of your own, gives
+// `COULOIR_UNSUPPORTED`.
+couloir_status couloir_pool_device(couloir_pool pool, couloir_device *device);
+
+// The counters of all its pools, added up. The blocks of a pool that is asleep are left out. The peaks of live and block
+// bytes are the sums of the pools' own.
+couloir_status couloir_device_stats(couloir_device device,
+                                    couloir_stats *stats);
+
+// Lowers each peak of its pools, and its own, to the present value.
+couloir_status couloir_device_reset_peaks(couloir_device device);
+
+// The most that its pools may hold together, or 0 for no limit. It starts as `COULOIR_LIMIT`.
+couloir_status couloir_device_limit(couloir_device device, uint64_t *limit);
+
+// Changes that limit; 0 removes it. The pools give back the idle memory that they hold above it. Unless the call `waits`,
+// memory whose work is unfinished goes back only at later requests.
+couloir_status couloir_device_set_limit(couloir_device device,
+                                        uint64_t limit,
+                                        bool waits);
+
+// Whether one of its pools has been told of a capture that has not ended.
+couloir_status couloir_device_is_capturing(couloir_device device, bool *is_capturing);
+
+// Like `couloir_pool_write_snapshot`, for all its pools.
+couloir_status couloir_device_write_snapshot(couloir_device device, const char *file);
+
+// Destroys the handle, and nothing else.
+couloir_status couloir_device_destroy(couloir_device device);
+
 // Loads ACL and sets up the process's caching allocator for all its devices, unless that has been done; `config`
-// is then ignored. The limit and headroom apply to each device. `config` may be NULL, and any other
+// is then ignored. The limit applies to each device. `config` may be NULL, and any other
 // `couloir_ascend` call does the same as that if it comes first. The allocator is never torn down.
 couloir_status couloir_ascend_register(const couloir_config *config);
 
@@ -1332,28 +1321,16 @@ couloir_status couloir_ascend_download_on(const void *from, void *to, uint64_t l
 // Likewise, on one device or between two. Memory that is not couloir's is taken to be on the stream's device.
 couloir_status couloir_ascend_copy_on(const void *from, void *to, uint64_t len, couloir_acl_stream stream);
 
-// Loads ACL, and opens no pool yet. The limit and headroom apply to each device. `config` may be NULL.
-couloir_status couloir_devices_open(const couloir_config *config, couloir_devices *devices);
-
-// The pool of `device`. The handle is the same each time, and belongs to `devices`: do not destroy it.
-couloir_status couloir_devices_pool(couloir_devices devices, uint32_t device, couloir_pool *pool);
-
-// Like `couloir_devices_pool`, but gives the null handle for a pool that has not been opened.
-couloir_status couloir_devices_pool_if_open(couloir_devices devices, uint32_t device, couloir_pool *pool);
-
-// A new handle to another pool on `device`, as for `couloir_ascend_named_pool`. The pool closes once `devices` and all
-// such handles have been destroyed.
-couloir_status couloir_devices_named_pool(couloir_devices devices,
-                                          uint32_t device,
-                                          const char *name,
-                                          couloir_pool *pool);
-
-// Changes the limit of every device, whether or not its pool is open; 0 removes it.
-couloir_status couloir_devices_set_limit(couloir_devices devices, uint64_t limit);
-
-// Destroys each pool as `couloir_pool_destroy` would, and then the handle. After a failure the pools that are left
-// still work, and the call can be repeated.
-couloir_status couloir_devices_destroy(couloir_devices devices);
+// Sets what runs before couloir records a fence on an Ascend device or waits for one's work, in place of any earlier
+// hook. A framework that holds launches back on the host must drain its queue here, or a fence could miss a kernel.
+// `acl_lib` is as in `couloir_config`, and may be NULL.
+//
+// The hook runs on any thread, with none of couloir's locks held, for the rest of the process. Its `stream` has only
+// the handle, and is NULL when the whole device is meant. It must not throw. If it returns false, the call that
+// needed the fence gives `COULOIR_DRIVER_ERROR`.
+couloir_status couloir_acl_set_launch_hook(const char *acl_lib,
+                                           bool (*hook)(void *user, uint32_t device, const couloir_stream *stream),
+                                           void *user);
 
 // Makes a stream in the default context of `device`.
 couloir_status couloir_acl_stream_create(int32_t device, couloir_acl_stream *stream);
@@ -1697,6 +1674,8 @@ couloir_status couloir_placer_check(couloir_placer placer);
 #define COULOIR_couloir_pool_free_after_3(a1, a2, a3) ~, COULOIR_NEEDS_A_couloir_stream(a3)
 #define couloir_pool_use_on(...) COULOIR_CHECKED_(couloir_pool_use_on, __VA_ARGS__)
 #define COULOIR_couloir_pool_use_on_3(a1, a2, a3) ~, COULOIR_NEEDS_A_couloir_stream(a3)
+#define couloir_pool_read_on(...) COULOIR_CHECKED_(couloir_pool_read_on, __VA_ARGS__)
+#define COULOIR_couloir_pool_read_on_3(a1, a2, a3) ~, COULOIR_NEEDS_A_couloir_stream(a3)
 #define couloir_pool_withdraw_use(...) COULOIR_CHECKED_(couloir_pool_withdraw_use, __VA_ARGS__)
 #define COULOIR_couloir_pool_withdraw_use_4(a1, a2, a3, a4) ~, COULOIR_NEEDS_A_couloir_stream(a3) + COULOIR_NEEDS_A_couloir_stream(a4)
 #define couloir_pool_stream_finished(...) COULOIR_CHECKED_(couloir_pool_stream_finished, __VA_ARGS__)

@@ -1,8 +1,9 @@
-"""Builds libcouloir_ffi.so and the `couloir` program with cargo, and puts them and the header in the package."""
+"""Builds libcouloir_ffi.so and the `couloir` program, and puts them, the header and its bindings in the package."""
 
 import json
 import os
 import re
+import runpy
 import shutil
 import subprocess
 from pathlib import Path
@@ -24,11 +25,11 @@ def workspace_version() -> str:
     return found[1]
 
 
-def build(crate: str, product: str) -> Path:
+def build(crate: str, product: str, *options: str) -> Path:
     cargo = shutil.which(os.environ.get("CARGO", "cargo"))
     if cargo is None:
         raise SystemExit("building couloir needs Rust, and `cargo` is not on the PATH: see https://rustup.rs")
-    command = [cargo, "build", "--release", "-p", crate, "--message-format=json-render-diagnostics"]
+    command = [cargo, "build", "--release", "-p", crate, *options, "--message-format=json-render-diagnostics"]
     built = subprocess.run(command, cwd=WORKSPACE, stdout=subprocess.PIPE, text=True, check=True)
     files = (Path(name) for line in built.stdout.splitlines() for name in json.loads(line).get("filenames", []))
     return next(file for file in files if file.name == product)
@@ -40,9 +41,11 @@ class BuildWithCargo(build_ext):  # type: ignore[misc]
         for folder in ("bin", "shims"):
             (package / folder).mkdir(parents=True, exist_ok=True)
         # One at a time, or cargo would give the library the features that the program's dependencies ask for.
-        shutil.copy(build("couloir-ffi", "libcouloir_ffi.so"), package)
+        shutil.copy(build("couloir-ffi", "libcouloir_ffi.so", "--features=python"), package)
         shutil.copy(build("couloir-cli", "couloir"), package / "bin")
         shutil.copy(HERE.parent / "include" / "couloir.h", package / "shims")
+        headers = [package / "shims" / name for name in ("torch_cpu.h", "torch_npu.h")]
+        (package / "_bindings.py").write_text(runpy.run_path(str(HERE / "make_bindings.py"))["source"](headers))
 
     def get_ext_filename(self, fullname: str) -> str:
         return fullname.replace(".", os.sep) + ".so"

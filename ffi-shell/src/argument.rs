@@ -93,15 +93,12 @@ pub(crate) fn static_text(text: &str) -> &'static CStr {
     }
 }
 
-/// A struct that later versions may lengthen.
+/// A struct that carries its size, so that one from another header is never misread.
 ///
 /// # Safety
 ///
-/// It is `repr(C)`, its first field is its size as a `usize`, and all zeros is a valid value.
-pub(crate) unsafe trait Versioned: Copy {
-    /// Its size in the first release. A struct that gains a field must state this.
-    const FIRST_SIZE: usize = size_of::<Self>();
-}
+/// It is `repr(C)`, and its first field is its size as a `usize`.
+pub(crate) unsafe trait Versioned: Copy {}
 
 /// # Safety
 ///
@@ -111,33 +108,32 @@ unsafe fn stated_size<T: Versioned>(theirs: *const T) -> Outcome<usize> {
     // SAFETY: the caller vouches for the first field, which is a `usize`.
     match unsafe { theirs.cast::<usize>().as_ref() } {
         None => Err(Failed::null(name())),
-        Some(&size) if (T::FIRST_SIZE..=LONGEST_STRUCT).contains(&size) => Ok(size),
-        Some(size) => {
-            Err(Failed::invalid(format_args!("struct_size is {size}: start from COULOIR_INIT({})", name())))
-        }
+        Some(&size) if (size_of::<T>()..=LONGEST_STRUCT).contains(&size) => Ok(size),
+        Some(size) => Err(Failed::invalid(format_args!(
+            "struct_size is {size}: start from COULOIR_INIT({}), in this version's couloir.h",
+            name()
+        ))),
     }
 }
 
-/// Reads a struct of any version. Fields that it lacks are zero, and fields that we lack must be.
+/// Reads a struct of this version, or of a later one in which the fields that we lack are zero.
 ///
 /// # Safety
 ///
 /// `theirs` is null, or as many bytes can be read there as its first field says.
 pub(crate) unsafe fn read_versioned<T: Versioned>(theirs: *const T) -> Outcome<T> {
-    // SAFETY: the caller vouches for `size` bytes, and zeros are a valid `T`.
+    // SAFETY: the caller vouches for `size` bytes, and those are at least a `T`.
     unsafe {
         let size = stated_size(theirs)?;
-        let known = size.min(size_of::<T>());
+        let known = size_of::<T>();
         if slice::from_raw_parts(theirs.cast::<u8>().add(known), size - known).iter().any(|&byte| byte != 0) {
             return Err(couloir::Refusal::Unsupported("a field from a newer couloir.h is set").into());
         }
-        let mut ours: T = core::mem::zeroed();
-        ptr::copy_nonoverlapping(theirs.cast::<u8>(), (&raw mut ours).cast(), known);
-        Ok(ours)
+        Ok(theirs.read())
     }
 }
 
-/// Fills a struct of any version, and keeps its size. Fields that we lack become zero.
+/// Fills a struct of this version or a later one, and keeps its size. Fields that we lack become zero.
 ///
 /// # Safety
 ///
@@ -147,7 +143,7 @@ pub(crate) unsafe fn write_versioned<T: Versioned>(theirs: *mut T, ours: T) -> O
     unsafe {
         let size = stated_size(theirs)?;
         theirs.cast::<u8>().write_bytes(0, size);
-        ptr::copy_nonoverlapping((&raw const ours).cast(), theirs.cast::<u8>(), size.min(size_of::<T>()));
+        theirs.write(ours);
         theirs.cast::<usize>().write(size);
     }
     Ok(())

@@ -88,7 +88,7 @@ mod tests {
 
     #[test]
     fn a_panic_becomes_a_status_and_lets_go_of_its_handle() {
-        let budget = couloir_budget::create(couloir::Budget::new(None, 0)).unwrap();
+        let budget = couloir_budget::create(couloir::Budget::new(None)).unwrap();
         let status = call(|| budget.with(|budget| panic!("{}", "é".repeat(5000 + budget.held() as usize))));
         // SAFETY: the message is a C string that lasts until this thread's next failure.
         let message = unsafe { CStr::from_ptr(couloir_last_error()) }.to_str().unwrap();

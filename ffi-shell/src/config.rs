@@ -46,7 +46,7 @@ pub const COULOIR_HUGE_PAGES_ALWAYS: couloir_huge_pages = 2;
 /// Not even where the kernel would use them by itself.
 pub const COULOIR_HUGE_PAGES_NEVER: couloir_huge_pages = 3;
 
-/// The memory that the pools of one device may hold between them. One that runs short takes the others' idle pages.
+/// The memory that some pools of one device may hold between them. One that runs short takes the others' idle pages.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default)]
 pub struct couloir_budget {
@@ -56,95 +56,117 @@ pub struct couloir_budget {
 
 handle!(couloir_budget, Budget, "budget", Budget);
 
-/// The settings of a pool. A field that is zero takes the environment variable named beside it, if that is set,
-/// and otherwise its default.
+/// In place of a device's number: the block's own device if couloir knows the block, and otherwise the calling
+/// thread's.
+pub const COULOIR_ANY_DEVICE: i32 = -1;
+
+/// In place of a number of bytes that may be 0: the default.
+pub const COULOIR_UNSET: u64 = 0xFFFF_FFFF_FFFF_FFFF;
+
+/// Tells this header's `couloir_config` from an older one's, and from one that was only zeroed.
+pub const COULOIR_CONFIG_EDITION: u32 = 0x636F_0002;
+
+/// The settings of a pool. Start from `COULOIR_INIT(couloir_config)`. A field that is left as that sets it takes its
+/// environment variable, if that is set: `COULOIR_` and the name in capitals, such as `COULOIR_PAGE_SIZE`.
 #[repr(C)]
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug)]
 pub struct couloir_config {
     /// See `COULOIR_INIT`.
     pub struct_size: usize,
-    /// `COULOIR_BACKEND`. A backend that is named never falls back.
+    /// Likewise.
+    pub edition: u32,
+    /// A backend that is named never falls back.
     pub backend: couloir_backend_kind,
-    /// `COULOIR_MODE`.
+    /// What the pool gives up in order to hold less.
     pub mode: couloir_mode,
-    /// The device's number. Default: the calling thread's current device, or 0.
-    pub device: u32,
-    /// Makes a `device` of 0 mean device 0, not the default.
-    pub has_device: bool,
-    /// Must be zero.
-    pub reserved_3: u8,
-    /// Do not read the environment.
-    pub ignore_env: bool,
-    /// `COULOIR_LIMIT`: the most bytes that the pool may hold. Default: no limit.
+    /// The device's number. Default: `COULOIR_ANY_DEVICE`.
+    pub device: i32,
+    /// The most bytes that the pool may hold. `COULOIR_LIMIT` bounds all the pools of a device together, beside this.
+    /// Default: 0, for no limit.
     pub limit: u64,
-    /// Device memory to leave to others, even if a request is refused for it. It needs a backend that can tell how
-    /// much is free.
+    /// Device memory that the pool leaves to others for as long as idle memory can serve instead. No request is refused
+    /// for it, and it means nothing where the backend cannot tell what is free. Default: `COULOIR_UNSET`, which on an
+    /// Ascend device or another shared one is a sixteenth of it, up to 2 GiB, and otherwise none.
     pub headroom: u64,
-    /// A budget to share with other pools, in place of `limit` and `headroom`.
+    /// A budget to share with other pools, in place of `limit`. It has no variable.
     pub budget: couloir_budget,
     /// The one size of all pages: a power of two no smaller than the backend's page. Larger pages take fewer driver
-    /// calls and waste more. Default: the backend's, but a steady pool that stitches takes longer ones as it grows.
+    /// calls and waste more. Default: 0, for the backend's, but a steady pool that stitches takes longer ones as it grows.
     pub page_size: u64,
-    /// Eager free: a free that leaves more idle bytes than this gives the excess back, as far as it can without
-    /// waiting. 1 keeps none. Default: keep everything.
-    pub idle_budget: u64,
-    /// Must be zero.
-    pub reserved_4: u64,
-    /// The longest that one call waits in all, for queued work and for other threads. A call that runs out of time loses
-    /// nothing, and can be repeated. Default: no deadline.
-    pub timeout_ms: u64,
-    /// `COULOIR_ACL_LIB`: the path of the ACL library, in place of the search.
-    pub acl_lib: *const c_char,
-    /// `COULOIR_GMEM_LIB`: likewise for GMem.
-    pub gmem_lib: *const c_char,
-    /// `COULOIR_HCCL_LIB`: likewise for HCCL.
-    pub hccl_lib: *const c_char,
-    /// `COULOIR_TRACE`: a file to record to, as `couloir_pool_record` does.
-    pub trace: *const c_char,
-    /// Every block starts on, and takes, a multiple of this power of two. Default: the backend's alignment.
+    /// Every block starts on, and takes, a multiple of this power of two. Default: 0, for the backend's alignment.
     pub alignment: u64,
-    /// Do not add the bytes that kernels may touch past a block: for use under an allocator that pads its own.
-    pub no_tail_padding: bool,
-    /// Must be zero.
-    pub reserved_5: u8,
-    /// `COULOIR_STITCH=0`: never map a page at a second address. By default a pool whose backend can do that
-    /// stitches blocks from idle pages, which needs no wait or unmap, as moving them does.
-    pub no_stitch: bool,
-    /// Gives each block of a pool that stitches few pages, of up to 1 GiB, so that suspending and resuming take few
-    /// driver calls. Freed memory is then reused less well. It gives way to `page_size`.
-    pub large_pages: bool,
-    /// Makes a `soft_headroom` of 0 mean none, not the default.
-    pub has_soft_headroom: bool,
-    /// In a paged pool, a block of more than half a backend's page starts on such a page and takes whole ones, as
-    /// engines that register memory for transfers demand.
-    pub align_large_blocks: bool,
-    /// For a framework with PyTorch's rule: any stream may use a block without saying so, provided that the block's own
-    /// stream waits for that work before its next use, and a launch may follow the free. A freed block then goes to nothing
-    /// but its own stream until the pool has waited for the whole device.
-    pub undeclared_uses: bool,
-    /// Must be zero.
-    pub reserved: [u8; 1],
-    /// `COULOIR_HEADROOM`: device memory that the pool leaves to others for as long as idle memory can serve instead.
-    /// No request is refused for it, and it means nothing where the backend cannot tell what is free. Default: on an
-    /// Ascend device or another shared one a sixteenth of it, up to 2 GiB; otherwise none.
-    pub soft_headroom: u64,
-    /// `COULOIR_HUGE_PAGES`. This and the next four are for the host backend.
+    /// Eager free: a free that leaves more idle bytes than this gives the excess back, as far as it can without
+    /// waiting. Default: `COULOIR_UNSET`, which keeps everything.
+    pub idle_budget: u64,
+    /// The most seconds that one call waits in all, for queued work and for other threads. A call that runs out of time
+    /// loses nothing, and can be repeated. Default: -1, for no deadline.
+    pub timeout: f64,
+    /// The path of the ACL library, in place of the search.
+    pub acl_lib: *const c_char,
+    /// Likewise for GMem.
+    pub gmem_lib: *const c_char,
+    /// Likewise for HCCL.
+    pub hccl_lib: *const c_char,
+    /// A file to record to, as `couloir_pool_record` does.
+    pub trace: *const c_char,
+    /// This and the next three are for the host backend.
     pub huge_pages: couloir_huge_pages,
-    /// Takes memory only from this NUMA node. Default: from any.
-    pub numa_node: u32,
-    /// Makes a `numa_node` of 0 mean node 0, not the default.
-    pub has_numa_node: bool,
+    /// Takes memory only from this NUMA node. Default: -1, for any.
+    pub numa_node: i32,
     /// Takes the whole `limit` up front, from the huge pages that are set aside for hugetlbfs.
     pub hugetlb: bool,
     /// Takes the whole `limit` up front, faulted in and locked.
     pub locked: bool,
-    /// Must be zero.
-    pub reserved_2: [u8; 5],
+    /// Whether idle pages are mapped at a second address to make a block, where the backend can. That needs no wait or
+    /// unmap, as moving them does. Default: true.
+    pub stitch: bool,
+    /// Gives each block of a pool that stitches few pages, of up to 1 GiB, so that suspending and resuming take few
+    /// driver calls. Freed memory is then reused less well. It gives way to `page_size`.
+    pub large_pages: bool,
+    /// In a paged pool, a block of more than half a backend's page starts on such a page and takes whole ones, as
+    /// engines that register memory for transfers demand.
+    pub align_large_blocks: bool,
+    /// Whether a block gets the bytes that kernels may touch past its end. Turn it off only under an allocator that pads
+    /// its own blocks. Default: true.
+    pub tail_padding: bool,
+    /// For a framework with PyTorch's rule: any stream may use a block without saying so, provided that the block's own
+    /// stream waits for that work before its next use, and a launch may follow the free. A freed block then goes to nothing
+    /// but its own stream until the pool has waited for the whole device.
+    pub undeclared_uses: bool,
+    /// Whether the environment is read at all. Default: true.
+    pub use_env: bool,
 }
 
 // SAFETY: it is plain data that starts with its size.
-unsafe impl Versioned for couloir_config {
-    const FIRST_SIZE: usize = core::mem::offset_of!(Self, alignment);
+unsafe impl Versioned for couloir_config {}
+
+/// What `COULOIR_INIT` gives.
+impl Default for couloir_config {
+    fn default() -> Self {
+        Self {
+            struct_size: size_of::<Self>(),
+            edition: COULOIR_CONFIG_EDITION,
+            device: COULOIR_ANY_DEVICE,
+            headroom: COULOIR_UNSET,
+            idle_budget: COULOIR_UNSET,
+            timeout: -1.0,
+            numa_node: -1,
+            stitch: true,
+            tail_padding: true,
+            use_env: true,
+            // SAFETY: zeros are a valid value of every field.
+            ..unsafe { core::mem::zeroed() }
+        }
+    }
+}
+
+#[inline]
+pub(crate) fn named_device(device: i32) -> Outcome<Option<u32>> {
+    match device {
+        COULOIR_ANY_DEVICE => Ok(None),
+        0.. => Ok(Some(device.unsigned_abs())),
+        _ => Err(Failed::invalid(format_args!("{device} is not a device's number"))),
+    }
 }
 
 /// The settings that C passes, or the defaults for NULL.
@@ -156,6 +178,12 @@ pub(crate) unsafe fn read_config(config: *const couloir_config) -> Outcome<Confi
     let mut ours = Config::default();
     if config.is_null() {
         return Ok(ours);
+    }
+    // SAFETY: the struct of every header has been this long.
+    if unsafe { (&raw const (*config).edition).read() } != COULOIR_CONFIG_EDITION {
+        return Err(bad_config(
+            "this couloir_config is from another version's couloir.h, or did not start from COULOIR_INIT: see CHANGELOG.md",
+        ));
     }
     // SAFETY: the caller vouches for the struct.
     let theirs = unsafe { read_versioned(config) }?;
@@ -172,23 +200,16 @@ pub(crate) unsafe fn read_config(config: *const couloir_config) -> Outcome<Confi
         COULOIR_MODE_STEADY => Some(Mode::Steady),
         other => return Err(bad_config(format_args!("{other} is not a couloir_mode"))),
     };
-    ours.device = (theirs.has_device || theirs.device != 0).then_some(theirs.device);
-    ours.use_env = !theirs.ignore_env;
-    ours.limit = unless_zero(theirs.limit);
-    ours.headroom = theirs.headroom;
+    let unless_unset = |bytes| (bytes != COULOIR_UNSET).then_some(bytes);
+    (ours.device, ours.use_env) = (named_device(theirs.device)?, theirs.use_env);
+    (ours.limit, ours.headroom) = (unless_zero(theirs.limit), unless_unset(theirs.headroom));
     ours.budget = unless_zero(theirs.budget.id).map(|_| theirs.budget.visit(Budget::clone)).transpose()?;
-    ours.page_size = unless_zero(theirs.page_size);
-    ours.idle_budget = unless_zero(theirs.idle_budget);
-    ours.alignment = unless_zero(theirs.alignment);
-    (ours.tail_padding, ours.undeclared_uses) = (!theirs.no_tail_padding, theirs.undeclared_uses);
-    (ours.stitch, ours.large_pages) = (theirs.no_stitch.then_some(false), theirs.large_pages);
-    ours.align_large_blocks = theirs.align_large_blocks;
-    ours.soft_headroom = unless_zero(theirs.soft_headroom).or(theirs.has_soft_headroom.then_some(0));
-    ours.host_memory = host_memory(&theirs)?;
-    ensure_unset(&theirs.reserved).and(ensure_unset(&theirs.reserved_2))?;
-    ensure_unset(&[theirs.reserved_3, theirs.reserved_5])
-        .and(ensure_unset(&theirs.reserved_4.to_ne_bytes()))?;
-    ours.timeout = unless_zero(theirs.timeout_ms).map_or(ours.timeout, Duration::from_millis);
+    (ours.page_size, ours.alignment) = (unless_zero(theirs.page_size), unless_zero(theirs.alignment));
+    ours.idle_budget = unless_unset(theirs.idle_budget);
+    ours.timeout = Duration::try_from_secs_f64(theirs.timeout).unwrap_or(ours.timeout);
+    (ours.tail_padding, ours.undeclared_uses) = (theirs.tail_padding, theirs.undeclared_uses);
+    (ours.large_pages, ours.align_large_blocks) = (theirs.large_pages, theirs.align_large_blocks);
+    (ours.stitch, ours.host_memory) = ((!theirs.stitch).then_some(false), host_memory(&theirs)?);
     // SAFETY: the caller vouches for the strings.
     unsafe {
         ours.acl_lib = path(theirs.acl_lib);
@@ -208,8 +229,7 @@ fn host_memory(config: &couloir_config) -> Outcome<HostMemory> {
         COULOIR_HUGE_PAGES_NEVER => any.huge_pages(HugePages::Never),
         other => return Err(bad_config(format_args!("{other} is not a couloir_huge_pages"))),
     };
-    let memory =
-        if config.has_numa_node || config.numa_node != 0 { memory.on_node(config.numa_node) } else { memory };
+    let memory = u32::try_from(config.numa_node).map_or(memory, |node| memory.on_node(node));
     let memory = if config.hugetlb { memory.hugetlb() } else { memory };
     Ok(if config.locked { memory.locked() } else { memory })
 }
@@ -227,15 +247,13 @@ pub(crate) fn bad_config(reason: impl core::fmt::Display) -> Failed {
     Failed::new(COULOIR_BAD_CONFIG, format_args!("bad configuration: {reason}"))
 }
 
-/// Makes a budget of `limit` bytes (0 for no limit), whose pools also stop growing when the device has only
-/// `headroom` bytes free.
+/// Makes a budget of `limit` bytes (0 for no limit).
 #[unsafe(no_mangle)]
-pub extern "C" fn couloir_budget_create(
+pub extern "C" fn couloir_budget_with_limit(
     limit: u64,
-    headroom: u64,
     budget: Option<&mut MaybeUninit<couloir_budget>>,
 ) -> couloir_status {
-    call_with_out(budget, || couloir_budget::create(Budget::new(unless_zero(limit), headroom)))
+    call_with_out(budget, || couloir_budget::create(Budget::new(unless_zero(limit))))
 }
 
 /// What the budget's pools hold now.

@@ -7,16 +7,16 @@
 #[cfg(not(target_os = "none"))]
 extern crate std;
 
-mod call;
-mod errors;
-pub mod status;
-
+// Each group uses only those above it.
 #[cfg(feature = "std")]
 mod argument;
+mod call;
+mod errors;
 #[cfg(feature = "std")]
 mod handle;
 #[cfg(feature = "std")]
 pub mod last_error;
+pub mod status;
 
 #[cfg(feature = "std")]
 pub mod config;
@@ -32,25 +32,23 @@ pub mod streams;
 pub mod sharing;
 
 #[cfg(feature = "std")]
+pub mod backend;
+#[cfg(feature = "std")]
 pub mod stats;
 #[cfg(feature = "std")]
 pub mod walk;
 
 #[cfg(feature = "std")]
-pub mod backend;
-
-#[cfg(feature = "std")]
 pub mod arena;
-#[cfg(feature = "std")]
-pub mod frameworks;
-#[cfg(feature = "std")]
-pub mod size;
 
 #[cfg(feature = "std")]
 pub mod keyed;
 
 #[cfg(feature = "std")]
 pub mod record;
+
+#[cfg(feature = "std")]
+pub mod device;
 
 #[cfg(feature = "std")]
 pub mod ascend;
@@ -62,6 +60,10 @@ pub mod gmem;
 pub mod manager;
 
 pub mod placer;
+
+/// cbindgen:ignore
+#[cfg(feature = "python")]
+pub mod python;
 
 /// With no OS there is nothing to unwind with, so a broken invariant raises the CPU's fault.
 #[cfg(target_os = "none")]

@@ -34,6 +34,7 @@ enum OnDestroy {
     Close,
     LeaveOpen,
     /// The handle itself belongs to something else.
+    #[cfg_attr(not(feature = "python"), allow(dead_code))]
     Refuse,
 }
 
@@ -69,7 +70,8 @@ impl couloir_pool {
         Self::create(OpenPool { pool, on_destroy: OnDestroy::LeaveOpen })
     }
 
-    /// Likewise, for a handle that its maker will destroy.
+    /// Likewise, for a handle that must not be destroyed.
+    #[cfg(feature = "python")]
     pub(crate) fn lent(pool: Pool) -> Outcome<Self> {
         Self::create(OpenPool { pool, on_destroy: OnDestroy::Refuse })
     }
@@ -121,7 +123,7 @@ pub extern "C" fn couloir_pool_destroy(pool: couloir_pool) -> couloir_status {
         pool.destroy_after(|open| match open.on_destroy {
             OnDestroy::Close => open.close_here(),
             OnDestroy::LeaveOpen => Ok(()),
-            OnDestroy::Refuse => Err(Failed::invalid("this pool's handle belongs to a couloir_devices")),
+            OnDestroy::Refuse => Err(Failed::invalid("this handle was only lent")),
         })
     })
 }

@@ -1,7 +1,7 @@
 //! What a pool can tell about itself.
 
 use core::ffi::c_char;
-use core::mem::{MaybeUninit, offset_of};
+use core::mem::MaybeUninit;
 
 use couloir::backend::Capabilities;
 use couloir::{Mode, Stats};
@@ -75,9 +75,7 @@ pub struct couloir_stats {
 }
 
 // SAFETY: it is plain data that starts with its size.
-unsafe impl Versioned for couloir_stats {
-    const FIRST_SIZE: usize = offset_of!(Self, stitched_bytes);
-}
+unsafe impl Versioned for couloir_stats {}
 
 impl From<Stats> for couloir_stats {
     fn from(stats: Stats) -> Self {

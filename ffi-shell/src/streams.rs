@@ -56,9 +56,9 @@ pub struct couloir_private_set {
 
 /// A set's own number means something only in its pool, so the handle remembers which that is.
 pub(crate) struct SetOfPool {
-    set: PrivateSet,
+    pub(crate) set: PrivateSet,
     made_through: couloir_pool,
-    pool: Pool,
+    pub(crate) pool: Pool,
 }
 
 handle!(couloir_private_set, PrivateSet, "private set", SetOfPool);
@@ -85,6 +85,17 @@ pub unsafe extern "C" fn couloir_pool_use_on(
     stream: Option<&couloir_stream>,
 ) -> couloir_status {
     on_stream(pool, stream, |pool, stream| pool.use_on(address(addr), stream))
+}
+
+/// Like `couloir_pool_use_on`, for a stream that only reads the block. A queued copy from the block then does not wait for
+/// that stream.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn couloir_pool_read_on(
+    pool: couloir_pool,
+    addr: *const c_void,
+    stream: Option<&couloir_stream>,
+) -> couloir_status {
+    on_stream(pool, stream, |pool, stream| pool.read_on(address(addr), stream))
 }
 
 /// Withdraws a use of the block that starts at `addr` by `stream`, once `waiter` has been made to wait for all of that
@@ -222,17 +233,11 @@ pub extern "C" fn couloir_private_set_number(
 }
 
 /// Gives a set's memory to the rest of its pool, once its graphs will never be launched again, and destroys the
-/// handle. It is refused during a capture.
+/// handle. It does not wait, so the memory comes free at the next grace period: at a trim, when memory runs short, or at
+/// `couloir_pool_all_streams_finished`.
 #[unsafe(no_mangle)]
 pub extern "C" fn couloir_private_set_destroy(set: couloir_private_set) -> couloir_status {
     call(|| set.destroy_after(|owned| unless_pool_is_gone(owned.pool.release_private_set(owned.set))))
-}
-
-/// Like `couloir_private_set_destroy`, but it does not wait, and succeeds during a capture. The memory is released when the
-/// pool next waits for the whole device: at a trim, or when memory runs short.
-#[unsafe(no_mangle)]
-pub extern "C" fn couloir_private_set_abandon(set: couloir_private_set) -> couloir_status {
-    call(|| set.destroy_after(|owned| unless_pool_is_gone(owned.pool.abandon_private_set(owned.set))))
 }
 
 /// A set that outlives its pool has nothing left to give.

@@ -1,23 +1,38 @@
 //! A budget that several pools share, and the list of those pools.
 
+use std::any::Any;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 
-use couloir_core::Sibling;
+use couloir_core::{Pressure, Sibling, Stats};
 
+use crate::Stream;
 use crate::os::fork::{Member, OsLock, Rank, Registered};
 use crate::os::lock::ForkLock;
 
 /// A pool, as the lists of pools know it.
-pub(crate) trait AnyPool: Send + Sync {
+pub(crate) trait AnyPool: Any + Send + Sync {
     fn as_sibling(&self) -> &dyn Sibling;
 
-    /// Whether it is a pool of `device` with a capture under way.
-    fn is_capturing_on(&self, device: u32) -> bool;
+    /// That of a named pool.
+    fn name(&self) -> Option<&str>;
+
+    fn owns(&self, addr: u64) -> bool;
+
+    fn is_suspended(&self) -> bool;
+
+    fn stats(&self) -> Stats;
+
+    fn reset_peaks(&self);
+
+    fn obey_limit(&self, waits: bool);
 
     /// Forgets a stream whose work has finished.
     #[cfg_attr(not(feature = "acl"), allow(dead_code))]
-    fn forget_stream(&self, stream: crate::Stream);
+    fn forget_stream(&self, stream: Stream);
 }
+
+pub(crate) type Relief = Arc<dyn Fn(Pressure) -> bool + Send + Sync>;
 
 /// A list of pools that does not keep them open.
 #[derive(Default)]
@@ -30,13 +45,13 @@ impl PoolList {
         pools.push(pool);
     }
 
-    pub(crate) fn iter(&self) -> impl Iterator<Item = Arc<dyn AnyPool>> + use<> {
+    pub(crate) fn iter(&self) -> impl DoubleEndedIterator<Item = Arc<dyn AnyPool>> + use<> {
         let pools = self.0.lock().clone();
         pools.into_iter().filter_map(|pool| pool.upgrade())
     }
 }
 
-/// The memory that the pools of one device may hold between them. A pool that runs short takes the others' idle
+/// The memory that some pools of one device may hold between them. A pool that runs short takes the others' idle
 /// pages. Clones are the same budget; give one to each pool through [`Config::budget`](crate::Config::budget).
 #[derive(Clone, derive_more::Debug)]
 #[debug("Budget {{ limit: {:?}, held: {} }}", self.limit(), self.held())]
@@ -45,14 +60,18 @@ pub struct Budget(pub(crate) Arc<Registered<SharedBudget>>);
 pub(crate) struct SharedBudget {
     pub(crate) core: couloir_core::Budget<OsLock>,
     pub(crate) pools: PoolList,
+    /// For a device's: who to ask when memory is short, and whether the program or the environment has given it a limit.
+    pub(crate) relief: ForkLock<Option<Relief>>,
+    has_been_limited: AtomicBool,
 }
 
 impl Budget {
-    /// A budget of `limit` bytes, whose pools also stop growing when the device has only `headroom` bytes free.
+    /// A budget of `limit` bytes.
     #[must_use]
-    pub fn new(limit: Option<u64>, headroom: u64) -> Self {
-        let core = couloir_core::Budget::new(limit, headroom);
-        Self(Registered::new(|_| SharedBudget { core, pools: PoolList::default() }))
+    pub fn new(limit: Option<u64>) -> Self {
+        let (core, (pools, relief, has_been_limited)) =
+            (couloir_core::Budget::new(limit), Default::default());
+        Self(Registered::new(|_| SharedBudget { core, pools, relief, has_been_limited }))
     }
 
     /// The most that the pools may hold.
@@ -73,14 +92,39 @@ impl Budget {
     }
 
     fn change_limit(&self, limit: Option<u64>, waits: bool) {
+        self.0.has_been_limited.store(true, Relaxed);
         self.0.core.set_limit(limit);
-        self.0.pools.iter().for_each(|pool| pool.as_sibling().obey_limit(waits));
+        self.0.pools.iter().for_each(|pool| pool.obey_limit(waits));
+    }
+
+    /// Sets the limit, unless one has been set or removed before.
+    pub(crate) fn offer_limit(&self, limit: u64) {
+        if !self.0.has_been_limited.load(Relaxed) {
+            self.set_limit_without_waiting(Some(limit));
+        }
     }
 
     /// What the pools hold now.
     #[must_use]
     pub fn held(&self) -> u64 {
         self.0.core.held()
+    }
+
+    /// The counters of its open pools, [added up](Stats::combined). The blocks of a pool that is asleep are left out.
+    #[must_use]
+    pub fn stats(&self) -> Stats {
+        let pools = self.0.pools.iter().map(|pool| (pool.stats(), pool.is_suspended()));
+        Stats::combined(pools, self.0.core.peak())
+    }
+
+    /// Lowers each peak of its pools, and its own, to the present value.
+    pub fn reset_peaks(&self) {
+        self.0.pools.iter().for_each(|pool| pool.reset_peaks());
+        self.0.core.reset_peak();
+    }
+
+    pub(crate) fn is(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
     }
 }
 

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use couloir_core::{Mode, PoolConfig};
 
-use crate::{Budget, Error, HostMemory, Result, parse_size};
+use crate::{Budget, Error, HostMemory, HugePages, Result, parse_size};
 
 /// A source of memory that couloir can open by name.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -33,8 +33,8 @@ impl FromStr for BackendKind {
     }
 }
 
-/// The settings of a pool. A field left at `None` takes the environment variable named beside it, if that is
-/// set, and otherwise its default.
+/// The settings of a pool. A field that is left at its default takes its environment variable, if that is set: `COULOIR_`
+/// and the name in capitals, such as `COULOIR_PAGE_SIZE`.
 ///
 /// ```
 /// let mut config = couloir::Config::default();
@@ -43,23 +43,21 @@ impl FromStr for BackendKind {
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Config {
-    /// `COULOIR_BACKEND`. Default: ACL if a device answers, and the host if ACL is not installed. A backend that
+    /// Default: ACL if a device answers, and the host if ACL is not installed. A backend that
     /// is named never falls back. `MS_ENABLE_GMEM=1` names GMem too.
     pub backend: Option<BackendKind>,
     /// The device's number. Default: the calling thread's current device, or 0.
     pub device: Option<u32>,
-    /// `COULOIR_MODE`. Default: `Tight` on the host, `Steady` on a device.
+    /// Default: `Tight` on the host, `Steady` on a device.
     pub mode: Option<Mode>,
-    /// `COULOIR_LIMIT`: the most that the pool may hold. Default: no limit.
+    /// The most that the pool may hold, or an allocator's pools on each device. `COULOIR_LIMIT` bounds all the pools of a
+    /// [device](crate::Device) together, beside this. Default: no limit.
     pub limit: Option<u64>,
-    /// Device memory to leave to others, even if a request is refused for it. The host backend cannot tell what is
-    /// free, and refuses it. Default: 0.
-    pub headroom: u64,
-    /// `COULOIR_HEADROOM`. See [`PoolConfig::soft_headroom`]. It means nothing where the backend cannot tell what is free.
-    pub soft_headroom: Option<u64>,
-    /// A budget to share with other pools, in place of `limit` and `headroom`.
+    /// See [`PoolConfig::headroom`]. It means nothing where the backend cannot tell what is free.
+    pub headroom: Option<u64>,
+    /// A budget to share with other pools, in place of `limit`. It has no variable.
     pub budget: Option<Budget>,
-    /// `COULOIR_STITCH`. See [`PoolConfig::stitch`].
+    /// See [`PoolConfig::stitch`].
     pub stitch: Option<bool>,
     /// See [`PoolConfig::page_size`]. The backend's is 2 MiB.
     pub page_size: Option<u64>,
@@ -69,7 +67,7 @@ pub struct Config {
     pub align_large_blocks: bool,
     /// See [`PoolConfig::idle_budget`].
     pub idle_budget: Option<u64>,
-    /// See [`PoolConfig::timeout`].
+    /// See [`PoolConfig::timeout`]. Its variable is in seconds.
     pub timeout: Duration,
     /// See [`PoolConfig::alignment`].
     pub alignment: Option<u64>,
@@ -77,19 +75,21 @@ pub struct Config {
     pub tail_padding: bool,
     /// See [`PoolConfig::undeclared_uses`].
     pub undeclared_uses: bool,
-    /// For the host backend: its NUMA node, locking and huge pages, which are `COULOIR_HUGE_PAGES` unless it chooses.
+    /// For the host backend: `COULOIR_HUGE_PAGES`, `COULOIR_NUMA_NODE`, `COULOIR_HUGETLB` and `COULOIR_LOCKED`.
     pub host_memory: HostMemory,
-    /// `COULOIR_ACL_LIB`: the ACL library, in place of the search.
+    /// The ACL library, in place of the search.
     pub acl_lib: Option<PathBuf>,
-    /// `COULOIR_GMEM_LIB`: the GMem library, in place of the search.
+    /// The GMem library, in place of the search.
     pub gmem_lib: Option<PathBuf>,
-    /// `COULOIR_HCCL_LIB`: the HCCL library, in place of the search.
+    /// The HCCL library, in place of the search.
     pub hccl_lib: Option<PathBuf>,
-    /// `COULOIR_TRACE`: a file to [record](crate::Pool::record) to. Where several pools or processes name
+    /// A file to [record](crate::Pool::record) to. Where several pools or processes name
     /// `trace.csv`, the first gets it and each of the others `trace.<process id>-<number>.csv`.
     pub trace: Option<PathBuf>,
     /// Whether the environment is read at all. Default: `true`.
     pub use_env: bool,
+    /// What `COULOIR_LIMIT` said.
+    pub(crate) device_limit: Option<u64>,
 }
 
 impl Default for Config {
@@ -100,8 +100,7 @@ impl Default for Config {
             device: None,
             mode: None,
             limit: None,
-            headroom: 0,
-            soft_headroom: None,
+            headroom: None,
             budget: None,
             stitch: None,
             large_pages: pool.large_pages,
@@ -118,28 +117,48 @@ impl Default for Config {
             hccl_lib: None,
             trace: None,
             use_env: true,
+            device_limit: None,
         }
     }
 }
 
 impl Config {
     /// These settings with the environment's filled in, so that it is not read again.
-    #[doc(hidden)]
     pub fn resolved(&self) -> Result<Self> {
         let mut config = Self { use_env: false, ..self.clone() };
         if !self.use_env {
             return Ok(config);
         }
-        fill(&mut config.backend, "COULOIR_BACKEND", str::parse)?;
+        let default = Self::default();
+        macro_rules! fill {
+            ($($($field:ident).+ = $name:literal, $parse:expr;)*) => {
+                $(if config$(.$field)+ == default$(.$field)+ {
+                    config$(.$field)+ = variable($name, $parse)?.map_or(default$(.$field)+, Into::into);
+                })*
+            };
+        }
+        fill! {
+            backend = "COULOIR_BACKEND", str::parse::<BackendKind>;
+            device = "COULOIR_DEVICE", str::parse::<u32>;
+            mode = "COULOIR_MODE", parse_mode;
+            device_limit = "COULOIR_LIMIT", parse_size;
+            headroom = "COULOIR_HEADROOM", parse_size;
+            stitch = "COULOIR_STITCH", parse_switch;
+            page_size = "COULOIR_PAGE_SIZE", parse_size;
+            large_pages = "COULOIR_LARGE_PAGES", parse_switch;
+            align_large_blocks = "COULOIR_ALIGN_LARGE_BLOCKS", parse_switch;
+            idle_budget = "COULOIR_IDLE_BUDGET", parse_size;
+            timeout = "COULOIR_TIMEOUT", parse_seconds;
+            alignment = "COULOIR_ALIGNMENT", parse_size;
+            tail_padding = "COULOIR_TAIL_PADDING", parse_switch;
+            undeclared_uses = "COULOIR_UNDECLARED_USES", parse_switch;
+            host_memory.huge_pages = "COULOIR_HUGE_PAGES", str::parse::<HugePages>;
+            host_memory.node = "COULOIR_NUMA_NODE", str::parse::<u32>;
+            host_memory.is_hugetlb = "COULOIR_HUGETLB", parse_switch;
+            host_memory.is_locked = "COULOIR_LOCKED", parse_switch;
+        }
         if config.backend.is_none() && std::env::var_os("MS_ENABLE_GMEM").is_some_and(|value| value == "1") {
             config.backend = Some(BackendKind::Gmem);
-        }
-        fill(&mut config.mode, "COULOIR_MODE", parse_mode)?;
-        fill(&mut config.stitch, "COULOIR_STITCH", parse_switch)?;
-        fill(&mut config.soft_headroom, "COULOIR_HEADROOM", parse_size)?;
-        fill(&mut config.host_memory.huge_pages, "COULOIR_HUGE_PAGES", str::parse)?;
-        if config.budget.is_none() {
-            fill(&mut config.limit, "COULOIR_LIMIT", parse_size)?;
         }
         fill_path(&mut config.acl_lib, "COULOIR_ACL_LIB");
         fill_path(&mut config.gmem_lib, "COULOIR_GMEM_LIB");
@@ -148,9 +167,16 @@ impl Config {
         Ok(config)
     }
 
+    /// The limit of a pool that is on no device, for which the variable stands in. The settings must be
+    /// [resolved](Self::resolved).
+    #[must_use]
+    pub fn limit_without_device(&self) -> Option<u64> {
+        self.budget.as_ref().map_or(self.limit.or(self.device_limit), Budget::limit)
+    }
+
     pub(crate) fn for_core(&self, default_mode: Mode) -> PoolConfig {
         let mut pool = PoolConfig::new(self.mode.unwrap_or(default_mode));
-        pool.soft_headroom = self.soft_headroom;
+        pool.headroom = self.headroom;
         pool.stitch = self.stitch.unwrap_or(pool.stitch);
         pool.page_size = self.page_size;
         pool.large_pages = self.large_pages;
@@ -165,7 +191,7 @@ impl Config {
 }
 
 fn parse_mode(text: &str) -> Result<Mode, &'static str> {
-    match text.trim().to_ascii_lowercase().as_str() {
+    match text.to_ascii_lowercase().as_str() {
         "tight" => Ok(Mode::Tight),
         "steady" => Ok(Mode::Steady),
         _ => Err("expected tight or steady"),
@@ -173,28 +199,24 @@ fn parse_mode(text: &str) -> Result<Mode, &'static str> {
 }
 
 fn parse_switch(text: &str) -> Result<bool, &'static str> {
-    match text.trim().to_ascii_lowercase().as_str() {
+    match text.to_ascii_lowercase().as_str() {
         "1" | "true" | "on" | "yes" => Ok(true),
         "0" | "false" | "off" | "no" => Ok(false),
         _ => Err("expected 0 or 1"),
     }
 }
 
+fn parse_seconds(text: &str) -> Result<Duration, &'static str> {
+    let seconds =
+        text.parse::<f64>().ok().filter(|&seconds| seconds >= 0.0).ok_or("expected a number of seconds")?;
+    Ok(Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX))
+}
+
 /// An empty variable counts as unset, as shell scripts expect.
-fn fill<T, E: ToString>(
-    field: &mut Option<T>,
-    name: &'static str,
-    parse: impl Fn(&str) -> Result<T, E>,
-) -> Result<()> {
+fn variable<T, E: ToString>(name: &'static str, parse: impl Fn(&str) -> Result<T, E>) -> Result<Option<T>> {
     let value = std::env::var_os(name).unwrap_or_default().to_string_lossy().into_owned();
-    if field.is_none() && !value.trim().is_empty() {
-        *field = Some(parse(&value).map_err(|reason| Error::Setting {
-            name,
-            reason: reason.to_string(),
-            value,
-        })?);
-    }
-    Ok(())
+    let parsed = Some(value.trim()).filter(|text| !text.is_empty()).map(parse).transpose();
+    parsed.map_err(|reason| Error::Setting { name, reason: reason.to_string(), value })
 }
 
 fn fill_path(field: &mut Option<PathBuf>, name: &str) {

@@ -2,7 +2,7 @@
 
 use std::{fmt, io};
 
-use couloir_core::{OutOfMemory, Range, Refusal};
+use couloir_core::{Range, Refusal};
 
 use crate::size::format_size;
 
@@ -93,9 +93,9 @@ impl From<couloir_core::Error<DriverError>> for Error {
     #[cold]
     fn from(error: couloir_core::Error<DriverError>) -> Self {
         match error {
-            couloir_core::Error::OutOfMemory(figures) => figures.into(),
+            couloir_core::Error::OutOfMemory(figures) => OutOfMemory::from(figures).into(),
             couloir_core::Error::Refused(refusal) => refusal.into(),
-            couloir_core::Error::Backend(error) if error.name == "ACL_ERROR_RT_WAIT_TIMEOUT" => {
+            couloir_core::Error::Backend(error) if error.kind == DriverErrorKind::TimedOut => {
                 Refusal::TimedOut.into()
             }
             couloir_core::Error::Backend(error) => error.into(),
@@ -104,10 +104,61 @@ impl From<couloir_core::Error<DriverError>> for Error {
     }
 }
 
+/// Why a request did not fit. It dereferences to the figures of the pool that was asked.
+#[derive(Clone, Debug, PartialEq, Eq, derive_more::Deref)]
+#[non_exhaustive]
+pub struct OutOfMemory {
+    #[deref]
+    figures: couloir_core::OutOfMemory,
+    /// The number of the pool's device. The host has none.
+    pub device: Option<u32>,
+    /// The named pools on that device, each with the bytes that it holds unless it is asleep.
+    pub regions: Vec<(String, Option<u64>)>,
+}
+
+impl From<couloir_core::OutOfMemory> for OutOfMemory {
+    fn from(figures: couloir_core::OutOfMemory) -> Self {
+        Self { figures, device: None, regions: Vec::new() }
+    }
+}
+
+impl std::error::Error for OutOfMemory {}
+
+impl fmt::Display for OutOfMemory {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.device.map_or(Ok(()), |device| write!(f, "device {device} is "))?;
+        self.figures.fmt(f)?;
+        self.regions.iter().try_for_each(|(name, held)| match *held {
+            Some(held) => write!(f, "; region {name:?} holds {}", format_size(held)),
+            None => write!(f, "; region {name:?} is asleep"),
+        })
+    }
+}
+
+/// What sort of failure a [`DriverError`] is, whichever driver it comes from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum DriverErrorKind {
+    /// The driver has no more memory or addresses.
+    OutOfMemory,
+    /// The device, or this release of its driver, lacks the call.
+    Unsupported,
+    /// The work did not finish in time. The call can be repeated.
+    TimedOut,
+    /// The driver still holds on to the memory. The call can be repeated.
+    Busy,
+    /// The call would spoil a capture.
+    Capturing,
+    /// Anything else.
+    Other,
+}
+
 /// A failed call into a driver or the OS.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct DriverError {
+    /// What to go by, rather than the call or the code.
+    pub kind: DriverErrorKind,
     /// The function that was called.
     pub call: &'static str,
     /// What it returned, or `errno`.
@@ -121,10 +172,16 @@ pub struct DriverError {
 const ERRNO: &str = "errno";
 
 impl DriverError {
-    /// An error with no message.
+    /// An error with no message, of the kind [`Other`](DriverErrorKind::Other).
     #[must_use]
     pub const fn new(call: &'static str, code: i64, name: &'static str) -> Self {
-        Self { call, code, name, message: None }
+        Self { kind: DriverErrorKind::Other, call, code, name, message: None }
+    }
+
+    /// The same error, of another kind.
+    #[must_use]
+    pub fn of_kind(self, kind: DriverErrorKind) -> Self {
+        Self { kind, ..self }
     }
 
     /// The error of an OS call that has just failed. It does not allocate.
@@ -133,7 +190,12 @@ impl DriverError {
     }
 
     pub(crate) fn os(call: &'static str, error: &io::Error) -> Self {
-        Self::new(call, error.raw_os_error().unwrap_or(libc::EIO).into(), ERRNO)
+        let kind = if error.kind() == io::ErrorKind::OutOfMemory {
+            DriverErrorKind::OutOfMemory
+        } else {
+            DriverErrorKind::Other
+        };
+        Self::new(call, error.raw_os_error().unwrap_or(libc::EIO).into(), ERRNO).of_kind(kind)
     }
 }
 

@@ -17,39 +17,46 @@
 //! **For porting only:** [`manager`], `gmem::Adapter`, `acl::DeviceAllocator` and `acl::Lender` have the shapes of
 //! GraphEngine's, MindSpore's and ACL's own interfaces. Policy lives in [`couloir_core`], which needs no `std`.
 
-#[cfg(feature = "acl")]
-pub mod acl;
-mod budget;
-mod config;
-mod devices;
-mod driver;
-mod drivers;
+// Each group uses only those above it.
 mod error;
-#[cfg(feature = "gmem")]
-pub mod gmem;
-mod heap;
 mod host_memory;
 #[cfg(feature = "acl")]
 mod library;
-pub mod manager;
 mod os;
-mod pool;
-mod record;
-mod session;
 mod size;
+
+mod budget;
+mod config;
+
+mod drivers;
+
+mod devices;
+
+mod heap;
+mod record;
+
+mod pool;
+
+mod session;
 mod snapshot;
+
+#[cfg(feature = "acl")]
+mod ascend;
+#[cfg(feature = "gmem")]
+pub mod gmem;
+pub mod manager;
 
 pub use budget::Budget;
 pub use config::{BackendKind, Config};
 pub use couloir_core::{
-    After, ArenaConfig, ArenaStats, Block, BlockInfo, Corruption, Extent, ExtentKind, KeyInfo, Mark, Mode,
-    OutOfMemory, PrivateSet, Range, Refusal, Request, Shortage, Stats, Stream, round_down, round_up,
+    After, ArenaConfig, ArenaStats, Block, BlockInfo, Corruption, Extent, ExtentKind, Freed, KeyInfo, Mark,
+    MemoryChange, Mode, Pressure, PrivateSet, Range, Refusal, Request, Shortage, Stats, Stream, round_down,
+    round_up,
 };
+pub use devices::Device;
 #[cfg(feature = "acl")]
-pub use drivers::acl::sharing::{exports::ProcessId, message::check_export_parser};
-pub use error::{DriverError, Error, Result};
-#[doc(hidden)]
-pub use heap::{AddressHeap, ThreadState};
+pub use drivers::acl::sharing::exports::ProcessId;
+pub use error::{DriverError, DriverErrorKind, Error, OutOfMemory, Result};
 pub use heap::{HostHeap, HostHeapStats};
 pub use host_memory::{HostMemory, HugePages};
 #[cfg(feature = "acl")]
@@ -60,9 +67,35 @@ pub use pool::{Export, Import};
 pub use session::{Arena, BlockMut, HostArena, Keyed};
 pub use size::{ParseSizeError, format_size, parse_size};
 
-/// What the C shell shares with this crate. It is not public API.
+/// Ascend devices, through ACL, which is loaded at run time.
+///
+/// - [`Ascend`] caches the memory of every device, and pinned host memory. It hands out raw addresses, as a
+///   [`DeviceAllocator`], and typed buffers that cannot be freed under a copy.
+/// - [`Lender`] lends its pools to ACL, for the workspaces of operators.
+/// - [`Runtime`] is the loaded library, and makes [`Stream`]s.
+///
+/// ```no_run
+/// let ascend = couloir::acl::Ascend::global()?;
+/// let stream = ascend.runtime().create_stream(0)?;
+/// let mut on_device = ascend.device_buffer::<f32>(3, &stream)?;
+/// on_device.upload(ascend.pinned_copy(&[1.0, 2.0, 3.0])?, &stream)?;
+/// let back = on_device.download(ascend.pinned_buffer(3)?, &stream)?.wait()?;
+/// assert_eq!(*back, [1.0, 2.0, 3.0]);
+/// # Ok::<(), couloir::Error>(())
+/// ```
+///
+/// All of this has run on a simulator, and none of it on Ascend hardware yet.
+#[cfg(feature = "acl")]
+pub mod acl {
+    pub use crate::ascend::*;
+}
+
+/// What couloir's other crates share with this one. It is not public API.
 #[doc(hidden)]
-pub mod os_parts {
+pub mod internal {
+    #[cfg(feature = "fuzzing")]
+    pub use crate::drivers::acl::sharing::message::check_export_parser;
+    pub use crate::heap::{AddressHeap, ThreadState};
     pub use crate::os::complain;
     pub use crate::os::fork::{Process, on_fork};
     pub use crate::os::loader::stay_loaded;
@@ -75,5 +108,5 @@ pub mod backend {
         Backend, Capabilities, Fault, Fence, MemoryInfo, MemoryKind, MoveFault, Properties,
     };
 
-    pub use crate::driver::Driver;
+    pub use crate::drivers::{Backup, Driver, Part};
 }

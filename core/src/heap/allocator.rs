@@ -70,7 +70,7 @@ macro_rules! allocator_from_global {
     ([$($generics:tt)*] $heap:ty) => {
         const _: () = {
             use ::core::{alloc::Layout, ptr::NonNull};
-            use $crate::heap_parts::allocator::*;
+            use $crate::internal::allocator::*;
 
             // SAFETY: the heap's blocks do not lie in the value itself, and each call forwards its contract.
             unsafe impl<$($generics)*> Allocator for $heap {

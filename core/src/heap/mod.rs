@@ -5,39 +5,22 @@
 //!  Heap           one cache         →  slabs            →  a placer over lent regions
 //!  ThreadedHeap   a cache a thread  →  slabs in shards  →  a pool over the OS
 //! ```
+//!
+//! The first is in `region/`, for firmware, and the second in `threaded/`, for hosts. The files here serve both.
+
+mod classes;
+mod slab;
 
 pub mod allocator;
 mod cache;
-mod classes;
-mod large_cache;
-mod locked;
-#[cfg(feature = "check")]
-mod marks;
-#[cfg(feature = "check")]
-mod misuse;
-mod runs;
-mod self_hosted;
-mod slab;
-mod slab_policy;
-mod state;
-mod table_block;
+
+mod region;
 #[cfg(target_has_atomic = "ptr")]
-mod threaded;
+pub(crate) mod threaded;
 
 use core::ptr::{NonNull, null_mut};
 
-pub use locked::{Heap, HeapLock};
-pub use state::HeapStats;
-
-/// What the `couloir` crate builds its `HostHeap` from. It is not public API.
-pub mod parts {
-    #[cfg(target_has_atomic = "ptr")]
-    pub use super::threaded::{
-        ClassMap, DECAY_PERIOD, Geometry, HeapBackend, Kind, ThreadCache, ThreadedHeap, move_alignment,
-        move_bytes,
-    };
-    pub use super::{allocator, or_null};
-}
+pub use region::{Heap, HeapLock, HeapStats};
 
 /// A block as [`GlobalAlloc`](core::alloc::GlobalAlloc) returns it.
 #[inline(always)]

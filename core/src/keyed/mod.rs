@@ -26,6 +26,12 @@ pub struct KeyInfo {
     pub tag: u16,
 }
 
+impl From<KeyInfo> for crate::Range {
+    fn from(known: KeyInfo) -> Self {
+        Self::new(known.addr(), known.size)
+    }
+}
+
 impl KeyInfo {
     /// The block's first address.
     #[inline]
@@ -122,7 +128,6 @@ impl<H: PoolHandle> Keyed<H> {
     }
 
     /// Calls `visit` on each key, in no order. The table is locked meanwhile, so `visit` must not use it.
-    #[doc(hidden)]
     pub fn for_each(&self, mut visit: impl FnMut(&[u8], KeyInfo)) {
         let keys = self.keys.lock();
         keys.iter()
@@ -132,13 +137,11 @@ impl<H: PoolHandle> Keyed<H> {
 
     /// The handle of the pool.
     #[inline]
-    #[doc(hidden)]
     pub fn handle(&self) -> &H {
         &self.pool
     }
 
     /// Takes the lock and keeps it, so that a forked child gets a consistent copy.
-    #[doc(hidden)]
     pub fn before_fork(&self) {
         core::mem::forget(self.keys.lock());
     }
@@ -148,7 +151,6 @@ impl<H: PoolHandle> Keyed<H> {
     /// # Safety
     ///
     /// This thread must have called `before_fork`, and not yet undone it.
-    #[doc(hidden)]
     pub unsafe fn after_fork(&self, in_child: bool) {
         // SAFETY: the caller holds the lock, and its guard was forgotten.
         let mut keys = unsafe { self.keys.make_guard_unchecked() };

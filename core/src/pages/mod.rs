@@ -16,7 +16,7 @@ use lock_api::RawMutex;
 use self::lengths::{MOST_UNITS, PageLengths};
 use self::page_map::PageMap;
 pub(crate) use self::views::{View, ViewId, Views};
-use crate::budget::{Budget, Charge};
+use crate::budget::{Budgets, Charge};
 use crate::error::{Corruption, require};
 use crate::placement::{NodeData, Space};
 use crate::table::{Id, Table};
@@ -186,7 +186,7 @@ impl Pages {
     pub(crate) fn remove_region<'a, L: RawMutex>(
         &mut self,
         addr: u64,
-        budget: &'a Budget<L>,
+        budget: Budgets<'a, L>,
     ) -> Option<(Range, Charge<'a, L>)> {
         let region = self.regions.remove(self.regions_below(addr))?;
         self.map_bytes -= region.backed.table_bytes() + region.lengths.table_bytes();
@@ -231,7 +231,7 @@ impl Pages {
     }
 
     /// The backend has taken the memory from behind `pages`.
-    pub(crate) fn unmapped(&mut self, pages: Range, budget: &Budget<impl RawMutex>) {
+    pub(crate) fn unmapped(&mut self, pages: Range, budget: Budgets<'_, impl RawMutex>) {
         self.set_resident(pages, false);
         self.pages_returned += self.count(pages);
         if self.region_at(pages.addr).is_some_and(|region| region.resident.is_none()) {
@@ -241,7 +241,7 @@ impl Pages {
     }
 
     /// The backend has `bytes` in all that it could not give back.
-    pub(crate) fn set_stranded(&mut self, bytes: u64, budget: &Budget<impl RawMutex>) {
+    pub(crate) fn set_stranded(&mut self, bytes: u64, budget: Budgets<'_, impl RawMutex>) {
         let before = core::mem::replace(&mut self.stranded, bytes);
         drop(self.give_up(before.saturating_sub(bytes), budget));
         self.held += bytes.saturating_sub(before);
@@ -304,7 +304,7 @@ impl Pages {
     pub(crate) fn next_run_outside_views(&self, mut from: u64) -> Option<Range> {
         loop {
             let run = self.next_run(from, Residence::Backed)?;
-            let homes = self.views.iter().flat_map(|view| view.homes(0, view.len));
+            let homes = self.views.iter().flat_map(|view| view.homes(0, view.len()));
             let inside = homes.filter(|home| home.addr < run.end() && home.end() > run.addr);
             match inside.min_by_key(|home| home.addr) {
                 None => return Some(run),
@@ -351,7 +351,7 @@ impl Pages {
     /// How much of `view` is in the pages that a block of `len` bytes touches.
     pub(crate) fn pages_of(&self, view: ViewId, len: u64) -> u64 {
         len.checked_sub(1)
-            .map(|last| self.page_in(view, self.views[view].skipped + last))
+            .map(|last| self.page_in(view, self.views[view].skipped() + last))
             .map_or(0, |(page, start)| start + page.home.len)
     }
 
@@ -460,7 +460,7 @@ impl Pages {
         require(views.mapped_bytes() == views.iter().map(View::mapped).sum(), "mapped views add up")?;
         require(views.lists_all_spare(), "every view that no block fills is listed")?;
         let is_whole = |home: Range| self.missing(home) == 0 && self.whole_pages(home) == Some(home);
-        let mut homes = views.iter().flat_map(|view| view.homes(0, view.len.max(view.mapped())));
+        let mut homes = views.iter().flat_map(|view| view.homes(0, view.len().max(view.mapped())));
         require(homes.all(is_whole), "a view has only whole pages that are backed")
     }
 
@@ -480,7 +480,7 @@ impl Pages {
         self.peak_held = self.peak_held.max(self.held);
     }
 
-    fn give_up<'a, L: RawMutex>(&mut self, bytes: u64, budget: &'a Budget<L>) -> Charge<'a, L> {
+    fn give_up<'a, L: RawMutex>(&mut self, bytes: u64, budget: Budgets<'a, L>) -> Charge<'a, L> {
         self.held -= bytes;
         budget.take_charge(bytes)
     }

@@ -6,6 +6,13 @@
 //!         |<------- len ----->|              the pages that it may still offer
 //!         |<--------- mapped ------>|        more only while it is being cut, and less while it is built or asleep
 //! ```
+//!
+//! | A view is | from | until |
+//! |---|---|---|
+//! | being built | [`Views::add`] | [`View::occupy`] |
+//! | in use | [`View::occupy`] | [`Views::leave`] |
+//! | kept | [`Views::leave`] | [`View::take`], for another block |
+//! | being cut | [`View::begin_cut`] | [`Views::end_cut`] or [`Views::remove`] |
 
 use core::cell::Cell;
 use core::ops::{Index, IndexMut};
@@ -26,35 +33,128 @@ struct Run {
 
 pub(crate) struct View {
     /// As the backend gave it.
-    pub(crate) reservation: Range,
-    pub(crate) addr: u64,
+    reservation: Range,
+    addr: u64,
     /// The bytes of its first page that come before its blocks.
-    pub(crate) skipped: u64,
+    skipped: u64,
     /// This length and the next two are those of the diagram above.
-    pub(crate) len: u64,
-    pub(crate) needed: u64,
+    len: u64,
+    needed: u64,
     mapped: u64,
     runs: Table<Run>,
     /// The first node of its region, while it has one, and the first of its block's pieces.
-    pub(crate) node: Id,
-    pub(crate) pieces: Id,
+    node: Id,
+    pieces: Id,
     /// The private zone whose graphs have captured it. They go on using it after its block is freed.
-    pub(crate) captured_by: Option<Zone>,
+    captured_by: Option<Zone>,
     /// The work that may still reach the addresses beyond `needed`.
-    pub(crate) last_work: Option<StreamPoint>,
+    last_work: Option<StreamPoint>,
     /// When it was made, and when a block last left it, on [`Views::clock`].
-    pub(crate) made_at: u64,
-    pub(crate) used_at: u64,
+    made_at: u64,
+    used_at: u64,
     /// Which of its pieces was last found not to be free, and the node there. If that still holds, it saves a search.
-    pub(crate) obstacle: Cell<(u32, Id)>,
+    obstacle: Cell<(u32, Id)>,
     /// A slow path is removing mappings from it.
-    pub(crate) is_being_cut: bool,
+    is_being_cut: bool,
     is_listed: bool,
 }
 
 impl View {
+    pub(crate) fn reservation(&self) -> Range {
+        self.reservation
+    }
+
+    /// The address of its first page.
+    pub(crate) fn addr(&self) -> u64 {
+        self.addr
+    }
+
+    /// The address of its blocks.
+    pub(crate) fn start(&self) -> u64 {
+        self.addr + self.skipped
+    }
+
+    pub(crate) fn skipped(&self) -> u64 {
+        self.skipped
+    }
+
+    pub(crate) fn len(&self) -> u64 {
+        self.len
+    }
+
+    pub(crate) fn needed(&self) -> u64 {
+        self.needed
+    }
+
     pub(crate) fn mapped(&self) -> u64 {
         self.mapped
+    }
+
+    pub(crate) fn node(&self) -> Id {
+        self.node
+    }
+
+    pub(crate) fn pieces(&self) -> Id {
+        self.pieces
+    }
+
+    pub(crate) fn captured_by(&self) -> Option<Zone> {
+        self.captured_by
+    }
+
+    pub(crate) fn last_work(&self) -> Option<StreamPoint> {
+        self.last_work
+    }
+
+    pub(crate) fn made_at(&self) -> u64 {
+        self.made_at
+    }
+
+    pub(crate) fn used_at(&self) -> u64 {
+        self.used_at
+    }
+
+    pub(crate) fn obstacle(&self) -> &Cell<(u32, Id)> {
+        &self.obstacle
+    }
+
+    pub(crate) fn is_being_cut(&self) -> bool {
+        self.is_being_cut
+    }
+
+    /// Whether it is kept, with room for a block of `len` bytes in the private zone `owner`, or in none.
+    #[inline]
+    pub(crate) fn can_serve(&self, len: u64, owner: Option<Zone>) -> bool {
+        self.needed == 0
+            && self.captured_by == owner
+            && self.len.min(self.mapped).saturating_sub(self.skipped) >= len
+    }
+
+    /// Gives it the first node of its region, or `NIL` as that goes. Returns the one that it had.
+    pub(crate) fn replace_node(&mut self, node: Id) -> Id {
+        core::mem::replace(&mut self.node, node)
+    }
+
+    /// Sets the first `needed` bytes of a kept view aside for a block.
+    pub(crate) fn take(&mut self, needed: u64) {
+        self.needed = needed;
+    }
+
+    /// Puts a block in it, whose first piece is `pieces`.
+    pub(crate) fn occupy(&mut self, pieces: Id, captured_by: Option<Zone>) {
+        (self.pieces, self.captured_by) = (pieces, captured_by);
+    }
+
+    /// Its block has given up memory, which `work` may still reach. The block was ordered after the view's last one, so
+    /// that work replaces the earlier. Unless it `has_pieces` left, the block has ended.
+    pub(crate) fn note_free(&mut self, work: Option<StreamPoint>, has_pieces: bool) {
+        (self.last_work, self.pieces) = (work, if has_pieces { self.pieces } else { NIL });
+    }
+
+    /// From now on it offers at most `len` bytes. Returns how many are to stay mapped.
+    pub(crate) fn begin_cut(&mut self, len: u64) -> u64 {
+        (self.len, self.is_being_cut) = (self.len.min(len), true);
+        self.len.min(self.mapped)
     }
 
     /// Whether it has addresses or mappings that no block needs.
@@ -155,11 +255,13 @@ impl Views {
         self.stitched_bytes
     }
 
-    /// Records a view at `addr` of the pages `homes`, with nothing mapped yet and all of it needed.
+    /// Records a view at `addr` of the pages `homes`, with nothing mapped yet and all of it needed. Its blocks begin at the
+    /// byte whose home is `first`.
     pub(crate) fn add(
         &mut self,
         reservation: Range,
         addr: u64,
+        first: u64,
         homes: impl Iterator<Item = Range> + Clone,
     ) -> Result<ViewId, Refusal> {
         let (mut runs, mut len) = (Table::new(self.records.source()), 0);
@@ -177,7 +279,9 @@ impl Views {
         }
         let id = self.vacant.remove(self.vacant.len() - 1).ok_or(Refusal::TablesFull)?;
         (self.clock, self.run_bytes) = (self.clock + 1, self.run_bytes + runs.bytes());
-        let view = View { reservation, addr, len, needed: len, made_at: self.clock, ..Self::blank(runs) };
+        let skipped = runs.first().map_or(0, |run| first - run.home.addr);
+        let view =
+            View { reservation, addr, skipped, len, needed: len, made_at: self.clock, ..Self::blank(runs) };
         self.records.get_mut(id as usize).map(|record| record.insert(view));
         Ok(id)
     }
@@ -200,6 +304,29 @@ impl Views {
         if !core::mem::replace(&mut view.is_listed, true) {
             let _ = self.listed.push(id);
         }
+    }
+
+    /// A cut is over, and has left the view in place. If it `has_failed`, the view goes to the back, so that the others can
+    /// still be given up.
+    pub(crate) fn end_cut(&mut self, id: ViewId, has_failed: bool) {
+        self[id].is_being_cut = false;
+        if has_failed {
+            self.leave(id, self[id].needed);
+        }
+    }
+
+    /// The graphs of `zone` will never run again, so its views can serve anybody.
+    pub(crate) fn release_zone(&mut self, zone: Zone) {
+        self.records
+            .iter_mut()
+            .flatten()
+            .for_each(|view| _ = view.captured_by.take_if(|owner| *owner == zone));
+    }
+
+    /// While nothing is mapped: gives up what neither a block nor a graph needs.
+    pub(crate) fn shorten_to_needed(&mut self) {
+        let public = self.records.iter_mut().flatten().filter(|view| view.captured_by.is_none());
+        public.for_each(|view| view.len = view.len.min(view.needed));
     }
 
     /// The backend has added or removed mappings, so that the first `mapped` bytes of a view are left.
@@ -237,10 +364,6 @@ impl Views {
 
     pub(crate) fn iter(&self) -> impl Iterator<Item = &View> {
         self.records.iter().flatten()
-    }
-
-    pub(crate) fn iter_mut(&mut self) -> impl Iterator<Item = &mut View> {
-        self.records.iter_mut().flatten()
     }
 
     pub(super) fn lists_all_spare(&self) -> bool {

@@ -135,14 +135,12 @@ impl Block {
     /// With the address, the whole handle as plain integers, for passing through C.
     #[inline]
     #[must_use]
-    #[doc(hidden)]
     pub const fn id(self) -> u64 {
         (self.generation as u64) << 32 | self.node as u64
     }
 
     /// The handle with this [`addr`](Self::addr) and [`id`](Self::id). It is checked where it is used.
     #[inline]
-    #[doc(hidden)]
     pub const fn from_parts(addr: u64, id: u64) -> Self {
         Self { addr, node: id as u32, generation: (id >> 32) as u32 }
     }

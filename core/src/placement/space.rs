@@ -260,10 +260,20 @@ impl<D: NodeData> Space<D> {
     /// The node around `addr`, in O(log n).
     ///
     /// The first call builds the search tree in O(n), so that those who never ask do not pay for its upkeep.
-    /// If the tables have no room for it, the region is walked.
     pub(crate) fn node_at(&mut self, addr: u64) -> Option<Id> {
+        self.region_at(addr)?;
+        self.build_tree();
+        self.find_node(addr)
+    }
+
+    pub(crate) fn build_tree(&mut self) {
+        let _is_built = self.tree.is_built() || self.tree.build(&self.nodes);
+    }
+
+    /// The node around `addr`. Without the search tree, for which the tables may have had no room, it walks the region.
+    pub(crate) fn find_node(&self, addr: u64) -> Option<Id> {
         let edge = self.region_at(addr)?.edge;
-        if self.tree.is_built() || self.tree.build(&self.nodes) {
+        if self.tree.is_built() {
             return Some(self.tree.last_at_or_below(&self.nodes, addr));
         }
         self.nodes_after(edge).find(|&id| self.nodes[id].range().contains(addr))

@@ -1,67 +1,100 @@
-//! Graph capture, during which the pool makes no wait, query or unmap.
+//! Graph capture, during which no pool of the device makes a wait, a query or an unmap.
 
-use super::parts::{Locked, Parts};
-use super::slow::{Outcome, SlowPath};
-use super::state::Phase;
-use super::{fences, idle, reclaim, supply, waits};
+use super::slow::{Locked, Outcome, Parts, Reach, SlowPath, fences, policy, waits};
+use super::state::{Phase, State};
+use super::supply::{idle, pages, reclaim};
 use crate::deadline::Deadline;
 use crate::streams::NO_STREAM;
 use crate::{Backend, Error, Platform, PrivateSet, Refusal, Stream};
 
-pub(super) fn begin<B: Backend, P: Platform>(
+pub(crate) fn begin<B: Backend, P: Platform>(
     pool: &Parts<B, P>,
     stream: Stream,
     set: PrivateSet,
 ) -> Result<(), Error<B::Error>> {
-    let (mut state, deadline) = (pool.lock_started()?, &mut pool.deadline());
+    let (state, deadline) = (pool.lock_started()?, &mut pool.deadline());
     state.ensure_running()?;
-    let zone = state.sets.zone_of(set)?;
-    let may_reuse = state.space.largest_fit(zone) > 0 || state.stitches();
-    state = prepare(pool, state, deadline, may_reuse)?;
+    let may_reuse = state.space().largest_fit(state.sets().zone_of(set)?) > 0;
+    let mut state = prepare(pool, state, deadline, may_reuse)?;
     state.ensure_running()?;
-    let (zone, index) = (state.sets.zone_of(set)?, state.register_own(Some(stream))?);
+    let (zone, index) = (state.sets().zone_of(set)?, state.register_own(Some(stream))?);
     if index == NO_STREAM {
         return Err(Refusal::Unsupported("a capture without streams").into());
     }
-    if state.streams.private_zone(index).is_some() {
+    if state.streams().private_zone(index).is_some() {
         return Err(Refusal::Capturing.into());
     }
-    state.streams.set_private_zone(index, Some(zone));
+    state.streams_mut().set_private_zone(index, Some(zone));
+    Ok(forbid_waits(pool, state, deadline).or_else(|busy| end(pool, stream).and(Err(busy)))?)
+}
+
+pub(crate) fn end<B: Backend, P: Platform>(pool: &Parts<B, P>, stream: Stream) -> Result<(), Refusal> {
+    allow_waits(pool, |state| {
+        let index = state.streams().find(state.own_name(stream)).ok_or(Refusal::NotCapturing)?;
+        state.streams_mut().set_private_zone(index, None).map(drop).ok_or(Refusal::NotCapturing)
+    })
+}
+
+/// Like [`begin`], with no stream or set. The capture may allocate from any pool of the device.
+pub(crate) fn announce<B: Backend, P: Platform>(pool: &Parts<B, P>) -> Result<(), Error<B::Error>> {
+    let deadline = &mut pool.deadline();
+    pool.lock_started()?.ensure_open()?;
+    pool.for_each_sibling(Reach::Device, |sibling| sibling.prepare_for_capture(deadline));
+    let mut state = prepare_any_set(pool, deadline)?;
+    state.announce_capture();
+    Ok(forbid_waits(pool, state, deadline).or_else(|busy| retract(pool).and(Err(busy)))?)
+}
+
+pub(crate) fn retract<B: Backend, P: Platform>(pool: &Parts<B, P>) -> Result<(), Refusal> {
+    allow_waits(pool, State::retract_capture)
+}
+
+/// Counts a capture on the device, and releases the lock. A wait or an unmap that another thread has begun, in any pool,
+/// must be over before the driver starts capturing.
+fn forbid_waits<B: Backend, P: Platform>(
+    pool: &Parts<B, P>,
+    state: Locked<'_, P>,
+    deadline: &mut Deadline,
+) -> Result<(), Refusal> {
+    let device = pool.budgets().device;
+    device.count_captures(1);
     drop(state);
-    // A wait or unmap that another thread has begun must be over before the driver starts capturing.
-    Ok(pool.lock_when_quiet(deadline).map(drop).or_else(|busy| end(pool, stream).and(Err(busy)))?)
+    let mut quiet = pool.lock_when_quiet(deadline).map(drop);
+    pool.for_each_sibling(Reach::Device, |sibling| {
+        quiet = quiet.and_then(|()| sibling.wait_until_quiet(deadline))
+    });
+    quiet.and_then(|()| deadline.wait_until(&pool.platform, || (!device.has_blocking_calls()).then_some(())))
 }
 
-pub(super) fn end<B: Backend, P: Platform>(pool: &Parts<B, P>, stream: Stream) -> Result<(), Refusal> {
-    let mut state = pool.lock();
-    let name = state.own_name(stream);
-    let index = state.streams.find(name).ok_or(Refusal::NotCapturing)?;
-    state.streams.set_private_zone(index, None).ok_or(Refusal::NotCapturing)?;
-    fence_uses(pool, state);
+/// Takes a capture off the device's count, if `forget` finds it among this pool's.
+fn allow_waits<B: Backend, P: Platform>(
+    pool: &Parts<B, P>,
+    forget: impl FnOnce(&mut State) -> Result<(), Refusal>,
+) -> Result<(), Refusal> {
+    forget(&mut pool.lock())?;
+    pool.budgets().device.count_captures(-1);
+    fence_uses(pool);
+    pool.for_each_sibling(Reach::Device, |sibling| sibling.catch_up_after_capture());
     Ok(())
 }
 
-/// Like [`begin`], with no stream or set.
-pub(super) fn announce<B: Backend, P: Platform>(pool: &Parts<B, P>) -> Result<(), Error<B::Error>> {
-    let (state, deadline) = (pool.lock_started()?, &mut pool.deadline());
-    state.ensure_open()?;
-    let may_reuse = !state.sets.all_released() || state.stitches();
-    prepare(pool, state, deadline, may_reuse)?.captures += 1;
-    Ok(pool.lock_when_quiet(deadline).map(drop).or_else(|busy| retract(pool).and(Err(busy)))?)
-}
-
-pub(super) fn retract<B: Backend, P: Platform>(pool: &Parts<B, P>) -> Result<(), Refusal> {
-    let mut state = pool.lock();
-    state.captures = state.captures.checked_sub(1).ok_or(Refusal::NotCapturing)?;
-    fence_uses(pool, state);
-    Ok(())
-}
-
-/// Releases the lock. In a framework's pool it first records the fences that freed blocks lack, unless a capture forbids it.
-pub(super) fn fence_uses<B: Backend, P: Platform>(pool: &Parts<B, P>, state: Locked<'_, P>) {
-    if state.has_undeclared_uses && state.phase == Phase::Running && state.may_wait() {
+/// In a framework's pool, records the fences that freed blocks lack, unless a capture forbids it.
+#[inline(never)]
+pub(crate) fn fence_uses<B: Backend, P: Platform>(pool: &Parts<B, P>) {
+    let state = pool.lock();
+    if state.has_undeclared_uses() && state.phase() == Phase::Running && state.may_wait() {
         fences::record_for_uses(&SlowPath::begin(pool, state, Deadline::OVER));
     }
+}
+
+/// [Prepares](prepare) for a capture into any of the pool's sets.
+pub(crate) fn prepare_any_set<'a, B: Backend, P: Platform>(
+    pool: &'a Parts<B, P>,
+    deadline: &mut Deadline,
+) -> Result<Locked<'a, P>, Error<B::Error>> {
+    let state = pool.lock();
+    let has_sets = !state.sets().all_released();
+    prepare(pool, state, deadline, has_sets)
 }
 
 /// Does what the pool cannot do once a capture has begun.
@@ -69,11 +102,12 @@ fn prepare<'a, B: Backend, P: Platform>(
     pool: &'a Parts<B, P>,
     state: Locked<'a, P>,
     deadline: &mut Deadline,
-    may_reuse: bool,
+    set_has_memory: bool,
 ) -> Result<Locked<'a, P>, Error<B::Error>> {
-    if !state.may_wait() || state.phase != Phase::Running {
+    if !state.may_wait() || state.phase() != Phase::Running {
         return Ok(state);
     }
+    let may_reuse = set_has_memory || policy::sets_borrow(&state);
     SlowPath::run(pool, state, deadline, |slow| {
         // Freed memory can serve the capture only if it is seen to be ready now.
         may_reuse.then(|| fences::poll(slow, NO_STREAM).and_then(|()| wait_if_short(slow))).transpose()?;
@@ -88,10 +122,10 @@ fn prepare<'a, B: Backend, P: Platform>(
 /// waits beforehand, but not for a stream that is slow. A framework's own allocator does not, and its programs know that.
 fn wait_if_short<B: Backend, P: Platform>(slow: &mut SlowPath<B, P>) -> Outcome<(), B> {
     let state = slow.pool.lock();
-    let abandoned = if state.sets.any_abandoned() { state.bytes_kept_by_sets() } else { 0 };
-    let (pending, may_wait) = (state.pending_bytes() + abandoned, !state.has_undeclared_uses);
+    let abandoned = if state.sets().any_abandoned() { state.bytes_kept_by_sets() } else { 0 };
+    let (pending, may_wait) = (state.pending_bytes() + abandoned, !state.has_undeclared_uses());
     drop(state);
-    if !may_wait || pending == 0 || pending <= supply::room(slow, pending) {
+    if !may_wait || pending == 0 || pending <= pages::room(slow, pending) {
         return Ok(());
     }
     let is_stalled = fences::wait_a_while(slow, |_, _| true)?.is_stalled;

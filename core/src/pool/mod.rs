@@ -1,65 +1,32 @@
-//! The pool's public methods. Each file below uses only those before it.
-//!
-//! | Under the lock | |
-//! |---|---|
-//! | `node`, `sets`, `last_views`, `pins`, `gauge`, `usage`, `state` | what the lock guards, and changes to holes |
-//! | `stitched`, `blocks`, `latest_frees`, `warm` | a block's life, and the warm path |
-//! | `policy`, `search`, `pieces`, `plan`, `idle`, `dormant` | the slow path's decisions |
-//! | `inspect` | walks and self-checks |
-//!
-//! | With the lock released | |
-//! |---|---|
-//! | `parts`, `slow` | the lock beside the backend, and one slow path |
-//! | `residence`, `fences`, `waits`, `supply`, `views` | calls to the backend |
-//! | `reclaim`, `moves`, `regions`, `tables`, `capture` | finding memory |
-//! | `turns`, `allocate`, `lifecycle` | whole slow paths |
+//! The pool's public methods. The modules are listed lowest first, and each uses only those above it.
 #![deny(unsafe_code)]
 
-mod allocate;
-mod blocks;
-mod capture;
-mod dormant;
-mod fences;
-mod gauge;
-mod idle;
-mod inspect;
-mod last_views;
-mod latest_frees;
-mod lifecycle;
-mod moves;
-mod node;
-mod parts;
-mod pieces;
-mod pins;
-mod plan;
-mod policy;
-mod reclaim;
-mod regions;
-mod residence;
-mod search;
-mod sets;
-mod slow;
 mod state;
-mod stitched;
-mod supply;
-mod tables;
-mod turns;
-mod usage;
-mod views;
-mod waits;
+
 mod warm;
 
-pub use allocate::Allocated;
-use node::{DEFERRED, LARGE_ZONE};
-use parts::{Locked, Parts};
-use pins::Pins;
-use sets::SetState;
-use slow::SlowPath;
-use state::{Phase, State};
+mod slow;
+
+mod stitch;
+
+mod supply;
+
+mod capture;
+
+mod allocate;
+
+mod sleep;
+
+pub use allocate::run::Allocated;
+use allocate::{plan, run, tables};
+use slow::{Locked, Parts, Reach, SlowPath, fences, waits};
+pub use state::{Freed, MemoryChange};
+use state::{LARGE_ZONE, Phase, SetState, State};
+use supply::{host, reclaim};
 
 use crate::deadline::Deadline;
 use crate::lock::Mutex;
-use crate::sibling::{Sealed, Stage, Waited};
+use crate::sibling::{Requests, Stage, Waited};
 use crate::streams::{NO_STREAM, Name};
 use crate::table::Id;
 use crate::{
@@ -104,10 +71,10 @@ impl<B: Backend, P: Platform> Pool<B, P> {
     pub fn add_range(&self, range: Range) -> Result<(), Refusal> {
         let mut state = self.parts.lock_started()?;
         state.ensure_running()?;
-        if state.properties.kind != MemoryKind::Fixed {
+        if state.properties().kind != MemoryKind::Fixed {
             return Err(Refusal::Unsupported("adding a range to a pool whose backend supplies the memory"));
         }
-        let mut charge = self.parts.budget().charge(range.len, range.len);
+        let mut charge = self.parts.budgets().charge(range.len, range.len);
         if charge.bytes() < range.len {
             return Err(Refusal::BadConfig("the range is larger than the limit allows"));
         }
@@ -131,9 +98,16 @@ impl<B: Backend, P: Platform> Pool<B, P> {
     /// Changes the limit of the pool's budget. Its pools give back the idle memory that they hold above the limit, waiting
     /// for the work on it. Live blocks stay, and no request is served that does not fit under the limit beside them.
     pub fn set_limit(&self, limit: Option<u64>) {
-        self.parts.budget().set_limit(limit);
+        self.parts.budgets().own.set_limit(limit);
         self.obey_limit(true);
-        self.parts.platform.for_each_sibling(&mut |sibling| sibling.obey_limit(true));
+        self.parts.for_each_sibling(Reach::Device, |sibling| sibling.obey_limit_for_sibling());
+    }
+
+    /// After a budget's limit has been lowered: gives back what its pools hold above that, as far as this one has it idle.
+    /// Unless it `waits`, memory whose work is unfinished stays for later requests to give back.
+    pub fn obey_limit(&self, waits: bool) {
+        // What cannot go back now is tried again by each request, which reports the error.
+        let _ = reclaim::obey_limit(&self.parts, waits);
     }
 
     /// Allocates a block.
@@ -144,12 +118,11 @@ impl<B: Backend, P: Platform> Pool<B, P> {
 
     /// Allocates a block, and tells more of it.
     #[inline(always)]
-    #[doc(hidden)]
     pub fn allocate_in_detail(&self, request: impl Into<Request>) -> Result<Allocated, Error<B::Error>> {
         let request @ Request { size, stream, .. } = request.into();
         let thread = self.framework_thread();
-        let mut state = self.parts.lock();
-        thread.inspect(|&thread| latest_frees::release_of_thread(&mut state, thread));
+        let mut state = self.parts.lock_for_warm_path();
+        thread.inspect(|&thread| state.release_latest_of_thread(thread));
         let Some((block, len)) = warm::allocate(&mut state, &request) else {
             drop(state);
             // Passing on `request` itself would make the warm path store all of it first.
@@ -164,7 +137,7 @@ impl<B: Backend, P: Platform> Pool<B, P> {
             let slowly = if is_declared { slowly.declared() } else { slowly };
             let slowly =
                 hint.map_or(slowly, |addr| if is_exact { slowly.at(addr) } else { slowly.hint(addr) });
-            return allocate::allocate_slowly(&self.parts, set.map_or(slowly, |set| slowly.in_set(set)));
+            return run::allocate_slowly(&self.parts, set.map_or(slowly, |set| slowly.in_set(set)));
         };
         self.parts.unlock_and_emit(state, || EventKind::Allocated { addr: block.addr, size, stream });
         Ok(Allocated::new(block, len))
@@ -176,7 +149,7 @@ impl<B: Backend, P: Platform> Pool<B, P> {
         let deadline = &mut self.parts.deadline();
         let mut state = tables::make_room(&self.parts, self.parts.lock_started()?, deadline)?;
         if let Some(want) = plan::resize(&mut state, block, size)? {
-            return allocate::serve(&self.parts, state, &want, deadline).map(drop);
+            return run::serve(&self.parts, state, &want, deadline).map(drop);
         }
         self.unlock_after_free(state, Some(EventKind::Resized { addr: block.addr, size }));
         Ok(())
@@ -192,7 +165,7 @@ impl<B: Backend, P: Platform> Pool<B, P> {
     #[inline]
     pub fn free_after(&self, block: Block, after: After) -> Result<(), Refusal> {
         let thread = self.framework_thread();
-        let mut state = self.parts.lock();
+        let mut state = self.parts.lock_for_warm_path();
         let id = state.resolve(block)?;
         let needs_fences = warm::free(&mut state, id, after, thread)?;
         self.finish_free(state, block.addr, needs_fences);
@@ -203,13 +176,27 @@ impl<B: Backend, P: Platform> Pool<B, P> {
     #[inline(always)]
     pub fn free_address(&self, addr: u64, after: After) -> Result<(), Refusal> {
         let thread = self.framework_thread();
-        let mut state = self.parts.lock();
-        state.ensure_open()?;
-        let id = state.space.index_remove(addr).ok_or_else(|| state.space.why_not_indexed(addr))?;
-        let needs_fences =
-            warm::free(&mut state, id, after, thread).inspect_err(|_| state.space.index_insert(id))?;
+        let mut state = self.parts.lock_for_warm_path();
+        let (id, _) = state.unindex(addr)?;
+        let needs_fences = warm::free(&mut state, id, after, thread).inspect_err(|_| state.reindex(id))?;
         self.finish_free(state, addr, needs_fences);
         Ok(())
+    }
+
+    /// Like [`free`](Self::free), for an owner that cannot try again, such as a destructor. A pinned block is freed by its
+    /// last [`unpin`](Self::unpin).
+    #[inline]
+    pub fn give_up(&self, block: Block) -> Result<(), Refusal> {
+        let (thread, state) = (self.framework_thread(), self.parts.lock_for_warm_path());
+        state.resolve(block).and_then(|id| self.free_unless_pinned(state, id, thread))
+    }
+
+    /// Like [`give_up`](Self::give_up), for the [addressed](Request::addressed) block that starts at `addr`.
+    #[inline(always)]
+    pub fn give_up_address(&self, addr: u64) -> Result<Freed, Refusal> {
+        let (thread, mut state) = (self.framework_thread(), self.parts.lock_for_warm_path());
+        let (id, freed) = state.unindex(addr)?;
+        self.free_unless_pinned(state, id, thread).map(|()| freed)
     }
 
     /// Gives idle pages or segments back until at most `keep` idle bytes remain, and returns the bytes that went.
@@ -217,7 +204,7 @@ impl<B: Backend, P: Platform> Pool<B, P> {
     /// free OS pages inside pages that are in use.
     pub fn trim(&self, keep: u64) -> Result<u64, Error<B::Error>> {
         let state = self.parts.lock_started()?;
-        if state.phase == Phase::Suspended {
+        if state.phase() == Phase::Suspended {
             return Ok(0);
         }
         state.ensure_running()?;
@@ -227,7 +214,6 @@ impl<B: Backend, P: Platform> Pool<B, P> {
 
     /// Gives back the memory that has gone unused since the last call, without waiting, and returns the bytes of the
     /// pages that went.
-    #[doc(hidden)]
     pub fn decay(&self) -> Result<u64, Error<B::Error>> {
         let state = self.parts.lock_started()?;
         state.ensure_running()?;
@@ -236,23 +222,19 @@ impl<B: Backend, P: Platform> Pool<B, P> {
     }
 
     /// The held bytes that are in memory. On the host that leaves out what has not been touched, and takes O(held).
-    #[doc(hidden)]
     pub fn resident_bytes(&self) -> u64 {
-        residence::resident_bytes(&self.parts)
+        host::resident_bytes(&self.parts)
     }
 
     /// The parts of `range`, which lies in a live block, that the caller must still write zeros to, if `zeros` reads as
     /// zero already. Large parts are cleared by the backend instead.
-    #[doc(hidden)]
     #[inline]
     pub fn clear(&self, range: Range, zeros: Range) -> impl Iterator<Item = Range> {
         let around = |all: Range, inner: Range| {
             [Range::between(all.addr, inner.addr.min(all.end())), Range::between(inner.end(), all.end())]
         };
         let dirty = around(range, zeros).into_iter();
-        dirty
-            .flat_map(move |part| around(part, residence::clear(&self.parts, part)))
-            .filter(|part| part.len > 0)
+        dirty.flat_map(move |part| around(part, host::clear(&self.parts, part))).filter(|part| part.len > 0)
     }
 
     /// Pins a block, counting. Until it is unpinned it cannot be freed or resized, nor the pool suspended or
@@ -260,22 +242,32 @@ impl<B: Backend, P: Platform> Pool<B, P> {
     pub fn pin(&self, block: Block) -> Result<(), Refusal> {
         let (mut state, id) = self.lock_block(block)?;
         state.ensure_running()?;
-        state.pins.add(id)
+        state.pin(id)
     }
 
     /// Removes one pin.
     pub fn unpin(&self, block: Block) -> Result<(), Refusal> {
-        self.lock_block(block).and_then(|(mut state, id)| state.pins.remove(id))
+        let (thread, (mut state, id)) = (self.framework_thread(), self.lock_block(block)?);
+        if state.unpin(id)? { self.free_unless_pinned(state, id, thread) } else { Ok(()) }
     }
 
     /// Says that a block is also used on `stream`. Its free then comes after the work queued there by that time.
     pub fn use_on(&self, block: Block, stream: Stream) -> Result<(), Refusal> {
+        self.add_use(block, stream, false)
+    }
+
+    /// Like [`use_on`](Self::use_on), for a stream that only reads the block. [`user_of`](Self::user_of) can leave it out.
+    pub fn read_on(&self, block: Block, stream: Stream) -> Result<(), Refusal> {
+        self.add_use(block, stream, true)
+    }
+
+    fn add_use(&self, block: Block, stream: Stream, only_reads: bool) -> Result<(), Refusal> {
         let (mut state, id) = self.lock_block(block)?;
-        if let Err(refusal) = blocks::use_on(&mut state, id, stream) {
+        if let Err(refusal) = state.use_on(id, stream, only_reads) {
             // Full tables may hold the records of work that has finished.
             state = tables::make_room(&self.parts, state, &mut self.parts.deadline()).map_err(|_| refusal)?;
             let id = state.resolve(block)?;
-            blocks::use_on(&mut state, id, stream)?;
+            state.use_on(id, stream, only_reads)?;
         }
         self.parts.unlock_and_emit(state, || EventKind::Used { addr: block.addr, stream });
         Ok(())
@@ -288,16 +280,7 @@ impl<B: Backend, P: Platform> Pool<B, P> {
     /// The block may have been freed already. Where there is no such use, nothing happens.
     pub fn withdraw_use(&self, addr: u64, stream: Stream, waiter: Stream) -> Result<(), Refusal> {
         let mut state = self.parts.lock_started()?;
-        state.ensure_open()?;
-        let id = state.space.indexed(addr).or_else(|| state.space.node_at(addr));
-        let id = id.ok_or(Refusal::ForeignAddress(addr))?;
-        let node = &state.space.nodes[id];
-        let is_block = node.addr == addr && (node.role.is_live() || node.role == DEFERRED);
-        if let Some(user) = state.streams.find(Name::Stream(stream)).filter(|_| is_block && stream != waiter)
-        {
-            let waiter = blocks::register_user(&mut state, id, waiter)?;
-            blocks::withdraw_use(&mut state, id, user, waiter);
-        }
+        state.withdraw_use(addr, stream, waiter)?;
         self.unlock_after_free(state, None);
         Ok(())
     }
@@ -305,8 +288,8 @@ impl<B: Backend, P: Platform> Pool<B, P> {
     /// Tells the pool that all the work queued on `stream` so far has finished.
     pub fn stream_finished(&self, stream: Stream) {
         let mut state = self.parts.lock();
-        let known = state.streams.find(Name::Stream(stream)).filter(|_| state.ensure_open().is_ok());
-        known.inspect(|&index| blocks::finish_stream(&mut state, index));
+        let known = state.streams().find(Name::Stream(stream)).filter(|_| state.ensure_open().is_ok());
+        known.inspect(|&index| state.finish_stream(index));
         self.unlock_after_progress(state, None);
     }
 
@@ -314,7 +297,10 @@ impl<B: Backend, P: Platform> Pool<B, P> {
     pub fn all_streams_finished(&self) {
         let mut state = self.parts.lock();
         if state.ensure_open().is_ok() {
-            blocks::finish_all_streams(&mut state);
+            state.finish_all_streams();
+            // A set that the tables have no room to release now waits for the next grace period.
+            let _ = (state.phase() == Phase::Running && state.may_wait())
+                .then(|| state.release_abandoned_sets(u64::MAX));
         }
         self.unlock_after_progress(state, Some(EventKind::AllFinished));
     }
@@ -323,19 +309,19 @@ impl<B: Backend, P: Platform> Pool<B, P> {
     /// [`grace_ended`](Self::grace_ended). Other threads may go on meanwhile. One that never ends does no harm.
     pub fn grace_begins(&self) -> u64 {
         let (thread, mut state) = (self.parts.platform.thread(), self.parts.lock());
-        latest_frees::release_of_thread(&mut state, thread);
-        state.streams.begin_grace()
+        state.release_latest_of_thread(thread);
+        state.streams_mut().begin_grace()
     }
 
     /// Tells the pool that all the work queued before `grace` began has finished. What had been freed by then with no
     /// stream, or with [undeclared uses](PoolConfig::undeclared_uses), can now serve anybody.
     pub fn grace_ended(&self, grace: u64) -> Result<(), Refusal> {
         let mut state = self.parts.lock();
-        if grace > state.streams.graces_begun() {
+        if grace > state.streams().graces_begun() {
             return Err(Refusal::Unsupported("ending a grace period that has not begun"));
         }
-        if state.phase == Phase::Running && !state.is_capturing() {
-            waits::end_grace(&mut state, grace)?;
+        if state.phase() == Phase::Running && !state.is_capturing() {
+            state.end_grace(grace)?;
             self.unlock_after_progress(state, None);
         }
         Ok(())
@@ -345,13 +331,12 @@ impl<B: Backend, P: Platform> Pool<B, P> {
     /// pool has been told of. After an error the pool still knows the stream.
     pub fn retire_stream(&self, stream: Stream) -> Result<(), Error<B::Error>> {
         // What a framework's stream has freed stays with its owner, until a grace period.
-        let is_owner = self.parts.lock().streams.find(Name::Owner(Some(stream))).is_some();
+        let is_owner = self.parts.lock().streams().find(Name::Owner(Some(stream))).is_some();
         waits::synchronize(&self.parts, Name::Stream(stream), is_owner, &mut self.parts.deadline())?;
         Ok(self.forget_stream(stream)?)
     }
 
     /// Forgets a stream whose work is known to have finished, without touching it.
-    #[doc(hidden)]
     pub fn forget_stream(&self, stream: Stream) -> Result<(), Refusal> {
         fences::forget(&self.parts, stream)
     }
@@ -362,23 +347,24 @@ impl<B: Backend, P: Platform> Pool<B, P> {
         let (mut previous, mut deadline) = (None, self.parts.deadline());
         loop {
             let (state, id) = self.lock_block(block)?;
-            previous = blocks::users(&state, id).filter(|&name| Some(name) > previous).min();
+            previous = state.users(id, true).filter(|&name| Some(name) > previous).min();
             drop(state);
             let Some(name) = previous else { return Ok(()) };
             waits::synchronize(&self.parts, name, false, &mut deadline)?;
         }
     }
 
+    /// Whether a block has been [used](Self::use_on) on a stream other than its own.
+    pub fn is_shared(&self, block: Block) -> Result<bool, Refusal> {
+        self.lock_block(block).map(|(state, id)| state.is_shared(id))
+    }
+
     /// Whether work of a block's earlier owners may still be queued on streams that the pool cannot name.
-    #[doc(hidden)]
     pub fn has_unknown_users(&self, block: Block) -> Result<bool, Refusal> {
-        let (state, id) = self.lock_block(block)?;
-        let node::BlockData { stream, inherited_epoch, .. } = state.space.nodes[id].block();
-        Ok(state.streams.is_owner(stream) && state.streams.is_running(stream, inherited_epoch))
+        self.lock_block(block).map(|(state, id)| state.has_unknown_users(id))
     }
 
     /// Waits for the work queued so far on `stream`, which the pool need not know, and does not remember.
-    #[doc(hidden)]
     pub fn synchronize(&self, stream: Stream) -> Result<(), Error<B::Error>> {
         waits::synchronize(&self.parts, Name::Stream(stream), true, &mut self.parts.deadline())
     }
@@ -387,16 +373,16 @@ impl<B: Backend, P: Platform> Pool<B, P> {
     pub fn create_private_set(&self) -> Result<PrivateSet, Refusal> {
         let mut state = self.parts.lock_started()?;
         state.ensure_open()?;
-        if state.properties.kind == MemoryKind::Fixed {
+        if state.properties().kind == MemoryKind::Fixed {
             return Err(Refusal::Unsupported("a capture in fixed ranges"));
         }
-        state.sets.create()
+        state.sets_mut().create()
     }
 
     /// From now on allocations on `stream` come from `set`, and nothing outside a capture into that set gets their
     /// memory, even once they are freed. Call it before the driver's capture begins, and for each stream that joins.
     ///
-    /// Until every capture has ended the pool makes no wait, query or unmap. One that stitches can still use its idle
+    /// Until every capture has ended no pool of the device makes a wait, query or unmap. One that stitches can still use its idle
     /// pages whose work is known to have finished. Any other can only grow: [`trim`](Self::trim) it first.
     pub fn begin_capture(&self, stream: Stream, set: PrivateSet) -> Result<(), Error<B::Error>> {
         capture::begin(&self.parts, stream, set)
@@ -419,37 +405,28 @@ impl<B: Backend, P: Platform> Pool<B, P> {
         capture::retract(&self.parts)
     }
 
-    /// Whether a capture is under way on any stream.
-    #[doc(hidden)]
+    /// Whether a capture is under way on the device.
     pub fn is_capturing(&self) -> bool {
         self.parts.lock().is_capturing()
     }
 
-    /// Gives a set's memory to the rest of the pool, once its graphs will never be launched again. It waits for
-    /// launches that are still running, so it is refused during a capture. Blocks that are live stay so.
-    pub fn release_private_set(&self, set: PrivateSet) -> Result<(), Error<B::Error>> {
+    /// Gives a set's memory to the rest of the pool, once its graphs will never be launched again. Blocks that are live stay
+    /// so. It does not wait for launches that are still running, so the memory comes free at the next grace period: at a
+    /// trim, when memory runs short, or when you say that [all streams have finished](Self::all_streams_finished).
+    pub fn release_private_set(&self, set: PrivateSet) -> Result<(), Refusal> {
         let mut state = self.parts.lock_started()?;
         state.ensure_open()?;
-        state.ensure_may_wait()?;
-        state.sets.zone_of(set)?;
-        SlowPath::run(&self.parts, state, &mut self.parts.deadline(), |slow| {
-            waits::wait_for_device(slow)?;
-            let mut state = self.parts.lock();
-            Ok(state.ensure_may_wait().and_then(|()| state.release_set(set, SetState::InUse))?)
-        })
+        let abandoned = SetState::Abandoned(state.streams().graces_begun());
+        state.sets_mut().change(set, SetState::InUse, abandoned).map(drop)
     }
 
-    /// Like [`release_private_set`](Self::release_private_set), for a caller that must not wait, such as a destructor. The
-    /// pool releases the set when it next waits for the whole device: at a trim, or when memory runs short.
-    pub fn abandon_private_set(&self, set: PrivateSet) -> Result<(), Refusal> {
-        let mut state = self.parts.lock_started()?;
-        state.ensure_open()?;
-        let abandoned = SetState::Abandoned(state.streams.graces_begun());
-        state.sets.change(set, SetState::InUse, abandoned).map(drop)
+    /// Lets the requests of one stream have a set's free memory rather than run out, or with `None` stops that. It is for a
+    /// set that no graph uses.
+    pub fn lend_private_set(&self, set: PrivateSet, to: Option<Stream>) -> Result<(), Refusal> {
+        self.parts.lock_started()?.sets_mut().lend(set, to)
     }
 
     /// Like [`release_private_set`](Self::release_private_set), for a caller that has seen the set's graphs finish.
-    #[doc(hidden)]
     pub fn release_finished_set(&self, set: PrivateSet) -> Result<(), Refusal> {
         let mut state = self.parts.lock_started()?;
         state.ensure_running()?;
@@ -459,55 +436,31 @@ impl<B: Backend, P: Platform> Pool<B, P> {
     /// Waits for all queued work, then gives every page back and keeps the addresses. Blocks stay allocated and
     /// can be freed, but nothing may touch them until [`resume`](Self::resume).
     ///
-    /// `save` gets each run of pages that is in use, before any goes; contents that it does not keep are lost.
-    /// Refused while a block is pinned or a capture is under way.
+    /// `save` is called before any page in use goes, and can [walk](Self::walk) the pool; contents that it does not keep
+    /// are lost. Refused while a block is pinned or a capture is under way.
     ///
     /// After an error the pool is running, unless pages had begun to go. Then it
     /// [is suspended](Self::is_suspended), all has been saved, and it can be resumed.
-    pub fn suspend(
-        &self,
-        mut save: impl FnMut(Range) -> Result<(), B::Error>,
-    ) -> Result<(), Error<B::Error>> {
-        lifecycle::suspend(&self.parts, &mut || lifecycle::copy_backed_runs(&self.parts, &mut save))
+    pub fn suspend(&self, mut save: impl FnMut() -> Result<(), B::Error>) -> Result<(), Error<B::Error>> {
+        sleep::suspend(&self.parts, &mut save)
     }
 
-    /// Like [`suspend`](Self::suspend), with one call of `save`, which can [walk](Self::walk) the pool.
-    #[doc(hidden)]
-    pub fn suspend_at_once(
-        &self,
-        mut save: impl FnMut() -> Result<(), B::Error>,
-    ) -> Result<(), Error<B::Error>> {
-        lifecycle::suspend(&self.parts, &mut || lifecycle::as_outcome::<B>(save()))
-    }
-
-    /// Puts pages behind every live block and private set again, and passes each run of them to `restore`.
+    /// Puts pages behind every live block and private set again, and then calls `restore`.
     ///
     /// After an error the pool is still suspended, and the call can be repeated.
-    pub fn resume(
-        &self,
-        mut restore: impl FnMut(Range) -> Result<(), B::Error>,
-    ) -> Result<(), Error<B::Error>> {
-        lifecycle::resume(&self.parts, &mut || lifecycle::copy_backed_runs(&self.parts, &mut restore))
-    }
-
-    /// Like [`resume`](Self::resume), with one call of `restore`, which can [walk](Self::walk) the pool.
-    #[doc(hidden)]
-    pub fn resume_at_once(
-        &self,
-        mut restore: impl FnMut() -> Result<(), B::Error>,
-    ) -> Result<(), Error<B::Error>> {
-        lifecycle::resume(&self.parts, &mut || lifecycle::as_outcome::<B>(restore()))
+    pub fn resume(&self, mut restore: impl FnMut() -> Result<(), B::Error>) -> Result<(), Error<B::Error>> {
+        sleep::resume(&self.parts, &mut restore)
     }
 
     /// For a hole of a private set: the addresses through which its first bytes were last used, as far as those run on.
-    #[doc(hidden)]
+    /// A graph goes on using what it has freed, so a suspend must save those bytes there.
     pub fn last_used_at(&self, hole: Range) -> Range {
-        self.parts.lock().last_views.last_used_at(hole)
+        self.parts.lock().last_views().last_used_at(hole)
     }
 
     /// Whether the pool has given its pages back.
     pub fn is_suspended(&self) -> bool {
-        self.parts.lock().phase == Phase::Suspended
+        self.parts.lock().phase() == Phase::Suspended
     }
 
     /// Waits for queued work and returns everything to the backend, live blocks included. Later calls are
@@ -515,11 +468,10 @@ impl<B: Backend, P: Platform> Pool<B, P> {
     ///
     /// If the work does not finish the pool is as it was. After a backend error the call can be repeated.
     pub fn close(&self) -> Result<(), Error<B::Error>> {
-        lifecycle::close(&self.parts)
+        sleep::close(&self.parts)
     }
 
     /// Refuses if the pool is closed, or was lost in a fork.
-    #[doc(hidden)]
     pub fn ensure_open(&self) -> Result<(), Refusal> {
         self.parts.lock().ensure_open()
     }
@@ -541,35 +493,30 @@ impl<B: Backend, P: Platform> Pool<B, P> {
 
     /// The backend's properties, with the pool's own page size, alignment and padding.
     pub fn properties(&self) -> Result<Properties, Refusal> {
-        Ok(self.parts.lock_started()?.properties)
+        Ok(*self.parts.lock_started()?.properties())
     }
 
     /// The counters.
     pub fn stats(&self) -> Stats {
         let mut state = self.parts.lock();
-        Stats { peak_budget_bytes: self.parts.budget().peak(), ..state.stats() }
+        Stats { peak_budget_bytes: self.parts.budgets().own.peak(), ..state.stats() }
     }
 
     /// Lowers each peak to the present value, that of its budget too.
     pub fn reset_peaks(&self) {
-        let State { counters, pages, decay, .. } = &mut *self.parts.lock();
-        decay.earlier_peak_block_bytes = 0;
-        (counters.peak_live_bytes, counters.peak_block_bytes) = (counters.live_bytes, counters.block_bytes);
-        pages.reset_peak();
-        self.parts.budget().reset_peak();
+        self.parts.lock().reset_peaks();
+        self.parts.budgets().own.reset_peak();
     }
 
     /// What is known of a live block.
     pub fn info(&self, block: Block) -> Result<BlockInfo, Refusal> {
-        self.lock_block(block).map(|(state, id)| blocks::info(&state, id))
+        self.lock_block(block).map(|(state, id)| state.info(id))
     }
 
     /// The [addressed](crate::Request::addressed) block that starts at `addr`, in O(1).
     pub fn block_at(&self, addr: u64) -> Result<BlockInfo, Refusal> {
         let mut state = self.parts.lock();
-        state.ensure_open()?;
-        let id = state.space.indexed(addr).ok_or_else(|| state.space.why_not_indexed(addr))?;
-        Ok(blocks::info(&state, id))
+        state.block_at(addr).map(|id| state.info(id))
     }
 
     /// The live block around `addr`, its padding included, in O(log n); in O(1) from the start of an addressed
@@ -577,26 +524,25 @@ impl<B: Backend, P: Platform> Pool<B, P> {
     /// [hint](crate::Request::hint), builds an index in O(n).
     pub fn block_containing(&self, addr: u64) -> Result<BlockInfo, Refusal> {
         let mut state = self.parts.lock();
-        state.ensure_open()?;
-        let found = state.space.indexed(addr).or_else(|| state.space.node_at(addr));
-        let id = found.ok_or(Refusal::ForeignAddress(addr))?;
-        state.space.nodes[id]
-            .role
-            .is_live()
-            .then(|| blocks::info(&state, id))
-            .ok_or(Refusal::NotAllocated(addr))
+        let id = state.node_around(addr)?;
+        state.node(id).role.is_live().then(|| state.info(id)).ok_or(Refusal::NotAllocated(addr))
     }
 
     /// Whether `addr` lies in one of the pool's ranges, segments or reservations.
     pub fn owns(&self, addr: u64) -> bool {
-        self.parts.lock().space.region_at(addr).is_some()
+        self.parts.lock().space().region_at(addr).is_some()
     }
 
-    /// The `index`th stream that may be working on a block: first its own, then those it is used on.
-    #[doc(hidden)]
-    pub fn user_of(&self, block: Block, index: usize) -> Result<Option<Stream>, Refusal> {
+    /// The `index`th stream that may be working on a block: first its own, then those it is used on. Unless it is to
+    /// `include_readers`, it leaves out those that [only read](Self::read_on).
+    pub fn user_of(
+        &self,
+        block: Block,
+        index: usize,
+        include_readers: bool,
+    ) -> Result<Option<Stream>, Refusal> {
         self.lock_block(block)
-            .map(|(state, id)| blocks::users(&state, id).filter_map(Name::stream).nth(index))
+            .map(|(state, id)| state.users(id, include_readers).filter_map(Name::stream).nth(index))
     }
 
     /// A size that can be allocated now at the backend's alignment, if nothing else takes memory first: the
@@ -605,17 +551,17 @@ impl<B: Backend, P: Platform> Pool<B, P> {
     pub fn largest_available(&self) -> u64 {
         let state =
             self.parts.lock_started().ok().filter(|state| state.ensure_running().is_ok() && state.may_wait());
-        let Some(Properties { kind, reservation, .. }) = state.map(|state| state.properties) else {
+        let Some(Properties { kind, reservation, .. }) = state.map(|state| *state.properties()) else {
             return 0;
         };
         let (budget, info) =
-            (self.parts.budget(), (kind != MemoryKind::Fixed).then(|| self.parts.backend.memory_info()));
-        let offered = match (info.flatten(), budget.limit()) {
-            (Some(info), _) => info.free.saturating_sub(budget.headroom()),
+            (self.parts.budgets(), (kind != MemoryKind::Fixed).then(|| self.parts.backend.memory_info()));
+        let offered = match (info.flatten(), budget.least_limit()) {
+            (Some(info), _) => info.free,
             (None, Some(_)) => u64::MAX,
             (None, None) => reservation,
         };
-        inspect::largest_available(&mut self.parts.lock(), offered.min(budget.room()))
+        self.parts.lock().largest_available(offered.min(budget.room()))
     }
 
     /// Fills `extents` with the regions, blocks and holes in address order, leaving out the first `skip`.
@@ -624,29 +570,39 @@ impl<B: Backend, P: Platform> Pool<B, P> {
     pub fn walk(&self, skip: usize, extents: &mut [Extent]) -> Walk {
         let state = self.parts.lock();
         let mut count = 0_usize;
-        for extent in state.ensure_open().into_iter().flat_map(|()| inspect::walk(&state)) {
+        for extent in state.ensure_open().into_iter().flat_map(|()| state.walk()) {
             if let Some(place) = count.checked_sub(skip).and_then(|index| extents.get_mut(index)) {
                 *place = extent;
             }
             count += 1;
         }
-        Walk { extents: count, sequence: state.next_event }
+        Walk { extents: count, sequence: state.next_event() }
     }
 
     /// Checks every invariant, in O(n log n).
     pub fn check(&self) -> Result<(), Corruption> {
-        inspect::check(&self.parts.lock())
+        self.parts.lock().check()
     }
 
     /// Turns [`Platform::emit`] on or off, and returns the sequence number that the next event will have.
     pub fn observe(&self, on: bool) -> u64 {
         let mut state = self.parts.lock();
-        state.is_observed = on;
-        state.next_event
+        state.observe(on);
+        state.next_event()
+    }
+
+    /// Starts or stops a journal of the addresses at which memory comes and goes. It grows until it is
+    /// [read](Self::next_memory_change).
+    pub fn keep_journal(&self, on: bool) {
+        self.parts.lock().keep_journal(on);
+    }
+
+    /// Takes the oldest entry out of the journal.
+    pub fn next_memory_change(&self) -> Option<MemoryChange> {
+        self.parts.lock().next_memory_change()
     }
 
     /// Takes the lock and keeps it, so that a forked child gets a consistent copy.
-    #[doc(hidden)]
     pub fn before_fork(&self) {
         core::mem::forget(self.parts.lock());
     }
@@ -657,17 +613,12 @@ impl<B: Backend, P: Platform> Pool<B, P> {
     /// # Safety
     ///
     /// This thread must have called `before_fork`, and not yet undone it.
-    #[doc(hidden)]
     #[allow(unsafe_code)]
     pub unsafe fn after_fork(&self, in_child: bool, survives: bool) {
         // SAFETY: the caller holds the lock, and its guard was forgotten.
         let mut state = unsafe { self.parts.state.make_guard_unchecked() };
         if in_child {
-            // The other threads are gone. What they had claimed stays so, which is safe.
-            state.slow_paths = 0;
-            if !survives || matches!(state.phase, Phase::Changing | Phase::Closing) {
-                state.phase = Phase::Forked;
-            }
+            state.enter_child(survives);
         }
     }
 
@@ -683,16 +634,32 @@ impl<B: Backend, P: Platform> Pool<B, P> {
     }
 
     #[inline(always)]
+    fn free_unless_pinned(
+        &self,
+        mut state: Locked<'_, P>,
+        id: Id,
+        thread: Option<usize>,
+    ) -> Result<(), Refusal> {
+        let addr = state.node(id).addr;
+        match warm::free(&mut state, id, After::OwnStream, thread) {
+            Ok(needs_fences) => self.finish_free(state, addr, needs_fences),
+            Err(Refusal::Pinned) => state.doom(id),
+            Err(refusal) => return Err(refusal),
+        }
+        Ok(())
+    }
+
+    #[inline(always)]
     fn finish_free(&self, state: Locked<'_, P>, addr: u64, needs_fences: bool) {
         self.unlock_after_free(state, Some(EventKind::Freed { addr }));
         if needs_fences {
-            capture::fence_uses(&self.parts, self.parts.lock());
+            capture::fence_uses(&self.parts);
         }
     }
 
     /// Releases the lock after word that work has finished.
     fn unlock_after_progress(&self, mut state: Locked<'_, P>, event: Option<EventKind>) {
-        (state.auto_trim_skips, state.auto_trim_skips_left) = (0, 0);
+        state.auto_trim_mut().reset();
         self.unlock_after_free(state, event);
     }
 
@@ -710,9 +677,13 @@ impl<B: Backend, P: Platform> Pool<B, P> {
     }
 }
 
-impl<B: Backend, P: Platform> Sealed for Pool<B, P> {}
+impl<B: Backend, P: Platform> Sibling for Pool<B, P> {}
 
-impl<B: Backend, P: Platform> Sibling for Pool<B, P> {
+impl<B: Backend, P: Platform> Requests for Pool<B, P> {
+    fn budget_address(&self) -> *const () {
+        core::ptr::from_ref(self.parts.platform.budget()).cast()
+    }
+
     fn trim_for_sibling(&self, bytes: u64) -> u64 {
         reclaim::trim_for_sibling(&self.parts, bytes)
     }
@@ -722,19 +693,29 @@ impl<B: Backend, P: Platform> Sibling for Pool<B, P> {
         waits::take_stage(&self.parts, stage, NO_STREAM, deadline).unwrap_or_default()
     }
 
-    fn obey_limit(&self, waits: bool) {
-        // What cannot go back now is tried again by each request, which reports the error.
-        let _ = reclaim::obey_limit(&self.parts, waits);
+    fn obey_limit_for_sibling(&self) {
+        self.obey_limit(true);
+    }
+
+    fn prepare_for_capture(&self, deadline: &mut Deadline) {
+        // The capture can do without this pool's pending memory, and its next request reports the error.
+        drop(capture::prepare_any_set(&self.parts, deadline));
+    }
+
+    fn wait_until_quiet(&self, deadline: &mut Deadline) -> Result<(), Refusal> {
+        self.parts.lock_when_quiet(deadline).map(drop)
+    }
+
+    fn catch_up_after_capture(&self) {
+        capture::fence_uses(&self.parts);
     }
 }
 
 impl<B: Backend, P: Platform> Drop for Pool<B, P> {
     fn drop(&mut self) {
-        // Nobody is left to unpin, or to end a capture. If the driver is still capturing, its waits fail.
-        let State { pins, streams, space, captures, .. } = self.parts.state.get_mut();
-        *captures = 0;
-        *pins = Pins::new(space.nodes.source());
-        streams.indices().for_each(|stream| _ = streams.set_private_zone(stream, None));
+        // If the driver is still capturing, its waits fail.
+        let captures = self.parts.state.get_mut().note_drop();
+        self.parts.budgets().device.count_captures(0_i32.wrapping_sub_unsigned(captures));
         // A passing fault gets a second try. Memory whose work may still be running is leaked, never unmapped.
         if let Err(Error::Backend(_)) = self.close() {
             let _ = self.close();

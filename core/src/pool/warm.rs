@@ -1,12 +1,10 @@
 //! The warm path: an allocation or a free that needs no backend, and whose work does not grow with its size.
 
-use super::node::HoleData;
-use super::state::{Phase, State};
-use super::{blocks, latest_frees};
+use super::state::State;
 use crate::placement::Zone;
 use crate::streams::{NO_STREAM, StreamIndex};
 use crate::table::{Id, NIL};
-use crate::{After, Block, Capabilities, Range, Refusal, Request};
+use crate::{After, Block, Refusal, Request};
 
 /// Pending ranges that the warm path looks through before it leaves a hole to the slow path.
 const WARM_RANGES: usize = 8;
@@ -14,20 +12,16 @@ const WARM_RANGES: usize = 8;
 /// Serves a request with no hint, set, own pages or extra alignment, on a known stream, if a hole is ready for it. Returns
 /// the block and its length.
 #[cfg_attr(target_pointer_width = "64", inline(always))]
-pub(super) fn allocate(state: &mut State, request: &Request) -> Option<(Block, u64)> {
+pub(crate) fn allocate(state: &mut State, request: &Request) -> Option<(Block, u64)> {
     // Inlined, most of these tests fold away.
     let plain = request.hint.is_none()
         && request.set.is_none()
         && !request.has_own_pages
-        && (request.align == 1 || request.align.is_power_of_two() && request.align <= state.space.unit())
-        && (!request.addressed || state.space.has_index());
-    let stream = match request.stream {
-        Some(stream) if state.can(Capabilities::FENCES) => state.streams.find(state.own_name(stream))?,
-        _ if request.is_declared => NO_STREAM,
-        _ => state.streamless?,
-    };
+        && (request.align == 1 || request.align.is_power_of_two() && request.align <= state.space().unit())
+        && (!request.addressed || state.space().has_index());
+    let stream = if request.is_declared { NO_STREAM } else { state.find_own(request.stream)? };
     let id = plain.then(|| take_best_hole(state, request.size, stream, request.tag, request.addressed))??;
-    Some((state.space.handle(id), state.space.nodes[id].len))
+    Some((state.space().handle(id), state.node(id).len))
 }
 
 /// Cuts a block from the low end of the best hole whose first bytes are backed, and not pending on another stream.
@@ -39,37 +33,28 @@ fn take_best_hole(
     tag: u16,
     addressed: bool,
 ) -> Option<Id> {
-    let has_records =
-        state.space.spare_records() > 0 && state.pending.spare_records() >= state.ranges_needed(1);
-    if !has_records || state.phase != Phase::Running || size > state.largest_warm {
+    if !state.is_ready_for(size) {
         return None;
     }
-    let len = state.len_for(size).ok()?;
+    let len = state.sizes().len_for(size).ok()?;
     let (zone, reuser) = (state.zone_for(len, stream), state.reuser(stream));
-    let id = if state.streams.pending_for(reuser) == 0 {
-        state.space.best_fit(zone, len, |node| node.hole().backed >= len)?
+    let id = if state.streams().pending_for(reuser) == 0 {
+        state.space().best_fit(zone, len, |node| node.hole().backed >= len)?
     } else {
         best_fit_among_pending(state, zone, len, reuser)?
     };
-
-    let addr = state.space.nodes[id].addr;
-    state.remove_idle(id, Range::new(addr, len), /* backed: */ true);
-    let node = &mut state.space.nodes[id];
-    let mut hole = node.hole();
-    let took_pending = state.pending.consume(&mut state.streams, &mut hole.pending, addr + len);
-    node.set_hole(HoleData { backed: hole.backed - len, ..hole });
-    let block = state.space.edit().carve(id, len);
-    blocks::init(state, block, &Request { tag, addressed, ..Request::new(size) }, stream, took_pending);
+    let (block, took_pending) = state.cut_low_end(id, len);
+    state.begin_block(block, &Request { tag, addressed, ..Request::new(size) }, stream, took_pending);
     Some(block)
 }
 
 #[inline(never)]
 fn best_fit_among_pending(state: &State, zone: Zone, len: u64, reuser: StreamIndex) -> Option<Id> {
-    state.space.best_fit(zone, len, |node| {
+    state.space().best_fit(zone, len, |node| {
         let hole = node.hole();
         hole.backed >= len
-            && state.pending.is_clear_below(
-                &state.streams,
+            && state.pending().is_clear_below(
+                state.streams(),
                 hole.pending,
                 node.addr + len,
                 reuser,
@@ -81,33 +66,25 @@ fn best_fit_among_pending(state: &State, zone: Zone, len: u64, reuser: StreamInd
 /// Frees the live block `id`, for `thread` if the pool is a framework's. Returns whether its declared uses need their
 /// fences now. It fails only before it has changed anything.
 #[inline(always)]
-pub(super) fn free(state: &mut State, id: Id, after: After, thread: Option<usize>) -> Result<bool, Refusal> {
-    let block = state.space.nodes[id].block();
+pub(crate) fn free(state: &mut State, id: Id, after: After, thread: Option<usize>) -> Result<bool, Refusal> {
+    let block = state.node(id).block();
     let has_uses = block.uses != NIL;
     match thread {
-        Some(thread) if after == After::OwnStream && state.streams.is_owner(block.stream) => {
-            latest_frees::free(state, id, thread)?
+        Some(thread) if after == After::OwnStream && state.streams().is_owner(block.stream) => {
+            state.free_as_latest(id, thread)?
         }
-        _ if has_uses || after != After::OwnStream || state.pins.holds(id) => {
-            blocks::free_shared(state, id, after)?
-        }
-        _ => free_on_own_stream(state, id),
+        _ if has_uses || after != After::OwnStream || state.is_pinned(id) => state.free_shared(id, after)?,
+        _ => state.free_on_own_stream(id),
     }
     Ok(has_uses && thread.is_some())
-}
-
-#[inline(never)]
-fn free_on_own_stream(state: &mut State, id: Id) {
-    let point = state.streams.await_now(state.space.nodes[id].block().stream);
-    blocks::end(state, id);
-    blocks::release(state, id, point);
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::pool::node::LARGE_ZONE;
-    use crate::{Budget, MemoryKind, Mode, PoolConfig, Properties, Stream};
+    use crate::budget::Budgets;
+    use crate::pool::state::LARGE_ZONE;
+    use crate::{Budget, Capabilities, MemoryKind, Mode, PoolConfig, Properties, Range, Stream};
 
     /// The slow path gives the same blocks, so nothing else would notice if this one gave up.
     #[test]
@@ -116,7 +93,8 @@ mod tests {
             (State::new(crate::table::plenty()), Properties::new(MemoryKind::Fixed));
         properties.capabilities = Capabilities::FENCES;
         state.start(properties, &PoolConfig::new(Mode::Steady)).unwrap();
-        let budget = Budget::<spin::Mutex<()>>::new(None, 0);
+        let budget = Budget::<spin::Mutex<()>>::new(None);
+        let budget = Budgets { own: &budget, device: &budget };
         state.add_region(Range::new(0, 4096), LARGE_ZONE, &mut budget.charge(4096, 1)).unwrap();
         state.reserve_tables(4, 2, 0).unwrap();
         let requests = [0, 1].map(|handle| Request::new(1024).on(Stream::new(handle)).addressed(true));

@@ -1,5 +1,7 @@
 //! How far each stream has got.
 
+use core::cell::Cell;
+
 use super::names::{Name, Names};
 use super::{NO_STREAM, StreamIndex};
 use crate::placement::Zone;
@@ -93,7 +95,7 @@ pub(crate) struct Streams {
     /// Every stream that freed memory is waiting for, and some that it no longer is, in the order of polling. No owner
     /// is among them.
     awaited: Queue,
-    latest: Option<(Name, StreamIndex)>,
+    latest: Cell<Option<(Name, StreamIndex)>>,
     /// The sum of all streams' pending bytes.
     pending: u64,
     private_zones: u32,
@@ -109,7 +111,7 @@ impl Streams {
             vacant: Queue::new(source),
             retired: Queue::new(source),
             awaited: Queue::new(source),
-            latest: None,
+            latest: Cell::new(None),
             pending: 0,
             private_zones: 0,
             graces: 0,
@@ -151,16 +153,16 @@ impl Streams {
     }
 
     #[inline(always)]
-    pub(crate) fn find(&mut self, name: Name) -> Option<StreamIndex> {
-        match self.latest {
+    pub(crate) fn find(&self, name: Name) -> Option<StreamIndex> {
+        match self.latest.get() {
             Some((latest, stream)) if latest == name => Some(stream),
             _ => self.look_up(name),
         }
     }
 
     #[inline(never)]
-    fn look_up(&mut self, name: Name) -> Option<StreamIndex> {
-        self.names.find(name).inspect(|&stream| self.latest = Some((name, stream)))
+    fn look_up(&self, name: Name) -> Option<StreamIndex> {
+        self.names.find(name).inspect(|&stream| self.latest.set(Some((name, stream))))
     }
 
     /// The index of `name`, which gets one if it is new.
@@ -199,7 +201,7 @@ impl Streams {
         (state.passed, state.finished) = (state.epoch, state.epoch);
         self.names.remove(stream);
         self.retired.push(stream.into());
-        self.latest = None;
+        self.latest.set(None);
     }
 
     /// How many indices [`recycle`](Self::recycle) would free, if a new stream could not have one otherwise.

@@ -6,7 +6,7 @@
 //! that it releases.
 //!
 //! A use takes the record of a pending range, of which each block has some set aside. In place of addresses, `start`
-//! holds its block and `end` its neighbours in the queue.
+//! holds its block and `end` its neighbours in the queue. While the block lives, `start` says whether the stream only reads.
 
 use super::StreamIndex;
 use super::pending::{PendingRange, PendingRanges};
@@ -18,6 +18,7 @@ const OLDER: usize = 0;
 const NEWER: usize = 1;
 /// The epoch of a use that has not ended.
 const OPEN: u64 = u64::MAX;
+const ONLY_READS: u64 = 1;
 
 /// What a freed block's uses come to.
 pub(crate) enum Remaining {
@@ -27,19 +28,34 @@ pub(crate) enum Remaining {
     Several(Id),
 }
 
-/// The streams in the list `uses`.
-pub(crate) fn streams_in(ranges: &PendingRanges, uses: Id) -> impl Iterator<Item = StreamIndex> {
-    ranges.iter(uses).map(|record| record.point().stream)
+/// The streams in the list `uses`. For a live block, it can leave out those that only read.
+pub(crate) fn streams_in(
+    ranges: &PendingRanges,
+    uses: Id,
+    include_readers: bool,
+) -> impl Iterator<Item = StreamIndex> {
+    let records = ranges.iter(uses).filter(move |record| include_readers || record.start != ONLY_READS);
+    records.map(|record| record.point().stream)
 }
 
 pub(crate) fn count(ranges: &PendingRanges, uses: Id) -> u64 {
     ranges.iter(uses).count() as u64
 }
 
-/// Adds `stream` to the list `uses` unless it is there, and returns the list. Needs one record.
+/// Adds `stream`, which may write, to the list `uses` of a live block, and returns the list. Needs one record.
 pub(crate) fn add(ranges: &mut PendingRanges, uses: Id, stream: StreamIndex) -> Id {
-    let is_known = streams_in(ranges, uses).any(|user| user == stream);
-    if is_known { uses } else { ranges.make(Range::default(), StreamPoint { stream, epoch: OPEN }, uses) }
+    let others = remove(ranges, uses, stream);
+    ranges.make(Range::default(), StreamPoint { stream, epoch: OPEN }, others)
+}
+
+/// Like [`add`], for a stream that only reads. One that is there as a writer stays so.
+pub(crate) fn add_reader(ranges: &mut PendingRanges, uses: Id, stream: StreamIndex) -> Id {
+    let is_known = streams_in(ranges, uses, true).any(|user| user == stream);
+    if is_known {
+        uses
+    } else {
+        ranges.make(Range::new(ONLY_READS, 0), StreamPoint { stream, epoch: OPEN }, uses)
+    }
 }
 
 /// Drops the use of a live block by `stream`. Returns the list.
@@ -60,7 +76,7 @@ pub(crate) fn hand_over(
         let is_replaced = (point.stream == stream || point.stream == waiter) && point.epoch != OPEN;
         is_replaced.then(|| dequeue(ranges, streams, id)).is_none()
     });
-    if streams_in(ranges, others).any(|user| user == waiter) {
+    if streams_in(ranges, others, true).any(|user| user == waiter) {
         return others;
     }
     // This takes a record that was dropped just above.

@@ -9,7 +9,7 @@ use super::rig::{A, B, Family, GIB, MIB, PAGE, Rig};
 fn a_pool_takes_its_siblings_idle_memory_at_the_limit_and_on_a_full_device() {
     for kind in [MemoryKind::Pages, MemoryKind::Segments] {
         for (limit, capacity) in [(Some(100 * PAGE), u64::MAX), (None, 100 * PAGE)] {
-            let (device, family) = (Device::new(kind, capacity), Family::new(limit, 0));
+            let (device, family) = (Device::new(kind, capacity), Family::new(limit));
             let [first, second] = [(); 2].map(|()| Rig::on(&device, PoolConfig::new(Mode::Steady), &family));
             let (_kept, shared) = (first.allocate(10 * PAGE), first.busy(70 * PAGE, A));
             first.share(shared, B);
@@ -23,20 +23,8 @@ fn a_pool_takes_its_siblings_idle_memory_at_the_limit_and_on_a_full_device() {
 }
 
 #[test]
-fn headroom_is_left_to_others() {
-    for kind in [MemoryKind::Pages, MemoryKind::Segments] {
-        let rig =
-            Rig::on(&Device::new(kind, GIB), PoolConfig::new(Mode::Steady), &Family::new(None, 100 * MIB));
-        assert_eq!(rig.pool.largest_available(), 924 * MIB);
-        assert_eq!(rig.shortage(925 * MIB), Shortage::DeviceFull);
-        let _block = rig.allocate(924 * MIB);
-        rig.finish();
-    }
-}
-
-#[test]
 fn a_lowered_limit_stops_growth_and_takes_nothing_away() {
-    let family = Family::new(None, 0);
+    let family = Family::new(None);
     let rig = Rig::on(&Device::new(MemoryKind::Pages, GIB), PoolConfig::new(Mode::Steady), &family);
     let block = rig.allocate(10 * PAGE);
     family.budget.set_limit(Some(8 * PAGE));
@@ -50,7 +38,7 @@ fn a_lowered_limit_stops_growth_and_takes_nothing_away() {
 #[test]
 fn a_stalled_sibling_costs_one_timeout() {
     for mode in super::rig::MODES {
-        let (device, family) = (Device::new(MemoryKind::Pages, u64::MAX), Family::new(Some(10 * PAGE), 0));
+        let (device, family) = (Device::new(MemoryKind::Pages, u64::MAX), Family::new(Some(10 * PAGE)));
         let mut config = PoolConfig::new(mode);
         config.timeout = std::time::Duration::from_secs(30);
         let [stalled, asker] = [(); 2].map(|()| Rig::on(&device, config, &family));

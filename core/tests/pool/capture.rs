@@ -18,12 +18,7 @@ fn a_capture_that_runs_short_makes_no_wait_query_or_unmap() {
         rig.free(rig.busy(8 * PAGE, A));
         assert_eq!(rig.shortage(Request::new(15 * PAGE).on(A)), Shortage::Limit);
         assert_eq!(rig.shortage(11 * PAGE), Shortage::Limit);
-        let refusals = [
-            rig.pool.trim(0).map(drop),
-            rig.pool.close(),
-            rig.pool.retire_stream(B),
-            rig.pool.release_private_set(set),
-        ];
+        let refusals = [rig.pool.trim(0).map(drop), rig.pool.close(), rig.pool.retire_stream(B)];
         assert!(refusals.iter().all(|refusal| *refusal == Err(Refusal::Capturing.into())));
         assert!(
             rig.device.machine().calls[before..]
@@ -75,7 +70,7 @@ fn captures_and_sets_refuse_misuse() {
     rig.pool.release_private_set(set).unwrap();
     assert_ne!(rig.pool.create_private_set(), Ok(set));
     assert_eq!(rig.pool.begin_capture(A, set), Err(Refusal::UnknownSet.into()));
-    assert_eq!(rig.pool.release_private_set(set), Err(Refusal::UnknownSet.into()));
+    assert_eq!(rig.pool.release_private_set(set), Err(Refusal::UnknownSet));
 }
 
 #[test]
@@ -96,7 +91,7 @@ fn a_set_abandoned_during_a_capture_is_released_when_the_last_one_ends() {
 
     rig.pool.begin_capture(A, new).unwrap();
     rig.pool.begin_capture(B, new).unwrap();
-    rig.pool.abandon_private_set(old).unwrap();
+    rig.pool.release_private_set(old).unwrap();
     rig.pool.end_capture(A).unwrap();
     assert!(rig.try_allocate(8 * PAGE).is_err());
     rig.pool.end_capture(B).unwrap();
@@ -141,6 +136,8 @@ fn recapturing_takes_no_more_memory_or_regions_than_the_first_capture() {
             rig.free(rig.busy(8 * PAGE, A));
             rig.pool.end_capture(A).unwrap();
             rig.pool.release_private_set(set).unwrap();
+            rig.device.machine().synchronize(A.handle);
+            rig.pool.all_streams_finished();
         }
         assert_eq!((rig.held(), rig.pool.stats().regions), (8 * PAGE, 1));
         rig.finish();
@@ -238,14 +235,14 @@ fn a_request_that_names_a_set_needs_no_capture_and_can_borrow_what_its_stream_fr
 #[test]
 fn captures_with_no_stream_count_and_keep_a_suspended_pool_asleep() {
     let rig = Rig::stitching(None);
-    rig.pool.suspend(|_| Ok(())).unwrap();
+    rig.pool.suspend(|| Ok(())).unwrap();
     (0..2).for_each(|_| rig.pool.capture_begins().unwrap());
     for _ in 0..2 {
-        assert_eq!(rig.pool.resume(|_| Ok(())), Err(Refusal::Capturing.into()));
+        assert_eq!(rig.pool.resume(|| Ok(())), Err(Refusal::Capturing.into()));
         rig.pool.capture_ended().unwrap();
     }
     assert_eq!(rig.pool.capture_ended(), Err(Refusal::NotCapturing));
-    rig.pool.resume(|_| Ok(())).unwrap();
+    rig.pool.resume(|| Ok(())).unwrap();
     rig.finish();
 }
 
@@ -268,14 +265,14 @@ fn memory_that_a_graph_keeps_is_not_called_fragmented() {
 }
 
 #[test]
-fn an_abandoned_set_is_waited_for_only_when_memory_is_short() {
+fn a_released_set_is_waited_for_only_when_memory_is_short() {
     let rig = Rig::stitching(Some(24 * PAGE));
     for round in 0..50 {
         let set = rig.pool.create_private_set().unwrap();
         rig.pool.begin_capture(A, set).unwrap();
         rig.free(rig.busy(8 * PAGE, A));
         rig.pool.end_capture(A).unwrap();
-        rig.pool.abandon_private_set(set).unwrap();
+        rig.pool.release_private_set(set).unwrap();
         assert_eq!(rig.pool.stats().host_waits > 0, round >= 2);
     }
     rig.finish();

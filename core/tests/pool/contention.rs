@@ -14,7 +14,7 @@ use super::threads::gate;
 fn rig(mode: Mode, limit: u64, timeout: Duration) -> Rig {
     let mut config = PoolConfig::new(mode);
     config.timeout = timeout;
-    Rig::on(&Device::new(MemoryKind::Pages, u64::MAX), config, &Family::new(Some(limit), 0))
+    Rig::on(&Device::new(MemoryKind::Pages, u64::MAX), config, &Family::new(Some(limit)))
 }
 
 #[test]
@@ -123,7 +123,7 @@ fn a_block_of_a_retired_stream_belongs_to_no_later_one() {
         rig.device.machine().launch(stream.handle, next.addr(), PAGE);
         rig.free(next);
         assert_eq!(rig.pool.resize(old, 4 * PAGE), Err(Refusal::NoRoom.into()));
-        assert_eq!((rig.pool.info(old).unwrap().stream, rig.pool.user_of(old, 0)), (None, Ok(None)));
+        assert_eq!((rig.pool.info(old).unwrap().stream, rig.pool.user_of(old, 0, true)), (None, Ok(None)));
         rig.pool.retire_stream(stream).unwrap();
     }
     rig.finish();

@@ -68,7 +68,7 @@ fn a_trim_finds_idle_pages_among_thousands_of_holes() {
 fn idle_bytes_above_their_budget_go_back_by_themselves() {
     let mut config = PoolConfig::new(Mode::Steady);
     config.idle_budget = Some(4 * PAGE);
-    let rig = Rig::on(&Device::new(MemoryKind::Pages, GIB), config, &Family::new(None, 0));
+    let rig = Rig::on(&Device::new(MemoryKind::Pages, GIB), config, &Family::new(None));
     rig.free(rig.allocate(4 * PAGE));
     assert_eq!(rig.held(), 4 * PAGE);
     rig.free(rig.allocate(50 * PAGE));
@@ -108,7 +108,7 @@ fn tight_moves_before_it_grows_and_steady_only_at_the_limit() {
 fn a_backend_that_cannot_move_drops_pages_before_it_takes_more() {
     let mut device = Device::new(MemoryKind::Pages, GIB);
     device.properties.capabilities = Capabilities::RUNS;
-    let rig = Rig::on(&device, PoolConfig::new(Mode::Tight), &Family::new(None, 0));
+    let rig = Rig::on(&device, PoolConfig::new(Mode::Tight), &Family::new(None));
     outgrow_a_hole(&rig);
     assert_eq!((rig.pool.stats().peak_held_bytes, device.machine().count("unmap")), (21 * PAGE, 1));
 }
@@ -118,7 +118,7 @@ fn larger_pages_take_fewer_calls() {
     let mut device = Device::new(MemoryKind::Pages, 2 * GIB);
     let mut config = PoolConfig::new(Mode::Steady);
     (device.page, config.page_size) = (64 * MIB, Some(64 * MIB));
-    let rig = Rig::on(&device, config, &Family::new(None, 0));
+    let rig = Rig::on(&device, config, &Family::new(None));
     let _block = rig.allocate(GIB + 1);
     assert_eq!((rig.held(), device.machine().count("map")), (GIB + 64 * MIB, 17));
     rig.finish();
@@ -147,7 +147,7 @@ fn empty_reservations_make_way_for_a_larger_one() {
 #[test]
 fn a_full_device_is_not_called_fragmentation_and_is_not_hoarded() {
     for kind in [MemoryKind::Pages, MemoryKind::Segments] {
-        let rig = Rig::on(&Device::new(kind, GIB), PoolConfig::new(Mode::Steady), &Family::new(None, 0));
+        let rig = Rig::on(&Device::new(kind, GIB), PoolConfig::new(Mode::Steady), &Family::new(None));
         let _block = rig.allocate(100 * MIB);
         rig.device.machine().capacity = 150 * MIB;
         let Err(Error::OutOfMemory(figures)) = rig.try_allocate(60 * MIB) else { panic!("it fitted") };
@@ -230,7 +230,7 @@ fn a_block_grows_and_shrinks_in_place() {
 fn only_newly_mapped_pages_are_reported_as_zero() {
     let mut device = Device::new(MemoryKind::Pages, GIB);
     device.properties.capabilities |= Capabilities::ZEROED;
-    let rig = Rig::on(&device, PoolConfig::new(Mode::Tight), &Family::new(None, 0));
+    let rig = Rig::on(&device, PoolConfig::new(Mode::Tight), &Family::new(None));
     let Allocated { block: first, zeros, .. } = rig.pool.allocate_in_detail(3 * PAGE - 1).unwrap();
     assert_eq!(zeros, Range::new(first.addr(), 3 * PAGE - 1));
     rig.pool.free(first).unwrap();
@@ -270,7 +270,7 @@ fn failing_any_one_driver_call_loses_nothing() {
     ];
     for (device, mode) in devices.into_iter().flat_map(|device| MODES.map(|mode| (device, mode))) {
         for failing in 0.. {
-            let rig = Rig::on(&device(), PoolConfig::new(mode), &Family::new(Some(12 * PAGE), 0));
+            let rig = Rig::on(&device(), PoolConfig::new(mode), &Family::new(Some(12 * PAGE)));
             rig.device.machine().failing_call = Some(failing);
             let insist = |size, stream| {
                 let request = Request::new(size).on(couloir_core::Stream::new(stream));
@@ -312,7 +312,7 @@ fn at_the_limit_the_place_that_touches_the_fewest_new_pages_is_taken() {
 fn an_idle_budget_does_not_poll_on_every_free_while_the_device_is_behind() {
     let mut config = PoolConfig::new(Mode::Steady);
     config.idle_budget = Some(0);
-    let rig = Rig::on(&Device::new(MemoryKind::Pages, u64::MAX), config, &Family::new(None, 0));
+    let rig = Rig::on(&Device::new(MemoryKind::Pages, u64::MAX), config, &Family::new(None));
     let blocks: Vec<_> = (0..3000).map(|_| rig.busy(PAGE, A)).collect();
     blocks.into_iter().for_each(|block| rig.free(block));
     assert!(rig.device.machine().count("query") < 20);

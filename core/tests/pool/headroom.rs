@@ -6,14 +6,14 @@ use super::device::Device;
 use super::rig::{A, B, Family, GIB, MIB, PAGE, Rig};
 
 /// A steady pool on a shared device of 4 GiB: one that stitches, one that moves pages, and one of segments.
-fn rigs(soft_headroom: Option<u64>) -> [Rig; 3] {
+fn rigs(headroom: Option<u64>) -> [Rig; 3] {
     let others = [MemoryKind::Pages, MemoryKind::Segments].map(|kind| Device::new(kind, 4 * GIB));
     let [pages, segments] = others;
     [Device::aliasing(4 * GIB), pages, segments].map(|mut device| {
         let mut config = PoolConfig::new(Mode::Steady);
-        config.soft_headroom = soft_headroom;
+        config.headroom = headroom;
         device.properties.capabilities |= Capabilities::SHARED;
-        Rig::on(&device, config, &Family::new(None, 0))
+        Rig::on(&device, config, &Family::new(None))
     })
 }
 
@@ -79,7 +79,7 @@ fn a_full_device_is_asked_for_memory_only_as_the_last_resort() {
 
 #[test]
 fn siblings_give_what_they_have_ready_and_no_more_than_is_needed() {
-    let (mut device, family) = (Device::aliasing(4 * GIB), Family::new(None, 0));
+    let (mut device, family) = (Device::aliasing(4 * GIB), Family::new(None));
     device.properties.capabilities |= Capabilities::SHARED;
     let [rig, sibling] = [(); 2].map(|()| Rig::on(&device, PoolConfig::new(Mode::Steady), &family));
     let _filler = rig.allocate(GIB);

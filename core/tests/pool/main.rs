@@ -9,6 +9,7 @@ mod headroom;
 mod misuse;
 mod own_pages;
 mod placer;
+mod pressure;
 mod program;
 mod random;
 mod ranges;

@@ -97,7 +97,7 @@ fn bad_settings_are_refused_at_first_use() {
     for page_size in [0, MIB, 3 * MIB, 1 << 63] {
         let mut config = PoolConfig::new(Mode::Steady);
         config.page_size = Some(page_size);
-        let rig = Rig::on(&Device::new(MemoryKind::Pages, GIB), config, &Family::new(None, 0));
+        let rig = Rig::on(&Device::new(MemoryKind::Pages, GIB), config, &Family::new(None));
         let refusal = rig.pool.start().unwrap_err();
         assert!(matches!(refusal, Refusal::BadConfig(_)) && rig.try_allocate(1) == Err(refusal.into()));
     }

@@ -9,7 +9,7 @@ fn rigs(limit: u64) -> impl Iterator<Item = Rig> {
         MODES.map(|mode| {
             let mut device = Device::new(kind, u64::MAX);
             device.properties.capabilities.set(Capabilities::ALIAS, aliases);
-            Rig::on(&device, PoolConfig::new(mode), &Family::new(Some(limit), 0))
+            Rig::on(&device, PoolConfig::new(mode), &Family::new(Some(limit)))
         })
     })
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use couloir_core::{
-    After, Block, Capabilities, Error, Extent, ExtentKind, Fault, MemoryKind, Platform, PoolConfig,
+    After, Block, Capabilities, Error, Extent, ExtentKind, Fault, MemoryKind, Mode, Platform, PoolConfig,
     PrivateSet, Range, Refusal, Request, Stream,
 };
 
@@ -68,10 +68,19 @@ struct Program<'a> {
     sets: Vec<(PrivateSet, u64)>,
     /// The set that requests name.
     named_set: Option<PrivateSet>,
+    /// Where runs of memory start and end, by the journal alone.
+    edges: BTreeSet<u64>,
+    longest_page: u64,
 }
 
 /// What a run did, so that a test can tell that the interesting paths were reached.
-pub(crate) fn run(kind: MemoryKind, bytes: &[u8]) -> couloir_core::Stats {
+pub(crate) struct Outcome {
+    pub(crate) stats: couloir_core::Stats,
+    /// Whether it had Ascend's default page policy, and made pages of several units by it.
+    pub(crate) has_grown_pages: bool,
+}
+
+pub(crate) fn run(kind: MemoryKind, bytes: &[u8]) -> Outcome {
     let mut bytes = Bytes(bytes);
     let limited = bytes.one_in(2) || kind == MemoryKind::Fixed;
     let mut device = Device::new(kind, if limited { u64::MAX } else { CAPACITY });
@@ -95,15 +104,25 @@ pub(crate) fn run(kind: MemoryKind, bytes: &[u8]) -> couloir_core::Stats {
 
     let mut config = PoolConfig::new(MODES[bytes.below(2) as usize]);
     config.page_size = Some(PAGE);
-    if aliases && device.properties.page_size == PAGE && !bytes.one_in(3) {
-        (config.page_size, config.large_pages) = (None, true);
+    match bytes.below(4) {
+        1 if aliases && device.properties.page_size == PAGE => {
+            (config.page_size, config.large_pages) = (None, true)
+        }
+        // Ascend's default. Its pages are a share of the pool, so they grow only in a pool of several hundred units.
+        2.. if aliases => {
+            (config.mode, config.page_size) = (Mode::Steady, None);
+            (device.page, device.properties.page_size) = (PAGE / 16, PAGE / 16);
+        }
+        _ => {}
     }
     config.align_large_blocks = bytes.one_in(4);
-    config.soft_headroom = bytes.one_in(4).then_some(CAPACITY / 4);
+    config.headroom = bytes.one_in(4).then_some(CAPACITY / 4);
     config.undeclared_uses = bytes.one_in(3);
     config.timeout = Duration::from_secs(30);
     config.idle_budget = bytes.one_in(5).then_some(8 * PAGE);
-    let rig = Rig::on(&device, config, &Family::new(limited.then_some(CAPACITY), 0));
+    let rig = Rig::on(&device, config, &Family::new(limited.then_some(CAPACITY)));
+    rig.pool.start().unwrap();
+    rig.pool.keep_journal(true);
     if kind == MemoryKind::Fixed {
         FIXED.into_iter().for_each(|range| rig.pool.add_range(range).unwrap());
     }
@@ -117,6 +136,8 @@ pub(crate) fn run(kind: MemoryKind, bytes: &[u8]) -> couloir_core::Stats {
         promises: kind == MemoryKind::Pages,
         sets: Vec::new(),
         named_set: None,
+        edges: BTreeSet::new(),
+        longest_page: 0,
     };
     while !program.bytes.0.is_empty() {
         program.step();
@@ -345,11 +366,14 @@ impl Program<'_> {
     }
 
     fn release_set(&mut self) {
-        let (set, number) = self.sets[0];
-        if unless_injected(self.rig.pool.release_private_set(set)).is_some() {
-            self.rig.device.machine().captured.retain(|&(_, owner)| owner != number);
-            self.sets.remove(0);
+        let (set, number) = self.sets.remove(0);
+        self.rig.pool.release_private_set(set).unwrap();
+        self.rig.device.machine().captured.retain(|&(_, owner)| owner != number);
+        if self.bytes.one_in(2) {
+            (0..STREAMS).for_each(|stream| self.rig.device.machine().synchronize(stream));
+            return self.rig.pool.all_streams_finished();
         }
+        while unless_injected(self.rig.pool.trim(u64::MAX)).is_none() {}
     }
 
     /// Allocates twice while `stream` is stalled, and so may be refused.
@@ -389,10 +413,16 @@ impl Program<'_> {
         match allocated {
             Err(Error::OutOfMemory(_)) => {
                 let spans = self.live.iter().map(|live| (live.block.addr(), live.block.addr() + live.len));
-                let touched = self.rig.device.machine().touched(spans);
+                // What a set has freed is still its own.
+                let is_kept = |it: &Extent| {
+                    it.set.is_some() && matches!(it.kind, ExtentKind::Free | ExtentKind::Pending)
+                };
+                let kept =
+                    self.rig.extents().into_iter().filter(is_kept).map(|it| (it.range.addr, it.range.end()));
+                let touched = self.rig.device.machine().touched(spans.chain(kept));
                 let needed = touched + self.len_for(size).next_multiple_of(PAGE);
                 assert!(
-                    !self.promises || !self.sets.is_empty() || needed > CAPACITY,
+                    !self.promises || set.is_some() || needed > CAPACITY,
                     "{size} bytes would have fitted"
                 );
             }
@@ -476,30 +506,42 @@ impl Program<'_> {
     fn sleep(&mut self) {
         let live = std::mem::take(&mut self.rig.device.machine().live);
         let captured = std::mem::take(&mut self.rig.device.machine().captured);
-        if unless_injected(self.rig.pool.suspend(|_| Ok(()))).is_some() {
-            assert_eq!(self.rig.device.machine().used, 0);
+        if unless_injected(self.rig.pool.suspend(|| Ok(()))).is_some() {
+            self.follow_journal();
+            assert_eq!((self.rig.device.machine().used, self.edges.len()), (0, 0));
         }
         let freed =
             self.pick().filter(|_| self.rig.pool.is_suspended()).map(|index| self.live.swap_remove(index));
         freed.iter().for_each(|live| self.rig.pool.free(live.block).unwrap());
         self.rig.pool.check().unwrap();
         while self.rig.pool.is_suspended() {
-            unless_injected(self.rig.pool.resume(|_| Ok(())));
+            unless_injected(self.rig.pool.resume(|| Ok(())));
         }
         self.rig.device.machine().live = live;
         self.rig.device.machine().captured = captured;
         freed.iter().for_each(|live| self.rig.disown(live.block));
     }
 
-    fn extents(&self) -> Vec<Extent> {
-        let mut extents = vec![Extent::default(); self.rig.pool.walk(0, &mut []).extents];
-        self.rig.pool.walk(0, &mut extents);
-        extents
+    fn follow_journal(&mut self) {
+        while let Some(change) = self.rig.pool.next_memory_change() {
+            let (start, end) = (change.range.addr, change.range.end());
+            assert_eq!(self.edges.range(..=start).count().is_multiple_of(2), change.has_come, "{change:?}");
+            assert_eq!(self.edges.range(start + 1..end).next(), None, "{change:?}");
+            for edge in [start, end] {
+                _ = self.edges.remove(&edge) || self.edges.insert(edge);
+            }
+        }
     }
 
-    fn compare(&self) {
+    fn compare(&mut self) {
+        self.follow_journal();
+        assert!(
+            self.rig.memory().iter().flat_map(|run| [run.addr, run.end()]).eq(self.edges.iter().copied())
+        );
+        self.longest_page =
+            self.rig.device.machine().page_lengths().into_iter().fold(self.longest_page, u64::max);
         self.rig.pool.check().unwrap();
-        let (stats, extents) = (self.rig.pool.stats(), self.extents());
+        let (stats, extents) = (self.rig.pool.stats(), self.rig.extents());
         assert_eq!(stats.live_bytes, self.live.iter().map(|live| live.size).sum::<u64>());
         assert_eq!(stats.live_blocks, self.live.len() as u64);
         for live in &self.live {
@@ -531,7 +573,7 @@ impl Program<'_> {
         }
     }
 
-    fn finish(mut self) -> couloir_core::Stats {
+    fn finish(mut self) -> Outcome {
         self.rig.device.machine().failing_call = None;
         while !self.live.is_empty() {
             self.free(0);
@@ -548,7 +590,10 @@ impl Program<'_> {
             self.rig.pool.trim(0).unwrap();
             assert_eq!((self.rig.held(), self.rig.pool.stats().view_bytes), (0, 0));
         }
+        let config = self.rig.pool.config();
+        let is_default = config.page_size.is_none() && !config.large_pages;
+        let has_grown_pages = is_default && self.longest_page > self.rig.device.page;
         self.rig.finish();
-        stats
+        Outcome { stats, has_grown_pages }
     }
 }

@@ -4,7 +4,7 @@ use couloir_core::{MemoryKind, Stats};
 
 use super::program;
 
-fn run_seeds(kind: MemoryKind) -> Vec<Stats> {
+fn run_seeds(kind: MemoryKind) -> Vec<program::Outcome> {
     let seeds = std::env::var("COULOIR_SEEDS").map_or(100, |seeds| seeds.parse().unwrap());
     let run = |seed| {
         let mut bytes = [0; 4000];
@@ -14,7 +14,10 @@ fn run_seeds(kind: MemoryKind) -> Vec<Stats> {
     };
     let runs: Vec<_> = (0..seeds).map(run).collect();
     for counter in [|stats: &Stats| stats.failures, |stats: &Stats| stats.host_waits] {
-        assert!(runs.iter().map(counter).sum::<u64>() > seeds / 2, "the programs hardly press the pool");
+        assert!(
+            runs.iter().map(|run| counter(&run.stats)).sum::<u64>() > seeds / 2,
+            "the programs hardly press the pool"
+        );
     }
     runs
 }
@@ -32,8 +35,10 @@ fn random_programs_on_segments() {
 #[test]
 fn random_programs_on_pages() {
     let runs = run_seeds(MemoryKind::Pages);
-    assert!(runs.iter().map(|stats| stats.moves).sum::<u64>() > 1000);
+    assert!(runs.iter().map(|run| run.stats.moves).sum::<u64>() > 1000);
+    assert!(runs.iter().filter(|run| run.has_grown_pages).count() > runs.len() / 5);
     assert!(
-        runs.iter().filter(|stats| stats.stitched_bytes > 4 * stats.peak_held_bytes).count() > runs.len() / 5
+        runs.iter().filter(|run| run.stats.stitched_bytes > 4 * run.stats.peak_held_bytes).count()
+            > runs.len() / 5
     );
 }

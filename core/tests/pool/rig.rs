@@ -3,12 +3,12 @@
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
 use std::ptr::NonNull;
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Mutex, OnceLock, Weak};
 use std::time::Duration;
 
 use couloir_core::{
-    Awaited, Block, Budget, Capabilities, Error, Event, MemoryKind, Mode, Platform, Pool, PoolConfig,
-    Request, Shortage, Sibling, Stream, TableSource,
+    Awaited, Block, Budget, Capabilities, Error, Event, Extent, ExtentKind, MemoryKind, Mode, Platform, Pool,
+    PoolConfig, Pressure, Range, Request, Shortage, Sibling, Stream, TableSource,
 };
 
 use super::device::{Device, Heir, Injected};
@@ -47,8 +47,8 @@ pub(crate) struct Family {
 }
 
 impl Family {
-    pub(crate) fn new(limit: Option<u64>, headroom: u64) -> Arc<Self> {
-        Arc::new(Self { budget: Budget::new(limit, headroom), pools: Mutex::default() })
+    pub(crate) fn new(limit: Option<u64>) -> Arc<Self> {
+        Arc::new(Self { budget: Budget::new(limit), pools: Mutex::default() })
     }
 }
 
@@ -56,9 +56,14 @@ thread_local! {
     static SLOW_PATHS: Cell<u32> = const { Cell::new(0) };
 }
 
+type Relief = Box<dyn FnMut(Pressure) -> bool + Send>;
+
 pub(crate) struct Surroundings {
     device: Device,
     family: Arc<Family>,
+    /// A budget of its own, inside the family's.
+    pub(crate) own_budget: OnceLock<Budget<Lock>>,
+    pub(crate) relief: Mutex<Option<Relief>>,
     pub(crate) events: Mutex<Vec<Event>>,
     pub(crate) long_waits: Mutex<Vec<(Awaited, u64)>>,
 }
@@ -67,7 +72,15 @@ impl Platform for Surroundings {
     type Lock = Lock;
 
     fn budget(&self) -> &Budget<Lock> {
+        self.own_budget.get().unwrap_or(&self.family.budget)
+    }
+
+    fn device_budget(&self) -> &Budget<Lock> {
         &self.family.budget
+    }
+
+    fn relieve(&self, pressure: Pressure) -> bool {
+        self.relief.lock().unwrap().as_mut().is_some_and(|relief| relief(pressure))
     }
 
     fn for_each_sibling(&self, visit: &mut dyn FnMut(&dyn Sibling)) {
@@ -145,7 +158,7 @@ pub(crate) struct Rig {
 impl Rig {
     /// A pool with a limit, on a device that never runs out.
     pub(crate) fn new(kind: MemoryKind, mode: Mode, limit: Option<u64>) -> Self {
-        Self::on(&Device::new(kind, u64::MAX), PoolConfig::new(mode), &Family::new(limit, 0))
+        Self::on(&Device::new(kind, u64::MAX), PoolConfig::new(mode), &Family::new(limit))
     }
 
     pub(crate) fn paged(mode: Mode, limit: Option<u64>) -> Self {
@@ -154,13 +167,15 @@ impl Rig {
 
     /// A steady pool that stitches, with a limit.
     pub(crate) fn stitching(limit: Option<u64>) -> Self {
-        Self::on(&Device::aliasing(u64::MAX), PoolConfig::new(Mode::Steady), &Family::new(limit, 0))
+        Self::on(&Device::aliasing(u64::MAX), PoolConfig::new(Mode::Steady), &Family::new(limit))
     }
 
     pub(crate) fn on(device: &Device, config: PoolConfig, family: &Arc<Family>) -> Self {
         let device = Device::clone(device);
         let surroundings = Surroundings {
             device: device.clone(),
+            own_budget: OnceLock::new(),
+            relief: Mutex::default(),
             family: family.clone(),
             events: Mutex::default(),
             long_waits: Mutex::default(),
@@ -237,6 +252,26 @@ impl Rig {
             Err(Error::OutOfMemory(figures)) => figures.cause,
             other => panic!("expected to run out of memory, and got {other:?}"),
         }
+    }
+
+    pub(crate) fn extents(&self) -> Vec<Extent> {
+        let mut extents = vec![Extent::default(); self.pool.walk(0, &mut []).extents];
+        self.pool.walk(0, &mut extents);
+        extents
+    }
+
+    /// The addresses at which a walk shows memory, with neighbours joined.
+    pub(crate) fn memory(&self) -> Vec<Range> {
+        let has_memory =
+            |it: &Extent| matches!(it.kind, ExtentKind::Live(_) | ExtentKind::Free | ExtentKind::Pending);
+        let mut runs = Vec::<Range>::new();
+        for Extent { range, .. } in self.extents().into_iter().filter(has_memory) {
+            match runs.last_mut() {
+                Some(last) if last.end() == range.addr => last.len += range.len,
+                _ => runs.push(range),
+            }
+        }
+        runs
     }
 
     pub(crate) fn held(&self) -> u64 {

@@ -8,7 +8,7 @@ use super::rig::{Family, MIB, PAGE, Rig};
 fn rig(device: &Device, mode: Mode, adjust: impl FnOnce(&mut PoolConfig)) -> Rig {
     let mut config = PoolConfig::new(mode);
     adjust(&mut config);
-    Rig::on(device, config, &Family::new(Some(10 * PAGE), 0))
+    Rig::on(device, config, &Family::new(Some(10 * PAGE)))
 }
 
 fn paged() -> Device {
@@ -50,7 +50,7 @@ fn without_tail_padding_a_page_of_bytes_takes_one_page() {
 fn a_fixed_pool_may_be_aligned_beyond_its_page_size() {
     let mut config = PoolConfig::new(Mode::Steady);
     config.alignment = Some(4 * MIB);
-    let rig = Rig::on(&Device::new(MemoryKind::Fixed, u64::MAX), config, &Family::new(None, 0));
+    let rig = Rig::on(&Device::new(MemoryKind::Fixed, u64::MAX), config, &Family::new(None));
     rig.pool.add_range(couloir_core::Range::new(64 * MIB, 64 * MIB)).unwrap();
     let _block = rig.allocate(1);
     assert_eq!((rig.pool.stats().block_bytes, rig.pool.stats().idle_bytes), (4 * MIB, 0));

@@ -24,7 +24,7 @@ fn calls_since(rig: &Rig, before: usize) -> Vec<&'static str> {
 #[test]
 fn idle_pages_are_mapped_again_with_no_wait_and_the_view_then_serves_with_no_call() {
     for mode in MODES {
-        let rig = Rig::on(&Device::aliasing(u64::MAX), PoolConfig::new(mode), &Family::new(None, 0));
+        let rig = Rig::on(&Device::aliasing(u64::MAX), PoolConfig::new(mode), &Family::new(None));
         let (_kept, before) = (fragment(&rig, 4), rig.calls());
         let block = rig.busy(7 * PAGE, A);
         assert_eq!((calls_since(&rig, before), rig.held()), (vec!["reserve", "alias"], 12 * PAGE));
@@ -152,7 +152,7 @@ fn pages_move_when_no_view_can_be_had() {
 fn a_pool_that_may_not_stitch_maps_no_page_twice() {
     let mut config = PoolConfig::new(Mode::Tight);
     config.stitch = false;
-    let rig = Rig::on(&Device::aliasing(u64::MAX), config, &Family::new(None, 0));
+    let rig = Rig::on(&Device::aliasing(u64::MAX), config, &Family::new(None));
     let _kept = fragment(&rig, 4);
     rig.device.machine().run(A.handle);
     let _block = rig.busy(8 * PAGE, A);
@@ -190,7 +190,7 @@ fn pages_grow_with_the_pool_unless_one_size_is_asked_for() {
     let lengths = |adjust: fn(&mut PoolConfig)| {
         let mut config = PoolConfig::new(Mode::Steady);
         adjust(&mut config);
-        let rig = Rig::on(&Device::aliasing(u64::MAX), config, &Family::new(None, 0));
+        let rig = Rig::on(&Device::aliasing(u64::MAX), config, &Family::new(None));
         (0..8).for_each(|_| _ = rig.allocate(GIB + 64));
         assert_eq!(rig.held(), 8 * GIB + rig.pool.properties().unwrap().page_size);
         let lengths = rig.device.machine().page_lengths();
@@ -225,19 +225,20 @@ fn a_suspend_saves_each_byte_once_and_by_the_address_of_its_block() {
     let (freed, stitched) = (rig.busy(3 * PAGE, A), rig.busy(3 * PAGE, A));
     let live = std::mem::take(&mut rig.device.machine().live);
     let (mut saved, mut restored) = (Vec::new(), Vec::new());
-    let note = |runs: &mut Vec<Range>, run| {
-        runs.push(run);
+    let note = |runs: &mut Vec<Range>| {
+        *runs = rig.memory();
         Ok(())
     };
-    rig.pool.suspend(|run| note(&mut saved, run)).unwrap();
+    rig.pool.suspend(|| note(&mut saved)).unwrap();
     assert_eq!((rig.device.machine().used, rig.pool.stats().view_bytes), (0, 0));
     rig.pool.free(freed).unwrap();
-    rig.pool.resume(|run| note(&mut restored, run)).unwrap();
+    rig.pool.resume(|| note(&mut restored)).unwrap();
 
     let mut expected: Vec<_> = kept.iter().map(|block| Range::new(block.addr(), PAGE)).collect();
-    expected.extend([freed, stitched].map(|block| Range::new(block.addr(), 3 * PAGE)));
+    // The two views are neighbours.
+    expected.push(Range::new(freed.addr(), 6 * PAGE));
     assert_eq!(saved, expected);
-    expected.remove(3);
+    expected[3] = Range::new(stitched.addr(), 3 * PAGE);
     assert_eq!((restored, rig.held()), (expected, 6 * PAGE));
     let machine = rig.device.machine();
     assert!(live.into_iter().all(|(start, end)| machine.is_backed(start, end) == (start != freed.addr())));
@@ -247,7 +248,7 @@ fn a_suspend_saves_each_byte_once_and_by_the_address_of_its_block() {
 
 #[test]
 fn a_sibling_gets_pages_that_kept_views_still_map() {
-    let (device, family) = (Device::aliasing(u64::MAX), Family::new(Some(12 * PAGE), 0));
+    let (device, family) = (Device::aliasing(u64::MAX), Family::new(Some(12 * PAGE)));
     let [rig, sibling] = [(); 2].map(|()| Rig::on(&device, PoolConfig::new(Mode::Steady), &family));
     let _kept = fragment(&rig, 4);
     rig.free(rig.busy(8 * PAGE, A));
@@ -259,7 +260,7 @@ fn a_sibling_gets_pages_that_kept_views_still_map() {
 
 #[test]
 fn a_backend_that_turns_out_not_to_alias_is_asked_once() {
-    let rig = Rig::on(&Device::aliasing(u64::MAX), PoolConfig::new(Mode::Tight), &Family::new(None, 0));
+    let rig = Rig::on(&Device::aliasing(u64::MAX), PoolConfig::new(Mode::Tight), &Family::new(None));
     rig.device.machine().alias_refusal = Some(Fault::Unsupported);
     for _ in 0..2 {
         let _kept = fragment(&rig, 4);
@@ -285,7 +286,7 @@ fn at_the_limit_a_small_block_does_not_pin_a_long_page() {
     for large_pages in [false, true] {
         let mut config = PoolConfig::new(Mode::Steady);
         config.large_pages = large_pages;
-        let rig = Rig::on(&Device::aliasing(u64::MAX), config, &Family::new(Some(4 * GIB), 0));
+        let rig = Rig::on(&Device::aliasing(u64::MAX), config, &Family::new(Some(4 * GIB)));
         rig.free(if large_pages { rig.busy(4 * GIB, B) } else { rig.allocate(4 * GIB) });
         let _small = rig.busy(512, A);
         rig.pool.trim(0).unwrap();
@@ -296,7 +297,7 @@ fn at_the_limit_a_small_block_does_not_pin_a_long_page() {
 
 #[test]
 fn a_small_block_is_served_while_another_thread_cuts_the_view_of_an_idle_page() {
-    let rig = Rig::on(&Device::aliasing(u64::MAX), PoolConfig::new(Mode::Tight), &Family::new(None, 0));
+    let rig = Rig::on(&Device::aliasing(u64::MAX), PoolConfig::new(Mode::Tight), &Family::new(None));
     let _kept = fragment(&rig, 4);
     rig.free(rig.busy(8 * PAGE, A));
     let barrier = super::threads::gate(&rig, "unalias");
@@ -312,7 +313,7 @@ fn a_small_block_is_served_while_another_thread_cuts_the_view_of_an_idle_page() 
 
 #[test]
 fn one_request_gives_up_only_a_few_of_thousands_of_views() {
-    let rig = Rig::on(&Device::aliasing(u64::MAX), PoolConfig::new(Mode::Tight), &Family::new(None, 0));
+    let rig = Rig::on(&Device::aliasing(u64::MAX), PoolConfig::new(Mode::Tight), &Family::new(None));
     let take = |count, size| {
         (0..count).map(|_| rig.pool.allocate(Request::new(size).declared()).unwrap()).collect::<Vec<_>>()
     };

@@ -67,7 +67,7 @@ fn the_host_gets_only_memory_whose_work_has_finished() {
     let mut pinned = Device::new(MemoryKind::Pages, GIB);
     pinned.properties.capabilities |= Capabilities::CPU_ACCESS;
     for (device, stream) in [(Device::new(MemoryKind::Pages, GIB), None), (pinned, Some(A))] {
-        let rig = Rig::on(&device, PoolConfig::new(Mode::Tight), &Family::new(Some(4 * PAGE), 0));
+        let rig = Rig::on(&device, PoolConfig::new(Mode::Tight), &Family::new(Some(4 * PAGE)));
         let first = rig.busy(4 * PAGE, A);
         rig.free(first);
         assert_eq!(rig.allocate(Request::new(4 * PAGE).on(stream)).addr(), first.addr());
@@ -124,8 +124,7 @@ fn queued_work_that_outlasts_the_callers_deadline_is_named_and_keeps_its_pages()
     for mode in MODES {
         let mut config = PoolConfig::new(mode);
         config.timeout = Duration::from_secs(30);
-        let rig =
-            Rig::on(&Device::new(MemoryKind::Pages, u64::MAX), config, &Family::new(Some(10 * PAGE), 0));
+        let rig = Rig::on(&Device::new(MemoryKind::Pages, u64::MAX), config, &Family::new(Some(10 * PAGE)));
         rig.free(rig.busy(8 * PAGE, A));
         rig.device.machine().stalled.insert(A.handle);
         assert_eq!(rig.shortage(8 * PAGE), Shortage::WorkQueued);
@@ -179,7 +178,10 @@ fn waiting_for_a_block_waits_for_each_of_its_streams() {
     let rig = Rig::paged(Mode::Steady, None);
     let block = rig.busy(MIB, B);
     [A, B].into_iter().for_each(|stream| rig.share(block, stream));
-    assert_eq!([0, 1, 2].map(|index| rig.pool.user_of(block, index).unwrap()), [Some(B), Some(A), None]);
+    assert_eq!(
+        [0, 1, 2].map(|index| rig.pool.user_of(block, index, true).unwrap()),
+        [Some(B), Some(A), None]
+    );
     rig.pool.wait_for_block(block).unwrap();
     rig.disown(block);
     rig.hand_out(block.addr(), block.addr() + MIB, Request::new(MIB).declared());

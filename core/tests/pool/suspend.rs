@@ -1,6 +1,6 @@
 //! Suspend and resume.
 
-use couloir_core::{Error, MemoryKind, Mode, PoolConfig, Range, Refusal};
+use couloir_core::{Error, ExtentKind, MemoryKind, Mode, PoolConfig, Range, Refusal};
 
 use super::device::{Device, Injected};
 use super::rig::{A, Family, MIB, PAGE, Rig};
@@ -9,8 +9,8 @@ use super::rig::{A, Family, MIB, PAGE, Rig};
 fn suspend(rig: &Rig) -> Vec<Range> {
     rig.device.machine().live.clear();
     let mut runs = Vec::new();
-    let save = |run| {
-        runs.push(run);
+    let save = || {
+        runs = rig.memory();
         Ok(())
     };
     rig.pool.suspend(save).unwrap();
@@ -19,7 +19,7 @@ fn suspend(rig: &Rig) -> Vec<Range> {
 
 #[test]
 fn a_suspended_pool_makes_way_for_another_and_returns_at_the_same_addresses() {
-    let (device, family) = (Device::new(MemoryKind::Pages, 20 * PAGE), Family::new(None, 0));
+    let (device, family) = (Device::new(MemoryKind::Pages, 20 * PAGE), Family::new(None));
     let [sleeper, other] = [(); 2].map(|()| Rig::on(&device, PoolConfig::new(Mode::Steady), &family));
     let [weights, cache, idle] = [10 * PAGE, 4 * PAGE, 3 * PAGE].map(|size| sleeper.busy(size, A));
     sleeper.free(idle);
@@ -28,11 +28,11 @@ fn a_suspended_pool_makes_way_for_another_and_returns_at_the_same_addresses() {
     assert_eq!(sleeper.try_allocate(1), Err(Refusal::Suspended.into()));
 
     let large = other.allocate(15 * PAGE);
-    assert!(matches!(sleeper.pool.resume(|_| Ok(())), Err(Error::OutOfMemory(_))));
+    assert!(matches!(sleeper.pool.resume(|| Ok(())), Err(Error::OutOfMemory(_))));
     assert_eq!((sleeper.pool.is_suspended(), sleeper.held()), (true, 0));
     other.free(large);
     sleeper.pool.free(cache).unwrap();
-    sleeper.pool.resume(|_| Ok(())).unwrap();
+    sleeper.pool.resume(|| Ok(())).unwrap();
     assert_eq!(sleeper.held(), 10 * PAGE, "what was freed meanwhile does not come back");
     assert!(device.machine().is_backed(weights.addr(), weights.addr() + 10 * PAGE));
     drop(other);
@@ -45,10 +45,10 @@ fn a_graphs_freed_temporaries_come_back_too() {
     rig.pool.begin_capture(A, rig.pool.create_private_set().unwrap()).unwrap();
     let temporary = rig.busy(3 * PAGE, A);
     rig.free(temporary);
-    assert_eq!(rig.pool.suspend(|_| Ok(())), Err(Refusal::Capturing.into()));
+    assert_eq!(rig.pool.suspend(|| Ok(())), Err(Refusal::Capturing.into()));
     rig.pool.end_capture(A).unwrap();
     suspend(&rig);
-    rig.pool.resume(|_| Ok(())).unwrap();
+    rig.pool.resume(|| Ok(())).unwrap();
     assert!(rig.device.machine().is_backed(temporary.addr(), temporary.addr() + 3 * PAGE));
     rig.finish();
 }
@@ -58,13 +58,13 @@ fn a_refused_or_unsaved_suspend_leaves_the_pool_running() {
     let rig = Rig::paged(Mode::Steady, None);
     let block = rig.busy(MIB, A);
     rig.pool.pin(block).unwrap();
-    assert_eq!(rig.pool.suspend(|_| Ok(())), Err(Refusal::Pinned.into()));
+    assert_eq!(rig.pool.suspend(|| Ok(())), Err(Refusal::Pinned.into()));
     rig.pool.unpin(block).unwrap();
-    assert_eq!(rig.pool.suspend(|_| Err(Injected("save"))), Err(Error::Backend(Injected("save"))));
-    assert_eq!(rig.pool.resume(|_| Ok(())), Err(Refusal::NotSuspended.into()));
+    assert_eq!(rig.pool.suspend(|| Err(Injected("save"))), Err(Error::Backend(Injected("save"))));
+    assert_eq!(rig.pool.resume(|| Ok(())), Err(Refusal::NotSuspended.into()));
     let _more = rig.allocate(MIB);
     let segments = Rig::new(MemoryKind::Segments, Mode::Steady, None);
-    assert!(matches!(segments.pool.suspend(|_| Ok(())), Err(Error::Refused(Refusal::Unsupported(_)))));
+    assert!(matches!(segments.pool.suspend(|| Ok(())), Err(Error::Refused(Refusal::Unsupported(_)))));
 }
 
 #[test]
@@ -79,13 +79,13 @@ fn a_suspended_pool_can_be_dropped() {
 fn sleeper() -> Rig {
     let mut config = PoolConfig::new(Mode::Steady);
     (config.large_pages, config.align_large_blocks) = (true, true);
-    Rig::on(&Device::aliasing(u64::MAX), config, &Family::new(None, 0))
+    Rig::on(&Device::aliasing(u64::MAX), config, &Family::new(None))
 }
 
 fn sleep_and_wake(rig: &Rig) {
     let live = std::mem::take(&mut rig.device.machine().live);
-    rig.pool.suspend(|_| Ok(())).unwrap();
-    rig.pool.resume(|_| Ok(())).unwrap();
+    rig.pool.suspend(|| Ok(())).unwrap();
+    rig.pool.resume(|| Ok(())).unwrap();
     assert!(live.iter().all(|(&start, &end)| rig.device.machine().is_backed(start, end)));
     rig.device.machine().live = live;
 }
@@ -127,9 +127,21 @@ fn what_a_graph_has_freed_is_saved_through_the_address_that_it_used_last() {
     rig.free(later);
     rig.pool.end_capture(A).unwrap();
     rig.device.machine().live.clear();
-    let mut saved = Vec::new();
-    let save = |run| {
-        saved.push(run);
+    let mut saved = Vec::<Range>::new();
+    let save = || {
+        for extent in rig.extents() {
+            let mut rest = extent.range;
+            match extent.kind {
+                ExtentKind::Live(_) => saved.push(rest),
+                ExtentKind::Free | ExtentKind::Pending => {
+                    while rest.len > 0 {
+                        saved.push(rig.pool.last_used_at(rest));
+                        rest = Range::between(rest.addr + saved[saved.len() - 1].len, rest.end());
+                    }
+                }
+                _ => {}
+            }
+        }
         Ok(())
     };
     rig.pool.suspend(save).unwrap();

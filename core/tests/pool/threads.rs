@@ -103,7 +103,7 @@ fn threads_and_pools_under_one_tight_budget_never_fail_while_their_blocks_fit() 
     for (mode, device) in MODES.into_iter().flat_map(|mode| devices().map(|device| (mode, device))) {
         // Each thread has at most two blocks, each of which touches at most six pages at home, or seven in a view.
         let pages = if device.properties.capabilities.contains(Capabilities::ALIAS) { 14 } else { 12 };
-        let family = Family::new(Some(THREADS * pages * PAGE), 0);
+        let family = Family::new(Some(THREADS * pages * PAGE));
         let rigs = [(); 2].map(|()| Rig::on(&device, PoolConfig::new(mode), &family));
         device.machine().hook = Some(Arc::new(|_| thread::yield_now()));
         thread::scope(|scope| {

@@ -13,7 +13,7 @@ const UNKNOWN: Stream = Stream::new(9);
 fn framework(limit: Option<u64>) -> Rig {
     let mut config = PoolConfig::new(Mode::Steady);
     config.undeclared_uses = true;
-    Rig::on(&Device::aliasing(u64::MAX), config, &Family::new(limit, 0))
+    Rig::on(&Device::aliasing(u64::MAX), config, &Family::new(limit))
 }
 
 fn waits(rig: &Rig) -> usize {

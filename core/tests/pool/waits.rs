@@ -58,7 +58,7 @@ fn a_request_that_is_waiting_takes_what_another_thread_frees() {
 
 #[test]
 fn a_siblings_late_stream_is_waited_for() {
-    let (device, family) = (Device::new(MemoryKind::Pages, u64::MAX), Family::new(Some(10 * PAGE), 0));
+    let (device, family) = (Device::new(MemoryKind::Pages, u64::MAX), Family::new(Some(10 * PAGE)));
     let [one, other] = [(); 2].map(|()| Rig::on(&device, PoolConfig::new(Mode::Steady), &family));
     let block = one.busy(8 * PAGE, A);
     one.share(block, B);
@@ -71,9 +71,9 @@ fn a_siblings_late_stream_is_waited_for() {
 #[test]
 fn nothing_waits_for_a_view_or_for_the_headroom() {
     let mut config = PoolConfig::new(Mode::Steady);
-    config.soft_headroom = Some(4000 * PAGE);
+    config.headroom = Some(4000 * PAGE);
     for config in [PoolConfig::new(Mode::Steady), PoolConfig::new(Mode::Tight), config] {
-        let rig = Rig::on(&Device::aliasing(4100 * PAGE), config, &Family::new(None, 0));
+        let rig = Rig::on(&Device::aliasing(4100 * PAGE), config, &Family::new(None));
         let (mut live, mut draw) = (Vec::new(), fastrand::Rng::with_seed(5));
         rig.device.machine().stalled.extend([A.handle, B.handle]);
         for round in 0..6000 {

@@ -71,7 +71,7 @@ fn new_slowly(size: usize, align: usize, original: &Original) -> *mut u8 {
         // SAFETY: it gets the arguments that its namesake here got.
         Some(Some(original)) => unsafe { original(size, align, 0) },
         Some(None) => {
-            couloir::os_parts::complain(format_args!(
+            couloir::internal::complain(format_args!(
                 "out of memory in operator new, with no C++ library to throw from"
             ));
             std::process::abort()

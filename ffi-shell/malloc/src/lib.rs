@@ -13,7 +13,7 @@ use std::alloc::Layout;
 use std::ffi::c_int;
 use std::ptr::{NonNull, null_mut};
 
-use couloir::AddressHeap;
+use couloir::internal::AddressHeap;
 use thread::heap;
 
 /// That of `max_align_t`.

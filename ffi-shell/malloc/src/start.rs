@@ -2,7 +2,7 @@
 
 use std::ffi::{c_char, c_int};
 
-use couloir::AddressHeap;
+use couloir::internal::AddressHeap;
 
 type Strings = *mut *mut c_char;
 
@@ -25,13 +25,13 @@ extern "C" fn start(_count: c_int, _arguments: Strings, environment: Strings) {
         }
     }
     // Fork handlers that are registered later run outside the heap's, and so can allocate.
-    couloir::os_parts::Process::current();
+    couloir::internal::Process::current();
     // `fork` locks the list of streams after all handlers, and stdio allocates under its locks. So that one comes first.
     // SAFETY: the lock is recursive, and these are the calls that `fork` itself makes.
     unsafe { libc::pthread_atfork(Some(_IO_list_lock), Some(_IO_list_unlock), Some(_IO_list_resetlock)) };
     if std::env::var_os("COULOIR_DECAY_THREAD").is_some_and(|value| value == "1")
         && let Err(error) = AddressHeap::heap().decay_in_background()
     {
-        couloir::os_parts::complain(format_args!("COULOIR_DECAY_THREAD is ignored: {error}"));
+        couloir::internal::complain(format_args!("COULOIR_DECAY_THREAD is ignored: {error}"));
     }
 }

@@ -4,7 +4,7 @@
 
 use std::arch::{asm, global_asm};
 
-use couloir::{AddressHeap, ThreadState};
+use couloir::internal::{AddressHeap, ThreadState};
 
 global_asm!(
     ".pushsection .tbss.couloir_malloc_thread, \"awT\", %nobits",

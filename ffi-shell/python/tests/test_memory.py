@@ -1,12 +1,11 @@
+import ctypes
 import mmap
-import re
 import subprocess
 import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
-from conftest import WORKSPACE
 
 import couloir
 import couloir.numpy
@@ -41,11 +40,36 @@ def test_statistics_follow_an_array():
     assert growth(couloir.memory_stats(), "allocated_bytes.all.peak") == 0
 
 
-def test_the_mirror_of_couloir_stats_has_the_headers_fields():
-    header = (WORKSPACE / "ffi-shell/include/couloir.h").read_text()
-    struct = header.partition("} couloir_stats;")[0].rpartition("typedef struct {")[2]
-    fields = re.findall(r"^ +(?:size|uint64)_t (\w+);", struct, re.MULTILINE)
-    assert [field[0] for field in couloir._native.Stats._fields_] == fields
+def test_the_bindings_have_the_layout_that_a_c_compiler_gives(tmp_path):
+    bindings = vars(couloir._bindings)
+    structs = {
+        name: kind
+        for name, kind in bindings.items()
+        if name.startswith("couloir_") and getattr(kind, "_fields_", 0)
+    }
+    checks = [f"sizeof({name}) == {ctypes.sizeof(kind)}" for name, kind in structs.items()]
+    checks += [
+        f"offsetof({name}, {field}) == {getattr(kind, field).offset}"
+        for name, kind in structs.items()
+        for field, _ in kind._fields_
+    ]
+    assert {"couloir_config", "couloir_stats", "couloir_torch_npu_block"} <= structs.keys()
+    # Python's defaults come from the library, and C's from a macro.
+    source = f"""
+        #include <string.h>
+        #include "torch_npu.h"
+        {"".join(f'_Static_assert({check}, "");' for check in checks)}
+        int main(void) {{
+            couloir_config ours = COULOIR_INIT(couloir_config), theirs;
+            return couloir_default_config(&theirs) || memcmp(&ours, &theirs, sizeof ours);
+        }}"""
+    library, program = Path(couloir.library_path()), tmp_path / "layout"
+    command = ["cc", "-xc", "-", "-xnone", library, f"-I{library.parent / 'shims'}", "-o", program]
+    subprocess.run(command, input=source, text=True, check=True)
+    subprocess.run([program], env={"LD_LIBRARY_PATH": library.parent}, check=True)
+
+
+def test_the_host_stitches_nothing():
     stats = couloir.memory_stats("cpu")
     assert stats["couloir.stitched_bytes"] == stats["couloir.view_bytes"] == 0
 

@@ -5,10 +5,10 @@ use core::ffi::c_void;
 use couloir::Range;
 use couloir::acl::{Ascend, DeviceAllocator};
 
-use super::named_device;
 use super::streams::couloir_acl_stream;
 use crate::argument::address;
 use crate::call::{Failed, Outcome, call};
+use crate::config::named_device;
 use crate::handle::Handle;
 use crate::status::couloir_status;
 

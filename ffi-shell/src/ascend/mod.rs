@@ -1,7 +1,7 @@
 //! The process's allocator for all Ascend devices.
 
 pub mod copies;
-pub mod devices;
+pub mod launches;
 pub mod streams;
 
 use core::ffi::{c_char, c_void};
@@ -12,13 +12,9 @@ use couloir::acl::{Ascend, DeviceAllocator, MemoryType};
 
 use crate::argument::{address, pointer, text};
 use crate::call::{Failed, Outcome, call, call_with_optional_out, call_with_out};
-use crate::config::{couloir_config, read_config};
+use crate::config::{couloir_config, named_device, read_config};
 use crate::pool::{couloir_pool, trust_callers_streams};
 use crate::status::couloir_status;
-
-/// In place of a device's number: the block's own device if couloir knows the block, and otherwise the calling
-/// thread's.
-pub const COULOIR_ANY_DEVICE: i32 = -1;
 
 /// A kind of device memory.
 pub type couloir_memory_type = u32;
@@ -29,15 +25,6 @@ pub const COULOIR_MEMORY_TYPE_HBM: couloir_memory_type = 0;
 pub const COULOIR_MEMORY_TYPE_DDR: couloir_memory_type = 1;
 /// Memory for copies between devices.
 pub const COULOIR_MEMORY_TYPE_P2P: couloir_memory_type = 2;
-
-#[inline]
-pub(crate) fn named_device(device: i32) -> Outcome<Option<u32>> {
-    match device {
-        COULOIR_ANY_DEVICE => Ok(None),
-        0.. => Ok(Some(device.unsigned_abs())),
-        _ => Err(Failed::invalid(format_args!("{device} is not a device's number"))),
-    }
-}
 
 fn device_or_current(device: i32) -> Outcome<u32> {
     named_device(device)?.map_or_else(|| Ok(Ascend::global()?.current_device()?), Ok)
@@ -50,7 +37,7 @@ fn view(find: impl FnOnce(&Ascend) -> Outcome<Pool>) -> Outcome<couloir_pool> {
 }
 
 /// Loads ACL and sets up the process's caching allocator for all its devices, unless that has been done; `config`
-/// is then ignored. The limit and headroom apply to each device. `config` may be NULL, and any other
+/// is then ignored. The limit applies to each device. `config` may be NULL, and any other
 /// `couloir_ascend` call does the same as that if it comes first. The allocator is never torn down.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn couloir_ascend_register(config: *const couloir_config) -> couloir_status {

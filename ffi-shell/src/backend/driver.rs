@@ -8,7 +8,7 @@ use std::sync::{Arc, OnceLock};
 use couloir::backend::{
     Backend, Capabilities, Driver, Fault, Fence, MemoryInfo, MemoryKind, MoveFault, Properties,
 };
-use couloir::os_parts::Process;
+use couloir::internal::Process;
 use couloir::{DriverError, Range, Stream};
 
 use super::{

@@ -3,7 +3,7 @@
 mod driver;
 
 use core::ffi::{c_char, c_void};
-use core::mem::{MaybeUninit, offset_of};
+use core::mem::MaybeUninit;
 
 use couloir::backend::MemoryKind;
 use couloir::{Pool, Range};
@@ -148,7 +148,7 @@ pub struct couloir_backend {
     /// where else it is mapped, and may be in use there. The pool removes all of a page's aliases before it unmaps
     /// or moves the page.
     pub unalias: Option<unsafe extern "C" fn(user: *mut c_void, addr: *mut c_void, len: u64) -> i32>,
-    /// Others allocate from this device too, so by default the pool leaves them a `soft_headroom`. It needs
+    /// Others allocate from this device too, so by default the pool leaves them a `headroom`. It needs
     /// `memory_info`.
     pub is_shared_device: bool,
     /// Must be zero.
@@ -156,9 +156,7 @@ pub struct couloir_backend {
 }
 
 // SAFETY: it is plain data that starts with its size.
-unsafe impl Versioned for couloir_backend {
-    const FIRST_SIZE: usize = offset_of!(Self, alias);
-}
+unsafe impl Versioned for couloir_backend {}
 
 /// Opens a pool on the caller's backend, which is copied. `config` may be NULL; its choice of backend, device and
 /// libraries does not apply.
@@ -173,7 +171,7 @@ pub unsafe extern "C" fn couloir_pool_with_backend(
         let (driver, config) = unsafe { (Callbacks::new(read_versioned(backend)?)?, read_config(config)?) };
         let opened = driver.opened();
         let pool = couloir_pool::owning(Pool::with_driver(driver, &config)?)?;
-        opened.get_or_init(couloir::os_parts::Process::current);
+        opened.get_or_init(couloir::internal::Process::current);
         Ok(pool)
     })
 }

@@ -12,7 +12,7 @@ use core::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, AtomicUsize, compiler
 use core::time::Duration;
 use std::boxed::Box;
 
-use couloir::os_parts::{barrier, on_fork, wait_until};
+use couloir::internal::{barrier, on_fork, wait_until};
 
 use super::protocol::Hazard;
 

@@ -27,7 +27,7 @@ pub(crate) enum Kind {
     Keyed,
     AclStream,
     Manager,
-    Devices,
+    Device,
     Export,
     Import,
 }

@@ -14,7 +14,7 @@ impl From<Error> for Failed {
     fn from(error: Error) -> Self {
         let cause = match &error {
             Error::Pool(cause) => Some(cause.clone()),
-            Error::OutOfMemory(shortage) => Some(shortage.figures.into()),
+            Error::OutOfMemory(shortage) => Some(shortage.figures.clone().into()),
             Error::Transport(cause) | Error::Hook(cause) | Error::CannotRegister(cause) => {
                 Some(cause.clone().into())
             }

@@ -9,8 +9,8 @@ use couloir::{DriverError, Refusal};
 
 use super::{couloir_manager, couloir_rt_mem_type};
 use crate::argument::{Versioned, address, pointer, read_versioned, unless_zero};
-use crate::ascend::COULOIR_ANY_DEVICE;
 use crate::call::{Failed, call};
+use crate::config::COULOIR_ANY_DEVICE;
 use crate::config::bad_config;
 use crate::handle::Handle;
 use crate::status::couloir_status;

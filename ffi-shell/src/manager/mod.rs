@@ -18,8 +18,8 @@ use couloir::manager::{self, ManagerConfig, MemManager, MemType, MemoryAllocator
 use couloir::{Config, Error};
 
 use crate::argument::{items, text};
-use crate::ascend::{COULOIR_ANY_DEVICE, named_device};
 use crate::call::{Failed, Outcome, call, call_with_optional_out, call_with_out};
+use crate::config::{COULOIR_ANY_DEVICE, named_device};
 use crate::config::{couloir_config, read_config};
 use crate::handle::{Handle, handle};
 use crate::pool::couloir_pool;

@@ -9,9 +9,9 @@ use couloir::manager::{DataType, MemType, MemoryManager, TensorInfo, Variable, V
 
 use super::{couloir_manager, couloir_rt_mem_type};
 use crate::argument::{address, items, pointer, text};
-use crate::ascend::named_device;
 use crate::blocks::couloir_range;
 use crate::call::{Failed, Outcome, call, call_with_out};
+use crate::config::named_device;
 use crate::handle::Handle;
 use crate::status::couloir_status;
 

@@ -7,7 +7,8 @@ use std::sync::Barrier;
 use couloir_ffi::arena::{couloir_arena_allocate, couloir_arena_create, couloir_arena_destroy};
 use couloir_ffi::blocks::{couloir_pool_allocate, couloir_pool_free};
 use couloir_ffi::config::{
-    COULOIR_BACKEND_HOST, couloir_budget_create, couloir_budget_destroy, couloir_budget_held, couloir_config,
+    COULOIR_BACKEND_HOST, couloir_budget_destroy, couloir_budget_held, couloir_budget_with_limit,
+    couloir_config,
 };
 use couloir_ffi::pool::{couloir_pool, couloir_pool_destroy, couloir_pool_open};
 use couloir_ffi::status::{COULOIR_BAD_HANDLE, COULOIR_BUSY, COULOIR_CLOSED, COULOIR_OK, couloir_status};
@@ -24,11 +25,7 @@ fn made<T>(call: impl FnOnce(Option<&mut MaybeUninit<T>>) -> couloir_status) -> 
 }
 
 fn open() -> couloir_pool {
-    let config = couloir_config {
-        struct_size: size_of::<couloir_config>(),
-        backend: COULOIR_BACKEND_HOST,
-        ..Default::default()
-    };
+    let config = couloir_config { backend: COULOIR_BACKEND_HOST, ..Default::default() };
     // SAFETY: the settings are as long as they say.
     made(|pool| unsafe { couloir_pool_open(&config, pool) }).unwrap()
 }
@@ -91,7 +88,7 @@ fn so_it_does_where_membarrier_is_forbidden() {
 #[test]
 fn thousands_of_handles_stay_apart() {
     let budgets: Vec<_> =
-        (0..3000).map(|_| made(|budget| couloir_budget_create(0, 0, budget)).unwrap()).collect();
+        (0..3000).map(|_| made(|budget| couloir_budget_with_limit(0, budget)).unwrap()).collect();
     budgets.iter().step_by(3).for_each(|&budget| assert_eq!(couloir_budget_destroy(budget), COULOIR_OK));
     for (index, &budget) in budgets.iter().enumerate() {
         let expected = if index % 3 == 0 { Err(COULOIR_BAD_HANDLE) } else { Ok(0) };

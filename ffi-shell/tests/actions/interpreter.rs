@@ -10,7 +10,7 @@ use std::ptr::{null, without_provenance_mut};
 use couloir_ffi::arena::*;
 use couloir_ffi::backend::couloir_pool_with_backend;
 use couloir_ffi::blocks::*;
-use couloir_ffi::config::couloir_config;
+use couloir_ffi::config::{COULOIR_UNSET, couloir_config};
 use couloir_ffi::keyed::*;
 use couloir_ffi::last_error::couloir_last_error;
 use couloir_ffi::pool::*;
@@ -142,13 +142,12 @@ impl Model<'_> {
         let switches = self.byte();
         let backend = backend(switches & 3 != 0, switches & 4 != 0);
         let config = couloir_config {
-            struct_size: size_of::<couloir_config>(),
-            ignore_env: true,
+            use_env: false,
             mode: u32::from(self.byte() % 4),
             limit: u64::from(self.byte()) * PAGE,
-            idle_budget: u64::from(self.byte().saturating_sub(128) % 3) * PAGE,
+            idle_budget: [COULOIR_UNSET, 0, PAGE][usize::from(self.byte().saturating_sub(128) % 3)],
             large_pages: switches & 8 != 0,
-            no_stitch: switches >= 240,
+            stitch: switches < 240,
             ..Default::default()
         };
         let (status, pool) = result(|out| unsafe { couloir_pool_with_backend(&backend, &config, out) });

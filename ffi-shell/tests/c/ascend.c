@@ -128,34 +128,33 @@ static void gmem_says_why_it_is_off(void) {
     SAYS("MS_ENABLE_GMEM");
 }
 
-static void a_plug_in_has_one_pool_on_each_device(void) {
+static void the_pools_of_a_device_share_its_limit_and_its_figures(void) {
     couloir_config config = COULOIR_INIT(couloir_config);
+    config.device = 1;
     config.alignment = 512;
-    config.no_tail_padding = true;
-    couloir_devices devices;
-    couloir_pool pool, same;
+    config.tail_padding = false;
+    couloir_pool pool, region;
+    couloir_device device;
     void *refused;
-    OK(couloir_devices_open(&config, &devices));
-    OK(couloir_devices_set_limit(devices, 4 * MIB));
-    CHECK(!couloir_devices_pool_if_open(devices, 1, &pool) && !pool.id);
-    GIVES(COULOIR_INVALID_ARGUMENT, couloir_devices_pool(devices, 2, &pool));
-    OK(couloir_devices_pool(devices, 1, &pool));
-    CHECK(!couloir_devices_pool_if_open(devices, 1, &same) && same.id == pool.id);
+    OK(couloir_ascend_clear(NULL));
+    OK(couloir_pool_open(&config, &pool));
+    OK(couloir_pool_device(pool, &device));
+    OK(couloir_device_set_limit(device, 4 * MIB, true));
 
-    char *block = allocate(pool, 2 * MIB, NULL);
+    allocate(pool, 2 * MIB, NULL);
     CHECK(stats_of(pool).held_bytes == 2 * MIB);
-    allocate(pool, 1, NULL);
-    CHECK((uintptr_t)allocate(pool, 1, NULL) % 512 == 0);
-    GIVES(COULOIR_OUT_OF_MEMORY, couloir_pool_allocate(pool, 3 * MIB, 0, NULL, &refused));
-    OK(couloir_devices_named_pool(devices, 1, "cache", &same));
-    GIVES(COULOIR_OUT_OF_MEMORY, couloir_pool_allocate(same, 3 * MIB, 0, NULL, &refused));
-    OK(couloir_pool_destroy(same));
+    OK(couloir_ascend_named_pool(1, "cache", &region));
+    void *cache = allocate(region, 1, NULL);
+    GIVES(COULOIR_OUT_OF_MEMORY, couloir_pool_allocate(pool, MIB, 0, NULL, &refused));
+    SAYS("region \"cache\" holds 2.00 MiB");
+    couloir_stats stats = COULOIR_INIT(couloir_stats);
+    CHECK(!couloir_device_stats(device, &stats) && stats.held_bytes == 4 * MIB && stats.live_blocks == 2);
 
-    GIVES(COULOIR_INVALID_ARGUMENT, couloir_pool_destroy(pool));
-    uint64_t before = gauge("physical", 1);
-    OK(couloir_devices_destroy(devices));
-    CHECK(gauge("physical", 1) == before - 4 * MIB);
-    GIVES(COULOIR_BAD_HANDLE, couloir_pool_free(pool, block));
+    OK(couloir_pool_free(region, cache));
+    OK(couloir_pool_destroy(region));
+    OK(couloir_pool_destroy(pool));
+    OK(couloir_device_set_limit(device, 0, true));
+    OK(couloir_device_destroy(device));
 }
 
 static void add_to_set(void *bytes, const couloir_extent *extent) {
@@ -208,7 +207,7 @@ int main(void) {
     RUN(an_arena_is_freed_after_the_streams_that_are_named);
     RUN(a_named_pool_sleeps_and_outlives_its_handles);
     RUN(a_refused_workspace_is_explained);
-    RUN(a_plug_in_has_one_pool_on_each_device);
+    RUN(the_pools_of_a_device_share_its_limit_and_its_figures);
     RUN(a_request_names_its_set_and_can_bring_a_block_back);
     RUN(a_withdrawn_use_does_not_hold_a_block_back);
     RUN(gmem_says_why_it_is_off);

@@ -181,25 +181,21 @@ static void an_incomplete_backend_is_refused(void) {
     CHECK(!device.destroyed);
 }
 
-static void a_program_built_with_the_first_header_keeps_working(void) {
-    /* That header's sizes. What lies beyond them would be refused if it were read. */
-    enum { BACKEND = 208, CONFIG = 112, STATS = 160, PROPERTIES = 56 };
+static void a_struct_from_an_older_header_is_refused(void) {
     couloir_backend backend = paged(8);
-    couloir_config config = COULOIR_INIT(couloir_config);
-    memset((char *)&backend + BACKEND, 1, sizeof backend - BACKEND);
-    memset((char *)&config + CONFIG, 1, sizeof config - CONFIG);
-    backend.struct_size = BACKEND;
-    config.struct_size = CONFIG;
     couloir_pool pool;
-    OK(couloir_pool_with_backend(&backend, &config, &pool));
-    allocate(pool, PAGE, NULL);
+    /* The size, then a backend of 0 where the edition now is. */
+    const size_t old_config[20] = {sizeof old_config};
+    GIVES(COULOIR_BAD_CONFIG, couloir_pool_with_backend(&backend, (const couloir_config *)old_config, &pool));
+    SAYS("another version's couloir.h");
+    OK(couloir_pool_with_backend(&backend, NULL, &pool));
 
-    couloir_stats stats = {.struct_size = STATS, .stitched_bytes = 7, .view_bytes = 7};
-    OK(couloir_pool_stats(pool, &stats));
-    CHECK(stats.held_bytes == PAGE && stats.table_bytes > 0 && stats.stitched_bytes == 7 && stats.view_bytes == 7);
-    couloir_properties facts = {.struct_size = PROPERTIES};
-    CHECK(!couloir_pool_properties(pool, &facts) && facts.page_size == PAGE && !facts.stitches);
+    couloir_stats stats = {.struct_size = 160};
+    GIVES(COULOIR_INVALID_ARGUMENT, couloir_pool_stats(pool, &stats));
     finish(pool);
+    backend.struct_size = 208;
+    GIVES(COULOIR_INVALID_ARGUMENT, couloir_pool_with_backend(&backend, NULL, &pool));
+    SAYS("this version's couloir.h");
 }
 
 static int32_t allocate_segment(void *user, uint64_t len, void **addr) {
@@ -245,6 +241,6 @@ int main(void) {
     RUN(a_callbacks_error_reaches_the_caller);
     RUN(a_callback_may_use_its_pool_but_not_destroy_it);
     RUN(an_incomplete_backend_is_refused);
-    RUN(a_program_built_with_the_first_header_keeps_working);
+    RUN(a_struct_from_an_older_header_is_refused);
     RUN(segments_and_fixed_ranges_of_host_memory_can_be_written);
 }

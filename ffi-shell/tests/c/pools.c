@@ -86,7 +86,7 @@ static void null_stale_and_mistyped_handles_are_errors(void) {
     OK(couloir_pool_destroy(stale));
     couloir_pool successor = host(0);
     couloir_budget budget;
-    OK(couloir_budget_create(0, 0, &budget));
+    OK(couloir_budget_with_limit(0, &budget));
     couloir_pool bad[] = {null, stale, {budget.id}, {UINT64_MAX}, {successor.id + 1}};
     for (size_t i = 0; i < sizeof bad / sizeof *bad; i++) {
         void *addr;
@@ -143,7 +143,7 @@ static void settings_come_from_the_struct_then_the_environment(void) {
     GIVES(COULOIR_BAD_CONFIG, couloir_pool_open(&config, &pool));
     SAYS("COULOIR_MODE");
     config.mode = COULOIR_MODE_STEADY;
-    config.idle_budget = 1;
+    config.idle_budget = 0;
     OK(couloir_pool_open(&config, &pool));
     unsetenv("COULOIR_MODE");
 
@@ -160,7 +160,7 @@ static void settings_come_from_the_struct_then_the_environment(void) {
 static void pools_of_one_budget_take_each_others_idle_pages(void) {
     couloir_config config = COULOIR_INIT(couloir_config);
     config.backend = COULOIR_BACKEND_HOST;
-    OK(couloir_budget_create(8 * MIB, 0, &config.budget));
+    OK(couloir_budget_with_limit(8 * MIB, &config.budget));
     couloir_pool first, second;
     OK(couloir_pool_open(&config, &first));
     OK(couloir_pool_open(&config, &second));

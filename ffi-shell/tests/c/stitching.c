@@ -122,10 +122,13 @@ static couloir_backend stitching(void) {
     };
 }
 
+static const couloir_config defaults = COULOIR_INIT(couloir_config);
+static couloir_config changed;
+#define WITH(...) (changed = defaults, changed.__VA_ARGS__, changed)
+
 static couloir_pool open_on(couloir_backend backend, couloir_config config) {
     memset(&device, 0, sizeof device);
     CHECK((device.file = memfd_create("pages", MFD_CLOEXEC)) >= 0);
-    config.struct_size = sizeof config;
     config.mode = COULOIR_MODE_STEADY;
     couloir_pool pool;
     OK(couloir_pool_with_backend(&backend, &config, &pool));
@@ -168,7 +171,7 @@ static void check_neighbours(uint64_t *blocks[8]) {
 }
 
 static void a_full_pool_stitches_its_holes_and_keeps_the_view(void) {
-    couloir_pool pool = open_on(stitching(), (couloir_config){.limit = 8 * BLOCK});
+    couloir_pool pool = open_on(stitching(), WITH(limit = 8 * BLOCK));
     uint64_t *blocks[8];
     fragment(pool, blocks);
     uint64_t *large = filled(pool, 4 * BLOCK, 8);
@@ -192,7 +195,7 @@ static void a_full_pool_stitches_its_holes_and_keeps_the_view(void) {
 }
 
 static void a_stitched_block_keeps_its_contents_through_a_suspend(void) {
-    couloir_pool pool = open_on(stitching(), (couloir_config){.limit = 8 * BLOCK});
+    couloir_pool pool = open_on(stitching(), WITH(limit = 8 * BLOCK));
     uint64_t *blocks[8];
     fragment(pool, blocks);
     uint64_t *large = filled(pool, 3 * BLOCK, 8);
@@ -205,7 +208,7 @@ static void a_stitched_block_keeps_its_contents_through_a_suspend(void) {
 }
 
 static void a_zeroed_block_is_cleared_though_it_is_stitched_from_used_pages(void) {
-    couloir_pool pool = open_on(stitching(), (couloir_config){0});
+    couloir_pool pool = open_on(stitching(), defaults);
     uint64_t *blocks[8];
     void *zeroed;
     fragment(pool, blocks);
@@ -219,7 +222,7 @@ static void a_zeroed_block_is_cleared_though_it_is_stitched_from_used_pages(void
 static void stitching_can_be_turned_off(void) {
     for (int by_variable = 0; by_variable < 2; by_variable++) {
         setenv("COULOIR_STITCH", by_variable ? "0" : "1", 1);
-        couloir_pool pool = open_on(stitching(), (couloir_config){.no_stitch = !by_variable});
+        couloir_pool pool = open_on(stitching(), WITH(stitch = by_variable));
         uint64_t *blocks[8];
         fragment(pool, blocks);
         filled(pool, 4 * BLOCK, 8);
@@ -237,18 +240,17 @@ static uint64_t longest_page(couloir_config config) {
 }
 
 static void pages_have_several_lengths_unless_one_is_asked_for(void) {
-    uint64_t by_default = longest_page((couloir_config){0});
+    uint64_t by_default = longest_page(defaults);
     CHECK(UNIT < by_default && by_default < BLOCK);
-    CHECK(longest_page((couloir_config){.large_pages = true}) > CAPACITY / 2);
-    CHECK(longest_page((couloir_config){.large_pages = true, .page_size = UNIT}) == UNIT);
+    CHECK(longest_page(WITH(large_pages = true)) > CAPACITY / 2);
+    CHECK(longest_page(WITH(page_size = UNIT, changed.large_pages = true)) == UNIT);
 }
 
 /* Whether a pool that fills the device's last bytes takes the idle pages of its sibling first. */
 static bool spares_the_device(bool is_shared, couloir_config config) {
     couloir_backend backend = stitching();
     backend.is_shared_device = is_shared;
-    OK(couloir_budget_create(0, 0, &config.budget));
-    config.struct_size = sizeof config;
+    OK(couloir_budget_with_limit(0, &config.budget));
     config.mode = COULOIR_MODE_STEADY;
     couloir_pool pool = open_on(backend, config), sibling;
     OK(couloir_pool_with_backend(&backend, &config, &sibling));
@@ -261,14 +263,14 @@ static bool spares_the_device(bool is_shared, couloir_config config) {
     return spared;
 }
 
-static void a_shared_device_keeps_a_soft_headroom_unless_none_is_asked_for(void) {
-    CHECK(spares_the_device(true, (couloir_config){0}));
-    CHECK(!spares_the_device(true, (couloir_config){.has_soft_headroom = true}));
-    CHECK(!spares_the_device(false, (couloir_config){0}));
-    CHECK(spares_the_device(false, (couloir_config){.soft_headroom = BLOCK}));
+static void a_shared_device_keeps_a_headroom_unless_none_is_asked_for(void) {
+    CHECK(spares_the_device(true, defaults));
+    CHECK(!spares_the_device(true, WITH(headroom = 0)));
+    CHECK(!spares_the_device(false, defaults));
+    CHECK(spares_the_device(false, WITH(headroom = BLOCK)));
     setenv("COULOIR_HEADROOM", "1MiB", 1);
-    CHECK(spares_the_device(false, (couloir_config){0}));
-    CHECK(!spares_the_device(false, (couloir_config){.has_soft_headroom = true}));
+    CHECK(spares_the_device(false, defaults));
+    CHECK(!spares_the_device(false, WITH(headroom = 0)));
     unsetenv("COULOIR_HEADROOM");
 }
 
@@ -294,6 +296,6 @@ int main(void) {
     RUN(a_zeroed_block_is_cleared_though_it_is_stitched_from_used_pages);
     RUN(stitching_can_be_turned_off);
     RUN(pages_have_several_lengths_unless_one_is_asked_for);
-    RUN(a_shared_device_keeps_a_soft_headroom_unless_none_is_asked_for);
+    RUN(a_shared_device_keeps_a_headroom_unless_none_is_asked_for);
     RUN(a_backend_that_cannot_work_is_refused_with_the_reason);
 }

@@ -1,14 +1,14 @@
 //! The one layer between the drivers and all that hands out a device's memory: [`Pool::open`](crate::Pool::open),
-//! `Ascend`, the manager and the C API. It chooses the driver, keeps the budgets and pools of each device, finds the
-//! owner of an address, and tells pools of the streams that have been destroyed.
+//! `Ascend`, the manager and the frameworks.
 
-#[cfg(feature = "acl")]
-mod acl;
-mod budgets;
-mod source;
+mod device;
 mod table;
-mod vendor;
 
-pub(crate) use budgets::Devices;
+mod choice;
+
+mod set;
+
+pub(crate) use choice::Choice;
+pub use device::Device;
+pub(crate) use set::Devices;
 pub(crate) use table::ByDevice;
-pub(crate) use vendor::Location;

@@ -1,7 +1,15 @@
-//! The built-in backends.
+//! The built-in backends, and the traits that they implement.
+
+mod interface;
+mod vendor;
 
 #[cfg(feature = "acl")]
 pub(crate) mod acl;
+pub(crate) mod host;
+
 #[cfg(feature = "gmem")]
 pub(crate) mod gmem;
-pub(crate) mod host;
+
+pub(crate) use interface::{AnyDriver, Done, forward};
+pub use interface::{Backup, Driver, Part};
+pub(crate) use vendor::{Location, Vendor};

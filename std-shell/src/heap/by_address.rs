@@ -3,7 +3,7 @@
 use std::alloc::Layout;
 use std::ptr::{NonNull, null_mut};
 
-use couloir_core::heap_parts::{ClassMap, Geometry, Kind};
+use couloir_core::internal::{ClassMap, Geometry, Kind};
 
 use super::{HostHeap, ThreadState, Warm};
 

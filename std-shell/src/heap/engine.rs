@@ -4,7 +4,7 @@ use std::alloc::Layout;
 use std::ffi::CStr;
 use std::ptr::NonNull;
 
-use couloir_core::heap_parts::{ClassMap, Geometry, ThreadedHeap};
+use couloir_core::internal::{ClassMap, Geometry, ThreadedHeap};
 use couloir_core::{Budget, Mode, Platform, Pool, PoolConfig, Range, Refusal, TableSource};
 
 use super::checker::Checker;
@@ -58,7 +58,7 @@ impl Engine {
         let claim = given.map(|range| Claim::take(range.addr, when_lost)).transpose()?.flatten();
         let (given, mut config) = (given.or(backend.fixed_range()), PoolConfig::new(Mode::Tight));
         config.keeps_slabs_apart = true;
-        let pool = Pool::new(backend, HeapPlatform(Budget::new(limit, 0)), config, &OsTables);
+        let pool = Pool::new(backend, HeapPlatform(Budget::new(limit)), config, &OsTables);
         given.map_or(Ok(()), |range| pool.add_range(range))?;
         let engine = OsTables.allocate(Layout::new::<Self>()).ok_or(Refusal::TablesFull)?.cast::<Self>();
         // SAFETY: the mapping fits an engine, which stays there until `destroy` has left the registry. Tables are zeroed.

@@ -13,7 +13,7 @@ use std::ptr::{self, NonNull};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 pub use by_address::AddressHeap;
-use couloir_core::heap_parts::{ClassMap, DECAY_PERIOD, Geometry, Kind, ThreadCache, or_null};
+use couloir_core::internal::{ClassMap, DECAY_PERIOD, Geometry, Kind, ThreadCache, or_null};
 use couloir_core::{Range, Refusal};
 use engine::Engine;
 use once_cell::race::OnceNonZeroUsize;

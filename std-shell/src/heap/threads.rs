@@ -10,7 +10,7 @@ use std::ptr::{NonNull, null_mut};
 use std::sync::atomic::{AtomicBool, AtomicPtr, Ordering};
 
 use couloir_core::TableSource;
-use couloir_core::heap_parts::ThreadCache;
+use couloir_core::internal::ThreadCache;
 use once_cell::race::OnceNonZeroUsize;
 
 use super::engine::Engine;

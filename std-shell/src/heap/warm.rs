@@ -2,7 +2,7 @@
 
 use std::ptr::NonNull;
 
-use couloir_core::heap_parts::Kind;
+use couloir_core::internal::Kind;
 
 use super::ThreadState;
 use super::checker::HAS_WARM_PATH;

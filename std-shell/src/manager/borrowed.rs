@@ -6,7 +6,7 @@ use couloir_core::{Backend, Capabilities, Fault, MemoryKind, Properties, Range};
 
 use super::Allocator;
 use crate::DriverError;
-use crate::driver::{Done, Driver, forward};
+use crate::drivers::{Done, Driver, forward};
 
 /// Offsets in an RDMA pool are multiples of this, as in GraphEngine.
 pub(super) const FIXED_ALIGNMENT: u64 = 512;

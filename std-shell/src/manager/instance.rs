@@ -59,7 +59,7 @@ impl Instance {
     }
 
     pub(super) fn is_stand_in(&self) -> bool {
-        self.devices.config.backend.is_none() && self.devices.source.vendor.is_none()
+        self.devices.config.backend.is_none() && self.devices.choice.vendor.is_none()
     }
 
     pub(super) fn enable(&self, kind: Kind) {

@@ -4,7 +4,7 @@ use couloir_core::Refusal;
 
 use super::types::{KNOWN, MemStorageType, MemType};
 use super::{Error, Result};
-use crate::devices::Location;
+use crate::drivers::Location;
 
 const TYPE_BITS: u32 = 0x3FF;
 const POLICY_BITS: u32 = 0xFC00;

@@ -357,7 +357,7 @@ impl MemManager {
 
     /// The backend in use.
     pub fn backend(&self) -> Result<BackendKind> {
-        Ok(self.current()?.devices.source.backend)
+        Ok(self.current()?.devices.choice.backend)
     }
 
     /// Whether host memory stands in for the devices because ACL was not found. It is `false` if the settings or the
@@ -370,7 +370,7 @@ impl MemManager {
     #[cfg(feature = "acl")]
     #[must_use]
     pub fn runtime(&self) -> Option<crate::drivers::acl::runtime::Runtime> {
-        self.current().ok()?.devices.source.runtime()
+        self.current().ok()?.devices.choice.runtime()
     }
 
     /// How many devices there are. Without ACL there are 16, each with a pool and a limit of its own.
@@ -381,7 +381,7 @@ impl MemManager {
     /// The device that the settings name, or else the calling thread's, or else 0.
     pub fn current_device(&self) -> Result<u32> {
         let devices = &self.current()?.devices;
-        Ok(devices.source.device(&devices.config)?)
+        Ok(devices.choice.number(&devices.config)?)
     }
 
     pub(super) fn rdma_pool_on(&self, memory: MemType, device: u32) -> Result<RdmaPoolAllocator> {
@@ -416,7 +416,7 @@ fn new_instance(config: Option<Arc<ManagerConfig>>) -> Result<Arc<Instance>> {
     let config = config.unwrap_or_default();
     let job = config.job.clone().unwrap_or_else(|| variables::default_job(config.pool.use_env));
     let devices = if share_budgets { Devices::open_shared } else { Devices::open }(&config.pool)?;
-    if devices.source.vendor.is_none() {
+    if devices.choice.vendor.is_none() {
         // A backend or a setting that cannot work is reported now, not at the first allocation.
         Pool::open(&Config { trace: None, ..devices.config.clone() })?;
     }

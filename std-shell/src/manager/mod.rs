@@ -40,7 +40,6 @@ pub use allocators::{
 };
 pub use error::{Error, OutOfMemory, Result};
 #[cfg(feature = "hccl")]
-#[doc(hidden)]
 pub use hccl::find_hccl;
 pub use hooks::{Allocator, AllocatorManager};
 pub use interface::MemoryManager;

@@ -58,10 +58,9 @@ fn open_pool(
 ) -> Result<Pool> {
     let mut config = devices.config_for(device, kind.location())?;
     config.trace = config.trace.filter(|_| !for_rdma);
-    let base = devices.source.driver(kind.location(), !for_rdma, &config)?;
-    devices
-        .source
-        .pool(if segments.is_some() { Arc::new(BorrowedMemory { base, segments }) } else { base }, &config)
+    let base = devices.choice.driver(kind.location(), !for_rdma, &config)?;
+    let driver = if segments.is_some() { Arc::new(BorrowedMemory { base, segments }) } else { base };
+    Pool::on_choice(&devices.choice, driver, &config, devices.device_at(device, kind.location()))
 }
 
 /// The settings of a pool that no device's limit counts.
@@ -75,7 +74,12 @@ impl RdmaPool {
         let backing = open_pool(devices, beside.device, beside.kind, true, beside.source.clone())?;
         let range = Range::new(backing.allocate(Request::new(len).align(FIXED_ALIGNMENT).declared())?, len);
         let driver = BorrowedMemory { base: backing.core().backend().0.clone(), segments: None };
-        let pool = devices.source.pool(Arc::new(driver), &unlimited(devices))?;
+        let pool = Pool::on_choice(
+            &devices.choice,
+            Arc::new(driver),
+            &Config { device: Some(beside.device), ..unlimited(devices) },
+            None,
+        )?;
         // SAFETY: the range is a block of the same driver. Its pool is closed, or dropped, only after this one, which
         // no user can reach.
         unsafe { pool.add_range(range) }?;

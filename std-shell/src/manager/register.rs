@@ -48,7 +48,7 @@ impl RdmaPoolAllocator {
 fn built_in(devices: &Devices) -> Result<Arc<dyn Transport>> {
     cfg_if::cfg_if! {
         if #[cfg(feature = "hccl")] {
-            let chip = devices.source.vendor.as_ref().and_then(|vendor| vendor.chip());
+            let chip = devices.choice.vendor.as_ref().and_then(|vendor| vendor.chip());
             Ok(Arc::new(super::hccl::Hccl::open(devices.config.hccl_lib.clone(), chip.as_deref())?))
         } else {
             let _ = devices;

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use crate::devices::Location;
+use crate::drivers::Location;
 
 /// An `rtMemType_t`. Any value can be made, and is checked where it is used.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, derive_more::Debug)]

@@ -3,12 +3,13 @@
 use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut};
 
-use couloir_core::{Block, Request, Stream};
+use couloir_core::{Block, Range, Request, Stream};
 
 use super::{Pin, Pool};
 use crate::Result;
 
-/// A block that is freed, after the work on its streams, when this is dropped. Its contents start out arbitrary.
+/// A block that is freed, after the work on its streams, when this is dropped and no pin or export is left. Its
+/// contents start out arbitrary.
 #[derive(Debug)]
 pub struct Buffer {
     pool: Pool,
@@ -58,7 +59,7 @@ impl Buffer {
     /// Changes the size and keeps the address and contents, or refuses with
     /// [`Refusal::NoRoom`](couloir_core::Refusal::NoRoom).
     pub fn resize(&mut self, size: u64) -> Result<()> {
-        self.pool.core().resize(self.block, size)?;
+        self.pool.core().resize(self.block, size).map_err(|error| self.pool.explain(error))?;
         self.size = size;
         Ok(())
     }
@@ -97,13 +98,17 @@ impl Buffer {
     }
 }
 
+impl From<&Buffer> for Range {
+    fn from(buffer: &Buffer) -> Self {
+        Self::new(buffer.addr(), buffer.size)
+    }
+}
+
 impl Drop for Buffer {
     #[inline]
     fn drop(&mut self) {
         // A closed or forked pool has nothing left to free.
-        if let Err(couloir_core::Refusal::Pinned) = self.pool.core().free(self.block()) {
-            log::warn!("the buffer at {:#x} was dropped while pinned, and stays allocated", self.addr());
-        }
+        let _ = self.pool.core().give_up(self.block);
     }
 }
 

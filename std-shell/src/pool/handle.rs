@@ -1,19 +1,21 @@
 //! The handle to a pool, with the calls that concern the pool as a whole.
 
+use std::any::Any;
 use std::fs::File;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, Weak};
 
-use couloir_core::{Corruption, Extent, Mode, PrivateSet, Properties, Range, Refusal, Stats, Stream};
+use couloir_core::{
+    Corruption, Extent, MemoryChange, Mode, PrivateSet, Properties, Range, Refusal, Stats, Stream,
+};
 
-use super::state::{CorePool, OsPlatform, PoolState};
+use super::state::{CorePool, PoolState};
 use crate::budget::{AnyPool, Budget};
-use crate::driver::{AnyDriver, Driver};
-use crate::drivers::host::HostBackend;
-use crate::os::{fork::Registered, memory::OsTables};
+use crate::drivers::Driver;
+use crate::os::fork::Registered;
 use crate::record::{self, Note, Recorder};
-use crate::{Config, Result};
+use crate::{Device, DriverError, Error, Result};
 
 const ALREADY_RECORDING: Refusal = Refusal::BadConfig("the pool is already recording: stop that first");
 
@@ -33,53 +35,6 @@ const ALREADY_RECORDING: Refusal = Refusal::BadConfig("the pool is already recor
 pub struct Pool(pub(super) Arc<Registered<PoolState>>);
 
 impl Pool {
-    /// A pool on a driver of the caller's. The settings that choose a backend do not apply.
-    pub fn with_driver(driver: impl Driver, config: &Config) -> Result<Self> {
-        Self::on_driver(Arc::new(driver), &config.resolved()?)
-    }
-
-    /// `config` must be resolved.
-    pub(crate) fn on_driver(driver: Arc<dyn Driver>, config: &Config) -> Result<Self> {
-        let budget = match &config.budget {
-            None => Budget::new(config.limit, config.headroom),
-            Some(budget) if config.limit.is_none() && config.headroom == 0 => budget.clone(),
-            Some(_) => {
-                return Err(Refusal::BadConfig("a shared budget has its own limit and headroom").into());
-            }
-        };
-        if budget.0.core.headroom() > 0 && driver.memory_info().is_none() {
-            return Err(Refusal::BadConfig("headroom needs a backend that can tell how much is free").into());
-        }
-        let default_mode = if driver.is_host_memory() { Mode::Tight } else { Mode::Steady };
-        let pool = Self(Registered::new(|this| {
-            let platform = OsPlatform { budget, recorder: Default::default(), this: this.clone() };
-            let core = CorePool::new(AnyDriver(driver), platform, config.for_core(default_mode), &OsTables);
-            let (saved, exported, decay, is_recording, name) = Default::default();
-            PoolState {
-                core,
-                device: config.device,
-                saved,
-                exported,
-                decay,
-                is_recording,
-                name,
-                gone: false.into(),
-            }
-        }));
-        pool.core().start()?;
-        pool.host_backend()
-            .and_then(HostBackend::fixed_range)
-            .map(|range| pool.core().add_range(range))
-            .transpose()?;
-        pool.budget().0.pools.add(pool.downgrade());
-        if let Some((path, file)) =
-            config.trace.as_deref().map(record::open_configured).transpose()?.flatten()
-        {
-            pool.record_to(path, file)?;
-        }
-        Ok(pool)
-    }
-
     /// Adds memory to a pool whose driver has [fixed ranges](couloir_core::MemoryKind::Fixed).
     ///
     /// # Safety
@@ -153,7 +108,7 @@ impl Pool {
     /// From now on allocations on `stream` come from `set`, and nothing outside a capture into that set gets their
     /// memory, even once they are freed. Call it before the driver's capture begins, and for each stream that joins.
     ///
-    /// Until every capture has ended the pool makes no wait, query or unmap. One that stitches can still use its idle
+    /// Until every capture has ended no pool of the device makes a wait, query or unmap. One that stitches can still use its idle
     /// pages whose work is known to have finished. Any other can only grow: [`trim`](Self::trim) it first.
     pub fn begin_capture(&self, stream: Stream, set: PrivateSet) -> Result<()> {
         Ok(self.core().begin_capture(stream, set).map(|()| self.note(Note::Capture(stream, Some(set))))?)
@@ -176,15 +131,17 @@ impl Pool {
         Ok(self.core().capture_ended()?)
     }
 
-    /// Gives a set's memory to the rest of the pool, once its graphs will never be launched again.
+    /// Gives a set's memory to the rest of the pool, once its graphs will never be launched again. It does not wait, so the
+    /// memory comes free at the next grace period: at a trim, when memory runs short, or when you say that
+    /// [all streams have finished](Self::all_streams_finished).
     pub fn release_private_set(&self, set: PrivateSet) -> Result<()> {
         Ok(self.core().release_private_set(set).map(|()| self.note(Note::Release(set)))?)
     }
 
-    /// Like [`release_private_set`](Self::release_private_set), for a caller that must not wait. The pool
-    /// releases the set when it next waits for the whole device: at a trim, or when memory runs short.
-    pub fn abandon_private_set(&self, set: PrivateSet) -> Result<()> {
-        Ok(self.core().abandon_private_set(set).map(|()| self.note(Note::Release(set)))?)
+    /// Lets the requests of one stream have a set's free memory rather than run out, or with `None` stops that. It is for a
+    /// set that no graph uses.
+    pub fn lend_private_set(&self, set: PrivateSet, to: Option<Stream>) -> Result<()> {
+        Ok(self.core().lend_private_set(set, to)?)
     }
 
     /// Gives a set's memory to the rest of the pool at once. Its graphs must have finished.
@@ -264,6 +221,30 @@ impl Pool {
         &self.core().platform().budget
     }
 
+    /// The device that it is on. A pool of the host, or on a driver of your own, has none.
+    #[must_use]
+    pub fn device(&self) -> Option<&Device> {
+        self.core().platform().device.as_ref()
+    }
+
+    /// What a named pool is called.
+    #[must_use]
+    pub fn name(&self) -> Option<&str> {
+        self.0.name()
+    }
+
+    /// Starts or stops a journal of the addresses at which memory comes and goes. It grows until it is
+    /// [read](Self::next_memory_change).
+    pub fn keep_journal(&self, on: bool) {
+        self.core().keep_journal(on);
+    }
+
+    /// Takes the oldest entry out of the journal.
+    #[must_use]
+    pub fn next_memory_change(&self) -> Option<MemoryChange> {
+        self.core().next_memory_change()
+    }
+
     /// Starts recording to `path`, as a trace for `couloir replay` and `couloir report`. It begins with the blocks
     /// that are live now.
     ///
@@ -303,7 +284,7 @@ impl Pool {
         outcome
     }
 
-    fn record_to(&self, path: PathBuf, file: File) -> Result<()> {
+    pub(super) fn record_to(&self, path: PathBuf, file: File) -> Result<()> {
         let recorder = Recorder::new(path, file);
         // Held from before anybody can reach the recorder, so that its first rows are the live blocks.
         let mut state = recorder.lock();
@@ -335,10 +316,31 @@ impl Pool {
         self.0.gone.load(Ordering::Relaxed)
     }
 
-    #[doc(hidden)]
+    /// Refuses if the pool is closed, or was lost in a fork.
     #[inline]
     pub fn ensure_not_gone(&self) -> Result<()> {
         if self.is_gone() { Ok(self.core().ensure_open()?) } else { Ok(()) }
+    }
+
+    /// The handle of a pool from one of the lists of pools.
+    pub(crate) fn from_list(pool: Arc<dyn AnyPool>) -> Option<Self> {
+        (pool as Arc<dyn Any + Send + Sync>).downcast().ok().map(Self)
+    }
+
+    /// The number of the device that its settings name, even if it does not count as that device's.
+    #[cfg(feature = "acl")]
+    pub(crate) fn device_number(&self) -> Option<u32> {
+        self.0.number
+    }
+
+    /// The caller's error for one of the core's. Out-of-memory names the device and its regions.
+    #[cold]
+    pub(crate) fn explain(&self, error: couloir_core::Error<DriverError>) -> Error {
+        let mut error = Error::from(error);
+        if let (Error::OutOfMemory(shortage), Some(device)) = (&mut error, self.device()) {
+            (shortage.device, shortage.regions) = (Some(device.number()), device.regions());
+        }
+        error
     }
 
     pub(crate) fn downgrade(&self) -> Weak<dyn AnyPool> {
@@ -363,3 +365,11 @@ impl Pool {
         }
     }
 }
+
+impl PartialEq for Pool {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+}
+
+impl Eq for Pool {}

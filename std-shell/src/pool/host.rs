@@ -5,13 +5,14 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use couloir_core::heap_parts::{move_alignment, move_bytes};
+use couloir_core::internal::{move_alignment, move_bytes};
 use couloir_core::{Backend, BlockInfo, Range, Refusal, Request};
 
 use super::Pool;
 use crate::drivers::host::HostBackend;
+use crate::heap::AddressHeap;
 use crate::os::threads;
-use crate::{AddressHeap, Error, HostHeap, Result};
+use crate::{Error, HostHeap, Result};
 
 const LONGEST_DECAY: Duration = Duration::from_secs(365 * 24 * 3600);
 
@@ -47,7 +48,6 @@ impl Pool {
     }
 
     /// A request for `size` bytes, aligned so that [`reallocate`](Self::reallocate) can move its pages if it is large.
-    #[doc(hidden)]
     #[inline]
     pub fn movable(&self, size: usize) -> Request {
         let is_large = size >= 1 << 20;
@@ -61,7 +61,6 @@ impl Pool {
     /// # Safety
     ///
     /// Nothing else may use or free the block during the call.
-    #[doc(hidden)]
     pub unsafe fn reallocate(&self, addr: u64, size: usize) -> Result<u64> {
         self.ensure_host_memory()?;
         match self.resize(addr, size as u64) {
@@ -83,7 +82,6 @@ impl Pool {
     }
 
     /// Says whether the whole pages of the block at `addr` are to be huge, unless the settings have decided that.
-    #[doc(hidden)]
     pub fn advise_huge_pages(&self, addr: u64, is_huge: bool) {
         let pages = |block: BlockInfo| Range::new(addr, block.size).shrink_to(self.properties().page_size);
         let pages = self.core().block_at(addr).ok().and_then(pages);
@@ -91,14 +89,12 @@ impl Pool {
     }
 
     /// Whether any of the process's memory would do as well as the pool's.
-    #[doc(hidden)]
     #[must_use]
     pub fn is_ordinary_memory(&self) -> bool {
         self.host_backend().is_some_and(HostBackend::is_ordinary)
     }
 
     /// Whether a recording was started and not stopped. It takes no lock.
-    #[doc(hidden)]
     #[inline]
     #[must_use]
     pub fn is_recording(&self) -> bool {
@@ -111,6 +107,6 @@ impl Pool {
     }
 
     pub(super) fn host_backend(&self) -> Option<&HostBackend> {
-        self.driver().as_any()?.downcast_ref()
+        (self.driver() as &dyn std::any::Any).downcast_ref()
     }
 }

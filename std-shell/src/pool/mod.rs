@@ -3,6 +3,7 @@
 mod buffer;
 mod handle;
 mod host;
+mod open;
 mod raw;
 mod recorded;
 mod saved;

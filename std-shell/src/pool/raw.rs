@@ -1,7 +1,7 @@
 //! Blocks known by their address alone, as C and the frameworks know them. None of these calls can release or
 //! change a block that a [`Buffer`](super::Buffer) owns.
 
-use couloir_core::{After, Allocated, Block, BlockInfo, Range, Request, Stream};
+use couloir_core::{After, Allocated, Block, BlockInfo, Freed, Range, Request, Stream};
 
 use super::Pool;
 use crate::Result;
@@ -15,7 +15,6 @@ impl Pool {
     }
 
     /// Like [`allocate`](Self::allocate), with the block's padding and rounding in the length.
-    #[doc(hidden)]
     #[inline(always)]
     pub fn allocate_range(&self, request: Request) -> Result<Range> {
         let Allocated { block, len, .. } = self.allocate_in_detail(request.addressed(true))?;
@@ -55,15 +54,28 @@ impl Pool {
         Ok(self.core().free_address(addr, after)?)
     }
 
+    /// Like [`free`](Self::free), for an owner that cannot try again, such as a destructor. A block that is pinned or
+    /// exported is freed when that ends.
+    #[inline(always)]
+    pub fn give_up(&self, addr: u64) -> Result<Freed> {
+        Ok(self.core().give_up_address(addr)?)
+    }
+
     /// Changes the size of the block at `addr` and keeps its address and contents, or refuses with
     /// [`Refusal::NoRoom`](couloir_core::Refusal::NoRoom).
     pub fn resize(&self, addr: u64, size: u64) -> Result<()> {
-        Ok(self.core().resize(self.core().block_at(addr)?.block, size)?)
+        self.core().resize(self.core().block_at(addr)?.block, size).map_err(|error| self.explain(error))
     }
 
     /// Says that the block around `addr` is also used on `stream`. Its free then comes after the work queued there.
     pub fn use_on(&self, addr: u64, stream: Stream) -> Result<()> {
         Ok(self.core().use_on(self.block_containing(addr)?.block, stream)?)
+    }
+
+    /// Like [`use_on`](Self::use_on), for a stream that only reads the block. A queued copy from the block then does not
+    /// wait for that stream.
+    pub fn read_on(&self, addr: u64, stream: Stream) -> Result<()> {
+        Ok(self.core().read_on(self.block_containing(addr)?.block, stream)?)
     }
 
     /// Withdraws a [use](Self::use_on) of the block at `addr` by `stream`, and passes it on to `waiter`. If that is the

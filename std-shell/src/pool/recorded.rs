@@ -4,7 +4,7 @@ use couloir_core::{Allocated, OutOfMemory, Request};
 
 use super::Pool;
 use crate::record::{Details, Failure, Note};
-use crate::{Error, Result};
+use crate::{DriverError, Error, Result};
 
 impl Pool {
     /// Every block that a caller asks the handle for comes from here. A plain request that succeeds needs no more than
@@ -17,20 +17,25 @@ impl Pool {
         let stream = request.stream();
         self.core()
             .allocate_in_detail(request)
-            .map_err(|error| self.refused(error.into(), |size| Request::new(size).on(stream)))
+            .map_err(|error| self.refused(error, |size| Request::new(size).on(stream)))
     }
 
     #[cold]
     #[inline(never)]
     fn allocate_recorded(&self, request: Request) -> Result<Allocated> {
         let outcome = Details::of(request).during(|| self.core().allocate_in_detail(request));
-        outcome.map_err(|error| self.refused(error.into(), |_| request))
+        outcome.map_err(|error| self.refused(error, |_| request))
     }
 
     /// Records an `error` that is a lack of memory. `request` makes the request from its size.
     #[cold]
     #[inline(never)]
-    fn refused(&self, error: Error, request: impl FnOnce(u64) -> Request) -> Error {
+    fn refused(
+        &self,
+        error: couloir_core::Error<DriverError>,
+        request: impl FnOnce(u64) -> Request,
+    ) -> Error {
+        let error = self.explain(error);
         if let Error::OutOfMemory(shortage) = &error
             && self.is_recording()
         {
@@ -44,10 +49,10 @@ impl Pool {
         let under_limit =
             limit.map(|limit| (limit.saturating_sub(held + held_by_siblings), held_by_siblings));
         // The core leaves the figure out where the driver may not be asked, as during a capture.
-        let on_device = shortage.device_free.and_then(|_| self.driver().memory_info()).map(|device| {
-            let free = device.free.saturating_sub(self.budget().0.core.headroom());
-            (free, device.total.saturating_sub(free).saturating_sub(held))
-        });
+        let on_device = shortage
+            .device_free
+            .and_then(|_| self.driver().memory_info())
+            .map(|device| (device.free, device.total.saturating_sub(device.free).saturating_sub(held)));
         let tightest = under_limit.into_iter().chain(on_device).min();
         Failure {
             request,

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use couloir_core::{Extent, ExtentKind, Range};
 
 use crate::DriverError;
-use crate::driver::{Backup, Driver, Part};
+use crate::drivers::{Backup, Driver, Part};
 
 /// Some drivers queue only copies of whole multiples of this.
 const COPY_UNIT: u64 = 64;

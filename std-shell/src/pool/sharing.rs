@@ -34,7 +34,6 @@ impl Pool {
 
     /// Like [`export`](Self::export) to any process, in torch_npu's format if that can hold it. Also returns the offset of
     /// `range` in what an import gives.
-    #[doc(hidden)]
     pub fn export_for_torch_npu(&self, range: Range) -> Result<(Export, u64)> {
         let mut offset = 0;
         let export = self.export_as(range, &[ProcessId::ANY], |message| {
@@ -81,7 +80,6 @@ impl Pool {
     }
 
     /// Like [`import`](Self::import), and also takes torch_npu's format. A length that is not known is then 0.
-    #[doc(hidden)]
     pub fn import_from_torch_npu(&self, export: &[u8]) -> Result<Import> {
         self.import_message(&Message::parse_from_torch_npu(export)?)
     }
@@ -109,15 +107,16 @@ impl Pool {
 
     /// Unmaps the imports that have been dropped, unless the device's work cannot be waited for now.
     pub(super) fn unmap_dropped_imports(&self) {
-        let Ok(&AclBackend { runtime, device, .. }) = self.acl() else { return };
-        let is_capturing = || runtime.pools().iter().any(|pool| pool.is_capturing_on(device.id));
-        let wait = || !is_capturing() && device.synchronize(self.core().config().timeout).is_ok();
+        let Ok(&AclBackend { device, .. }) = self.acl() else { return };
+        let wait = || {
+            !device.budget.0.core.is_capturing() && device.synchronize(self.core().config().timeout).is_ok()
+        };
         device.imports.unmap_unused(wait, &|calls| device.run(calls));
     }
 
     /// It refuses a forked child, which may have inherited the device's locks held.
     fn acl(&self) -> Result<&AclBackend> {
-        let backend = self.driver().as_any().and_then(|driver| driver.downcast_ref::<AclBackend>());
+        let backend = (self.driver() as &dyn std::any::Any).downcast_ref::<AclBackend>();
         let backend = backend.ok_or(Refusal::Unsupported("sharing memory that is not an Ascend device's"))?;
         backend.runtime.check_process().map(|()| backend)
     }

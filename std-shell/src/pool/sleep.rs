@@ -40,7 +40,7 @@ impl Pool {
         if self.is_suspended() {
             return Err(Refusal::Suspended.into());
         }
-        let suspended = self.core().suspend_at_once(|| match contents {
+        let suspended = self.core().suspend(|| match contents {
             Contents::Save => {
                 let mut extents = self.extents_as_used();
                 extents.retain(|it| {
@@ -115,6 +115,8 @@ impl Pool {
 
     fn restore(&self, saved: &mut Saved) -> Result<()> {
         // SAFETY: the pool is backed again, and no block can be borrowed until it has resumed.
-        Ok(self.core().resume_at_once(|| unsafe { saved.restore(&self.extents_as_used()) })?)
+        self.core()
+            .resume(|| unsafe { saved.restore(&self.extents_as_used()) })
+            .map_err(|error| self.explain(error))
     }
 }

@@ -6,13 +6,15 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
 
-use couloir_core::{Awaited, Event, Platform, Sibling, Stream};
+use couloir_core::{Awaited, Event, Platform, PoolConfig, Pressure, Sibling, Stats, Stream};
 
 use super::saved::Saved;
 use crate::budget::{AnyPool, Budget};
-use crate::driver::AnyDriver;
+use crate::devices::Device;
+use crate::drivers::{AnyDriver, Driver};
 use crate::os::fork::{Member, Rank, Registered};
 use crate::os::lock::{ForkLock, Mutex, OsLock};
+use crate::os::memory::OsTables;
 use crate::record::Recorder;
 
 pub(crate) type CorePool = couloir_core::Pool<AnyDriver, OsPlatform>;
@@ -24,8 +26,16 @@ thread_local! {
 
 pub(crate) struct OsPlatform {
     pub(super) budget: Budget,
+    pub(super) device: Option<Device>,
     pub(super) recorder: ForkLock<Option<Arc<Recorder>>>,
     pub(super) this: Weak<Registered<PoolState>>,
+}
+
+impl OsPlatform {
+    /// Its device's, or else its own.
+    fn outermost_budget(&self) -> &Budget {
+        self.device.as_ref().map_or(&self.budget, Device::budget)
+    }
 }
 
 impl Platform for OsPlatform {
@@ -35,9 +45,20 @@ impl Platform for OsPlatform {
         &self.budget.0.core
     }
 
+    fn device_budget(&self) -> &couloir_core::Budget<OsLock> {
+        &self.outermost_budget().0.core
+    }
+
+    fn relieve(&self, pressure: Pressure) -> bool {
+        self.device.as_ref().is_some_and(|device| device.relieve(pressure))
+    }
+
     fn for_each_sibling(&self, visit: &mut dyn FnMut(&dyn Sibling)) {
         let is_other = |pool: &Arc<dyn AnyPool>| !std::ptr::addr_eq(Arc::as_ptr(pool), self.this.as_ptr());
-        self.budget.0.pools.iter().filter(is_other).for_each(|pool| visit(pool.as_sibling()));
+        let of_device: Vec<_> = self.device.iter().flat_map(Device::pools).collect();
+        let of_budget =
+            self.budget.0.pools.iter().filter(|pool| !of_device.iter().any(|known| Arc::ptr_eq(known, pool)));
+        of_budget.chain(of_device.iter().cloned()).filter(is_other).for_each(|pool| visit(pool.as_sibling()));
     }
 
     fn pause(&self, time: Duration) -> bool {
@@ -63,7 +84,8 @@ impl Platform for OsPlatform {
     }
 
     fn enter_slow_path(&self) -> bool {
-        let (budget, (depth, mut budgets)) = (Arc::as_ptr(&self.budget.0).addr(), SLOW_PATHS.get());
+        let (budget, (depth, mut budgets)) =
+            (Arc::as_ptr(&self.outermost_budget().0).addr(), SLOW_PATHS.get());
         let is_nested = depth >= budgets.len() || budgets[..depth].contains(&budget);
         budgets.iter_mut().skip(depth).take(1).for_each(|next| *next = budget);
         SLOW_PATHS.set((depth + 1, budgets));
@@ -84,7 +106,8 @@ impl Platform for OsPlatform {
 
 pub(crate) struct PoolState {
     pub(super) core: CorePool,
-    pub(super) device: Option<u32>,
+    #[cfg_attr(not(feature = "acl"), allow(dead_code))]
+    pub(super) number: Option<u32>,
     /// Only ever tried, never waited for, so a fork need not take it.
     pub(super) saved: Mutex<Saved>,
     /// How many exports there are of each address and length. Only device pools have any, so a fork need not take it.
@@ -98,13 +121,50 @@ pub(crate) struct PoolState {
     pub(super) name: OnceLock<Box<str>>,
 }
 
+impl PoolState {
+    pub(super) fn new(
+        driver: Arc<dyn Driver>,
+        config: PoolConfig,
+        budget: Budget,
+        device: Option<Device>,
+        number: Option<u32>,
+    ) -> Arc<Registered<Self>> {
+        Registered::new(|this| {
+            let platform = OsPlatform { budget, device, recorder: ForkLock::default(), this: this.clone() };
+            let core = CorePool::new(AnyDriver(driver), platform, config, &OsTables);
+            let (saved, exported, decay, is_recording, gone, name) = Default::default();
+            Self { core, number, saved, exported, decay, is_recording, gone, name }
+        })
+    }
+}
+
 impl AnyPool for Registered<PoolState> {
     fn as_sibling(&self) -> &dyn Sibling {
         &self.core
     }
 
-    fn is_capturing_on(&self, device: u32) -> bool {
-        self.device == Some(device) && self.core.is_capturing()
+    fn name(&self) -> Option<&str> {
+        self.name.get().map(|name| &**name)
+    }
+
+    fn owns(&self, addr: u64) -> bool {
+        self.core.owns(addr)
+    }
+
+    fn is_suspended(&self) -> bool {
+        self.core.is_suspended()
+    }
+
+    fn stats(&self) -> Stats {
+        self.core.stats()
+    }
+
+    fn reset_peaks(&self) {
+        self.core.reset_peaks();
+    }
+
+    fn obey_limit(&self, waits: bool) {
+        self.core.obey_limit(waits);
     }
 
     fn forget_stream(&self, stream: Stream) {

@@ -65,7 +65,6 @@ impl Arena {
     }
 
     /// Allocates only if that needs no call to the pool.
-    #[doc(hidden)]
     #[inline(always)]
     pub fn bump(&self, size: u64, align: Option<u64>) -> Option<u64> {
         let bump = || self.core.bump(size, align.unwrap_or(self.alignment));
@@ -75,7 +74,7 @@ impl Arena {
     #[cold]
     fn allocate_slowly(&self, size: u64, align: u64) -> Result<u64> {
         self.pool().ensure_not_gone()?;
-        Ok(self.core.allocate_aligned(size, align)?.addr())
+        Ok(self.core.allocate_aligned(size, align).map_err(|error| self.pool().explain(error))?.addr())
     }
 
     /// Says that the blocks allocated so far are also used on `stream`. Their memory is then reused only after

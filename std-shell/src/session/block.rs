@@ -4,7 +4,7 @@ use std::alloc::Layout;
 use std::ops::Deref;
 use std::ptr::NonNull;
 
-use couloir_core::TableSource;
+use couloir_core::{Range, TableSource};
 
 use crate::pool::CorePool;
 use crate::{Pool, Result, error::check_bounds};
@@ -43,6 +43,12 @@ pub struct BlockMut<'a> {
     pub(super) pool: &'a Pool,
     pub(super) addr: u64,
     pub(super) size: u64,
+}
+
+impl From<&BlockMut<'_>> for Range {
+    fn from(block: &BlockMut<'_>) -> Self {
+        Self::new(block.addr, block.size)
+    }
 }
 
 impl BlockMut<'_> {

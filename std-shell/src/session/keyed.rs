@@ -50,9 +50,13 @@ impl Keyed {
     ) -> Result<KeyInfo, E> {
         let pool = self.pool();
         pool.ensure_not_gone()?;
-        let load =
-            |new: KeyInfo| load(&mut BlockMut { pool, addr: new.addr(), size: new.size }).map_err(Failure);
-        self.0.acquire_with(key, request, load).map_err(|Failure(error)| error)
+        let load = |new: KeyInfo| {
+            load(&mut BlockMut { pool, addr: new.addr(), size: new.size }).map_err(Failure::Load)
+        };
+        self.0.acquire_with(key, request, load).map_err(|failure| match failure {
+            Failure::Pool(error) => pool.explain(error).into(),
+            Failure::Load(error) => error,
+        })
     }
 
     /// Counts one user fewer, and returns how many remain. The last one frees the block, after the work queued on
@@ -102,11 +106,14 @@ impl Keyed {
 }
 
 /// The caller's error type, as one that the core's errors convert into.
-struct Failure<E>(E);
+enum Failure<E> {
+    Pool(couloir_core::Error<DriverError>),
+    Load(E),
+}
 
-impl<E: From<Error>> From<couloir_core::Error<DriverError>> for Failure<E> {
+impl<E> From<couloir_core::Error<DriverError>> for Failure<E> {
     fn from(error: couloir_core::Error<DriverError>) -> Self {
-        Self(Error::from(error).into())
+        Self::Pool(error)
     }
 }
 

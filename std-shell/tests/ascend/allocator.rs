@@ -243,10 +243,11 @@ fn a_pool_opened_by_itself_forgets_a_stream_that_is_dropped() {
 
 #[test]
 fn ddr_is_main_memory_with_its_figures() {
-    let rig = Rig::with(Sim::new(Machine::default().capacity(64 * MIB)), |config| config.headroom = 16 * MIB);
+    let rig =
+        Rig::with(Sim::new(Machine::default().capacity(64 * MIB)), |config| config.headroom = Some(16 * MIB));
     let ddr = rig.ascend.pool(0, MemoryType::Ddr).unwrap();
     rig.ascend.malloc(39 * MIB, Some(0)).unwrap();
-    assert_eq!(shortage(ddr.allocate(16 * MIB)), Shortage::DeviceFull);
+    assert_eq!(shortage(ddr.allocate(32 * MIB)), Shortage::DeviceFull);
     let asks_for_ddr = |call: &couloir_sim::CallRecord| &*call.name == "aclrtGetMemInfo" && call.args[0] == 0;
     assert!(!rig.sim.log().iter().any(asks_for_ddr));
     rig.finish();

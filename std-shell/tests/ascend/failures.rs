@@ -86,7 +86,7 @@ fn exhaustion_under_any_options_releases_each_thing_by_its_own_call() {
         let rig = Rig::with(sims[usize::from(is_set(0))].clone(), |config| {
             config.mode = Some(if is_set(1) { Mode::Tight } else { Mode::Steady });
             config.limit = is_set(2).then_some(64 * MIB);
-            config.headroom = if is_set(3) { 16 * MIB } else { 0 };
+            config.headroom = Some(if is_set(3) { 16 * MIB } else { 0 });
             config.page_size = is_set(4).then_some(8 * MIB);
             config.idle_budget = is_set(5).then_some(0);
             config.undeclared_uses = is_set(6);

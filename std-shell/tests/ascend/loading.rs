@@ -22,13 +22,17 @@ fn toolkit(library: &Path) -> tempfile::TempDir {
     root
 }
 
-fn has_real_toolkit() -> bool {
-    Path::new("/usr/local/Ascend").exists().then(|| eprintln!("skipped: ACL is installed here")).is_some()
+/// The search cannot be kept from a toolkit that is installed. All that holds there is that the host never stands in.
+fn check_beside_real_toolkit() -> bool {
+    let is_installed = Path::new("/usr/local/Ascend/cann").exists()
+        || Path::new("/usr/local/Ascend/ascend-toolkit").exists();
+    assert!(!is_installed || !Pool::open(&Config::default()).is_ok_and(|pool| pool.is_host_memory()));
+    is_installed
 }
 
 #[test]
 fn without_acl_the_default_is_the_host_and_naming_it_lists_the_search() {
-    if has_real_toolkit() || !in_child(|child| child.env("ASCEND_HOME_PATH", "/no/toolkit")) {
+    if check_beside_real_toolkit() || !in_child(|child| child.env("ASCEND_HOME_PATH", "/no/toolkit")) {
         return;
     }
     assert_eq!(Pool::open(&Config::default()).unwrap().backend_name(), "host");
@@ -59,7 +63,7 @@ fn the_toolkit_is_found_by_its_variable_and_registered_once() {
 #[test]
 fn an_installed_but_broken_acl_is_an_error_and_not_the_host() {
     let root = toolkit(&Path::new(env!("CARGO_MANIFEST_DIR")).join("Cargo.toml"));
-    if !has_real_toolkit() && in_child(|child| child.env("ASCEND_HOME_PATH", root.path())) {
+    if !check_beside_real_toolkit() && in_child(|child| child.env("ASCEND_HOME_PATH", root.path())) {
         let error = load_error(Pool::open(&Config::default()));
         assert!(error.is_installed() && error.to_string().contains("ELF"), "{error}");
     }

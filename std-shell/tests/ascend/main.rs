@@ -8,6 +8,7 @@ mod capture;
 mod child;
 mod copies;
 mod defaults;
+mod device;
 mod failures;
 mod gmem;
 mod guest;

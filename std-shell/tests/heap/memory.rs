@@ -124,7 +124,7 @@ fn live_bytes_leave_out_slabs_and_other_threads_caches() {
         barrier.wait();
         (heap.live_bytes(), barrier.wait()).0
     });
-    assert!(beside_a_cache == sizes.iter().sum() || !couloir::os_parts::barrier(), "{beside_a_cache}");
+    assert!(beside_a_cache == sizes.iter().sum() || !couloir::internal::barrier(), "{beside_a_cache}");
     drop(kept);
     assert_eq!(heap.live_bytes(), 0);
 }
@@ -162,7 +162,7 @@ fn idle_pages_decay_in_the_background() {
     assert_eq!(QUIET.stats().held_bytes, 8 * MIB);
     QUIET.decay_in_background().unwrap();
     let is_empty = || (QUIET.stats().held_bytes == 0).then_some(());
-    couloir::os_parts::wait_until(std::time::Duration::from_secs(120), is_empty).unwrap();
+    couloir::internal::wait_until(std::time::Duration::from_secs(120), is_empty).unwrap();
 }
 
 #[test]

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use couloir::os_parts::wait_until;
+use couloir::internal::wait_until;
 use couloir::{Buffer, HostMemory, HugePages, Pool, Request};
 
 use crate::child::is_emulated;

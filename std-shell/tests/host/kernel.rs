@@ -214,7 +214,7 @@ mod fork_handlers {
     use std::ffi::{c_int, c_void};
     use std::sync::Mutex;
 
-    use couloir::os_parts::Process;
+    use couloir::internal::Process;
 
     use crate::child::alone;
 

@@ -140,7 +140,7 @@ fn zeroed_blocks_are_zero_wherever_their_pages_came_from() {
 #[test]
 fn pools_that_share_a_budget_take_each_others_idle_pages() {
     let mut config = config();
-    config.budget = Some(Budget::new(Some(20 * MIB), 0));
+    config.budget = Some(Budget::new(Some(20 * MIB)));
     let [first, second] = [(); 2].map(|()| Pool::open(&config).unwrap());
     let buffer = first.buffer(16 * MIB).unwrap();
     assert!(matches!(second.buffer(16 * MIB), Err(Error::OutOfMemory(_))));
@@ -191,4 +191,35 @@ fn a_host_pool_works_in_children_forked_while_other_threads_use_it() {
         }
     });
     assert!(statuses.iter().all(|&status| status == 0), "{statuses:?}");
+}
+
+#[test]
+fn each_setting_has_a_variable_that_gives_way_to_the_field() {
+    let variables = [
+        ("DEVICE", "3"),
+        ("HEADROOM", "1GiB"),
+        ("PAGE_SIZE", "4MiB"),
+        ("LARGE_PAGES", "1"),
+        ("ALIGN_LARGE_BLOCKS", "on"),
+        ("IDLE_BUDGET", "0"),
+        ("TIMEOUT", " 1.5 "),
+        ("ALIGNMENT", "512"),
+        ("TAIL_PADDING", "0"),
+        ("UNDECLARED_USES", "yes"),
+        ("NUMA_NODE", "0"),
+        ("HUGETLB", "1"),
+        ("LOCKED", "true"),
+    ];
+    if !child::in_child(|child| child.envs(variables.map(|(name, value)| (format!("COULOIR_{name}"), value))))
+    {
+        return;
+    }
+    let mut config = Config::default();
+    config.alignment = Some(128);
+    let read = config.resolved().unwrap();
+    let sizes = [read.headroom, read.page_size, read.idle_budget, read.alignment];
+    assert_eq!(sizes, [1 << 30, 4 * MIB, 0, 128].map(Some));
+    assert_eq!((read.device, read.timeout.as_millis()), (Some(3), 1500));
+    assert!(read.large_pages && read.align_large_blocks && read.undeclared_uses && !read.tail_padding);
+    assert_eq!(read.host_memory, couloir::HostMemory::new().on_node(0).hugetlb().locked());
 }

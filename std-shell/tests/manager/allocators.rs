@@ -263,7 +263,7 @@ fn out_of_memory_names_the_largest_holders_of_its_device() {
     let error = out_of_memory(manager.malloc_memory(HBM, "kv cache", 100 * MIB, 0));
     assert_eq!(error.figures.cause, Shortage::DeviceFull);
     let text = error.to_string();
-    assert!(text.starts_with("\"kv cache\": out of memory for 100.00 MiB"), "{text}");
+    assert!(text.starts_with("\"kv cache\": device 0 is out of memory for 100.00 MiB"), "{text}");
     let holders = [
         "  100.00 MiB: key \"llama\" for \"weights\", count 1 (HBM on device 0)",
         "  60.00 MiB: session 42 (HBM on device 0)",

@@ -13,6 +13,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from types import ModuleType
 
+from . import _native
 from ._native import Error
 
 SOURCES = Path(__file__).with_name("shims")
@@ -36,7 +37,7 @@ def load(
 
     cache = _cache_directory()
     try:
-        return ctypes.CDLL(str(cache / file))
+        return _native.load(cache / file)
     except OSError:
         pass  # It was never built, or is damaged.
     try:
@@ -50,7 +51,7 @@ def load(
         # The rename is atomic, so the ranks of a job can all do this at once.
         built = built.replace(cache / file) if keep else built
         try:
-            return ctypes.CDLL(str(built))
+            return _native.load(built)
         except OSError as error:
             raise ShimError(f"the shim was built but does not load: {error}") from error
 

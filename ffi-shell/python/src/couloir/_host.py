@@ -4,11 +4,11 @@ import ctypes
 import os
 from collections.abc import Mapping
 
+from . import _bindings as c
 from . import _native, _settings
 
-_BACKEND_HOST = 3
 _DECAY_SECONDS = 10
-_NEVER = _settings.milliseconds("decay", float("inf"))
+_NEVER = 2**63
 
 opened: list[_native.Pool] = []
 _chosen: dict[str, object] = {}
@@ -20,11 +20,13 @@ def pool(
 ) -> _native.Pool:
     """Opens it on first use, whatever COULOIR_BACKEND says. Only that call's `settings` count."""
     parsed, limit_bytes = _settings.parse(settings or {}), _native.parse_limit(limit)
-    decay_ms = max(2, _settings.milliseconds("decay", _DECAY_SECONDS if decay is None else decay))
+    decay_ms = max(
+        2, round(min(1000 * _settings.seconds("decay", _DECAY_SECONDS if decay is None else decay), _NEVER))
+    )
     with _native.process_lock(__name__):
         if is_first := not opened:
-            config, handle = _settings.to_config(parsed), _native.Handle()
-            config.backend, config.limit = _BACKEND_HOST, limit_bytes
+            config, handle = _settings.to_config(parsed), c.couloir_pool()
+            config.backend, config.limit = c.COULOIR_BACKEND_HOST, limit_bytes
             _native.check(_native.library.couloir_pool_open(ctypes.byref(config), ctypes.byref(handle)))
             opened.append(_native.Pool(handle))
             _chosen.update(parsed)
@@ -40,7 +42,7 @@ def pool(
 def _set_decay(delay_ms: int) -> None:
     global _decay_ms
     if delay_ms != _decay_ms:
-        opened[0].call("decay_in_background", ctypes.c_uint64(delay_ms))
+        opened[0].call("decay_in_background", delay_ms)
         _decay_ms = delay_ms
 
 

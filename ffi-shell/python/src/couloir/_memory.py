@@ -5,13 +5,14 @@ from ._pools import Device
 
 
 def memory_stats(device: Device = None) -> dict[str, int]:
-    """A pool's counters, with the keys of `torch.cuda.memory_stats()`. Those under `couloir.` are our own.
+    """The counters of a device or a pool, with the keys of `torch.cuda.memory_stats()`. Ours are under `couloir.`.
 
-    `device` is "cpu", "npu", "npu:1", an NPU's number, a `torch.device` or a `couloir.torch_npu.mem_pool()`.
-    It defaults to the current NPU after `couloir.torch_npu.install()`, and otherwise to the host.
+    `device` is "cpu", "npu", "npu:1", an NPU's number, a `torch.device`, a `region()` or a `mem_pool()`. It
+    defaults to the current NPU after `couloir.torch_npu.install()`, and otherwise to the host. An NPU's counters
+    cover all its pools, and leave out what is asleep.
     """
-    pool = _pools.find(device)
-    stats = pool.stats()
+    pool, owner = _pools.find(device), _pools.whole(device)
+    stats = owner.stats()
     blocks = {
         "current": stats.live_blocks,
         "allocated": stats.allocations,
@@ -38,9 +39,10 @@ def memory_stats(device: Device = None) -> dict[str, int]:
     flat |= {
         "num_ooms": stats.failures,
         "num_alloc_retries": 0,
-        "couloir.resident_bytes": pool.number("resident_bytes"),
+        "couloir.resident_bytes": pool.number("resident_bytes") if owner is pool else stats.held_bytes,
+        "couloir.imported_bytes": pool.stats().imported_bytes,
     }
-    own_bytes = ("pending_bytes", "idle_bytes", "moved_bytes", "stitched_bytes", "view_bytes", "imported_bytes")
+    own_bytes = ("pending_bytes", "idle_bytes", "moved_bytes", "stitched_bytes", "view_bytes")
     for name in (*own_bytes, "driver_calls", "host_waits"):
         flat[f"couloir.{name}"] = getattr(stats, name)
     return dict(sorted(flat.items()))
@@ -48,7 +50,7 @@ def memory_stats(device: Device = None) -> dict[str, int]:
 
 def reset_peak_memory_stats(device: Device = None) -> None:
     """Lowers each peak to the present value."""
-    _pools.find(device).call("reset_peaks")
+    _pools.whole(device).call("reset_peaks")
 
 
 def empty_cache(device: Device = None) -> int:
@@ -57,7 +59,7 @@ def empty_cache(device: Device = None) -> int:
 
 
 def set_limit(limit: float | str | None, device: Device = None) -> None:
-    """Sets the most that a pool may hold: bytes, a text such as "24GiB", or None for no limit.
+    """Sets the most that a device or a pool may hold: bytes, a text such as "24GiB", or None for no limit.
 
     It counts whole pages of 2 MiB. A pool that holds more gives idle pages back, and keeps its live ones.
     """
@@ -65,5 +67,5 @@ def set_limit(limit: float | str | None, device: Device = None) -> None:
 
 
 def get_limit(device: Device = None) -> int | None:
-    """A pool's limit in bytes, or None if it has none."""
-    return _pools.find(device).number("limit") or None
+    """That limit in bytes, or None if it has none."""
+    return _pools.find(device).limit()

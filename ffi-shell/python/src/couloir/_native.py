@@ -7,18 +7,26 @@ import os
 import threading
 from collections.abc import Callable
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
+
+from . import _bindings as c
+
+
+def load(path: Path, mode: int = ctypes.DEFAULT_MODE) -> ctypes.CDLL:
+    """Loads a library, and gives each of its calls the signature that the headers have for it."""
+    loaded = ctypes.CDLL(str(path), mode)
+    for name, signature in c.SIGNATURES.items():
+        if function := getattr(loaded, name, None):
+            function.restype, function.argtypes = signature
+    return loaded
+
 
 LIBRARY = Path(__file__).with_name("libcouloir_ffi.so")
 # The shims find the library's symbols here, so a cached shim does not depend on where the package is.
-library = ctypes.CDLL(str(LIBRARY), ctypes.RTLD_GLOBAL)
-library.couloir_version.restype = library.couloir_last_error.restype = ctypes.c_char_p
-library.couloir_last_driver_code.restype = ctypes.c_int64
+library = load(LIBRARY, ctypes.RTLD_GLOBAL)
 
 StrPath = str | os.PathLike[str]
 T = TypeVar("T")
-
-_OUT_OF_MEMORY, _INVALID_ARGUMENT, _BAD_CONFIG, _DRIVER_ERROR, _IO_ERROR = 1, 2, 5, 17, 21
 
 
 class Error(RuntimeError):
@@ -32,8 +40,12 @@ def last_error() -> str:
 
 
 def check(status: int) -> None:
-    if status != 0:
-        kinds = {_OUT_OF_MEMORY: MemoryError, _INVALID_ARGUMENT: ValueError, _BAD_CONFIG: ValueError}
+    if status != c.COULOIR_OK:
+        kinds = {
+            c.COULOIR_OUT_OF_MEMORY: MemoryError,
+            c.COULOIR_INVALID_ARGUMENT: ValueError,
+            c.COULOIR_BAD_CONFIG: ValueError,
+        }
         raise kinds.get(status, Error)(last_error())
 
 
@@ -83,92 +95,62 @@ def parse_limit(limit: float | str | None) -> int:
     return size
 
 
-class Handle(ctypes.Structure):
-    _fields_ = (("id", ctypes.c_uint64),)
+class Owner:
+    """A pool or a device, whose handle lives as long as the process."""
 
-
-class Range(ctypes.Structure):
-    _fields_ = (("addr", ctypes.c_void_p), ("len", ctypes.c_uint64))
-
-
-class Config(ctypes.Structure):
-    """couloir_config. Zero is each setting's default."""
-
-    _fields_ = tuple(
-        (name, kind)
-        for kind, names in (
-            (ctypes.c_size_t, "struct_size"),
-            (ctypes.c_uint32, "backend mode device"),
-            (ctypes.c_bool, "has_device reserved_3 ignore_env"),
-            (ctypes.c_uint64, "limit headroom budget page_size idle_budget reserved_4 timeout_ms"),
-            (ctypes.c_char_p, "acl_lib gmem_lib hccl_lib trace"),
-            (ctypes.c_uint64, "alignment"),
-            (ctypes.c_bool, "no_tail_padding reserved_5 no_stitch large_pages"),
-            (ctypes.c_bool, "has_soft_headroom align_large_blocks"),
-            (ctypes.c_uint64, "soft_headroom"),
-            (ctypes.c_uint32, "huge_pages numa_node"),
-            (ctypes.c_bool, "has_numa_node hugetlb locked"),
-        )
-        for name in names.split()
-    )
-
-
-class Stats(ctypes.Structure):
-    _fields_ = tuple(
-        (name, ctypes.c_uint64)
-        for name in """
-            struct_size live_bytes peak_live_bytes block_bytes peak_block_bytes held_bytes peak_held_bytes
-            pending_bytes idle_bytes live_blocks allocations cumulative_bytes failures driver_calls moves
-            moved_bytes host_waits reserved regions table_bytes stitched_bytes view_bytes
-            peak_budget_bytes taken_bytes pages_taken pages_returned imported_bytes
-        """.split()  # noqa: SIM905
-    )
-
-
-class Pool:
-    """A pool that lives as long as the process."""
-
-    def __init__(self, handle: Handle, check: Callable[[int], None] = check) -> None:
+    def __init__(self, handle: Any, check: Callable[[int], None] = check) -> None:
         self.handle, self._check = handle, check
 
+    def status(self, name: str, *arguments: object) -> int:
+        """Makes the call of its type that has this name."""
+        return int(getattr(library, f"{type(self.handle).__name__}_{name}")(self.handle, *arguments))
+
     def call(self, name: str, *arguments: object) -> None:
-        self._check(getattr(library, f"couloir_pool_{name}")(self.handle, *arguments))
+        self._check(self.status(name, *arguments))
+
+    def result(self, name: str, kind: Any, *arguments: object) -> Any:
+        """For a call whose last argument is where to put a `kind`."""
+        result = kind()
+        self.call(name, *arguments, ctypes.byref(result))
+        return result
 
     def number(self, name: str, *arguments: object) -> int:
-        result = ctypes.c_uint64()
-        self.call(name, *arguments, ctypes.byref(result))
-        return result.value
+        return int(self.result(name, ctypes.c_uint64, *arguments).value)
 
     def call_on_file(self, name: str, *paths: StrPath) -> None:
         """For a call whose only dealings with the OS are with a file."""
-        encoded = [c_string(os.fsencode(path)) for path in paths]
-        status = getattr(library, f"couloir_pool_{name}")(self.handle, *encoded)
-        if status in (_DRIVER_ERROR, _IO_ERROR):
+        status = self.status(name, *(c_string(os.fsencode(path)) for path in paths))
+        if status in (c.COULOIR_DRIVER_ERROR, c.COULOIR_IO_ERROR):
             raise OSError(library.couloir_last_driver_code(), last_error())
         self._check(status)
 
+    def stats(self) -> Any:
+        return self.result("stats", lambda: c.couloir_stats(ctypes.sizeof(c.couloir_stats)))
+
+
+class Pool(Owner):
+    #: The NPU whose limit is this pool's too, as for the main pool and the regions under `install()`.
+    device: Owner | None = None
+
     def is_suspended(self) -> bool:
-        result = ctypes.c_bool()
-        self.call("is_suspended", ctypes.byref(result))
-        return result.value
+        return bool(self.result("is_suspended", ctypes.c_bool))
 
     def owns(self, address: int) -> bool:
-        result = ctypes.c_bool()
-        self.call("owns", ctypes.c_void_p(address), ctypes.byref(result))
-        return result.value
+        return bool(self.result("owns", ctypes.c_bool, address))
 
-    def stats(self) -> Stats:
-        stats = Stats(ctypes.sizeof(Stats))
-        self.call("stats", ctypes.byref(stats))
-        return stats
+    def limit(self) -> int | None:
+        return (self.device or self).number("limit") or None
 
     def set_limit(self, limit: float | str | None) -> None:
-        self.call("set_limit", ctypes.c_uint64(parse_limit(limit)))
+        if self.device:
+            self.device.call("set_limit", parse_limit(limit), True)
+        else:
+            self.call("set_limit", parse_limit(limit))
 
     def trim(self, keep: int) -> int:
-        return 0 if self.is_suspended() else self.number("trim", ctypes.c_uint64(keep))
+        return 0 if self.is_suspended() else self.number("trim", keep)
 
     def numpy_handler(self, huge_pages: bool) -> int | None:
         handler = ctypes.c_void_p()
-        check(library.couloir_numpy_handler_with_huge_pages(self.handle, huge_pages, ctypes.byref(handler)))
+        check(library.couloir_numpy_handler(self.handle, huge_pages, ctypes.byref(handler)))
         return handler.value

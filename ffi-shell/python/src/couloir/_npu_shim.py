@@ -7,6 +7,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from . import _bindings as c
 from . import _compile, _native
 from ._compile import ShimError
 
@@ -16,32 +17,36 @@ _OPTIONAL_NAMES = """
     DeviceAllocator attachAllocatorTraceTracker attachOomRejectionObserver createOrIncrefPool getBlockPtr
     getMemoryFraction getPoolUseCount hasCapturesUnderway markCaptureBegin setUseOnOOM
 """.split()  # noqa: SIM905
-_DEVICES = 128
-_PINNED = 8
+_devices: dict[int, _native.Owner] = {}
 
 
 class Pools:
     """One pool on each device: those of the whole process, of a region, or of a `mem_pool()`."""
 
-    def __init__(self, address: int) -> None:
-        self.pointer = ctypes.c_void_p(address)
+    def __init__(self, pointer: Any, is_mem_pool: bool = False) -> None:
+        self.pointer, self._is_mem_pool = pointer, is_mem_pool
 
     def on(self, device: int | None) -> _native.Pool:
         """The pool of `device`, or of the current one, which this opens."""
         # This also makes torch_npu initialise ACL, which it must do before couloir would.
-        current, handle = torch_npu().npu.current_device(), _native.Handle()
-        check(
-            shim().couloir_npu_open_pool(self.pointer, current if device is None else device, ctypes.byref(handle))
-        )
-        return _native.Pool(handle, check)
+        current, handle = torch_npu().npu.current_device(), c.couloir_pool()
+        device = current if device is None else device
+        check(shim().couloir_npu_open_pool(self.pointer, device, ctypes.byref(handle)))
+        return self._wrap(device, handle)
 
     def opened(self) -> list[_native.Pool]:
-        handles = (_native.Handle * _DEVICES)()
-        count = shim().couloir_npu_opened_pools(self.pointer, handles)
-        return [_native.Pool(handle, check) for handle in handles[:count]]
+        handles = (
+            shim().couloir_npu_opened_pool(self.pointer, n) for n in range(shim().couloir_npu_most_devices())
+        )
+        return [self._wrap(device, handle) for device, handle in enumerate(handles) if handle.id]
 
-    def set_limit(self, limit: int) -> None:
-        check(shim().couloir_npu_set_limit(self.pointer, ctypes.c_uint64(limit)))
+    def _wrap(self, device: int, handle: Any) -> _native.Pool:
+        pool = _native.Pool(handle, check)
+        if not self._is_mem_pool:
+            if device not in _devices:
+                _devices.setdefault(device, _native.Owner(pool.result("device", c.couloir_device), check))
+            pool.device = _devices[device]
+        return pool
 
 
 def torch_npu() -> ModuleType:
@@ -62,13 +67,12 @@ def check(status: int) -> None:
 
 def suspend(pool: _native.Pool, call: str, *arguments: object, force: bool) -> None:
     """Makes one of the pool's calls to suspend it, if need be in spite of processes that were sent its tensors."""
-    library, function = shim(), getattr(_native.library, f"couloir_pool_{call}")
-    status = None
+    library, status = shim(), None
     try:
         if force:
             library.couloir_npu_begin_forced_sleep(pool.handle)
-        status = function(pool.handle, *arguments)
-        if status == _PINNED and not force and library.couloir_npu_has_receivers(pool.handle):
+        status = pool.status(call, *arguments)
+        if status == c.COULOIR_PINNED and not force and library.couloir_npu_has_receivers(pool.handle):
             raise _native.Error(
                 f"{_native.last_error()}. If a receiver will never let go, or a pickled tensor never be received, "
                 "couloir.torch_npu.sleep(..., force=True) cuts the receivers off"
@@ -76,7 +80,13 @@ def suspend(pool: _native.Pool, call: str, *arguments: object, force: bool) -> N
         check(status)
     finally:
         if force:
-            check(library.couloir_npu_end_forced_sleep(pool.handle, ctypes.c_bool(status == 0)))
+            library.couloir_npu_end_forced_sleep(pool.handle, status == c.COULOIR_OK)
+        follow_sleep()
+
+
+def follow_sleep() -> None:
+    shim().couloir_npu_follow_sleep()
+    check(c.COULOIR_OK)
 
 
 def follow_synchronize() -> None:
@@ -101,14 +111,12 @@ def follow_counters() -> None:
     def share_and_count(storage: Any) -> Any:
         shared = share(storage)
         if shared[4] is not None:
-            shim().couloir_npu_count_sending(
-                ctypes.c_void_p(storage.data_ptr()), shared[4], ctypes.c_uint64(shared[5])
-            )
+            shim().couloir_npu_count_sending(storage.data_ptr(), shared[4], shared[5])
         return shared
 
     def receive_and_count(*shared: Any) -> Any:
         storage = receive(*shared)
-        shim().couloir_npu_count_receipt(shared[4], ctypes.c_uint64(shared[5]))
+        shim().couloir_npu_count_receipt(shared[4], shared[5])
         return storage
 
     def collect_abandoned_too() -> Any:
@@ -132,11 +140,6 @@ def _build() -> ctypes.CDLL:
     if ".".join(package.__version__.split(".")[:2]) not in _TESTED_RELEASES:
         tested = " and ".join(_TESTED_RELEASES)
         warnings.warn(f"couloir is tested with torch_npu {tested}, and this is {package.__version__}", stacklevel=5)
-    for name in ("install", "make_region", "enter_region", "make_mem_pool"):
-        getattr(library, f"couloir_npu_{name}").restype = ctypes.c_void_p
-    library.couloir_npu_take_launch_failure.restype = ctypes.c_char_p
-    for name in ("choose_own_pages", "has_receivers"):
-        getattr(library, f"couloir_npu_{name}").restype = ctypes.c_bool
     return library
 
 

@@ -31,8 +31,20 @@ def find(device: Device) -> _native.Pool:
     return pool
 
 
+def _is_whole_npu(device: Device, pool: _native.Pool) -> bool:
+    return pool.device is not None and not hasattr(device, "_couloir_pool")
+
+
+def whole(device: Device) -> _native.Owner:
+    """Like `find`, but an NPU stands for all the pools on it."""
+    pool = find(device)
+    return pool.device if pool.device and _is_whole_npu(device, pool) else pool
+
+
 def one_or_all(device: Device) -> list[_native.Pool]:
-    if device is not None:
-        return [find(device)]
     npu = _npu()
-    return _host.opened + (npu._open_pools() if npu else [])
+    on_npus = npu._open_pools if npu else list
+    if device is None:
+        return _host.opened + on_npus()
+    pool = find(device)
+    return [each for each in on_npus() if each.device is pool.device] if _is_whole_npu(device, pool) else [pool]

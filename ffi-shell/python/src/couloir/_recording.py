@@ -37,5 +37,5 @@ def mark_step(device: Device = None) -> None:
 
 
 def dump_snapshot(path: StrPath, device: Device = None) -> None:
-    """Writes a pool's blocks and holes as a PyTorch memory snapshot."""
-    _pools.find(device).call_on_file("write_snapshot", path)
+    """Writes the blocks and holes of a device or a pool as a PyTorch memory snapshot."""
+    _pools.whole(device).call_on_file("write_snapshot", path)

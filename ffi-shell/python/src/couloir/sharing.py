@@ -12,8 +12,9 @@ import weakref
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from . import _bindings as c
 from . import _native, _npu_shim, _pools, torch_npu
-from ._native import Handle, Range, library
+from ._native import library
 
 __all__ = ["ANY_PROCESS", "Export", "export", "import_tensor", "own_pages", "process_id"]
 
@@ -32,21 +33,20 @@ def process_id() -> int:
 def own_pages() -> Iterator[None]:
     """Gives each of this thread's new tensors pages that no other will ever have: an importer sees only it."""
     _pools.find("npu")
-    outer = _npu_shim.shim().couloir_npu_choose_own_pages(ctypes.c_bool(True))
+    outer = _npu_shim.shim().couloir_npu_choose_own_pages(True)
     try:
         yield
     finally:
-        _npu_shim.shim().couloir_npu_choose_own_pages(ctypes.c_bool(outer))
+        _npu_shim.shim().couloir_npu_choose_own_pages(outer)
 
 
 class Export:
     """Keeps a tensor's memory where others can import it, until it is closed or dropped. `export` makes it."""
 
-    def __init__(self, handle: Handle, storage: Any) -> None:
+    def __init__(self, handle: Any, storage: Any) -> None:
         # The storage is kept, so that torch_npu's own cache gives its block to no other tensor.
-        end = _npu_shim.shim().couloir_npu_end_export
-        self._end = weakref.finalize(self, lambda _: end(handle), storage)
-        data = Range()
+        self._end = weakref.finalize(self, lambda _: library.couloir_export_destroy(handle), storage)
+        data = c.couloir_range()
         _native.check(library.couloir_export_bytes(handle, ctypes.byref(data)))
         #: What `import_tensor` takes, to be sent in any way.
         self.bytes: bytes = ctypes.string_at(data.addr, data.len)
@@ -77,9 +77,8 @@ def export(tensor: Any, to: int | Iterable[int]) -> Export:
         raise ValueError("the tensor is not in one of couloir's NPU pools")
     if _npu_shim.torch_npu().get_npu_format(tensor) not in _PLAIN_FORMATS:
         raise ValueError("the tensor is in one of the NPU's private formats, which an importer would misread")
-    place = ctypes.c_void_p(tensor.data_ptr()), ctypes.c_uint64(tensor.nbytes)
-    handle = Handle()
-    pool.call("export", *place, (ctypes.c_uint64 * len(ids))(*ids), ctypes.c_size_t(len(ids)), ctypes.byref(handle))
+    allowed = (ctypes.c_uint64 * len(ids))(*ids)
+    handle = pool.result("export", c.couloir_export, tensor.data_ptr(), tensor.nbytes, allowed, len(ids))
     return Export(handle, tensor.untyped_storage())
 
 
@@ -89,8 +88,7 @@ def import_tensor(data: bytes) -> Any:
     It stays valid even if the exporter dies. Its memory is unmapped when it and its views are gone.
     """
     torch, data = importlib.import_module("torch"), bytes(memoryview(data))
-    handle, place = Handle(), Range()
-    _pools.find("npu").call("import", data, ctypes.c_size_t(len(data)), ctypes.byref(handle))
+    handle, place = _pools.find("npu").result("import", c.couloir_import, data, len(data)), c.couloir_range()
     try:
         _native.check(library.couloir_import_range(handle, ctypes.byref(place)))
         # This makes a storage that holds an import of its own. There is no counter or event of torch_npu's.

@@ -34,6 +34,4 @@ def install(
 
 @_native.once
 def _shim() -> ctypes.CDLL:
-    shim = _compile.load("torch_cpu", torch)
-    shim.couloir_torch_cpu_install.restype = ctypes.c_bool
-    return shim
+    return _compile.load("torch_cpu", torch)

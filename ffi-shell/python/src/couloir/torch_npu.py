@@ -9,6 +9,7 @@ import threading
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
+from . import _bindings as c
 from . import _native, _npu_profiler, _npu_shim, _settings
 from ._compile import ShimError
 from ._native import Error, Pool
@@ -20,8 +21,6 @@ if TYPE_CHECKING:
 
 __all__ = ["Region", "ShimError", "install", "is_asleep", "keep_backup", "mem_pool", "region", "sleep", "wake"]
 
-# That of torch_npu's own allocator, which kernels are tuned for.
-_ALIGNMENT = 512
 _MOST_MEM_POOLS = 64
 
 # Empty until install().
@@ -55,7 +54,6 @@ def install(
         if _is_installed():
             _settings.ensure_unchanged(_first_settings, parsed)
         else:
-            parsed = {"alignment": _ALIGNMENT, **parsed}
             address = shim.couloir_npu_install(ctypes.byref(_settings.to_config(parsed)))
             if not address:
                 raise Error("call couloir.torch_npu.install() before anything uses an NPU")
@@ -65,7 +63,7 @@ def install(
             _npu_shim.follow_counters()
             _npu_shim.follow_synchronize()
     if limit is not None:
-        _whole_process[0].set_limit(size)
+        _npu_shim.check(shim.couloir_npu_set_limit_of_devices(size))
 
 
 class Region:
@@ -81,7 +79,7 @@ class Region:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        _npu_shim.shim().couloir_npu_enter_region(ctypes.c_void_p(self._outer.stack.pop()))
+        _npu_shim.shim().couloir_npu_enter_region(self._outer.stack.pop())
 
     def __repr__(self) -> str:
         return f"couloir.torch_npu.region({self._tag!r})"
@@ -129,10 +127,9 @@ def mem_pool(
         raise Error(f"a process can make at most {_MOST_MEM_POOLS} couloir MemPools: reuse them")
 
     # torch_npu's own cache sits on top. It pads each tensor, and frees a segment only to make room.
-    defaults = {"alignment": _ALIGNMENT, "tail_padding": False, "idle_budget": 0, "large_pages": True}
-    config = _settings.to_config(_settings.parse(defaults) | parsed)
-    pools = Pools(shim.couloir_npu_make_mem_pool(number, ctypes.byref(config)))
-    pools.set_limit(size)
+    defaults = {"tail_padding": False, "idle_budget": 0, "large_pages": True}
+    config = _settings.to_config(_settings.parse(defaults) | parsed | {"limit": size})
+    pools = Pools(shim.couloir_npu_make_mem_pool(number, ctypes.byref(config)), is_mem_pool=True)
     ours = pools.on(None)
     # The loader knows the shim by this path even if it could not be cached, and the file is gone.
     functions = (f"couloir_npu_{name}_{number:02o}" for name in ("alloc", "free"))
@@ -163,9 +160,11 @@ def sleep(
             if each.is_suspended():
                 continue
             if lost is None:
-                _npu_shim.suspend(each, "suspend", 0 if discard else 1, force=force)
+                _npu_shim.suspend(
+                    each, "suspend", c.COULOIR_CONTENTS_DISCARD if discard else c.COULOIR_CONTENTS_SAVE, force=force
+                )
             else:
-                _npu_shim.suspend(each, "suspend_discarding", lost, ctypes.c_size_t(len(lost)), force=force)
+                _npu_shim.suspend(each, "suspend_discarding", lost, len(lost), force=force)
 
 
 def wake(pool: Any = None, *, tag: str | None = None) -> None:
@@ -174,10 +173,8 @@ def wake(pool: Any = None, *, tag: str | None = None) -> None:
         for each in filter(Pool.is_suspended, _pools_of(pool, tag)):
             try:
                 each.call("resume")
-            except MemoryError:
-                # The pools have given each other what they had. torch_npu may still hold some of its own.
-                _npu_shim.torch_npu().npu.empty_cache()
-                each.call("resume")
+            finally:
+                _npu_shim.follow_sleep()
 
 
 def is_asleep(pool: Any = None, *, tag: str | None = None) -> bool:
@@ -192,7 +189,7 @@ def keep_backup(pool: Any = None, *, tag: str | None = None, keep: bool = True) 
     """
     with _native.process_lock(sleep):
         for each in _pools_of(pool, tag):
-            each.call("keep_backup", ctypes.c_bool(keep))
+            each.call("keep_backup", bool(keep))
 
 
 def _parse(stitch: object, headroom: object, others: Settings) -> dict[str, object]:

@@ -143,7 +143,8 @@ impl Arguments {
             ModeName::Steady => Mode::Steady,
         });
         (config.limit, config.stitch) = (self.limit, self.stitch);
-        let config = config.resolved().map_err(Failure::of_input)?;
+        let mut config = config.resolved().map_err(Failure::of_input)?;
+        config.limit = config.limit_without_device();
         if let Some(recording) = &config.trace {
             self.input.ensure_spared_by(recording, "COULOIR_TRACE")?;
         }

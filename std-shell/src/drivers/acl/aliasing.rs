@@ -3,10 +3,10 @@
 use couloir_core::Range;
 
 use super::api::Direction;
+use super::card::Card;
 use super::code::{self, insist_or_warn, retry_while};
-use super::device::Device;
 use super::pages::Stranded;
-use crate::DriverError;
+use crate::{DriverError, DriverErrorKind};
 
 /// Whether a second mapping works, or why not.
 type Verdict = Result<(), DriverError>;
@@ -15,11 +15,11 @@ type Verdict = Result<(), DriverError>;
 const RELAXED_CAPTURE: u32 = 2;
 
 /// Tries pages of `size` bytes, once for each device. `None` if the trial could not be made just now, as on a full one.
-pub(super) fn verdict(device: &'static Device, size: u64) -> Option<&'static Verdict> {
+pub(super) fn verdict(device: &'static Card, size: u64) -> Option<&'static Verdict> {
     if let Some(known) = device.aliasing.get() {
         return Some(known);
     }
-    let may_pass = |error: &DriverError| !code::is_out_of_memory(error);
+    let may_pass = |error: &DriverError| error.kind != DriverErrorKind::OutOfMemory;
     let verdict = retry_while(may_pass, || try_two_addresses(device, size)).ok()?;
     if let Err(why) = &verdict {
         log::warn!("device {} cannot map a page twice, so its pools move pages: {why}", device.id);
@@ -28,10 +28,10 @@ pub(super) fn verdict(device: &'static Device, size: u64) -> Option<&'static Ver
 }
 
 /// Maps one page in two reservations, as a pool does, and passes it back and forth.
-fn try_two_addresses(device: &'static Device, size: u64) -> Result<Verdict, DriverError> {
+fn try_two_addresses(device: &'static Card, size: u64) -> Result<Verdict, DriverError> {
     let (home, view) = (device.pages.reserve_for_trial(size)?, device.pages.reserve_for_trial(size)?);
     device.pages.map(home.range, &Stranded::default())?;
-    let may_pass = |error: &DriverError| !code::is_unsupported(error);
+    let may_pass = |error: &DriverError| error.kind != DriverErrorKind::Unsupported;
     if let Err(refusal) = retry_while(may_pass, || device.pages.alias(home.range, view.range.addr)) {
         return Ok(Err(refusal));
     }
@@ -49,7 +49,7 @@ fn try_two_addresses(device: &'static Device, size: u64) -> Result<Verdict, Driv
 }
 
 /// Writes `byte` at the start of `page`, and says whether that is what it then reads there.
-fn keeps(device: &'static Device, page: Range, byte: u8) -> Result<bool, DriverError> {
+fn keeps(device: &'static Card, page: Range, byte: u8) -> Result<bool, DriverError> {
     let (written, mut read) = ([byte; 1024], [0_u8; 1024]);
     let len = page.len.min(written.len() as u64);
     // SAFETY: the page is the trial's own, and both arrays have `len` bytes.

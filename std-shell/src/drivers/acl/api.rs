@@ -259,12 +259,9 @@ impl Api {
         match self.timer.time(call, function).into() {
             0 => Ok(()),
             // Fetching the text also clears it, so an error that we expect never shows up in the host's.
-            code => Err(DriverError {
-                call,
-                code,
-                name: code::name(code),
-                message: self.recent_error.and_then(text),
-            }),
+            code => {
+                Err(DriverError { message: self.recent_error.and_then(text), ..code::failure(call, code) })
+            }
         }
     }
 }

@@ -11,16 +11,16 @@ use couloir_core::{
 
 use super::api::{Api, Direction};
 use super::backup::{Copies, PinnedBackup};
-use super::device::{Device, MemoryType};
+use super::card::{Card, MemoryType};
 use super::fences::Fences;
 use super::pages::Stranded;
 use super::runtime::Runtime;
 use super::sharing::exports::{Calls, ProcessId};
 use super::sharing::message::Memory;
 use super::{aliasing, code};
-use crate::driver::{Backup, Done, Driver, forward};
+use crate::drivers::{Backup, Done, Driver, forward};
 use crate::os::lock::Mutex;
-use crate::{Config, DriverError, Error};
+use crate::{Config, DriverError, DriverErrorKind, Error};
 
 /// Kernels may touch this many bytes past a block's end.
 pub(crate) const TAIL: u64 = 32;
@@ -34,7 +34,7 @@ pub(crate) enum AclMemory {
 
 pub(crate) struct AclBackend {
     pub(crate) runtime: Runtime,
-    pub(crate) device: &'static Device,
+    pub(crate) device: &'static Card,
     memory: AclMemory,
     fences: Fences,
     copies: Arc<Copies>,
@@ -68,7 +68,7 @@ impl AclBackend {
                 let may_alias = config.stitch != Some(false) && verdict().is_none_or(Result::is_ok);
                 backend.memory = AclMemory::Pages { size, may_alias };
             }
-            Err(error) if code::is_unsupported(&error) => {
+            Err(error) if error.kind == DriverErrorKind::Unsupported => {
                 log::warn!("device {device} has no virtual memory, so it uses segments: {error}");
             }
             Err(error) => return Err(error.into()),
@@ -102,7 +102,9 @@ impl AclBackend {
     /// Calls `take`, and once more if the device is full and memory that was refused earlier can now be freed.
     fn take_memory<T>(&self, take: impl Fn() -> Result<T, DriverError>) -> Done<T> {
         match take() {
-            Err(error) if code::is_out_of_memory(&error) && self.device.refused.retry_some() => take(),
+            Err(error) if error.kind == DriverErrorKind::OutOfMemory && self.device.refused.retry_some() => {
+                take()
+            }
             result => result,
         }
         .map_err(code::allocation_fault)
@@ -136,11 +138,7 @@ impl AclBackend {
 
 /// # Safety
 /// The region must be the caller's, and nothing may use it any more.
-unsafe fn release_region(
-    device: &'static Device,
-    memory: AclMemory,
-    region: Range,
-) -> Result<(), DriverError> {
+unsafe fn release_region(device: &'static Card, memory: AclMemory, region: Range) -> Result<(), DriverError> {
     // SAFETY: passed on from the caller.
     unsafe {
         match memory {
@@ -190,7 +188,7 @@ fn malloc(api: &Api, len: usize, memory: MemoryType) -> Result<usize, DriverErro
     let mut addr = 0;
     match api.malloc_exact(&mut addr, len, memory.policy()) {
         // The older call adds a tail of its own, which would spill into one more huge page.
-        Err(error) if code::is_unsupported(&error) => {
+        Err(error) if error.kind == DriverErrorKind::Unsupported => {
             api.malloc(&mut addr, len - TAIL as usize, memory.policy())
         }
         result => result,
@@ -259,7 +257,7 @@ impl Backend for AclBackend {
         // SAFETY: the pool unmaps a page only after its work has finished.
         let unmap = || unsafe { self.device.pages.unmap(page.addr, &self.stranded) };
         Ok(match unmap() {
-            Err(error) if code::is_busy_unmap(&error) => {
+            Err(error) if error.kind == DriverErrorKind::Busy => {
                 self.device.recycle_copies();
                 unmap()
             }
@@ -290,7 +288,7 @@ impl Backend for AclBackend {
         // SAFETY: the pool moves only idle pages whose work has finished.
         let move_page = || unsafe { self.device.pages.move_page(from, to, &self.stranded) };
         match move_page() {
-            Err(MoveFault { fault: Fault::Failed(error), .. }) if code::is_busy_unmap(&error) => {
+            Err(MoveFault { fault: Fault::Failed(error), .. }) if error.kind == DriverErrorKind::Busy => {
                 self.device.recycle_copies();
                 move_page()
             }
@@ -320,10 +318,6 @@ unsafe impl Driver for AclBackend {
     unsafe fn write(&self, addr: u64, bytes: &[u8]) -> Result<(), DriverError> {
         // SAFETY: the caller vouches for the destination.
         unsafe { self.copy(bytes.as_ptr() as usize, addr as usize, bytes.len(), Direction::Upload) }
-    }
-
-    fn as_any(&self) -> Option<&dyn std::any::Any> {
-        Some(self)
     }
 
     fn backup(&self, len: u64) -> Option<Box<dyn Backup>> {

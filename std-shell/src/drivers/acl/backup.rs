@@ -4,10 +4,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::api::{Api, Direction, Handle};
+use super::card::{Card, wait};
 use super::code;
-use super::device::{Device, wait};
 use crate::DriverError;
-use crate::driver::{Backup, Part};
+use crate::drivers::{Backup, Part};
 use crate::os::lock::Mutex;
 
 /// Copies get the pool's timeout, and as long again as they would take at this many bytes a second.
@@ -15,13 +15,13 @@ const SLOWEST_RATE: u64 = 256 << 20;
 
 /// The stream of one pool's copies. It exists only while some are not known to have finished.
 pub(super) struct Copies {
-    device: &'static Device,
+    device: &'static Card,
     timeout: Duration,
     stream: Mutex<Option<Handle>>,
 }
 
 impl Copies {
-    pub(super) fn new(device: &'static Device, timeout: Duration) -> Arc<Self> {
+    pub(super) fn new(device: &'static Card, timeout: Duration) -> Arc<Self> {
         Arc::new(Self { device, timeout, stream: Mutex::default() })
     }
 

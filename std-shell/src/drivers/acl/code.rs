@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use couloir_core::{Fault, Refusal};
 
-use crate::{DriverError, Error};
+use crate::{DriverError, DriverErrorKind as Kind, Error};
 
 pub(crate) const REPEAT_INITIALIZE: i64 = 100_002;
 pub(crate) const CONTEXT_NULL: i64 = 107_002;
@@ -21,28 +21,30 @@ pub(crate) const FORKED: i64 = -1;
 
 /// An error that couloir found itself, in the driver's terms.
 pub(crate) fn error(call: &'static str, code: i64, message: &str) -> DriverError {
-    DriverError { call, code, name: name(code), message: Some(message.into()) }
+    DriverError { message: Some(message.into()), ..failure(call, code) }
+}
+
+/// The error of a `call` that has returned `code`.
+pub(crate) fn failure(call: &'static str, code: i64) -> DriverError {
+    DriverError::new(call, code, name(code)).of_kind(match code {
+        200_000 | 207_001 | 207_018 => Kind::OutOfMemory,
+        200_001 | 200_006 | NOT_SUPPORTED => Kind::Unsupported,
+        WAIT_TIMEOUT | 507_046 | 507_047 => Kind::TimedOut,
+        STREAM_CAPTURED => Kind::Capturing,
+        _ => Kind::Other,
+    })
 }
 
 pub(crate) fn missing(call: &'static str) -> DriverError {
     error(call, NOT_SUPPORTED, "this release of ACL lacks the call")
 }
 
-pub(crate) fn is_out_of_memory(error: &DriverError) -> bool {
-    matches!(error.code, 200_000 | 207_001 | 207_018)
-}
-
-pub(crate) fn is_unsupported(error: &DriverError) -> bool {
-    matches!(error.code, 200_001 | 200_006 | NOT_SUPPORTED)
-}
-
-/// A copy that has finished may hold on to a mapping until the runtime has recycled its task.
-pub(crate) fn is_busy_unmap(error: &DriverError) -> bool {
-    error.call == "aclrtUnmapMem" && error.code == DRIVER_ERROR
-}
-
-pub(crate) fn is_timeout(error: &DriverError) -> bool {
-    matches!(error.code, WAIT_TIMEOUT | 507_046 | 507_047)
+/// Makes an `unmap`, and repeats it while it is busy: a copy that has finished may hold on to a mapping until the runtime has
+/// recycled its task. The driver then gives its code for any trouble.
+pub(crate) fn unmap_when_idle(mut unmap: impl FnMut() -> Result<(), DriverError>) -> Result<(), DriverError> {
+    let as_busy =
+        |error: DriverError| if error.code == DRIVER_ERROR { error.of_kind(Kind::Busy) } else { error };
+    retry_while(|error| error.kind == Kind::Busy, || unmap().map_err(as_busy))
 }
 
 pub(crate) fn timed_out(call: &'static str) -> DriverError {
@@ -55,26 +57,26 @@ pub(crate) fn capturing(call: &'static str) -> DriverError {
 
 /// The error of a wait, in the terms that a pool uses for its own.
 pub(crate) fn wait_error(error: DriverError) -> Error {
-    match error.code {
-        STREAM_CAPTURED => Refusal::Capturing.into(),
-        _ if is_timeout(&error) => Refusal::TimedOut.into(),
+    match error.kind {
+        Kind::Capturing => Refusal::Capturing.into(),
+        Kind::TimedOut => Refusal::TimedOut.into(),
         _ => error.into(),
     }
 }
 
 /// The error of a wait, as a pool takes it from its backend.
 pub(crate) fn wait_fault(error: DriverError) -> Fault<DriverError> {
-    if error.code == STREAM_CAPTURED { Fault::Unsupported } else { Fault::Failed(error) }
+    if error.kind == Kind::Capturing { Fault::Unsupported } else { Fault::Failed(error) }
 }
 
 pub(crate) fn sharing_error(error: DriverError) -> Error {
     let refusal = Refusal::Unsupported("sharing memory between processes, on this device or release of ACL");
-    if is_unsupported(&error) { refusal.into() } else { error.into() }
+    if error.kind == Kind::Unsupported { refusal.into() } else { error.into() }
 }
 
 /// Tells the pool whether making room could help.
 pub(crate) fn allocation_fault(error: DriverError) -> Fault<DriverError> {
-    if is_out_of_memory(&error) { Fault::Exhausted } else { Fault::Failed(error) }
+    if error.kind == Kind::OutOfMemory { Fault::Exhausted } else { Fault::Failed(error) }
 }
 
 /// The vendor's name for `code`.
@@ -136,7 +138,9 @@ pub(crate) fn retry_while<T>(
 /// Repeats, for a short while, a call that can be neither rolled back nor put off.
 pub(crate) fn insist<T>(call: impl FnMut() -> Result<T, DriverError>) -> Result<T, DriverError> {
     let is_final = |error: &DriverError| {
-        matches!(error.code, FORKED | STREAM_CAPTURED) || is_unsupported(error) || is_timeout(error)
+        matches!(error.code, FORKED | STREAM_CAPTURED)
+            || error.kind == Kind::Unsupported
+            || error.kind == Kind::TimedOut
     };
     retry_while(|error| !is_final(error), call)
 }

@@ -6,7 +6,6 @@
 ///
 /// Each event that `record` gives must be an `aclrtEvent` of the stream's device that stays alive until it is released, and
 /// whose record has reached the stream once the [launch hook](super::runtime::Runtime::set_launch_hook) has run.
-#[doc(hidden)]
 pub unsafe trait EventQueue: Send + Sync {
     /// Queues the record of an event after the launches so far on the `aclrtStream`, and gives the event, or 0 if the
     /// stream is not one of the framework's. `None` if that fails.

@@ -6,13 +6,13 @@ use std::time::{Duration, Instant};
 use couloir_core::{Backend, Capabilities, Fault, Fence, MemoryKind, Properties, Stream};
 
 use super::api::{Api, Handle};
+use super::card::{Card, Context, is_capturing};
 use super::code::{self, milliseconds};
-use super::device::{Context, Device, is_capturing};
 use super::event_queue::EventQueue;
 use super::runtime::Runtime;
-use crate::driver::Done;
+use crate::drivers::Done;
 use crate::os::{lock::Mutex, threads::wait_until};
-use crate::{DriverError, Error};
+use crate::{DriverError, DriverErrorKind, Error};
 
 /// The fence of a stream that was closed, and so has no work left.
 const PASSED: Fence = Fence(0);
@@ -52,7 +52,7 @@ struct Events {
 /// The fences of one pool, on the streams of any device.
 pub(crate) struct Fences {
     runtime: Runtime,
-    home: &'static Device,
+    home: &'static Card,
     /// Whether every device can reach the pool's memory, and not only `home`.
     is_shared: bool,
     /// For waits on whole devices. It starts as the runtime's.
@@ -170,7 +170,7 @@ impl Fences {
             let postponed = self.events.lock().postponed.get(&fence.0).copied();
             let Some(Postponed::Waiting(stream)) = postponed else { return Ok(false) };
             return match self.wait_for_orphan(stream, timeout) {
-                Err(error) if code::is_timeout(&error) => Ok(false),
+                Err(error) if error.kind == DriverErrorKind::TimedOut => Ok(false),
                 // Nothing that this call can do would let the fence be recorded.
                 Ok(false) => Err(code::capturing("aclrtSynchronizeEventWithTimeout")),
                 result => result,
@@ -180,9 +180,9 @@ impl Fences {
         event.queued.map(|(_, stream)| event.context.device.drain_launches(Some(stream))).transpose()?;
         // SAFETY: as in `has_passed`.
         match event.context.run(|api| unsafe { api.wait_event(event.handle, milliseconds(timeout)) }) {
-            Err(error) if code::is_timeout(&error) => Ok(false),
+            Err(error) if error.kind == DriverErrorKind::TimedOut => Ok(false),
             // This release's own wait has no timeout.
-            Err(error) if code::is_unsupported(&error) => {
+            Err(error) if error.kind == DriverErrorKind::Unsupported => {
                 wait_until(timeout, || Some(self.has_passed(fence)).filter(|passed| *passed != Ok(false)))
                     .unwrap_or(Ok(false))
             }
@@ -256,10 +256,10 @@ impl Backend for Fences {
 
     /// Waits for all the work of the home device, or of every device that we have opened.
     fn quiesce(&self) -> Done {
-        let wanted = |device: &&Device| device.id == self.home.id || self.is_shared && device.is_open();
+        let wanted = |device: &&Card| device.id == self.home.id || self.is_shared && device.is_open();
         let started = Instant::now();
-        let wait = |device: &'static Device| {
-            if self.runtime.pools().iter().any(|pool| pool.is_capturing_on(device.id)) {
+        let wait = |device: &'static Card| {
+            if device.budget.0.core.is_capturing() {
                 return Err(Fault::Unsupported);
             }
             device.synchronize(self.timeout.saturating_sub(started.elapsed())).map_err(code::wait_fault)
@@ -281,7 +281,9 @@ impl Drop for Fences {
 fn create(api: &Api, context: Context) -> Result<Event, DriverError> {
     let mut handle = 0;
     let reusable = match api.create_reusable_event(&mut handle, EVENT_FLAGS) {
-        Err(error) if code::is_unsupported(&error) => api.create_event(&mut handle).map(|()| false),
+        Err(error) if error.kind == DriverErrorKind::Unsupported => {
+            api.create_event(&mut handle).map(|()| false)
+        }
         result => result.map(|()| context.is_default()),
     }?;
     Ok(Event { handle, context, reusable, queued: None })

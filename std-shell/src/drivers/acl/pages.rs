@@ -10,8 +10,8 @@ use super::api::{Access, Api, Handle, PhysicalProperties, RESERVE_FLAGS};
 use super::code::{self, retry_thrice, retry_while};
 use super::leftovers::Leftovers;
 use super::sharing::exports::Exports;
-use crate::DriverError;
 use crate::os::lock::Mutex;
+use crate::{DriverError, DriverErrorKind};
 
 const HUGE_PAGE: usize = 2 << 20;
 /// The code for a reservation that is too large is not documented. Above this size, any failure may mean that.
@@ -69,7 +69,7 @@ impl PageTable {
     /// Takes one page through every call, since a library can have the symbols and its driver lack the feature.
     /// Only an [unsupported](code::is_unsupported) call means that: any other error may pass.
     pub(crate) fn probe(&'static self) -> Result<u64, DriverError> {
-        retry_while(|error| !code::is_unsupported(error), || self.try_one_page())
+        retry_while(|error| error.kind != DriverErrorKind::Unsupported, || self.try_one_page())
     }
 
     fn try_one_page(&'static self) -> Result<u64, DriverError> {
@@ -89,7 +89,7 @@ impl PageTable {
             // SAFETY: nobody else knows the address.
             Ok(()) => unsafe { self.unmap(page.addr, &stranded) }.map(|()| page.len),
             // The device is full just now, which says nothing against its driver.
-            Err(error) if code::is_out_of_memory(&error) => Ok(page.len),
+            Err(error) if error.kind == DriverErrorKind::OutOfMemory => Ok(page.len),
             Err(error) => Err(error),
         }
     }
@@ -230,7 +230,7 @@ impl PageTable {
         let is_renumbered = || std::env::var_os("ASCEND_RT_VISIBLE_DEVICES").is_some();
         let mut logical = 0;
         match self.api.logical_device(device as i32, &mut logical) {
-            Err(error) if code::is_unsupported(&error) && !is_renumbered() => Ok(device),
+            Err(error) if error.kind == DriverErrorKind::Unsupported && !is_renumbered() => Ok(device),
             result => result.map(|()| logical as u32),
         }
     }
@@ -250,7 +250,7 @@ impl PageTable {
     unsafe fn detach(&self, addr: u64) -> Result<MappedPage, DriverError> {
         let mapping = self.mappings.lock().remove(&addr).ok_or_else(|| not_mapped("aclrtUnmapMem"))?;
         // SAFETY: passed on from the caller.
-        match retry_while(code::is_busy_unmap, || unsafe { self.api.unmap(addr as usize) }) {
+        match code::unmap_when_idle(|| unsafe { self.api.unmap(addr as usize) }) {
             Ok(()) => Ok(mapping),
             Err(error) => {
                 self.mappings.lock().insert(addr, mapping);

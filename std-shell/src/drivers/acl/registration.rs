@@ -2,8 +2,8 @@
 
 use std::ptr::NonNull;
 
+use super::card::Card;
 use super::code::insist_or_warn;
-use super::device::Device;
 use super::runtime::Runtime;
 use crate::Error;
 
@@ -12,7 +12,7 @@ use crate::Error;
 #[debug("HostRegistration({host:#x} at {on_device:#x} on device {})", device.id)]
 #[must_use = "dropping it unregisters the memory"]
 pub struct HostRegistration {
-    device: &'static Device,
+    device: &'static Card,
     host: usize,
     on_device: usize,
 }
@@ -25,7 +25,6 @@ impl Runtime {
     ///
     /// # Safety
     /// The memory must stay mapped until the registration is dropped.
-    #[doc(hidden)]
     pub unsafe fn register_host(
         self,
         device: u32,

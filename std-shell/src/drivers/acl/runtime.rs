@@ -8,8 +8,8 @@ use std::time::Duration;
 use couloir_core::{MemoryInfo, Refusal, Stream};
 
 use super::api::{Api, Handle};
+use super::card::{Card, Context, DEVICE_SHIFT, GENERATION, RawStream};
 use super::code;
-use super::device::{Context, DEVICE_SHIFT, Device, GENERATION, RawStream};
 use super::event_queue::EventQueue;
 use super::timing::CallTime;
 use crate::budget::PoolList;
@@ -34,7 +34,7 @@ pub struct Runtime(&'static Loaded);
 struct Loaded {
     api: &'static Api,
     path: PathBuf,
-    devices: Box<[Device]>,
+    devices: Box<[Card]>,
     pools: PoolList,
     trusts_raw_streams: AtomicBool,
     event_queue: OnceLock<Box<dyn EventQueue>>,
@@ -78,7 +78,7 @@ impl Runtime {
         let mut loaded = LOADED.lock();
         Ok(find(&loaded).unwrap_or_else(|| {
             let api = &*Box::leak(Box::new(api));
-            let devices = (0..count).map(|id| Device::new(api, id)).collect();
+            let devices = (0..count).map(|id| Card::new(api, id)).collect();
             let new = Self(Box::leak(Box::new(Loaded {
                 api,
                 path,
@@ -114,7 +114,6 @@ impl Runtime {
 
     /// The optional calls that this release lacks.
     #[must_use]
-    #[doc(hidden)]
     pub fn missing_calls(self) -> &'static [&'static str] {
         &self.api().missing
     }
@@ -150,7 +149,6 @@ impl Runtime {
     ///
     /// # Errors
     /// The call that failed. If it is unsupported, pools on the device use segments.
-    #[doc(hidden)]
     pub fn probe_virtual_memory(self, device: u32) -> Result<u64, Error> {
         let device = self.device(device)?;
         device.default_context()?;
@@ -178,7 +176,6 @@ impl Runtime {
 
     /// Has pools with [undeclared uses](crate::Config::undeclared_uses) take their fences from `queue`, unless they have
     /// been given one before.
-    #[doc(hidden)]
     pub fn set_event_queue(self, queue: impl EventQueue + 'static) {
         self.0.event_queue.get_or_init(|| Box::new(queue));
     }
@@ -200,7 +197,6 @@ impl Runtime {
 
     /// Lets `device`, and the others that this is called for, reach each other's pages. A framework that copies between
     /// devices by itself enables peer access, which covers only plain allocations.
-    #[doc(hidden)]
     pub fn open_to_peers(self, device: u32) -> Result<(), Error> {
         let new = self.device(device)?;
         if new.is_open_to_peers.load(SeqCst) || new.is_open_to_peers.swap(true, SeqCst) {
@@ -218,7 +214,6 @@ impl Runtime {
     }
 
     /// Runs `work`, and times each ACL call that couloir makes meanwhile, on any thread.
-    #[doc(hidden)]
     pub fn time_calls<T>(self, work: impl FnOnce() -> T) -> (T, Vec<CallTime>) {
         self.api().timer.during(work)
     }
@@ -242,11 +237,11 @@ impl Runtime {
         &self.0.pools
     }
 
-    pub(crate) fn devices(self) -> &'static [Device] {
+    pub(crate) fn devices(self) -> &'static [Card] {
         &self.0.devices
     }
 
-    pub(crate) fn device(self, device: u32) -> Result<&'static Device, Error> {
+    pub(crate) fn device(self, device: u32) -> Result<&'static Card, Error> {
         self.check_process()?;
         let count = self.device_count();
         self.devices().get(device as usize).ok_or(Error::NoSuchDevice { device, count })
@@ -255,7 +250,7 @@ impl Runtime {
     /// The stream that a pool of the device `home` calls `id`, or `None` if it has been closed.
     pub(crate) fn find_stream(
         self,
-        home: &'static Device,
+        home: &'static Card,
         id: Stream,
     ) -> Result<Option<Arc<RawStream>>, DriverError> {
         if id.context & GENERATION != 0 {
@@ -279,7 +274,7 @@ impl Runtime {
     ///
     /// # Safety
     /// `handle` must be a context whenever the result is used.
-    unsafe fn context_from_raw(self, guess: &'static Device, handle: Handle) -> Result<Context, DriverError> {
+    unsafe fn context_from_raw(self, guess: &'static Card, handle: Handle) -> Result<Context, DriverError> {
         let mut id = 0;
         // SAFETY: the caller vouches for the context, and switching to it does not depend on the device.
         unsafe { Context::new(guess, handle) }.run(|api| api.get_device(&mut id))?;

@@ -156,7 +156,7 @@ impl Adapter {
                 // -1 says nothing more; the other codes are negated `errno`s.
                 let cause = (code < -1).then(|| io::Error::from_raw_os_error(code.saturating_neg()));
                 let message = cause.map(|cause| cause.to_string().into());
-                Err(DriverError { call: "gmemFreeEager", code: code.into(), name: "", message }.into())
+                Err(DriverError { message, ..DriverError::new("gmemFreeEager", code.into(), "") }.into())
             }
         }
     }

@@ -5,9 +5,9 @@ use std::ptr;
 use couloir_core::{Backend, Capabilities, Fault, MemoryKind, Properties, Range};
 
 use super::adapter::{Adapter, PAGE_SIZE};
-use crate::driver::{Done, Driver, forward};
 use crate::drivers::acl::{backend::TAIL, fences::Fences, runtime::Runtime};
 use crate::drivers::host::HostBackend;
+use crate::drivers::{Done, Driver, forward};
 use crate::{DriverError, Error, Result};
 
 pub(crate) struct GmemBackend {
@@ -25,9 +25,7 @@ impl GmemBackend {
 
 fn fault(error: Error) -> Fault<DriverError> {
     match error {
-        Error::Driver(error) if error.call != "mmap" || error.code != libc::ENOMEM.into() => {
-            Fault::Failed(error)
-        }
+        Error::Driver(error) if error.kind != crate::DriverErrorKind::OutOfMemory => Fault::Failed(error),
         // The pool's other calls are valid, so only a size can have been refused.
         _ => Fault::Exhausted,
     }

@@ -7,10 +7,10 @@ mod moves;
 
 use std::ptr::NonNull;
 
-use couloir_core::heap_parts::HeapBackend;
+use couloir_core::internal::HeapBackend;
 use couloir_core::{Backend, Capabilities, Fault, MemoryKind, MoveFault, Properties, Range, Refusal};
 
-use crate::driver::{Done, Driver};
+use crate::drivers::{Done, Driver};
 use crate::os::limits::{self, os_page};
 use crate::os::memory::{self, pointer};
 use crate::{DriverError, HostMemory, HugePages};
@@ -193,9 +193,5 @@ unsafe impl Driver for HostBackend {
 
     fn survives_fork(&self) -> bool {
         true
-    }
-
-    fn as_any(&self) -> Option<&dyn std::any::Any> {
-        Some(self)
     }
 }

@@ -55,7 +55,7 @@ struct Entry {
 
 /// The bytes that GraphEngine puts after a tensor on this chip.
 pub(super) fn chip_padding(devices: &Devices) -> u64 {
-    let chip = devices.source.vendor.as_ref().and_then(|vendor| vendor.chip());
+    let chip = devices.choice.vendor.as_ref().and_then(|vendor| vendor.chip());
     if chip.is_some_and(|chip| chip.starts_with("Ascend950")) { 0 } else { 32 }
 }
 
@@ -162,14 +162,14 @@ fn unknown(name: &str, scope: &str) -> Error {
 
 impl Entry {
     fn mapped_for_device(mut self, devices: &Devices, options: VariableOptions) -> Result<Self> {
-        let Some(vendor) = devices.source.vendor.as_ref().filter(|_| !options.host_only) else {
+        let Some(vendor) = devices.choice.vendor.as_ref().filter(|_| !options.host_only) else {
             return Ok(self);
         };
-        let device = options.device.map_or_else(|| devices.source.device(&devices.config), Ok)?;
+        let device = options.device.map_or_else(|| devices.choice.number(&devices.config), Ok)?;
         // SAFETY: the entry drops the registration before the mapping.
         let registered = unsafe { vendor.map_host(device, self.mapping.start, self.mapping.range().len) };
         let (addr, registration) = registered.map_err(|error| match error {
-            crate::Error::Driver(error) if error.call == "aclrtHostRegister" => Error::CannotRegister(error),
+            crate::Error::Driver(error) => Error::CannotRegister(error),
             error => error.into(),
         })?;
         self.handle.device_addr = Some(addr);

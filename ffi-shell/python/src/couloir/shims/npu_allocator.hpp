@@ -10,7 +10,7 @@
 #include <cstring>
 
 #include "npu_checkpoints.hpp"
-#include "npu_sharing.hpp"
+#include "npu_pressure.hpp"
 #include "npu_snapshot.hpp"
 
 namespace {
@@ -20,27 +20,6 @@ thread_local struct {
     Pools *region = nullptr;
     bool has_own_pages = false;
 } placement;
-
-std::pair<size_t, size_t> free_and_total(int device) {
-    c10::DeviceGuard guard(npu(device));
-    size_t free = 0, total = 0;
-    TORCH_CHECK(aclrtGetMemInfo(ACL_HBM_MEM, &free, &total) == ACL_SUCCESS, "couloir: aclrtGetMemInfo failed");
-    return {free, total};
-}
-
-// Returns the bytes that have gone back to the device.
-uint64_t trim(int device, bool check_error) {
-    if (!is_npu_running() || is_launch_thread()) return 0;
-    uint64_t sum = 0;
-    for (couloir_pool pool : open_pools(device)) {
-        uint64_t released = 0;
-        couloir_status status = couloir_pool_trim(pool, 0, &released);
-        if (status == COULOIR_CAPTURING || status == COULOIR_SUSPENDED || status == COULOIR_UNSUPPORTED) continue;
-        check_error ? check(status) : complain_unless_ok(status);
-        sum += released;
-    }
-    return sum;
-}
 
 class Allocator final : public caching::NPUAllocator {
 public:
@@ -62,16 +41,15 @@ public:
         native->setMemoryFraction(fraction, device);
         // A limit of 0 would mean none.
         uint64_t limit = std::max<uint64_t>(1, fraction * free_and_total(device).second);
-        couloir_pool pool = pool_of(whole_process, checked(device));
         // With torch_npu's own allocator this call waits for nothing, and programs may count on that.
-        check(couloir_pool_set_limit_without_waiting(pool, limit));
+        check(couloir_device_set_limit(device_of(checked(device)), limit, /* waits: */ false));
         is_started[device] = true;
     }
 
 #ifdef HAS_getMemoryFraction
     double getMemoryFraction(int device) override {
         uint64_t limit = 0;
-        check(couloir_pool_limit(pool_of(whole_process, checked(device)), &limit));
+        check(couloir_device_limit(device_of(checked(device)), &limit));
         return limit == 0 ? 1.0 : std::min(1.0, static_cast<double>(limit) / free_and_total(device).second);
     }
 #endif
@@ -118,7 +96,7 @@ public:
     void copy_data(void *to, const void *from, size_t size) const override { native->copy_data(to, from, size); }
 
     void *getBaseAllocation(void *addr, size_t *size) override {
-        std::optional<Block> block = ledger.find(addr);
+        std::optional<Block> block = find_block(addr);
         if (!block) return native->getBaseAllocation(addr, size);
         if (size != nullptr) *size = block->len;
         return addr;
@@ -132,8 +110,8 @@ public:
 
     void recordStream(const c10::DataPtr &data, NPUStream user) override {
         void *addr = is_ours(data) ? data.get_context() : data.get();
-        std::optional<Block> block = ledger.find(addr);
-        if (!is_ours(data) && !(block && block->was_sent)) return native->recordStream(data, user);
+        if (!is_ours(data) && !notes.of(addr).was_sent) return native->recordStream(data, user);
+        std::optional<Block> block = find_block(addr);
         if (!block) return;
         couloir_stream stream = stream_for(block->device, user);
         check(couloir_pool_use_on(block->pool, addr, &stream));
@@ -141,8 +119,8 @@ public:
 
     void eraseStream(const c10::DataPtr &data, NPUStream user) override {
         if (!is_ours(data)) return native->eraseStream(data, user);
-        if (std::optional<Block> block = ledger.find(data.get_context()))
-            withdraw_use(data.get_context(), {nullptr, block->pool, block->stream, block->device}, user);
+        if (std::optional<Block> block = find_block(data.get_context()))
+            withdraw_use(data.get_context(), *block, user);
     }
 
 #ifdef HAS_getBlockPtr
@@ -153,20 +131,20 @@ public:
 
     void recordHcclWorkForBlock(void *marked, void *work) override {
         if (!is_marked(marked)) return marked != nullptr ? native->recordHcclWorkForBlock(marked, work) : void();
-        std::lock_guard<std::mutex> guard(ledger.lock);
-        if (auto found = ledger.blocks.find(unmarked(marked)); found != ledger.blocks.end())
-            ledger.collectives[found->first] = {work, found->second.pool, found->second.stream, found->second.device};
+        std::optional<Block> block = find_block(unmarked(marked));
+        auto guard = notes.lock_to_add();
+        if (block) notes.collectives[unmarked(marked)] = {work, *block};
     }
 
     void eraseStreamWithBlockPtr(void *marked, NPUStream user, void *work) override {
         if (!is_marked(marked)) return marked != nullptr ? native->eraseStreamWithBlockPtr(marked, user, work) : void();
-        std::unique_lock<std::mutex> guard(ledger.lock);
-        auto found = ledger.collectives.find(unmarked(marked));
-        if (found == ledger.collectives.end() || found->second.work != work) return;
-        Collective collective = found->second;
-        ledger.collectives.erase(found);
+        std::unique_lock<std::mutex> guard(notes.lock);
+        auto found = notes.collectives.find(unmarked(marked));
+        if (found == notes.collectives.end() || found->second.work != work) return;
+        Block block = found->second.block;
+        notes.collectives.erase(found);
         guard.unlock();
-        withdraw_use(unmarked(marked), collective, user);
+        withdraw_use(unmarked(marked), block, user);
     }
 #endif
 
@@ -215,7 +193,11 @@ public:
 
 #ifdef HAS_hasCapturesUnderway
     // torch_npu then drains its queue at each wait between streams, so that ACL knows which have joined the capture.
-    bool hasCapturesUnderway(c10::DeviceIndex device) override { return Capture::is_under_way(checked(device)); }
+    bool hasCapturesUnderway(c10::DeviceIndex device) override {
+        bool is_capturing = false;
+        if (whole_process.opened(checked(device)).id != 0) check(couloir_device_is_capturing(device_of(device), &is_capturing));
+        return is_capturing;
+    }
 #endif
 
 #ifdef HAS_markCaptureBegin
@@ -265,7 +247,7 @@ public:
 
     bool checkPoolLiveAllocations(c10::DeviceIndex device, MempoolId_t id, const std::unordered_set<void *> &expected) override {
         if (!scopes.is_ours(device, id)) return native->checkPoolLiveAllocations(device, id, expected);
-        auto live = ledger.blocks_in(device, id);
+        auto live = blocks_in(device, id);
         auto is_expected = [&](const auto &entry) { return expected.count(entry.first) > 0; };
         return live.size() == expected.size() && std::all_of(live.begin(), live.end(), is_expected);
     }
@@ -304,19 +286,19 @@ public:
 
     DeviceStats getDeviceStats(StatsDevice device) override {
         DeviceStats stats = native->getDeviceStats(device);
-        with_statistics(device, [&](Statistics &ours, const couloir_stats &pools) { ours.add_to(stats, pools); });
+        with_statistics(checked(device), [&](Statistics &ours, const couloir_stats &pools) { ours.add_to(stats, pools); });
         return stats;
     }
 
     void resetAccumulatedStats(StatsDevice device) override {
         native->resetAccumulatedStats(device);
-        with_statistics(device, std::mem_fn(&Statistics::reset_accumulated));
+        with_statistics(checked(device), std::mem_fn(&Statistics::reset_accumulated));
     }
 
     void resetPeakStats(StatsDevice device) override {
         native->resetPeakStats(device);
         for (couloir_pool pool : open_pools(checked(device))) check(couloir_pool_reset_peaks(pool));
-        with_statistics(device, std::mem_fn(&Statistics::reset_peaks));
+        with_statistics(checked(device), std::mem_fn(&Statistics::reset_peaks));
     }
 
     void cacheInfo(int device, size_t *cached, size_t *largest) override {
@@ -329,26 +311,28 @@ public:
 
     void recordHistory(bool enable, caching::CreateContextFn gather, size_t most, RecordContext when) override {
         native->recordHistory(enable, gather, most, when);
-        std::lock_guard<std::mutex> guard(ledger.lock);
-        ledger.history.configure(enable, gather, most, when);
+        auto guard = enable ? notes.lock_to_add() : std::unique_lock<std::mutex>(notes.lock);
+        notes.history.configure(enable, gather, most, when);
+        keep_journals(notes.history.is_wanted());
     }
 
     bool isHistoryEnabled() override {
-        std::lock_guard<std::mutex> guard(ledger.lock);
-        return ledger.history.is_on();
+        std::lock_guard<std::mutex> guard(notes.lock);
+        return notes.history.is_on();
     }
 
 #ifdef HAS_attachAllocatorTraceTracker
     void attachAllocatorTraceTracker(caching::AllocatorTraceTracker tracker) override {
         native->attachAllocatorTraceTracker(tracker);
-        std::lock_guard<std::mutex> guard(ledger.lock);
-        ledger.history.attach(std::move(tracker));
+        auto guard = notes.lock_to_add();
+        if (!notes.history.is_wanted()) keep_journals(true);
+        notes.history.attach(std::move(tracker));
     }
 #endif
 
     void attachOutOfMemoryObserver(caching::OutOfMemoryObserver observer) override {
         native->attachOutOfMemoryObserver(observer);
-        std::lock_guard<std::mutex> guard(ledger.lock);
+        std::lock_guard<std::mutex> guard(notes.lock);
         observers.push_back(std::move(observer));
     }
 
@@ -363,7 +347,7 @@ public:
 
     caching::ShareableHandle shareIpcHandle(void *addr) override {
         has_sent = true;
-        std::optional<Block> block = ledger.find(addr);
+        std::optional<Block> block = find_block(addr);
         return block ? send_block(addr, *block) : native->shareIpcHandle(addr);
     }
 
@@ -384,19 +368,18 @@ public:
 
     void markAllBlockUnsafe(int device) override {
         native->markAllBlockUnsafe(checked(device));
-        std::lock_guard<std::mutex> guard(ledger.lock);
-        for (auto &[addr, block] : ledger.blocks) block.is_safe &= block.device != device;
+        auto guard = notes.lock_to_add();
+        for (auto &[addr, block] : live_blocks(device)) notes.blocks[addr].is_unsafe = true;
     }
 
     bool checkBlockIsSafe(const c10::DataPtr &data) override {
-        std::optional<Block> block = is_ours(data) ? ledger.find(data.get_context()) : std::nullopt;
-        return block ? block->is_safe : native->checkBlockIsSafe(data);
+        return is_ours(data) ? !notes.of(data.get_context()).is_unsafe : native->checkBlockIsSafe(data);
     }
 
     void updateBlockToSafe(const c10::DataPtr &data) override {
         if (!is_ours(data)) return native->updateBlockToSafe(data);
-        std::lock_guard<std::mutex> guard(ledger.lock);
-        if (auto found = ledger.blocks.find(data.get_context()); found != ledger.blocks.end()) found->second.is_safe = true;
+        std::lock_guard<std::mutex> guard(notes.lock);
+        if (auto found = notes.blocks.find(data.get_context()); found != notes.blocks.end()) found->second.is_unsafe = false;
     }
 
     // A device has been restarted, which ended all of its work. torch_npu does not say which, so the others' must end too.
@@ -431,25 +414,27 @@ private:
     }
 
     // Returns null if the block is for torch_npu's own allocator to give.
-    void *allocate_here(size_t size, size_t align, int device, aclrtStream stream) {
-        if (C10_UNLIKELY(!is_started[checked(device)].load(std::memory_order_relaxed))) start(device);
+    C10_ALWAYS_INLINE void *allocate_here(size_t size, size_t align, int device, aclrtStream stream) {
+        bool is_plain = is_started[checked(device)].load(std::memory_order_relaxed) && align == 0 &&
+                        placement.region == nullptr && !placement.has_own_pages && !scopes.any() && !notes.are_kept();
+        if (C10_UNLIKELY(!is_plain)) return allocate_routed(size, align, device, stream);
+        couloir_pool pool = pool_of(whole_process, device);
+        couloir_range range;
+        if (couloir_status status = couloir_torch_npu_allocate(device, size, stream, &range)) refuse(status, {}, device, stream, size);
+        return adopt_block(pool, range, size, device);
+    }
+
+    C10_NOINLINE void *allocate_routed(size_t size, size_t align, int device, aclrtStream stream) {
+        if (!is_started[device].load(std::memory_order_relaxed)) start(device);
         auto [region, has_own_pages] = placement;
         couloir_pool pool = pool_of(region != nullptr ? *region : whole_process, device);
-        Route route = C10_UNLIKELY(scopes.any()) ? scopes.route(device, stream, pool) : Route{};
+        Route route = scopes.any() ? scopes.route(device, stream, pool) : Route{};
         TORCH_CHECK(!has_own_pages || route.mempool == NO_MEMPOOL, "couloir: a tensor in a graph or a MemPool cannot have its own pages");
         if (route.is_foreign) return nullptr;
         route.has_own_pages = has_own_pages;
-        if (C10_UNLIKELY(has_sent.load(std::memory_order_relaxed)) && size > LONGEST_SMALL) collect_before_growing(pool, size);
         void *addr = nullptr;
-        couloir_status status = allocate_block(pool, route, device, stream, size, align, nullptr, &addr);
-        return C10_LIKELY(status == COULOIR_OK) ? addr : try_again(status, pool, route, device, stream, size, align);
-    }
-
-    // torch_npu's own allocator looks for sent tensors to free whenever its cache has no block to give.
-    C10_NOINLINE static void collect_before_growing(couloir_pool pool, size_t size) {
-        couloir_stats stats = COULOIR_INIT(couloir_stats);
-        check(couloir_pool_stats(pool, &stats));
-        if (stats.idle_bytes < size) collect_sent();
+        if (couloir_status status = allocate_block(pool, route, device, stream, size, align, nullptr, &addr)) refuse(status, route, device, stream, size);
+        return addr;
     }
 
     // When the device is full, torch_npu's own allocator gives up its cache, and knows nothing of our idle pages.
@@ -464,15 +449,15 @@ private:
     }
 
     // A tensor that has outlived a restart is used on the stream that has taken its own stream's place.
-    static void follow_rebuilt_streams() {
+    void follow_rebuilt_streams() const {
         ++restarts;
-        std::lock_guard<std::mutex> guard(ledger.lock);
-        for (auto &[addr, block] : ledger.blocks) {
-            std::optional<NPUStream> own = recall(block.stream);
-            couloir_stream stream{own ? remember(*own) : block.stream, nullptr};
-            // This queues no fence, so it does not drain.
-            if (stream.handle != block.stream) check(couloir_pool_use_on(block.pool, addr, &stream));
-            block.stream = stream.handle;
+        for (int device = 0; device < devices; ++device) {
+            for (auto &[addr, block] : live_blocks(device)) {
+                std::optional<NPUStream> own = recall(block.stream);
+                couloir_stream stream{own ? remember(*own) : block.stream, nullptr};
+                // Another thread may have freed the block since.
+                if (stream.handle != block.stream) couloir_pool_use_on(block.pool, addr, &stream);
+            }
         }
     }
 
@@ -484,58 +469,29 @@ private:
         is_started[device] = true;
     }
 
-    // The pool has done all that it can. What is left is the memory that torch_npu itself keeps.
-    C10_NOINLINE void *try_again(couloir_status status, couloir_pool pool, const Route &route, int device,
-                                 aclrtStream stream, size_t size, size_t align) {
+    [[noreturn]] C10_NOINLINE void refuse(couloir_status status, const Route &route, int device, aclrtStream stream, size_t size) {
         TORCH_CHECK(status != COULOIR_SUSPENDED, "couloir: a tensor cannot be made in memory that is asleep: wake() it first");
         bool is_absurd = status == COULOIR_INVALID_ARGUMENT && size >> 60 != 0;
-        if (status != COULOIR_OUT_OF_MEMORY && !is_absurd) check(status);
+        check(status == COULOIR_OUT_OF_MEMORY || is_absurd ? COULOIR_OK : status);
         std::string why = couloir_last_error();
-
-        std::vector<Route> routes;
-        if (free_others(device)) routes.push_back(route);
-        if (route.mempool == NO_MEMPOOL && !route.has_own_pages)
-            for (const Route &lender : scopes.routes_in(pool, true))
-                if (lender.stream == stream) routes.push_back(lender);
-        for (const Route &next : routes) {
-            with_statistics(device, [](Statistics &ours, const couloir_stats &) { ++ours.retries; });
-            void *addr = nullptr;
-            status = allocate_block(pool, next, device, stream, size, align, nullptr, &addr);
-            if (status == COULOIR_OK) return addr;
-            if (status != COULOIR_OUT_OF_MEMORY && !is_absurd) check(status);
-        }
-        report_out_of_memory(pool, route, device, stream, size);
+        report_out_of_memory(route, device, stream, size);
         C10_THROW_ERROR(OutOfMemoryError, c10::str("NPU out of memory. couloir: ", why));
     }
 
-    // Has torch_npu free its workspaces, its own cache and tensors that it has sent. Returns whether any went.
-    bool free_others(int device) {
-        clear_abandoned_counters();
-        bool has_freed = collect_sent();
-        if (!may_empty_native()) return has_freed;
-        size_t before = free_and_total(device).first;
-        native->FreeDeviceCachedMemory(device);
-        return has_freed || free_and_total(device).first > before;
-    }
-
-    void report_out_of_memory(couloir_pool pool, const Route &route, int device, aclrtStream stream, size_t size) {
+    void report_out_of_memory(const Route &route, int device, aclrtStream stream, size_t size) {
         auto [free, total] = free_and_total(device);
         uint64_t limit = 0;
-        check(couloir_pool_limit(pool, &limit));
-        Stack stack = ledger.history.gather(RecordContext::STATE);
-        std::unique_lock<std::mutex> guard(ledger.lock);
-        Statistics &statistics = ledger.statistics[device];
-        ++statistics.ooms;
-        ledger.history.add(TraceEntry::OOM, device, reinterpret_cast<void *>(free), size, stream, route.mempool, stack);
+        check(couloir_device_limit(device_of(device), &limit));
+        int64_t allocated = 0;
+        with_statistics(device, [&](Statistics &ours, const couloir_stats &) { ++ours.ooms, allocated = ours.allocated_bytes(); });
+        Stack stack = notes.history.gather(RecordContext::STATE);
+        auto guard = notes.lock_up_to_date(device);
+        notes.history.add(TraceEntry::OOM, device, reinterpret_cast<void *>(free), size, stream, route.mempool, stack);
         auto listening = observers;
-        int64_t allocated = statistics.allocated_bytes();
         guard.unlock();
         c10::reportOutOfMemoryToProfiler(size, allocated, totals_of(device).held_bytes, npu(device));
         for (auto &observer : listening) observer(device, size, limit != 0 ? limit : total, free);
     }
-
-    // It waits for the device, and some releases refuse inside any scope.
-    static bool may_empty_native() { return !scopes.any() && !is_launch_thread(); }
 
     // The name of `stream` in a pool on `device`, which can tell another device's stream only by its context.
     static couloir_stream stream_for(int device, NPUStream stream) {
@@ -548,25 +504,18 @@ private:
     }
 
     // torch_npu asks for this once the current stream has waited for `user`, which helps only if that is the block's own.
-    static void withdraw_use(void *addr, const Collective &block, NPUStream user) {
-        if (addr == nullptr || c10_npu::getCurrentNPUStream(block.device).stream(false) != block.own_stream) return;
-        couloir_stream stream = stream_for(block.device, user), own{block.own_stream, nullptr};
+    static void withdraw_use(void *addr, const Block &block, NPUStream user) {
+        if (addr == nullptr || c10_npu::getCurrentNPUStream(block.device).stream(false) != block.stream) return;
+        couloir_stream stream = stream_for(block.device, user), own{block.stream, nullptr};
         couloir_status status = couloir_pool_withdraw_use(block.pool, addr, &stream, &own);
         // The addresses of a freed block can have gone back to the driver.
         if (status != COULOIR_BAD_ADDRESS) check(status);
     }
 
-    template <typename Use>
-    void with_statistics(int device, Use use) const {
-        couloir_stats pools = totals_of(checked(device));
-        std::lock_guard<std::mutex> guard(ledger.lock);
-        use(ledger.statistics[device], pools);
-    }
-
     caching::NPUAllocator *const native;
     int devices = 0;
-    std::atomic<bool> is_started[DEVICES]{}, has_sent{false};
-    std::vector<caching::OutOfMemoryObserver> observers;  // under the ledger's lock
+    std::atomic<bool> is_started[DEVICES]{};
+    std::vector<caching::OutOfMemoryObserver> observers;  // under the lock of the notes
 };
 
 }  // namespace

@@ -20,7 +20,7 @@ auto set_mempool(Entry &entry, MempoolId_t id, int) -> decltype(void(entry.mempo
 template <typename Entry>
 void set_mempool(Entry &, MempoolId_t, ...) {}
 
-// Only `gather` may be called without the ledger's lock.
+// Only `gather` may be called without the lock of the notes.
 class History {
 public:
     // It can take the GIL.
@@ -52,6 +52,18 @@ public:
         std::deque<TraceEntry> &trace = entries[device];
         if (trace.size() == most_entries) trace.pop_front();
         trace.push_back(std::move(entry));
+    }
+
+    // Adds an entry for each change to the addresses at which `pools` have memory.
+    void add_segments(const std::vector<couloir_pool> &pools, int device) {
+        couloir_range range;
+        for (couloir_pool pool : pools) {
+            for (bool has_come; couloir_torch_npu_next_change(pool, &range, &has_come);) {
+                auto action = is_paged(pool) ? (has_come ? TraceEntry::SEGMENT_MAP : TraceEntry::SEGMENT_UNMAP)
+                                             : (has_come ? TraceEntry::SEGMENT_ALLOC : TraceEntry::SEGMENT_FREE);
+                add(action, device, range.addr, range.len, nullptr, NO_MEMPOOL, nullptr);
+            }
+        }
     }
 
     void append_to(std::vector<TraceEntry> &trace, int device) {

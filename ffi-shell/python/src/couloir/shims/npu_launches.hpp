@@ -21,7 +21,7 @@
 #include <string>
 #include <utility>
 
-#include "couloir.h"
+#include "couloir_python.h"
 
 namespace {
 

@@ -8,6 +8,7 @@
 
 #include <algorithm>
 #include <functional>
+#include <list>
 #include <memory>
 
 #include "npu_pools.hpp"
@@ -22,7 +23,6 @@ struct Route {
     couloir_private_set set{};
     // torch_npu's own allocator keeps the MemPools whose segments are not ours to choose.
     bool is_foreign = false;
-    aclrtStream stream = nullptr;  // that of the set
     bool has_own_pages = false;
 };
 
@@ -41,8 +41,8 @@ public:
             MemPool &mempool = mempools[{device, scope->id}];
             if (mempool.is_foreign || has_foreign_context()) return {scope->id, {}, true};
             couloir_private_set &set = mempool.sets[{pool.id, stream}];
-            if (set.id == 0) check(couloir_pool_create_private_set(pool, &set));
-            return {scope->id, set, false, stream};
+            if (set.id == 0) check(couloir_pool_create_private_set(pool, &set)), lend(set, stream, mempool.is_used_on_oom);
+            return {scope->id, set};
         }
         return {};
     }
@@ -86,7 +86,11 @@ public:
     }
 
     void set_use_on_oom(int device, MempoolId_t id, bool is_used) {
-        change(device, id, [&](MemPool &mempool) { mempool.is_used_on_oom = is_used; });
+        change(device, id, [&](MemPool &mempool) {
+            mempool.is_used_on_oom = is_used;
+            for (auto &[place, set] : mempool.sets)
+                if (set.id != 0) lend(set, place.second, is_used);
+        });
     }
 
     void remove_user(int device, MempoolId_t id) {
@@ -97,7 +101,7 @@ public:
         mempools.erase(found);
         guard.unlock();
         for (auto [place, set] : sets)
-            if (set.id != 0 && is_npu_running()) complain_unless_ok(couloir_private_set_abandon(set));
+            if (set.id != 0 && is_npu_running()) complain_unless_ok(couloir_private_set_destroy(set));
     }
 
     // Whether couloir, and not torch_npu's own allocator, has this pool's memory.
@@ -107,15 +111,19 @@ public:
         return found != mempools.end() && !found->second.is_foreign;
     }
 
-    // The routes to the sets in `pool`: of every graph pool and MemPool, or of those that lend their memory.
-    std::vector<Route> routes_in(couloir_pool pool, bool only_used_on_oom = false) {
+    // The routes to the sets in `pool`, by the sets' numbers.
+    std::map<uint64_t, Route> routes_in(couloir_pool pool) {
         std::lock_guard<std::mutex> guard(lock);
-        std::vector<Route> routes;
+        std::map<uint64_t, Route> routes;
         for (auto &[key, mempool] : mempools)
             for (auto &[place, set] : mempool.sets)
-                if (place.first == pool.id && (mempool.is_used_on_oom || !only_used_on_oom))
-                    routes.push_back({key.second, set, false, place.second});
+                if (uint64_t number; place.first == pool.id && couloir_private_set_number(set, &number) == COULOIR_OK)
+                    routes[number] = {key.second, set};
         return routes;
+    }
+
+    MempoolId_t mempool_of(const Block &block) {
+        return block.set_number == 0 ? NO_MEMPOOL : routes_in(block.pool)[block.set_number].mempool;
     }
 
 private:
@@ -131,6 +139,11 @@ private:
         std::function<bool(aclrtStream)> includes;
         std::unique_ptr<Capture> capture;  // none for a MemPool
     };
+
+    static void lend(couloir_private_set set, aclrtStream handle, bool is_lent) {
+        couloir_stream stream{handle, nullptr};
+        check(couloir_torch_npu_lend_set(set, is_lent ? &stream : nullptr));
+    }
 
     // Older releases never tell the allocator of a MemPool's own, and leave it in the thread's context.
     static bool has_foreign_context() {
@@ -156,5 +169,15 @@ private:
 };
 
 Scopes &scopes = *new Scopes;
+
+// The live blocks of a graph pool or a MemPool, each with the route by which it can be allocated again.
+std::map<void *, std::pair<Block, Route>> blocks_in(int device, MempoolId_t mempool) {
+    std::map<uint64_t, std::map<uint64_t, Route>> routes;
+    for (couloir_pool pool : open_pools(device)) routes[pool.id] = scopes.routes_in(pool);
+    std::map<void *, std::pair<Block, Route>> found;
+    for (auto &[addr, block] : live_blocks(device))
+        if (const Route &route = routes[block.pool.id][block.set_number]; route.mempool == mempool) found[addr] = {block, route};
+    return found;
+}
 
 }  // namespace

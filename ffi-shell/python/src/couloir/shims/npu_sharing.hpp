@@ -4,20 +4,22 @@
 // Only a sleep needs it to end sooner.
 #pragma once
 
-#include "npu_ledger.hpp"
+#include "npu_blocks.hpp"
 
 namespace {
 
+std::atomic<bool> has_sent{false};
+
 caching::ShareableHandle send_block(void *addr, const Block &block) {
-    Sent fresh;
+    Sent fresh{block};
     // For a block that has been sent before, this makes no driver call.
     check(couloir_torch_npu_export(block.pool, addr, block.size, &fresh.offset, &fresh.exported));
-    std::lock_guard<std::mutex> guard(ledger.lock);
-    Sent &sent = ledger.sent[addr];
+    auto guard = notes.lock_to_add();
+    Sent &sent = notes.sent.try_emplace(addr, Sent{block}).first->second;
     if (sent.exported.id == 0) std::swap(sent.exported, fresh.exported), sent.offset = fresh.offset;
     fresh.end_export();
     ++sent.uncounted;
-    ledger.blocks.at(addr).was_sent = true;
+    notes.blocks[addr].was_sent = true;
     couloir_range bytes;
     check(couloir_export_bytes(sent.exported, &bytes));
     return {static_cast<ptrdiff_t>(sent.offset), std::string(static_cast<char *>(bytes.addr), bytes.len)};
@@ -35,22 +37,22 @@ std::shared_ptr<void> receive_block(couloir_pool pool, const std::string &handle
 
 // A receiver that lets go after all takes its counter below 0, which torch_npu reads as a very large count.
 void zero_cleared_counters() {
-    std::lock_guard<std::mutex> guard(ledger.lock);
-    for (auto entry = ledger.cleared.begin(); entry != ledger.cleared.end();) {
+    std::lock_guard<std::mutex> guard(notes.lock);
+    for (auto entry = notes.cleared.begin(); entry != notes.cleared.end();) {
         auto &indices = entry->second;
         bool are_done = with_counters(entry->first, *std::max_element(indices.begin(), indices.end()), [&](auto *values) {
             auto zero = [&](uint64_t index) { return __atomic_exchange_n(values + index, 0, __ATOMIC_RELAXED) < 0; };
             indices.erase(std::remove_if(indices.begin(), indices.end(), zero), indices.end());
             return indices.empty();
         });
-        entry = are_done ? ledger.cleared.erase(entry) : std::next(entry);
+        entry = are_done ? notes.cleared.erase(entry) : std::next(entry);
     }
 }
 
 void count_sending(void *addr, Counter counter) {
-    std::lock_guard<std::mutex> guard(ledger.lock);
-    auto found = ledger.sent.find(addr);
-    if (found == ledger.sent.end()) return;
+    std::lock_guard<std::mutex> guard(notes.lock);
+    auto found = notes.sent.find(addr);
+    if (found == notes.sent.end()) return;
     auto &counters = found->second.counters;
     // Looking only when the list must grow keeps the cost of a sending constant.
     if (counters.size() == counters.capacity())
@@ -61,15 +63,15 @@ void count_sending(void *addr, Counter counter) {
 
 // Lets go for the receivers that have died. It reads a file for each sending, so a warm path does not call it.
 void clear_abandoned_counters() {
-    std::unique_lock<std::mutex> guard(ledger.lock);
+    std::unique_lock<std::mutex> guard(notes.lock);
     std::map<std::string, Claims> files;
-    for (auto &[addr, sent] : ledger.sent) {
+    for (auto &[addr, sent] : notes.sent) {
         auto is_held = [&](const Counter &counter) {
             return !files.try_emplace(counter.file, counter.file).first->second.is_abandoned(counter.index);
         };
         auto abandoned = std::partition(sent.counters.begin(), sent.counters.end(), is_held);
         for (auto counter = abandoned; counter != sent.counters.end(); ++counter)
-            if (!has_let_go(*counter)) ledger.cleared[counter->file].push_back(counter->index);
+            if (!has_let_go(*counter)) notes.cleared[counter->file].push_back(counter->index);
         sent.counters.erase(abandoned, sent.counters.end());
     }
     guard.unlock();
@@ -89,40 +91,40 @@ bool collect_sent() {
 // Ends the exports that no receiver has any more.
 void end_unused_exports() {
     clear_abandoned_counters();
-    std::lock_guard<std::mutex> guard(ledger.lock);
-    for (auto entry = ledger.sent.begin(); entry != ledger.sent.end();) {
+    std::lock_guard<std::mutex> guard(notes.lock);
+    for (auto entry = notes.sent.begin(); entry != notes.sent.end();) {
         Sent &sent = entry->second;
         bool is_unused = sent.uncounted == 0 && std::all_of(sent.counters.begin(), sent.counters.end(), has_let_go);
         if (is_unused) sent.end_export();
-        entry = is_unused ? ledger.sent.erase(entry) : std::next(entry);
+        entry = is_unused ? notes.sent.erase(entry) : std::next(entry);
     }
 }
 
 bool has_receivers(couloir_pool pool) {
-    std::lock_guard<std::mutex> guard(ledger.lock);
-    auto is_here = [&](const auto &entry) { return ledger.blocks.at(entry.first).pool.id == pool.id; };
-    return std::any_of(ledger.sent.begin(), ledger.sent.end(), is_here);
+    std::lock_guard<std::mutex> guard(notes.lock);
+    auto is_here = [&](const auto &entry) { return entry.second.block.pool.id == pool.id; };
+    return std::any_of(notes.sent.begin(), notes.sent.end(), is_here);
 }
 
 // Lets `pool` sleep in spite of its receivers. Call `end_forced_sleep` after the attempt.
 void begin_forced_sleep(couloir_pool pool) {
-    std::lock_guard<std::mutex> guard(ledger.lock);
-    for (auto &[addr, sent] : ledger.sent)
-        if (ledger.blocks.at(addr).pool.id == pool.id) sent.end_export();
+    std::lock_guard<std::mutex> guard(notes.lock);
+    for (auto &[addr, sent] : notes.sent)
+        if (sent.block.pool.id == pool.id) sent.end_export();
 }
 
 // A pool that has slept has none of the pages that its receivers map, so torch_npu can now free what they held.
 // If it has not slept, they keep their claim.
 void end_forced_sleep(couloir_pool pool, bool has_slept) {
-    std::unique_lock<std::mutex> guard(ledger.lock);
-    for (auto entry = ledger.sent.begin(); entry != ledger.sent.end();) {
+    std::unique_lock<std::mutex> guard(notes.lock);
+    for (auto entry = notes.sent.begin(); entry != notes.sent.end();) {
         auto &[addr, sent] = *entry;
-        const Block &block = ledger.blocks.at(addr);
+        const Block &block = sent.block;
         if (sent.exported.id != 0 || block.pool.id != pool.id) {
             ++entry;
         } else if (has_slept) {
-            for (const Counter &counter : sent.counters) ledger.cleared[counter.file].push_back(counter.index);
-            entry = ledger.sent.erase(entry);
+            for (const Counter &counter : sent.counters) notes.cleared[counter.file].push_back(counter.index);
+            entry = notes.sent.erase(entry);
         } else {
             // The pages have been exported before, so this makes no driver call.
             complain_unless_ok(couloir_torch_npu_export(pool, addr, block.size, &sent.offset, &sent.exported));

@@ -1,27 +1,11 @@
 // The pools' blocks and holes as the segments of a snapshot.
 #pragma once
 
-#include "npu_ledger.hpp"
+#include "npu_blocks.hpp"
 
 namespace {
 
 using caching::SegmentInfo;
-
-std::vector<couloir_extent> extents_of(couloir_pool pool) {
-    std::vector<couloir_extent> extents;
-    auto keep = [](void *all, const couloir_extent *one) { static_cast<decltype(&extents)>(all)->push_back(*one); };
-    check(couloir_pool_walk(pool, keep, &extents));
-    return extents;
-}
-
-std::map<uint64_t, MempoolId_t> mempools_by_set(couloir_pool pool) {
-    std::map<uint64_t, MempoolId_t> mempools;
-    for (const Route &route : scopes.routes_in(pool)) {
-        uint64_t number = 0;
-        if (couloir_private_set_number(route.set, &number) == COULOIR_OK) mempools[number] = route.mempool;
-    }
-    return mempools;
-}
 
 void add_hole(SegmentInfo &segment, int64_t len) {
     if (len == 0) return;
@@ -29,18 +13,16 @@ void add_hole(SegmentInfo &segment, int64_t len) {
     segment.blocks.back().size += len;
 }
 
-// Needs the ledger's lock.
 void add_extent(SegmentInfo &segment, const couloir_extent &extent) {
     int64_t len = extent.range.len;
     segment.total_size += len;
     // Another thread may have freed the block since the walk.
-    auto found = ledger.blocks.find(extent.range.addr);
-    if (extent.kind != COULOIR_EXTENT_LIVE || found == ledger.blocks.end() || found->second.size != extent.size)
-        return add_hole(segment, len);
+    auto found = extent.kind == COULOIR_EXTENT_LIVE ? find_block(extent.range.addr) : std::nullopt;
+    if (!found || found->size != extent.size) return add_hole(segment, len);
 
-    const Block &block = found->second;
+    const Block &block = *found;
     caching::BlockInfo &info = segment.blocks.emplace_back();
-    info.size = block.len, info.requested_size = block.size, info.context_when_allocated = block.stack;
+    info.size = block.len, info.requested_size = block.size, info.context_when_allocated = notes.of(extent.range.addr).stack;
     info.allocated = info.active = true;
     // Memory belongs to no stream for life, so a segment is filed under its first block's.
     if (segment.allocated_size == 0) segment.stream = block.stream, segment.is_large = false;
@@ -52,13 +34,10 @@ void add_extent(SegmentInfo &segment, const couloir_extent &extent) {
 // Each run of memory with one owner is a segment, as with expandable segments. A stitched block is one by itself.
 std::vector<SegmentInfo> segments_of(couloir_pool pool, int device) {
     auto extents = extents_of(pool);
-    auto mempools = mempools_by_set(pool);
-    couloir_properties properties = COULOIR_INIT(couloir_properties);
-    check(couloir_pool_properties(pool, &properties));
-
+    auto routes = scopes.routes_in(pool);
+    bool is_expandable = is_paged(pool);
     std::vector<SegmentInfo> segments;
     std::optional<uint64_t> open_set;
-    std::lock_guard<std::mutex> guard(ledger.lock);
     for (const couloir_extent &extent : extents) {
         if (extent.kind != COULOIR_EXTENT_LIVE && extent.kind != COULOIR_EXTENT_FREE && extent.kind != COULOIR_EXTENT_PENDING) {
             open_set.reset();
@@ -67,8 +46,8 @@ std::vector<SegmentInfo> segments_of(couloir_pool pool, int device) {
         if (open_set != extent.set_number) {
             SegmentInfo &segment = segments.emplace_back();
             segment.device = device, segment.address = reinterpret_cast<int64_t>(extent.range.addr);
-            segment.is_large = true, segment.is_expandable = properties.kind == COULOIR_MEMORY_KIND_PAGES;
-            segment.owner_private_pool_id = mempools[extent.set_number];
+            segment.is_large = true, segment.is_expandable = is_expandable;
+            segment.owner_private_pool_id = routes[extent.set_number].mempool;
             open_set = extent.set_number;
         }
         add_extent(segments.back(), extent);
@@ -82,6 +61,7 @@ void complete_snapshot(caching::SnapshotInfo &snapshot, MempoolId_t mempool) {
         auto pools = open_pools(device);
         int64_t active = 0;
         for (couloir_pool pool : pools) {
+            if (is_asleep(pool)) continue;
             for (SegmentInfo &segment : segments_of(pool, device)) {
                 if (mempool != NO_MEMPOOL && segment.owner_private_pool_id != mempool) continue;
                 active += segment.active_size;
@@ -92,9 +72,9 @@ void complete_snapshot(caching::SnapshotInfo &snapshot, MempoolId_t mempool) {
         auto &trace = snapshot.device_traces[device];
         auto is_snapshot = [](const TraceEntry &entry) { return entry.action_ == TraceEntry::SNAPSHOT; };
         trace.erase(std::remove_if(trace.begin(), trace.end(), is_snapshot), trace.end());
-        std::lock_guard<std::mutex> guard(ledger.lock);
-        ledger.history.append_to(trace, device);
-        ledger.history.add(TraceEntry::SNAPSHOT, device, nullptr, active, nullptr, mempool, nullptr);
+        auto guard = notes.lock_up_to_date(device);
+        notes.history.append_to(trace, device);
+        notes.history.add(TraceEntry::SNAPSHOT, device, nullptr, active, nullptr, mempool, nullptr);
     }
     std::sort(snapshot.segments.begin(), snapshot.segments.end(), [](const SegmentInfo &one, const SegmentInfo &other) {
         return std::pair(one.device, one.address) < std::pair(other.device, other.address);

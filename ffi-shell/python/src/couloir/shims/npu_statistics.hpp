@@ -1,6 +1,8 @@
 // torch's statistics of one device, over all of its pools.
 #pragma once
 
+#include <thread>
+
 #include "npu_pools.hpp"
 
 namespace {
@@ -13,30 +15,43 @@ constexpr size_t ALL = 0, SMALL = 1, LARGE = 2;
 // torch counts blocks up to this length in its small pool.
 constexpr uint64_t LONGEST_SMALL = 1 << 20;
 
-// The counters of the pools of `device`, added up.
 couloir_stats totals_of(int device) {
-    couloir_stats sum{};
-    for (couloir_pool pool : open_pools(device)) {
-        couloir_stats one = COULOIR_INIT(couloir_stats);
-        check(couloir_pool_stats(pool, &one));
-        for (auto field : {&couloir_stats::held_bytes, &couloir_stats::idle_bytes, &couloir_stats::taken_bytes,
-                           &couloir_stats::pages_taken, &couloir_stats::pages_returned, &couloir_stats::host_waits})
-            sum.*field += one.*field;
-        // A sleeping pool's blocks take no memory.
-        sum.block_bytes += std::min(one.block_bytes, one.held_bytes - one.idle_bytes);
-        sum.peak_budget_bytes = one.peak_budget_bytes;
-    }
-    return sum;
+    couloir_stats totals = COULOIR_INIT(couloir_stats);
+    check(couloir_torch_npu_stats(device, &totals));
+    return totals;
 }
 
-class Statistics {
+// It guards a few additions, for which a mutex would take longer than they do.
+class SpinLock {
 public:
-    void count_allocation(int64_t size, int64_t len) {
-        for (size_t kind : {ALL, kind_of(len)}) raise(blocks[kind], 1), raise(bytes[kind], len), raise(requested[kind], size);
+    void lock() {
+        while (C10_UNLIKELY(is_held.exchange(true, std::memory_order_acquire))) std::this_thread::yield();
     }
 
-    void count_free(int64_t size, int64_t len) {
-        for (size_t kind : {ALL, kind_of(len)}) lower(blocks[kind], 1), lower(bytes[kind], len), lower(requested[kind], size);
+    void unlock() { is_held.store(false, std::memory_order_release); }
+
+private:
+    std::atomic<bool> is_held{false};
+};
+
+class alignas(64) Statistics {
+public:
+    // Counts a block that has come, or with a `sign` of -1 one that has gone. Returns the allocated bytes.
+    template <int sign>
+    int64_t count(couloir_pool pool, int64_t size, int64_t len) {
+        std::lock_guard<SpinLock> guard(lock);
+        size_t kind = kind_of(len);
+        Share &share = share_of(pool);
+        share.live[kind].blocks += sign, share.live[kind].size += sign * size, share.live[kind].len += sign * len;
+        if (C10_LIKELY(!share.is_asleep)) change<sign>(kind, {1, size, len});
+        return bytes[ALL].current;
+    }
+
+    // The blocks of a pool that is asleep take no memory, so they count as freed until it wakes.
+    void set_asleep(couloir_pool pool, bool is_asleep) {
+        Share &share = share_of(pool);
+        if (std::exchange(share.is_asleep, is_asleep) == is_asleep) return;
+        for (size_t kind : {SMALL, LARGE}) is_asleep ? change<-1>(kind, share.live[kind]) : change<1>(kind, share.live[kind]);
     }
 
     int64_t allocated_bytes() const { return bytes[ALL].current; }
@@ -73,9 +88,35 @@ public:
         ooms = retries = waits = 0;
     }
 
+    // Every method but `count` needs it.
+    SpinLock lock;
     int64_t ooms = 0, retries = 0;
 
 private:
+    struct Amounts {
+        int64_t blocks, size, len;
+    };
+
+    // What one pool has of the totals.
+    struct Share {
+        uint64_t pool;
+        bool is_asleep;
+        Amounts live[3];
+    };
+
+    Share &share_of(couloir_pool pool) {
+        for (Share &share : shares)
+            if (C10_LIKELY(share.pool == pool.id)) return share;
+        return shares.emplace_back(Share{pool.id, false, {}});
+    }
+
+    template <int sign>
+    void change(size_t kind, Amounts amounts) {
+        constexpr auto move = sign > 0 ? raise : lower;
+        for (size_t each : {ALL, kind})
+            move(blocks[each], amounts.blocks), move(bytes[each], amounts.len), move(requested[each], amounts.size);
+    }
+
     static size_t kind_of(uint64_t len) { return len <= LONGEST_SMALL ? SMALL : LARGE; }
 
     static void raise(Stat &stat, int64_t amount) {
@@ -106,7 +147,7 @@ private:
         move_to(reserved, pools.held_bytes, pools.taken_bytes - last.taken_bytes);
         reserved.peak = std::max(pools.peak_budget_bytes, pools.held_bytes);
         move_to(pages, pools.pages_taken - pools.pages_returned, pools.pages_taken - last.pages_taken);
-        int64_t in_used_pages = pools.held_bytes - pools.idle_bytes - pools.block_bytes;
+        int64_t in_used_pages = std::max<int64_t>(0, pools.held_bytes - pools.idle_bytes - pools.block_bytes);
         move_to(unused, in_used_pages, std::max<int64_t>(0, in_used_pages - unused.current));
         waits += pools.host_waits - std::min(pools.host_waits, last.host_waits);
         last = pools;
@@ -118,10 +159,20 @@ private:
         for (Stat *stat : {&reserved, &pages, &unused}) change(*stat);
     }
 
+    std::vector<Share> shares;
     StatArray blocks{}, bytes{}, requested{};
     Stat reserved{}, pages{}, unused{};
     int64_t waits = 0;
     couloir_stats last{};
 };
+
+auto *const statistics = new Statistics[DEVICES];
+
+template <typename Use>
+void with_statistics(int device, Use use) {
+    couloir_stats pools = totals_of(device);
+    std::lock_guard<SpinLock> guard(statistics[device].lock);
+    use(statistics[device], pools);
+}
 
 }  // namespace

@@ -7,7 +7,7 @@
 #include <atomic>
 #include <cstdio>
 
-#include "couloir.h"
+#include "torch_cpu.h"
 
 namespace {
 
@@ -70,13 +70,11 @@ c10::Allocator *take_over(couloir_pool host) {
 
 }  // namespace
 
-// Returns false if another allocator has taken over since the first call.
-extern "C" bool couloir_torch_cpu_install(couloir_pool host) {
+bool couloir_torch_cpu_install(couloir_pool host) {
     static c10::Allocator *const allocator = take_over(host);
     if (c10::GetCPUAllocator() != allocator) return false;
     ++installations;
     return true;
 }
 
-// The allocator stays in place and passes requests on, because oneDNN may yet free our blocks through it.
-extern "C" void couloir_torch_cpu_uninstall() { --installations; }
+void couloir_torch_cpu_uninstall() { --installations; }

@@ -1,4 +1,4 @@
-// What couloir/torch_npu.py calls. It compiles this against the installed torch_npu, whose allocator is a C++ class.
+// The calls of torch_npu.h. The package compiles this against the installed torch_npu, whose allocator is a C++ class.
 
 #include <pthread.h>
 
@@ -18,27 +18,28 @@ void *allocate_segment(Pools &pools, size_t size, int device) {
     couloir_status status = open_pool(pools, device, &pool);
     couloir_request request = COULOIR_INIT(couloir_request);
     request.size = size, request.declared = true;
+    is_inside_native = true;
     if (status == COULOIR_OK && size > 0) status = couloir_pool_allocate_with(pool, &request, &segment);
+    is_inside_native = false;
     complain_unless_ok(status);
     return segment.addr;
 }
 
 void free_segment(Pools &pools, void *addr, int device) {
-    if (addr != nullptr && !is_forked) give_back(pools.opened(device), addr);
+    if (addr != nullptr && !is_forked) complain_unless_ok(couloir_torch_npu_free_segment(pools.opened(device), addr));
 }
 
 }  // namespace
 
 extern "C" {
 
-// Returns the pools of the whole process, or null if torch_npu's allocator is already in use.
 Pools *couloir_npu_install(const couloir_config *settings) {
     caching::NPUAllocator *native = caching::get();
     if (native->initialized()) return nullptr;
     configure(whole_process, *settings);
-    pthread_atfork(nullptr, nullptr, [] { is_forked = whole_process.devices.id != 0; });
+    pthread_atfork(nullptr, nullptr, [] { is_forked = has_loaded_acl; });
     // Never destroyed: tensors are freed until the very end of the process.
-    auto *allocator = new Allocator(native);
+    auto *allocator = new Allocator(replaced = native);
     caching::allocator.store(allocator);
     // torch.accelerator and bare storages find it here.
     for (int priority = 0; priority <= UINT8_MAX && c10::GetAllocator(npu(0).type()) != allocator; ++priority)
@@ -52,13 +53,10 @@ Pools *couloir_npu_make_region(const char *tag) {
     return pools;
 }
 
-// Returns the calling thread's previous region. Null is none.
 Pools *couloir_npu_enter_region(Pools *region) { return std::exchange(placement.region, region); }
 
-// Returns the calling thread's previous choice.
 bool couloir_npu_choose_own_pages(bool has_own_pages) { return std::exchange(placement.has_own_pages, has_own_pages); }
 
-// These two go round the program's own wait for the current device.
 void couloir_npu_begin_graces() {
     int device = -1;
     if (!is_forked) c10_npu::GetDevice(&device);
@@ -81,12 +79,13 @@ bool couloir_npu_has_receivers(couloir_pool pool) { return has_receivers(pool); 
 
 void couloir_npu_begin_forced_sleep(couloir_pool pool) { begin_forced_sleep(pool); }
 
-// Returns COULOIR_FAILED with the reason in `couloir_npu_take_launch_failure`.
-couloir_status couloir_npu_end_forced_sleep(couloir_pool pool, bool has_slept) {
-    return keeping_launch_failure([&] { return end_forced_sleep(pool, has_slept), true; }) ? COULOIR_OK : COULOIR_FAILED;
+void couloir_npu_end_forced_sleep(couloir_pool pool, bool has_slept) {
+    keeping_launch_failure([&] { return end_forced_sleep(pool, has_slept), true; });
 }
 
-couloir_status couloir_npu_end_export(couloir_export exported) { return end_export(exported); }
+void couloir_npu_follow_sleep() {
+    keeping_launch_failure([] { return is_forked || (follow_sleep(), true); });
+}
 
 Pools *couloir_npu_make_mem_pool(int number, const couloir_config *settings) {
     configure(*(mem_pools[number] = new Pools), *settings);
@@ -95,15 +94,11 @@ Pools *couloir_npu_make_mem_pool(int number, const couloir_config *settings) {
 
 couloir_status couloir_npu_open_pool(Pools *pools, int device, couloir_pool *pool) { return open_pool(*pools, device, pool); }
 
-// Fills `opened`, which has room for DEVICES, and returns how many there are.
-int couloir_npu_opened_pools(Pools *pools, couloir_pool *opened) {
-    int count = 0;
-    for (int device = 0; device < DEVICES; ++device)
-        if ((opened[count] = pools->opened(device)).id != 0) ++count;
-    return count;
-}
+couloir_pool couloir_npu_opened_pool(Pools *pools, int device) { return pools->opened(device); }
 
-couloir_status couloir_npu_set_limit(Pools *pools, uint64_t limit) { return set_limit(*pools, limit); }
+int couloir_npu_most_devices() { return DEVICES; }
+
+couloir_status couloir_npu_set_limit_of_devices(uint64_t limit) { return set_limit_of_devices(limit); }
 
 const char *couloir_npu_take_launch_failure() { return take_launch_failure(); }
 

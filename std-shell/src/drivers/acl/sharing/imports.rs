@@ -6,9 +6,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::exports::InContext;
 use super::message::{Memory, SharedPage};
 use crate::drivers::acl::api::{Api, Handle, Key, RESERVE_FLAGS};
-use crate::drivers::acl::code::{self, retry_while};
+use crate::drivers::acl::code::{self};
 use crate::os::lock::Mutex;
-use crate::{DriverError, Error, Result};
+use crate::{DriverError, Result};
 
 const ENABLE_PEER_ACCESS: u64 = 1;
 
@@ -118,7 +118,8 @@ impl Tables {
             &Memory::Segment { key, len } => {
                 let mut addr = 0;
                 // SAFETY: the key has been checked to be a C string.
-                unsafe { api.import_segment(&mut addr, &key, ENABLE_PEER_ACCESS) }?;
+                unsafe { api.import_segment(&mut addr, &key, ENABLE_PEER_ACCESS) }
+                    .map_err(hinting(NOT_OURS))?;
                 (mapping.addr, mapping.segment, self.bytes) =
                     (addr as u64, Some((key, len)), self.bytes.wrapping_add(len));
                 self.segments.insert(key, mapping.addr);
@@ -130,7 +131,7 @@ impl Tables {
             Ok(()) => _ = self.mappings.insert(addr, mapping),
             Err(_) => self.unmap(mapping, run),
         }
-        mapped.map(|()| addr).map_err(explain)
+        mapped.map(|()| addr).map_err(code::sharing_error)
     }
 
     fn map_pages(
@@ -148,7 +149,7 @@ impl Tables {
                 Entry::Occupied(entry) => entry.into_mut(),
                 Entry::Vacant(entry) => {
                     let mut handle = 0;
-                    api.import_page(name, device as i32, &mut handle)?;
+                    api.import_page(name, device as i32, &mut handle).map_err(hinting(NOT_OURS))?;
                     self.bytes = self.bytes.wrapping_add(len);
                     entry.insert(Page { handle, len, holders: BTreeSet::new() })
                 }
@@ -156,7 +157,7 @@ impl Tables {
             page.holders.insert(mapping.addr);
             mapping.pages.push(SharedPage { name, len });
             // SAFETY: the handle is alive, and ACL refuses a length that is not the page's.
-            unsafe { api.map(addr, len as usize, 0, page.handle, 0) }?;
+            unsafe { api.map(addr, len as usize, 0, page.handle, 0) }.map_err(hinting(MAPPED_TWICE))?;
             mapping.mapped.push(addr as u64);
             addr += len as usize;
         }
@@ -180,7 +181,7 @@ impl Tables {
                 (mapping.segment, self.bytes) = (None, self.bytes.wrapping_sub(len));
             }
             while let Some(&addr) = mapping.mapped.last() {
-                retry_while(code::is_busy_unmap, || api.unmap(addr as usize))?;
+                code::unmap_when_idle(|| api.unmap(addr as usize))?;
                 mapping.mapped.pop();
             }
             while let Some(SharedPage { name, .. }) = mapping.pages.last() {
@@ -204,17 +205,18 @@ impl Tables {
     }
 }
 
-/// The driver has one code for all that can be wrong with an import.
-fn explain(mut error: DriverError) -> Error {
-    let hint = match (error.call, error.code) {
-        ("aclrtMapMem", code::DRIVER_ERROR) => {
-            "another import has one of its pages, and this device may be unable to map a page twice"
+const MAPPED_TWICE: &str =
+    "another import has one of its pages, and this device may be unable to map a page twice";
+const NOT_OURS: &str =
+    "the export has ended, is not for this process, or is on a device that this one has no peer access to";
+
+/// The driver has one code for all that can be wrong with an import, so each call adds its likely cause.
+fn hinting(hint: &'static str) -> impl Fn(DriverError) -> DriverError {
+    move |mut error| {
+        if error.code == code::DRIVER_ERROR {
+            error.message =
+                Some(error.message.map_or(hint.into(), |theirs| format!("{hint} ({theirs})").into()));
         }
-        (_, code::DRIVER_ERROR) => {
-            "the export has ended, is not for this process, or is on a device that this one has no peer access to"
-        }
-        _ => return code::sharing_error(error),
-    };
-    error.message = Some(error.message.map_or(hint.into(), |theirs| format!("{hint} ({theirs})").into()));
-    error.into()
+        error
+    }
 }

@@ -196,7 +196,8 @@ fn machine() -> u64 {
 }
 
 /// Reads `bytes` in each way, as they are and with a right checksum, and panics unless what is accepted is sound.
-#[doc(hidden)]
+#[cfg(any(test, feature = "fuzzing"))]
+#[cfg_attr(not(feature = "fuzzing"), allow(unreachable_pub))]
 pub fn check_export_parser(bytes: &[u8]) {
     let mut sealed = [MAGIC, &[VERSION], &machine().to_le_bytes(), bytes].concat();
     let checksum = hash(&sealed);

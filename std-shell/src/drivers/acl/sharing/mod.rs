@@ -1,4 +1,4 @@
-//! Device memory that several processes map.
+//! Card memory that several processes map.
 
 pub(crate) mod exports;
 pub(crate) mod imports;

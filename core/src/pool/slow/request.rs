@@ -1,0 +1,88 @@
+//! A request in the pool's terms.
+
+use super::policy::{self, Policy};
+use crate::placement::Zone;
+use crate::pool::state::{FIRST_PRIVATE_ZONE, LARGE_ZONE, OWN_ZONE, SMALL_ZONE, State};
+use crate::streams::{NO_STREAM, StreamIndex};
+use crate::{Block, MemoryKind, Refusal, Request, round_up};
+
+#[derive(Clone, Copy)]
+pub(crate) struct ResolvedRequest {
+    pub(crate) request: Request,
+    /// The block to lengthen to `request.size`, instead of making a new one.
+    pub(crate) extends: Option<Block>,
+    /// The addresses to take.
+    pub(crate) len: u64,
+    /// At least the pool's alignment.
+    pub(crate) align: u64,
+    pub(crate) zone: Zone,
+    pub(crate) stream: StreamIndex,
+    /// See [`State::reuser`].
+    pub(crate) reuser: StreamIndex,
+}
+
+impl ResolvedRequest {
+    pub(crate) fn new(state: &mut State, request: Request) -> Result<Self, Refusal> {
+        state.ensure_running()?;
+        let len = state.sizes().len_for(request.size)?;
+        if !request.align.is_power_of_two() {
+            return Err(Refusal::BadAlignment(request.align));
+        }
+        let stream = if request.is_declared { NO_STREAM } else { state.register_own(request.stream)? };
+        let align = request.align.max(state.sizes().align_for(request.size));
+        let zone =
+            if state.sizes().is_slab(len, request.align) { SMALL_ZONE } else { state.zone_for(len, stream) };
+        let zone = request.set.map_or(Ok(zone), |set| state.sets().zone_of(set))?;
+        let want = Self { request, extends: None, len, align, zone, stream, reuser: state.reuser(stream) };
+        if request.has_own_pages {
+            return want.with_own_pages(state);
+        }
+        if zone >= FIRST_PRIVATE_ZONE {
+            state.add_zone(zone)?;
+        }
+        Ok(want)
+    }
+
+    fn with_own_pages(self, state: &State) -> Result<Self, Refusal> {
+        if self.is_private() || self.request.is_exact || state.properties().kind == MemoryKind::Fixed {
+            return Err(Refusal::Unsupported(
+                "own pages in a private set, in fixed ranges or at a given address",
+            ));
+        }
+        let len =
+            round_up(self.len, state.properties().page_size).ok_or(Refusal::TooLarge(self.request.size))?;
+        Ok(Self { len, zone: OWN_ZONE, ..self })
+    }
+
+    pub(crate) fn is_private(&self) -> bool {
+        self.zone >= FIRST_PRIVATE_ZONE
+    }
+
+    pub(crate) fn private_zone(&self) -> Option<Zone> {
+        self.is_private().then_some(self.zone)
+    }
+
+    /// Whether its private zone takes public memory as it needs it, instead of having regions of its own.
+    pub(crate) fn borrows(&self, state: &State) -> bool {
+        self.is_private() && policy::sets_borrow(state)
+    }
+
+    /// The zones that it may take memory from, in the order of preference.
+    pub(crate) fn zones(&self, state: &State, policy: &Policy) -> impl Iterator<Item = Zone> + use<> {
+        let (public, borrows) = (state.sizes().public_zone(self.len), self.borrows(state));
+        let other = if public == SMALL_ZONE || self.zone == SMALL_ZONE { LARGE_ZONE } else { SMALL_ZONE };
+        let shares = policy.shares_zones && (borrows || !self.is_private());
+        [Some(self.zone), borrows.then_some(public), shares.then_some(other)].into_iter().flatten()
+    }
+
+    /// The request as it applies in `zone`. A graph may be launched on any stream, so it borrows only
+    /// memory whose work has finished. It borrows whole units, so that its own holes can be stitched later.
+    pub(crate) fn applied_to(&self, state: &State, zone: Zone) -> Self {
+        if !self.is_private() || zone == self.zone {
+            return *self;
+        }
+        let unit = state.properties().page_size;
+        let (len, align) = (round_up(self.len, unit).unwrap_or(u64::MAX), self.align.max(unit));
+        Self { len, align, reuser: NO_STREAM, ..*self }
+    }
+}

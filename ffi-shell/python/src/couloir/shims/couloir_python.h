@@ -1,0 +1,127 @@
+/* What only couloir's Python package and its shims call. It is private, and changes freely. */
+
+#ifndef COULOIR_PYTHON_H
+#define COULOIR_PYTHON_H
+
+/* Generated from ffi-shell/src/python by ffi-shell/generate-header.sh --python. */
+
+#include "couloir.h"
+
+// A framework's own events, whose records it queues in order with its launches. Each call runs on any thread, with none of
+// couloir's locks held, must not throw, and returns whether it worked.
+typedef struct {
+    // Queues the record of an `aclrtEvent` on an `aclrtStream`. It leaves `*event` NULL for a stream that is not the
+    // framework's. The record must have reached the stream once the launch hook has run.
+    bool (*record)(void *stream, void **event);
+    // Whether the record has reached the stream, and the stream has passed it.
+    bool (*query)(void *event, bool *passed);
+    // The event is no longer needed, though it may not have passed.
+    void (*release)(void *event);
+} couloir_event_queue;
+
+// Frees what torch_npu can spare when a request on `device` is about to grow or, if `is_exhausted`, to fail. It says whether
+// any memory went, and must not throw.
+typedef bool (*couloir_relief)(uint32_t device, bool is_exhausted);
+
+// What a pool knows of a block.
+typedef struct {
+    // As `couloir_torch_npu_pool` gave it.
+    couloir_pool pool;
+    // The bytes asked for.
+    uint64_t size;
+    // Those with rounding and padding.
+    uint64_t len;
+    // The `aclrtStream` that it was allocated on. A free does not tell.
+    void *stream;
+    // The `couloir_private_set_number` of its set, or 0. A free does not tell.
+    uint64_t set_number;
+    // The device's number.
+    uint32_t device;
+} couloir_torch_npu_block;
+
+#ifdef __cplusplus
+extern "C" {
+#endif // __cplusplus
+
+// Has pools with `undeclared_uses` take their fences from `queue`, so that a free need not
+// drain the launch queue. Only the first call counts. `acl_lib` is as in `couloir_config`, and may be NULL.
+couloir_status couloir_acl_set_event_queue(const char *acl_lib, const couloir_event_queue *queue);
+
+// Makes a NumPy `PyDataMem_Handler` named "couloir" over a pool of host memory, to be wrapped in a capsule for
+// `PyDataMem_SetHandler`. It is never freed, since every array refers to its handler; the pool must not be destroyed
+// while an array is in it. When an allocation gives NULL, `couloir_last_error` says why.
+//
+// If the pool is of the host's ordinary memory and is not recording, arrays below 1 KiB come from a heap beside it, and
+// count in neither its figures nor its limit. `huge_pages` is NumPy's switch, which decides for arrays of 4 MiB or more,
+// unless the pool has chosen always or never.
+couloir_status couloir_numpy_handler(couloir_pool pool,
+                                     bool huge_pages,
+                                     void **handler);
+
+// Reads a size such as "24GiB", "1.5 GB", "512m" or "4096", as `COULOIR_LIMIT` is read. Every unit is a power of
+// 1,024.
+couloir_status couloir_parse_size(const char *text, uint64_t *size);
+
+// What `COULOIR_INIT` gives, for a caller that has no preprocessor.
+couloir_status couloir_default_config(couloir_config *config);
+
+// Like `couloir_pool_export` to any process, in torch_npu's format if that can hold it.
+// `offset` gets the place of `addr` in what an import gives.
+couloir_status couloir_torch_npu_export(couloir_pool pool,
+                                        const void *addr,
+                                        uint64_t len,
+                                        uint64_t *offset,
+                                        couloir_export *exported);
+
+// Like `couloir_pool_import`, and also takes torch_npu's format.
+couloir_status couloir_torch_npu_import(couloir_pool pool, const void *data, size_t len, couloir_import *imported);
+
+// Loads ACL, once, and opens no pool yet. The `limit` of `config` becomes each device's.
+couloir_status couloir_torch_npu_open(const couloir_config *config, couloir_relief relieve);
+
+// Opens the pool of a `region` on `device`, or for NULL the main one. Call it once for each, and do not destroy the handle.
+// The devices in use get access to each other's pages, so that torch_npu's own copies between them work.
+couloir_status couloir_torch_npu_pool(uint32_t device,
+                                      const char *region,
+                                      couloir_pool *pool);
+
+// Likewise, for a pool of its own that gives segments to torch_npu's allocator. `config` names the device.
+couloir_status couloir_torch_npu_segment_pool(const couloir_config *config,
+                                              couloir_relief relieve,
+                                              couloir_pool *pool);
+
+// Frees a segment of such a pool: now, or when its exports have ended.
+couloir_status couloir_torch_npu_free_segment(couloir_pool pool, void *addr);
+
+// The common case of `couloir_pool_allocate_with`: from the main pool of `device`, which is open, on an `aclrtStream`.
+couloir_status couloir_torch_npu_allocate(uint32_t device,
+                                          uint64_t size,
+                                          void *stream,
+                                          couloir_range *block);
+
+// Frees the block at `addr`, in the main pool or a region of any device: now, or when its exports have ended.
+couloir_status couloir_torch_npu_free(void *addr, couloir_torch_npu_block *block);
+
+// Whether a live block starts at `addr`, in those pools. If so it fills `block`.
+bool couloir_torch_npu_find(const void *addr, couloir_torch_npu_block *block);
+
+// Like `couloir_device_stats`, for those pools alone. torch_npu counts a segment pool's memory itself.
+couloir_status couloir_torch_npu_stats(uint32_t device, couloir_stats *stats);
+
+// Changes the limit of every device, whether or not it has a pool; 0 removes it.
+couloir_status couloir_torch_npu_set_limit(uint64_t limit);
+
+// Lets the requests of `stream` have a set's free memory rather than run out, or for NULL stops that.
+couloir_status couloir_torch_npu_lend_set(couloir_private_set set, const couloir_stream *stream);
+
+// Starts or stops a journal of the addresses at which the pool's memory comes and goes.
+couloir_status couloir_torch_npu_keep_journal(couloir_pool pool, bool on);
+
+// Takes the oldest entry out of that journal, and returns whether there was one.
+bool couloir_torch_npu_next_change(couloir_pool pool, couloir_range *range, bool *has_come);
+
+#ifdef __cplusplus
+}  // extern "C"
+#endif  // __cplusplus
+
+#endif  /* COULOIR_PYTHON_H */

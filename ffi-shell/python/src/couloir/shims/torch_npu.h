@@ -1,0 +1,47 @@
+// What couloir/torch_npu.py calls in the shim. The package's bindings are made from this file.
+#pragma once
+
+#include "couloir_python.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+// One pool on each device.
+typedef struct couloir_npu_pools couloir_npu_pools;
+
+// Returns the pools of the whole process, or NULL if torch_npu's allocator is already in use.
+couloir_npu_pools *couloir_npu_install(const couloir_config *settings);
+couloir_npu_pools *couloir_npu_make_region(const char *tag);
+couloir_npu_pools *couloir_npu_make_mem_pool(int number, const couloir_config *settings);
+couloir_status couloir_npu_open_pool(couloir_npu_pools *pools, int device, couloir_pool *pool);
+// The null handle if that pool is not open.
+couloir_pool couloir_npu_opened_pool(couloir_npu_pools *pools, int device);
+int couloir_npu_most_devices(void);
+couloir_status couloir_npu_set_limit_of_devices(uint64_t limit);
+
+// Each returns the calling thread's previous choice. NULL is no region.
+couloir_npu_pools *couloir_npu_enter_region(couloir_npu_pools *region);
+bool couloir_npu_choose_own_pages(bool has_own_pages);
+
+// These two go round the program's own wait for the current device.
+void couloir_npu_begin_graces(void);
+void couloir_npu_end_graces(void);
+
+void couloir_npu_count_sending(void *addr, const char *file, uint64_t index);
+void couloir_npu_count_receipt(const char *file, uint64_t index);
+void couloir_npu_clear_abandoned_counters(void);
+void couloir_npu_end_unused_exports(void);
+bool couloir_npu_has_receivers(couloir_pool pool);
+void couloir_npu_begin_forced_sleep(couloir_pool pool);
+
+// These two may leave a failure to take.
+void couloir_npu_end_forced_sleep(couloir_pool pool, bool has_slept);
+void couloir_npu_follow_sleep(void);
+
+// The text of a launch's failure that the calling thread has met, once; otherwise NULL.
+const char *couloir_npu_take_launch_failure(void);
+
+#ifdef __cplusplus
+}
+#endif

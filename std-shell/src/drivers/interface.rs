@@ -1,0 +1,151 @@
+//! A backend as the shell needs it: shareable between threads, and able to move bytes.
+
+use couloir_core::{Backend, Fault, MemoryInfo, MoveFault, Properties, Range};
+
+use crate::{DriverError, DriverErrorKind};
+
+/// A [`Backend`] that a [`Pool`](crate::Pool) can be built on.
+///
+/// # Safety
+///
+/// If [`is_host_memory`](Self::is_host_memory), every segment and mapped page must be initialised memory of this
+/// process that nothing but the pool uses, until the pool gives it back. The fence calls must be sound for any
+/// [`Stream`](crate::Stream) value, since safe code can make one up.
+#[allow(unused_variables)]
+pub unsafe trait Driver: Backend<Error = DriverError> + std::any::Any + Send + Sync {
+    /// A short name for reports, such as `host`.
+    fn name(&self) -> &'static str;
+
+    /// Whether the CPU can use the addresses as pointers. Such a pool is `Tight` by default; others are `Steady`.
+    fn is_host_memory(&self) -> bool {
+        false
+    }
+
+    /// Whether the memory and this driver still work in a forked child.
+    fn survives_fork(&self) -> bool {
+        false
+    }
+
+    /// Copies from `addr` into `bytes` at once, without waiting for queued work.
+    ///
+    /// # Safety
+    ///
+    /// The source must be backed memory of this driver that nothing writes to meanwhile.
+    unsafe fn read(&self, addr: u64, bytes: &mut [u8]) -> Result<(), DriverError> {
+        let source = host_pointer(self, "read", addr)?;
+        // SAFETY: host memory is readable at its address, and the caller vouches for the range.
+        unsafe { std::ptr::copy(source, bytes.as_mut_ptr(), bytes.len()) };
+        Ok(())
+    }
+
+    /// Copies `bytes` to `addr` at once, without waiting for queued work.
+    ///
+    /// # Safety
+    ///
+    /// The destination must be backed memory of this driver that nothing else uses meanwhile.
+    unsafe fn write(&self, addr: u64, bytes: &[u8]) -> Result<(), DriverError> {
+        let destination = host_pointer(self, "write", addr)?;
+        // SAFETY: host memory is writable at its address, and the caller vouches for the range.
+        unsafe { std::ptr::copy(bytes.as_ptr(), destination, bytes.len()) };
+        Ok(())
+    }
+
+    /// `len` bytes of host memory that it can fill faster than by [`read`](Self::read), if it has any.
+    fn backup(&self, len: u64) -> Option<Box<dyn Backup>> {
+        None
+    }
+}
+
+/// Some of a pool's addresses, and where their bytes lie in a [`Backup`].
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Part {
+    /// The addresses.
+    pub range: Range,
+    /// Where their bytes begin in the backup.
+    pub offset: u64,
+}
+
+/// Host memory for the contents of a suspended pool.
+pub trait Backup: Send {
+    /// Its length in bytes.
+    fn capacity(&self) -> u64;
+
+    /// Copies the parts to the host, and waits for that.
+    ///
+    /// # Safety
+    ///
+    /// Each part must lie within the capacity, and be backed memory of the driver that nothing uses meanwhile.
+    unsafe fn save(&mut self, parts: &[Part]) -> Result<(), DriverError>;
+
+    /// Copies the parts back, and waits for that.
+    ///
+    /// # Safety
+    ///
+    /// As for [`save`](Self::save), which must have covered them.
+    unsafe fn restore(&mut self, parts: &[Part]) -> Result<(), DriverError>;
+}
+
+fn host_pointer(
+    driver: &(impl Driver + ?Sized),
+    call: &'static str,
+    addr: u64,
+) -> Result<*mut u8, DriverError> {
+    if driver.is_host_memory() {
+        return Ok(std::ptr::with_exposed_provenance_mut(addr as usize));
+    }
+    let message = format!("the {} backend cannot copy", driver.name());
+    Err(DriverError {
+        message: Some(message.into()),
+        ..DriverError::new(call, libc::ENOTSUP.into(), "ENOTSUP").of_kind(DriverErrorKind::Unsupported)
+    })
+}
+
+/// Any driver. Only slow paths call it, so the indirection costs nothing.
+pub(crate) struct AnyDriver(pub(crate) std::sync::Arc<dyn Driver>);
+
+/// Implements methods of [`Backend`] or [`Driver`] by calling the same ones on a field. `fences` stands for all those about streams.
+macro_rules! forward {
+    ($field:tt: fences) => {
+        $crate::drivers::forward! { $field:
+            record(stream: $crate::Stream) -> $crate::drivers::Done<couloir_core::Fence>;
+            query(fence: couloir_core::Fence) -> $crate::drivers::Done<bool>;
+            wait(fence: couloir_core::Fence, timeout: std::time::Duration) -> $crate::drivers::Done<bool>;
+            discard(fence: couloir_core::Fence) -> ();
+            quiesce() -> $crate::drivers::Done;
+        }
+    };
+    ($field:tt: $($method:ident($($argument:ident: $type:ty),*) -> $result:ty;)*) => {
+        $(fn $method(&self, $($argument: $type),*) -> $result {
+            self.$field.$method($($argument),*)
+        })*
+    };
+}
+
+pub(crate) use forward;
+
+pub(crate) type Done<T = ()> = Result<T, Fault<DriverError>>;
+
+#[deny(clippy::missing_trait_methods)]
+impl Backend for AnyDriver {
+    type Error = DriverError;
+
+    forward!(0: fences);
+    forward! { 0:
+        properties() -> Properties;
+        memory_info() -> Option<MemoryInfo>;
+        allocate_segment(len: u64) -> Done<u64>;
+        free_segment(segment: Range) -> Done;
+        reserve(len: u64) -> Done<u64>;
+        release(reservation: Range) -> Done;
+        map(pages: Range) -> Done;
+        unmap(pages: Range) -> Done;
+        release_stranded() -> u64;
+        move_page(from: Range, to: u64) -> Result<(), MoveFault<DriverError>>;
+        alias(page: Range, to: u64) -> Done;
+        unalias(alias: Range) -> Done;
+        resident(os_pages: Range) -> u64;
+        purge(os_pages: Range) -> bool;
+        advise_huge(pages: Range, is_huge: bool) -> ();
+    }
+}
