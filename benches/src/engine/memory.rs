@@ -4,8 +4,8 @@ use std::path::Path;
 
 use couloir::backend::MemoryKind;
 use couloir::{Config, Mode, Pool, Stats};
-use couloir_cli::driver::{Driver, numbered_streams};
 use couloir_cli::dry::Dry;
+use couloir_cli::replay::{Driver, numbered_streams};
 use couloir_cli::report::{Study, Subject};
 use couloir_cli::trace::Trace;
 

@@ -3,8 +3,8 @@
 use couloir::Mode;
 
 use crate::baseline::{Device, Model, Policy};
-use crate::driver::{Driver, Stop};
 use crate::layout::Layout;
+use crate::replay::{Driver, Stop};
 use crate::trace::{Event, Summary};
 
 /// The driver calls that a pool may make before it is expected to settle.

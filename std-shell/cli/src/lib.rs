@@ -2,10 +2,10 @@
 
 mod allocator;
 pub mod baseline;
-pub mod driver;
 pub mod dry;
 pub mod holders;
 pub mod layout;
+pub mod replay;
 pub mod report;
 pub mod trace;
 pub mod verdict;

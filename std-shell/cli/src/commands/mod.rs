@@ -10,7 +10,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use couloir_cli::driver::Stop;
+use couloir_cli::replay::Stop;
 use couloir_cli::trace::{Files, Trace};
 use couloir_cli::words::printable;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};

@@ -6,7 +6,7 @@ use clap::ValueEnum;
 use couloir::backend::Capabilities;
 use couloir::{BackendKind, Config, Mode, Pool, acl, format_size, parse_size};
 use couloir_cli::baseline::{self, Device};
-use couloir_cli::driver::{Driver, Stop, Verifier, dry_pool, numbered_streams};
+use couloir_cli::replay::{Driver, Stop, Verifier, dry_pool, numbered_streams};
 use couloir_cli::trace::Trace;
 use couloir_cli::verdict::Diagnosis;
 use couloir_cli::words::count;

@@ -1,6 +1,6 @@
 //! Finds the smallest device on which a trace completes, in a bounded number of replays.
 
-use crate::driver::Stop;
+use crate::replay::Stop;
 use crate::trace::Summary;
 
 /// Devices are whole pages.

@@ -7,8 +7,8 @@ use couloir::Mode;
 use super::search::{PAGE, Trial, WhenFull, smallest_device, without_search};
 use crate::allocator::Allocator;
 use crate::baseline::{Device, Policy};
-use crate::driver::Stop;
 use crate::layout::Layout;
+use crate::replay::Stop;
 use crate::trace::{Event, Evidence, Occupancy, Recorded, Summary, Trace};
 
 /// Points in a curve.

@@ -6,8 +6,8 @@ use couloir::Mode;
 
 use crate::allocator::Allocator;
 use crate::baseline::{Device, Policy};
-use crate::driver::Stop;
 use crate::holders::{self, Growth, Holdings};
+use crate::replay::Stop;
 use crate::trace::{Evidence, Failure, Trace};
 pub use explanation::{Explanation, callers, owner_text};
 

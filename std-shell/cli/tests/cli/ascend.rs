@@ -3,7 +3,7 @@
 use couloir::acl::Runtime;
 use couloir::{BackendKind, Config, Mode, Pool, Stats};
 use couloir_cli::baseline::{self, Device, Policy};
-use couloir_cli::driver::Driver;
+use couloir_cli::replay::Driver;
 use couloir_cli::trace::{Event, Trace};
 use couloir_sim::{Config as Machine, Profile, Sim};
 

@@ -3,8 +3,8 @@
 use couloir::backend::MemoryKind;
 use couloir::{Config, Mode, Pool, Range, Request, Stats};
 use couloir_cli::baseline::{self, Device, Policy};
-use couloir_cli::driver::{Driver, Verifier, numbered_streams};
 use couloir_cli::dry::Dry;
+use couloir_cli::replay::{Driver, Verifier, numbered_streams};
 use couloir_cli::trace::{Event, Trace};
 
 use crate::support::{MIB, efficiency, events, mean, recorded, single_stream, snug_limit};

@@ -6,7 +6,7 @@ use std::process::Output;
 
 use couloir::{Config, Mode, Pool, Request, Stream};
 use couloir_cli::baseline::Device;
-use couloir_cli::driver::{Driver, dry_pool};
+use couloir_cli::replay::{Driver, dry_pool};
 use couloir_cli::trace::{Event, Trace};
 
 use crate::commands::couloir;

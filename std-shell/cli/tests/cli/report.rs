@@ -4,9 +4,9 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use couloir::Mode;
 use couloir_cli::baseline::{Device, Policy, run};
-use couloir_cli::driver::Driver;
 use couloir_cli::holders::holdings;
 use couloir_cli::layout::Kind;
+use couloir_cli::replay::Driver;
 use couloir_cli::report::search::{PAGE, Trial, WhenFull, smallest_device};
 use couloir_cli::report::{Study, Subject, page};
 use couloir_cli::trace::{Summary, Trace};

@@ -2,7 +2,7 @@
 
 use couloir::acl::Runtime;
 use couloir::{BackendKind, Config, Pool};
-use couloir_cli::driver::{Driver, Verifier, numbered_streams};
+use couloir_cli::replay::{Driver, Verifier, numbered_streams};
 use couloir_sim::Sim;
 
 use crate::support::{FRAGMENTED, MIB, assert_says, events, read, stitched_block};
