@@ -79,7 +79,7 @@ fn bad_input_and_usage_exit_with_two() {
         ("replay -", "op,id,bytes\nfree,7,\n", "standard input: line 2: the id \"7\" is not live"),
         ("replay absent.csv", "", "absent.csv: No such file"),
         ("replay - --limit 1,5G", CLEAN, "comma"),
-        ("replay - --limit -1", CLEAN, "negative"),
+        ("replay - --limit -1", CLEAN, "no sign"),
         ("replay - --repeat 0", CLEAN, "--repeat"),
         ("replay - --stitch=maybe", CLEAN, "--stitch"),
         ("replay - --device 1", CLEAN, "--device"),
