@@ -1,27 +1,24 @@
-//! Finds the header of a CSV file, which tells what kind of file it is.
+//! Finds the header of a table, which tells its kind and its separator.
 
-use std::io::BufRead;
-
-use super::cell::quoted;
-use super::lines::{Lines, Row};
+use super::input::Input;
+use super::table::{Row, Table};
 use super::{Fault, limits, unusable};
 
-const SEPARATORS: [u8; 4] = *b",;\t|";
-const COLUMNS: [&str; 4] = ["op", "id", "bytes", "stream"];
-/// A column of this name and a number gives the format's version. Without one, a trace is version 1.
-const VERSION_COLUMN: &[u8] = b"couloir-trace-";
-/// Version 2 keeps each row's details in that column.
-const DETAILS_COLUMN: &str = "couloir-trace-2";
+const SEPARATORS: [u8; 3] = *b",;\t";
+const TRACE_COLUMNS: [&str; 3] = ["op", "id", "bytes"];
 
-/// The tables of other tools that can be read, each with columns that only it has.
-const TABLES: [(Tool, &[&str]); 3] = [
-    (Tool::Operators, &["Size(KB)", "Allocation Time(us)", "Release Time(us)"]),
-    (Tool::Memscope, &["Event", "Event Type", "Ptr", "Attr"]),
-    (Tool::Modules, &["Component", "Timestamp(us)", "Total Reserved(MB)", "Device"]),
+/// The tables that can be read, each with columns that only it has.
+const FORMATS: [(Format, &[&str]); 4] = [
+    (Format::Trace, &TRACE_COLUMNS),
+    (Format::Operators, &["Size(KB)", "Allocation Time(us)", "Release Time(us)"]),
+    (Format::Memscope, &["Event", "Event Type", "Ptr", "Attr"]),
+    (Format::Modules, &["Component", "Timestamp(us)", "Total Reserved(MB)", "Device"]),
 ];
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Tool {
+pub(super) enum Format {
+    /// couloir's own.
+    Trace,
     /// `operator_memory.csv`, from Ascend's profiler.
     Operators,
     /// `npu_module_mem.csv`, likewise.
@@ -29,83 +26,45 @@ pub(super) enum Tool {
     Memscope,
 }
 
-pub(super) enum Header {
-    Trace(TraceHeader),
-    Table(Tool, Box<Row>),
-}
-
-/// Where the columns of couloir's own format are.
-pub(super) struct TraceHeader {
-    pub(super) separator: u8,
-    pub(super) width: usize,
-    pub(super) op: usize,
-    pub(super) id: usize,
-    pub(super) bytes: usize,
-    pub(super) stream: Option<usize>,
-    pub(super) details: Option<usize>,
-}
-
-impl Header {
-    /// Skips whatever stands above the header.
-    pub(super) fn find(lines: &mut Lines<impl BufRead>) -> Result<Self, Fault> {
-        let mut rows = SEPARATORS.map(Row::new);
-        let (mut nearest, mut recognised) = (None, None);
-        while lines.number < limits::TITLE_LINES && lines.advance()? {
-            // NumPy writes the header as a comment.
-            let text = lines.text.strip_prefix(b"#").unwrap_or(&lines.text).to_vec();
-            for (row, separator) in rows.iter_mut().zip(SEPARATORS) {
-                let mut closed = row.start(&text);
-                // A title may leave a quote open. A row that has named a column has a line break in a cell.
-                let wraps = !closed && trace_columns(row) != Ok([None; 4]);
-                while wraps && !closed && !row.is_too_long() && lines.advance()? {
-                    closed = row.extend(&lines.text);
-                }
-                let columns = trace_columns(row).map_err(|cause| Fault::at(lines.number, cause))?;
-                if let [Some(op), Some(id), Some(bytes), stream] = columns {
-                    let (width, details) = (row.width(), row.find(DETAILS_COLUMN));
-                    return Ok(Self::Trace(TraceHeader { separator, width, op, id, bytes, stream, details }));
-                }
-                if let Some(&(tool, _)) = TABLES.iter().find(|(_, titles)| row.has_all(titles)) {
-                    if separator != b',' {
-                        return Err(Fault::at(lines.number, unusable::SAVED_AGAIN));
-                    }
-                    return Ok(Self::Table(tool, Box::new(std::mem::replace(row, Row::new(separator)))));
-                }
-                recognised = recognised.or_else(|| unusable::table(row));
-                if nearest.is_none() && columns.iter().flatten().count() >= 2 {
-                    let absent = COLUMNS.iter().zip(columns).find(|(_, column)| column.is_none());
-                    nearest =
-                        absent.map(|(name, _)| (lines.number, format!("the header has no `{name}` column")));
-                }
-            }
-        }
-        let (line, cause) = nearest.unwrap_or((1, "there is no header".to_owned()));
-        let unknown = || {
-            Fault::at(line, format!("{cause}; a trace begins with `op,id,bytes,stream`. {}", unusable::KINDS))
-        };
-        Err(recognised.map_or_else(unknown, Fault::from))
-    }
-}
-
-/// Where each of [`COLUMNS`] is in the row.
-fn trace_columns(row: &Row) -> Result<[Option<usize>; 4], String> {
-    let mut columns = [None; 4];
-    let mut repeated = None;
-    for column in 0..row.width() {
-        let title = row.cell(column);
-        if title.strip_prefix(VERSION_COLUMN).is_some_and(|version| !matches!(version, b"1" | b"2")) {
-            return Err(format!("the format {} needs a newer couloir", quoted(title)));
-        }
-        if let Some(known) = COLUMNS.iter().position(|name| title.eq_ignore_ascii_case(name.as_bytes()))
-            && columns[known].replace(column).is_some()
-        {
-            repeated = Some(COLUMNS[known]);
+/// The table, with its header as the latest row. Rows above that are passed over.
+pub(super) fn open(text: Input<'_>) -> Result<(Format, Table<'_>), Fault> {
+    let (format, separator, line) = find(text.head())?;
+    let mut table = Table::new(text, separator);
+    while table.row().line < line {
+        if !table.advance()? {
+            return Err(Fault::at(line, "the header is cut short"));
         }
     }
-    match repeated {
-        Some(name) if columns[..3].iter().all(Option::is_some) => {
-            Err(format!("the header has two `{name}` columns"))
+    Ok((format, table))
+}
+
+/// The format, the separator and the line of the header.
+fn find(head: &[u8]) -> Result<(Format, u8, u64), Fault> {
+    let mut advice = unusable::page(head).map(Fault::from);
+    for separator in SEPARATORS {
+        let mut table = Table::new(head, separator);
+        while table.advance().unwrap_or(false) && table.row().line <= limits::TITLE_LINES {
+            let row = table.row();
+            let Some(&(format, titles)) = FORMATS.iter().find(|(_, titles)| row.has_all(titles)) else {
+                advice = advice.or_else(|| unusable::table(row).map(Fault::from).or_else(|| near_miss(row)));
+                continue;
+            };
+            return match titles.iter().chain(&["stream"]).find(|title| row.find(title).count() > 1) {
+                Some(title) => Err(Fault::at(row.line, format!("the header has two `{title}` columns"))),
+                None => Ok((format, separator, row.line)),
+            };
         }
-        _ => Ok(columns),
     }
+    Err(advice.unwrap_or_else(|| unknown(1, "there is no header")))
+}
+
+/// What to say of a row that lacks just one of a trace's columns.
+fn near_miss(row: &Row) -> Option<Fault> {
+    let absent: Vec<_> = TRACE_COLUMNS.into_iter().filter(|title| !row.has_all(&[title])).collect();
+    let [title] = absent[..] else { return None };
+    Some(unknown(row.line, &format!("the header has no `{title}` column")))
+}
+
+fn unknown(line: u64, cause: &str) -> Fault {
+    Fault::at(line, format!("{cause}; a trace begins with `op,id,bytes,stream`. {}", unusable::KINDS))
 }

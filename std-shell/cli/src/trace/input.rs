@@ -3,7 +3,7 @@
 use std::io::{self, Cursor, Read};
 
 use couloir::format_size;
-use encoding_rs_io::DecodeReaderBytesBuilder;
+use encoding_rs_io::DecodeReaderBytes;
 use flate2::read::MultiGzDecoder;
 
 use super::{Fault, limits};
@@ -48,7 +48,6 @@ impl Read for Failing {
 
 /// How much of a file is looked at to tell what it is.
 const MAGIC_BYTES: u64 = 8;
-const TEXT_HEAD_BYTES: u64 = 1 << 16;
 
 const PICKLE: u8 = 0x80;
 const GZIP: &[u8] = b"\x1f\x8b";
@@ -127,13 +126,7 @@ impl Read for Inflate<'_> {
     }
 }
 
-/// The input without its byte-order mark, and in UTF-8 if it was in UTF-16.
+/// The input without its byte-order mark, and in UTF-8 if the mark says UTF-16.
 pub(super) fn text<'a>(input: Input<'a>) -> io::Result<Input<'a>> {
-    // Released versions read UTF-16 that has no mark, which the decoder cannot tell by itself.
-    let unmarked = match input.head() {
-        [1..=255, 0, 1..=255, 0, ..] => Some(encoding_rs::UTF_16LE),
-        [0, 1..=255, 0, 1..=255, ..] => Some(encoding_rs::UTF_16BE),
-        _ => None,
-    };
-    Input::new(DecodeReaderBytesBuilder::new().encoding(unmarked).build(input), TEXT_HEAD_BYTES)
+    Input::new(DecodeReaderBytes::new(input), limits::HEAD_BYTES)
 }

@@ -1,13 +1,17 @@
 //! What a file may hold. Past any of these it is refused; `docs/traces.md` lists them for users.
 
 /// Bytes in a row.
-pub const LINE_BYTES: usize = 1 << 20;
+pub const ROW_BYTES: u64 = 1 << 20;
 /// Bytes in an id or a stream that is not a number.
 pub const NAME_BYTES: usize = 256;
+/// Bytes at the start of a text that tell what it is. A table's header must lie in them.
+pub const HEAD_BYTES: u64 = 64 << 10;
 /// Lines up to and including the header.
 pub const TITLE_LINES: u64 = 1_000;
-/// Blank lines and comments in a row.
+/// Blank lines in a row.
 pub const BLANK_LINES: u64 = 1_000_000;
+/// Lines in a table, whose rows need not all be events.
+pub const LINES: u64 = 2_000_000_000;
 /// Events in a trace.
 pub const EVENTS: u64 = 1_000_000_000;
 /// Blocks that are live at once.

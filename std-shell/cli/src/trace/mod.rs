@@ -4,19 +4,19 @@
 //! follows the number of live blocks, and standard input replays like any other file.
 
 mod builder;
-mod cell;
-mod csv;
+mod column;
 mod folder;
 mod header;
 mod input;
 pub mod limits;
-mod lines;
 mod log;
+mod native;
 mod occupancy;
 mod open;
 mod origins;
 mod snapshot;
 mod spool;
+mod table;
 mod unusable;
 
 use std::io;

@@ -6,11 +6,10 @@ use std::path::Path;
 
 use super::builder::Builder;
 use super::folder::Files;
-use super::header::{Header, Tool};
+use super::header::{self, Format};
 use super::input::{self, Input};
-use super::lines::Lines;
 use super::log::{chrome, memscope, modules, operators};
-use super::{Fault, Trace, TraceError, csv, snapshot, unusable};
+use super::{Fault, Trace, TraceError, native, snapshot, unusable};
 
 impl Trace {
     /// Reads a file, a profiler's folder, or standard input for `-`.
@@ -44,7 +43,7 @@ impl Trace {
         let read = || {
             let input = input::decompress(source)?;
             if input.is_pickle() {
-                snapshot::read(buffered(input), device, name)
+                snapshot::read(BufReader::with_capacity(1 << 16, input), device, name)
             } else {
                 read_text(input::text(input)?, device)?.finish(name)
             }
@@ -58,38 +57,30 @@ impl Trace {
     }
 
     fn read_modules(&mut self, source: impl Read) -> Result<(), Fault> {
-        let mut lines = Lines::new(buffered(input::text(input::decompress(source)?)?));
-        let Ok(Header::Table(Tool::Modules, header)) = Header::find(&mut lines) else {
+        let Ok((Format::Modules, table)) = header::open(input::text(input::decompress(source)?)?) else {
             return Err("its header is not that of the profiler's table of modules".into());
         };
         let recorded = self.recorded.as_mut().ok_or("it goes only with operator_memory.csv")?;
-        recorded.others.extend(modules::read(lines, *header, recorded.device)?);
+        recorded.others.extend(modules::read(table, recorded.device)?);
         recorded.others.sort_by_key(|&(_, bytes)| std::cmp::Reverse(bytes));
         Ok(())
     }
 }
 
-fn buffered(input: Input<'_>) -> BufReader<Input<'_>> {
-    BufReader::with_capacity(1 << 16, input)
-}
-
 fn read_text(text: Input<'_>, device: Option<usize>) -> Result<Builder, Fault> {
-    let head = text.head().trim_ascii_start();
-    let advice = unusable::page(head);
-    // A trace may have any title above its header, JSON included.
-    if opens_json(head) && Header::find(&mut Lines::new(head)).is_err() {
+    if opens_json(text.head()) {
         return chrome::read(text, device);
     }
-    let mut lines = Lines::new(buffered(text));
-    match Header::find(&mut lines).map_err(|fault| advice.map_or(fault, Fault::from))? {
-        Header::Trace(_) if device.is_some_and(|device| device > 0) => {
+    let (format, table) = header::open(text)?;
+    match format {
+        Format::Trace if device.is_some_and(|device| device > 0) => {
             Err("--device chooses among the devices of a snapshot or a log, but this is a trace of one"
                 .into())
         }
-        Header::Trace(header) => csv::read(lines, header),
-        Header::Table(Tool::Operators, header) => operators::read(lines, *header, device),
-        Header::Table(Tool::Memscope, header) => memscope::read(lines, *header, device),
-        Header::Table(Tool::Modules, _) => Err(unusable::MODULES.into()),
+        Format::Trace => native::read(table),
+        Format::Operators => operators::read(table, device),
+        Format::Memscope => memscope::read(table, device),
+        Format::Modules => Err(unusable::MODULES.into()),
     }
 }
 

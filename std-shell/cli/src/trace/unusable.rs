@@ -1,12 +1,9 @@
 //! Files that people bring in good faith and that hold no blocks to replay, with what to bring instead.
 
-use super::lines::Row;
+use super::table::Row;
 
 pub(super) const KINDS: &str = "couloir also reads PyTorch's memory snapshots, torch.profiler's Chrome traces, \
     operator_memory.csv from Ascend's profiler, and memscope's CSV";
-
-pub(super) const SAVED_AGAIN: &str = "this table has been saved again with another separator, and a spreadsheet \
-    also rounds its times: bring the file as the profiler wrote it";
 
 pub(super) const MODULES: &str = "this is npu_module_mem.csv, which has totals and no blocks: bring the folder \
     that holds it and operator_memory.csv";
@@ -22,10 +19,11 @@ const MEMSCOPE: &str = "bring memscope_dump_*.csv";
 const CONVERT: &str = "write its blocks as a trace, with the header `op,id,bytes,stream`";
 
 /// Columns that tell a table, what it is, and what to do.
-const TABLES: [(&[&str], &str, &str); 12] = [
+const TABLES: [(&[&str], &str, &str); 13] = [
     (&["Component", "Total Allocated(MB)"], "memory_record.csv, which has totals and no blocks", OPERATORS),
     (&["Component", "Total Reserved(KB)"], "a table of totals from msprof", OPERATORS),
     (&["Size(KB)", "Allocation Time(us)"], "msprof's table of GraphEngine's blocks", OPERATORS),
+    (&["Node Index Start", "Size(KB)"], "static_op_mem.csv, which has the plan of a static graph", OPERATORS),
     (&["ddr(KB)", "hbm(KB)"], "npu_mem.csv, which has totals and no blocks", OPERATORS),
     (&["Accelerator Core", "Duration(us)"], "kernel_details.csv, which times kernels", OPERATORS),
     (&["Host Self Duration(us)"], "operator_details.csv, which times operators", OPERATORS),
@@ -45,6 +43,7 @@ pub(super) fn table(header: &Row) -> Option<String> {
 
 /// What to say of a file that begins like this, if it is a web page.
 pub(super) fn page(head: &[u8]) -> Option<&'static str> {
+    let head = head.trim_ascii_start();
     let begins = |tag: &[u8]| head.get(..tag.len()).is_some_and(|start| start.eq_ignore_ascii_case(tag));
     (begins(b"<!doctype html") || begins(b"<html"))
         .then_some("this is a web page: bring the snapshot or trace that it was made from")

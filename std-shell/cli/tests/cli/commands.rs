@@ -106,7 +106,7 @@ fn no_output_overwrites_the_input() {
 fn a_cut_trace_replays_with_a_warning() {
     let run = couloir("replay -", &[], format!("{CLEAN}alloc,9,10"));
     assert_eq!(run.status, 0);
-    assert_says(&run.errors, "warning: standard input: line 9: the trace is cut short");
+    assert_says(&run.errors, "warning: standard input: line 9: the file is cut short");
 }
 
 #[test]

@@ -1,7 +1,10 @@
 //! Traces as people bring them.
 
-use couloir_cli::trace::{Event, limits, load};
+use std::io::Read;
 
+use couloir_cli::trace::{Event, Trace, limits, load};
+
+use crate::recording::RECORDING;
 use crate::support::{assert_says, events, gzip, read, recorded_path, refusal};
 
 pub(crate) const CLEAN: &str = "op,id,bytes,stream\nalloc,0,1048576,0\nalloc,1,2048,1\nuse,0,,1\nfree,0,,\nstep,,,\nalloc,2,512,0\nfree,1,,\n";
@@ -34,24 +37,20 @@ fn a_file_reads_the_same_however_it_was_saved() {
         CLEAN.trim_end().to_owned(),
         CLEAN.to_uppercase(),
         format!("\u{feff}{CLEAN}"),
-        format!("{CLEAN},,,\n  \n\n\0\0\0"),
-        format!("```csv\n{CLEAN}```\n"),
-        format!("# {CLEAN}# the end, \"at last\n"),
+        format!("{CLEAN},,,\n  \n\n"),
         format!("sep=;\nA \"title, of id\n\n{}", CLEAN.replace(',', ";")),
         CLEAN.replace('\n', "\r\n"),
         CLEAN.replace('\n', "\r"),
         CLEAN.replace('\n', "\r\r\n"),
-        CLEAN.replace('\n', ",\n"),
+        CLEAN.replace('\n', ",,\n"),
         CLEAN.replace(',', "\t"),
-        CLEAN.replace(',', " ,\u{a0}"),
+        CLEAN.replace(',', " , "),
         CLEAN.replace(",,,\n", "\n").replace(",,\n", "\n").trim_end().to_owned(),
-        CLEAN.replace("1048576", "\"1,048,576\"").replace("2048", "\"2,048\""),
-        CLEAN.replace("1048576", "1.048576E+06").replace("2048", "2.048000000000000000e+03"),
-        CLEAN.replace(',', ";").replace("1048576", "1.048.576").replace("2048", "2\u{202f}048,00"),
+        CLEAN.replace(',', ";").replace("2048", "2048,00"),
         CLEAN.replace("free,0", "free,0x0").replace("512", "0x200"),
         CLEAN.replace("alloc,2", "alloc,0").replace(",0,", ",0x7F00AB000000,"),
         CLEAN.replace(",0,", ",weights,").replace(",1\n", ",-1\n"),
-        rows(|_, cells| format!("\"{}\"", cells.join("\", \""))),
+        rows(|_, cells| format!("\"{}\"", cells.join("\";\""))),
         rows(|_, [op, id, bytes, stream]| format!("{stream},{bytes},{id},{op}")),
         rows(|number, cells| format!("{number},{},\"a, \"\"b\"\"\n\nc\"", cells.join(","))),
         below_header(|[op, id, bytes, stream]| {
@@ -59,20 +58,26 @@ fn a_file_reads_the_same_however_it_was_saved() {
         }),
         below_header(|cells| cells.map(|cell| if cell.is_empty() { "NA" } else { cell }).join(",")),
     ];
-    let utf16 = |mark: &str, bytes: fn(u16) -> [u8; 2]| {
-        format!("{mark}{CLEAN}").encode_utf16().flat_map(bytes).collect::<Vec<u8>>()
+    let utf16 = |bytes: fn(u16) -> [u8; 2]| {
+        format!("\u{feff}{CLEAN}").encode_utf16().flat_map(bytes).collect::<Vec<u8>>()
     };
     let binaries = [
         gzip(CLEAN),
         [gzip(&CLEAN[..30]), gzip(&CLEAN[30..])].concat(),
-        utf16("\u{feff}", u16::to_le_bytes),
-        utf16("", u16::to_le_bytes),
-        gzip(utf16("\u{feff}", u16::to_be_bytes)),
+        utf16(u16::to_le_bytes),
+        gzip(utf16(u16::to_be_bytes)),
         [b"Caf\xe9\n", CLEAN.as_bytes()].concat(),
     ];
     for file in texts.map(String::into_bytes).iter().chain(&binaries) {
         let trace = read(file);
         assert_eq!((events(&trace), trace.warnings), (EVENTS.to_vec(), vec![]), "{}", file.escape_ascii());
+    }
+}
+
+#[test]
+fn the_title_that_names_the_version_may_be_respelled() {
+    for title in ["couloir_trace_2", "Couloir.Trace.2"] {
+        assert_eq!(events(&read(RECORDING.replace("couloir-trace-2", title))), events(&read(RECORDING)));
     }
 }
 
@@ -92,14 +97,17 @@ fn a_bad_row_gets_its_line_and_cause() {
         ("alloc,2,1,0", "\"2\" is allocated again"),
         ("free,1,,", "\"1\" is not live"),
         ("use,9,,1", "\"9\" is not live"),
-        ("use,2,,", "needs a stream"),
-        ("free,,,", "the id is missing"),
+        ("use,2,,", "`stream` is empty"),
+        ("free,,,", "`id` is empty"),
         ("alloc,#REF!,1,0", "error mark"),
         ("alloc,5,,0", "needs a size"),
         ("alloc,5,0,0", "above 0"),
-        ("alloc,5,-4,0", "negative"),
+        ("alloc,5,-4,0", "no sign"),
         ("alloc,5,1.5,0", "not a whole number"),
-        ("alloc,5,NaN,0", "not a whole number"),
+        ("alloc,5,NaN,0", "needs a size"),
+        ("alloc,5,\"1,024\",0", "plain digits"),
+        ("alloc,5,1,9.45090E+13", "`stream` is \"9.45090E+13\", which may have been rounded"),
+        ("malloc,5,1,\"two\nlines\"", "the op"),
         ("alloc,5,1.07E+09,0", "rounded by a spreadsheet"),
         ("alloc,5,1,024,0", "has 5 cells"),
         ("alloc,5,99999999999999999999,0", "64 bits"),
@@ -112,7 +120,10 @@ fn a_bad_row_gets_its_line_and_cause() {
             assert_says(&message, cause);
         }
     }
-    assert_says(&refusal("op;id;bytes\nalloc;0;512.000\n"), "line 2: the size \"512.000\" is ambiguous");
+    assert_says(
+        &refusal("op;id;bytes\nalloc;0;512.000\n"),
+        "line 2: `bytes` is \"512.000\", which is ambiguous",
+    );
 }
 
 #[test]
@@ -169,10 +180,11 @@ fn a_long_trace_comes_back_from_disk_for_every_pass() {
 fn input_past_a_limit_is_refused() {
     let streams: String = (0..=limits::STREAMS).map(|stream| format!("use,2,,{stream}\n")).collect();
     for (tail, cause) in [
-        ("x".repeat(limits::LINE_BYTES + 1), "line 9: the line is longer"),
-        (format!("alloc,\"{}", "x\n".repeat(limits::LINE_BYTES)), "line 9: a quote"),
+        ("x".repeat(limits::ROW_BYTES as usize + 1), "line 9: the row is longer"),
+        (format!("alloc,\"{}", "x\n".repeat(limits::ROW_BYTES as usize)), "a quote is opened"),
         (format!("alloc,{},1,0\n", "x".repeat(limits::NAME_BYTES + 1)), "limit of 256 bytes"),
         ("\n".repeat(limits::BLANK_LINES as usize + 1), "lines with no event"),
+        (",,,\r\n".repeat(limits::BLANK_LINES as usize + 1), "lines with no event"),
         (streams, "limit of 65536 streams"),
     ] {
         assert_says(&refusal(format!("{CLEAN}{tail}")), cause);
@@ -180,8 +192,16 @@ fn input_past_a_limit_is_refused() {
 }
 
 #[test]
+fn an_endless_line_is_refused() {
+    for (start, cause) in [("", "no header"), (CLEAN, "line 9: the row is longer")] {
+        let endless = start.as_bytes().chain(std::io::repeat(b','));
+        assert_says(&Trace::read("t", endless, None).unwrap_err().to_string(), cause);
+    }
+}
+
+#[test]
 fn a_gzip_bomb_is_refused() {
-    let member = gzip(format!("# {}\n", "x".repeat(1_000_000)));
+    let member = gzip(format!("step,,,{}\n", "x".repeat(1_000_000)));
     assert_says(&refusal([gzip(CLEAN), member.repeat(2000)].concat()), "100 times its size");
     let short_lines = gzip(format!("step,,,{}", "\n".repeat(500_000)));
     assert_says(&refusal([gzip(CLEAN), short_lines.repeat(30)].concat()), "100 times its size");

@@ -304,11 +304,42 @@ fn a_file_that_cannot_be_used_is_named_with_the_one_to_bring() {
         (r#"[{"name": "aclnnAdd", "ts": "1.5", "args": {}}]"#, "trace_view.json", "operator_memory.csv"),
         ("[[1, 2], [[0, 1], [0, 2]]]", "export_memory_timeline", "export_chrome_trace"),
         (r#"{"segments": []}"#, "not a Chrome trace", "_dump_snapshot"),
-        (&OPERATORS.replace(',', ";"), "another separator", "as the profiler wrote it"),
+        ("Op Name,Node Index Start,Node Index End,Size(KB)\n", "static_op_mem.csv", "operator_memory.csv"),
     ] {
         [name, advice].into_iter().for_each(|part| assert_says(&refusal(file), part));
     }
-    assert_eq!(read("{\"model\": \"gpt2\"}\nop,id,bytes\nalloc,0,9\n").summary.peak_live_bytes, 9);
+}
+
+#[test]
+fn a_table_that_was_saved_again_reads_the_same() {
+    let run = Run::random(2, 50);
+    let (operators, memscope) = (run.operators(), run.memscope());
+    let with_semicolons =
+        |table: &str| table.replace(',', ";").replace(";used", ",used").replace(";total", ",total");
+    for (original, saved) in [
+        (&operators, operators.replace('\t', "").replace(',', "\t")),
+        (&operators, with_semicolons(&operators).replace('.', ",")),
+        (
+            &operators,
+            format!("\u{feff}{}\n,,,\n", operators.replace('\n', ",,\r\n").replace("Size(KB)", "size (kb)")),
+        ),
+        (&memscope, with_semicolons(&memscope)),
+    ] {
+        let trace = read(&saved);
+        assert_eq!((events(&trace), trace.warnings), (events(&read(original)), vec![]), "{saved}");
+    }
+}
+
+#[test]
+fn a_table_that_a_spreadsheet_has_rounded_says_so() {
+    let table = |time: &str, total: &str| {
+        format!("{OPERATORS}aten::mm,0.5,{time},1736408883694630,{total},2,1,2,2,NPU:0\n")
+    };
+    assert_eq!(read(table("1736408883694624", "1.00048828125")).warnings, [""; 0]);
+    assert_says(&refusal(table("1736408883694620", "1.00048828125")), "rounded the times to 15 digits");
+    assert_says(&read(table("1736408883694624", "1.0005")).warnings[0], "line 2: sizes have been rounded");
+    let memscope = format!("{MEMSCOPE}1,MALLOC,PTA,N/A,1764753365728890000,7,7,0,512,{{size:512}},,\n");
+    assert_says(&refusal(memscope), "rounded the times to 15 digits");
 }
 
 #[test]
@@ -323,7 +354,7 @@ fn a_damaged_log_says_where() {
         &refusal(table.replace("10240.0", "1e30")),
         "line 2: the trace passes the limit of 16.00 TiB",
     );
-    assert_says(&read(&table[..table.len() - 20]).warnings[0], "line 5: the table is cut short");
+    assert_says(&read(&table[..table.len() - 20]).warnings[0], "line 5: the file is cut short");
     let json = Run::random(1, 9).chrome();
     assert_says(&refusal(&json[..json.len() - 40]), "line 9: the JSON is cut short");
     assert_says(&refusal(json.replace("\"Bytes\"", "\"Size\"")), "no number for `Bytes` at line");

@@ -41,7 +41,7 @@ fn survives_mutation(seed: u64, original: &[u8]) {
 #[test]
 fn damaged_text_is_refused_or_consistent() {
     survives_mutation(1, CLEAN.as_bytes());
-    survives_mutation(2, CLEAN.replace(',', ";").replace("2048", "\"2,048e+03\"").as_bytes());
+    survives_mutation(2, CLEAN.replace(',', ";").replace("2048", "\"2048,00\"").as_bytes());
     survives_mutation(
         3,
         &format!("\u{feff}😀\n{CLEAN}").encode_utf16().flat_map(u16::to_le_bytes).collect::<Vec<_>>(),

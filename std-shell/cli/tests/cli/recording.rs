@@ -150,7 +150,7 @@ fn version_2_refuses_details_that_it_does_not_know_and_version_1_has_none() {
         ("alloc,0,1,0,algin=8", "\"algin=8\" is no detail"),
         ("alloc,0,1,0,held=8", "\"held=8\" is no detail"),
         ("alloc,0,1,0,align=24", "not a power of two"),
-        ("fail,,1,0,free=-1", "is negative"),
+        ("fail,,1,0,free=-1", "no sign"),
         ("withdraw,0,,1,", "is not live"),
     ] {
         assert_says(&refusal(format!("op,id,bytes,stream,couloir-trace-2\n{row}\n")), cause);

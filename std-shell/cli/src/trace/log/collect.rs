@@ -7,10 +7,14 @@ use indexmap::IndexMap;
 use super::sorter::Sorter;
 use super::{Kind, Record, Source, follow};
 use crate::trace::builder::{Builder, no_temporary_file, past_limit, too_many_bytes};
+use crate::trace::column::split_decimal;
 use crate::trace::{Fault, Recorded, limits};
 
 /// At one time, spans begin before all else, the longest first. Other records keep the order of the file.
 const FIRST_IN_FILE: u64 = 1 << 60;
+
+/// A spreadsheet keeps this many digits of a number, and writes zeros for the rest.
+const SPREADSHEET_DIGITS: usize = 15;
 
 #[derive(Clone, Copy, Default)]
 struct Totals {
@@ -25,6 +29,8 @@ pub(super) struct Log {
     records: u64,
     /// The lowest origin of any step.
     step_origin: Option<u32>,
+    /// Whether every time in a table ends in such zeros; `None` before the first.
+    are_times_rounded: Option<bool>,
     pub(super) builder: Builder,
 }
 
@@ -43,6 +49,16 @@ impl Log {
         totals.requests += u64::from(record.kind != Kind::Free);
         totals.peak_reserved = totals.peak_reserved.max(record.reserved.unwrap_or(0));
         self.sort(Record { source, ..record }, FIRST_IN_FILE + self.records)
+    }
+
+    /// Notes how a table writes a time. Any one may end in zeros by chance, so only all together tell.
+    pub(super) fn note_time(&mut self, text: &[u8]) {
+        let (whole, fraction) = split_decimal(text);
+        let is_rounded = whole.len() > SPREADSHEET_DIGITS
+            && whole[SPREADSHEET_DIGITS..].iter().chain(fraction).all(|&digit| digit == b'0');
+        if !text.is_empty() {
+            *self.are_times_rounded.get_or_insert(true) &= is_rounded;
+        }
     }
 
     /// Adds a boundary between steps. `rank` is lower for a surer sign of one.
@@ -77,6 +93,13 @@ impl Log {
 
     /// Makes the events of one allocator. `if_empty` says what to do about a log with no block.
     pub(super) fn finish(mut self, device: Option<usize>, if_empty: &str) -> Result<Builder, Fault> {
+        if self.are_times_rounded == Some(true) {
+            return Err(format!(
+                "a spreadsheet has rounded the times to {SPREADSHEET_DIGITS} digits, which loses the order \
+                of events: bring the file as the profiler wrote it"
+            )
+            .into());
+        }
         let chosen = self.choose(device, if_empty)?;
         let is_neighbour =
             |source: &Source| (source.process, source.device) == (chosen.process, chosen.device);

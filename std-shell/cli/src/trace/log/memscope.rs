@@ -1,38 +1,33 @@
 //! The CSV of memscope, which was called msleaks: a row for each event, of every process, device and allocator.
 
-use std::io::BufRead;
-
 use super::collect::Log;
-use super::table::{Column, for_each_row};
 use super::{Kind, Record, Source};
 use crate::trace::Fault;
 use crate::trace::builder::Builder;
-use crate::trace::cell::quoted;
-use crate::trace::lines::{Lines, Row};
+use crate::trace::column::{Column, quoted};
 use crate::trace::origins::{Frame, Origins};
+use crate::trace::table::{ShortRows, Table};
 
 /// By rank. `HAL` is the driver, whose blocks have the others' inside them.
 const ALLOCATORS: [&str; 5] = ["PTA", "MindSpore", "ATB", "PTA_WORKSPACE", "HAL"];
 
-pub(in crate::trace) fn read(
-    lines: Lines<impl BufRead>,
-    header: Row,
-    device: Option<usize>,
-) -> Result<Builder, Fault> {
+pub(in crate::trace) fn read(table: Table, device: Option<usize>) -> Result<Builder, Fault> {
+    let header = table.row();
     let [event, allocator, name, process, npu, pointer, attributes, stack] =
         ["Event", "Event Type", "Name", "Process Id", "Device Id", "Ptr", "Attr", "Call Stack(Python)"]
-            .map(|title| Column::optional(&header, title));
+            .map(|title| Column::optional(header, title));
     // Only the order matters, which is as well: some releases write microseconds under this title.
-    let time = Column::required(&header, "Timestamp(ns)")?;
+    let time = Column::required(header, "Timestamp(ns)")?;
 
     let mut log = Log::default();
-    let cut = for_each_row(lines, &header, |row| {
+    let cut = table.for_each_row(ShortRows::Refused, |row| {
         let kind = match event.text(row) {
             b"MALLOC" => Kind::Alloc,
             b"FREE" => Kind::Free,
             b"MSTX" if name.text(row) == b"step start" && allocator.text(row) == b"Range_start" => Kind::Step,
             _ => return Ok(()),
         };
+        log.note_time(time.text(row));
         let (time, process) =
             (time.number(row)?.ok_or_else(|| time.missing())?, process.number(row)?.unwrap_or(0));
         if kind == Kind::Step {

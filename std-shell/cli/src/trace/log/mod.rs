@@ -10,7 +10,6 @@ pub(super) mod modules;
 pub(super) mod operators;
 mod sorter;
 mod spans;
-mod table;
 
 /// One allocator of one process, on one device.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]

@@ -1,29 +1,25 @@
 //! `npu_module_mem.csv`, from Ascend's profiler: what each user of the driver has reserved, sampled over time.
 
 use std::collections::BTreeMap;
-use std::io::BufRead;
 
-use super::table::{Column, for_each_row};
 use crate::trace::builder::past_limit;
-use crate::trace::lines::{Lines, Row};
+use crate::trace::column::Column;
+use crate::trace::table::{ShortRows, Table};
 use crate::trace::{Fault, limits};
 
 /// The most that each module held on `device`.
-pub(in crate::trace) fn read(
-    lines: Lines<impl BufRead>,
-    header: Row,
-    device: usize,
-) -> Result<Vec<(String, u64)>, Fault> {
+pub(in crate::trace) fn read(table: Table, device: usize) -> Result<Vec<(String, u64)>, Fault> {
+    let header = table.row();
     let [module, reserved, npu] =
-        ["Component", "Total Reserved(MB)", "Device"].map(|title| Column::optional(&header, title));
+        ["Component", "Total Reserved(MB)", "Device"].map(|title| Column::optional(header, title));
     let mut peaks = BTreeMap::new();
-    for_each_row(lines, &header, |row| {
+    table.for_each_row(ShortRows::Refused, |row| {
         // `APP` is the framework's allocator itself, and a negative size is a sample that the driver did not give.
         let is_other = module.text(row) != b"APP" && !reserved.text(row).starts_with(b"-");
         if is_other && npu.npu(row)?.is_none_or(|npu| npu == device) {
             let name = &module.text(row)[..module.text(row).len().min(limits::NAME_BYTES)];
             let peak: &mut u64 = peaks.entry(String::from_utf8_lossy(name).into_owned()).or_default();
-            *peak = reserved.bytes(row, 1 << 20)?.unwrap_or(0).max(*peak);
+            *peak = reserved.bytes(row, 1 << 20)?.map_or(0, |bytes| bytes.round() as u64).max(*peak);
         }
         if peaks.len() > limits::SOURCES {
             Err(past_limit(limits::SOURCES, "modules").to_string())

@@ -1,45 +1,48 @@
 //! `operator_memory.csv`, from Ascend's profiler: a row for each block, with the allocator's totals at both ends.
 
-use std::io::BufRead;
-
 use super::collect::Log;
-use super::table::{Column, for_each_row};
 use super::{Kind, Record, Source};
 use crate::trace::Fault;
 use crate::trace::builder::Builder;
-use crate::trace::lines::{Lines, Row};
+use crate::trace::column::Column;
+use crate::trace::table::{ShortRows, Table};
 
 const KB: u64 = 1 << 10;
 const MB: u64 = 1 << 20;
 
-pub(in crate::trace) fn read(
-    lines: Lines<impl BufRead>,
-    header: Row,
-    device: Option<usize>,
-) -> Result<Builder, Fault> {
-    let column = |title| Column::optional(&header, title);
-    let name = Column::required(&header, "Name")?;
+pub(in crate::trace) fn read(table: Table, device: Option<usize>) -> Result<Builder, Fault> {
+    let header = table.row();
+    let column = |title| Column::optional(header, title);
+    let name = Column::required(header, "Name")?;
     let [size, stream, npu] = ["Size(KB)", "Stream Ptr", "Device Type"].map(column);
     let [allocation, release, active_release] =
         ["Allocation Time(us)", "Release Time(us)", "Active Release Time(us)"].map(column);
     // Without the total, the blocks from before the profile would go unnoticed.
     let at_allocation = [
-        Column::required(&header, "Allocation Total Allocated(MB)")?,
+        Column::required(header, "Allocation Total Allocated(MB)")?,
         column("Allocation Total Reserved(MB)"),
     ];
     let at_release = ["Release Total Allocated(MB)", "Release Total Reserved(MB)"].map(column);
 
-    let (mut log, mut blocks) = (Log::default(), 0);
-    let cut = for_each_row(lines, &header, |row| {
+    let (mut log, mut blocks, mut first_rounded) = (Log::default(), 0, None);
+    let cut = table.for_each_row(ShortRows::Refused, |row| {
         let (rank, allocator) =
             if name.text(row).starts_with(b"cann::") { (1, "GE") } else { (0, "torch_npu") };
         let source =
             Source { rank, allocator, process: 0, device: Some(npu.npu(row)?.unwrap_or(0)), is_npu: true };
-        let bytes = size.bytes(row, KB)?.ok_or_else(|| size.missing())?;
+        // torch_npu writes its sizes exactly, so a part of a byte means that digits were lost since.
+        let mut whole_bytes = |column: Column, unit| -> Result<Option<u64>, String> {
+            let bytes = column.bytes(row, unit)?;
+            if rank == 0 && bytes.is_some_and(|bytes| (bytes - bytes.round()).abs() > 0.01) {
+                first_rounded.get_or_insert(row.line);
+            }
+            Ok(bytes.map(|bytes| bytes.round() as u64))
+        };
+        let bytes = whole_bytes(size, KB)?.ok_or_else(|| size.missing())?;
         let stream = stream.number(row)?.unwrap_or(0);
         blocks += 1;
-        let record = |kind, time, [allocated, reserved]: [Column; 2]| -> Result<Record, String> {
-            let (allocated, reserved) = (allocated.bytes(row, MB)?, reserved.bytes(row, MB)?);
+        let mut record = |kind, time, [allocated, reserved]: [Column; 2]| -> Result<Record, String> {
+            let (allocated, reserved) = (whole_bytes(allocated, MB)?, whole_bytes(reserved, MB)?);
             Ok(Record {
                 time,
                 kind,
@@ -51,6 +54,7 @@ pub(in crate::trace) fn read(
                 ..Record::default()
             })
         };
+        [allocation, release].iter().for_each(|time| log.note_time(time.text(row)));
         let (start, end) =
             (allocation.nanoseconds(row)?, release.nanoseconds(row)?.or(active_release.nanoseconds(row)?));
         start.or(end).ok_or_else(|| allocation.missing())?;
@@ -63,6 +67,9 @@ pub(in crate::trace) fn read(
             None => Ok(()),
         }
     })?;
-    log.builder.warnings.extend(cut);
+    let rounded = first_rounded.map(|line| {
+        format!("line {line}: sizes have been rounded, as a spreadsheet does, so the figures are not exact")
+    });
+    log.builder.warnings.extend(rounded.into_iter().chain(cut));
     log.finish(device, "the table has no blocks: profile with profile_memory=True")
 }

@@ -1,0 +1,139 @@
+//! A table's columns, and the values in them.
+
+use super::Fault;
+use super::builder::Name;
+use super::limits;
+use super::table::Row;
+
+/// A column, which the table may lack.
+#[derive(Clone, Copy)]
+pub(super) struct Column {
+    title: &'static str,
+    pub(super) index: Option<usize>,
+}
+
+impl Column {
+    pub(super) fn optional(header: &Row, title: &'static str) -> Self {
+        Self { title, index: header.find(title).next() }
+    }
+
+    pub(super) fn required(header: &Row, title: &'static str) -> Result<Self, Fault> {
+        let column = Self::optional(header, title);
+        let absent = || Fault::at(header.line, format!("the header has no `{title}` column"));
+        column.index.map(|_| column).ok_or_else(absent)
+    }
+
+    /// Empty if the cell has no value, however memscope or a data frame has written that.
+    pub(super) fn text(self, row: &Row) -> &[u8] {
+        let cell = self.index.map_or(&[][..], |index| row.cell(index));
+        let is_mark = |mark: &&str| cell.eq_ignore_ascii_case(mark.as_bytes());
+        if ["n/a", "na", "nan", "null", "none"].iter().any(is_mark) { b"" } else { cell }
+    }
+
+    /// Reads the cell with `parse`, unless it has no value. An error says what is wrong with the value.
+    fn parse<T, E: std::fmt::Display>(
+        self,
+        row: &Row,
+        parse: impl FnOnce(&[u8]) -> Result<T, E>,
+    ) -> Result<Option<T>, String> {
+        let text = self.text(row);
+        let value = (!text.is_empty()).then(|| parse(text)).transpose();
+        value.map_err(|cause| format!("`{}` is {}, which {cause}", self.title, quoted(text)))
+    }
+
+    pub(super) fn number(self, row: &Row) -> Result<Option<u64>, String> {
+        self.parse(row, number)
+    }
+
+    pub(super) fn name(self, row: &Row) -> Result<Option<Name>, String> {
+        self.parse(row, name)
+    }
+
+    /// The bytes in a size that the table gives in a `unit` of so many. The decimal mark is a point or a comma.
+    pub(super) fn bytes(self, row: &Row, unit: u64) -> Result<Option<f64>, String> {
+        self.parse(row, |text| {
+            let size = String::from_utf8_lossy(text).replace(',', ".").parse().ok();
+            let size = size.filter(|size: &f64| size.is_finite() && *size >= 0.0);
+            size.map(|size| size * unit as f64).ok_or("is not a size")
+        })
+    }
+
+    /// Decimal microseconds as nanoseconds. They have more digits than an `f64` holds.
+    pub(super) fn nanoseconds(self, row: &Row) -> Result<Option<u64>, String> {
+        self.parse(row, |text| {
+            let (whole, fraction) = split_decimal(text);
+            let digits = whole.iter().chain(fraction.iter().chain(b"000").take(3));
+            let time = decimal(digits).filter(|_| fraction.iter().all(u8::is_ascii_digit));
+            time.ok_or("is not a time with all its digits: bring the file as the profiler wrote it")
+        })
+    }
+
+    /// The number in `NPU:3`.
+    pub(super) fn npu(self, row: &Row) -> Result<Option<usize>, String> {
+        self.parse(row, |text| {
+            let device = text.rsplit(|&byte| byte == b':').next().and_then(|device| number(device).ok());
+            device.map(|device| device as usize).ok_or("is not a device such as NPU:0")
+        })
+    }
+
+    pub(super) fn missing(self) -> String {
+        format!("`{}` is empty", self.title)
+    }
+}
+
+/// The cell as it may be shown on a terminal.
+pub(super) fn quoted(cell: &[u8]) -> String {
+    let shown = String::from_utf8_lossy(&cell[..cell.len().min(60)]);
+    format!("{shown:?}{}", if cell.len() > 60 { "…" } else { "" })
+}
+
+const ROUNDED: &str = "may have been rounded by a spreadsheet: save the column as plain digits";
+
+/// A whole number, in decimal or hexadecimal. Zeros may follow a decimal mark, as in a data frame's `4096.0`.
+pub(super) fn number(text: &[u8]) -> Result<u64, &'static str> {
+    if let [b'0', b'x' | b'X', hex @ ..] = text {
+        let number = str::from_utf8(hex).ok().and_then(|hex| u64::from_str_radix(hex, 16).ok());
+        return number.ok_or("is not a 64-bit hexadecimal number");
+    }
+    let (whole, fraction) = split_decimal(text);
+    let is_whole = !whole.is_empty() && fraction.iter().all(|&digit| digit == b'0');
+    match decimal(whole).filter(|_| is_whole) {
+        Some(_) if whole.len() <= 3 && fraction.len() == 3 => {
+            Err("is ambiguous, since its mark may stand for thousands or decimals: save plain digits")
+        }
+        Some(number) => Ok(number),
+        None if has_exponent(text) => Err(ROUNDED),
+        None => Err("is not a whole number of up to 64 bits in plain digits, with no sign or separators"),
+    }
+}
+
+/// An id, a stream or a set. `16`, `16.0` and `0x10` are one name; what is not a number is taken as it is.
+pub(super) fn name(text: &[u8]) -> Result<Name, String> {
+    match number(text) {
+        Ok(number) => Ok(Name::Number(number)),
+        Err(_) if text.len() > limits::NAME_BYTES => {
+            Err(format!("is longer than the limit of {} bytes", limits::NAME_BYTES))
+        }
+        // Either could make one name of several.
+        Err(_) if has_exponent(text) => Err(ROUNDED.to_owned()),
+        Err(_) if matches!(text, [b'#', .., b'!' | b'#' | b'?'] | b"#N/A") => {
+            Err("is a spreadsheet's error mark, not a value".to_owned())
+        }
+        Err(_) => Ok(Name::Text(text.into())),
+    }
+}
+
+fn has_exponent(text: &[u8]) -> bool {
+    text.first().is_some_and(u8::is_ascii_digit) && text.windows(2).any(|pair| matches!(pair, b"E+" | b"e+"))
+}
+
+/// What stands before and after a point or a comma.
+pub(super) fn split_decimal(text: &[u8]) -> (&[u8], &[u8]) {
+    let mark = text.iter().position(|byte| matches!(byte, b'.' | b','));
+    mark.map_or((text, b""), |mark| (&text[..mark], &text[mark + 1..]))
+}
+
+fn decimal<'a>(digits: impl IntoIterator<Item = &'a u8>) -> Option<u64> {
+    let add = |sum: u64, &digit| sum.checked_mul(10)?.checked_add(char::from(digit).to_digit(10)?.into());
+    digits.into_iter().try_fold(0, add)
+}
