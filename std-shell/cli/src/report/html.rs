@@ -1,29 +1,27 @@
 //! The pieces of HTML that the sections share.
 
-use std::fmt::{self, Write};
-
 use couloir::Mode;
+use maud::{Markup, Render, html};
 
 use super::study::Subject;
 use crate::layout::Kind;
-use crate::words::printable;
 
-/// A text from outside, as HTML that shows just that text.
-pub(super) fn escape(text: &str) -> String {
-    let replacements = [('&', "&amp;"), ('<', "&lt;"), ('>', "&gt;"), ('"', "&quot;")];
-    replacements.into_iter().fold(printable(text), |text, (mark, entity)| text.replace(mark, entity))
+pub(super) fn section(id: &str, title: &str, note: impl Render) -> Markup {
+    html! {
+        h2 id=(id) { (title) }
+        p.note { (note) }
+    }
 }
 
-pub(super) fn section(html: &mut String, id: &str, title: &str, note: &str) -> fmt::Result {
-    writeln!(html, r#"<h2 id="{id}">{title}</h2><p class="note">{note}</p>"#)
-}
-
-pub(super) fn table(html: &mut String, columns: &[&str]) -> fmt::Result {
-    write!(html, r#"<div class="wide"><table><thead><tr><th>{}<tbody>"#, columns.join("<th>"))
-}
-
-pub(super) fn end_table(html: &mut String) -> fmt::Result {
-    writeln!(html, "</table></div>")
+pub(super) fn table(columns: &[&str], rows: Markup) -> Markup {
+    html! {
+        div.wide {
+            table {
+                thead { tr { @for column in columns { th { (column) } } } }
+                tbody { (rows) }
+            }
+        }
+    }
 }
 
 pub(super) fn subject_title(subject: Subject) -> &'static str {
@@ -44,18 +42,19 @@ pub(super) fn subject_class(subject: Subject) -> &'static str {
     }
 }
 
-/// A table row's heading: the allocator, and where its figures come from.
-pub(super) fn row_heading(subject: Subject) -> String {
+/// A table row, headed by the allocator and where its figures come from.
+pub(super) fn subject_row(subject: Subject, cells: Markup) -> Markup {
     let source = match subject {
         Subject::Couloir(_) => "replayed",
         Subject::Model(_) => "modelled",
         Subject::Recorded => "recorded",
     };
-    format!(
-        r#"<tr class="{}"><th scope="row">{} <small>{source}</small>"#,
-        subject_class(subject),
-        subject_title(subject)
-    )
+    html! {
+        tr class=(subject_class(subject)) {
+            th scope="row" { (subject_title(subject)) " " small { (source) } }
+            (cells)
+        }
+    }
 }
 
 pub(super) fn kind_name(kind: Kind) -> &'static str {

@@ -9,58 +9,67 @@ mod owners;
 pub mod search;
 mod study;
 
-use std::fmt::{self, Write};
+use std::path::Path;
+
+use maud::{DOCTYPE, Markup, PreEscaped, html};
 
 use crate::trace::Trace;
 use crate::verdict::Diagnosis;
-use crate::words::counted;
+use crate::words::{counted, printable};
 pub use opening::answer;
 pub use study::{Finding, Study, Subject};
 
-const HEAD: &str = r#"<!doctype html>
-<html lang="en">
-<meta charset="utf-8">
-<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'; img-src data:">
-<meta name="viewport" content="width=device-width, initial-scale=1">
-<link rel="icon" href="data:,">
-"#;
+const POLICY: &str = "default-src 'none'; style-src 'unsafe-inline'; img-src data:";
 
-/// The whole page.
+/// The whole page. After a failure, who held the memory matters most; otherwise, the comparison does.
 pub fn page(trace: &Trace, diagnosis: &Diagnosis, study: &Study) -> String {
-    let mut html = HEAD.to_owned();
-    write(&mut html, trace, diagnosis, study).expect("writing to a string cannot fail");
-    html
-}
-
-/// After a failure, who held the memory matters most. Otherwise, how the allocators compare does.
-fn write(html: &mut String, trace: &Trace, diagnosis: &Diagnosis, study: &Study) -> fmt::Result {
-    opening::write(html, trace, diagnosis, study)?;
-    owners::at_failure(html, trace, diagnosis)?;
-    owners::growth(html, trace, &diagnosis.growth)?;
-    owners::outside(html, trace)?;
-    comparison::write(html, trace, study)?;
-    owners::at_peak(html, trace, diagnosis)?;
-    method(html, trace, study)
-}
-
-fn method(html: &mut String, trace: &Trace, study: &Study) -> fmt::Result {
-    html.push_str("<h2 id=\"method\">Where the figures come from</h2>\n<ul class=\"note\">\n");
-    if study.has_replays() {
-        html.push_str(include_str!("method.html"));
-    }
-    if study.has_replays() && study.npu_padding {
-        html.push_str("<li>PyTorch and couloir add 32 bytes to each request, as an Ascend NPU needs.\n");
-    }
-    if let Some(recorded) = &trace.recorded {
-        html.push_str("<li><b>Recorded</b> figures are what the real allocator reserved, from the file.\n");
-        if recorded.inherited_blocks > 0 && study.has_replays() {
-            let blocks = counted(recorded.inherited_blocks as u64, "block");
-            writeln!(
-                html,
-                "<li>The recording began with {blocks} already live. The others start with these packed together, \
-                 while the real allocator also carries its earlier holes."
-            )?;
+    // A report is passed around, so it leaves out the directories of the machine that made it.
+    let name = Path::new(&trace.name).file_name().and_then(|name| name.to_str()).unwrap_or(&trace.name);
+    let name = printable(name);
+    let page = html! {
+        (DOCTYPE)
+        html lang="en" {
+            meta charset="utf-8";
+            meta http-equiv="Content-Security-Policy" content=(POLICY);
+            meta name="viewport" content="width=device-width, initial-scale=1";
+            link rel="icon" href="data:,";
+            title { (name) ": memory report" }
+            style { (PreEscaped(include_str!("style.css"))) }
+            main {
+                (opening::render(&name, trace, diagnosis, study))
+                (owners::at_failure(trace, diagnosis))
+                (owners::growth(trace, &diagnosis.growth))
+                (owners::outside(trace))
+                (comparison::render(trace, study))
+                (owners::at_peak(trace, diagnosis))
+                (method(trace, study))
+            }
         }
+    };
+    page.into_string() + "\n"
+}
+
+fn method(trace: &Trace, study: &Study) -> Markup {
+    html! {
+        h2 #method { "Where the figures come from" }
+        ul.note {
+            @if study.has_replays() {
+                (PreEscaped(include_str!("method.html")))
+                @if study.npu_padding {
+                    li { "PyTorch and couloir add 32 bytes to each request, as an Ascend NPU needs." }
+                }
+            }
+            @if let Some(recorded) = &trace.recorded {
+                li { b { "Recorded" } " figures are what the real allocator reserved, from the file." }
+                @if recorded.inherited_blocks > 0 && study.has_replays() {
+                    li {
+                        "The recording began with " (counted(recorded.inherited_blocks as u64, "block"))
+                        " already live. The others start with these packed together, while the real "
+                        "allocator also carries its earlier holes."
+                    }
+                }
+            }
+        }
+        p.note { "couloir " (env!("CARGO_PKG_VERSION")) }
     }
-    writeln!(html, "</ul>\n<p class=\"note\">couloir {}</p>\n</main>\n</html>", env!("CARGO_PKG_VERSION"))
 }

@@ -1,16 +1,13 @@
 //! The top of the page: the answer, what it rests on, and what to do.
 
-use std::fmt::{self, Write};
-use std::path::Path;
-
 use couloir::{Mode, format_size as size};
+use maud::{Markup, html};
 
-use super::html::escape;
 use super::study::{Study, Subject};
 use crate::baseline::Policy;
 use crate::trace::{Evidence, Failure, Trace};
 use crate::verdict::{Cause, Diagnosis, Explanation, Verdict};
-use crate::words::{counted, percent};
+use crate::words::{counted, percent, printable};
 
 /// The answer in plain text: the verdict if the run failed, and otherwise what it needs under each allocator.
 pub fn answer(trace: &Trace, diagnosis: &Diagnosis, study: &Study) -> Explanation {
@@ -48,59 +45,46 @@ pub fn answer(trace: &Trace, diagnosis: &Diagnosis, study: &Study) -> Explanatio
     answer
 }
 
-pub(super) fn write(html: &mut String, trace: &Trace, diagnosis: &Diagnosis, study: &Study) -> fmt::Result {
-    // A report is passed around, so it leaves out the directories of the machine that made it.
-    let name =
-        Path::new(&trace.name).file_name().map_or(trace.name.as_str().into(), |name| name.to_string_lossy());
-    let (name, summary) = (escape(&name), &trace.summary);
-    writeln!(
-        html,
-        "<title>{name}: memory report</title>\n<style>\n{}</style>\n<main>",
-        include_str!("style.css")
-    )?;
+pub(super) fn render(name: &str, trace: &Trace, diagnosis: &Diagnosis, study: &Study) -> Markup {
     let Explanation { headline, facts, advice } = answer(trace, diagnosis, study);
-    headline.iter().try_for_each(|headline| writeln!(html, "<h1>{}</h1>", unbroken(headline)))?;
-
-    write!(html, r#"<p class="note">{name}"#)?;
-    match &trace.recorded {
-        Some(recorded) if recorded.is_host => html.push_str(", the CPU"),
-        Some(recorded) => write!(html, ", device {}", recorded.device)?,
-        None => {}
+    let summary = &trace.summary;
+    html! {
+        @if let Some(headline) = &headline { h1 { (unbroken(headline)) } }
+        p.note {
+            (name)
+            @if let Some(recorded) = &trace.recorded {
+                @if recorded.is_host { ", the CPU" } @else { ", device " (recorded.device) }
+            }
+            " · " (counted(summary.events, "event")) " on " (counted(summary.streams.into(), "stream"))
+        }
+        @for warning in &trace.warnings { p.alert { "Warning: " (printable(warning)) "." } }
+        @if let (Some(verdict), Some(_)) = (&diagnosis.verdict, &headline) { (balance(verdict)) }
+        @if !facts.is_empty() { p { (unbroken(&printable(&facts.join(" ")))) } }
+        @if !advice.is_empty() {
+            div.advice {
+                h2 #advice { "What to do" }
+                ul { @for advice in &advice { li { (with_code(&unbroken(advice))) } } }
+            }
+        }
     }
-    let (events, streams) = (counted(summary.events, "event"), counted(summary.streams.into(), "stream"));
-    writeln!(html, " · {events} on {streams}</p>")?;
-    for warning in &trace.warnings {
-        writeln!(html, r#"<p class="alert">Warning: {}.</p>"#, escape(warning))?;
-    }
-    if let Some(verdict) = diagnosis.verdict.as_ref().filter(|_| headline.is_some()) {
-        balance(html, verdict)?;
-    }
-    if !facts.is_empty() {
-        writeln!(html, "<p>{}</p>", unbroken(&escape(&facts.join(" "))))?;
-    }
-    if !advice.is_empty() {
-        let items: String =
-            advice.iter().map(|advice| format!("<li>{}", with_code(&unbroken(advice)))).collect();
-        writeln!(html, r#"<div class="advice"><h2 id="advice">What to do</h2><ul>{items}</ul></div>"#)?;
-    }
-    Ok(())
 }
 
 /// A line must not break between a number and its unit.
 fn unbroken(text: &str) -> String {
-    let glue = |text: String, unit| text.replace(&format!(" {unit}"), &format!("&nbsp;{unit}"));
+    let glue = |text: String, unit| text.replace(&format!(" {unit}"), &format!("\u{a0}{unit}"));
     ["KiB", "MiB", "GiB", "TiB"].into_iter().fold(text.to_owned(), glue)
 }
 
-fn with_code(text: &str) -> String {
-    let part = |(index, part): (usize, &str)| {
-        if index % 2 == 1 { format!("<code>{part}</code>") } else { part.to_owned() }
-    };
-    text.split('`').enumerate().map(part).collect()
+fn with_code(text: &str) -> Markup {
+    html! {
+        @for (index, part) in text.split('`').enumerate() {
+            @if index % 2 == 1 { code { (part) } } @else { (part) }
+        }
+    }
 }
 
 /// Two bars to one scale: what the run needed when it failed, and what it could have.
-fn balance(html: &mut String, verdict: &Verdict) -> fmt::Result {
+fn balance(verdict: &Verdict) -> Markup {
     let Failure { bytes, live_bytes, kept_bytes, pending_bytes, held_bytes, .. } = verdict.failure;
     let outside = if let Cause::Outside(bytes) = verdict.cause { bytes } else { 0 };
     let in_use = [
@@ -116,19 +100,26 @@ fn balance(html: &mut String, verdict: &Verdict) -> fmt::Result {
     ];
     let widest = verdict.needed().max(verdict.capacity.saturating_add(outside));
     let is_shown = |part: &&(&str, &str, u64)| part.2 > widest / 2000;
-    html.push_str(r#"<table class="maps balance">"#);
-    for (title, total, more) in
-        [("Needed", verdict.needed(), &request[..]), ("Could have", verdict.capacity, &rest)]
-    {
-        write!(html, r#"<tr><th scope="row">{title}<td><b>{}</b><td class="fill">"#, size(total))?;
-        for &(class, name, bytes) in in_use.iter().chain(more).filter(is_shown) {
-            let (width, bytes) = (percent(bytes, widest), size(bytes));
-            write!(html, r#"<span class="{class}" style="width:{width}" title="{name}: {bytes}"></span>"#)?;
+    let bars = [("Needed", verdict.needed(), &request[..]), ("Could have", verdict.capacity, &rest)];
+    html! {
+        table.maps.balance {
+            @for (title, total, more) in bars {
+                tr {
+                    th scope="row" { (title) }
+                    td { b { (size(total)) } }
+                    td.fill {
+                        @for &(class, name, bytes) in in_use.iter().chain(more).filter(is_shown) {
+                            @let (width, bytes) = (percent(bytes, widest), size(bytes));
+                            span class=(class) style={ "width:" (width) } title={ (name) ": " (bytes) } {}
+                        }
+                    }
+                }
+            }
+        }
+        ul.legend {
+            @for &(class, name, bytes) in in_use.iter().chain(&request).chain(&rest).filter(is_shown) {
+                li class=(class) { (name) " " small { (size(bytes)) } }
+            }
         }
     }
-    html.push_str(r#"</table><ul class="legend">"#);
-    for &(class, name, bytes) in in_use.iter().chain(&request).chain(&rest).filter(is_shown) {
-        write!(html, r#"<li class="{class}">{name} <small>{}</small>"#, size(bytes))?;
-    }
-    writeln!(html, "</ul>")
 }

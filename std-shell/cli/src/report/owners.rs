@@ -1,137 +1,137 @@
 //! The sections that say who holds the memory.
 
-use std::fmt::{self, Write};
-
 use couloir::format_size as size;
+use maud::{Markup, Render, html};
 
-use super::html::{end_table, escape, section, table};
+use super::html::{section, table};
 use crate::holders::{Growth, Holder, Holdings, Owner};
 use crate::trace::{Evidence, Frame, Trace};
 use crate::verdict::{Diagnosis, callers, owner_text};
-use crate::words::{count, percent};
+use crate::words::{count, percent, printable};
 
 /// The most rows of those who hold memory outside the allocator.
 const OTHERS: usize = 12;
 
-pub(super) fn at_failure(html: &mut String, trace: &Trace, diagnosis: &Diagnosis) -> fmt::Result {
-    let Some(verdict) = &diagnosis.verdict else { return Ok(()) };
-    if verdict.failure.origin > 0 {
-        let note = format!("It asked for {}. The innermost call is first.", size(verdict.failure.bytes));
-        section(html, "request", "The failed request", &note)?;
-        stack(html, trace, verdict.failure.origin)?;
+pub(super) fn at_failure(trace: &Trace, diagnosis: &Diagnosis) -> Markup {
+    let Some(verdict) = &diagnosis.verdict else { return Markup::default() };
+    let note = format!("It asked for {}. The innermost call is first.", size(verdict.failure.bytes));
+    html! {
+        @if verdict.failure.origin > 0 {
+            (section("request", "The failed request", note))
+            (stack(trace, verdict.failure.origin))
+        }
+        (holdings(trace, &verdict.holdings, "failure", "The largest holders when it failed"))
     }
-    holdings(html, trace, &verdict.holdings, "failure", "The largest holders when it failed")
 }
 
-pub(super) fn at_peak(html: &mut String, trace: &Trace, diagnosis: &Diagnosis) -> fmt::Result {
+pub(super) fn at_peak(trace: &Trace, diagnosis: &Diagnosis) -> Markup {
     let title = match (trace.evidence, trace.failure) {
         (_, Some(failure)) if failure.is_replayed && failure.event == trace.summary.peak_event => {
-            return Ok(());
+            return Markup::default();
         }
         (Evidence::FinalState, None) => "The largest holders in the final state",
         _ => "The largest holders at the peak",
     };
-    holdings(html, trace, &diagnosis.at_peak, "holders", title)
+    holdings(trace, &diagnosis.at_peak, "holders", title)
 }
 
-pub(super) fn growth(html: &mut String, trace: &Trace, growth: &[Growth]) -> fmt::Result {
-    if growth.is_empty() {
-        return Ok(());
-    }
+pub(super) fn growth(trace: &Trace, growth: &[Growth]) -> Markup {
     let note = format!(
-        "These had more bytes live at the end of each step than at the end of the one before. The trace has {} steps.",
+        "These had more bytes live at the end of each step than at the end of the one before. \
+        The trace has {} steps.",
         count(trace.summary.steps)
     );
-    section(html, "growth", "Holders that grow from step to step", &note)?;
-    table(html, &["Holder", "Steps in a row", "Gain a step", "Held after them"])?;
-    for &Growth { owner, steps, gained, bytes } in growth {
-        row(html, trace, owner)?;
-        writeln!(html, "<td>{}<td>{}<td>{}", count(steps), size(gained / steps), size(bytes))?;
+    html! {
+        @if !growth.is_empty() {
+            (section("growth", "Holders that grow from step to step", note))
+            (table(&["Holder", "Steps in a row", "Gain a step", "Held after them"], html! {
+                @for &Growth { owner, steps, gained, bytes } in growth {
+                    (row(owner_name(trace, owner), &[count(steps), size(gained / steps), size(bytes)]))
+                }
+            }))
+        }
     }
-    end_table(html)
 }
 
-pub(super) fn outside(html: &mut String, trace: &Trace) -> fmt::Result {
-    let Some(recorded) = trace.recorded.as_ref().filter(|recorded| !recorded.others.is_empty()) else {
-        return Ok(());
-    };
-    let note = "The device's other users, each at its own peak. No other figure here includes them, so a device needs room for these too.";
-    section(html, "outside", "Held outside the allocator", note)?;
-    table(html, &["Holder", "Most reserved"])?;
-    for (name, bytes) in recorded.others.iter().take(OTHERS) {
-        writeln!(html, r#"<tr><td class="holder">{}<td>{}"#, escape(name), size(*bytes))?;
+pub(super) fn outside(trace: &Trace) -> Markup {
+    let others = trace.recorded.as_ref().map_or(&[][..], |recorded| &recorded.others);
+    let rest = others.iter().skip(OTHERS).map(|&(_, bytes)| bytes).reduce(u64::saturating_add);
+    let note = "The device's other users, each at its own peak. No other figure here includes them, \
+        so a device needs room for these too.";
+    html! {
+        @if !others.is_empty() {
+            (section("outside", "Held outside the allocator", note))
+            (table(&["Holder", "Most reserved"], html! {
+                @for (name, bytes) in others.iter().take(OTHERS) { (row(printable(name), &[size(*bytes)])) }
+                @if let Some(bytes) = rest { (row("All others", &[size(bytes)])) }
+            }))
+        }
     }
-    let rest = recorded.others.iter().skip(OTHERS).map(|&(_, bytes)| bytes).reduce(u64::saturating_add);
-    rest.iter()
-        .try_for_each(|&bytes| writeln!(html, r#"<tr><td class="holder">All others<td>{}"#, size(bytes)))?;
-    end_table(html)
 }
 
-fn holdings(html: &mut String, trace: &Trace, holdings: &Holdings, id: &str, title: &str) -> fmt::Result {
+fn holdings(trace: &Trace, holdings: &Holdings, id: &str, title: &str) -> Markup {
     let Holdings { holders, live_bytes, kept_bytes, .. } = holdings;
     let note = match holders.iter().any(|holder| holder.owner.size.is_none()) {
         true => {
-            "Live blocks, grouped by the call stack, operator or tag that they came from. Open a row for its frames. \
-            Blocks that have none are grouped by size."
+            "Live blocks, grouped by the call stack, operator or tag that they came from. \
+            Open a row for its frames. Blocks that have none are grouped by size."
         }
         false => "Live blocks, grouped by size. A recording with stack frames groups them by caller.",
     };
-    section(html, id, title, note)?;
-    table(html, &["Holder", "Blocks", "Bytes", "Share"])?;
     let total = live_bytes + kept_bytes;
-    for &Holder { owner, blocks, bytes, first_event } in holders {
-        row(html, trace, owner)?;
-        let inherited = trace.recorded.as_ref().map_or(0, |recorded| recorded.inherited_blocks as u64);
-        match owner.size {
-            Some(_) if first_event < inherited => {
-                html.push_str(" <small>the oldest from before the recording</small>")
-            }
-            Some(_) => write!(html, " <small>the oldest from event {}</small>", count(first_event + 1))?,
-            None => {}
-        }
-        writeln!(html, "<td>{}<td>{}<td>{}", count(blocks), size(bytes), percent(bytes, total))?;
-    }
+    let inherited = trace.recorded.as_ref().map_or(0, |recorded| recorded.inherited_blocks as u64);
     let rest = live_bytes - holders.iter().map(|holder| holder.bytes).sum::<u64>();
-    for (name, bytes) in [("All others", rest), ("Freed, and kept by graphs", *kept_bytes)] {
-        if bytes > 0 {
-            writeln!(
-                html,
-                r#"<tr><td class="holder">{name}<td><td>{}<td>{}"#,
-                size(bytes),
-                percent(bytes, total)
-            )?;
+    let rows = html! {
+        @for &Holder { owner, blocks, bytes, first_event } in holders {
+            @let name = html! {
+                (owner_name(trace, owner))
+                @if owner.size.is_some() {
+                    " " small {
+                        "the oldest from "
+                        @if first_event < inherited { "before the recording" }
+                        @else { "event " (count(first_event + 1)) }
+                    }
+                }
+            };
+            (row(name, &[count(blocks), size(bytes), percent(bytes, total)]))
         }
+        @for (name, bytes) in [("All others", rest), ("Freed, and kept by graphs", *kept_bytes)] {
+            @if bytes > 0 { (row(name, &[String::new(), size(bytes), percent(bytes, total)])) }
+        }
+    };
+    html! {
+        (section(id, title, note))
+        (table(&["Holder", "Blocks", "Bytes", "Share"], rows))
     }
-    end_table(html)
 }
 
-/// Begins a row with the cell that names its owner.
-fn row(html: &mut String, trace: &Trace, owner: Owner) -> fmt::Result {
-    html.push_str(r#"<tr><td class="holder">"#);
+fn row(holder: impl Render, figures: &[String]) -> Markup {
+    html! { tr { td.holder { (holder) } @for figure in figures { td { (figure) } } } }
+}
+
+/// The owner's callers, which open to show the whole stack if that says more.
+fn owner_name(trace: &Trace, owner: Owner) -> Markup {
     if owner.origin == 0 || owner.size.is_some() {
-        return html.write_str(&escape(&owner_text(trace, owner)));
+        return html! { (printable(&owner_text(trace, owner))) };
     }
-    let place = |frame: &Frame| {
-        let place = frame.place().map(|place| format!(" <small>{}</small>", escape(&place)));
-        escape(&frame.name) + &place.unwrap_or_default()
+    let summary = html! {
+        @for (index, frame) in callers(trace, owner.origin).enumerate() {
+            @if index > 0 { " from " }
+            (printable(&frame.name))
+            @if let Some(place) = frame.place() { " " small { (printable(&place)) } }
+        }
     };
-    let summary = callers(trace, owner.origin).map(place).collect::<Vec<_>>().join(" from ");
-    if trace
-        .origins
-        .frames(owner.origin)
-        .eq(callers(trace, owner.origin).filter(|frame| frame.file.is_empty()))
-    {
-        return html.write_str(&summary);
+    let bare_names = callers(trace, owner.origin).filter(|frame| frame.file.is_empty());
+    if trace.origins.frames(owner.origin).eq(bare_names) {
+        return summary;
     }
-    write!(html, "<details><summary>{summary}</summary>")?;
-    stack(html, trace, owner.origin)?;
-    html.write_str("</details>")
+    html! { details { summary { (summary) } (stack(trace, owner.origin)) } }
 }
 
-fn stack(html: &mut String, trace: &Trace, origin: u32) -> fmt::Result {
+fn stack(trace: &Trace, origin: u32) -> Markup {
     let line = |frame: &Frame| match frame.file.is_empty() {
-        true => escape(&frame.name),
-        false => escape(&format!("{}  {}:{}", frame.name, frame.file, frame.line)),
+        true => printable(&frame.name),
+        false => printable(&format!("{}  {}:{}", frame.name, frame.file, frame.line)),
     };
-    write!(html, "<pre>{}</pre>", trace.origins.frames(origin).map(line).collect::<Vec<_>>().join("\n"))
+    html! { pre { (trace.origins.frames(origin).map(line).collect::<Vec<_>>().join("\n")) } }
 }

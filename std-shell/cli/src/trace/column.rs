@@ -49,7 +49,7 @@ impl Column {
         self.parse(row, name)
     }
 
-    /// The bytes in a size that the table gives in a `unit` of so many. The decimal mark is a point or a comma.
+    /// A size that the table gives in a `unit` of so many bytes. The decimal mark is a point or a comma.
     pub(super) fn bytes(self, row: &Row, unit: u64) -> Result<Option<f64>, String> {
         self.parse(row, |text| {
             let size = String::from_utf8_lossy(text).replace(',', ".").parse().ok();

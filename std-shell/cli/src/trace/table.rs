@@ -95,8 +95,7 @@ impl<'a> Table<'a> {
             match outcome {
                 Ok(true) => {}
                 Ok(false) => return Ok(false),
-                Err(error) if matches!(error.kind(), csv::ErrorKind::Io(error) if error.kind() == ErrorKind::UnexpectedEof) =>
-                {
+                Err(error) if is_cut(&error) => {
                     self.cut = Some(line);
                     return Ok(false);
                 }
@@ -144,7 +143,11 @@ impl<'a> Table<'a> {
     }
 }
 
-/// The text as the parser needs it. By itself, that would keep a row of any length, and count only LF as a line.
+fn is_cut(error: &csv::Error) -> bool {
+    matches!(error.kind(), csv::ErrorKind::Io(error) if error.kind() == ErrorKind::UnexpectedEof)
+}
+
+/// Feeds the parser, which by itself would keep a row of any length, and count only LF as a line end.
 struct Source<'a> {
     text: Box<dyn Read + 'a>,
     /// The latest byte of `text`.

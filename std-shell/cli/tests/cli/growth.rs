@@ -83,7 +83,7 @@ fn a_snapshot_has_steps_where_the_profiler_or_the_optimizer_shows_them() {
     by_frames.refuse(500, 0);
     assert_eq!(growing(&read(by_frames.file())), leak(3));
     let page = couloir("report - -o -", &[], by_frames.file()).output;
-    assert_says(&page, "Memory held by loss (train.py:88) grew by 30.00&nbsp;MiB a step, 3 steps in a row");
+    assert_says(&page, "Memory held by loss (train.py:88) grew by 30.00\u{a0}MiB a step, 3 steps in a row");
     assert_says(&page, "Holders that grow from step to step");
     assert_eq!(growing(&read(training(|_, _| ()).file())), []);
 }

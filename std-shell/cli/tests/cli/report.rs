@@ -148,9 +148,23 @@ fn the_page_stays_small_however_ragged_the_trace() {
 #[test]
 fn the_page_opens_with_the_verdict_and_keeps_names_as_text() {
     let run = couloir("report - -o -", &[], begun_mid_run());
-    assert_says(&run.output, "<main>\n<h1>Out of memory because too much was live");
+    assert_says(&run.output, "<main><h1>Out of memory because too much was live");
     assert_says(&run.output, &MARKUP.replace('<', "&lt;").replace('>', "&gt;"));
     assert!(!run.output.contains("<script") && !run.output.contains("couloir fits it"));
+}
+
+#[test]
+fn a_files_name_its_tags_and_its_warnings_stay_text() {
+    let markup = |place| format!("<{place}>&amp;\u{202e}");
+    let rows = format!("op,id,bytes,couloir-trace-2\nalloc,0,9,tag={0}\nfail,,9,tag={0}\n", markup("tag"));
+    let mut trace = Trace::read(&markup("name"), rows.as_bytes(), None).unwrap();
+    trace.warnings.push(markup("warning"));
+    let study = Study::new(&trace, false, &|_| ()).unwrap();
+    let page = page(&trace, &Diagnosis::new(&trace, false).unwrap(), &study);
+    for place in ["name", "tag", "warning"] {
+        assert_says(&page, &format!("&lt;{place}&gt;&amp;amp;\u{fffd}"));
+        assert!(!page.contains(&format!("<{place}>")) && !page.contains('\u{202e}'), "{place}");
+    }
 }
 
 #[test]
