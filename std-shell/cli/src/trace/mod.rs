@@ -19,6 +19,7 @@ mod spool;
 mod table;
 mod unusable;
 
+use std::collections::{HashMap, HashSet};
 use std::io;
 use std::path::Path;
 
@@ -218,28 +219,42 @@ impl Trace {
     }
 
     /// Panics unless the events keep the promises of [`Event`] and match the summary. For the fuzzers.
+    ///
+    /// It must not count with [`Occupancy`], which made the figures that it checks.
     pub fn assert_consistent(&self) {
-        let mut is_live = vec![false; self.summary.slots as usize];
-        let (mut count, mut occupancy, mut peak) = (0, Occupancy::default(), 0);
+        let mut blocks = vec![None; self.summary.slots as usize];
+        // The bytes that are live in each set and the most that have been, until it is released.
+        let (mut sets, mut released) = (HashMap::<u16, (u64, u64)>::new(), HashSet::new());
+        let (mut count, mut live, mut peak) = (0, 0, 0);
         for event in self.events() {
             let failure = self.failure.filter(|failure| failure.event == count);
-            failure.inspect(|failure| assert_eq!(failure.live_bytes, occupancy.live_bytes));
-            let event = event.expect("the spool is readable");
-            match event {
-                Event::Alloc { slot, bytes, stream, origin, .. } => {
-                    assert!(bytes > 0 && stream < self.summary.streams);
+            failure.inspect(|failure| assert_eq!(failure.live_bytes, live));
+            match event.expect("the spool is readable") {
+                Event::Alloc { slot, bytes, stream, origin, set, .. } => {
+                    assert!(bytes > 0 && stream < self.summary.streams && !released.contains(&set));
                     assert!(failure.is_none_or(|failure| !failure.is_replayed || failure.bytes == bytes));
                     assert_eq!(self.origins.frames(origin).next().is_some(), origin > 0);
-                    assert!(!std::mem::replace(&mut is_live[slot as usize], true));
+                    assert_eq!(blocks[slot as usize].replace((bytes, set)), None);
+                    live += bytes;
+                    if set > 0 {
+                        let (in_set, most) = sets.entry(set).or_default();
+                        *in_set += bytes;
+                        *most = (*most).max(*in_set);
+                    }
                 }
-                Event::Free { slot } => assert!(std::mem::take(&mut is_live[slot as usize])),
+                Event::Free { slot } => {
+                    let (bytes, set) = blocks[slot as usize].take().expect("the block is live");
+                    live -= bytes;
+                    sets.entry(set).and_modify(|(in_set, _)| *in_set -= bytes);
+                }
                 Event::Use { slot, stream } | Event::Withdraw { slot, stream } => {
-                    assert!(is_live[slot as usize] && stream < self.summary.streams)
+                    assert!(blocks[slot as usize].is_some() && stream < self.summary.streams)
                 }
-                Event::Step | Event::Release { .. } => {}
+                Event::Release { set } => _ = (sets.remove(&set), released.insert(set)),
+                Event::Step => {}
             }
-            occupancy.apply(event);
-            (count, peak) = (count + 1, occupancy.total().max(peak));
+            let kept: u64 = sets.values().map(|(in_set, most)| most - in_set).sum();
+            (count, peak) = (count + 1, peak.max(live + kept));
         }
         assert_eq!((count, peak), (self.summary.events, self.summary.peak_live_bytes));
         assert!(self.step_ends.is_sorted() && self.step_ends.iter().all(|&end| end <= count));

@@ -51,7 +51,8 @@ fn steady_holds_no_more_than_expandable_segments() {
     let steady = |trace| 100.0 * replay(&pool(MemoryKind::Pages, Mode::Steady, None), trace).efficiency();
     let ours = mean(single_stream().map(steady));
     let theirs = mean(single_stream().map(|trace| model_efficiency(Policy::TorchExpandable, trace)));
-    assert!(ours >= theirs - 0.5, "{ours:.2}% against {theirs:.2}%");
+    // The margin is what stitching gains: without it the two tie, at about 90%.
+    assert!(ours >= 99.0 && ours >= theirs + 5.0, "{ours:.2}% against {theirs:.2}%");
 }
 
 #[test]
