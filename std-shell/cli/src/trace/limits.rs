@@ -38,6 +38,8 @@ pub const GZIP_LINE_ALLOWANCE: u64 = 12_000_000;
 pub const GZIP_RATIO: u64 = 100;
 /// The same allowance for a pickle, which is held in memory.
 pub const GZIP_PICKLE_ALLOWANCE: u64 = 32 << 20;
+/// Blocks that wake from sleep in a snapshot, each time counted. One entry can wake any number.
+pub const WAKINGS: usize = 4_000_000;
 /// Bytes in a pickle.
 pub const PICKLE_BYTES: u64 = 4 << 30;
 /// Values in a pickle: about what 2 GiB of snapshot holds.

@@ -2,6 +2,7 @@
 
 use couloir_cli::trace::{Event, Evidence, Failure, Trace};
 
+use crate::dumps::Dump;
 use crate::pickles::{Object, dict, int, list, pickle, text};
 use crate::support::{assert_says, events, gzip, public, read, refusal};
 
@@ -158,17 +159,96 @@ fn more_live_than_was_ever_reserved_cannot_be_true() {
 }
 
 #[test]
-fn only_a_history_like_that_of_our_own_allocator_may_leave_out_its_segments() {
-    let mut dump = crate::dumps::Dump::default();
-    dump.is_expandable = true;
-    let [_, gone] = [100, 900].map(|size| dump.alloc(size, "forward"));
-    dump.discard(gone);
-    dump.omit("segment_");
-    let trace = read(dump.file());
-    assert_eq!((trace.evidence, trace.summary.peak_live_bytes), (Evidence::History, 1000 << 20));
-    assert_eq!(trace.recorded.unwrap().peak_reserved_bytes, 0);
-    dump.omit("free_requested");
-    assert_eq!(read(dump.file()).evidence, Evidence::Contradictory);
+fn a_history_with_no_segment_entry_shows_what_was_reserved_only_if_its_blocks_lie_in_the_last_segments() {
+    let peaks = |let_go: fn(&mut Dump, u64)| {
+        let mut dump = Dump::default();
+        let [_, gone] = [100, 900].map(|size| dump.alloc(size, "forward"));
+        let_go(&mut dump, gone);
+        dump.omit("segment_");
+        let trace = read(dump.file());
+        assert_eq!((trace.evidence, trace.warnings.len()), (Evidence::History, 0));
+        [trace.summary.peak_live_bytes, trace.recorded.unwrap().peak_reserved_bytes].map(|bytes| bytes >> 20)
+    };
+    assert_eq!([peaks(Dump::discard), peaks(Dump::free)], [[1000, 0], [1000, 1000]]);
+}
+
+/// Reads a history in which every entry names `pool`, and that ends with nothing mapped.
+fn read_history(pool: u64, history: &[(&str, u64, u64)]) -> Trace {
+    let pool = list(&[int(pool), int(0)]);
+    let entry = |&(action, address, size): &(&str, u64, u64)| {
+        dict(&[
+            ("action", text(action)),
+            ("addr", int(address)),
+            ("size", int(size)),
+            ("pool_id", pool.clone()),
+        ])
+    };
+    let trace = read(snapshot(&[], &[&history.iter().map(entry).collect::<Vec<_>>()]));
+    trace.assert_consistent();
+    assert_eq!((trace.evidence, &trace.warnings[..]), (Evidence::History, &[][..]));
+    trace
+}
+
+#[test]
+fn stitching_moves_mapped_bytes_and_does_not_end_a_private_pool() {
+    let history = [
+        ("segment_map", 0, 3000),
+        ("alloc", 1001, 999),
+        ("segment_unmap", 0, 1001),
+        ("segment_unmap", 2000, 1000),
+        ("segment_map", 9000, 2001),
+        ("alloc", 9000, 2001),
+        ("free_completed", 9000, 2001),
+        ("segment_unmap", 9000, 2001),
+        ("segment_map", 0, 1001),
+        ("segment_map", 2000, 1000),
+        ("free_completed", 1001, 999),
+        ("segment_unmap", 0, 3000),
+    ];
+    for pool in [0, 5] {
+        let trace = read_history(pool, &history);
+        let release = events(&trace).iter().position(|event| matches!(event, Event::Release { .. }));
+        assert_eq!(release, (pool > 0).then_some(4));
+        let real = trace.recorded.unwrap();
+        assert_eq!((real.peak_live_bytes, real.peak_reserved_bytes), (3000, 3000));
+        assert_eq!(real.layout.unwrap().totals(), [3000, 0, 0, 0, 0, 0]);
+    }
+}
+
+#[test]
+fn a_block_needs_no_memory_while_its_region_sleeps() {
+    let history = [
+        ("segment_map", 0, 1000),
+        ("alloc", 0, 600),
+        ("alloc", 600, 400),
+        ("segment_unmap", 0, 1000),
+        ("segment_map", 5000, 900),
+        ("alloc", 5000, 900),
+        ("free_completed", 600, 400),
+        ("free_completed", 5000, 900),
+        ("segment_unmap", 5000, 900),
+        ("segment_map", 0, 1000),
+        ("free_completed", 0, 600),
+        ("segment_unmap", 0, 1000),
+    ];
+    let sizes = |trace: &Trace| {
+        let size = |event| if let Event::Alloc { bytes, .. } = event { Some(bytes) } else { None };
+        events(trace).into_iter().filter_map(size).collect::<Vec<_>>()
+    };
+    for pool in [0, 5] {
+        let trace = read_history(pool, &history);
+        assert_eq!((sizes(&trace), trace.summary.peak_live_bytes), (vec![600, 400, 900, 600], 1000));
+        let begun_asleep = read_history(pool, &history[4..]);
+        assert_eq!((sizes(&begun_asleep), begun_asleep.summary.peak_live_bytes), (vec![900, 600], 900));
+    }
+}
+
+#[test]
+fn a_few_entries_cannot_wake_endless_blocks() {
+    let blocks = (0..2001).map(|address| entry("alloc", address, 1));
+    let cycle = ["segment_unmap", "segment_map"].map(|action| entry(action, 0, 4096));
+    let history: Vec<_> = blocks.chain(cycle.into_iter().cycle().take(4000)).collect();
+    assert_says(&refusal(snapshot(&[], &[&history])), "limit of 4000000 blocks woken");
 }
 
 #[test]
@@ -213,7 +293,8 @@ fn real_snapshots_give_their_traces_and_what_was_reserved() {
 fn real_dumps_and_logs_give_their_own_peaks() {
     for (name, evidence, peak) in [
         ("cuda_no_history.pickle", Evidence::FinalState, 11_840_159_744_u64),
-        ("generated_completed_frees.pickle", Evidence::Contradictory, 2_255_398_598),
+        // It has no segment entries and its blocks lie in no segment, so it does not say what was reserved.
+        ("generated_completed_frees.pickle", Evidence::History, 2_255_398_598),
         ("ascend/training_operator_memory.csv", Evidence::History, 10_782_243_840),
         ("ascend/two_streams_operator_memory.csv", Evidence::History, 1_245_688_832),
         ("ascend/msleaks_leaks.csv", Evidence::History, 20_782_080),

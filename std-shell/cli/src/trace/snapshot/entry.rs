@@ -8,6 +8,8 @@ pub(super) const DEFAULT_POOL: u64 = 0;
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Action {
     Alloc,
+    /// A live block has its memory again. No file has this action: see [`super::sleep`].
+    Wake,
     /// The program let go of a block.
     Free,
     /// The work queued on a freed block finished.

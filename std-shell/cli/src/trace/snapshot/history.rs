@@ -1,16 +1,17 @@
 //! One device's history in a snapshot, completed with the blocks that were live before it began.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 
 use super::entry::{Action, DEFAULT_POOL, Entry};
 use super::pickle::{Id, Pickle};
 use super::ranges::Ranges;
 use super::segments::{Segments, device_of};
+use super::sleep::free_while_unmapped;
 
 const HOW_TO_RECORD: &str = "To record one, call torch.cuda.memory._record_memory_history() before the workload and \
     torch.cuda.memory._dump_snapshot(\"snapshot.pickle\") after it (on Ascend, torch_npu.npu.memory has the same calls)";
 
-/// Every `Free` in it matches an `Alloc`, and no live address is allocated.
+/// Every `Free` in it matches an `Alloc` or a `Wake`, and no live address is allocated.
 pub(super) struct History {
     pub(super) device: usize,
     pub(super) entries: Vec<Entry>,
@@ -23,7 +24,7 @@ pub(super) struct History {
     /// Whether too little was recorded to show a peak.
     pub(super) is_final_state: bool,
     pub(super) is_expandable: bool,
-    /// Whether only the last reserved memory is known, as in the dumps of couloir's own allocator.
+    /// Whether segments came and went with no entry for it, so that only the last ones are known.
     pub(super) omits_segments: bool,
     pub(super) pool_streams: HashMap<u64, u64>,
 }
@@ -70,20 +71,28 @@ impl History {
 
         // The snapshot lists the segments at the end, so those at the start come from undoing the history. Older
         // releases name a pool only there.
-        let mut ranges = end.ranges;
+        let (mut ranges, mut remapped) = (end.ranges, BTreeSet::new());
         for entry in entries.iter_mut().rev() {
             if entry.pool == DEFAULT_POOL && entry.action != Action::OutOfMemory {
                 entry.pool = ranges.pool_at(entry.address);
             }
             ranges.apply(entry, Action::Release);
+            match entry.action {
+                Action::Reserve => _ = remapped.insert(entry.pool),
+                // A pool that maps again at once is stitching, so this must not count as its end.
+                Action::Release if remapped.contains(&entry.pool) => entry.pool = DEFAULT_POOL,
+                Action::Release => {}
+                _ => remapped.clear(),
+            }
+        }
+        let has_segment_entries = has(&entries, Action::Reserve) || has(&entries, Action::Release);
+        if has_segment_entries {
+            inherited = free_while_unmapped(&mut entries, inherited, &ranges)?;
         }
         let Segments { is_expandable, pool_streams, .. } = end;
-        let is_segment = |entry: &Entry| matches!(entry.action, Action::Reserve | Action::Release);
         let is_outside = |entry: &Entry| entry.action == Action::Alloc && !ranges.contains(entry.address);
-        // couloir's allocator writes both entries of a free. In anyone else's file such a block is a contradiction.
-        let may_be_ours = is_expandable && has(&recorded, Action::Free) == has(&recorded, Action::Complete);
         Ok(Self {
-            omits_segments: may_be_ours && !entries.iter().any(is_segment) && entries.iter().any(is_outside),
+            omits_segments: !has_segment_entries && entries.iter().any(is_outside),
             device,
             entries,
             inherited,

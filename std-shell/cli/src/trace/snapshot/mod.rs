@@ -5,6 +5,7 @@ mod history;
 mod pickle;
 mod ranges;
 mod segments;
+mod sleep;
 mod stacks;
 mod steps;
 
@@ -103,7 +104,7 @@ impl Player<'_> {
         let set = (pool != DEFAULT_POOL).then_some(Name::Number(pool));
         let request = Request { set, ..Request::new(size, Name::Number(stream), origin) };
         match entry.action {
-            Action::Alloc => {
+            Action::Alloc | Action::Wake => {
                 if pool != DEFAULT_POOL {
                     self.pools.entry(pool).or_default().insert(address, size);
                 }
@@ -182,7 +183,7 @@ fn layout_after(mut segments: Ranges, entries: &[Entry]) -> Layout {
     for entry in entries {
         segments.apply(entry, Action::Reserve);
         match entry.action {
-            Action::Alloc => live.insert(entry.address, entry.size),
+            Action::Alloc | Action::Wake => live.insert(entry.address, entry.size),
             Action::Free => live.remove(&entry.address),
             _ => None,
         };

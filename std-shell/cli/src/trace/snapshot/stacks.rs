@@ -16,7 +16,8 @@ pub(super) struct Stacks {
 
 impl Stacks {
     pub(super) fn origin(&mut self, pickle: &Pickle, entry: &Entry, origins: &mut Origins) -> u32 {
-        let (Action::Alloc | Action::OutOfMemory, Some(list)) = (entry.action, entry.frames) else {
+        let (Action::Alloc | Action::Wake | Action::OutOfMemory, Some(list)) = (entry.action, entry.frames)
+        else {
             return 0;
         };
         *self.lists.entry(list).or_insert_with(|| {
