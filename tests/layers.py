@@ -79,7 +79,7 @@ class Crate:
                     graphs.setdefault(module[:depth], {}).setdefault(module[depth], set()).add(used[depth])
         for folder, graph in graphs.items():
             groups = self.groups(folder)
-            for user, used in ((user, used) for user in graph for used in sorted(graph[user])):
+            for user, used in sorted((one, other) for one, others in graph.items() for other in others):
                 if groups.get(used, 0) > groups.get(user, len(self.sources[folder])):
                     yield ["::".join((*folder, user)), f"{used}, which is listed below it"]
             try:

@@ -1,4 +1,4 @@
-"""Writes ctypes bindings for C headers: their numeric constants, their structs, and the signatures of their calls."""
+"""Writes ctypes bindings for C headers: their numeric constants, their structs, and their calls."""
 
 import re
 import subprocess

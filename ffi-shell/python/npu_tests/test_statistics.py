@@ -158,7 +158,8 @@ def test_a_snapshot_is_written_when_memory_runs_out(tmp_path, monkeypatch):
     address = run(scenario, env={"OOM_SNAPSHOT_ENABLE": "1", "OOM_SNAPSHOT_PATH": str(tmp_path)})
     (dump,) = tmp_path.glob("*.pickle")
     entries = pickle.loads(dump.read_bytes())["device_traces"][0]
-    assert [(entry["action"], entry.get("addr")) for entry in entries] == [("alloc", address), ("oom", None)]
+    expected = [("segment_map", address), ("alloc", address), ("oom", None)]
+    assert [(entry["action"], entry.get("addr")) for entry in entries] == expected
 
 
 @on("couloir")
@@ -197,3 +198,64 @@ def test_couloirs_own_statistics_follow_the_current_device():
     assert torch.npu.get_allocator_backend() == "couloir"
     assert couloir.memory_stats()["requested_bytes.all.current"] == 0
     assert couloir.memory_stats(kept.device)["requested_bytes.all.current"] == 1000
+
+
+@on("couloir")
+def test_every_figure_covers_the_regions_and_leaves_out_what_is_asleep():
+    def figures():
+        ours, snapshot = couloir.memory_stats(), torch.npu.memory_snapshot()
+        reserved = {ours["reserved_bytes.all.current"], torch.npu.memory_reserved(), gauge("physical")}
+        allocated = {ours["allocated_bytes.all.current"], torch.npu.memory_allocated()}
+        reserved.add(sum(segment["total_size"] for segment in snapshot))
+        allocated.add(sum(segment["allocated_size"] for segment in snapshot))
+        return [[size // MIB for size in sizes] for sizes in (reserved, allocated)]
+
+    with couloir.torch_npu.region("cache"):
+        cache = [empty(199 * MIB), empty(99 * MIB)]
+    with couloir.torch_npu.region("weights"):
+        _weights = empty(49 * MIB)
+    assert figures() == [[350], [350]]
+    couloir.torch_npu.sleep("cache", discard=True)
+    assert figures() == [[50], [50]]
+    with pytest.raises(
+        torch.OutOfMemoryError, match=r'device 0 is .* "cache" is asleep; region "weights" holds 50'
+    ):
+        empty(2048 * MIB)
+    del cache[0]
+    assert figures() == [[50], [50]]
+    couloir.torch_npu.wake("cache")
+    assert figures() == [[150], [150]]
+
+
+@pytest.mark.parametrize("machine", [{}, {"aliasing": 0}], ids=["stitching", "moving"])
+def test_the_history_maps_the_memory_of_every_block(tmp_path, machine):
+    def scenario():
+        torch.npu.memory._record_memory_history()
+        blocks = [empty(20 * MIB) for _ in range(8)]
+        del blocks[::2]
+        blocks.append(empty(70 * MIB))
+        with couloir.torch_npu.region("weights"):
+            blocks += [empty(30 * MIB), empty(30 * MIB)]
+        couloir.torch_npu.sleep("weights")
+        del blocks[-1], blocks[-2], blocks[0]
+        graph = torch.npu.NPUGraph()
+        with torch.npu.graph(graph):
+            blocks.append(full(50 * MIB, 1))
+        couloir.torch_npu.wake("weights")
+        torch.npu.empty_cache()
+        torch.npu.memory._dump_snapshot(str(tmp_path / "dump.pickle"))
+        return torch.npu.max_memory_reserved(), torch.npu.memory_stats()["requested_bytes.all.peak"]
+
+    reserved, requested = run(scenario, machine=machine)
+    dump = pickle.loads((tmp_path / "dump.pickle").read_bytes())
+    mapped, units = set(), lambda addr, size: set(range(addr // 512, -(-(addr + size) // 512)))
+    for entry in dump["device_traces"][0]:
+        touched = units(entry["addr"], entry["size"])
+        if entry["action"] in ("segment_map", "segment_unmap", "alloc"):
+            assert mapped.isdisjoint(touched) if entry["action"] == "segment_map" else touched <= mapped
+            mapped ^= touched if entry["action"] != "alloc" else set()
+    assert mapped == set().union(*(units(each["address"], each["total_size"]) for each in dump["segments"]))
+
+    command = [sys.executable, "-m", "couloir", "replay", "--json", tmp_path / "dump.pickle"]
+    replayed = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
+    assert (replayed["snapshot"]["peak_reserved_bytes"], replayed["peak_live_bytes"]) == (reserved, requested)
