@@ -262,12 +262,17 @@ impl<D: NodeData> Space<D> {
     /// The first call builds the search tree in O(n), so that those who never ask do not pay for its upkeep.
     pub(crate) fn node_at(&mut self, addr: u64) -> Option<Id> {
         self.region_at(addr)?;
-        self.build_tree();
+        self.tree.lease = 0;
+ let _is_built = self.tree.is_built() || self.tree.build(&self.nodes);
         self.find_node(addr)
     }
 
-    pub(crate) fn build_tree(&mut self) {
-        let _is_built = self.tree.is_built() || self.tree.build(&self.nodes);
+    /// Builds the search tree, unless it is there, and keeps it for at least so many `insertions`.
+    pub(crate) fn lease_tree(&mut self, insertions: u32) {
+        let is_for_good = self.tree.is_built() && self.tree.lease == 0;
+        if !is_for_good && (self.tree.is_built() || self.tree.build(&self.nodes)) {
+            self.tree.lease = insertions;
+        }
     }
 
     /// The node around `addr`. Without the search tree, for which the tables may have had no room, it walks the region.

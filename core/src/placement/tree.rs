@@ -23,6 +23,8 @@ pub(super) struct Tree {
     branches: Records<Branch>,
     /// Present if and only if the tree is built.
     upkeep: Option<&'static Upkeep>,
+    /// The insertions after which it is given up, unless it is wanted again. 0 keeps it for good.
+    pub(super) lease: u32,
 }
 
 /// Reached through pointers, so that firmware that never builds the tree does not link it.
@@ -32,7 +34,7 @@ struct Upkeep {
     grow: fn(&mut Tree, usize) -> bool,
 }
 
-const UPKEEP: Upkeep = Upkeep { link: Tree::link, unlink: Tree::unlink, grow: Tree::grow };
+const UPKEEP: Upkeep = Upkeep { link: Tree::link_while_leased, unlink: Tree::unlink, grow: Tree::grow };
 
 fn priority(id: Id) -> u32 {
     let mixed = (id ^ id >> 16).wrapping_mul(0x7feb_352d);
@@ -44,7 +46,7 @@ impl Tree {
     pub(super) const BYTES_PER_NODE: u64 = size_of::<Branch>() as u64;
 
     pub(super) const fn new(source: &'static dyn TableSource) -> Self {
-        Self { branches: Records::new(source, BARE), upkeep: None }
+        Self { branches: Records::new(source, BARE), upkeep: None, lease: 0 }
     }
 
     pub(super) fn bytes(&self) -> u64 {
@@ -91,6 +93,12 @@ impl Tree {
 
     fn grow(&mut self, nodes: usize) -> bool {
         self.branches.grow(nodes, true, BARE).is_ok()
+    }
+
+    fn link_while_leased(&mut self, id: Id, prev: Id, next: Id) {
+        self.link(id, prev, next);
+        self.upkeep = self.upkeep.filter(|_| self.lease != 1);
+        self.lease = self.lease.saturating_sub(1);
     }
 
     /// Of two neighbours, one always has a free side that faces the other.

@@ -148,6 +148,7 @@ impl Streams {
         self.name(stream)?.stream()
     }
 
+    #[inline]
     pub(crate) fn is_owner(&self, stream: StreamIndex) -> bool {
         stream != NO_STREAM && self.get(stream).is_owner
     }

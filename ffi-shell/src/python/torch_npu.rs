@@ -7,7 +7,7 @@ use std::sync::{Mutex, OnceLock, PoisonError};
 use std::vec::Vec;
 
 use couloir::acl::{Ascend, MemoryType, Runtime};
-use couloir::{BackendKind, Budget, Device, Pool, Pressure, PrivateSet, Refusal, Request, Stream};
+use couloir::{BackendKind, Budget, Device, Freed, Pool, Pressure, PrivateSet, Refusal, Request, Stream};
 
 use crate::argument::{address, pointer, text, unless_zero, write_versioned};
 use crate::blocks::couloir_range;
@@ -26,8 +26,8 @@ static ALLOCATOR: OnceLock<Allocator> = OnceLock::new();
 
 struct Allocator {
     ascend: Ascend,
-    /// The one handle of each open pool: by device for the main ones.
-    main: Box<[OnceLock<couloir_pool>]>,
+    /// Each open pool, with its one handle: by device for the main ones.
+    main: Box<[OnceLock<(Pool, couloir_pool)>]>,
     regions: Mutex<Vec<(Pool, couloir_pool)>>,
 }
 
@@ -37,18 +37,28 @@ fn allocator() -> Outcome<&'static Allocator> {
 }
 
 impl Allocator {
-    #[inline]
+    #[inline(always)]
+    fn main_pool(&self, device: u32) -> Option<&(Pool, couloir_pool)> {
+        self.main.get(device as usize)?.get()
+    }
+
     fn describe(&self, pool: &Pool, size: u64, len: u64) -> couloir_torch_npu_block {
         let device = pool.device().map_or(0, Device::number);
-        let main = self.main.get(device as usize).and_then(OnceLock::get).filter(|_| pool.name().is_none());
-        let pool = main.copied().or_else(|| self.region_handle(pool)).unwrap_or_default();
-        couloir_torch_npu_block { pool, device, size, len, ..Default::default() }
+        let regions = self.regions.lock().unwrap_or_else(PoisonError::into_inner);
+        let known = self.main_pool(device).into_iter().chain(&*regions).find(|(known, _)| known == pool);
+        couloir_torch_npu_block {
+            pool: known.map(|it| it.1).unwrap_or_default(),
+            device,
+            size,
+            len,
+            ..Default::default()
+        }
     }
 
     #[inline(never)]
-    fn region_handle(&self, pool: &Pool) -> Option<couloir_pool> {
-        let regions = self.regions.lock().unwrap_or_else(PoisonError::into_inner);
-        regions.iter().find(|(known, _)| known == pool).map(|&(_, handle)| handle)
+    fn free_anywhere(&self, addr: u64) -> Outcome<couloir_torch_npu_block> {
+        let (pool, _) = self.ascend.block_containing(addr)?;
+        Ok(pool.give_up(addr).map(|freed| self.describe(&pool, freed.size, freed.len))?)
     }
 }
 
@@ -124,7 +134,7 @@ pub unsafe extern "C" fn couloir_torch_npu_pool(
         let handle = couloir_pool::lent(pool.clone())?;
         match name {
             Some(_) => regions.lock().unwrap_or_else(PoisonError::into_inner).push((pool, handle)),
-            None => _ = main[device as usize].set(handle),
+            None => _ = main[device as usize].set((pool, handle)),
         }
         Ok(handle)
     })
@@ -169,21 +179,33 @@ pub unsafe extern "C" fn couloir_torch_npu_allocate(
 ) -> couloir_status {
     call_with_out(block, || {
         let request = Request::new(size).on(Stream { handle: address(stream), context: 0 });
-        Ok(allocator()?.ascend.allocate_range(device, request)?.into())
+        let (pool, _) = allocator()?.main_pool(device).ok_or(Refusal::Closed)?;
+        Ok(pool.allocate_range(request)?.into())
     })
 }
 
-/// Frees the block at `addr`, in the main pool or a region of any device: now, or when its exports have ended.
+/// Frees the block at `addr`, in the main pool or a region of any device: now, or when its exports have ended. It
+/// is quickest for the main pool of the `likely` device.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn couloir_torch_npu_free(
     addr: *mut c_void,
+    likely: u32,
     block: Option<&mut MaybeUninit<couloir_torch_npu_block>>,
 ) -> couloir_status {
     call_with_out(block, || {
         let allocator = ALLOCATOR.get().ok_or(Refusal::ForeignAddress(address(addr)))?;
-        Ok(allocator
-            .ascend
-            .give_up(address(addr), |pool, freed| allocator.describe(pool, freed.size, freed.len))?)
+        if let Some((pool, handle)) = allocator.main_pool(likely)
+            && let Ok(Freed { size, len, .. }) = pool.give_up(address(addr))
+        {
+            return Ok(couloir_torch_npu_block {
+                pool: *handle,
+                device: likely,
+                size,
+                len,
+                ..Default::default()
+            });
+        }
+        allocator.free_anywhere(address(addr))
     })
 }
 

@@ -71,7 +71,7 @@ impl DeviceAllocator for Ascend {
 
     #[inline]
     fn malloc(&self, size: u64, device: Option<u32>) -> Result<u64> {
-        Ok(self.allocate_range(device.map_or_else(|| self.current_device(), Ok)?, size.into())?.addr)
+        self.allocate(device.map_or_else(|| self.current_device(), Ok)?, size.into())
     }
 
     #[inline]

@@ -3,7 +3,7 @@
 use std::cell::Cell;
 use std::sync::{Arc, OnceLock};
 
-use couloir_core::{After, BlockInfo, Freed, Range, Refusal, Request};
+use couloir_core::{After, BlockInfo, Refusal, Request};
 
 use super::stream::Stream;
 use crate::devices::{ByDevice, Device, Devices};
@@ -132,7 +132,7 @@ impl Ascend {
     #[inline]
     pub fn malloc_on(&self, size: u64, stream: &Stream) -> Result<u64> {
         stream.check_runtime(self.runtime())?;
-        Ok(self.allocate_range(stream.device(), Request::new(size).on(stream.id()))?.addr)
+        self.allocate(stream.device(), Request::new(size).on(stream.id()))
     }
 
     /// Frees a block after the work queued so far on `stream`, and on the streams that it is
@@ -168,14 +168,6 @@ impl Ascend {
         })
     }
 
-    /// [Gives up](Pool::give_up) the block at `addr`, in one of its own pools, and calls `tell` with that pool.
-    #[inline(always)]
-    pub fn give_up<T>(&self, addr: u64, tell: impl Fn(&Pool, Freed) -> T) -> Result<T> {
-        self.with_own_pool(addr, Self::likely_device(), |pool| {
-            pool.give_up(addr).map(|freed| tell(pool, freed))
-        })
-    }
-
     /// The live block around `addr`, with its pool, among its own pools.
     pub fn block_containing(&self, addr: u64) -> Result<(Pool, BlockInfo)> {
         self.with_own_pool(addr, Self::likely_device(), |pool| {
@@ -183,11 +175,10 @@ impl Ascend {
         })
     }
 
-    /// Allocates from the main memory of `device`, and returns the block with its padding and rounding.
-    #[inline(always)]
-    pub fn allocate_range(&self, device: u32, request: Request) -> Result<Range> {
+    #[inline]
+    pub(super) fn allocate(&self, device: u32, request: Request) -> Result<u64> {
         LIKELY_DEVICE.set(device);
-        self.pool(device, MemoryType::Hbm)?.allocate_range(request)
+        self.pool(device, MemoryType::Hbm)?.allocate(request)
     }
 
     #[inline]

@@ -69,6 +69,7 @@ impl Platform for OsPlatform {
         crate::os::threads::now(libc::CLOCK_MONOTONIC)
     }
 
+    #[inline]
     fn thread(&self) -> usize {
         crate::os::threads::current()
     }

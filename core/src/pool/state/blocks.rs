@@ -319,16 +319,26 @@ impl State {
             uses = uses::add(&mut self.pending, uses, stream);
         }
         let uses = uses::close(&mut self.pending, &mut self.streams, id, uses, spared);
-        self.end_block(id);
-        self.space.nodes[id].role = DEFERRED;
-        self.deferred_bytes += self.space.nodes[id].len;
+        self.set_aside_as_deferred(id);
         self.set_uses(id, uses);
         Ok(())
     }
 
+    #[inline(always)]
+    pub(super) fn set_aside_as_deferred(&mut self, id: Id) {
+        self.end_block(id);
+        self.space.nodes[id].role = DEFERRED;
+        self.deferred_bytes += self.space.nodes[id].len;
+    }
+
     /// Ends the use that [`defer`](Self::defer) spared.
     pub(super) fn end_spared_use(&mut self, id: Id) {
-        let uses = self.space.nodes[id].block().uses;
+        let BlockData { stream, uses, .. } = self.node(id).block();
+        if uses == NIL {
+            self.deferred_bytes -= self.node(id).len;
+            let point = self.streams.await_now(stream);
+            return self.release_block(id, point);
+        }
         let uses = uses::close(&mut self.pending, &mut self.streams, id, uses, NO_STREAM);
         self.reduce_deferred(id, uses);
     }

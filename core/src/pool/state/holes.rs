@@ -15,9 +15,11 @@ impl State {
         self.space.node_at(addr)
     }
 
-    /// Makes [`Space::find_node`] fast.
-    pub(crate) fn build_tree(&mut self) {
-        self.space.build_tree();
+    /// Makes [`Space::find_node`] fast for a while. The tree's upkeep slows the warm path, so it goes once that has cost more
+    /// than building it again would. A large pool keeps it, which bounds that work.
+    pub(crate) fn lease_tree(&mut self) {
+        let nodes = self.space.nodes.len();
+        self.space.lease_tree(if nodes > MOST_NODES_RECOUNTED { 0 } else { 2 * nodes as u32 });
     }
 
     pub(crate) fn add_zone(&mut self, zone: Zone) -> Result<(), Refusal> {

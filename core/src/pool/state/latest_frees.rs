@@ -9,7 +9,7 @@ use super::State;
 use super::node::Payload;
 use crate::placement::Node;
 use crate::streams::StreamIndex;
-use crate::table::Id;
+use crate::table::{Id, NIL};
 use crate::{After, Refusal};
 
 /// An operator drops one workspace, and perhaps a few temporaries.
@@ -22,9 +22,26 @@ const LARGEST_KEPT_BY_TRIM: u64 = 32 << 20;
 
 impl State {
     /// Frees the live block `id` for `thread`. It fails only before it has changed anything.
+    #[inline(never)]
     pub(crate) fn free_as_latest(&mut self, id: Id, thread: usize) -> Result<(), Refusal> {
-        let own = self.space.nodes[id].block().stream;
-        self.defer(id, After::OwnStream, own)?;
+        let block = self.node(id).block();
+        // The common case needs no list of uses: an empty one stands for its own stream's, which has not ended.
+        if block.uses == NIL && !self.pins.holds(id) {
+            self.set_aside_as_deferred(id);
+        } else {
+            self.defer(id, After::OwnStream, block.stream)?;
+        }
+        if self.latest_frees.len() >= MOST_OF_ONE_THREAD {
+            self.release_oldest_if_many(thread);
+        }
+        if self.latest_frees.push((thread, id)).is_err() {
+            self.end_spared_use(id);
+        }
+        Ok(())
+    }
+
+    #[inline(never)]
+    fn release_oldest_if_many(&mut self, thread: usize) {
         let mut of_thread = self.latest_frees.iter().enumerate().filter(|(_, entry)| entry.0 == thread);
         let oldest = of_thread.next().filter(|_| of_thread.count() + 1 >= MOST_OF_ONE_THREAD);
         let dropped =
@@ -32,10 +49,6 @@ impl State {
         if let Some((_, dropped)) = dropped.and_then(|index| self.latest_frees.remove(index)) {
             self.end_spared_use(dropped);
         }
-        if self.latest_frees.push((thread, id)).is_err() {
-            self.end_spared_use(id);
-        }
-        Ok(())
     }
 
     /// `thread` is asking for memory, so it has queued its launches.
@@ -60,15 +73,17 @@ impl State {
     }
 
     fn release_latest_if(&mut self, is_due: impl Fn(usize, &Node<Payload>) -> bool) -> bool {
-        let (count, mut index) = (self.latest_frees.len(), 0);
-        while let Some(&(thread, id)) = self.latest_frees.get(index) {
-            if is_due(thread, &self.space.nodes[id]) {
-                self.latest_frees.remove(index);
+        let (count, mut kept) = (self.latest_frees.len(), 0);
+        for index in 0..count {
+            let (thread, id) = self.latest_frees[index];
+            if is_due(thread, self.node(id)) {
                 self.end_spared_use(id);
             } else {
-                index += 1;
+                self.latest_frees[kept] = (thread, id);
+                kept += 1;
             }
         }
-        index < count
+        self.latest_frees.truncate(kept);
+        kept < count
     }
 }

@@ -156,7 +156,7 @@ pub(crate) fn kept_view(state: &mut State, want: &ResolvedRequest) -> Option<Vie
     let holes = if exactly.is_some() { Holes::UNLISTED } else { Holes::list(state, zones)? };
     state.views().spare().next()?;
     if holes.count.is_none() {
-        state.build_tree();
+        state.lease_tree();
     }
     state.choose_pieces(|state, chosen| {
         let is_checked = state.streams().pending_for(want.reuser) > 0;

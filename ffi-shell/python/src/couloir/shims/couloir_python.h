@@ -99,8 +99,9 @@ couloir_status couloir_torch_npu_allocate(uint32_t device,
                                           void *stream,
                                           couloir_range *block);
 
-// Frees the block at `addr`, in the main pool or a region of any device: now, or when its exports have ended.
-couloir_status couloir_torch_npu_free(void *addr, couloir_torch_npu_block *block);
+// Frees the block at `addr`, in the main pool or a region of any device: now, or when its exports have ended. It
+// is quickest for the main pool of the `likely` device.
+couloir_status couloir_torch_npu_free(void *addr, uint32_t likely, couloir_torch_npu_block *block);
 
 // Whether a live block starts at `addr`, in those pools. If so it fills `block`.
 bool couloir_torch_npu_find(const void *addr, couloir_torch_npu_block *block);

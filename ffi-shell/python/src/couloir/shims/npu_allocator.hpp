@@ -15,12 +15,6 @@
 
 namespace {
 
-// Where the calling thread's new tensors go.
-thread_local struct {
-    Pools *region = nullptr;
-    bool has_own_pages = false;
-} placement;
-
 class Allocator final : public caching::NPUAllocator {
 public:
     explicit Allocator(caching::NPUAllocator *native) : native(native) {}
@@ -59,7 +53,8 @@ public:
     c10::DataPtr allocate(size_t size) override {
         if (size == 0) return {nullptr, nullptr, delete_block, npu(current_device())};
         NPUStream stream = c10_npu::getCurrentNPUStream();
-        void *addr = allocate_here(size, 0, stream.device_index(), remember_often(stream));
+        ThreadState &thread = this_thread();
+        void *addr = allocate_here(thread, size, 0, stream.device_index(), remember_often(thread, stream));
         if (C10_UNLIKELY(addr == nullptr)) return from_native([&] { return native->allocate(size); });
         return {addr, addr, delete_block, stream.device()};
     }
@@ -71,19 +66,19 @@ public:
         // The pools know only powers of two. For any other, the tensor starts further into its block.
         size_t align = kibibytes << 10, power = align & -align;
         NPUStream stream = c10_npu::getCurrentNPUStream();
-        void *addr = self->allocate_here(size + align - power, power, stream.device_index(), remember_often(stream));
+        void *addr = self->allocate_here(thread_state, size + align - power, power, stream.device_index(), remember(stream));
         if (addr == nullptr) return from_native([&] { return native->allocate_with_aligned(size, kibibytes); });
         uintptr_t start = (reinterpret_cast<uintptr_t>(addr) + align - 1) / align * align;
         return {reinterpret_cast<void *>(start), addr, delete_block, stream.device()};
     }
 
     void *raw_alloc(size_t size) override {
-        return size == 0 ? nullptr : raw_alloc_with_stream(size, remember_often(c10_npu::getCurrentNPUStream()));
+        return size == 0 ? nullptr : raw_alloc_with_stream(size, remember_often(thread_state, c10_npu::getCurrentNPUStream()));
     }
 
     void *raw_alloc_with_stream(size_t size, aclrtStream stream) override {
         if (size == 0) return nullptr;
-        void *addr = allocate_here(size, 0, current_device(), stream);
+        void *addr = allocate_here(thread_state, size, 0, current_device(), stream);
         return addr != nullptr ? addr : from_native([&] { return native->raw_alloc_with_stream(size, stream); });
     }
 
@@ -414,19 +409,20 @@ private:
     }
 
     // Returns null if the block is for torch_npu's own allocator to give.
-    C10_ALWAYS_INLINE void *allocate_here(size_t size, size_t align, int device, aclrtStream stream) {
+    C10_ALWAYS_INLINE void *allocate_here(const ThreadState &thread, size_t size, size_t align, int device, aclrtStream stream) {
         bool is_plain = is_started[checked(device)].load(std::memory_order_relaxed) && align == 0 &&
-                        placement.region == nullptr && !placement.has_own_pages && !scopes.any() && !notes.are_kept();
+                        thread.region == nullptr && !thread.has_own_pages && !scopes.any() && !notes.are_kept();
         if (C10_UNLIKELY(!is_plain)) return allocate_routed(size, align, device, stream);
         couloir_pool pool = pool_of(whole_process, device);
         couloir_range range;
         if (couloir_status status = couloir_torch_npu_allocate(device, size, stream, &range)) refuse(status, {}, device, stream, size);
-        return adopt_block(pool, range, size, device);
+        return adopt_block(thread, pool, range, size, device);
     }
 
     C10_NOINLINE void *allocate_routed(size_t size, size_t align, int device, aclrtStream stream) {
         if (!is_started[device].load(std::memory_order_relaxed)) start(device);
-        auto [region, has_own_pages] = placement;
+        Pools *region = thread_state.region;
+        bool has_own_pages = thread_state.has_own_pages;
         couloir_pool pool = pool_of(region != nullptr ? *region : whole_process, device);
         Route route = scopes.any() ? scopes.route(device, stream, pool) : Route{};
         TORCH_CHECK(!has_own_pages || route.mempool == NO_MEMPOOL, "couloir: a tensor in a graph or a MemPool cannot have its own pages");

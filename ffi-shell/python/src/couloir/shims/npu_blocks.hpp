@@ -101,8 +101,8 @@ C10_NOINLINE void note_free(void *addr) {
 }
 
 // Counts a block that `pool` has just given.
-C10_ALWAYS_INLINE void *adopt_block(couloir_pool pool, couloir_range range, size_t size, int device) {
-    if (C10_UNLIKELY(launch_failure)) check(couloir_pool_free(pool, range.addr));
+C10_ALWAYS_INLINE void *adopt_block(const ThreadState &thread, couloir_pool pool, couloir_range range, size_t size, int device) {
+    if (C10_UNLIKELY(thread.has_launch_failure)) check(couloir_pool_free(pool, range.addr));
     int64_t allocated = statistics[device].count<1>(pool, size, range.len);
     if (C10_UNLIKELY(c10::memoryProfilingEnabled())) tell_profiler(range.addr, range.len, allocated, device);
     return range.addr;
@@ -116,7 +116,7 @@ couloir_status allocate_block(couloir_pool pool, const Route &route, int device,
     couloir_request request{sizeof request, size, align, &stream, route.set, at, route.has_own_pages, false, {}};
     couloir_range range;
     if (couloir_status status = couloir_pool_allocate_with(pool, &request, &range)) return status;
-    *addr = adopt_block(pool, range, size, device);
+    *addr = adopt_block(thread_state, pool, range, size, device);
     if (notes.are_kept()) note_allocation(*addr, size, device, handle, route.mempool, std::move(stack));
     return COULOIR_OK;
 }
@@ -125,10 +125,11 @@ couloir_status allocate_block(couloir_pool pool, const Route &route, int device,
 C10_ALWAYS_INLINE bool free_block(void *addr) {
     if (C10_UNLIKELY(is_forked)) return true;
     if (C10_UNLIKELY(notes.are_kept())) note_free(addr);
+    const ThreadState &thread = this_thread();
     Block block;
-    if (couloir_status status = couloir_torch_npu_free(addr, &block); C10_UNLIKELY(status != COULOIR_OK))
+    if (couloir_status status = couloir_torch_npu_free(addr, thread.device, &block); C10_UNLIKELY(status != COULOIR_OK))
         return status != COULOIR_BAD_ADDRESS && (complain_unless_ok(status), true);
-    if (C10_UNLIKELY(launch_failure)) abort_for_launch_failure();
+    if (C10_UNLIKELY(thread.has_launch_failure)) abort_for_launch_failure();
     int64_t allocated = statistics[block.device].count<-1>(block.pool, block.size, block.len);
     if (C10_UNLIKELY(c10::memoryProfilingEnabled())) tell_profiler(addr, -static_cast<int64_t>(block.len), allocated, block.device);
     return true;

@@ -21,7 +21,7 @@
 #include <string>
 #include <utility>
 
-#include "couloir_python.h"
+#include "torch_npu.h"
 
 namespace {
 
@@ -34,8 +34,34 @@ auto &known_streams = *new std::map<aclrtStream, NPUStream>;
 // A restart can give each of a device's streams a new handle.
 std::atomic<uint32_t> restarts{0};
 
+// All that a warm call needs of its thread. It is one plain struct, since a library pays a call for each thread-local.
+struct ThreadState {
+    bool has_launch_failure = false;
+    // Where its new tensors go.
+    couloir_npu_pools *region = nullptr;
+    bool has_own_pages = false;
+    // Its current stream, when it last looked.
+    c10::DeviceIndex device = -1;
+    c10::StreamId stream_id = 0;
+    uint32_t restarts = 0;
+    aclrtStream stream = nullptr;
+};
+
+thread_local ThreadState thread_state;
+
+// The compiler would otherwise look the address up again after each call.
+C10_ALWAYS_INLINE ThreadState &this_thread() {
+    ThreadState *state = &thread_state;
+    asm("" : "+r"(state));
+    return *state;
+}
+
 // torch_npu reports a failed launch only once, so what a drain catches has to reach the user.
 thread_local std::exception_ptr launch_failure;
+
+void raise_launch_failure() {
+    if (C10_UNLIKELY(std::exchange(thread_state.has_launch_failure, false))) std::rethrow_exception(std::move(launch_failure));
+}
 
 // Returns what `work` does, or false if it throws.
 template <typename Work>
@@ -43,14 +69,14 @@ bool keeping_launch_failure(Work work) noexcept {
     try {
         return work();
     } catch (...) {
-        if (!launch_failure) launch_failure = std::current_exception();
+        if (!std::exchange(thread_state.has_launch_failure, true)) launch_failure = std::current_exception();
         return false;
     }
 }
 
 // A call can succeed in spite of a failed drain, as by growing instead.
 void check(couloir_status status) {
-    if (C10_UNLIKELY(launch_failure)) std::rethrow_exception(std::exchange(launch_failure, nullptr));
+    raise_launch_failure();
     if (C10_LIKELY(status == COULOIR_OK)) return;
     if (status == COULOIR_OUT_OF_MEMORY)
         C10_THROW_ERROR(OutOfMemoryError, c10::str("NPU out of memory. couloir: ", couloir_last_error()));
@@ -61,7 +87,7 @@ void check(couloir_status status) {
 const char *take_launch_failure() {
     thread_local std::string text;
     try {
-        if (launch_failure) std::rethrow_exception(std::exchange(launch_failure, nullptr));
+        raise_launch_failure();
         return nullptr;
     } catch (const std::exception &error) {
         text = error.what();
@@ -100,17 +126,11 @@ aclrtStream remember(NPUStream stream) {
 bool is_forked = false;
 
 // Like `remember`, for the thread's current stream.
-aclrtStream remember_often(NPUStream stream) {
-    thread_local struct {
-        c10::DeviceIndex device = -1;
-        c10::StreamId id = 0;
-        uint32_t restarts = 0;
-        aclrtStream handle = nullptr;
-    } last;
+C10_ALWAYS_INLINE aclrtStream remember_often(ThreadState &last, NPUStream stream) {
     uint32_t now = restarts.load(std::memory_order_relaxed);
-    if (C10_UNLIKELY(last.id != stream.id() || last.device != stream.device_index() || last.restarts != now))
-        last = {stream.device_index(), stream.id(), now, remember(stream)};
-    return last.handle;
+    if (C10_UNLIKELY(last.stream_id != stream.id() || last.device != stream.device_index() || last.restarts != now))
+        last.stream = remember(stream), last.device = stream.device_index(), last.stream_id = stream.id(), last.restarts = now;
+    return last.stream;
 }
 
 std::optional<NPUStream> recall(aclrtStream handle) {

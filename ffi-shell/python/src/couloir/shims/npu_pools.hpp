@@ -7,7 +7,6 @@
 #include <vector>
 
 #include "npu_events.hpp"
-#include "torch_npu.h"
 
 namespace {
 
@@ -170,7 +169,7 @@ class Capture {
 public:
     explicit Capture(int device) : pool(pool_of(whole_process, device)) {
         if (couloir_status status = couloir_pool_capture_begins(pool)) check(status);
-        if (launch_failure) couloir_pool_capture_ended(pool), check(COULOIR_OK);
+        if (thread_state.has_launch_failure) couloir_pool_capture_ended(pool), check(COULOIR_OK);
     }
 
     Capture(const Capture &) = delete;

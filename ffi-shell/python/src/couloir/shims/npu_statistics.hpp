@@ -38,7 +38,7 @@ class alignas(64) Statistics {
 public:
     // Counts a block that has come, or with a `sign` of -1 one that has gone. Returns the allocated bytes.
     template <int sign>
-    int64_t count(couloir_pool pool, int64_t size, int64_t len) {
+    C10_ALWAYS_INLINE int64_t count(couloir_pool pool, int64_t size, int64_t len) {
         std::lock_guard<SpinLock> guard(lock);
         size_t kind = kind_of(len);
         Share &share = share_of(pool);
@@ -107,11 +107,13 @@ private:
     Share &share_of(couloir_pool pool) {
         for (Share &share : shares)
             if (C10_LIKELY(share.pool == pool.id)) return share;
-        return shares.emplace_back(Share{pool.id, false, {}});
+        return add_share(pool);
     }
 
+    C10_NOINLINE Share &add_share(couloir_pool pool) { return shares.emplace_back(Share{pool.id, false, {}}); }
+
     template <int sign>
-    void change(size_t kind, Amounts amounts) {
+    C10_ALWAYS_INLINE void change(size_t kind, Amounts amounts) {
         constexpr auto move = sign > 0 ? raise : lower;
         for (size_t each : {ALL, kind})
             move(blocks[each], amounts.blocks), move(bytes[each], amounts.len), move(requested[each], amounts.size);

@@ -53,9 +53,9 @@ Pools *couloir_npu_make_region(const char *tag) {
     return pools;
 }
 
-Pools *couloir_npu_enter_region(Pools *region) { return std::exchange(placement.region, region); }
+Pools *couloir_npu_enter_region(Pools *region) { return std::exchange(thread_state.region, region); }
 
-bool couloir_npu_choose_own_pages(bool has_own_pages) { return std::exchange(placement.has_own_pages, has_own_pages); }
+bool couloir_npu_choose_own_pages(bool has_own_pages) { return std::exchange(thread_state.has_own_pages, has_own_pages); }
 
 void couloir_npu_begin_graces() {
     int device = -1;
