@@ -263,7 +263,7 @@ impl<D: NodeData> Space<D> {
     pub(crate) fn node_at(&mut self, addr: u64) -> Option<Id> {
         self.region_at(addr)?;
         self.tree.lease = 0;
- let _is_built = self.tree.is_built() || self.tree.build(&self.nodes);
+        let _is_built = self.tree.is_built() || self.tree.build(&self.nodes);
         self.find_node(addr)
     }
 

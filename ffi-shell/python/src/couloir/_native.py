@@ -120,7 +120,7 @@ class Owner:
     def call_on_file(self, name: str, *paths: StrPath) -> None:
         """For a call whose only dealings with the OS are with a file."""
         status = self.status(name, *(c_string(os.fsencode(path)) for path in paths))
-        if status in (c.COULOIR_DRIVER_ERROR, c.COULOIR_IO_ERROR):
+        if status == c.COULOIR_DRIVER_ERROR:
             raise OSError(library.couloir_last_driver_code(), last_error())
         self._check(status)
 
