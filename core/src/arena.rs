@@ -234,9 +234,7 @@ impl<H: PoolHandle> Arena<H> {
         let index = marks.partition_point(|&(serial, _)| serial < mark.serial);
         let known = marks.get(index).filter(|(serial, at)| (*serial, at.last) == (mark.serial, mark.last));
         let (_, target) = *known.ok_or(Refusal::StaleMark)?;
-        while marks.len() > index + 1 {
-            marks.remove(marks.len() - 1);
-        }
+        marks.truncate(index + 1);
         self.free_chunks(target.chunks, After::OwnStream)?;
         let limit = self.records()?.chunks.last().map_or(0, |chunk| match self.is_fenced(chunk) {
             true => target.last,
@@ -255,8 +253,7 @@ impl<H: PoolHandle> Arena<H> {
     /// Frees every block, after the work that `after` names. If the pool refuses a chunk, the arena keeps that
     /// one and those before it, and the call can be repeated.
     pub fn reset_after(&mut self, after: After) -> Result<(), Refusal> {
-        let marks = &mut self.records.get_mut().marks;
-        while marks.remove(marks.len().wrapping_sub(1)).is_some() {}
+        self.records.get_mut().marks.truncate(0);
         self.free_chunks(0, after)
     }
 

@@ -44,7 +44,7 @@ pub use deadline::Awaited;
 pub use error::{Bytes, Corruption, Error, OutOfMemory, Refusal, Shortage};
 pub use extent::{BlockInfo, Extent, ExtentKind};
 pub use handle::PoolHandle;
-pub use heap::{Heap, HeapLock, HeapStats};
+pub use heap::{Heap, HeapStats};
 pub use keyed::{KeyInfo, Keyed};
 #[cfg(feature = "critical-section")]
 pub use lock::masking::CriticalSection;

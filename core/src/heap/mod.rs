@@ -20,7 +20,7 @@ pub(crate) mod threaded;
 
 use core::ptr::{NonNull, null_mut};
 
-pub use region::{Heap, HeapLock, HeapStats};
+pub use region::{Heap, HeapStats};
 
 /// A block as [`GlobalAlloc`](core::alloc::GlobalAlloc) returns it.
 #[inline(always)]

@@ -114,30 +114,14 @@ unsafe impl Send for Slabs {}
 impl Slabs {
     pub(super) const EMPTY: Self = Self { open: null_mut() };
 
-    /// Makes a slab of the `size` bytes at `base`.
+    /// Makes a slab of the `size` bytes at `base`, and leaves the caller those between the header and the last `slots` slots.
     ///
     /// # Safety
     ///
-    /// The caller gives that memory up until [`give`](Self::give) returns it. `size` must be a power of two
-    /// below 4 GiB with room for a slot, `base` a multiple of it, and `class` that of the other slabs here.
-    pub(super) unsafe fn add<const N: usize>(
-        &mut self,
-        class: Class<N>,
-        base: NonNull<u8>,
-        size: usize,
-        shard: u8,
-    ) {
-        // SAFETY: the caller's promise.
-        unsafe { self.add_with_slots(class, base, size, shard, capacity(class, size)) }
-    }
-
-    /// Like [`add`](Self::add), and leaves the caller the bytes between the header and the last `slots` slots.
-    ///
-    /// # Safety
-    ///
-    /// As for `add`, and `slots` must be from 1 to the [`capacity`].
+    /// The caller gives that memory up until [`give`](Self::give) returns it. `size` must be a power of two below 4 GiB,
+    /// `base` a multiple of it, `slots` from 1 to the [`capacity`], and `class` that of the other slabs here.
     #[inline]
-    pub(super) unsafe fn add_with_slots<const N: usize>(
+    pub(super) unsafe fn add<const N: usize>(
         &mut self,
         class: Class<N>,
         base: NonNull<u8>,

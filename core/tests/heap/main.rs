@@ -11,7 +11,7 @@ use std::ptr::NonNull;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
 use allocator_api2::alloc::Allocator;
-use couloir_core::{CriticalSection, Heap, HeapLock, Refusal, Spin};
+use couloir_core::{CriticalSection, Heap, Refusal, Spin};
 use fastrand::Rng;
 use lent::Region;
 
@@ -21,7 +21,7 @@ fn layout(size: usize, align: usize) -> Layout {
     Layout::from_size_align(size, align).unwrap()
 }
 
-fn heap_of<L: HeapLock>(len: usize) -> Heap<L> {
+fn heap_of<L: lock_api::RawMutex>(len: usize) -> Heap<L> {
     let heap = Heap::new();
     heap.add_region(Box::leak(Box::new_uninit_slice(len))).unwrap();
     heap

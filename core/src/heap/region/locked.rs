@@ -5,23 +5,15 @@ use core::mem::MaybeUninit;
 use core::ops::DerefMut;
 use core::ptr::NonNull;
 
+use lock_api::RawMutex;
+
 use super::state::{HeapStats, State};
 use crate::heap::or_null;
 use crate::lock::Mutex;
 use crate::{Corruption, Refusal};
 
-/// A lock for a [`Heap`]: any [`lock_api::RawMutex`], such as `Spin` or `CriticalSection`. It is sealed.
-pub trait HeapLock: sealed::Exclusive {}
-
-impl<L: sealed::Exclusive> HeapLock for L {}
-
-mod sealed {
-    pub trait Exclusive: lock_api::RawMutex {}
-
-    impl<L: lock_api::RawMutex> Exclusive for L {}
-}
-
-/// A [`GlobalAlloc`] and `allocator-api2` allocator over memory that the caller lends, guarded by the lock `L`.
+/// A [`GlobalAlloc`] and `allocator-api2` allocator over memory that the caller lends, guarded by the lock `L`,
+/// such as `Spin` or `CriticalSection`.
 ///
 /// Blocks have no header. Small ones come from slabs where that pays, and the rest from a [`Placer`](crate::Placer).
 /// The bookkeeping lives in the regions too, so the first must have about 3 KiB, and is useful from 8 KiB. When
@@ -46,14 +38,14 @@ mod sealed {
 ///     assert!(HEAP.stats().live_bytes >= size_of_val(&*squares));
 /// }
 /// ```
-pub struct Heap<L: HeapLock> {
+pub struct Heap<L: RawMutex> {
     state: Mutex<L, State>,
 }
 
 // SAFETY: the state is `Send`, and reached only under the lock.
-unsafe impl<L: HeapLock + Sync> Sync for Heap<L> {}
+unsafe impl<L: RawMutex + Sync> Sync for Heap<L> {}
 
-impl<L: HeapLock> Heap<L> {
+impl<L: RawMutex> Heap<L> {
     /// A heap with no memory yet.
     #[must_use]
     pub const fn new() -> Self {
@@ -93,13 +85,13 @@ impl<L: HeapLock> Heap<L> {
     /// its blocks is used.
     pub unsafe fn add_raw_region(&self, start: *mut u8, len: usize) -> Result<(), Refusal> {
         // SAFETY: the caller's promise.
-        self.with(|state| unsafe { state.add_region(start, len) })
+        unsafe { self.state.lock().add_region(start, len) }
     }
 
     /// Sizes the bookkeeping for `blocks` large blocks and slabs now, so that until there are more, no call has
     /// to grow it and every call takes bounded time.
     pub fn reserve(&self, blocks: u32) -> Result<(), Refusal> {
-        self.with(|state| state.reserve(blocks))
+        self.state.lock().reserve(blocks)
     }
 
     /// Allocates without waiting for the lock: [`Refusal::Busy`] if it is held, as when an interrupt lands inside
@@ -108,7 +100,7 @@ impl<L: HeapLock> Heap<L> {
         if layout.size() == 0 {
             return Err(Refusal::ZeroSize);
         }
-        self.try_with(|state| state.allocate(layout))?.ok_or(Refusal::NoRoom)
+        self.state.try_lock().ok_or(Refusal::Busy)?.allocate(layout).ok_or(Refusal::NoRoom)
     }
 
     /// Frees without waiting for the lock. After [`Refusal::Busy`] the block is still the caller's.
@@ -126,22 +118,12 @@ impl<L: HeapLock> Heap<L> {
     /// The figures, in a time that does not grow with the number of blocks. Cached slots go back first, so
     /// that slabs with no live block count as free.
     pub fn stats(&self) -> HeapStats {
-        self.with(State::stats)
+        self.state.lock().stats()
     }
 
     /// Checks the placement tables, in O(n log n).
     pub fn check(&self) -> Result<(), Corruption> {
-        self.with(State::check)
-    }
-
-    #[inline(always)]
-    fn with<T>(&self, work: impl FnOnce(&mut State) -> T) -> T {
-        work(&mut self.state.lock())
-    }
-
-    #[inline]
-    fn try_with<T>(&self, work: impl FnOnce(&mut State) -> T) -> Result<T, Refusal> {
-        self.state.try_lock().map(|mut state| work(&mut state)).ok_or(Refusal::Busy)
+        self.state.lock().check()
     }
 }
 
@@ -158,17 +140,17 @@ fn checked<G: DerefMut<Target = State>>(mut state: G, block: *mut u8, layout: La
     state
 }
 
-impl<L: HeapLock> Default for Heap<L> {
+impl<L: RawMutex> Default for Heap<L> {
     fn default() -> Self {
         Self::new()
     }
 }
 
 // SAFETY: live blocks are disjoint parts of the regions that fit their layouts, and nothing unwinds.
-unsafe impl<L: HeapLock> GlobalAlloc for Heap<L> {
+unsafe impl<L: RawMutex> GlobalAlloc for Heap<L> {
     #[inline]
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        or_null(self.with(|state| state.allocate(layout)))
+        or_null(self.state.lock().allocate(layout))
     }
 
     #[inline]
@@ -201,4 +183,4 @@ unsafe impl<L: HeapLock> GlobalAlloc for Heap<L> {
     }
 }
 
-crate::allocator_from_global!([L: HeapLock] Heap<L>);
+crate::allocator_from_global!([L: RawMutex] Heap<L>);

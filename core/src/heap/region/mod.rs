@@ -12,5 +12,5 @@ mod slab_policy;
 mod state;
 mod table_block;
 
-pub use locked::{Heap, HeapLock};
+pub use locked::Heap;
 pub use state::HeapStats;

@@ -291,7 +291,7 @@ impl State {
         of_class.largest_batch = slots.min(LARGEST_BATCH) as u16;
         // SAFETY: the block is new, aligned to its size, and has room for the planned slots.
         unsafe {
-            of_class.slabs.add_with_slots(class, base, size, 0, slots);
+            of_class.slabs.add(class, base, size, 0, slots);
             #[cfg(feature = "check")]
             marks::add_slab(self.placer.as_mut()?, base, class, size);
         }

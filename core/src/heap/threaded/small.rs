@@ -4,7 +4,7 @@ use core::ptr::NonNull;
 
 use lock_api::Mutex;
 
-use super::super::slab::{Chain, Slabs};
+use super::super::slab::{Chain, Slabs, capacity};
 use super::bins::Bins;
 use super::{Class, HeapBackend, Kind, ThreadCache, ThreadedHeap};
 use crate::{Platform, Range};
@@ -129,7 +129,7 @@ impl<B: HeapBackend, P: Platform> ThreadedHeap<B, P> {
                     self.release(base, size, size);
                     return Some(taken);
                 }
-                open.slabs.add(class, base, size, shard);
+                open.slabs.add(class, base, size, shard, capacity(class, size));
                 open.spare += size;
                 open.take(class, wanted, most)
             }
