@@ -46,10 +46,10 @@ pub use extent::{BlockInfo, Extent, ExtentKind};
 pub use handle::PoolHandle;
 pub use heap::{Heap, HeapStats};
 pub use keyed::{KeyInfo, Keyed};
+#[cfg(all(feature = "spin", target_has_atomic = "8"))]
+pub use lock::Spin;
 #[cfg(feature = "critical-section")]
 pub use lock::masking::CriticalSection;
-#[cfg(all(feature = "spin", target_has_atomic = "8"))]
-pub use lock::spin::Spin;
 pub use placement::Block;
 pub use placer::Placer;
 pub use platform::{Event, EventKind, Platform, Pressure, Standalone};

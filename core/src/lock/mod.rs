@@ -1,7 +1,8 @@
 //! The ready-made locks, and the mutex that the core builds from any lock.
 
+/// A spin lock, for targets that have compare-and-swap. An interrupt handler must use the `try_` calls with it.
 #[cfg(all(feature = "spin", target_has_atomic = "8"))]
-pub(crate) mod spin;
+pub type Spin = spin::mutex::SpinMutex<()>;
 
 cfg_if::cfg_if! {
     if #[cfg(feature = "critical-section")] {
