@@ -922,9 +922,6 @@ couloir_status couloir_pool_limit(couloir_pool pool, uint64_t *limit);
 // Changes the limit of the pool's budget; 0 removes it. Idle memory above it goes back, which waits for its work.
 couloir_status couloir_pool_set_limit(couloir_pool pool, uint64_t limit);
 
-// Like `couloir_pool_set_limit`, but memory whose work is unfinished goes back only at later requests.
-couloir_status couloir_pool_set_limit_without_waiting(couloir_pool pool, uint64_t limit);
-
 // Waits for all queued work, then gives every page back to the device and keeps the addresses. Blocks can still
 // be freed, but nothing may touch them until `couloir_pool_resume`.
 //

@@ -234,15 +234,6 @@ fn host_memory(config: &couloir_config) -> Outcome<HostMemory> {
     Ok(if config.locked { memory.locked() } else { memory })
 }
 
-pub(crate) fn ensure_unset(reserved: &[u8]) -> Outcome {
-    if reserved.iter().any(|&byte| byte != 0) {
-        return Err(bad_config(
-            "a reserved field is set: this version has no such setting, see CHANGELOG.md",
-        ));
-    }
-    Ok(())
-}
-
 pub(crate) fn bad_config(reason: impl core::fmt::Display) -> Failed {
     Failed::new(COULOIR_BAD_CONFIG, format_args!("bad configuration: {reason}"))
 }

@@ -25,27 +25,8 @@ pub struct couloir_pool {
 /// A pool behind a handle.
 pub(crate) struct OpenPool {
     pool: Pool,
-    on_destroy: OnDestroy,
-}
-
-/// What `couloir_pool_destroy` does, besides ending the handle.
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum OnDestroy {
-    Close,
-    LeaveOpen,
-    /// The handle itself belongs to something else.
-    #[cfg_attr(not(feature = "python"), allow(dead_code))]
-    Refuse,
-}
-
-impl OpenPool {
-    /// Closes the pool, unless its memory is a parent process's.
-    pub(crate) fn close_here(&self) -> Outcome {
-        match self.pool.close() {
-            Err(Error::Refused(Refusal::Forked)) => Ok(()),
-            closed => Ok(closed?),
-        }
-    }
+    /// Whether destroying the handle closes the pool.
+    is_owned: bool,
 }
 
 impl Deref for OpenPool {
@@ -62,18 +43,12 @@ handle!(couloir_pool, Pool, "pool", OpenPool);
 impl couloir_pool {
     /// A handle whose destruction closes `pool`.
     pub(crate) fn owning(pool: Pool) -> Outcome<Self> {
-        Self::create(OpenPool { pool, on_destroy: OnDestroy::Close })
+        Self::create(OpenPool { pool, is_owned: true })
     }
 
     /// A handle to a pool that belongs to something else.
     pub(crate) fn viewing(pool: Pool) -> Outcome<Self> {
-        Self::create(OpenPool { pool, on_destroy: OnDestroy::LeaveOpen })
-    }
-
-    /// Likewise, for a handle that must not be destroyed.
-    #[cfg(feature = "python")]
-    pub(crate) fn lent(pool: Pool) -> Outcome<Self> {
-        Self::create(OpenPool { pool, on_destroy: OnDestroy::Refuse })
+        Self::create(OpenPool { pool, is_owned: false })
     }
 }
 
@@ -120,10 +95,10 @@ pub unsafe extern "C" fn couloir_pool_open(
 #[unsafe(no_mangle)]
 pub extern "C" fn couloir_pool_destroy(pool: couloir_pool) -> couloir_status {
     call(|| {
-        pool.destroy_after(|open| match open.on_destroy {
-            OnDestroy::Close => open.close_here(),
-            OnDestroy::LeaveOpen => Ok(()),
-            OnDestroy::Refuse => Err(Failed::invalid("this handle was only lent")),
+        pool.destroy_after(|open| match open.is_owned.then(|| open.close()) {
+            // A forked child's memory is its parent's.
+            None | Some(Err(Error::Refused(Refusal::Forked))) => Ok(()),
+            Some(closed) => Ok(closed?),
         })
     })
 }
@@ -159,12 +134,6 @@ pub extern "C" fn couloir_pool_limit(
 #[unsafe(no_mangle)]
 pub extern "C" fn couloir_pool_set_limit(pool: couloir_pool, limit: u64) -> couloir_status {
     call(|| pool.visit(|pool| pool.budget().set_limit(unless_zero(limit))))
-}
-
-/// Like `couloir_pool_set_limit`, but memory whose work is unfinished goes back only at later requests.
-#[unsafe(no_mangle)]
-pub extern "C" fn couloir_pool_set_limit_without_waiting(pool: couloir_pool, limit: u64) -> couloir_status {
-    call(|| pool.visit(|pool| pool.budget().set_limit_without_waiting(unless_zero(limit))))
 }
 
 /// Waits for all queued work, then gives every page back to the device and keeps the addresses. Blocks can still

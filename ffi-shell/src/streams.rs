@@ -237,13 +237,11 @@ pub extern "C" fn couloir_private_set_number(
 /// `couloir_pool_all_streams_finished`.
 #[unsafe(no_mangle)]
 pub extern "C" fn couloir_private_set_destroy(set: couloir_private_set) -> couloir_status {
-    call(|| set.destroy_after(|owned| unless_pool_is_gone(owned.pool.release_private_set(owned.set))))
-}
-
-/// A set that outlives its pool has nothing left to give.
-fn unless_pool_is_gone(result: couloir::Result<()>) -> Outcome {
-    match result {
-        Err(Error::Refused(Refusal::Closed | Refusal::Forked)) => Ok(()),
-        result => Ok(result?),
-    }
+    call(|| {
+        set.destroy_after(|owned| match owned.pool.release_private_set(owned.set) {
+            // A set that outlives its pool has nothing left to give.
+            Err(Error::Refused(Refusal::Closed | Refusal::Forked)) => Ok(()),
+            released => Ok(released?),
+        })
+    })
 }

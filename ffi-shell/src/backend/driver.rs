@@ -17,7 +17,7 @@ use super::{
 };
 use crate::argument::{address, pointer, static_text, text, unless_zero};
 use crate::call::Outcome;
-use crate::config::{bad_config, ensure_unset};
+use crate::config::bad_config;
 
 type Done<T = ()> = Result<T, Fault<DriverError>>;
 
@@ -98,7 +98,11 @@ fn properties_of(table: &couloir_backend) -> Outcome<Properties> {
     if table.is_shared_device && table.memory_info.is_none() {
         return Err(bad_config("a shared device needs memory_info"));
     }
-    ensure_unset(&table.reserved).and(ensure_unset(&[table.reserved_2.is_some().into()]))?;
+    if table.reserved != [0; 7] || table.reserved_2.is_some() {
+        return Err(bad_config(
+            "a reserved field is set: this version has no such setting, see CHANGELOG.md",
+        ));
+    }
     let mut properties = Properties::new(kind_of(table)?);
     if table.alias.is_some() && properties.kind != MemoryKind::Pages {
         return Err(bad_config("alias and unalias need COULOIR_MEMORY_KIND_PAGES"));

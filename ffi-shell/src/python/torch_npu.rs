@@ -131,7 +131,7 @@ pub unsafe extern "C" fn couloir_torch_npu_pool(
             |name| ascend.named_pool(device, name),
         )?;
         ascend.runtime().open_to_peers(device)?;
-        let handle = couloir_pool::lent(pool.clone())?;
+        let handle = couloir_pool::viewing(pool.clone())?;
         match name {
             Some(_) => regions.lock().unwrap_or_else(PoisonError::into_inner).push((pool, handle)),
             None => _ = main[device as usize].set((pool, handle)),
@@ -156,7 +156,7 @@ pub unsafe extern "C" fn couloir_torch_npu_segment_pool(
         let pool = Pool::open(&config)?;
         pool.device().inspect(|device| ask(device, relieve));
         Runtime::load(config.acl_lib.as_deref())?.open_to_peers(config.device.unwrap_or(0))?;
-        couloir_pool::lent(pool)
+        couloir_pool::viewing(pool)
     })
 }
 
