@@ -1,13 +1,11 @@
 //! Fences that are a framework's own events.
 
-use core::ffi::{c_char, c_void};
+use core::ffi::c_void;
 use core::ptr;
 
-use couloir::acl::{EventQueue, Runtime};
+use couloir::acl::EventQueue;
 
-use crate::argument::{address, path, pointer};
-use crate::call::{Failed, call};
-use crate::status::couloir_status;
+use crate::argument::{address, pointer};
 
 /// A framework's own events, whose records it queues in order with its launches. Each call runs on any thread, with none of
 /// couloir's locks held, must not throw, and returns whether it worked.
@@ -16,46 +14,29 @@ use crate::status::couloir_status;
 pub struct couloir_event_queue {
     /// Queues the record of an `aclrtEvent` on an `aclrtStream`. It leaves `*event` NULL for a stream that is not the
     /// framework's. The record must have reached the stream once the launch hook has run.
-    pub record: Option<unsafe extern "C" fn(stream: *mut c_void, event: *mut *mut c_void) -> bool>,
+    pub record: unsafe extern "C" fn(stream: *mut c_void, event: *mut *mut c_void) -> bool,
     /// Whether the record has reached the stream, and the stream has passed it.
-    pub query: Option<unsafe extern "C" fn(event: *mut c_void, passed: *mut bool) -> bool>,
+    pub query: unsafe extern "C" fn(event: *mut c_void, passed: *mut bool) -> bool,
     /// The event is no longer needed, though it may not have passed.
-    pub release: Option<unsafe extern "C" fn(event: *mut c_void)>,
+    pub release: unsafe extern "C" fn(event: *mut c_void),
 }
 
 // SAFETY: the header asks the same of whoever fills the struct in.
 unsafe impl EventQueue for couloir_event_queue {
     fn record(&self, stream: usize) -> Option<usize> {
         let mut event = ptr::null_mut();
-        // SAFETY: the caller of `couloir_acl_set_event_queue` vouches for the function, on any thread and for good.
-        unsafe { self.record?(pointer(stream as u64), &mut event) }.then(|| address(event) as usize)
+        // SAFETY: the caller of `couloir_torch_npu_open` vouches for the function, on any thread and for good.
+        unsafe { (self.record)(pointer(stream as u64), &mut event) }.then(|| address(event) as usize)
     }
 
     fn query(&self, event: usize) -> Option<bool> {
         let mut passed = false;
         // SAFETY: as in `record`.
-        unsafe { self.query?(pointer(event as u64), &mut passed) }.then_some(passed)
+        unsafe { (self.query)(pointer(event as u64), &mut passed) }.then_some(passed)
     }
 
     fn release(&self, event: usize) {
         // SAFETY: as in `record`.
-        self.release.inspect(|release| unsafe { release(pointer(event as u64)) });
+        unsafe { (self.release)(pointer(event as u64)) }
     }
-}
-
-/// Has pools with `undeclared_uses` take their fences from `queue`, so that a free need not
-/// drain the launch queue. Only the first call counts. `acl_lib` is as in `couloir_config`, and may be NULL.
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn couloir_acl_set_event_queue(
-    acl_lib: *const c_char,
-    queue: Option<&couloir_event_queue>,
-) -> couloir_status {
-    call(|| {
-        let is_whole =
-            |queue: &&couloir_event_queue| queue.record.and(queue.query).and(queue.release).is_some();
-        let queue = *queue.filter(is_whole).ok_or_else(|| Failed::null("queue, or one of its calls,"))?;
-        // SAFETY: the caller vouches for the string.
-        Runtime::load(unsafe { path(acl_lib) }.as_deref())?.set_event_queue(queue);
-        Ok(())
-    })
 }

@@ -9,6 +9,7 @@ use std::vec::Vec;
 use couloir::acl::{Ascend, MemoryType, Runtime};
 use couloir::{BackendKind, Budget, Device, Freed, Pool, Pressure, PrivateSet, Refusal, Request, Stream};
 
+use super::events::couloir_event_queue;
 use crate::argument::{address, pointer, text, unless_zero, write_versioned};
 use crate::blocks::couloir_range;
 use crate::call::{Failed, Outcome, call, call_with_out};
@@ -89,11 +90,13 @@ fn ask(device: &Device, relieve: couloir_relief) {
     device.on_pressure(move |pressure| relieve(number, pressure == Pressure::Exhausted));
 }
 
-/// Loads ACL, once, and opens no pool yet. The `limit` of `config` becomes each device's.
+/// Loads ACL, once, and opens no pool yet. The `limit` of `config` becomes each device's. The pools take their fences from
+/// `events`, so that a free need not drain the launch queue.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn couloir_torch_npu_open(
     config: *const couloir_config,
     relieve: couloir_relief,
+    events: &couloir_event_queue,
 ) -> couloir_status {
     call(|| {
         // SAFETY: the caller vouches for the settings.
@@ -102,6 +105,7 @@ pub unsafe extern "C" fn couloir_torch_npu_open(
         let limit = config.limit.take();
         let ascend = Ascend::new(&config)?;
         trust_callers_streams(&ascend);
+        ascend.runtime().set_event_queue(*events);
         let numbers = 0..ascend.runtime().device_count();
         for number in numbers.clone() {
             let device = ascend.device(number)?;

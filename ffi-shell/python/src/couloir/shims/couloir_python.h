@@ -7,6 +7,10 @@
 
 #include "couloir.h"
 
+// Frees what torch_npu can spare when a request on `device` is about to grow or, if `is_exhausted`, to fail. It says whether
+// any memory went, and must not throw.
+typedef bool (*couloir_relief)(uint32_t device, bool is_exhausted);
+
 // A framework's own events, whose records it queues in order with its launches. Each call runs on any thread, with none of
 // couloir's locks held, must not throw, and returns whether it worked.
 typedef struct {
@@ -18,10 +22,6 @@ typedef struct {
     // The event is no longer needed, though it may not have passed.
     void (*release)(void *event);
 } couloir_event_queue;
-
-// Frees what torch_npu can spare when a request on `device` is about to grow or, if `is_exhausted`, to fail. It says whether
-// any memory went, and must not throw.
-typedef bool (*couloir_relief)(uint32_t device, bool is_exhausted);
 
 // What a pool knows of a block.
 typedef struct {
@@ -42,10 +42,6 @@ typedef struct {
 #ifdef __cplusplus
 extern "C" {
 #endif // __cplusplus
-
-// Has pools with `undeclared_uses` take their fences from `queue`, so that a free need not
-// drain the launch queue. Only the first call counts. `acl_lib` is as in `couloir_config`, and may be NULL.
-couloir_status couloir_acl_set_event_queue(const char *acl_lib, const couloir_event_queue *queue);
 
 // Makes a NumPy `PyDataMem_Handler` named "couloir" over a pool of host memory, to be wrapped in a capsule for
 // `PyDataMem_SetHandler`. It is never freed, since every array refers to its handler; the pool must not be destroyed
@@ -76,8 +72,11 @@ couloir_status couloir_torch_npu_export(couloir_pool pool,
 // Like `couloir_pool_import`, and also takes torch_npu's format.
 couloir_status couloir_torch_npu_import(couloir_pool pool, const void *data, size_t len, couloir_import *imported);
 
-// Loads ACL, once, and opens no pool yet. The `limit` of `config` becomes each device's.
-couloir_status couloir_torch_npu_open(const couloir_config *config, couloir_relief relieve);
+// Loads ACL, once, and opens no pool yet. The `limit` of `config` becomes each device's. The pools take their fences from
+// `events`, so that a free need not drain the launch queue.
+couloir_status couloir_torch_npu_open(const couloir_config *config,
+                                      couloir_relief relieve,
+                                      const couloir_event_queue *events);
 
 // Opens the pool of a `region` on `device`, or for NULL the main one. Call it once for each, and do not destroy the handle.
 // The devices in use get access to each other's pages, so that torch_npu's own copies between them work.

@@ -44,14 +44,13 @@ couloir_status prepare(const Pools &pools, couloir_config &config) {
     config = pools.settings;
     config.acl_lib = acl.dli_fname;
     config.trace = pools.trace.empty() ? nullptr : pools.trace.c_str();
-    couloir_status status = couloir_acl_set_launch_hook(config.acl_lib, drain_launch_queue, nullptr);
-    return status == COULOIR_OK ? couloir_acl_set_event_queue(config.acl_lib, &EVENT_QUEUE) : status;
+    return couloir_acl_set_launch_hook(config.acl_lib, drain_launch_queue, nullptr);
 }
 
 couloir_status open_allocator_pool(const Pools &pools, int device, couloir_pool *pool) {
     if (couloir_config config; !has_loaded_acl) {
         if (couloir_status status = prepare(whole_process, config)) return status;
-        if (couloir_status status = couloir_torch_npu_open(&config, relieve)) return status;
+        if (couloir_status status = couloir_torch_npu_open(&config, relieve, &EVENT_QUEUE)) return status;
         has_loaded_acl = true;
     }
     if (couloir_status status = couloir_torch_npu_pool(device, pools.region ? pools.region->c_str() : nullptr, pool)) return status;
