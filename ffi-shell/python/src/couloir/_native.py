@@ -149,8 +149,3 @@ class Pool(Owner):
 
     def trim(self, keep: int) -> int:
         return 0 if self.is_suspended() else self.number("trim", keep)
-
-    def numpy_handler(self, huge_pages: bool) -> int | None:
-        handler = ctypes.c_void_p()
-        check(library.couloir_numpy_handler(self.handle, huge_pages, ctypes.byref(handler)))
-        return handler.value

@@ -26,7 +26,7 @@ def find(device: Device) -> _native.Pool:
         return _host.pool()
     if not (npu and npu._is_installed()):
         raise _native.Error("couloir does not manage this device: call couloir.torch_npu.install() first")
-    pool = npu._process_pool(int(index) if index else None)
+    pool = npu._whole_process[0].on(int(index) if index else None)
     assert isinstance(pool, _native.Pool)
     return pool
 

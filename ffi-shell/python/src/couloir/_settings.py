@@ -16,6 +16,8 @@ class Settings(TypedDict, total=False):
     """What `install` and `mem_pool` take besides `limit`. One that is absent or None keeps its default."""
 
     mode: Literal["tight", "steady"] | None
+    stitch: bool | None
+    headroom: Size | None
     page_size: Size | None
     large_pages: bool | None
     align_large_blocks: bool | None

@@ -107,7 +107,9 @@ def _handler() -> object:
     wrap = _python_api("PyCapsule_New", ctypes.py_object, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p)
     # A capsule borrows its name, and arrays can outlive this module when the interpreter exits.
     name = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_char_p)(("strdup", ctypes.CDLL(None)))(b"mem_handler")
-    capsule = wrap(_host.pool().numpy_handler(_wants_huge_pages()), name, None)
+    handler = ctypes.c_void_p()
+    _native.check(_native.library.couloir_numpy_handler(_host.pool().handle, _wants_huge_pages(), handler))
+    capsule = wrap(handler, name, None)
     _explain_memory_errors()
     return capsule
 

@@ -32,13 +32,7 @@ _mem_pools: list[tuple[Pools, Any]] = []
 _mem_pool_numbers = itertools.count()
 
 
-def install(
-    *,
-    limit: float | str | None = None,
-    stitch: bool = True,
-    headroom: float | str | None = None,
-    **settings: "Unpack[Settings]",
-) -> None:
+def install(*, limit: float | str | None = None, **settings: "Unpack[Settings]") -> None:
     """Makes couloir the allocator of every NPU, for good. Call it before anything uses an NPU.
 
     `limit` is the most that couloir may hold on each device. `stitch=False`, like `COULOIR_STITCH=0`, never
@@ -49,7 +43,7 @@ def install(
     The first call with each version of torch_npu compiles a shim. If that fails it raises `ShimError`, and
     torch_npu keeps its own allocator.
     """
-    size, parsed, shim = _native.parse_limit(limit), _parse(stitch, headroom, settings), _npu_shim.shim()
+    size, parsed, shim = _native.parse_limit(limit), _settings.parse(settings), _npu_shim.shim()
     with _native.process_lock(__name__):
         if _is_installed():
             _settings.ensure_unchanged(_first_settings, parsed)
@@ -107,18 +101,12 @@ def region(tag: str | None) -> Region:
     return _regions[tag]
 
 
-def mem_pool(
-    *,
-    limit: float | str | None = None,
-    stitch: bool = True,
-    headroom: float | str | None = None,
-    **settings: "Unpack[Settings]",
-) -> Any:
+def mem_pool(*, limit: float | str | None = None, **settings: "Unpack[Settings]") -> Any:
     """A `torch_npu.npu.MemPool` on the current device, for `use_mem_pool`, that can `sleep` by itself.
 
     It is for programs that keep torch_npu's own allocator, and takes the settings of `install`.
     """
-    size, parsed, npu = _native.parse_limit(limit), _parse(stitch, headroom, settings), _npu_shim.torch_npu().npu
+    size, parsed, npu = _native.parse_limit(limit), _settings.parse(settings), _npu_shim.torch_npu().npu
     for name in ("PYTORCH_NPU_ALLOC_CONF", "PYTORCH_ALLOC_CONF"):
         if re.search(r"expandable_segments\s*:\s*True", os.environ.get(name, "")):
             raise Error(f"torch_npu bypasses a MemPool's allocator while {name} has expandable_segments:True")
@@ -192,11 +180,6 @@ def keep_backup(pool: Any = None, *, tag: str | None = None, keep: bool = True) 
             each.call("keep_backup", bool(keep))
 
 
-def _parse(stitch: object, headroom: object, others: Settings) -> dict[str, object]:
-    # True is the default, which leaves the choice to the environment.
-    return _settings.parse({"stitch": None if stitch is True else stitch, "headroom": headroom, **others})
-
-
 def _addresses(discard: Any) -> "ctypes.Array[ctypes.c_void_p] | None":
     """None for a plain yes or no. Taking anything else for a yes would lose every tensor."""
     if not isinstance(discard, Iterable) and discard in (None, False, True):
@@ -210,10 +193,6 @@ def _addresses(discard: Any) -> "ctypes.Array[ctypes.c_void_p] | None":
 
 def _is_installed() -> bool:
     return bool(_whole_process)
-
-
-def _process_pool(device: int | None) -> Pool:
-    return _whole_process[0].on(device)
 
 
 def _open_pools() -> list[Pool]:
