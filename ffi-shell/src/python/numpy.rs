@@ -56,22 +56,21 @@ pub extern "C" fn couloir_numpy_handler(
     huge_pages: bool,
     handler: Option<&mut MaybeUninit<*mut c_void>>,
 ) -> couloir_status {
-    call_with_out(handler, || new_handler(pool, huge_pages))
-}
-
-fn new_handler(pool: couloir_pool, wants_huge_pages: bool) -> Outcome<*mut c_void> {
-    let pool = pool.visit(|pool| Pool::clone(pool))?;
-    if !pool.is_host_memory() {
-        return Err(Refusal::Unsupported("NumPy arrays in memory that the CPU cannot touch").into());
-    }
-    let mut name = [0; 127];
-    name[..NAME.len()].copy_from_slice(NAME);
-    let heap_alignment =
-        Some(pool.properties().alignment as usize).filter(|&it| it < TINY && pool.is_ordinary_memory());
-    // The heap's threads call into this code as they exit.
-    couloir::internal::stay_loaded();
-    let arrays = Box::leak(Box::new(Arrays { pool, heap_alignment, wants_huge_pages }));
-    Ok(Box::into_raw(Box::new(Handler { name, version: 1, arrays, malloc, calloc, realloc, free })).cast())
+    call_with_out(handler, || {
+        let pool = pool.visit(|pool| Pool::clone(pool))?;
+        if !pool.is_host_memory() {
+            return Err(Refusal::Unsupported("NumPy arrays in memory that the CPU cannot touch").into());
+        }
+        let mut name = [0; 127];
+        name[..NAME.len()].copy_from_slice(NAME);
+        let heap_alignment =
+            Some(pool.properties().alignment as usize).filter(|&it| it < TINY && pool.is_ordinary_memory());
+        // The heap's threads call into this code as they exit.
+        couloir::internal::stay_loaded();
+        let arrays = Box::leak(Box::new(Arrays { pool, heap_alignment, wants_huge_pages: huge_pages }));
+        Ok(Box::into_raw(Box::new(Handler { name, version: 1, arrays, malloc, calloc, realloc, free }))
+            .cast())
+    })
 }
 
 #[inline(always)]

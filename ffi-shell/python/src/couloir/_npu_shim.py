@@ -35,9 +35,7 @@ class Pools:
         return self._wrap(device, handle)
 
     def opened(self) -> list[_native.Pool]:
-        handles = (
-            shim().couloir_npu_opened_pool(self.pointer, n) for n in range(shim().couloir_npu_most_devices())
-        )
+        handles = (shim().couloir_npu_opened_pool(self.pointer, n) for n in range(c.COULOIR_NPU_DEVICES))
         return [self._wrap(device, handle) for device, handle in enumerate(handles) if handle.id]
 
     def _wrap(self, device: int, handle: Any) -> _native.Pool:

@@ -8,11 +8,7 @@
 
 #include "npu_events.hpp"
 
-namespace {
-
-constexpr int DEVICES = 128;  // all that a c10::DeviceIndex can name
-
-}  // namespace
+constexpr int DEVICES = COULOIR_NPU_DEVICES;
 
 // One pool on each device, opened on first use: those of the whole process, of a region, or of a `mem_pool()`.
 struct couloir_npu_pools {
@@ -147,20 +143,6 @@ std::map<void *, Block> live_blocks(int device) {
             if (auto block = extent.kind == COULOIR_EXTENT_LIVE ? find_block(extent.range.addr) : std::nullopt)
                 blocks.emplace(extent.range.addr, *block);
     return blocks;
-}
-
-// The grace periods that the calling thread's wait for a whole device will end.
-thread_local std::vector<std::pair<couloir_pool, uint64_t>> graces;
-
-void begin_graces(int device) {
-    graces.clear();
-    if (is_forked || device < 0 || device >= DEVICES) return;
-    for (couloir_pool pool : open_pools(device))
-        if (uint64_t grace = 0; couloir_pool_grace_begins(pool, &grace) == COULOIR_OK) graces.emplace_back(pool, grace);
-}
-
-void end_graces() {
-    for (auto [pool, grace] : std::exchange(graces, {})) complain_unless_ok(couloir_pool_grace_ended(pool, grace));
 }
 
 // While it lives, no pool of its device waits for work or unmaps.

@@ -9,6 +9,9 @@ namespace {
 constexpr int MEM_POOLS = 64;
 Pools *mem_pools[MEM_POOLS];
 
+// The grace periods that the calling thread's wait for a whole device will end.
+thread_local std::vector<std::pair<couloir_pool, uint64_t>> graces;
+
 // torch_npu calls this with its allocator locked, which its launch thread may be waiting for. A drain could
 // deadlock, so a segment has no stream and needs no fence: as for aclrtFree, torch_npu drains the queue and waits
 // for the device before it frees one. NULL makes it release its cache and try again.
@@ -58,12 +61,16 @@ Pools *couloir_npu_enter_region(Pools *region) { return std::exchange(thread_sta
 bool couloir_npu_choose_own_pages(bool has_own_pages) { return std::exchange(thread_state.has_own_pages, has_own_pages); }
 
 void couloir_npu_begin_graces() {
+    graces.clear();
     int device = -1;
-    if (!is_forked) c10_npu::GetDevice(&device);
-    begin_graces(device);
+    if (is_forked || c10_npu::GetDevice(&device) != ACL_SUCCESS || device < 0 || device >= DEVICES) return;
+    for (couloir_pool pool : open_pools(device))
+        if (uint64_t grace = 0; couloir_pool_grace_begins(pool, &grace) == COULOIR_OK) graces.emplace_back(pool, grace);
 }
 
-void couloir_npu_end_graces() { end_graces(); }
+void couloir_npu_end_graces() {
+    for (auto [pool, grace] : std::exchange(graces, {})) complain_unless_ok(couloir_pool_grace_ended(pool, grace));
+}
 
 void couloir_npu_count_sending(void *addr, const char *file, uint64_t index) { count_sending(addr, {file, index}); }
 
@@ -95,8 +102,6 @@ Pools *couloir_npu_make_mem_pool(int number, const couloir_config *settings) {
 couloir_status couloir_npu_open_pool(Pools *pools, int device, couloir_pool *pool) { return open_pool(*pools, device, pool); }
 
 couloir_pool couloir_npu_opened_pool(Pools *pools, int device) { return pools->opened(device); }
-
-int couloir_npu_most_devices() { return DEVICES; }
 
 couloir_status couloir_npu_set_limit_of_devices(uint64_t limit) { return set_limit_of_devices(limit); }
 

@@ -7,6 +7,9 @@
 extern "C" {
 #endif
 
+// All that a c10::DeviceIndex can name.
+#define COULOIR_NPU_DEVICES 128
+
 // One pool on each device.
 typedef struct couloir_npu_pools couloir_npu_pools;
 
@@ -17,7 +20,6 @@ couloir_npu_pools *couloir_npu_make_mem_pool(int number, const couloir_config *s
 couloir_status couloir_npu_open_pool(couloir_npu_pools *pools, int device, couloir_pool *pool);
 // The null handle if that pool is not open.
 couloir_pool couloir_npu_opened_pool(couloir_npu_pools *pools, int device);
-int couloir_npu_most_devices(void);
 couloir_status couloir_npu_set_limit_of_devices(uint64_t limit);
 
 // Each returns the calling thread's previous choice. NULL is no region.
