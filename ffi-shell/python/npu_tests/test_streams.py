@@ -2,12 +2,15 @@
 
 import contextlib
 import ctypes
+import multiprocessing
 import os
+import signal
 import threading
 import time
 
 import pytest
 import torch
+import torch_npu
 from npu import MIB, acl, alike, empty, full, gauge, holds, on, run, since_2_13, stall
 
 import couloir
@@ -118,6 +121,46 @@ def test_a_forked_child_frees_in_silence(capfd):
 
     run(scenario)
     assert "couloir" not in capfd.readouterr().err
+
+
+@on("couloir")
+def test_a_forked_child_never_waits_for_a_thread_of_its_parent():
+    # With a history, each allocation takes all of the shim's locks.
+    torch.npu.memory._record_memory_history(context=None)
+    side, is_done = torch.npu.Stream(), threading.Event()
+    with region("weights"):
+        tensors = [empty(MIB)]
+    tensors.append(made_on(side))
+
+    def allocate():
+        while not is_done.is_set():
+            empty(MIB).record_stream(side)
+
+    def hold_locks():
+        while not is_done.is_set():
+            couloir._npu_shim.follow_sleep()
+
+    def child():
+        signal.alarm(20)
+        tensors.clear()
+        for force in (False, True):
+            with pytest.raises(couloir.Error, match="forked child"):
+                sleep("weights", force=force)
+        for call in (torch_npu._C._npu_isHistoryEnabled, torch.npu.memory._snapshot):
+            with pytest.raises(RuntimeError, match="forked child"):
+                call()
+
+    threads = [threading.Thread(target=work, daemon=True) for work in (allocate, hold_locks)]
+    for thread in threads:
+        thread.start()
+    for _ in range(40):
+        process = multiprocessing.get_context("fork").Process(target=child)
+        process.start()
+        process.join()
+        assert process.exitcode == 0
+    is_done.set()
+    for thread in threads:
+        thread.join()
 
 
 def test_a_sleeping_tensor_is_freed_from_another_stream(capfd):

@@ -133,7 +133,8 @@ public:
 
     void eraseStreamWithBlockPtr(void *marked, NPUStream user, void *work) override {
         if (!is_marked(marked)) return marked != nullptr ? native->eraseStreamWithBlockPtr(marked, user, work) : void();
-        std::unique_lock<std::mutex> guard(notes.lock);
+        if (is_forked) return;
+        std::unique_lock<Mutex> guard(notes.lock);
         auto found = notes.collectives.find(unmarked(marked));
         if (found == notes.collectives.end() || found->second.work != work) return;
         Block block = found->second.block;
@@ -306,13 +307,13 @@ public:
 
     void recordHistory(bool enable, caching::CreateContextFn gather, size_t most, RecordContext when) override {
         native->recordHistory(enable, gather, most, when);
-        auto guard = enable ? notes.lock_to_add() : std::unique_lock<std::mutex>(notes.lock);
+        auto guard = enable ? notes.lock_to_add() : std::unique_lock<Mutex>(notes.lock);
         notes.history.configure(enable, gather, most, when);
         keep_journals(notes.history.is_wanted());
     }
 
     bool isHistoryEnabled() override {
-        std::lock_guard<std::mutex> guard(notes.lock);
+        std::lock_guard<Mutex> guard(notes.lock);
         return notes.history.is_on();
     }
 
@@ -327,7 +328,7 @@ public:
 
     void attachOutOfMemoryObserver(caching::OutOfMemoryObserver observer) override {
         native->attachOutOfMemoryObserver(observer);
-        std::lock_guard<std::mutex> guard(notes.lock);
+        std::lock_guard<Mutex> guard(notes.lock);
         observers.push_back(std::move(observer));
     }
 
@@ -373,7 +374,7 @@ public:
 
     void updateBlockToSafe(const c10::DataPtr &data) override {
         if (!is_ours(data)) return native->updateBlockToSafe(data);
-        std::lock_guard<std::mutex> guard(notes.lock);
+        std::lock_guard<Mutex> guard(notes.lock);
         if (auto found = notes.blocks.find(data.get_context()); found != notes.blocks.end()) found->second.is_unsafe = false;
     }
 
@@ -401,9 +402,8 @@ private:
         return device;
     }
 
-    // Every call about a device begins here, before it takes a lock.
     c10::DeviceIndex checked(int device) const {
-        TORCH_CHECK(!is_forked, "couloir: device memory cannot be used in a forked child: start the process with spawn instead");
+        ensure_not_forked();
         TORCH_CHECK(device >= 0 && device < devices, "Invalid device argument ", device, ": did you call init?");
         return static_cast<c10::DeviceIndex>(device);
     }

@@ -40,24 +40,24 @@ public:
     bool are_kept() const { return is_used.load(std::memory_order_relaxed); }
 
     // The lock, for a call that adds something.
-    std::unique_lock<std::mutex> lock_to_add() { return is_used = true, std::unique_lock<std::mutex>(lock); }
+    std::unique_lock<Mutex> lock_to_add() { return is_used = true, std::unique_lock<Mutex>(lock); }
 
     Note of(void *addr) {
-        if (!are_kept()) return {};
-        std::lock_guard<std::mutex> guard(lock);
+        if (!are_kept() || is_forked) return {};
+        std::lock_guard<Mutex> guard(lock);
         auto found = blocks.find(addr);
         return found == blocks.end() ? Note{} : found->second;
     }
 
     // The lock, once the history has every change to the memory of `device`.
-    std::unique_lock<std::mutex> lock_up_to_date(int device) {
+    std::unique_lock<Mutex> lock_up_to_date(int device) {
         auto pools = open_pools(device);
-        std::unique_lock<std::mutex> guard(lock);
+        std::unique_lock<Mutex> guard(lock);
         if (history.is_wanted()) history.add_segments(pools, device);
         return guard;
     }
 
-    std::mutex lock;
+    Mutex lock;
     std::unordered_map<void *, Note> blocks;
     std::unordered_map<void *, Collective> collectives;
     std::map<void *, Sent> sent;

@@ -29,7 +29,21 @@ namespace caching = c10_npu::NPUCachingAllocator;
 using c10_npu::MempoolId_t;
 using c10_npu::NPUStream;
 
-std::mutex streams_lock;
+// Whether this is the child of a process that had used an NPU.
+bool is_forked = false;
+
+C10_ALWAYS_INLINE void ensure_not_forked() {
+    TORCH_CHECK(!is_forked, "couloir: device memory cannot be used in a forked child: start the process with spawn instead");
+}
+
+// It throws in a forked child, where a thread that is gone may hold it. What must not throw looks at `is_forked` first.
+struct Mutex : private std::mutex {
+    void lock() { ensure_not_forked(), std::mutex::lock(); }
+
+    using std::mutex::unlock;
+};
+
+Mutex streams_lock;
 auto &known_streams = *new std::map<aclrtStream, NPUStream>;
 // A restart can give each of a device's streams a new handle.
 std::atomic<uint32_t> restarts{0};
@@ -117,13 +131,10 @@ c10::Device npu(int device) { return {c10::DeviceType::PrivateUse1, static_cast<
 // Returns the stream's handle, without draining, and keeps the way back from it.
 aclrtStream remember(NPUStream stream) {
     aclrtStream handle = stream.stream(false);
-    std::lock_guard<std::mutex> guard(streams_lock);
+    std::lock_guard<Mutex> guard(streams_lock);
     known_streams.insert_or_assign(handle, stream);
     return handle;
 }
-
-// Whether this is the child of a process that had used an NPU. Its other threads may have held any of the shim's locks.
-bool is_forked = false;
 
 // Like `remember`, for the thread's current stream.
 C10_ALWAYS_INLINE aclrtStream remember_often(ThreadState &last, NPUStream stream) {
@@ -134,7 +145,7 @@ C10_ALWAYS_INLINE aclrtStream remember_often(ThreadState &last, NPUStream stream
 }
 
 std::optional<NPUStream> recall(aclrtStream handle) {
-    std::lock_guard<std::mutex> guard(streams_lock);
+    std::lock_guard<Mutex> guard(streams_lock);
     auto found = known_streams.find(handle);
     return found == known_streams.end() ? std::nullopt : std::make_optional(found->second);
 }

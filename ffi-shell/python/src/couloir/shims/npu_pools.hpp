@@ -25,7 +25,7 @@ namespace {
 
 using Pools = couloir_npu_pools;
 
-std::mutex pools_lock;
+Mutex pools_lock;
 Pools &whole_process = *new Pools;
 bool has_loaded_acl = false, keeps_journals = false;
 // By device, the pools behind the allocator: that of the whole process, and those of regions.
@@ -62,7 +62,8 @@ couloir_status open_segment_pool(const Pools &pools, int device, couloir_pool *p
 }
 
 couloir_status open_pool(Pools &pools, int device, couloir_pool *pool) {
-    std::lock_guard<std::mutex> guard(pools_lock);
+    if (is_forked) return COULOIR_FORKED;
+    std::lock_guard<Mutex> guard(pools_lock);
     if (device >= 0 && device < DEVICES && (*pool = pools.opened(device)).id != 0) return COULOIR_OK;
     auto open = pools.region || &pools == &whole_process ? open_allocator_pool : open_segment_pool;
     couloir_status status = open(pools, device, pool);
@@ -78,7 +79,7 @@ couloir_pool pool_of(Pools &pools, int device) {
 }
 
 std::vector<couloir_pool> open_pools(int device) {
-    std::lock_guard<std::mutex> guard(pools_lock);
+    std::lock_guard<Mutex> guard(pools_lock);
     return allocator_pools[device];
 }
 
@@ -90,22 +91,23 @@ couloir_device device_of(int device) {
     return handle;
 }
 
+// No other thread knows of `pools` yet.
 void configure(Pools &pools, const couloir_config &settings) {
-    std::lock_guard<std::mutex> guard(pools_lock);
     pools.settings = settings;
     pools.trace = settings.trace != nullptr ? settings.trace : "";
 }
 
 couloir_status set_limit_of_devices(uint64_t limit) {
-    std::unique_lock<std::mutex> guard(pools_lock);
-    whole_process.settings.limit = limit;
-    if (!has_loaded_acl) return COULOIR_OK;
-    guard.unlock();
+    if (!is_forked) {
+        std::lock_guard<Mutex> guard(pools_lock);
+        whole_process.settings.limit = limit;
+        if (!has_loaded_acl) return COULOIR_OK;
+    }
     return couloir_torch_npu_set_limit(limit);
 }
 
 void keep_journals(bool on) {
-    std::lock_guard<std::mutex> guard(pools_lock);
+    std::lock_guard<Mutex> guard(pools_lock);
     keeps_journals = on;
     for (int device = 0; device < DEVICES; ++device)
         for (couloir_pool pool : allocator_pools[device]) check(couloir_torch_npu_keep_journal(pool, on));

@@ -35,7 +35,7 @@ public:
 
     // The innermost scope that takes allocations on `stream` decides.
     Route route(int device, aclrtStream stream, couloir_pool pool) {
-        std::lock_guard<std::mutex> guard(lock);
+        std::lock_guard<Mutex> guard(lock);
         for (auto scope = scopes.rbegin(); scope != scopes.rend(); ++scope) {
             if (scope->device != device || !scope->includes(stream)) continue;
             MemPool &mempool = mempools[{device, scope->id}];
@@ -48,7 +48,7 @@ public:
     }
 
     void begin(int device, MempoolId_t id, std::function<bool(aclrtStream)> includes, std::unique_ptr<Capture> capture) {
-        std::lock_guard<std::mutex> guard(lock);
+        std::lock_guard<Mutex> guard(lock);
         ++mempools[{device, id}].users;
         scopes.push_back({device, id, std::move(includes), std::move(capture)});
         count = scopes.size();
@@ -57,7 +57,7 @@ public:
     void end(int device, MempoolId_t id) {
         // The end of a capture can record events, so it comes after the lock is released.
         std::list<Scope> ended;
-        std::lock_guard<std::mutex> guard(lock);
+        std::lock_guard<Mutex> guard(lock);
         for (auto scope = scopes.begin(); scope != scopes.end();) {
             auto next = std::next(scope);
             if (scope->device == device && scope->id == id) ended.splice(ended.end(), scopes, scope);
@@ -69,13 +69,13 @@ public:
     // Between the two parts of a conditional node no scope is open, and the capture goes on.
     void mark_capture_begin(int device) {
         auto capture = std::make_unique<Capture>(device);
-        std::lock_guard<std::mutex> guard(lock);
+        std::lock_guard<Mutex> guard(lock);
         marked.emplace(device, std::move(capture));
     }
 
     void mark_capture_end(int device) {
         decltype(marked)::node_type ended;
-        std::lock_guard<std::mutex> guard(lock);
+        std::lock_guard<Mutex> guard(lock);
         if (auto found = marked.find(device); found != marked.end()) ended = marked.extract(found);
     }
 
@@ -94,7 +94,7 @@ public:
     }
 
     void remove_user(int device, MempoolId_t id) {
-        std::unique_lock<std::mutex> guard(lock);
+        std::unique_lock<Mutex> guard(lock);
         auto found = mempools.find({device, id});
         if (found == mempools.end() || --found->second.users > 0) return;
         auto sets = std::move(found->second.sets);
@@ -106,14 +106,14 @@ public:
 
     // Whether couloir, and not torch_npu's own allocator, has this pool's memory.
     bool is_ours(int device, MempoolId_t id) {
-        std::lock_guard<std::mutex> guard(lock);
+        std::lock_guard<Mutex> guard(lock);
         auto found = mempools.find({device, id});
         return found != mempools.end() && !found->second.is_foreign;
     }
 
     // The routes to the sets in `pool`, by the sets' numbers.
     std::map<uint64_t, Route> routes_in(couloir_pool pool) {
-        std::lock_guard<std::mutex> guard(lock);
+        std::lock_guard<Mutex> guard(lock);
         std::map<uint64_t, Route> routes;
         for (auto &[key, mempool] : mempools)
             for (auto &[place, set] : mempool.sets)
@@ -157,11 +157,11 @@ private:
 
     template <typename Change>
     void change(int device, MempoolId_t id, Change change) {
-        std::lock_guard<std::mutex> guard(lock);
+        std::lock_guard<Mutex> guard(lock);
         change(mempools[{device, id}]);
     }
 
-    std::mutex lock;
+    Mutex lock;
     std::map<std::pair<int, MempoolId_t>, MemPool> mempools;
     std::list<Scope> scopes;
     std::multimap<int, std::unique_ptr<Capture>> marked;

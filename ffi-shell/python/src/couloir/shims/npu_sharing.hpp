@@ -37,7 +37,7 @@ std::shared_ptr<void> receive_block(couloir_pool pool, const std::string &handle
 
 // A receiver that lets go after all takes its counter below 0, which torch_npu reads as a very large count.
 void zero_cleared_counters() {
-    std::lock_guard<std::mutex> guard(notes.lock);
+    std::lock_guard<Mutex> guard(notes.lock);
     for (auto entry = notes.cleared.begin(); entry != notes.cleared.end();) {
         auto &indices = entry->second;
         bool are_done = with_counters(entry->first, *std::max_element(indices.begin(), indices.end()), [&](auto *values) {
@@ -50,7 +50,7 @@ void zero_cleared_counters() {
 }
 
 void count_sending(void *addr, Counter counter) {
-    std::lock_guard<std::mutex> guard(notes.lock);
+    std::lock_guard<Mutex> guard(notes.lock);
     auto found = notes.sent.find(addr);
     if (found == notes.sent.end()) return;
     auto &counters = found->second.counters;
@@ -63,7 +63,7 @@ void count_sending(void *addr, Counter counter) {
 
 // Lets go for the receivers that have died. It reads a file for each sending, so a warm path does not call it.
 void clear_abandoned_counters() {
-    std::unique_lock<std::mutex> guard(notes.lock);
+    std::unique_lock<Mutex> guard(notes.lock);
     std::map<std::string, Claims> files;
     for (auto &[addr, sent] : notes.sent) {
         auto is_held = [&](const Counter &counter) {
@@ -91,7 +91,7 @@ bool collect_sent() {
 // Ends the exports that no receiver has any more.
 void end_unused_exports() {
     clear_abandoned_counters();
-    std::lock_guard<std::mutex> guard(notes.lock);
+    std::lock_guard<Mutex> guard(notes.lock);
     for (auto entry = notes.sent.begin(); entry != notes.sent.end();) {
         Sent &sent = entry->second;
         bool is_unused = sent.uncounted == 0 && std::all_of(sent.counters.begin(), sent.counters.end(), has_let_go);
@@ -101,14 +101,14 @@ void end_unused_exports() {
 }
 
 bool has_receivers(couloir_pool pool) {
-    std::lock_guard<std::mutex> guard(notes.lock);
+    std::lock_guard<Mutex> guard(notes.lock);
     auto is_here = [&](const auto &entry) { return entry.second.block.pool.id == pool.id; };
     return std::any_of(notes.sent.begin(), notes.sent.end(), is_here);
 }
 
 // Lets `pool` sleep in spite of its receivers. Call `end_forced_sleep` after the attempt.
 void begin_forced_sleep(couloir_pool pool) {
-    std::lock_guard<std::mutex> guard(notes.lock);
+    std::lock_guard<Mutex> guard(notes.lock);
     for (auto &[addr, sent] : notes.sent)
         if (sent.block.pool.id == pool.id) sent.end_export();
 }
@@ -116,7 +116,7 @@ void begin_forced_sleep(couloir_pool pool) {
 // A pool that has slept has none of the pages that its receivers map, so torch_npu can now free what they held.
 // If it has not slept, they keep their claim.
 void end_forced_sleep(couloir_pool pool, bool has_slept) {
-    std::unique_lock<std::mutex> guard(notes.lock);
+    std::unique_lock<Mutex> guard(notes.lock);
     for (auto entry = notes.sent.begin(); entry != notes.sent.end();) {
         auto &[addr, sent] = *entry;
         const Block &block = sent.block;

@@ -72,7 +72,9 @@ void couloir_npu_end_graces() {
     for (auto [pool, grace] : std::exchange(graces, {})) complain_unless_ok(couloir_pool_grace_ended(pool, grace));
 }
 
-void couloir_npu_count_sending(void *addr, const char *file, uint64_t index) { count_sending(addr, {file, index}); }
+void couloir_npu_count_sending(void *addr, const char *file, uint64_t index) {
+    if (!is_forked) count_sending(addr, {file, index});
+}
 
 void couloir_npu_count_receipt(const char *file, uint64_t index) { receipts.add({file, index}); }
 
@@ -80,14 +82,18 @@ void couloir_npu_clear_abandoned_counters() {
     if (!is_forked) clear_abandoned_counters();
 }
 
-void couloir_npu_end_unused_exports() { end_unused_exports(); }
+void couloir_npu_end_unused_exports() {
+    if (!is_forked) end_unused_exports();
+}
 
-bool couloir_npu_has_receivers(couloir_pool pool) { return has_receivers(pool); }
+bool couloir_npu_has_receivers(couloir_pool pool) { return !is_forked && has_receivers(pool); }
 
-void couloir_npu_begin_forced_sleep(couloir_pool pool) { begin_forced_sleep(pool); }
+void couloir_npu_begin_forced_sleep(couloir_pool pool) {
+    if (!is_forked) begin_forced_sleep(pool);
+}
 
 void couloir_npu_end_forced_sleep(couloir_pool pool, bool has_slept) {
-    keeping_launch_failure([&] { return end_forced_sleep(pool, has_slept), true; });
+    if (!is_forked) keeping_launch_failure([&] { return end_forced_sleep(pool, has_slept), true; });
 }
 
 void couloir_npu_follow_sleep() {
