@@ -93,7 +93,7 @@ def follow_synchronize() -> None:
     synchronize = extension._npu_synchronize
 
     def synchronize_as_grace() -> Any:
-        library.couloir_npu_begin_graces()
+        library.couloir_npu_begin_graces(extension._npu_getDevice())
         result = synchronize()
         library.couloir_npu_end_graces()
         return result

@@ -60,10 +60,9 @@ Pools *couloir_npu_enter_region(Pools *region) { return std::exchange(thread_sta
 
 bool couloir_npu_choose_own_pages(bool has_own_pages) { return std::exchange(thread_state.has_own_pages, has_own_pages); }
 
-void couloir_npu_begin_graces() {
+void couloir_npu_begin_graces(int device) {
     graces.clear();
-    int device = -1;
-    if (is_forked || c10_npu::GetDevice(&device) != ACL_SUCCESS || device < 0 || device >= DEVICES) return;
+    if (is_forked || device < 0 || device >= DEVICES) return;
     for (couloir_pool pool : open_pools(device))
         if (uint64_t grace = 0; couloir_pool_grace_begins(pool, &grace) == COULOIR_OK) graces.emplace_back(pool, grace);
 }

@@ -26,8 +26,8 @@ couloir_status couloir_npu_set_limit_of_devices(uint64_t limit);
 couloir_npu_pools *couloir_npu_enter_region(couloir_npu_pools *region);
 bool couloir_npu_choose_own_pages(bool has_own_pages);
 
-// These two go round the program's own wait for the current device.
-void couloir_npu_begin_graces(void);
+// These two go round the program's own wait for `device`.
+void couloir_npu_begin_graces(int device);
 void couloir_npu_end_graces(void);
 
 void couloir_npu_count_sending(void *addr, const char *file, uint64_t index);
