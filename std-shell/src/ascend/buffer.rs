@@ -2,6 +2,7 @@
 
 use std::marker::PhantomData;
 use std::ops::DerefMut;
+use std::sync::Weak;
 
 use bytemuck::Pod;
 use couloir_core::Range;
@@ -29,8 +30,8 @@ pub struct DeviceBuffer<T> {
 /// What has happened to a buffer since it was last written to.
 #[derive(Default)]
 struct Reads {
-    /// Fences after that write, which the first reader records. There are none if the host has seen it finish.
-    written: Option<Vec<OwnedFence>>,
+    /// Fences after that write, which the first reader records. Each goes once the host has seen it pass.
+    written: Option<Vec<Weak<OwnedFence>>>,
     /// The streams that have waited for those.
     ordered: Vec<crate::Stream>,
 }
@@ -88,13 +89,13 @@ impl<T: Pod> DeviceBuffer<T> {
         // A graph cannot wait for work outside it. Whoever launches it orders that.
         if !ordered.contains(&stream.id()) && !stream.is_capturing()? {
             if written.is_none() {
-                // The fences must not keep a stream of the caller's alive.
-                let keeper = self.ascend.copy_stream(self.device)?;
-                let fences =
-                    users(pool, block, false)?.into_iter().map(|writer| keeper.fence_after(writer, timeout));
-                *written = Some(fences.filter_map(Result::transpose).collect::<Result<_>>()?);
+                let fence = |writer| self.ascend.lasting_fence(self.device, writer).transpose();
+                *written =
+                    Some(users(pool, block, false)?.into_iter().filter_map(fence).collect::<Result<_>>()?);
             }
-            written.iter().flatten().try_for_each(|fence| stream.wait_for_fence(fence, timeout))?;
+            for fence in written.iter().flatten().filter_map(Weak::upgrade) {
+                stream.wait_for_fence(&fence, timeout)?;
+            }
             ordered.push(stream.id());
         }
         Ok(pool.core().read_on(block, stream.id()).map(|()| self.buffer.addr())?)

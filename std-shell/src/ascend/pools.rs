@@ -1,11 +1,12 @@
 //! The pools of every device, and of pinned host memory.
 
 use std::cell::Cell;
-use std::sync::{Arc, OnceLock};
+use std::collections::VecDeque;
+use std::sync::{Arc, OnceLock, Weak};
 
 use couloir_core::{After, BlockInfo, Refusal, Request};
 
-use super::stream::Stream;
+use super::stream::{OwnedFence, Stream};
 use crate::devices::{ByDevice, Device, Devices};
 use crate::drivers::Location;
 use crate::drivers::acl::{captures::end_abandoned, card::MemoryType, runtime::Runtime};
@@ -46,6 +47,8 @@ struct DeviceExtras {
     opening: InitLock,
     named: Mutex<Vec<(Box<str>, Pool)>>,
     copy_stream: OnceLock<Stream>,
+    /// Those of [`Ascend::lasting_fence`] that have not been seen to pass.
+    fences: Mutex<VecDeque<Arc<OwnedFence>>>,
 }
 
 impl Ascend {
@@ -248,6 +251,28 @@ impl Ascend {
         let cell = &self.extras(device)?.copy_stream;
         cell.get()
             .map_or_else(|| self.runtime().create_stream(device).map(|new| cell.get_or_init(|| new)), Ok)
+    }
+
+    /// A fence after the work queued on `stream` so far, which is gone once it has been seen to pass. A device has few
+    /// events, so each call looks whether some earlier ones can go.
+    pub(super) fn lasting_fence(
+        &self,
+        device: u32,
+        stream: crate::Stream,
+    ) -> Result<Option<Weak<OwnedFence>>> {
+        const MOST_POLLED: usize = 4;
+        // The fence must not keep a stream of the caller's alive.
+        let new = self.copy_stream(device)?.fence_after(stream, self.config().timeout)?.map(Arc::new);
+        let mut fences = self.extras(device)?.fences.lock();
+        // A query could spoil a capture.
+        if !self.0.devices.is_capturing(device) {
+            for _ in 0..fences.len().min(MOST_POLLED) {
+                let running = fences.pop_front().filter(|fence| fence.has_passed() != Ok(true));
+                fences.extend(running);
+            }
+        }
+        fences.extend(new.clone());
+        Ok(new.as_ref().map(Arc::downgrade))
     }
 
     /// Waits for all the work of a device, unless that would spoil a capture.

@@ -86,3 +86,22 @@ fn no_safe_call_takes_memory_from_under_a_buffer() {
     drop((buffer, stream));
     rig.finish();
 }
+
+#[test]
+fn buffers_that_are_only_read_do_not_each_keep_an_event() {
+    let rig = Rig::new();
+    let [(loader, _), (reader, kernels)] = [(); 2].map(|()| rig.stream(0));
+    let load = |word: u64| {
+        let mut weights = rig.ascend.device_buffer::<u64>(8, &loader).unwrap();
+        weights.upload(rig.ascend.pinned_copy(&[word; 8]).unwrap(), &loader).unwrap();
+        kernels.check(weights.addr_for_reading_on(&reader).unwrap(), 64, word);
+        reader.synchronize().unwrap();
+        weights
+    };
+    let model: Vec<_> = (0..300).map(load).collect();
+    assert!(rig.sim.events(0).now < 100, "{:?}", rig.sim.events(0));
+    let (late, late_kernels) = rig.stream(0);
+    late_kernels.check(model[0].addr_for_reading_on(&late).unwrap(), 64, 0);
+    drop((model, loader, reader, late));
+    rig.finish();
+}
