@@ -1,6 +1,7 @@
 //! A budget that several pools share, and the list of those pools.
 
 use std::any::Any;
+use std::ops::DerefMut;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 
@@ -36,17 +37,31 @@ pub(crate) type Relief = Arc<dyn Fn(Pressure) -> bool + Send + Sync>;
 
 /// A list of pools that does not keep them open.
 #[derive(Default)]
-pub(crate) struct PoolList(ForkLock<Vec<Weak<dyn AnyPool>>>);
+pub(crate) struct PoolList {
+    pools: ForkLock<Vec<Weak<dyn AnyPool>>>,
+    /// Whether one has ever been added that may lie inside another's block.
+    pub(crate) may_nest: AtomicBool,
+}
 
 impl PoolList {
     pub(crate) fn add(&self, pool: Weak<dyn AnyPool>) {
-        let mut pools = self.0.lock();
-        pools.retain(|pool| pool.strong_count() > 0);
-        pools.push(pool);
+        self.without_dropped().push(pool);
     }
 
-    pub(crate) fn iter(&self) -> impl DoubleEndedIterator<Item = Arc<dyn AnyPool>> + use<> {
-        let pools = self.0.lock().clone();
+    /// Puts `pool` ahead of every other, since it may lie inside a block of theirs.
+    pub(crate) fn add_nested(&self, pool: Weak<dyn AnyPool>) {
+        self.may_nest.store(true, Relaxed);
+        self.without_dropped().insert(0, pool);
+    }
+
+    fn without_dropped(&self) -> impl DerefMut<Target = Vec<Weak<dyn AnyPool>>> {
+        let mut pools = self.pools.lock();
+        pools.retain(|pool| pool.strong_count() > 0);
+        pools
+    }
+
+    pub(crate) fn iter(&self) -> impl Iterator<Item = Arc<dyn AnyPool>> + use<> {
+        let pools = self.pools.lock().clone();
         pools.into_iter().filter_map(|pool| pool.upgrade())
     }
 }

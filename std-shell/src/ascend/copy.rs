@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use couloir_core::{Block, BlockInfo, Range, Refusal};
 
-use super::pools::{Ascend, is_pinned_memory};
+use super::pools::{Ascend, device_under};
 use super::stream::Stream;
 use crate::drivers::acl::{api::Direction, captures::end_abandoned, card::Card};
 use crate::{DriverError, Error, Pin, Pool, Result};
@@ -119,8 +119,7 @@ impl Ascend {
         let named = named.map(|device| self.runtime().device(device).map(|_| device)).transpose()?;
         let likely = named.unwrap_or_else(Self::likely_device);
         let found = if_ours(self.with_any_pool(addr, likely, |pool| {
-            let device =
-                pool.device_number().filter(|_| !is_pinned_memory(pool)).ok_or(Refusal::BadRange(range))?;
+            let device = device_under(pool).ok_or(Refusal::BadRange(range))?;
             Ok((pin_range(pool, range)?, device))
         }))?;
         let device = match (&found, named, when) {

@@ -2,6 +2,7 @@
 
 use std::cell::Cell;
 use std::collections::VecDeque;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock, Weak};
 
 use couloir_core::{After, BlockInfo, Refusal, Request};
@@ -163,10 +164,7 @@ impl Ascend {
     /// The device of the live block around `addr`, in any of this process's pools.
     pub fn device_of(&self, addr: u64) -> Result<u32> {
         self.with_any_pool(addr, Self::likely_device(), |pool| {
-            let device = pool
-                .device_number()
-                .filter(|_| !is_pinned_memory(pool))
-                .ok_or(Refusal::ForeignAddress(addr))?;
+            let device = device_under(pool).ok_or(Refusal::ForeignAddress(addr))?;
             pool.block_containing(addr).map(|_| device)
         })
     }
@@ -189,8 +187,8 @@ impl Ascend {
         LIKELY_DEVICE.get()
     }
 
-    /// Calls `act` on the pool that has `addr`, whoever opened it. It tries the main pool of the `likely` device first, which
-    /// must answer that the address is foreign if it is.
+    /// Calls `act` on the pool that has `addr`, whoever opened it. Unless pools may nest, it tries the main pool of the
+    /// `likely` device first, which must answer that the address is foreign if it is.
     #[inline(always)]
     pub(super) fn with_any_pool<T>(
         &self,
@@ -198,10 +196,12 @@ impl Ascend {
         likely: u32,
         act: impl Fn(&Pool) -> Result<T>,
     ) -> Result<T> {
-        self.try_main_pool(likely, &act).unwrap_or_else(|| act(&self.owner_of(addr)?))
+        let may_nest = self.runtime().pools().may_nest.load(Relaxed);
+        let tried = if may_nest { None } else { self.try_main_pool(likely, &act) };
+        tried.unwrap_or_else(|| act(&self.owner_of(addr)?))
     }
 
-    /// Likewise, but only on one of its own device pools.
+    /// Calls `act` on the one of its own device pools that has `addr`, trying that main pool first.
     #[inline(always)]
     pub(super) fn with_own_pool<T>(
         &self,
@@ -209,7 +209,7 @@ impl Ascend {
         likely: u32,
         act: impl Fn(&Pool) -> Result<T>,
     ) -> Result<T> {
-        self.try_main_pool(likely, &act).unwrap_or_else(|| act(&self.own_owner_of(addr)?))
+        self.try_main_pool(likely, &act).unwrap_or_else(|| act(&self.own_owner_of(addr, likely)?))
     }
 
     #[inline(always)]
@@ -226,11 +226,13 @@ impl Ascend {
     }
 
     #[inline(never)]
-    fn own_owner_of(&self, addr: u64) -> Result<Pool> {
-        let pool = self.owner_of(addr)?;
-        let device = pool.device_number().filter(|&device| self.open_pools(device).contains(&pool));
-        LIKELY_DEVICE.set(device.ok_or(Refusal::ForeignAddress(addr))?);
-        Ok(pool)
+    fn own_owner_of(&self, addr: u64, likely: u32) -> Result<Pool> {
+        self.runtime().check_process()?;
+        let owner_on = |device| {
+            let owner = self.open_pools(device).into_iter().find(|pool| pool.owns(addr));
+            owner.inspect(|_| LIKELY_DEVICE.set(device)).map(Ok)
+        };
+        self.0.pools.find_owner(addr, likely, owner_on)
     }
 
     pub(super) fn open_pools(&self, device: u32) -> Vec<Pool> {
@@ -322,10 +324,12 @@ impl Ascend {
             choice.driver(location, true, &config)?,
             &config,
             self.0.devices.device_at(device, location),
+            false,
         )
     }
 }
 
-pub(super) fn is_pinned_memory(pool: &Pool) -> bool {
-    pool.is_host_memory() && pool.device().is_none()
+/// The device that a pool's memory is on, unless it is the host's.
+pub(super) fn device_under(pool: &Pool) -> Option<u32> {
+    pool.device_number().filter(|_| !pool.is_host_memory())
 }

@@ -66,7 +66,7 @@ impl Devices {
     /// The pool that has `addr`, whoever opened it. One that lies inside another's block comes first.
     #[cfg_attr(not(feature = "acl"), allow(dead_code))]
     pub(crate) fn owner_of(&self, addr: u64) -> Option<Arc<dyn AnyPool>> {
-        self.choice.vendor.as_ref()?.pools().iter().rfind(|pool| pool.owns(addr))
+        self.choice.vendor.as_ref()?.pools().iter().find(|pool| pool.owns(addr))
     }
 
     pub(crate) fn count(&self) -> u32 {

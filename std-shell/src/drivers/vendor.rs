@@ -30,7 +30,7 @@ pub(crate) trait Vendor: Any + Send + Sync {
     /// That of all the pools on `device` in this process. It also counts the captures there.
     fn budget(&self, device: u32) -> Result<&Budget>;
 
-    /// Every pool on this runtime, oldest first. Each must hear of each stream that is destroyed.
+    /// Every pool on this runtime, each before any whose block it may lie in. Each must hear of each stream that is destroyed.
     fn pools(&self) -> &PoolList;
 
     /// The driver for a pool. Unless it `may_page`, it makes plain allocations, which never move.

@@ -59,8 +59,9 @@ fn open_pool(
     let mut config = devices.config_for(device, kind.location())?;
     config.trace = config.trace.filter(|_| !for_rdma);
     let base = devices.choice.driver(kind.location(), !for_rdma, &config)?;
-    let driver = if segments.is_some() { Arc::new(BorrowedMemory { base, segments }) } else { base };
-    Pool::on_choice(&devices.choice, driver, &config, devices.device_at(device, kind.location()))
+    let is_borrowed = segments.is_some();
+    let driver = if is_borrowed { Arc::new(BorrowedMemory { base, segments }) } else { base };
+    Pool::on_choice(&devices.choice, driver, &config, devices.device_at(device, kind.location()), is_borrowed)
 }
 
 /// The settings of a pool that no device's limit counts.
@@ -79,6 +80,7 @@ impl RdmaPool {
             Arc::new(driver),
             &Config { device: Some(beside.device), ..unlimited(devices) },
             None,
+            true,
         )?;
         // SAFETY: the range is a block of the same driver. Its pool is closed, or dropped, only after this one, which
         // no user can reach.

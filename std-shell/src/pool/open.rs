@@ -6,6 +6,7 @@ use couloir_core::{Mode, Refusal};
 
 use super::Pool;
 use super::state::PoolState;
+use crate::budget::PoolList;
 use crate::devices::{Choice, Device};
 use crate::drivers::host::HostBackend;
 use crate::drivers::{Driver, Location};
@@ -20,7 +21,13 @@ impl Pool {
         let number = choice.number(&config)?;
         config.device = Some(number);
         let device = choice.device(number, &config)?;
-        Self::on_choice(&choice, choice.driver(Location::Main, true, &config)?, &config, device.as_ref())
+        Self::on_choice(
+            &choice,
+            choice.driver(Location::Main, true, &config)?,
+            &config,
+            device.as_ref(),
+            false,
+        )
     }
 
     /// A pool of this process's own memory, with the default settings.
@@ -33,15 +40,18 @@ impl Pool {
         Self::on_driver(Arc::new(driver), &config.resolved()?, None)
     }
 
-    /// A pool on a driver of `choice`, or on one that wraps it. Its memory counts as the `device`'s, if one is given.
+    /// A pool on a driver of `choice`, or on one that wraps it. Its memory counts as the `device`'s, if one is given. Memory
+    /// that `is_borrowed` may be a block of another pool, even of one that is opened later.
     pub(crate) fn on_choice(
         choice: &Choice,
         driver: Arc<dyn Driver>,
         config: &Config,
         device: Option<&Device>,
+        is_borrowed: bool,
     ) -> Result<Self> {
         let pool = Self::on_driver(driver, config, device)?;
-        choice.vendor.iter().for_each(|vendor| vendor.pools().add(pool.downgrade()));
+        let add = if is_borrowed { PoolList::add_nested } else { PoolList::add };
+        choice.vendor.iter().for_each(|vendor| add(vendor.pools(), pool.downgrade()));
         Ok(pool)
     }
 

@@ -3,8 +3,9 @@
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 
+use couloir::acl::{Ascend, DeviceAllocator, MemoryType};
 use couloir::manager::{Allocator, AllocatorManager, Error, MemManager, MemType, MemoryManager};
-use couloir::{Buffer, DriverError, Pool, Refusal};
+use couloir::{Buffer, DriverError, Pool, Range, Refusal, Request};
 
 use crate::support::*;
 
@@ -144,4 +145,60 @@ fn a_hook_that_calls_back_is_refused_and_does_not_hang() {
     manager.register_allocator_manager(Some(hooks.clone())).unwrap();
     let _ = manager.malloc_memory(HBM, "", 1, 0);
     assert_eq!(hooks.1.get(), Some(&[Refusal::Busy; 2]));
+}
+
+/// An embedder whose segments are blocks of device 0, so that the manager's pool lies inside the allocator's.
+#[derive(Clone)]
+struct OnAscend(Ascend);
+
+// SAFETY: each segment is a block of device 0's main memory, which is all that the tests ask for.
+unsafe impl Allocator for OnAscend {
+    fn malloc(&self, size: u64) -> Option<u64> {
+        self.0.pool(0, MemoryType::Hbm).ok()?.allocate(Request::new(size).declared()).ok()
+    }
+
+    unsafe fn free(&self, addr: u64, _: u64) {
+        self.0.free(addr).unwrap();
+    }
+}
+
+impl AllocatorManager for OnAscend {
+    fn create_allocator(&self, _: u32, _: MemType) -> Option<Arc<dyn Allocator>> {
+        Some(Arc::new(self.clone()))
+    }
+}
+
+fn manager_inside_ascend() -> (Sim, MemManager, Ascend) {
+    let (sim, manager) = on_sim(GIB);
+    let ascend = Ascend::new(&sim_config(&sim).pool).unwrap();
+    manager.register_allocator_manager(Some(Arc::new(OnAscend(ascend.clone())))).unwrap();
+    (sim, manager, ascend)
+}
+
+#[test]
+fn an_allocator_finds_its_own_block_under_the_managers_pool() {
+    let (_sim, manager, ascend) = manager_inside_ascend();
+    let outer = ascend.pool(0, MemoryType::Hbm).unwrap();
+    let addr = manager.malloc_memory(HBM, "", 4096, 0).unwrap();
+    // The thread now looks at device 1 first.
+    ascend.malloc(64, Some(1)).unwrap();
+    assert_eq!(&ascend.block_containing(addr).unwrap().0, outer);
+}
+
+#[test]
+fn a_queued_copy_holds_the_managers_block_and_not_its_segment() {
+    let (sim, manager, ascend) = manager_inside_ascend();
+    let ((stream, kernels), blocks) = (stream(&sim), manager.mem_instance(HBM).unwrap());
+    let allocate = || blocks.malloc("", Request::new(4096).declared(), 0).unwrap();
+    let upload =
+        |to| ascend.queue_upload(ascend.pinned_copy(&[7_u8; 4096]).unwrap(), Range::new(to, 4096), &stream);
+    let addr = allocate();
+    let past_the_end = upload(addr + 64).map(drop);
+    kernels.stall();
+    upload(addr).unwrap();
+    blocks.free(addr, 0).unwrap();
+    let next = allocate();
+    kernels.release();
+    assert_ne!(next, addr);
+    assert!(matches!(past_the_end, Err(couloir::Error::OutOfBounds { .. })));
 }
