@@ -31,7 +31,25 @@ static SPARE_ENTRIES: [AtomicPtr<ThreadEntry>; 16] = [const { AtomicPtr::new(nul
 
 /// What one thread has of all heaps. It starts as zeros. The threads of one library must all keep it in the same way.
 ///
-/// It has no constructor, since its address is kept until the thread exits.
+/// It has no constructor, since its address is kept until the thread exits:
+///
+/// ```compile_fail,E0599
+/// let state = couloir::internal::ThreadState::new();
+/// ```
+///
+/// ```compile_fail,E0277
+/// let state: couloir::internal::ThreadState = Default::default();
+/// ```
+///
+/// ```compile_fail,E0277
+/// let state = couloir::internal::ThreadState::with(Clone::clone);
+/// ```
+///
+/// Nor can the thread's own be kept:
+///
+/// ```compile_fail
+/// let state = couloir::internal::ThreadState::with(|state| state);
+/// ```
 pub struct ThreadState {
     current: Cell<Option<NonNull<ThreadEntry>>>,
     entries: Cell<Option<NonNull<ThreadEntry>>>,
