@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use couloir_core::{Mode, Refusal};
+use couloir_core::Mode;
 
 use super::choice::Choice;
 use super::device::Device;
@@ -101,9 +101,6 @@ impl Devices {
     /// Waits for all the work of `device`, unless that would spoil a capture.
     pub(crate) fn synchronize(&self, device: u32) -> Result<()> {
         self.budget(device)?;
-        if self.is_capturing(device) {
-            return Err(Refusal::Capturing.into());
-        }
         self.choice.vendor.iter().try_for_each(|vendor| vendor.synchronize(device, self.config.timeout))
     }
 }

@@ -108,9 +108,7 @@ impl Pool {
     /// Unmaps the imports that have been dropped, unless the device's work cannot be waited for now.
     pub(super) fn unmap_dropped_imports(&self) {
         let Ok(&AclBackend { device, .. }) = self.acl() else { return };
-        let wait = || {
-            !device.budget.0.core.is_capturing() && device.synchronize(self.core().config().timeout).is_ok()
-        };
+        let wait = || device.synchronize(self.core().config().timeout).is_ok();
         device.imports.unmap_unused(wait, &|calls| device.run(calls));
     }
 

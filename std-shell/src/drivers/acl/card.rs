@@ -27,6 +27,7 @@ use crate::{DriverError, DriverErrorKind};
 /// A generation has this bit, which no context's address has, then its device, then a serial number.
 pub(super) const GENERATION: u64 = 1 << 63;
 pub(super) const DEVICE_SHIFT: u32 = 48;
+const WAIT_CALL: &str = "aclrtSynchronizeDeviceWithTimeout";
 
 /// A kind of device memory.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -157,20 +158,23 @@ impl Card {
         Ok(MemoryInfo::new(free as u64, total as u64))
     }
 
-    /// Waits for all work, under each context that we know of: ACL's wait covers only the current one.
+    /// Waits for all work, under each context that we know of: ACL's wait covers only the current one. It is refused
+    /// during a capture.
     pub(crate) fn synchronize(&'static self, timeout: Duration) -> Result<(), DriverError> {
+        if self.budget.0.core.is_capturing() {
+            return Err(code::capturing(WAIT_CALL));
+        }
         logging_if_long(format!("all the work of device {}", self.id), || self.wait_for_work(timeout))
     }
 
     fn wait_for_work(&'static self, timeout: Duration) -> Result<(), DriverError> {
-        const CALL: &str = "aclrtSynchronizeDeviceWithTimeout";
         let started = Instant::now();
         let left = || timeout.saturating_sub(started.elapsed());
         self.drain_launches(None)?;
         let streams: Vec<_> = self.streams.lock().iter().map(|(&key, raw)| (key, Arc::clone(raw))).collect();
         let (orphans, streams): (Vec<_>, Vec<_>) = streams.into_iter().partition(|(_, raw)| raw.is_orphan());
 
-        let has_timeout = !self.api.missing.contains(&CALL);
+        let has_timeout = !self.api.missing.contains(&WAIT_CALL);
         let wait = |api: &Api| match api.wait_device(milliseconds(left())) {
             Err(error) if error.kind == DriverErrorKind::Unsupported => api.synchronize_device(),
             result => result,
@@ -183,7 +187,7 @@ impl Card {
                     .0
                     .core
                     .unless_capturing(|| self.run(wait))
-                    .unwrap_or_else(|| Err(code::capturing(CALL)))
+                    .unwrap_or_else(|| Err(code::capturing(WAIT_CALL)))
             })
             .map_err(|error| {
                 if error.kind == DriverErrorKind::TimedOut { code::timed_out(error.call) } else { error }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-use couloir_core::{Backend, Capabilities, Fault, Fence, MemoryKind, Properties, Stream};
+use couloir_core::{Backend, Capabilities, Fence, MemoryKind, Properties, Stream};
 
 use super::api::{Api, Handle};
 use super::card::{Card, Context, is_capturing};
@@ -259,9 +259,6 @@ impl Backend for Fences {
         let wanted = |device: &&Card| device.id == self.home.id || self.is_shared && device.is_open();
         let started = Instant::now();
         let wait = |device: &'static Card| {
-            if device.budget.0.core.is_capturing() {
-                return Err(Fault::Unsupported);
-            }
             device.synchronize(self.timeout.saturating_sub(started.elapsed())).map_err(code::wait_fault)
         };
         self.runtime.devices().iter().filter(wanted).try_for_each(wait)
