@@ -46,7 +46,7 @@ struct AscendState {
 #[derive(Default)]
 struct DeviceExtras {
     opening: InitLock,
-    named: Mutex<Vec<(Box<str>, Pool)>>,
+    named: Mutex<Vec<Pool>>,
     copy_stream: OnceLock<Stream>,
     /// Those of [`Ascend::lasting_fence`] that have not been seen to pass.
     fences: Mutex<VecDeque<Arc<OwnedFence>>>,
@@ -114,12 +114,12 @@ impl Ascend {
     pub fn named_pool(&self, device: u32, name: &str) -> Result<Pool> {
         let DeviceExtras { named, opening, .. } = self.extras(device)?;
         let _opening = opening.enter()?;
-        if let Some((_, pool)) = named.lock().iter().find(|(known, _)| **known == *name) {
+        if let Some(pool) = named.lock().iter().find(|pool| pool.name() == Some(name)) {
             return Ok(pool.clone());
         }
         let new = self.open(device, Location::Main, true)?;
         new.set_name(name);
-        named.lock().push((name.into(), new.clone()));
+        named.lock().push(new.clone());
         Ok(new)
     }
 
@@ -237,7 +237,7 @@ impl Ascend {
 
     pub(super) fn open_pools(&self, device: u32) -> Vec<Pool> {
         let named = self.extras(device).map(|extras| extras.named.lock().clone()).unwrap_or_default();
-        self.0.pools.on(device).cloned().chain(named.into_iter().map(|(_, pool)| pool)).collect()
+        self.0.pools.on(device).cloned().chain(named).collect()
     }
 
     pub(super) fn open_pinned_pool(&self) -> Option<&Pool> {

@@ -233,8 +233,9 @@ impl HostHeap {
             // SAFETY: nobody else has seen it.
             unsafe { Engine::destroy(engine) };
         }
-        // `malloc` may be inside the loader, and is linked so that it stays.
-        self.classes.is_none().then(threads::stay_loaded);
+        // A thread may exit after a `dlclose`, and deleting its key then would race with that. `malloc` may be inside the
+        // loader, and is linked so that it stays.
+        self.classes.is_none().then(crate::os::loader::stay_loaded);
         self.engine().ok_or(Refusal::Busy)
     }
 

@@ -7,14 +7,14 @@ use std::alloc::Layout;
 use std::cell::Cell;
 use std::num::NonZeroUsize;
 use std::ptr::{NonNull, null_mut};
-use std::sync::atomic::{AtomicBool, AtomicPtr, Ordering};
+use std::sync::atomic::{AtomicPtr, Ordering};
 
 use couloir_core::TableSource;
 use couloir_core::internal::ThreadCache;
 use once_cell::race::OnceNonZeroUsize;
 
 use super::engine::Engine;
-use crate::os::{loader, memory::OsTables};
+use crate::os::memory::OsTables;
 
 /// The C library frees a little after a thread's destructors have run. A cache made for that would never go back.
 const FREES_WITHOUT_CACHE: u32 = 32;
@@ -163,15 +163,6 @@ impl ThreadState {
                 }
             }
         }
-    }
-}
-
-/// A thread may exit after a `dlclose`. Deleting its key then would race with that, and leak the heap. No lock of ours may
-/// be held.
-pub(super) fn stay_loaded() {
-    static DONE: AtomicBool = AtomicBool::new(false);
-    if !DONE.swap(true, Ordering::Relaxed) {
-        loader::stay_loaded();
     }
 }
 

@@ -10,6 +10,8 @@ use std::sync::{Arc, Weak};
 
 pub(crate) use rustix_futex_sync::{Mutex, RawMutex as OsLock};
 
+use super::threads::current as this_thread;
+
 /// The order in which locks are taken, at a fork and everywhere else.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Rank {
@@ -176,12 +178,6 @@ fn register_handlers() {
         HOOKED.store(true, Ordering::Release);
     }
     HOOKING.set(false);
-}
-
-/// Not zero, and the same in a forked child.
-fn this_thread() -> usize {
-    // SAFETY: it only reads the thread's own pointer.
-    unsafe { libc::pthread_self() as usize }
 }
 
 extern "C" fn prepare() {

@@ -2,11 +2,16 @@
 
 use std::ffi::c_void;
 use std::mem::MaybeUninit;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use super::memory::pointer;
 
 /// Makes `dlclose` leave loaded the library that couloir is linked into. No lock of ours may be held.
 pub fn stay_loaded() {
+    static DONE: AtomicBool = AtomicBool::new(false);
+    if DONE.swap(true, Relaxed) {
+        return;
+    }
     // SAFETY: it only reads what the kernel told the process.
     let program = object_at(pointer(unsafe { libc::getauxval(libc::AT_PHDR) } as u64));
     let Some(ours) = object_at(stay_loaded as *const c_void) else { return };

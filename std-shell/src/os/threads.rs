@@ -32,7 +32,7 @@ pub(crate) fn pause(time: Duration) -> bool {
     true
 }
 
-/// A number that no other running thread has. A forked child's one thread keeps the number that it had.
+/// A number, not zero, that no other running thread has. A forked child's one thread keeps the number that it had.
 #[inline]
 pub(crate) fn current() -> usize {
     // SAFETY: the call has no precondition.
