@@ -19,4 +19,4 @@ pub use transfer::{PinnedBuffer, Transfer, Unfinished};
 
 pub use crate::drivers::acl::card::MemoryType;
 pub use crate::drivers::acl::runtime::Runtime;
-pub use crate::drivers::acl::{event_queue::EventQueue, registration::HostRegistration, timing::CallTime};
+pub use crate::drivers::acl::{event_queue::EventQueue, timing::CallTime};

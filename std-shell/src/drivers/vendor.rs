@@ -45,7 +45,7 @@ pub(crate) trait Vendor: Any + Send + Sync {
     /// Waits for all the work of `device`.
     fn synchronize(&self, device: u32, timeout: Duration) -> Result<()>;
 
-    /// Maps host memory for `device`. Returns its address there, and a value that unmaps it when it is dropped.
+    /// Maps host memory, aligned to 4 KiB, for `device`. Returns its address there, and a value that unmaps it when it is dropped.
     ///
     /// # Safety
     ///

@@ -373,11 +373,6 @@ impl MemManager {
         self.current().ok()?.devices.choice.runtime()
     }
 
-    /// How many devices there are. Without ACL there are 16, each with a pool and a limit of its own.
-    pub fn device_count(&self) -> Result<u32> {
-        Ok(self.current()?.devices.count())
-    }
-
     /// The device that the settings name, or else the calling thread's, or else 0.
     pub fn current_device(&self) -> Result<u32> {
         let devices = &self.current()?.devices;

@@ -32,7 +32,7 @@ use crate::{Pool, Result};
 /// # Ok::<(), couloir::Error>(())
 /// ```
 #[derive(derive_more::Debug)]
-#[debug("Arena {{ config: {:?}, stats: {:?} }}", self.config(), self.stats())]
+#[debug("Arena {{ config: {:?}, stats: {:?} }}", core.config(), self.stats())]
 pub struct Arena {
     pub(super) core: couloir_core::Arena<CoreHandle>,
     alignment: u64,
@@ -108,12 +108,6 @@ impl Arena {
     #[must_use]
     pub fn stats(&self) -> ArenaStats {
         self.core.stats()
-    }
-
-    /// The settings.
-    #[must_use]
-    pub fn config(&self) -> &ArenaConfig {
-        self.core.config()
     }
 
     /// The pool that the chunks come from.

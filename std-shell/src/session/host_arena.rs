@@ -4,7 +4,7 @@ use std::alloc::Layout;
 use std::ptr::{self, NonNull};
 
 use allocator_api2::alloc::{AllocError, Allocator};
-use couloir_core::{ArenaConfig, ArenaStats, Mark, Refusal};
+use couloir_core::{ArenaConfig, ArenaStats, Refusal};
 
 use super::Arena;
 use crate::{Pool, Result};
@@ -36,17 +36,6 @@ impl Pool {
 }
 
 impl HostArena {
-    /// Marks the present point.
-    pub fn mark(&self) -> Result<Mark> {
-        self.0.mark()
-    }
-
-    /// Frees what was allocated since `mark`.
-    pub fn rewind(&mut self, mark: Mark) -> Result<()> {
-        initialise_freed_bytes();
-        self.0.rewind(mark)
-    }
-
     /// Frees everything.
     pub fn reset(&mut self) -> Result<()> {
         initialise_freed_bytes();

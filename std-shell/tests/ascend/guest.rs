@@ -1,8 +1,8 @@
 //! Living in a process that a framework owns.
 
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::thread;
 use std::time::Duration;
-use std::{ptr, thread};
 
 use couloir::acl::DeviceAllocator;
 use couloir::{Error, Mode, Pool, Refusal, Request, Shortage, Stream};
@@ -187,27 +187,6 @@ fn a_forked_child_gets_a_named_error_and_calls_no_driver() {
     rig.ascend.free(addr).unwrap();
     drop((stream, host));
     rig.finish();
-}
-
-#[test]
-fn host_memory_is_registered_where_the_chip_can() {
-    for (profile, can) in [(Profile::Ascend910B, true), (Profile::Ascend310P, false), (Profile::Old, false)] {
-        let rig = Rig::on(Machine::default().profile(profile));
-        let page = Pool::host().unwrap().buffer(Request::new(4096).align(4096)).unwrap();
-        let memory = ptr::NonNull::new(ptr::with_exposed_provenance_mut(page.addr() as usize)).unwrap();
-        // SAFETY: the page outlives the registration.
-        match unsafe { rig.ascend.runtime().register_host(0, memory, 4096) } {
-            Ok(registration) if can => {
-                let (stream, kernels) = rig.stream(0);
-                kernels.fill(registration.device_addr(), 4096, u64::MAX);
-                stream.synchronize().unwrap();
-                assert!(page.slice().unwrap().iter().all(|&byte| byte == 0xff));
-            }
-            Err(Error::Driver(error)) if !can => assert!(error.name.ends_with("NOT_SUPPORT"), "{error}"),
-            other => panic!("{profile:?}: {other:?}"),
-        }
-        rig.finish();
-    }
 }
 
 #[test]

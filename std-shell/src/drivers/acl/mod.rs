@@ -11,7 +11,6 @@ pub(crate) mod event_queue;
 pub(crate) mod fences;
 pub(crate) mod leftovers;
 pub(crate) mod pages;
-pub(crate) mod registration;
 pub(crate) mod runtime;
 pub(crate) mod sharing;
 pub(crate) mod timing;

@@ -6,7 +6,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::backend::{AclBackend, AclMemory};
-use super::{card::MemoryType, code, runtime::Runtime};
+use super::card::{Card, MemoryType};
+use super::{code, runtime::Runtime};
 use crate::budget::{Budget, PoolList};
 use crate::drivers::{Driver, Location, Vendor};
 use crate::{BackendKind, Config, Error, Result};
@@ -63,14 +64,31 @@ impl Vendor for Runtime {
         self.device(device)?.synchronize(timeout).map_err(code::wait_error)
     }
 
+    /// Only A2, A3 and 950 chips can do this, and Linux up to 5.10 only for ACL's own pinned memory.
     unsafe fn map_host(
         &self,
         device: u32,
         memory: NonNull<u8>,
         len: u64,
     ) -> Result<(u64, Box<dyn Any + Send>)> {
-        // SAFETY: passed on from the caller.
-        unsafe { self.register_host(device, memory, len) }
-            .map(|mapped| (mapped.device_addr(), Box::new(mapped) as _))
+        const MAPPED: u32 = 0;
+        let (device, host, mut on_device) = (self.device(device)?, memory.as_ptr().expose_provenance(), 0);
+        // SAFETY: the caller vouches for the memory.
+        device.run(|api| unsafe { api.register_host(host, len, MAPPED, &mut on_device) })?;
+        Ok((on_device as u64, Box::new(HostRegistration { device, host })))
+    }
+}
+
+/// Host memory that is mapped for a device, until this is dropped.
+struct HostRegistration {
+    device: &'static Card,
+    host: usize,
+}
+
+impl Drop for HostRegistration {
+    fn drop(&mut self) {
+        // This cannot be put off, since other memory may take the address.
+        // SAFETY: the memory was registered at this address, and is still mapped.
+        code::insist_or_warn(|| self.device.run(|api| unsafe { api.unregister_host(self.host) }));
     }
 }
