@@ -30,7 +30,8 @@ pub unsafe trait Driver: Backend<Error = DriverError> + std::any::Any + Send + S
     ///
     /// # Safety
     ///
-    /// The source must be backed memory of this driver that nothing writes to meanwhile.
+    /// The source must be backed memory of this driver that the CPU does not write to meanwhile. A queued copy into a
+    /// device's memory, which safe code can make at any time, may leave `bytes` partly old and partly new.
     unsafe fn read(&self, addr: u64, bytes: &mut [u8]) -> Result<(), DriverError> {
         let source = host_pointer(self, "read", addr)?;
         // SAFETY: host memory is readable at its address, and the caller vouches for the range.

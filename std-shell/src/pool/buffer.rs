@@ -67,7 +67,7 @@ impl Buffer {
     /// Waits for the work on the buffer's streams, then copies from `offset` into `bytes`.
     pub fn read(&self, offset: u64, bytes: &mut [u8]) -> Result<()> {
         let _pin = self.pool.access(self.block, self.size, offset, bytes.len())?;
-        // SAFETY: the range is inside a pinned block, and writing to it needs `&mut self`.
+        // SAFETY: the range is inside a pinned block, and the CPU writes to it only through `&mut self`.
         Ok(unsafe { self.pool.driver().read(self.addr() + offset, bytes) }?)
     }
 

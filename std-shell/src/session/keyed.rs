@@ -82,7 +82,7 @@ impl Keyed {
     pub fn read(&self, key: impl AsRef<[u8]>, offset: u64, bytes: &mut [u8]) -> Result<()> {
         let known = self.get(key)?;
         let _pin = self.pool().access(known.block, known.size, offset, bytes.len())?;
-        // SAFETY: the range is inside a pinned block, which safe code can write to only before it has a key.
+        // SAFETY: the range is inside a pinned block, which the CPU can write to only before it has a key.
         Ok(unsafe { self.pool().driver().read(known.addr() + offset, bytes) }?)
     }
 
