@@ -267,7 +267,7 @@ impl Ascend {
         let new = self.copy_stream(device)?.fence_after(stream, self.config().timeout)?.map(Arc::new);
         let mut fences = self.extras(device)?.fences.lock();
         // A query could spoil a capture.
-        if !self.0.devices.is_capturing(device) {
+        if !self.device(device)?.is_capturing() {
             for _ in 0..fences.len().min(MOST_POLLED) {
                 let running = fences.pop_front().filter(|fence| fence.has_passed() != Ok(true));
                 fences.extend(running);
@@ -287,7 +287,7 @@ impl Ascend {
         let devices = self.runtime().devices();
         end_abandoned();
         // Some of these wait for whole devices.
-        if !devices.iter().any(|device| self.0.devices.is_capturing(device.id)) {
+        if !devices.iter().any(|device| device.budget.0.core.is_capturing()) {
             devices.iter().for_each(|device| _ = device.unfinished.retry_all());
         }
         devices.iter().for_each(|device| _ = device.refused.retry_all());

@@ -93,11 +93,6 @@ impl Devices {
         Ok(Config { mode, budget, idle_budget: Some(PINNED_IDLE_BUDGET), ..config })
     }
 
-    /// Whether a pool on `device` has been told of a capture.
-    pub(crate) fn is_capturing(&self, device: u32) -> bool {
-        self.device(device).is_some_and(Device::is_capturing)
-    }
-
     /// Waits for all the work of `device`, unless that would spoil a capture.
     pub(crate) fn synchronize(&self, device: u32) -> Result<()> {
         self.budget(device)?;

@@ -92,6 +92,7 @@ impl Buffer {
         self.slice().map(SliceMut)
     }
 
+    #[cfg(feature = "acl")]
     #[inline]
     pub(crate) fn block(&self) -> Block {
         self.block
