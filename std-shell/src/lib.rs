@@ -69,10 +69,10 @@ pub use size::{ParseSizeError, format_size, parse_size};
 
 /// Ascend devices, through ACL, which is loaded at run time.
 ///
-/// - [`Ascend`] caches the memory of every device, and pinned host memory. It hands out raw addresses, as a
-///   [`DeviceAllocator`], and typed buffers that cannot be freed under a copy.
-/// - [`Lender`] lends its pools to ACL, for the workspaces of operators.
-/// - [`Runtime`] is the loaded library, and makes [`Stream`]s.
+/// - [`Ascend`](acl::Ascend) caches the memory of every device, and pinned host memory. It hands out raw addresses, as a
+///   [`DeviceAllocator`](acl::DeviceAllocator), and typed buffers that cannot be freed under a copy.
+/// - [`Lender`](acl::Lender) lends its pools to ACL, for the workspaces of operators.
+/// - [`Runtime`](acl::Runtime) is the loaded library, and makes [`Stream`](acl::Stream)s.
 ///
 /// ```no_run
 /// let ascend = couloir::acl::Ascend::global()?;
