@@ -3,3 +3,4 @@
 pub mod engine;
 pub mod heap;
 pub mod manager;
+pub mod workloads;
