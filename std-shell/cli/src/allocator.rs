@@ -7,9 +7,6 @@ use crate::layout::Layout;
 use crate::replay::{Driver, Stop};
 use crate::trace::{Event, Summary};
 
-/// The driver calls that a pool may make before it is expected to settle.
-const WARM_UP_CALLS: u64 = 100_000;
-
 /// An allocator part-way through a trace, on a modelled device.
 pub(crate) enum Allocator {
     Pool(Box<Driver>),
@@ -61,13 +58,6 @@ impl Allocator {
             Self::Pool(driver) => events + 4 * driver.stats().driver_calls,
             Self::Model(_) => events,
         }
-    }
-
-    /// False for a pool that goes on making new views, for over a quarter of all bytes, as it can where sizes never recur.
-    pub(crate) fn settles(&self) -> bool {
-        let Self::Pool(driver) = self else { return true };
-        let stats = driver.stats();
-        stats.driver_calls <= WARM_UP_CALLS || stats.stitched_bytes <= stats.cumulative_bytes / 4
     }
 
     pub(crate) fn held_bytes(&self) -> u64 {

@@ -1,6 +1,6 @@
 //! The sections that set the allocators side by side.
 
-use couloir::{Mode, format_size as size};
+use couloir::format_size as size;
 use maud::{Markup, html};
 
 use super::charts;
@@ -44,10 +44,6 @@ fn devices(trace: &Trace, study: &Study) -> Markup {
         }
         @if !study.findings.iter().all(|finding| finding.is_exact) {
             " To save time the search stopped early: each size completes, and a somewhat smaller one may."
-        }
-        @if study.finding(Subject::Couloir(Mode::Tight)).is_none() {
-            " couloir's " code { "tight" }
-            " mode is left out: on this workload it goes on calling the driver."
         }
     };
     let largest = study.findings.iter().filter_map(|finding| finding.smallest_device).max().unwrap_or(0);

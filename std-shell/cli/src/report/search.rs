@@ -85,12 +85,6 @@ pub fn smallest_device(
     Ok(found)
 }
 
-/// What is known with no replay, if `roomy` is within an eighth of the live bytes, so that a search could gain little.
-pub(super) fn without_search(summary: &Summary, roomy: u64) -> Option<Bracket> {
-    (roomy / 9 * 8 <= summary.peak_live_bytes)
-        .then(|| Bracket { fails: 0, completes: roomy.next_multiple_of(PAGE) })
-}
-
 struct Search<F> {
     replay: F,
     /// The width of a bracket that need not be halved.

@@ -4,7 +4,7 @@ use std::thread;
 
 use couloir::Mode;
 
-use super::search::{PAGE, Trial, WhenFull, smallest_device, without_search};
+use super::search::{PAGE, Trial, WhenFull, smallest_device};
 use crate::allocator::Allocator;
 use crate::baseline::{Device, Policy};
 use crate::layout::Layout;
@@ -17,9 +17,6 @@ const POINTS: u64 = 900;
 const STRIDE: u64 = 1 << 14;
 /// About how many times an allocator goes through a long trace.
 const PASSES: u64 = 5;
-/// Events between looks at whether the pool settles.
-const SETTLING_STRIDE: u64 = 1 << 10;
-
 /// Whose memory a row of the report shows.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Subject {
@@ -60,7 +57,7 @@ pub struct Finding {
 pub struct Study {
     /// The most that was live in each stretch of the trace.
     pub live: Vec<u64>,
-    /// couloir's modes, the models, then the recorded allocator if there is one. `tight` is left out if it does not settle.
+    /// couloir's modes, the models, then the recorded allocator if there is one.
     pub findings: Vec<Finding>,
     /// Whether requests were given torch_npu's padding.
     pub npu_padding: bool,
@@ -83,7 +80,7 @@ impl Study {
                 .map(|subject| scope.spawn(run(subject)))
                 .collect();
             let results = threads.into_iter().map(|thread| thread.join().expect("a replay panicked"));
-            results.filter_map(Result::transpose).collect::<Result<Vec<_>, _>>()
+            results.collect::<Result<Vec<_>, _>>()
         })?;
         let real = trace.recorded.as_ref().filter(|recorded| recorded.peak_reserved_bytes > 0);
         findings.extend(real.map(|real| recorded(real, &trace.summary)));
@@ -137,7 +134,7 @@ struct Bench<'a> {
 }
 
 impl Bench<'_> {
-    fn finding(mut self) -> Result<Option<Finding>, Stop> {
+    fn finding(mut self) -> Result<Finding, Stop> {
         let summary = &self.trace.summary;
         let (mut held, mut layout) = (Curve::new(summary), None);
         let mut allocator = self.start(None)?;
@@ -149,32 +146,21 @@ impl Bench<'_> {
             if index == summary.peak_event {
                 layout = Some(allocator.layout());
             }
-            let is_tight = self.subject == Subject::Couloir(Mode::Tight);
-            if is_tight && index % SETTLING_STRIDE == 0 && !allocator.settles() {
-                (self.progress)(self.work_left);
-                return Ok(None);
-            }
             self.count(index);
         }
         let peak_held_bytes = held.points.iter().copied().max().unwrap_or(0);
-        // Each replay of a pool that does not settle takes longer than all the rest of the study.
-        let known = without_search(summary, peak_held_bytes).filter(|_| !allocator.settles());
         drop(allocator);
-        let bracket = match known {
-            Some(bracket) => bracket,
-            None => {
-                smallest_device(summary, peak_held_bytes, |limit, when_full| self.replay(limit, when_full))?
-            }
-        };
+        let bracket =
+            smallest_device(summary, peak_held_bytes, |limit, when_full| self.replay(limit, when_full))?;
         (self.progress)(self.work_left);
-        Ok(Some(Finding {
+        Ok(Finding {
             subject: self.subject,
             peak_held_bytes,
             held: held.points,
             layout,
             smallest_device: Some(bracket.completes),
             is_exact: bracket.is_tight(),
-        }))
+        })
     }
 
     fn start(&self, limit: Option<u64>) -> Result<Allocator, Stop> {

@@ -62,7 +62,7 @@ fn a_device_of_what_an_allocator_holds_with_no_limit_is_enough() {
 }
 
 #[test]
-fn tight_is_left_out_with_a_note_where_it_never_settles() {
+fn every_allocator_is_studied_where_sizes_never_recur() {
     let (mut random, mut rows) = (fastrand::Rng::with_seed(5), "op,id,bytes\n".to_owned());
     let mut live = Vec::new();
     for id in 0..4000 {
@@ -75,9 +75,7 @@ fn tight_is_left_out_with_a_note_where_it_never_settles() {
     let (trace, work) = (read(&rows), AtomicU64::new(0));
     let study = Study::new(&trace, false, &|more| _ = work.fetch_add(more, Ordering::Relaxed)).unwrap();
     let missing: Vec<_> = Subject::replayed().filter(|&subject| study.finding(subject).is_none()).collect();
-    assert_eq!((missing, work.into_inner()), (vec![Subject::Couloir(Mode::Tight)], Study::work(&trace)));
-    let page = page(&trace, &Diagnosis::new(&trace, false).unwrap(), &study);
-    assert_says(&page, "<code>tight</code> mode is left out");
+    assert_eq!((missing, work.into_inner()), (vec![], Study::work(&trace)));
 }
 
 #[test]
