@@ -47,9 +47,6 @@ pub struct PoolConfig {
     /// Gives each block of a pool that stitches few pages, of up to 1 GiB, so that suspending and resuming take few
     /// driver calls. Freed memory is then reused less well. It gives way to `page_size`. Default: `false`.
     pub large_pages: bool,
-    /// In a paged pool, a block of more than half a backend's page starts on such a page and takes whole ones, as
-    /// engines that register memory for transfers demand. Default: `false`.
-    pub align_large_blocks: bool,
     /// Device memory that the pool leaves to others for as long as idle memory can serve instead. No request is
     /// refused for it. Default: on a [shared](Capabilities::SHARED) device a sixteenth of it, up to 2 GiB; else none.
     pub headroom: Option<u64>,
@@ -71,7 +68,7 @@ impl PoolConfig {
             undeclared_uses: false,
             stitch: true,
             large_pages: false,
-            align_large_blocks: false,
+
             headroom: None,
             keeps_slabs_apart: false,
         }

@@ -24,6 +24,9 @@ pub trait Requests {
     /// Does what it cannot do once a capture has begun, ahead of one that may allocate from it.
     fn prepare_for_capture(&self, deadline: &mut Deadline);
 
+    /// Gives up idle memory that a sibling's capture may need.
+    fn make_way_for_capture(&self);
+
     /// Returns once the slow paths that it has under way are over.
     fn wait_until_quiet(&self, deadline: &mut Deadline) -> Result<(), Refusal>;
 

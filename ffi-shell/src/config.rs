@@ -123,9 +123,6 @@ pub struct couloir_config {
     /// Gives each block of a pool that stitches few pages, of up to 1 GiB, so that suspending and resuming take few
     /// driver calls. Freed memory is then reused less well. It gives way to `page_size`.
     pub large_pages: bool,
-    /// In a paged pool, a block of more than half a backend's page starts on such a page and takes whole ones, as
-    /// engines that register memory for transfers demand.
-    pub align_large_blocks: bool,
     /// Whether a block gets the bytes that kernels may touch past its end. Turn it off only under an allocator that pads
     /// its own blocks. Default: true.
     pub tail_padding: bool,
@@ -208,7 +205,7 @@ pub(crate) unsafe fn read_config(config: *const couloir_config) -> Outcome<Confi
     ours.idle_budget = unless_unset(theirs.idle_budget);
     ours.timeout = Duration::try_from_secs_f64(theirs.timeout).unwrap_or(ours.timeout);
     (ours.tail_padding, ours.undeclared_uses) = (theirs.tail_padding, theirs.undeclared_uses);
-    (ours.large_pages, ours.align_large_blocks) = (theirs.large_pages, theirs.align_large_blocks);
+    ours.large_pages = theirs.large_pages;
     (ours.stitch, ours.host_memory) = ((!theirs.stitch).then_some(false), host_memory(&theirs)?);
     // SAFETY: the caller vouches for the strings.
     unsafe {

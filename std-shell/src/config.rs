@@ -63,8 +63,6 @@ pub struct Config {
     pub page_size: Option<u64>,
     /// See [`PoolConfig::large_pages`].
     pub large_pages: bool,
-    /// See [`PoolConfig::align_large_blocks`].
-    pub align_large_blocks: bool,
     /// See [`PoolConfig::idle_budget`].
     pub idle_budget: Option<u64>,
     /// See [`PoolConfig::timeout`]. Its variable is in seconds.
@@ -104,7 +102,6 @@ impl Default for Config {
             budget: None,
             stitch: None,
             large_pages: pool.large_pages,
-            align_large_blocks: pool.align_large_blocks,
             page_size: pool.page_size,
             idle_budget: pool.idle_budget,
             timeout: pool.timeout,
@@ -146,7 +143,6 @@ impl Config {
             stitch = "COULOIR_STITCH", parse_switch;
             page_size = "COULOIR_PAGE_SIZE", parse_size;
             large_pages = "COULOIR_LARGE_PAGES", parse_switch;
-            align_large_blocks = "COULOIR_ALIGN_LARGE_BLOCKS", parse_switch;
             idle_budget = "COULOIR_IDLE_BUDGET", parse_size;
             timeout = "COULOIR_TIMEOUT", parse_seconds;
             alignment = "COULOIR_ALIGNMENT", parse_size;
@@ -180,7 +176,6 @@ impl Config {
         pool.stitch = self.stitch.unwrap_or(pool.stitch);
         pool.page_size = self.page_size;
         pool.large_pages = self.large_pages;
-        pool.align_large_blocks = self.align_large_blocks;
         pool.idle_budget = self.idle_budget;
         pool.timeout = self.timeout;
         pool.alignment = self.alignment;

@@ -51,8 +51,6 @@ pub(crate) struct RegionMemory {
 /// Which pages [`Pages::next_run`] looks for. They differ only from a suspend to the end of the resume.
 #[derive(Clone, Copy)]
 pub(crate) enum Residence {
-    /// Those that the pool counts on.
-    Backed,
     /// Those that have memory now.
     Resident,
     /// Those that are backed and not resident.
@@ -107,6 +105,10 @@ impl Pages {
 
     pub(crate) fn is_paged(&self) -> bool {
         self.kind == MemoryKind::Pages
+    }
+
+    pub(crate) fn taken_bytes(&self) -> u64 {
+        self.taken_bytes
     }
 
     pub(crate) fn held_bytes(&self) -> u64 {
@@ -301,17 +303,33 @@ impl Pages {
     }
 
     /// The first run of backed pages at or above `from` that no view has.
-    pub(crate) fn next_run_outside_views(&self, mut from: u64) -> Option<Range> {
+    pub(crate) fn next_run_outside_views(&self, homes: &Table<Range>, mut from: u64) -> Option<Range> {
         loop {
-            let run = self.next_run(from, Residence::Backed)?;
-            let homes = self.views.iter().flat_map(|view| view.homes(0, view.len()));
-            let inside = homes.filter(|home| home.addr < run.end() && home.end() > run.addr);
-            match inside.min_by_key(|home| home.addr) {
-                None => return Some(run),
-                Some(home) if home.addr > run.addr => return Some(Range::between(run.addr, home.addr)),
-                Some(home) => from = home.end(),
+            let start = self.next_backed(from)?;
+            let home = homes.get(homes.partition_point(|home| home.end() <= start.addr));
+            match home {
+                Some(home) if home.addr <= start.addr => from = home.end(),
+                _ => {
+                    let end = home.map_or(start.end(), |home| home.addr.min(start.end()));
+                    return self.runs(Range::between(start.addr, end), true).next();
+                }
             }
         }
+    }
+
+    /// From the first backed unit at or above `from` to the end of its region. It does not look for the end of the run.
+    fn next_backed(&self, from: u64) -> Option<Range> {
+        self.regions.iter().skip(self.regions_below(from)).filter(|_| self.is_paged()).find_map(|region| {
+            let ahead = Range::between(from.max(region.usable.addr), region.usable.end());
+            let is_gap = ahead.len > 0 && self.missing(Range::new(ahead.addr, 1)) > 0;
+            let start = if is_gap { region.backed.runs(ahead, false).next()?.end() } else { ahead.addr };
+            Some(Range::between(start, ahead.end())).filter(|rest| rest.len > 0)
+        })
+    }
+
+    /// The usable addresses of each region that is not a view.
+    pub(crate) fn usable_regions(&self) -> impl Iterator<Item = Range> {
+        self.regions.iter().map(|region| region.usable)
     }
 
     /// The first run of such pages at or above `from`.
@@ -320,7 +338,6 @@ impl Pages {
             let (backed, resident) = (&region.backed, region.resident.as_ref());
             let ahead = Range::between(from.max(region.usable.addr), region.usable.end());
             match wanted {
-                Residence::Backed => backed.runs(ahead, true).next(),
                 Residence::Resident => resident.unwrap_or(backed).runs(ahead, true).next(),
                 Residence::Absent => {
                     backed.runs(ahead, true).find_map(|run| resident?.runs(run, false).next())
@@ -388,6 +405,16 @@ impl Pages {
         let is_gap = |addr| self.missing(Range::new(addr, 1)) > 0;
         let start = if is_gap(range.addr) { pages.addr } else { range.addr };
         Range::between(start, if is_gap(range.end() - 1) { pages.end() } else { range.end() })
+    }
+
+    /// `range`, with as many of the unbacked units after it, up to `end`, as make its last gap `least` bytes long.
+    pub(crate) fn run_on(&self, range: Range, least: u64, end: u64) -> Range {
+        let Some(gap) = self.runs(range, false).last().filter(|gap| gap.end() == range.end()) else {
+            return range;
+        };
+        let wanted =
+            Range::between(gap.addr, (gap.addr + least.max(gap.len)).min(end & !(self.page_size - 1)));
+        Range::between(range.addr, self.runs(wanted, false).next().unwrap_or(gap).end())
     }
 
     /// The whole pages of `hole` that `part` of it touches.
@@ -465,7 +492,7 @@ impl Pages {
     }
 
     /// How many pages make up `pages`.
-    fn count(&self, pages: Range) -> u64 {
+    pub(crate) fn count(&self, pages: Range) -> u64 {
         if self.long_pages_in.is_none() {
             return pages.len / self.page_size;
         }

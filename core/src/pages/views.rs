@@ -11,7 +11,7 @@
 //! |---|---|---|
 //! | being built | [`Views::add`] | [`View::occupy`] |
 //! | in use | [`View::occupy`] | [`Views::leave`] |
-//! | kept | [`Views::leave`] | [`View::take`], for another block |
+//! | kept | [`Views::leave`] | [`Views::take`], for another block |
 //! | being cut | [`View::begin_cut`] | [`Views::end_cut`] or [`Views::remove`] |
 
 use core::cell::Cell;
@@ -23,6 +23,7 @@ use crate::table::{Id, NIL, Table};
 use crate::{Range, Refusal, TableSource};
 
 pub(crate) type ViewId = u32;
+const NO_VIEW: ViewId = ViewId::MAX;
 
 /// Pages that are neighbours both at home and in a view.
 #[derive(Clone, Copy)]
@@ -49,14 +50,16 @@ pub(crate) struct View {
     captured_by: Option<Zone>,
     /// The work that may still reach the addresses beyond `needed`.
     last_work: Option<StreamPoint>,
-    /// When it was made, and when a block last left it, on [`Views::clock`].
+    /// When it was made, on [`Views::clock`].
     made_at: u64,
-    used_at: u64,
     /// Which of its pieces was last found not to be free, and the node there. If that still holds, it saves a search.
     obstacle: Cell<(u32, Id)>,
     /// A slow path is removing mappings from it.
     is_being_cut: bool,
-    is_listed: bool,
+    /// If it is on a list: whether that of the captured views, and its neighbours there.
+    list: Option<bool>,
+    older: ViewId,
+    newer: ViewId,
 }
 
 impl View {
@@ -110,10 +113,6 @@ impl View {
         self.made_at
     }
 
-    pub(crate) fn used_at(&self) -> u64 {
-        self.used_at
-    }
-
     pub(crate) fn obstacle(&self) -> &Cell<(u32, Id)> {
         &self.obstacle
     }
@@ -133,11 +132,6 @@ impl View {
     /// Gives it the first node of its region, or `NIL` as that goes. Returns the one that it had.
     pub(crate) fn replace_node(&mut self, node: Id) -> Id {
         core::mem::replace(&mut self.node, node)
-    }
-
-    /// Sets the first `needed` bytes of a kept view aside for a block.
-    pub(crate) fn take(&mut self, needed: u64) {
-        self.needed = needed;
     }
 
     /// Puts a block in it, whose first piece is `pieces`.
@@ -190,12 +184,19 @@ impl View {
     }
 }
 
+#[derive(Clone, Copy)]
+struct List {
+    oldest: ViewId,
+    newest: ViewId,
+    len: usize,
+}
+
 pub(crate) struct Views {
     records: Table<Option<View>>,
     vacant: Table<ViewId>,
-    /// Every view that [has spare](View::has_spare), and some that no longer have. Views that their blocks fill are
-    /// left out, so that no search grows with the number of live blocks.
-    listed: Table<ViewId>,
+    /// The views that [have spare](View::has_spare), in the order in which blocks left them: the public ones, and the
+    /// captured ones. Views that their blocks fill are left out, so that no search grows with the number of live blocks.
+    lists: [List; 2],
     /// Stands in for a view that is gone, since no panic may be linked into firmware.
     none: View,
     clock: u64,
@@ -209,7 +210,7 @@ impl Views {
         Self {
             records: Table::new(source),
             vacant: Table::new(source),
-            listed: Table::new(source),
+            lists: [List { oldest: NO_VIEW, newest: NO_VIEW, len: 0 }; 2],
             none: Self::blank(Table::new(source)),
             clock: 0,
             run_bytes: 0,
@@ -232,15 +233,17 @@ impl Views {
             captured_by: None,
             last_work: None,
             made_at: 0,
-            used_at: 0,
+
             obstacle: Cell::new((0, NIL)),
             is_being_cut: false,
-            is_listed: false,
+            list: None,
+            older: NO_VIEW,
+            newer: NO_VIEW,
         }
     }
 
     pub(super) fn table_bytes(&self) -> u64 {
-        self.records.bytes() + self.vacant.bytes() + self.listed.bytes() + self.run_bytes
+        self.records.bytes() + self.vacant.bytes() + self.run_bytes
     }
 
     pub(super) fn count(&self) -> usize {
@@ -271,9 +274,9 @@ impl Views {
             len += home.len;
         }
         if self.vacant.is_empty() {
-            // With this much room, freeing a block or dropping a view cannot fail.
+            // With this much room, dropping a view cannot fail.
             let count = self.records.len() + 1;
-            self.vacant.reserve(count).and_then(|()| self.listed.reserve(count))?;
+            self.vacant.reserve(count)?;
             self.records.push(None)?;
             self.vacant.push(count as ViewId - 1)?;
         }
@@ -288,7 +291,7 @@ impl Views {
 
     /// Forgets a view whose reservation has gone back.
     pub(crate) fn remove(&mut self, id: ViewId) {
-        self.listed.iter().position(|&listed| listed == id).map(|index| self.listed.remove(index));
+        self.unlist(id);
         if let Some(view) = self.records.get_mut(id as usize).and_then(Option::take) {
             self.run_bytes -= view.runs.bytes();
             let _ = self.vacant.push(id);
@@ -297,12 +300,49 @@ impl Views {
 
     /// From now on its block, if it still has one, needs only the first `needed` bytes of a view.
     pub(crate) fn leave(&mut self, id: ViewId, needed: u64) {
-        self.clock += 1;
-        let clock = self.clock;
-        let view = &mut self[id];
-        (view.needed, view.used_at) = (needed, clock);
-        if !core::mem::replace(&mut view.is_listed, true) {
-            let _ = self.listed.push(id);
+        self.unlist(id);
+        self[id].needed = needed;
+        if self[id].has_spare() {
+            let captured = self[id].captured_by.is_some();
+            let list = &mut self.lists[usize::from(captured)];
+            let older = core::mem::replace(&mut list.newest, id);
+            list.len += 1;
+            if older == NO_VIEW {
+                list.oldest = id
+            } else {
+                self[older].newer = id
+            }
+            let view = &mut self[id];
+            (view.list, view.older, view.newer) = (Some(captured), older, NO_VIEW);
+        }
+    }
+
+    /// Sets the first `needed` bytes of a kept view aside for a block.
+    pub(crate) fn take(&mut self, id: ViewId, needed: u64) {
+        self[id].needed = needed;
+        self.unlist_if_full(id);
+    }
+
+    fn unlist_if_full(&mut self, id: ViewId) {
+        if !self[id].has_spare() {
+            self.unlist(id);
+        }
+    }
+
+    fn unlist(&mut self, id: ViewId) {
+        let View { older, newer, .. } = self[id];
+        let Some(captured) = self[id].list.take() else { return };
+        let list = &mut self.lists[usize::from(captured)];
+        let (oldest, newest) = (
+            if older == NO_VIEW { newer } else { list.oldest },
+            if newer == NO_VIEW { older } else { list.newest },
+        );
+        *list = List { oldest, newest, len: list.len - 1 };
+        if older != NO_VIEW {
+            self[older].newer = newer;
+        }
+        if newer != NO_VIEW {
+            self[newer].older = older;
         }
     }
 
@@ -313,20 +353,29 @@ impl Views {
         if has_failed {
             self.leave(id, self[id].needed);
         }
+        self.unlist_if_full(id);
     }
 
     /// The graphs of `zone` will never run again, so its views can serve anybody.
     pub(crate) fn release_zone(&mut self, zone: Zone) {
-        self.records
-            .iter_mut()
-            .flatten()
-            .for_each(|view| _ = view.captured_by.take_if(|owner| *owner == zone));
+        let mut from = 0;
+        while let Some(id) = self.next(from) {
+            if self[id].captured_by.take_if(|owner| *owner == zone).is_some() {
+                self.leave(id, self[id].needed);
+            }
+            from = id + 1;
+        }
     }
 
     /// While nothing is mapped: gives up what neither a block nor a graph needs.
     pub(crate) fn shorten_to_needed(&mut self) {
-        let public = self.records.iter_mut().flatten().filter(|view| view.captured_by.is_none());
-        public.for_each(|view| view.len = view.len.min(view.needed));
+        let mut id = self.lists[0].oldest;
+        while id != NO_VIEW {
+            let view = &mut self[id];
+            let newer = view.newer;
+            view.len = view.len.min(view.needed);
+            self.unlist_if_full(core::mem::replace(&mut id, newer));
+        }
     }
 
     /// The backend has added or removed mappings, so that the first `mapped` bytes of a view are left.
@@ -336,24 +385,30 @@ impl Views {
         self.stitched_bytes += mapped.saturating_sub(before);
     }
 
-    /// The views that have addresses or mappings that no block needs.
+    /// The views that have addresses or mappings that no block needs: those of graphs, or the others.
     #[inline]
-    pub(crate) fn spare(&self) -> impl Iterator<Item = (ViewId, &View)> {
-        self.listed.iter().map(|&id| (id, &self[id])).filter(|(_, view)| view.has_spare())
+    pub(crate) fn newest_first(&self, captured: bool) -> impl Iterator<Item = (ViewId, &View)> {
+        self.follow(self.lists[usize::from(captured)].newest, |view| view.older)
     }
 
-    /// Takes the views that their blocks fill off the list.
-    pub(crate) fn prune(&mut self) {
-        for index in (0..self.listed.len()).rev() {
-            let Some(&id) = self.listed.get(index).filter(|&&id| !self[id].has_spare()) else { continue };
-            self[id].is_listed = false;
-            self.listed.remove(index);
-        }
+    /// The views, whole or in part, that are kept only for later requests, from that which was used least recently.
+    pub(crate) fn kept(&self) -> impl Iterator<Item = (ViewId, &View)> {
+        self.follow(self.lists[0].oldest, |view| view.newer)
+    }
+
+    pub(crate) fn kept_count(&self) -> usize {
+        self.lists[0].len
+    }
+
+    #[inline]
+    fn follow(&self, first: ViewId, next: fn(&View) -> ViewId) -> impl Iterator<Item = (ViewId, &View)> {
+        let entry = move |id| (id != NO_VIEW).then(|| (id, &self[id]));
+        core::iter::successors(entry(first), move |(_, view)| entry(next(view)))
     }
 
     /// A view that maps one of the idle `pages`, and the offset of the first there.
     pub(crate) fn over(&self, pages: Range) -> Option<(ViewId, u64)> {
-        self.spare().find_map(|(id, view)| Some((id, view.offset_of(pages)?)))
+        self.kept().chain(self.newest_first(true)).find_map(|(id, view)| Some((id, view.offset_of(pages)?)))
     }
 
     /// The first view whose id is `from` or more.
@@ -362,12 +417,28 @@ impl Views {
             .find(|&id| matches!(self.records.get(id as usize), Some(Some(_))))
     }
 
+    /// The home addresses of all that the views map, in order. They can overlap.
+    pub(crate) fn sorted_homes(&self) -> Result<Table<Range>, Refusal> {
+        let mut homes = Table::new(self.records.source());
+        self.iter().flat_map(|view| view.homes(0, view.len)).try_for_each(|home| homes.push(home))?;
+        homes.get_mut(..).unwrap_or_default().sort_unstable_by_key(|home| home.addr);
+        // Each takes in those before it, so that the ends are in order too.
+        let mut end = 0;
+        for home in homes.iter_mut() {
+            end = end.max(home.end());
+            *home = Range::between(home.addr, end);
+        }
+        Ok(homes)
+    }
+
     pub(crate) fn iter(&self) -> impl Iterator<Item = &View> {
         self.records.iter().flatten()
     }
 
     pub(super) fn lists_all_spare(&self) -> bool {
-        self.iter().filter(|view| view.has_spare()).count() == self.spare().count()
+        let listed = self.kept().chain(self.newest_first(true)).filter(|(_, view)| view.has_spare());
+        self.iter().filter(|view| view.has_spare()).count() == listed.count()
+            && self.kept().count() == self.kept_count()
     }
 }
 

@@ -10,6 +10,8 @@ use super::tree::Tree;
 use crate::table::{Id, NIL, Records, Table};
 use crate::{Range, Refusal, TableSource};
 
+const FEW_ZONES: usize = 16;
+
 /// A fixed range, segment or reservation.
 pub(crate) struct Region {
     pub(crate) range: Range,
@@ -219,7 +221,12 @@ impl<D: NodeData> Space<D> {
 
     /// Makes sure that holes can be put in `zone`.
     pub(crate) fn add_zone(&mut self, zone: Zone) -> Result<(), Refusal> {
-        self.zones.extend_to(usize::from(zone) + 1, Bins::EMPTY)
+        let count = usize::from(zone) + 1;
+        // The first few are added exactly, since each is large. Beyond those, the table doubles.
+        if count > FEW_ZONES {
+            self.zones.reserve(count)?;
+        }
+        self.zones.extend_to(count, Bins::EMPTY)
     }
 
     /// Whether a node is all there is in its region.

@@ -1,5 +1,6 @@
 //! Graph capture, during which no pool of the device makes a wait, a query or an unmap.
 
+use super::slow::policy::Effort;
 use super::slow::{Locked, Outcome, Parts, Reach, SlowPath, fences, policy, waits};
 use super::state::{Phase, State};
 use super::supply::{idle, pages, reclaim};
@@ -15,7 +16,9 @@ pub(crate) fn begin<B: Backend, P: Platform>(
     let (state, deadline) = (pool.lock_started()?, &mut pool.deadline());
     state.ensure_running()?;
     let may_reuse = state.space().largest_fit(state.sets().zone_of(set)?) > 0;
-    let mut state = prepare(pool, state, deadline, may_reuse)?;
+    drop(state);
+    pool.for_each_sibling(Reach::Device, |sibling| sibling.make_way_for_capture());
+    let mut state = prepare(pool, pool.lock(), deadline, may_reuse)?;
     state.ensure_running()?;
     let (zone, index) = (state.sets().zone_of(set)?, state.register_own(Some(stream))?);
     if index == NO_STREAM {
@@ -39,7 +42,10 @@ pub(crate) fn end<B: Backend, P: Platform>(pool: &Parts<B, P>, stream: Stream) -
 pub(crate) fn announce<B: Backend, P: Platform>(pool: &Parts<B, P>) -> Result<(), Error<B::Error>> {
     let deadline = &mut pool.deadline();
     pool.lock_started()?.ensure_open()?;
-    pool.for_each_sibling(Reach::Device, |sibling| sibling.prepare_for_capture(deadline));
+    pool.for_each_sibling(Reach::Device, |sibling| {
+        sibling.prepare_for_capture(deadline);
+        sibling.make_way_for_capture();
+    });
     let mut state = prepare_any_set(pool, deadline)?;
     state.announce_capture();
     Ok(forbid_waits(pool, state, deadline).or_else(|busy| retract(pool).and(Err(busy)))?)
@@ -73,9 +79,35 @@ fn allow_waits<B: Backend, P: Platform>(
 ) -> Result<(), Refusal> {
     forget(&mut pool.lock())?;
     pool.budgets().device.count_captures(-1);
-    fence_uses(pool);
+    catch_up(pool);
     pool.for_each_sibling(Reach::Device, |sibling| sibling.catch_up_after_capture());
     Ok(())
+}
+
+/// Does what a capture has put off, unless another is under way.
+pub(crate) fn catch_up<B: Backend, P: Platform>(pool: &Parts<B, P>) {
+    fence_uses(pool);
+    let mut state = pool.lock();
+    let bytes = if state.phase() == Phase::Running && state.may_wait() { state.take_to_return() } else { 0 };
+    if bytes > 0 {
+        // A backend that keeps failing will fail an allocation or a trim too.
+        let _ = reclaim::release_idle(&mut SlowPath::begin(pool, state, Deadline::OVER), bytes);
+    }
+}
+
+/// Before a capture in a sibling, which cannot ask for it later: gives up the pool's idle memory, if that is more than the
+/// device has free.
+pub(crate) fn make_way<B: Backend, P: Platform>(pool: &Parts<B, P>) {
+    let mut state = pool.lock();
+    let is_running = state.phase() == Phase::Running && state.may_wait();
+    let idle = if is_running { state.idle_bytes() + state.deferred_bytes() } else { 0 };
+    if idle > 0 {
+        let mut slow = SlowPath::begin(pool, state, Deadline::OVER);
+        slow.set_effort(Effort::Headroom);
+        if pages::room(&slow, idle) < idle {
+            let _ = fences::poll(&slow, NO_STREAM).and_then(|()| reclaim::release_idle(&mut slow, idle));
+        }
+    }
 }
 
 /// In a framework's pool, records the fences that freed blocks lack, unless a capture forbids it.
@@ -113,6 +145,7 @@ fn prepare<'a, B: Backend, P: Platform>(
         may_reuse.then(|| fences::poll(slow, NO_STREAM).and_then(|()| wait_if_short(slow))).transpose()?;
         // Otherwise each capture would add a region while those lie idle. It can do without their release, though.
         let _ = reclaim::release_regions(slow, idle::find_vacated_region);
+        let _ = reclaim::release_regions(slow, idle::find_freed_own_region);
         Ok(())
     })?;
     Ok(pool.lock())

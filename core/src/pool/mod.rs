@@ -702,12 +702,16 @@ impl<B: Backend, P: Platform> Requests for Pool<B, P> {
         drop(capture::prepare_any_set(&self.parts, deadline));
     }
 
+    fn make_way_for_capture(&self) {
+        capture::make_way(&self.parts);
+    }
+
     fn wait_until_quiet(&self, deadline: &mut Deadline) -> Result<(), Refusal> {
         self.parts.lock_when_quiet(deadline).map(drop)
     }
 
     fn catch_up_after_capture(&self) {
-        capture::fence_uses(&self.parts);
+        capture::catch_up(&self.parts);
     }
 }
 

@@ -1,8 +1,9 @@
 //! Graph captures and their private sets.
 
-use couloir_core::{MemoryKind, Mode, Refusal, Request, Shortage};
+use couloir_core::{MemoryKind, Mode, PoolConfig, Refusal, Request, Shortage};
 
-use super::rig::{A, B, C, MIB, MODES, PAGE, Rig};
+use super::device::Device;
+use super::rig::{A, B, C, Family, GIB, MIB, MODES, PAGE, Rig};
 
 #[test]
 fn a_capture_that_runs_short_makes_no_wait_query_or_unmap() {
@@ -276,4 +277,28 @@ fn a_released_set_is_waited_for_only_when_memory_is_short() {
         assert_eq!(rig.pool.stats().host_waits > 0, round >= 2);
     }
     rig.finish();
+}
+
+#[test]
+fn what_a_refused_request_took_during_a_capture_goes_back_at_its_end() {
+    let rig = Rig::on(&Device::aliasing(GIB), PoolConfig::new(Mode::Steady), &Family::new(None));
+    rig.pool.begin_capture(A, rig.pool.create_private_set().unwrap()).unwrap();
+    rig.shortage(Request::new(2 * GIB).on(A));
+    rig.pool.end_capture(A).unwrap();
+    assert_eq!(rig.held(), 0);
+    rig.finish();
+}
+
+#[test]
+fn a_capture_can_have_a_siblings_idle_memory_and_freed_pages_of_a_blocks_own() {
+    let (device, family) = (Device::aliasing(GIB), Family::new(None));
+    let [rig, sibling] = [(); 2].map(|()| Rig::on(&device, PoolConfig::new(Mode::Steady), &family));
+    let own = rig.allocate(Request::new(400 * MIB).on(A).own_pages(true));
+    sibling.free(sibling.allocate(600 * MIB));
+    rig.free(own);
+    device.machine().synchronize(A.handle);
+    rig.pool.all_streams_finished();
+    rig.pool.begin_capture(A, rig.pool.create_private_set().unwrap()).unwrap();
+    let _output = rig.busy(GIB, A);
+    rig.pool.end_capture(A).unwrap();
 }

@@ -95,3 +95,28 @@ fn siblings_give_what_they_have_ready_and_no_more_than_is_needed() {
     sibling.pool.close().unwrap();
     rig.finish();
 }
+
+#[test]
+fn siblings_that_take_turns_in_the_headroom_settle() {
+    let (mut device, family) = (Device::aliasing(4 * GIB), Family::new(None));
+    device.properties.capabilities |= Capabilities::SHARED;
+    let rigs = [(); 2].map(|()| Rig::on(&device, PoolConfig::new(Mode::Steady), &family));
+    let _weights = rigs[0].allocate(3700 * MIB);
+    let step = || rigs.iter().for_each(|rig| rig.free(rig.allocate(120 * MIB)));
+    (0..4).for_each(|_| step());
+    let calls = rigs[0].calls();
+    (0..20).for_each(|_| step());
+    assert_eq!(rigs[0].calls(), calls);
+}
+
+#[test]
+fn siblings_that_take_turns_with_most_of_the_device_leave_the_headroom() {
+    let (mut device, family) = (Device::aliasing(4 * GIB), Family::new(None));
+    device.properties.capabilities |= Capabilities::SHARED;
+    let rigs = [(); 2].map(|()| Rig::on(&device, PoolConfig::new(Mode::Steady), &family));
+    for rig in rigs.iter().cycle().take(6) {
+        let blocks: Vec<_> = (0..48).map(|_| rig.allocate(64 * MIB)).collect();
+        assert!(device.machine().used <= 4 * GIB - 256 * MIB);
+        blocks.into_iter().for_each(|block| rig.free(block));
+    }
+}

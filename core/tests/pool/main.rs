@@ -14,6 +14,7 @@ mod program;
 mod random;
 mod ranges;
 mod rig;
+mod room;
 mod scale;
 mod settings;
 mod stitching;

@@ -20,7 +20,7 @@ fn bad_requests_are_refused() {
                 Err(Refusal::BadAlignment(align).into())
             );
         }
-        rig.shortage(u64::MAX - 64);
+        rig.shortage(u64::MAX - 2 * PAGE);
         rig.shortage(Request::new(1 << 63).align(1 << 63));
         rig.free(rig.allocate(1));
     }

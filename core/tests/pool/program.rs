@@ -115,7 +115,7 @@ pub(crate) fn run(kind: MemoryKind, bytes: &[u8]) -> Outcome {
         }
         _ => {}
     }
-    config.align_large_blocks = bytes.one_in(4);
+
     config.headroom = bytes.one_in(4).then_some(CAPACITY / 4);
     config.undeclared_uses = bytes.one_in(3);
     config.timeout = Duration::from_secs(30);
@@ -172,9 +172,11 @@ impl Program<'_> {
     /// Whether a block of `size` bytes must have whole pages.
     fn is_large(&self, size: u64) -> bool {
         let properties = &self.rig.device.properties;
-        self.rig.pool.config().align_large_blocks
-            && properties.kind == MemoryKind::Pages
-            && size > properties.page_size / 2
+        let config = self.rig.pool.config();
+        config.large_pages
+            && config.stitch
+            && self.rig.can(Capabilities::ALIAS)
+            && size > 36 * properties.page_size
     }
 
     fn launch(&self, stream: Stream, live: &Live) {

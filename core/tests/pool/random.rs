@@ -4,15 +4,15 @@ use couloir_core::{MemoryKind, Stats};
 
 use super::program;
 
+fn run_seed(kind: MemoryKind, seed: u64) -> program::Outcome {
+    let mut bytes = [0; 4000];
+    fastrand::Rng::with_seed(seed).fill(&mut bytes);
+    std::panic::catch_unwind(|| program::run(kind, &bytes)).unwrap_or_else(|_| panic!("seed {seed} failed"))
+}
+
 fn run_seeds(kind: MemoryKind) -> Vec<program::Outcome> {
     let seeds = std::env::var("COULOIR_SEEDS").map_or(100, |seeds| seeds.parse().unwrap());
-    let run = |seed| {
-        let mut bytes = [0; 4000];
-        fastrand::Rng::with_seed(seed).fill(&mut bytes);
-        std::panic::catch_unwind(|| program::run(kind, &bytes))
-            .unwrap_or_else(|_| panic!("seed {seed} failed"))
-    };
-    let runs: Vec<_> = (0..seeds).map(run).collect();
+    let runs: Vec<_> = (0..seeds).map(|seed| run_seed(kind, seed)).collect();
     for counter in [|stats: &Stats| stats.failures, |stats: &Stats| stats.host_waits] {
         assert!(
             runs.iter().map(|run| counter(&run.stats)).sum::<u64>() > seeds / 2,
@@ -41,4 +41,10 @@ fn random_programs_on_pages() {
         runs.iter().filter(|run| run.stats.stitched_bytes > 4 * run.stats.peak_held_bytes).count()
             > runs.len() / 5
     );
+}
+
+/// In this program, a latest free once took a pending range that had been set aside for a live block.
+#[test]
+fn a_latest_free_keeps_its_own_pending_ranges_spare() {
+    run_seed(MemoryKind::Fixed, 385);
 }

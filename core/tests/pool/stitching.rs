@@ -163,7 +163,11 @@ fn a_pool_that_may_not_stitch_maps_no_page_twice() {
 #[test]
 fn fresh_shapes_keep_views_addresses_and_tables_bounded_even_if_the_device_lags() {
     for live_blocks in [12, 300] {
-        let (rig, mut rng) = (Rig::stitching(None), fastrand::Rng::with_seed(1));
+        // In the headroom, views have no budget.
+        let mut config = PoolConfig::new(Mode::Steady);
+        config.headroom = Some(64 * GIB);
+        let rig = Rig::on(&Device::aliasing(64 * GIB), config, &Family::new(None));
+        let mut rng = fastrand::Rng::with_seed(1);
         let (mut blocks, mut most) = (Vec::new(), Stats::default());
         for _ in 0..100_000 {
             blocks.push(rig.pool.allocate(Request::new(rng.u64(MIB..64 * MIB)).on(A)).unwrap());
@@ -175,7 +179,7 @@ fn fresh_shapes_keep_views_addresses_and_tables_bounded_even_if_the_device_lags(
                 // The model finishes this only when it is waited for.
                 rig.device.machine().launch(A.handle, 0, 0);
                 assert!(rig.device.machine().reserved_bytes() <= 64 * GIB + 66 * stats.held_bytes);
-                assert!(stats.regions <= 1025 + live_blocks as u64 && stats.table_bytes < MIB);
+                assert!(stats.regions <= 1026 + live_blocks as u64 && stats.table_bytes < MIB, "{stats:?}");
                 most = stats;
             }
         }
@@ -191,16 +195,16 @@ fn pages_grow_with_the_pool_unless_one_size_is_asked_for() {
         let mut config = PoolConfig::new(Mode::Steady);
         adjust(&mut config);
         let rig = Rig::on(&Device::aliasing(u64::MAX), config, &Family::new(None));
-        (0..8).for_each(|_| _ = rig.allocate(GIB + 64));
-        assert_eq!(rig.held(), 8 * GIB + rig.pool.properties().unwrap().page_size);
+        (0..8).for_each(|_| assert_eq!(rig.allocate(GIB + 64).addr() % PAGE, 0));
+        assert!(rig.held() <= 8 * (GIB + PAGE) + 32 * MIB);
         let lengths = rig.device.machine().page_lengths();
         rig.finish();
         (lengths.len(), lengths.into_iter().max().unwrap())
     };
     let (count, longest) = lengths(|_| {});
-    assert!(count < 700 && longest <= 8 * GIB / 128, "{count} pages, of up to {longest} bytes");
-    assert_eq!(lengths(|config| config.page_size = Some(4 * MIB)), (2049, 4 * MIB));
-    assert_eq!(lengths(|config| config.mode = Mode::Tight), (4097, PAGE));
+    assert!(count < 700 && longest == 32 * MIB, "{count} pages, of up to {longest} bytes");
+    assert_eq!(lengths(|config| config.page_size = Some(4 * MIB)), (2052, 4 * MIB));
+    assert_eq!(lengths(|config| config.mode = Mode::Tight), (4104, PAGE));
     assert_eq!(lengths(|config| config.large_pages = true), (16, GIB));
 }
 
@@ -208,7 +212,7 @@ fn pages_grow_with_the_pool_unless_one_size_is_asked_for() {
 fn a_small_block_pins_one_short_page_and_a_large_one_its_long_pages() {
     let rig = Rig::stitching(None);
     rig.free(rig.allocate(8 * GIB));
-    let (_small, large) = (rig.allocate(512), rig.allocate(3 * MIB));
+    let (_small, large) = (rig.allocate(512), rig.allocate(9 * MIB));
     let longest = rig.device.machine().page_lengths().into_iter().max().unwrap();
     assert_eq!(rig.pool.stats().idle_bytes, 8 * GIB - longest);
     assert_eq!(rig.pool.trim(0), Ok(8 * GIB - longest));

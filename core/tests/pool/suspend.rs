@@ -78,7 +78,7 @@ fn a_suspended_pool_can_be_dropped() {
 /// A pool that is meant to sleep.
 fn sleeper() -> Rig {
     let mut config = PoolConfig::new(Mode::Steady);
-    (config.large_pages, config.align_large_blocks) = (true, true);
+    config.large_pages = true;
     Rig::on(&Device::aliasing(u64::MAX), config, &Family::new(None))
 }
 
@@ -91,14 +91,23 @@ fn sleep_and_wake(rig: &Rig) {
 }
 
 #[test]
-fn aligned_blocks_have_a_page_each_and_smaller_ones_are_packed() {
-    let rig = sleeper();
-    for size in [PAGE / 2 + 1, 5 * PAGE + 1, 7 * PAGE] {
-        assert_eq!(rig.allocate(size).addr() % PAGE, 0);
+fn weights_take_little_more_than_their_size_and_no_more_pages_than_torchs_segments() {
+    // In MiB, and the segments that torch_npu's allocator takes for 32 such layers.
+    for (layer, segments) in [(&[8, 4, 12, 6][..], 64), (&[3; 24], 128), (&[48, 32, 224, 112], 128)] {
+        let rig = sleeper();
+        layer.repeat(32).into_iter().for_each(|size| _ = rig.allocate(size * MIB + 64));
+        assert!(rig.pool.stats().efficiency() >= 1.0 / 1.03, "{layer:?}");
+        assert!(rig.device.machine().page_lengths().len() <= segments, "{layer:?}");
+        rig.finish();
     }
-    assert_eq!(rig.device.machine().page_lengths(), [PAGE, 6 * PAGE, 7 * PAGE]);
-    (0..4).for_each(|_| _ = rig.allocate(PAGE / 2));
-    assert_eq!(rig.held(), 16 * PAGE);
+}
+
+#[test]
+fn no_neighbour_keeps_a_large_weights_page_in_use() {
+    let rig = sleeper();
+    let layers: Vec<_> = (0..8).map(|_| [192, 32, 4].map(|size| rig.allocate(size * MIB + 64))).collect();
+    layers.iter().for_each(|layer| rig.free(layer[0]));
+    assert_eq!(rig.pool.trim(0), Ok(8 * 194 * MIB));
     rig.finish();
 }
 

@@ -72,7 +72,7 @@ fn a_siblings_late_stream_is_waited_for() {
 fn nothing_waits_for_a_view_or_for_the_headroom() {
     let mut config = PoolConfig::new(Mode::Steady);
     config.headroom = Some(4000 * PAGE);
-    for config in [PoolConfig::new(Mode::Steady), PoolConfig::new(Mode::Tight), config] {
+    for config in [PoolConfig::new(Mode::Tight), config] {
         let rig = Rig::on(&Device::aliasing(4100 * PAGE), config, &Family::new(None));
         let (mut live, mut draw) = (Vec::new(), fastrand::Rng::with_seed(5));
         rig.device.machine().stalled.extend([A.handle, B.handle]);

@@ -110,7 +110,7 @@ impl Ascend {
 
     /// A pool of main memory that can be [suspended](Pool::suspend) by itself, such as `"weights"` or
     /// `"kv_cache"`. The same name gives the same pool. It shares the device's budget, and has
-    /// [large pages](Config::large_pages) and [aligned blocks](Config::align_large_blocks).
+    /// [large pages](Config::large_pages).
     pub fn named_pool(&self, device: u32, name: &str) -> Result<Pool> {
         let DeviceExtras { named, opening, .. } = self.extras(device)?;
         let _opening = opening.enter()?;
@@ -313,7 +313,6 @@ impl Ascend {
     fn open(&self, device: u32, location: Location, sleeps: bool) -> Result<Pool> {
         let (choice, mut config) = (&self.0.devices.choice, self.0.devices.config_for(device, location)?);
         config.large_pages |= sleeps;
-        config.align_large_blocks |= sleeps;
         if location == Location::PinnedHost {
             // The other settings are meant for device memory.
             let Config { device, mode, budget, idle_budget, timeout, .. } = config;

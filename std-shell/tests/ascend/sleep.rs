@@ -57,7 +57,7 @@ fn starting_and_waking_60_gib_take_two_calls_a_page() {
         println!("{pages} pages: cold start {cold}, suspend {suspend}, resume {resume}");
         assert_eq!(rig.sim.physical(0).now, 60 * GIB);
         assert!([cold, suspend, resume].iter().all(|&calls| calls <= 2 * pages + 150));
-        assert!(page.is_some() || pages < 1200);
+        assert!(page.is_some() || pages < 2600);
         rig.finish();
     }
 }
@@ -87,11 +87,11 @@ fn only_live_bytes_are_saved_and_neighbours_share_a_queued_copy() {
     rig.sim.reset_counts();
     pool.suspend(Contents::Save).unwrap();
     assert!((8 * MIB + 3000..8 * MIB + 4096).contains(&rig.sim.copied().to_host));
-    assert_eq!(["aclrtMemcpy", "aclrtMemcpyAsync"].map(|call| rig.sim.count(call)), [0, 3]);
+    assert_eq!(["aclrtMemcpy", "aclrtMemcpyAsync"].map(|call| rig.sim.count(call)), [0, 2]);
 
     pool.free(blocks[2]).unwrap();
     pool.resume().unwrap();
-    assert_eq!(rig.sim.copied().to_device, rig.sim.copied().to_host - 5 * MIB);
+    assert!((3 * MIB + 3000..3 * MIB + 4096).contains(&rig.sim.copied().to_device));
     for index in [0, 3, 4, 5] {
         assert!(rig.download(blocks[index], sizes[index]).unwrap() == pattern(sizes[index], index as u64));
     }

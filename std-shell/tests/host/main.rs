@@ -200,7 +200,6 @@ fn each_setting_has_a_variable_that_gives_way_to_the_field() {
         ("HEADROOM", "1GiB"),
         ("PAGE_SIZE", "4MiB"),
         ("LARGE_PAGES", "1"),
-        ("ALIGN_LARGE_BLOCKS", "on"),
         ("IDLE_BUDGET", "0"),
         ("TIMEOUT", " 1.5 "),
         ("ALIGNMENT", "512"),
@@ -220,6 +219,6 @@ fn each_setting_has_a_variable_that_gives_way_to_the_field() {
     let sizes = [read.headroom, read.page_size, read.idle_budget, read.alignment];
     assert_eq!(sizes, [1 << 30, 4 * MIB, 0, 128].map(Some));
     assert_eq!((read.device, read.timeout.as_millis()), (Some(3), 1500));
-    assert!(read.large_pages && read.align_large_blocks && read.undeclared_uses && !read.tail_padding);
+    assert!(read.large_pages && read.undeclared_uses && !read.tail_padding);
     assert_eq!(read.host_memory, couloir::HostMemory::new().on_node(0).hugetlb().locked());
 }

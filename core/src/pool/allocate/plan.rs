@@ -4,7 +4,7 @@ use super::search::{self, Candidate};
 use crate::pages::ViewId;
 use crate::pool::slow::ResolvedRequest;
 use crate::pool::slow::policy::Policy;
-use crate::pool::state::{OWN_ZONE, State};
+use crate::pool::state::{MEDIUM_ZONE, OWN_ZONE, SMALL_ZONE, State};
 use crate::pool::stitch::choose;
 use crate::pool::supply::idle;
 use crate::streams::{NO_STREAM, StreamIndex};
@@ -87,7 +87,7 @@ pub(crate) fn next_step(
     state.ensure_running()?;
     want.request.set.map(|set| state.sets().zone_of(set)).transpose()?;
     if want.request.is_exact {
-        return step_to_exact_place(state, want, progress);
+        return step_to_exact_place(state, want, policy, progress);
     }
     if let Some(block) = want.extends {
         let node = state.node(block_to_extend(state, block, want)?);
@@ -110,8 +110,18 @@ pub(crate) fn next_step(
         return Ok(step_to_own_regions(state, progress).unwrap_or(Step::AddRegion));
     }
 
+    if !matches!(want.zone, SMALL_ZONE | MEDIUM_ZONE) {
+        state.recall_from_medium();
+    }
     let mut ready = search::best_candidate(state, want, policy, progress.newest);
     if ready.is_none_or(|place| place.missing > 0) && state.release_latest_of_stream(want.reuser) {
+        ready = search::best_candidate(state, want, policy, progress.newest);
+    }
+    if want.zone == MEDIUM_ZONE
+        && ready.is_none_or(|place| place.missing > 0)
+        && policy.seeks_loan(state, want.len)
+        && state.lend_to_medium(want.len.saturating_add(want.align - state.space().unit()), want.reuser)
+    {
         ready = search::best_candidate(state, want, policy, progress.newest);
     }
     if let Some(place) = ready.filter(|place| place.missing == 0) {
@@ -124,7 +134,7 @@ pub(crate) fn next_step(
         return Ok(step);
     }
     let may_stitch = progress.may_stitch && policy.allows_view(state, want.len);
-    if let Some(view) = may_stitch.then(|| choose::kept_view(state, want)).flatten() {
+    if let Some(view) = may_stitch.then(|| choose::kept_view(state, want, policy)).flatten() {
         return Ok(Step::Reuse(view));
     }
 
@@ -135,7 +145,9 @@ pub(crate) fn next_step(
     let growth = ready.map_or(u64::MAX, |place| place.missing);
     let seeks_view = may_stitch && policy.seeks_new_view(state, want.len, growth);
     Ok(match seeks_view.then(|| choose::new_pieces(state, want, policy)).flatten() {
-        Some(missing) if policy.prefers_new_view(want.len, growth, missing) => Step::Stitch { missing },
+        Some((missing, calls)) if policy.prefers_new_view(state, want.len, growth, missing, calls) => {
+            Step::Stitch { missing }
+        }
         _ => ready.map_or(Step::AddRegion, Step::Map),
     })
 }
@@ -155,13 +167,14 @@ fn step_to_own_regions(state: &State, progress: &mut Progress) -> Option<Step> {
 fn step_to_exact_place(
     state: &mut State,
     want: &ResolvedRequest,
+    policy: &Policy,
     progress: &mut Progress,
 ) -> Result<Step, Refusal> {
     state.release_latest_of_stream(want.reuser);
     if let Some(place) = search::hinted_candidate(state, want) {
         return Ok(step_to(place));
     }
-    let kept = choose::kept_view(state, want).map(Step::Reuse);
+    let kept = choose::kept_view(state, want, policy).map(Step::Reuse);
     let may_poll = may_come_free(state, want);
     kept.or_else(|| may_poll.then(|| step_to_poll(state, want.reuser, progress))?).ok_or(Refusal::NoRoom)
 }
@@ -192,7 +205,7 @@ pub(crate) fn take_at_once(
         Step::Reuse(view) => {
             let pieces = state.claim_pieces()?;
             let needed = state.pages().pages_of(view, state.sizes().stitched_len(want.len));
-            state.views_mut()[view].take(needed);
+            state.views_mut().take(view, needed);
             occupy_view(state, want, view, pieces).map(Some)
         }
         _ => Ok(None),

@@ -172,10 +172,13 @@ fn place_at_home<B: Backend, P: Platform>(
     progress: &mut Progress,
 ) -> Outcome<Option<Block>, B> {
     state.reserve_cut()?;
-    let claimed = state.pages().widen_over_gaps(place.range);
+    let (hole, pages) = (state.node(place.hole), state.pages());
+    let least_page = if want.is_private() { 0 } else { slow.policy.least_page(&state, hole.zone) };
+    let claimed = pages.run_on(pages.widen_over_gaps(place.range), least_page, hole.end());
+    let missing = state.pages().missing(claimed);
     let claim = state.claim(place.hole, claimed);
     drop(state);
-    let backed = pages::ensure_affordable(slow, place.missing).and_then(|()| fill::back(slow, claim));
+    let backed = pages::ensure_affordable(slow, missing).and_then(|()| fill::back(slow, claim));
     let mut state = slow.pool.lock();
     if backed.is_ok() && plan::must_borrow(&state, want, claim) {
         progress.newest = Some(state.lend_claim(claim, want.zone));
@@ -198,6 +201,7 @@ fn stitch<B: Backend, P: Platform>(
 ) -> Outcome<Option<Block>, B> {
     let (pool, pieces) = (slow.pool, state.claim_pieces()?);
     drop(state);
+    let calls_before = pool.lock().counters().driver_calls;
     let next = |&piece: &_| Some(pool.lock().node(piece).link).filter(|&next| next != NIL);
     let view = pages::ensure_affordable(slow, missing)
         .and_then(|()| {
@@ -205,6 +209,10 @@ fn stitch<B: Backend, P: Platform>(
         })
         .and_then(|()| views::make(slow, pieces, want.align));
     let mut state = pool.lock();
+    if slow.policy.has_view_budget {
+        let calls = state.counters().driver_calls - calls_before;
+        state.spend_view_calls(calls);
+    }
     if let Ok(Some(view)) = view {
         let block = plan::occupy_view(&mut state, want, view, pieces)?;
         return Ok(Some(finish(pool, state, want, block)));

@@ -36,9 +36,17 @@ pub(crate) fn best_candidate(
     policy: &Policy,
     newest: Option<Id>,
 ) -> Option<Candidate> {
-    let places = want
-        .zones(state, policy)
-        .filter_map(|zone| best_in_zone(state, &want.applied_to(state, zone), zone, policy, newest));
+    let places = want.zones(state, policy).filter_map(|zone| {
+        let place = best_in_zone(state, &want.applied_to(state, zone), zone, policy, newest)?;
+        let own = want.public_zone(state);
+        let is_foreign = zone != want.zone && zone != own;
+        let penalty = if is_foreign {
+            policy.penalty(own, want.len, state.node(place.hole), place.missing)?
+        } else {
+            0
+        };
+        Some(Candidate { cost: place.cost + penalty, ..place })
+    });
     let extensions = want.borrows(state).then(|| extensions(state, want)).into_iter().flatten();
     // Of equals, a hole of its own zone comes first, and then the least to borrow.
     let borrowed =

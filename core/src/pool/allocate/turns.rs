@@ -92,7 +92,13 @@ fn try_in_turn<B: Backend, P: Platform, T>(
 /// Gives back as much as the request has taken, so that an impossible one does not hoard the device.
 fn give_back<B: Backend, P: Platform>(slow: &mut SlowPath<B, P>) {
     let grown = core::mem::take(&mut slow.grown);
-    if slow.pool.lock().ensure_running().is_ok() {
+    let mut state = slow.pool.lock();
+    if !state.may_wait() {
+        state.add_to_return(grown);
+    }
+    let is_running = state.ensure_running().is_ok();
+    drop(state);
+    if is_running {
         // The request has an error of its own to report.
         let _ = slow.without_blocking(|slow| reclaim::release_idle(slow, grown));
         pages::release_stranded(slow.pool);

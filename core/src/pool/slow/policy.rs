@@ -12,8 +12,8 @@
 //! Before it grows into the headroom, a pool does as `Tight`, and takes what its siblings have ready. No effort
 //! blocks the host: that is the [last resort](super::waits::LastResort), when all of them have run short.
 
-use crate::placement::Zone;
-use crate::pool::state::{OWN_ZONE, SMALL_ZONE, State};
+use crate::placement::{Node, Zone};
+use crate::pool::state::{LARGE_ZONE, MEDIUM_ZONE, OWN_ZONE, Payload, SMALL_ZONE, State};
 use crate::{Capabilities, Mode, PoolConfig, Range};
 
 /// Streams polled on a miss while memory is plentiful.
@@ -23,17 +23,28 @@ const STREAMS_POLLED_WHEN_SHORT: usize = 64;
 /// A driver's cost follows the number of pages, and a hole wastes up to a page at each end. With pages of this share
 /// of the pool, calls grow with the logarithm of its size, and waste stays near 1%.
 const PAGE_SHARE: u64 = 192;
+/// A block that outlives its neighbours keeps up to a page in use at each end.
+const LONGEST_SHARED_PAGE: u64 = 32 << 20;
 const LONGEST_PAGE: u64 = 1 << 30;
+/// A block up to this share of a page is medium.
+const MEDIUM_BLOCK_SHARE: u64 = 4;
+/// Up to this share of the pool, medium blocks get new pages sooner than split a large hole.
+const MEDIUM_OWN_SHARE: u64 = 128;
+/// What a large block must save in new pages before it grows among medium ones.
+const MEDIUM_GROWTH_PENALTY: u64 = 4 * LONGEST_SHARED_PAGE;
+/// Where large blocks have a page each, medium ones share pages of this many units, as in torch_npu's allocator,
+/// once the pool holds that much.
+const MEDIUM_PAGE_UNITS: u64 = 10;
 /// Blocks that have outlived a suspend are seldom freed, so on resuming they share pages of this share of the pool.
 const RESUMED_PAGE_SHARE: u64 = 64;
-/// `Steady` grows rather than stitch while it would hold no more than this share beyond its blocks.
-const SLACK_SHARE: u64 = 256;
 
 /// Kept views cost only addresses and page tables, so a pool may have many times its memory in them. A process has
-/// 8 TiB of addresses for all its devices, though, and each miss looks through all the views.
+/// about 5 TiB of addresses for all its devices, though, and each miss looks through all the views.
 const KEPT_VIEWS: u64 = 512;
 const KEPT_SHARE: u64 = 32;
-const KEPT_BYTES: u64 = 256 << 30;
+const KEPT_BYTES: u64 = 128 << 30;
+/// More are kept only between the frees that leave them and the next new view.
+pub(crate) const MOST_VIEWS_SEARCHED: usize = 2 * KEPT_VIEWS as usize;
 
 /// Whether the pool was started as one that stitches. Its pages then have any length, and may be in views.
 fn stitches(state: &State) -> bool {
@@ -103,8 +114,6 @@ enum PageLength {
     OneUnit,
     ShareOfPool,
     WholeBlock,
-    /// The next block may begin in the last unit, and must not keep a long page in use.
-    AllButLastUnit,
 }
 
 /// What to ask the backend for, to fill the start of a gap.
@@ -129,7 +138,8 @@ pub(crate) enum MovesFirst {
 pub(crate) struct Policy {
     pub(crate) follows_hints: bool,
     pub(crate) streams_polled: usize,
-    tolerates_slack: bool,
+    /// Whether there is room, so that it grows rather than spend many calls on views.
+    pub(crate) has_view_budget: bool,
     pub(crate) keeps_headroom: bool,
     /// Moves idle pages, or gives up all idle segments, before it takes new memory.
     pub(crate) reuses_before_growing: bool,
@@ -138,8 +148,8 @@ pub(crate) struct Policy {
     pub(crate) reclaims_pages: bool,
     /// When a new segment or reservation is refused, gives back unused ones and asks the sibling pools.
     pub(crate) reclaims_regions: bool,
-    /// Lets small and large blocks have each other's memory.
-    pub(crate) shares_zones: bool,
+    /// Lets a block that is not small have memory of the other zones.
+    shares_zones: bool,
     pub(crate) is_exhaustive: bool,
     page_length: PageLength,
 }
@@ -156,19 +166,18 @@ impl Policy {
                 Effort::Headroom | Effort::Reclaim => STREAMS_POLLED_WHEN_SHORT,
                 Effort::Exhaustive => usize::MAX,
             },
-            tolerates_slack: !(frugal || refused),
+            // What a graph takes, it keeps, so that growing for it could not be undone when memory is short.
+            has_view_budget: !(frugal || refused || state.is_capturing()),
             keeps_headroom: effort == Effort::Normal,
             reuses_before_growing: frugal,
             asks_siblings_before_growing: effort == Effort::Headroom,
             // A move needs finished work and cuts views, so a pool that stitches first looks for any other way.
             reclaims_pages: refused || frugal && !stitches,
             reclaims_regions: refused,
-            // Sharing zones spares a pool that stitches a move, but with large pages a small block could pin a gibibyte.
-            shares_zones: effort == Effort::Exhaustive || refused && stitches && !config.large_pages,
+            shares_zones: stitches,
             is_exhaustive: effort == Effort::Exhaustive,
             page_length: match config.page_size {
-                None if config.large_pages && config.align_large_blocks => PageLength::WholeBlock,
-                None if config.large_pages => PageLength::AllButLastUnit,
+                None if config.large_pages => PageLength::WholeBlock,
                 None if !tight => PageLength::ShareOfPool,
                 None => PageLength::OneUnit,
                 Some(_) => PageLength::Fixed,
@@ -185,12 +194,75 @@ impl Policy {
     pub(crate) fn seeks_new_view(&self, state: &State, len: u64, growth: u64) -> bool {
         let held = state.pages().held_bytes().saturating_add(growth);
         let blocks = state.counters().block_bytes.saturating_add(len);
-        !(self.tolerates_slack && held.saturating_sub(blocks) <= blocks / SLACK_SHARE)
+        !self.has_view_budget || held.saturating_sub(blocks) > state.view_budget().slack(blocks)
     }
 
-    /// Whether to map that view, if its pieces lack `missing` bytes. Of equals, the place at home is taken.
-    pub(crate) fn prefers_new_view(&self, len: u64, growth: u64, missing: u64) -> bool {
-        missing < growth.min(len)
+    /// Whether to map that view, which takes so many `calls`, if its pieces lack `missing` bytes. Of equals, the place at home
+    /// is taken.
+    pub(crate) fn prefers_new_view(
+        &self,
+        state: &State,
+        len: u64,
+        growth: u64,
+        missing: u64,
+        calls: u64,
+    ) -> bool {
+        missing < growth.min(len) && (!self.has_view_budget || calls <= state.view_budget().left())
+    }
+
+    /// Whether a medium block of `len` bytes that has no place looks for a loan of large blocks' pages.
+    pub(crate) fn seeks_loan(&self, state: &State, len: u64) -> bool {
+        !self.has_view_budget
+            || state.own_medium_bytes() + len > state.pages().held_bytes() / MEDIUM_OWN_SHARE
+    }
+
+    /// The zones that a request of the public zone `own` may take memory from, after its own.
+    pub(crate) fn other_zones(&self, own: Zone) -> impl Iterator<Item = Zone> + use<> {
+        let (shares, is_exhaustive) = (self.shares_zones, self.is_exhaustive);
+        let may_take = move |&zone: &Zone| zone != own && (is_exhaustive || shares && own != SMALL_ZONE);
+        [LARGE_ZONE, MEDIUM_ZONE, SMALL_ZONE].into_iter().filter(may_take)
+    }
+
+    /// Whether a view for a request of the public zone `own` may have pages of `zone` that are `backed`, or that are to be.
+    pub(crate) fn takes_pieces(&self, own: Zone, zone: Zone, backed: bool) -> bool {
+        // While there is room, a medium block has a large one's page only as a loan, which others then share.
+        let would_pin = own == MEDIUM_ZONE && zone == LARGE_ZONE && self.has_view_budget;
+        zone == own || self.is_exhaustive || backed && !would_pin
+    }
+
+    /// What to add to the cost of a place for `len` bytes that is in a `hole` of another public zone than the request's `own`,
+    /// and lacks `missing` bytes. `None` if it is not to be taken.
+    pub(crate) fn penalty(&self, own: Zone, len: u64, hole: &Node<Payload>, missing: u64) -> Option<u64> {
+        match hole.zone {
+            _ if self.is_exhaustive => Some(0),
+            // Its pages are in use already. A longer hole has idle ones, which are lent whole.
+            LARGE_ZONE => (missing == 0 && hole.len < LONGEST_SHARED_PAGE).then_some(0),
+            _ if missing == 0 => Some(0),
+            MEDIUM_ZONE if own == LARGE_ZONE && missing + MEDIUM_GROWTH_PENALTY < len => {
+                Some(MEDIUM_GROWTH_PENALTY)
+            }
+            _ => None,
+        }
+    }
+
+    /// The least that the last page of a gap should have, running on beyond the block if need be.
+    pub(crate) fn least_page(&self, state: &State, zone: Zone) -> u64 {
+        let unit = state.properties().page_size;
+        match self.page_length {
+            _ if !(self.has_view_budget && stitches(state)) || zone == OWN_ZONE => 0,
+            PageLength::ShareOfPool => self.page_len(state.pages().held_bytes(), None, unit, zone),
+            PageLength::WholeBlock if zone == MEDIUM_ZONE => {
+                (MEDIUM_PAGE_UNITS * unit).min(state.pages().held_bytes())
+            }
+            _ => 0,
+        }
+    }
+
+    /// The longest block that is to keep off the pages of large ones.
+    pub(crate) fn largest_medium(&self, state: &State) -> u64 {
+        let is_shared = stitches(state) && matches!(self.page_length, PageLength::ShareOfPool);
+        let page = self.page_len(state.pages().held_bytes(), None, state.properties().page_size, LARGE_ZONE);
+        if is_shared { page / MEDIUM_BLOCK_SHARE } else { 0 }
     }
 
     pub(crate) fn moves_first(&self, state: &State, zone: Zone) -> MovesFirst {
@@ -211,23 +283,24 @@ impl Policy {
             let len = pages.page_at(gap.addr).home.len;
             NewPages::One { len, step: len }
         } else {
-            let len = self.page_len(pages.held_bytes(), gap.len, unit, zone);
+            let len = self.page_len(pages.held_bytes(), Some(gap.len), unit, zone);
             NewPages::One { len: len.min(pages.longest_page()), step: unit }
         }
     }
 
     /// The length of the next page, in whole `unit`s, when a pool that holds `held` has a gap of `lacking` to fill.
-    /// A page never runs on beyond the block, so that freeing the block leaves it idle. A block's own page has no other
-    /// use, and each is a handle to share, so those are as few as can be.
-    fn page_len(&self, held: u64, lacking: u64, unit: u64, zone: Zone) -> u64 {
+    /// A block's own page has no other use, and each is a handle to share, so those are as few as can be.
+    fn page_len(&self, held: u64, gap: Option<u64>, unit: u64, zone: Zone) -> u64 {
+        let lacking = gap.unwrap_or(LONGEST_PAGE);
         let len = match self.page_length {
             PageLength::Fixed => unit,
             _ if zone == SMALL_ZONE => unit,
             _ if zone == OWN_ZONE => lacking,
             PageLength::OneUnit => unit,
-            PageLength::ShareOfPool => ((held + lacking) / PAGE_SHARE).min(lacking),
+            PageLength::ShareOfPool => {
+                lacking.min((held + gap.unwrap_or(0)) / PAGE_SHARE).min(LONGEST_SHARED_PAGE)
+            }
             PageLength::WholeBlock => lacking,
-            PageLength::AllButLastUnit => lacking - unit,
         };
         (len.min(LONGEST_PAGE) & !(unit - 1)).max(unit)
     }

@@ -2,7 +2,7 @@
 
 use super::policy::{self, Policy};
 use crate::placement::Zone;
-use crate::pool::state::{FIRST_PRIVATE_ZONE, LARGE_ZONE, OWN_ZONE, SMALL_ZONE, State};
+use crate::pool::state::{FIRST_PRIVATE_ZONE, OWN_ZONE, SMALL_ZONE, State};
 use crate::streams::{NO_STREAM, StreamIndex};
 use crate::{Block, MemoryKind, Refusal, Request, round_up};
 
@@ -67,12 +67,17 @@ impl ResolvedRequest {
         self.is_private() && policy::sets_borrow(state)
     }
 
+    /// Its own zone, or the one that it borrows from first.
+    pub(crate) fn public_zone(&self, state: &State) -> Zone {
+        if self.is_private() { state.sizes().public_zone(self.len) } else { self.zone }
+    }
+
     /// The zones that it may take memory from, in the order of preference.
     pub(crate) fn zones(&self, state: &State, policy: &Policy) -> impl Iterator<Item = Zone> + use<> {
-        let (public, borrows) = (state.sizes().public_zone(self.len), self.borrows(state));
-        let other = if public == SMALL_ZONE || self.zone == SMALL_ZONE { LARGE_ZONE } else { SMALL_ZONE };
-        let shares = policy.shares_zones && (borrows || !self.is_private());
-        [Some(self.zone), borrows.then_some(public), shares.then_some(other)].into_iter().flatten()
+        let (public, borrows) = (self.public_zone(state), self.borrows(state));
+        let shares = borrows || self.zone < OWN_ZONE;
+        let others = policy.other_zones(public).filter(move |_| shares);
+        [Some(self.zone), borrows.then_some(public)].into_iter().flatten().chain(others)
     }
 
     /// The request as it applies in `zone`. A graph may be launched on any stream, so it borrows only

@@ -16,11 +16,13 @@ pub(crate) struct Gauge {
     allowance: u64,
     /// Requests to refuse on an old reading that left no room, before the device is read again.
     backoff: Backoff,
+    /// What siblings have taken from the pool, and it has not grown back.
+    given: u64,
 }
 
 impl Gauge {
     pub(crate) const UNREAD: Self =
-        Self { ceiling: u64::MAX, headroom: 0, allowance: 0, backoff: Backoff::NONE };
+        Self { ceiling: u64::MAX, headroom: 0, allowance: 0, backoff: Backoff::NONE, given: 0 };
 
     /// Whether a pool with these settings keeps an eye on its device.
     pub(crate) fn is_used(config: &PoolConfig, capabilities: Capabilities) -> bool {
@@ -58,6 +60,19 @@ impl Gauge {
         if self.room(held, true) > 0 {
             self.backoff.reset();
         }
+    }
+
+    /// A sibling has taken `bytes` of the pool's idle memory.
+    pub(crate) fn gave(&mut self, bytes: u64) {
+        self.given += bytes;
+    }
+
+    /// Returns whether `bytes` only make up for what siblings took, and all of that fits in the headroom, and counts them.
+    /// Both pools need that memory in turn, so taking it back would cost calls in every step.
+    pub(crate) fn regrows(&mut self, bytes: u64) -> bool {
+        let regrows = bytes <= self.given && self.given <= self.headroom;
+        self.given = if regrows { self.given - bytes } else { 0 };
+        regrows
     }
 
     /// The device would give the pools no more than `held`, whatever it had said.

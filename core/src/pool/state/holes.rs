@@ -1,7 +1,7 @@
 //! Holes and claims: the changes that must keep placement, pending ranges and idle bytes in step.
 
 use super::State;
-use super::node::{CLAIMED, HoleData, LARGE_ZONE, OWN_ZONE, Payload, SMALL_ZONE};
+use super::node::{CLAIMED, HoleData, LARGE_ZONE, MEDIUM_ZONE, OWN_ZONE, Payload, SMALL_ZONE};
 use super::sets::SetState;
 use crate::pages::MOST_NODES_RECOUNTED;
 use crate::placement::{Role, Space, Zone};
@@ -230,8 +230,9 @@ impl State {
 
     /// Ends a claim of public memory by giving it to the private `zone`. Returns the hole that it is now part of.
     pub(crate) fn lend_claim(&mut self, claim: Id, zone: Zone) -> Id {
+        self.note_lending_on(claim);
         self.space.nodes[claim].zone = zone;
-        self.sets.note_loan(zone);
+        self.sets.note_loan(zone, self.node(claim).len, false);
         self.unclaim(claim)
     }
 
@@ -247,28 +248,46 @@ impl State {
     /// must have finished.
     pub(crate) fn release_set(&mut self, set: PrivateSet, from: SetState) -> Result<(), Refusal> {
         self.space.add_zone(LARGE_ZONE)?;
-        let has_borrowed = self.sets.has_borrowed(set);
+
         let zone = self.sets.change(set, from, SetState::Released)?;
+        let (borrowed, has_views) = self.sets.loans(zone);
         self.last_views.forget(zone);
+        self.end_loans_if_lent_on();
+        if has_views {
+            self.pages.views.release_zone(zone);
+        }
+        // Its holes are found by size. Only for what is still live must every node be looked at.
+        let mut left = borrowed;
+        while let Some(hole) = (left > 0).then(|| self.space.holes_rising(zone, 0, 1).next()).flatten()
+            && let range = self.node(hole).range()
+            && let Some(owner) = self.region_zone(range.addr).filter(|&owner| owner != zone)
+        {
+            self.rezone(hole, owner);
+            left = left.saturating_sub(range.len);
+        }
+        // A private zone has whole regions, or has borrowed parts of public ones.
+        if borrowed == 0 || left > 0 {
+            self.rezone_all(
+                zone,
+                |owner| if owner == zone { Some(LARGE_ZONE) } else { (left > 0).then_some(owner) },
+            );
+        }
+        Ok(())
+    }
+
+    /// Moves the nodes of `zone` to where `to` says, given the zone that their region was made for.
+    pub(super) fn rezone_all(&mut self, zone: Zone, to: impl Fn(Zone) -> Option<Zone>) {
         for index in 0..self.space.regions.len() {
             let edge = self.space.regions.get(index).map_or(NIL, |region| region.edge);
-            // An edge keeps the zone that its region was made for.
-            let owner = self.space.nodes[edge].zone;
-            // A private zone has whole regions, or has borrowed parts of public ones.
-            if owner != zone && !has_borrowed {
-                continue;
-            }
-            let public = if owner == zone { LARGE_ZONE } else { owner };
-            let mut id = self.space.nodes[edge].next;
-            while self.space.nodes[id].role != Role::EDGE {
-                if self.space.nodes[id].zone == zone {
-                    id = self.rezone(id, public);
+            let Some(new) = to(self.node(edge).zone) else { continue };
+            let mut id = self.node(edge).next;
+            while self.node(id).role != Role::EDGE {
+                if self.node(id).zone == zone {
+                    id = self.rezone(id, new);
                 }
-                id = self.space.nodes[id].next;
+                id = self.node(id).next;
             }
         }
-        self.pages.views.release_zone(zone);
-        Ok(())
     }
 
     /// Releases the sets that were abandoned before the grace period `grace` began.
@@ -282,7 +301,7 @@ impl State {
 
 /// The holes of at least `len` bytes that no private zone has.
 fn public_holes(space: &Space<Payload>, len: u64, per_class: usize) -> impl Iterator<Item = Id> {
-    [OWN_ZONE, SMALL_ZONE, LARGE_ZONE]
+    [OWN_ZONE, SMALL_ZONE, MEDIUM_ZONE, LARGE_ZONE]
         .into_iter()
         .flat_map(move |zone| space.holes_rising(zone, len, per_class))
 }

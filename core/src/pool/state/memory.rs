@@ -8,7 +8,7 @@ use crate::budget::{Budgets, Charge};
 use crate::pages::Page;
 use crate::placement::{Role, Zone};
 use crate::streams::PendingList;
-use crate::table::Id;
+use crate::table::{Id, Table};
 use crate::{ExtentKind, Range, Refusal};
 
 impl State {
@@ -146,9 +146,11 @@ impl State {
     }
 
     /// While suspended: cuts long pages into units, so that those which no block touches any more are idle.
-    pub(crate) fn split_pages(&mut self) {
+    pub(crate) fn split_pages(&mut self, homes: &Table<Range>) {
+        // The new pages take no account of zones.
+        self.end_loans();
         let mut from = 0;
-        while let Some(run) = self.pages.next_run_outside_views(from) {
+        while let Some(run) = self.pages.next_run_outside_views(homes, from) {
             self.pages.split(run);
             from = run.end();
         }

@@ -19,9 +19,11 @@ mod blocks;
 mod check;
 mod holes;
 mod latest_frees;
+mod loans;
 mod memory;
 mod stitched;
 mod tables;
+mod view_budget;
 mod walk;
 
 use backoff::Backoff;
@@ -30,7 +32,8 @@ pub(crate) use gauge::Gauge;
 use journal::Journal;
 pub use journal::MemoryChange;
 use last_views::LastViews;
-pub(crate) use node::{FIRST_PRIVATE_ZONE, LARGE_ZONE, OWN_ZONE, PIECE, Payload, SMALL_ZONE};
+use loans::Loans;
+pub(crate) use node::{FIRST_PRIVATE_ZONE, LARGE_ZONE, MEDIUM_ZONE, OWN_ZONE, PIECE, Payload, SMALL_ZONE};
 use pins::Pins;
 pub(crate) use sets::SetState;
 use sets::Sets;
@@ -93,6 +96,11 @@ pub(crate) struct State {
     /// The pieces of all stitched blocks.
     pieces: u64,
     chosen: Chosen,
+    /// The calls that views have taken out of their budget, and those that could not be saved up.
+    spent_view_calls: u64,
+    loans: Loans,
+    /// What refused requests took during a capture, when nothing could go back.
+    to_return: u64,
     last_views: LastViews,
     /// The backend said that it could alias, and has since answered that it cannot.
     has_lost_aliasing: bool,
@@ -140,6 +148,9 @@ impl State {
             streamless: None,
             has_undeclared_uses: false,
             pieces: 0,
+            spent_view_calls: 0,
+            loans: Loans::NONE,
+            to_return: 0,
             chosen: Table::new(source),
             last_views: LastViews::new(source),
             has_lost_aliasing: false,
@@ -308,6 +319,19 @@ impl State {
 
     pub(crate) fn set_over_limit(&mut self, is_over: bool) {
         self.largest_warm = if is_over { 0 } else { self.sizes.largest_packed() };
+    }
+
+    /// From now on, blocks up to `len` are not put on the pages of large ones.
+    pub(crate) fn raise_medium_block(&mut self, len: u64) {
+        self.sizes.raise_medium_block(len);
+    }
+
+    pub(crate) fn add_to_return(&mut self, bytes: u64) {
+        self.to_return += bytes;
+    }
+
+    pub(crate) fn take_to_return(&mut self) -> u64 {
+        core::mem::take(&mut self.to_return)
     }
 
     pub(crate) fn lose_aliasing(&mut self) {

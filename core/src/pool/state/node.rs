@@ -7,13 +7,15 @@ use crate::table::{Id, NIL};
 pub(crate) const LARGE_ZONE: Zone = 0;
 /// Small blocks get addresses of their own, so that they do not keep the pages of large holes in use.
 pub(crate) const SMALL_ZONE: Zone = 1;
+/// So do blocks that are much shorter than a large block's pages, once those are long.
+pub(crate) const MEDIUM_ZONE: Zone = 2;
 /// The addresses of views, which have no holes.
-pub(crate) const VIEW_ZONE: Zone = 2;
+pub(crate) const VIEW_ZONE: Zone = 3;
 /// A region for each block that has pages of its own. Its holes serve no request, and their memory only goes back.
-pub(crate) const OWN_ZONE: Zone = 3;
+pub(crate) const OWN_ZONE: Zone = 4;
 /// This zone and those above it belong to private sets. Their holes are never idle, since a graph goes on using
 /// what it has freed.
-pub(crate) const FIRST_PRIVATE_ZONE: Zone = 4;
+pub(crate) const FIRST_PRIVATE_ZONE: Zone = 5;
 
 /// Free addresses that a slow path has set aside, so that it can call the backend with the lock released.
 pub(crate) const CLAIMED: Role = Role::set_aside(0);

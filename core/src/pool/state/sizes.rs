@@ -1,11 +1,20 @@
-//! How a pool rounds sizes, and which count as small. It follows from the backend and the settings, and never changes.
+//! How a pool rounds sizes, and which count as small.
 
-use super::node::{LARGE_ZONE, SMALL_ZONE};
+use super::node::{LARGE_ZONE, MEDIUM_ZONE, SMALL_ZONE};
 use crate::placement::Zone;
-use crate::{MemoryKind, PoolConfig, Properties, Refusal, round_up};
+use crate::{Capabilities, MemoryKind, PoolConfig, Properties, Refusal, round_up};
 
 /// Blocks up to this size go to the small zone.
 const SMALL_BLOCK: u64 = 512 << 10;
+/// On a device, a block of this size and so many of the backend's pages starts on one, as transfer libraries demand. That
+/// costs less than 1%.
+const VERY_LARGE_BLOCK: u64 = 256 << 20;
+const PACKED_UNITS: u64 = 128;
+/// Where each block has a page of its own length, the next block would keep it in use by beginning in it. So there blocks
+/// take whole units as soon as that costs less than 3%.
+const PACKED_UNITS_ON_LARGE_PAGES: u64 = 36;
+/// And blocks up to this many units share pages, as in torch_npu's allocator.
+const MEDIUM_UNITS_ON_LARGE_PAGES: u64 = 5;
 /// A page is shared between two of its addresses only at a multiple of this, so that no cache line has both.
 const GRAIN: u64 = 4096;
 
@@ -17,6 +26,8 @@ pub(crate) struct Sizes {
     /// Larger blocks start on a backend's page, and take whole ones.
     largest_packed: u64,
     small_block: u64,
+    /// It rises with the length of the pages.
+    medium_block: u64,
     keeps_slabs_apart: bool,
 }
 
@@ -27,6 +38,7 @@ impl Sizes {
         backend_alignment: 0,
         largest_packed: u64::MAX,
         small_block: 0,
+        medium_block: 0,
         keeps_slabs_apart: false,
     };
 
@@ -34,15 +46,20 @@ impl Sizes {
         let properties = config.apply_to(backend)?;
         let has_one_zone = properties.kind == MemoryKind::Fixed;
         let keeps_slabs_apart = config.keeps_slabs_apart && !has_one_zone;
-        let (largest_packed, small_block) =
-            if config.align_large_blocks && properties.kind == MemoryKind::Pages {
-                // The large zone then has only whole pages, so none of its holes starts inside one.
-                (backend.page_size / 2, backend.page_size - 1)
-            } else if has_one_zone || keeps_slabs_apart {
-                (u64::MAX, 0)
-            } else {
-                (u64::MAX, SMALL_BLOCK.min(properties.page_size / 4))
-            };
+        let small_block =
+            if has_one_zone || keeps_slabs_apart { 0 } else { SMALL_BLOCK.min(properties.page_size / 4) };
+        let has_large_pages = config.large_pages
+            && config.page_size.is_none()
+            && properties.capabilities.contains(Capabilities::ALIAS);
+        let largest_packed = match properties.kind {
+            MemoryKind::Pages if has_large_pages => PACKED_UNITS_ON_LARGE_PAGES * backend.page_size,
+            MemoryKind::Pages if properties.os_page == 0 => {
+                VERY_LARGE_BLOCK.max(PACKED_UNITS.saturating_mul(backend.page_size)) - 1
+            }
+            _ => u64::MAX,
+        };
+        let medium_block =
+            if has_large_pages { MEDIUM_UNITS_ON_LARGE_PAGES * properties.page_size } else { 0 };
         let (backend_page_size, backend_alignment) = (backend.page_size, backend.alignment);
         Ok(Self {
             properties,
@@ -50,6 +67,7 @@ impl Sizes {
             backend_alignment,
             largest_packed,
             small_block,
+            medium_block,
             keeps_slabs_apart,
         })
     }
@@ -76,7 +94,17 @@ impl Sizes {
 
     #[inline]
     pub(crate) fn public_zone(&self, len: u64) -> Zone {
-        if len <= self.small_block { SMALL_ZONE } else { LARGE_ZONE }
+        if len <= self.small_block {
+            SMALL_ZONE
+        } else if len <= self.medium_block {
+            MEDIUM_ZONE
+        } else {
+            LARGE_ZONE
+        }
+    }
+
+    pub(super) fn raise_medium_block(&mut self, len: u64) {
+        self.medium_block = self.medium_block.max(len);
     }
 
     /// Whether such a block is a heap's slab, which goes to the small zone.

@@ -97,15 +97,17 @@ impl State {
         len: u64,
         private: Option<Zone>,
     ) -> (Id, bool) {
-        let (mut piece, mut took_pending) = (pieces, false);
+        let (mut piece, mut took_pending, mut borrowed) = (pieces, false, 0);
         while piece != NIL {
             took_pending |= self.consume_claim(piece, PIECE);
+            private.inspect(|_| self.note_lending_on(piece));
             let node = &mut self.space.nodes[piece];
+            borrowed += if node.is_private() { 0 } else { node.len };
             (piece, node.zone) = (node.link, private.unwrap_or(node.zone));
             self.journal.note(node.range(), false);
             self.pieces += 1;
         }
-        private.inspect(|&zone| self.sets.note_loan(zone));
+        private.inspect(|&zone| self.sets.note_loan(zone, borrowed, true));
         self.pages.views[view].occupy(pieces, private);
         // The last piece can have been claimed up to the end of a unit, on which no work was pending.
         self.cut_pieces(view, len, None);

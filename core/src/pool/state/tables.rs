@@ -39,7 +39,9 @@ impl State {
     /// The pending ranges to keep spare for the live blocks, their pieces, `more` others and the uses still to come.
     #[inline]
     pub(crate) fn ranges_needed(&self, more: u64) -> u64 {
-        self.ranges_for_frees(more) + self.reserved.uses.saturating_sub(self.reserved.live_uses)
+        // A latest free has yet to make its ranges.
+        self.ranges_for_frees(more + self.latest_frees.len() as u64)
+            + self.reserved.uses.saturating_sub(self.reserved.live_uses)
     }
 
     /// Makes room for one claim or block to be cut from the middle of a hole.
@@ -51,7 +53,7 @@ impl State {
 
     /// Makes room for a live block to be declared on one more stream.
     pub(crate) fn reserve_use(&mut self) -> Result<(), Refusal> {
-        self.pending.reserve(self.ranges_for_frees(0) + 1, false)
+        self.pending.reserve(self.ranges_for_frees(self.latest_frees.len() as u64) + 1, false)
     }
 
     /// The pending ranges without which the live blocks, and `more` others, could not be freed.

@@ -5,8 +5,8 @@ use core::cmp::Reverse;
 use crate::pages::{View, ViewId};
 use crate::placement::{Node, Space, Zone};
 use crate::pool::slow::ResolvedRequest;
-use crate::pool::slow::policy::Policy;
-use crate::pool::state::{Chosen, LARGE_ZONE, PIECE, Payload, SMALL_ZONE, State};
+use crate::pool::slow::policy::{MOST_VIEWS_SEARCHED, Policy};
+use crate::pool::state::{Chosen, LARGE_ZONE, MEDIUM_ZONE, PIECE, Payload, SMALL_ZONE, State};
 use crate::streams::PendingList;
 use crate::table::{Id, NIL};
 use crate::{Range, round_up};
@@ -18,12 +18,18 @@ const MOST_WEIGHED: usize = 64;
 const HOLES_LISTED: usize = 96;
 
 /// [Chooses](State::choose_pieces) idle pages for the request, and gaps for new ones if they are too few. Returns the bytes
-/// of those gaps.
+/// of those gaps, and about how many calls the view would take.
 ///
 /// A page is mapped whole, so only the first piece can begin inside one, and only the last can end inside one. Those
 /// two take free parts of pages that are in use, which no other piece could.
-pub(crate) fn new_pieces(state: &mut State, want: &ResolvedRequest, policy: &Policy) -> Option<u64> {
-    state.choose_pieces(|state, chosen| add_pieces(state, chosen, want, policy))
+pub(crate) fn new_pieces(state: &mut State, want: &ResolvedRequest, policy: &Policy) -> Option<(u64, u64)> {
+    state.choose_pieces(|state, chosen| {
+        let (missing, pages) = (add_pieces(state, chosen, want, policy)?, state.pages());
+        let backed = chosen.iter().filter(|(_, piece)| pages.missing(*piece) == 0);
+        let mapped: u64 = backed.map(|&(_, piece)| pages.count(pages.pages_around(piece))).sum();
+        let new_page = policy.least_page(state, want.zone).max(state.properties().page_size);
+        Some((missing, 1 + mapped + missing.div_ceil(new_page)))
+    })
 }
 
 fn add_pieces(state: &State, chosen: &mut Chosen, want: &ResolvedRequest, policy: &Policy) -> Option<u64> {
@@ -38,6 +44,9 @@ fn add_pieces(state: &State, chosen: &mut Chosen, want: &ResolvedRequest, policy
         for zone in want.zones(state, policy) {
             if left <= tail_len {
                 break;
+            }
+            if zone != want.zone && !policy.takes_pieces(want.public_zone(state), zone, backed) {
+                continue;
             }
             let (applied, first) = (want.applied_to(state, zone), chosen.len());
             gather(state, chosen, &ResolvedRequest { len: left, zone, ..applied }, policy, backed)?;
@@ -148,13 +157,17 @@ fn pick(runs: &mut [(Id, Range)], mut wanted: u64) -> usize {
 ///
 /// It takes the oldest. A workload that repeats then makes the same choices as it did when the newer ones did not
 /// exist yet, and so needs no further view.
-pub(crate) fn kept_view(state: &mut State, want: &ResolvedRequest) -> Option<ViewId> {
+pub(crate) fn kept_view(state: &mut State, want: &ResolvedRequest, policy: &Policy) -> Option<ViewId> {
     let (len, owner) = (state.sizes().stitched_len(want.len), want.private_zone());
-    let zones = owner.map_or([Some(LARGE_ZONE), Some(SMALL_ZONE)], |zone| [Some(zone), None]);
+    let may_take =
+        |zone| (want.request.is_exact || policy.takes_pieces(want.zone, zone, true)).then_some(zone);
+    let zones =
+        owner.map_or([LARGE_ZONE, MEDIUM_ZONE, SMALL_ZONE].map(may_take), |zone| [Some(zone), None, None]);
     let exactly = want.request.hint.filter(|_| want.request.is_exact);
     // A piece that must be had can lie in a hole that is too short to be listed.
     let holes = if exactly.is_some() { Holes::UNLISTED } else { Holes::list(state, zones)? };
-    state.views().spare().next()?;
+    let most = if exactly.is_some() { usize::MAX } else { MOST_VIEWS_SEARCHED };
+    state.views().newest_first(owner.is_some()).next()?;
     if holes.count.is_none() {
         state.lease_tree();
     }
@@ -170,7 +183,7 @@ pub(crate) fn kept_view(state: &mut State, want: &ResolvedRequest) -> Option<Vie
             (is_free && (!is_checked || is_clear())).then_some(hole)
         };
         let mut oldest = None;
-        for (id, view) in state.views().spare() {
+        for (id, view) in state.views().newest_first(owner.is_some()).take(most) {
             if view.can_serve(len, owner)
                 && view.start() & (want.align - 1) == 0
                 && exactly.is_none_or(|addr| addr == view.start())
@@ -219,7 +232,7 @@ impl Holes {
 
     /// `None` if there are none.
     #[inline]
-    fn list(state: &State, zones: [Option<Zone>; 2]) -> Option<Self> {
+    fn list(state: &State, zones: [Option<Zone>; 3]) -> Option<Self> {
         let mut all = (zones.into_iter().flatten())
             .flat_map(|zone| state.space().holes_rising(zone, least_hole(state), usize::MAX));
         let (mut starts, mut count) = ([(0, NIL); HOLES_LISTED], 0);

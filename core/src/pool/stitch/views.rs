@@ -1,8 +1,8 @@
 //! Making views with the backend, and giving them up: when too many are kept, and before their pages go.
 
 use crate::pages::{View, ViewId};
+use crate::pool::slow::policy::MOST_VIEWS_SEARCHED;
 use crate::pool::slow::{Locked, Outcome, Parts, SlowPath, fences, policy, waits};
-use crate::pool::state::State;
 use crate::table::Id;
 use crate::{Backend, Fault, Platform, Range, round_up};
 
@@ -55,6 +55,8 @@ pub(crate) fn remove_from_views<B: Backend, P: Platform>(
     pages: Range,
 ) -> Outcome<(), B> {
     let pool = slow.pool;
+    // Each search goes through them all, and freeing many stitched blocks can leave any number.
+    while pool.lock().views().kept_count() > MOST_VIEWS_SEARCHED && give_up_oldest(slow)? {}
     loop {
         let find = || {
             let state = pool.lock();
@@ -119,11 +121,10 @@ fn for_each<'a, B: Backend, P: Platform>(
 /// up to twice the bounds while their work is unfinished.
 fn make_room<B: Backend, P: Platform>(slow: &mut SlowPath<B, P>) -> Outcome<bool, B> {
     for _ in 0..MOST_GIVEN_UP {
-        let mut state = slow.pool.lock();
-        state.views_mut().prune();
-        let (count, bytes) = kept(&state).fold((0, 0), |(count, bytes), (_, view)| {
-            (count + 1, bytes + view.reservation().len.saturating_sub(view.needed()))
-        });
+        let state = slow.pool.lock();
+        let kept = state.views().kept().take(MOST_VIEWS_SEARCHED);
+        let bytes: u64 = kept.map(|(_, view)| view.reservation().len.saturating_sub(view.needed())).sum();
+        let count = state.views().kept_count() as u64;
         let exceeds =
             |times| policy::are_too_many_views(count / times, bytes / times, state.pages().held_bytes());
         let (is_full, is_overfull, may_wait) = (exceeds(1), exceeds(2), state.may_wait());
@@ -135,11 +136,6 @@ fn make_room<B: Backend, P: Platform>(slow: &mut SlowPath<B, P>) -> Outcome<bool
     Ok(true)
 }
 
-/// The views, whole or in part, that are kept only for later requests.
-fn kept(state: &State) -> impl Iterator<Item = (ViewId, &View)> {
-    state.views().spare().filter(|(_, view)| view.captured_by().is_none())
-}
-
 /// Gives up what no block needs of the view that was used least recently, once its work has finished. Returns whether it
 /// did give one up.
 fn give_up_oldest<B: Backend, P: Platform>(slow: &mut SlowPath<B, P>) -> Outcome<bool, B> {
@@ -147,9 +143,15 @@ fn give_up_oldest<B: Backend, P: Platform>(slow: &mut SlowPath<B, P>) -> Outcome
     loop {
         let state = slow.pool.lock();
         let work = |view: &View| view.last_work().filter(|&point| !state.streams().has_passed(point));
-        let candidates = kept(&state).filter(|(_, view)| !view.is_being_cut() && state.may_wait());
+        let kept = || {
+            state
+                .views()
+                .kept()
+                .take(MOST_VIEWS_SEARCHED)
+                .filter(|(_, view)| !view.is_being_cut() && state.may_wait())
+        };
         // Those whose work is still queued go last.
-        let oldest = candidates.min_by_key(|(_, view)| (work(view).is_some(), view.used_at()));
+        let oldest = kept().find(|(_, view)| work(view).is_none()).or_else(|| kept().next());
         let Some((id, view)) = oldest else { return Ok(false) };
         let Some(point) = work(view) else {
             let (needed, _transit) = (view.needed(), slow.ensure_transit());

@@ -33,7 +33,7 @@ pub(crate) fn back<B: Backend, P: Platform>(slow: &mut SlowPath<B, P>, claim: Id
         }
         if core::mem::take(&mut asks_siblings) {
             let missing = slow.pool.lock().pages().missing(claimed);
-            reclaim::ask_siblings(slow, missing);
+            reclaim::spare_headroom(slow, missing);
         }
         match pages::map(slow, gap, zone) {
             Err(Stop::Short(_))

@@ -139,6 +139,9 @@ pub(crate) fn map<B: Backend, P: Platform>(
     if earns_huge_pages {
         host::choose_huge_pages(slow.pool, mapped, zone);
     }
+    let mut state = slow.pool.lock();
+    let medium = slow.policy.largest_medium(&state);
+    state.raise_medium_block(medium);
     slow.grown += mapped.len;
     let continues = slow.fresh.len > 0 && slow.fresh.end() == mapped.addr;
     slow.fresh = Range::between(if continues { slow.fresh.addr } else { mapped.addr }, mapped.end());

@@ -108,6 +108,19 @@ pub(crate) fn release_regions<B: Backend, P: Platform>(
     }
 }
 
+/// Releases the reservations that have no block or page in them. Returns whether there were any.
+pub(crate) fn release_empty_reservations<B: Backend, P: Platform>(slow: &SlowPath<B, P>) -> Outcome<bool, B> {
+    let mut any = false;
+    loop {
+        let mut state = slow.pool.lock();
+        state.recall_from_medium();
+        let is_possible = state.pages().is_paged() && state.may_wait();
+        let Some(hole) = idle::find_empty_reservation(&state).filter(|_| is_possible) else { return Ok(any) };
+        release_region(slow.pool, state, hole)?;
+        any = true;
+    }
+}
+
 /// Gives back the idle bytes above `keep`, waiting for their work if need be.
 pub(crate) fn trim<B: Backend, P: Platform>(slow: &mut SlowPath<B, P>, keep: u64) -> Outcome<u64, B> {
     wait_for_deferred(slow)?;
@@ -116,6 +129,13 @@ pub(crate) fn trim<B: Backend, P: Platform>(slow: &mut SlowPath<B, P>, keep: u64
         views::give_up_all(slow)?;
         host::purge_holes(slow)?;
         release_regions(slow, idle::find_freed_own_region)?;
+        // A device has only so many addresses, for all its pools. One that is in use would soon reserve them again.
+        let state = slow.pool.lock();
+        let is_empty = state.counters().live_blocks == 0
+            && state.sets().all_released()
+            && state.properties().os_page == 0;
+        drop(state);
+        is_empty.then(|| release_empty_reservations(slow)).transpose()?;
     }
     if slow.deadline.may_block() { Ok(released) } else { Err(Refusal::TimedOut.into()) }
 }
@@ -202,6 +222,13 @@ pub(crate) fn ask_siblings<B: Backend, P: Platform>(slow: &SlowPath<B, P>, bytes
     given > 0
 }
 
+/// Asks the siblings for `bytes` that would otherwise come out of the headroom.
+pub(crate) fn spare_headroom<B: Backend, P: Platform>(slow: &SlowPath<B, P>, bytes: u64) {
+    if !slow.pool.lock().gauge_mut().regrows(bytes) {
+        ask_siblings(slow, bytes);
+    }
+}
+
 /// The other side of [`ask_siblings`].
 pub(crate) fn trim_for_sibling<B: Backend, P: Platform>(pool: &Parts<B, P>, bytes: u64) -> u64 {
     let mut state = pool.lock();
@@ -213,7 +240,9 @@ pub(crate) fn trim_for_sibling<B: Backend, P: Platform>(pool: &Parts<B, P>, byte
     slow.works_for_sibling = true;
     let stranded = pages::release_stranded(pool);
     let released = poll_for_deferred(slow).and_then(|()| release_idle(slow, bytes.saturating_sub(stranded)));
-    stranded + released.unwrap_or(0)
+    let released = released.unwrap_or(0);
+    pool.lock().gauge_mut().gave(released);
+    stranded + released
 }
 
 fn can_give_back(state: &mut State) -> bool {

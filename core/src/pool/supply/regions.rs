@@ -1,16 +1,17 @@
 //! Getting another region when no hole is long enough: a reservation of addresses, or a segment.
 
-use super::{idle, pages, reclaim};
+use super::{pages, reclaim};
 use crate::budget::Charge;
 use crate::placement::Zone;
 use crate::pool::slow::{Outcome, ResolvedRequest, SlowPath, Stop};
-use crate::pool::state::{LARGE_ZONE, OWN_ZONE, SMALL_ZONE};
+use crate::pool::state::{LARGE_ZONE, MEDIUM_ZONE, OWN_ZONE, SMALL_ZONE};
 use crate::pool::stitch::views;
 use crate::table::Id;
 use crate::{Backend, Fault, MemoryKind, Platform, Range, Shortage, round_up};
 
 /// Small blocks and private sets need fewer addresses, and a device has only so many.
 const SMALL_RESERVATION_SHARE: u64 = 64;
+const MEDIUM_RESERVATION_SHARE: u64 = 2;
 const PRIVATE_RESERVATION_SHARE: u64 = 16;
 /// On the host, even addresses count against some limits, such as that on locked memory. So there a reservation is no
 /// larger than all that the pool has, or than this many of the block, or than this many bytes.
@@ -64,6 +65,7 @@ fn reserve<B: Backend, P: Platform>(
 ) -> Outcome<Range, B> {
     let share = match zone {
         LARGE_ZONE => 1,
+        MEDIUM_ZONE => MEDIUM_RESERVATION_SHARE,
         SMALL_ZONE => SMALL_RESERVATION_SHARE,
         OWN_ZONE => u64::MAX,
         _ => PRIVATE_RESERVATION_SHARE,
@@ -98,15 +100,7 @@ fn reserve<B: Backend, P: Platform>(
 /// Releases the reservations that have no block in them. Returns whether there were any.
 fn release_reservations<B: Backend, P: Platform>(slow: &mut SlowPath<B, P>) -> Outcome<bool, B> {
     reclaim::release_idle(slow, u64::MAX)?;
-    let mut any = views::give_up_all(slow)?;
-    loop {
-        let state = slow.pool.lock();
-        let Some(hole) = idle::find_empty_reservation(&state).filter(|_| state.may_wait()) else {
-            return Ok(any);
-        };
-        reclaim::release_region(slow.pool, state, hole)?;
-        any = true;
-    }
+    Ok(views::give_up_all(slow)? | reclaim::release_empty_reservations(slow)?)
 }
 
 fn take_segment<'a, B: Backend, P: Platform>(
@@ -121,7 +115,7 @@ fn take_segment<'a, B: Backend, P: Platform>(
         release_smaller_segments(slow, len)?;
     }
     if slow.policy.asks_siblings_before_growing {
-        reclaim::ask_siblings(slow, len);
+        reclaim::spare_headroom(slow, len);
     }
     loop {
         let allocate = |charge| {

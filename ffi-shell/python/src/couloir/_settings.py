@@ -20,7 +20,6 @@ class Settings(TypedDict, total=False):
     headroom: Size | None
     page_size: Size | None
     large_pages: bool | None
-    align_large_blocks: bool | None
     idle_budget: Size | None
     timeout: float | None
     alignment: Size | None
@@ -84,7 +83,6 @@ _READERS: dict[str, Callable[[str, Any], object]] = {
     "headroom": _size,
     "page_size": _size,
     "large_pages": _switch,
-    "align_large_blocks": _switch,
     "idle_budget": _size,
     "timeout": seconds,
     "alignment": _size,

@@ -32,7 +32,8 @@ class Allocator:
     @contextlib.contextmanager
     def use_memory_pool(self, tag: str | None = None) -> Iterator[None]:
         tag = self.default_tag if tag is None else tag
-        region, was_inside = torch_npu.region(tag), self._is_inside_pool()
+        # Connectors register the cache for transfers.
+        region, was_inside = torch_npu.region(tag, aligned=tag == "kv_cache"), self._is_inside_pool()
         if tag not in self._tags:
             self._tags.append(tag)
         # The original can allocate under a tag that is asleep, and a region cannot.

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 __all__ = ["Region", "ShimError", "install", "is_asleep", "keep_backup", "mem_pool", "region", "sleep", "wake"]
 
+_TRANSFER_ALIGNMENT = 2 << 20
 _MOST_MEM_POOLS = 64
 
 # Empty until install().
@@ -83,10 +84,11 @@ class Region:
         return (self._pools or _whole_process[0]).on(None)
 
 
-def region(tag: str | None) -> Region:
+def region(tag: str | None, *, aligned: bool = False) -> Region:
     """The context in which this thread's new tensors, and graphs, belong to `tag`. It needs `install`.
 
-    Regions nest, and `region(None)` steps outside them all. A tensor of more than 1 MiB starts on 2 MiB.
+    Regions nest, and `region(None)` steps outside them all. Once a tag has been asked for as `aligned`, each
+    new tensor of it starts on 2 MiB, as transfer libraries need.
     """
     if not _is_installed():
         raise Error("a region needs couloir.torch_npu.install(), or COULOIR_WITH=torch_npu")
@@ -98,6 +100,8 @@ def region(tag: str | None) -> Region:
         if tag not in _regions:
             address = _npu_shim.shim().couloir_npu_make_region(_native.c_string(tag.encode()))
             _regions[tag] = Region(tag, Pools(address))
+        if aligned and (pools := _regions[tag]._pools):
+            _npu_shim.shim().couloir_npu_align_region(pools.pointer, _TRANSFER_ALIGNMENT)
     return _regions[tag]
 
 

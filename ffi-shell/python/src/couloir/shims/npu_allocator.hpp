@@ -428,6 +428,7 @@ private:
         TORCH_CHECK(!has_own_pages || route.mempool == NO_MEMPOOL, "couloir: a tensor in a graph or a MemPool cannot have its own pages");
         if (route.is_foreign) return nullptr;
         route.has_own_pages = has_own_pages;
+        if (region != nullptr) align = std::max(align, region->alignment.load(std::memory_order_relaxed));
         void *addr = nullptr;
         if (couloir_status status = allocate_block(pool, route, device, stream, size, align, nullptr, &addr)) refuse(status, route, device, stream, size);
         return addr;

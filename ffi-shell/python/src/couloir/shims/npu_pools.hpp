@@ -16,6 +16,8 @@ struct couloir_npu_pools {
     // A region has the settings of the whole process.
     couloir_config settings{};
     std::string trace;
+    // What each block of a region starts on, if more than usual.
+    std::atomic<size_t> alignment{0};
     std::atomic<uint64_t> ids[DEVICES]{};
 
     couloir_pool opened(int device) const { return {ids[device].load(std::memory_order_acquire)}; }

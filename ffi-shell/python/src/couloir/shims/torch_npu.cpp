@@ -56,6 +56,8 @@ Pools *couloir_npu_make_region(const char *tag) {
     return pools;
 }
 
+void couloir_npu_align_region(Pools *region, size_t alignment) { region->alignment = alignment; }
+
 Pools *couloir_npu_enter_region(Pools *region) { return std::exchange(thread_state.region, region); }
 
 bool couloir_npu_choose_own_pages(bool has_own_pages) { return std::exchange(thread_state.has_own_pages, has_own_pages); }

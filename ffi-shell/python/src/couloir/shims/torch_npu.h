@@ -16,6 +16,7 @@ typedef struct couloir_npu_pools couloir_npu_pools;
 // Returns the pools of the whole process, or NULL if torch_npu's allocator is already in use.
 couloir_npu_pools *couloir_npu_install(const couloir_config *settings);
 couloir_npu_pools *couloir_npu_make_region(const char *tag);
+void couloir_npu_align_region(couloir_npu_pools *region, size_t alignment);
 couloir_npu_pools *couloir_npu_make_mem_pool(int number, const couloir_config *settings);
 couloir_status couloir_npu_open_pool(couloir_npu_pools *pools, int device, couloir_pool *pool);
 // The null handle if that pool is not open.
