@@ -1,5 +1,6 @@
 //! couloir beside expandable segments on every trace with one stream, and then a search for a job on which it loses.
-//! `COULOIR_SEEDS` is the number of jobs to compose, and `COULOIR_FIRST_SEED` where to begin.
+//! `COULOIR_SEEDS` is the number of jobs to compose, and `COULOIR_FIRST_SEED` where to begin. With `COULOIR_JOBS_DIR`, it only
+//! writes the jobs that have names to that folder, as traces.
 
 use couloir_benches::engine::{name_of, trace_files};
 use couloir_benches::workloads::{Figures, NAMED, composed, measure};
@@ -17,6 +18,13 @@ fn print_row(name: &str, figures: &Figures) {
 }
 
 fn main() {
+    if let Some(folder) = std::env::var_os("COULOIR_JOBS_DIR") {
+        for (name, write) in NAMED {
+            let path = std::path::Path::new(&folder).join(name).with_extension("csv");
+            std::fs::write(path, write().to_csv()).expect("a folder to write to");
+        }
+        return;
+    }
     println!(
         "| | Live, GiB | Live, % of held | expandable | Calls | expandable | Snug: calls | expandable | Broken |"
     );

@@ -196,9 +196,6 @@ typedef struct {
     // Gives each block of a pool that stitches few pages, of up to 1 GiB, so that suspending and resuming take few
     // driver calls. Freed memory is then reused less well. It gives way to `page_size`.
     bool large_pages;
-    // In a paged pool, a block of more than half a backend's page starts on such a page and takes whole ones, as
-    // engines that register memory for transfers demand.
-    bool align_large_blocks;
     // Whether a block gets the bytes that kernels may touch past its end. Turn it off only under an allocator that pads
     // its own blocks. Default: true.
     bool tail_padding;

@@ -56,6 +56,17 @@ impl Job {
         self.free(tensors);
     }
 
+    /// The job as a trace that `couloir replay` reads.
+    #[must_use]
+    pub fn to_csv(&self) -> String {
+        let rows = self.events.iter().map(|event| match event {
+            Event::Alloc { slot, bytes, .. } => format!("alloc,{slot},{bytes},0\n"),
+            Event::Free { slot } => format!("free,{slot},,\n"),
+            _ => "step,,,\n".to_owned(),
+        });
+        std::iter::once("op,id,bytes,stream\n".to_owned()).chain(rows).collect()
+    }
+
     pub(super) fn step(&mut self) {
         self.events.push(Event::Step);
     }

@@ -42,10 +42,13 @@ pub(crate) fn end<B: Backend, P: Platform>(pool: &Parts<B, P>, stream: Stream) -
 pub(crate) fn announce<B: Backend, P: Platform>(pool: &Parts<B, P>) -> Result<(), Error<B::Error>> {
     let deadline = &mut pool.deadline();
     pool.lock_started()?.ensure_open()?;
+    let mut has_siblings = false;
     pool.for_each_sibling(Reach::Device, |sibling| {
         sibling.prepare_for_capture(deadline);
         sibling.make_way_for_capture();
+        has_siblings = true;
     });
+    has_siblings.then(|| make_way(pool));
     let mut state = prepare_any_set(pool, deadline)?;
     state.announce_capture();
     Ok(forbid_waits(pool, state, deadline).or_else(|busy| retract(pool).and(Err(busy)))?)
@@ -104,7 +107,7 @@ pub(crate) fn make_way<B: Backend, P: Platform>(pool: &Parts<B, P>) {
     if idle > 0 {
         let mut slow = SlowPath::begin(pool, state, Deadline::OVER);
         slow.set_effort(Effort::Headroom);
-        if pages::room(&slow, idle) < idle {
+        if pages::room_for_siblings(&slow, idle) < idle {
             let _ = fences::poll(&slow, NO_STREAM).and_then(|()| reclaim::release_idle(&mut slow, idle));
         }
     }

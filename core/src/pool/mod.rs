@@ -200,7 +200,7 @@ impl<B: Backend, P: Platform> Pool<B, P> {
     }
 
     /// Gives idle pages or segments back until at most `keep` idle bytes remain, and returns the bytes that went.
-    /// It waits for the work on them if it must. Reserved addresses stay. On the host, keeping none also gives back the
+    /// It waits for the work on them if it must. Reserved addresses stay, unless this leaves a device's pool empty. On the host, keeping none also gives back the
     /// free OS pages inside pages that are in use.
     pub fn trim(&self, keep: u64) -> Result<u64, Error<B::Error>> {
         let state = self.parts.lock_started()?;

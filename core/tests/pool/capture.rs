@@ -302,3 +302,15 @@ fn a_capture_can_have_a_siblings_idle_memory_and_freed_pages_of_a_blocks_own() {
     let _output = rig.busy(GIB, A);
     rig.pool.end_capture(A).unwrap();
 }
+
+#[test]
+fn an_announced_capture_in_a_sibling_can_have_the_announcers_idle_memory() {
+    let (device, family) = (Device::aliasing(GIB), Family::new(None));
+    let [rig, sibling] = [(); 2].map(|()| Rig::on(&device, PoolConfig::new(Mode::Steady), &family));
+    sibling.free(sibling.allocate(MIB));
+    let idle = rig.allocate(Request::new(900 * MIB).declared());
+    rig.free(idle);
+    rig.pool.capture_begins().unwrap();
+    let _output = sibling.busy(500 * MIB, A);
+    rig.pool.capture_ended().unwrap();
+}

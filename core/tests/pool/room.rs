@@ -1,5 +1,7 @@
 //! What a pool that stitches spends and keeps while the device has room: calls for views, pages under survivors, addresses.
 
+use couloir_core::Request;
+
 use super::rig::{GIB, MIB, PAGE, Rig};
 
 #[test]
@@ -59,4 +61,14 @@ fn a_trim_gives_back_the_addresses_of_an_empty_pool_only() {
     rig.pool.trim(0).unwrap();
     assert_eq!(rig.device.machine().reserved_bytes(), 0);
     rig.finish();
+}
+
+#[test]
+fn a_block_grows_in_place_into_pages_that_were_lent() {
+    let rig = Rig::stitching(None);
+    rig.free(rig.allocate(8 * GIB));
+    let large = rig.pool.allocate(Request::new(GIB)).unwrap();
+    let medium: Vec<_> = (0..100).map(|_| rig.allocate(3 * MIB)).collect();
+    medium.into_iter().for_each(|block| rig.free(block));
+    rig.pool.resize(large, 2 * GIB).unwrap();
 }

@@ -7,6 +7,7 @@ import argparse
 import collections
 import csv
 import ctypes
+import functools
 import gzip
 import multiprocessing
 import os
@@ -62,8 +63,9 @@ def measure(contender: str, work: Callable[..., Any], *arguments: object) -> Any
         return child.submit(work, *arguments).result()
 
 
+@functools.lru_cache(1)
 def read(trace: Path) -> list[dict[str, str]]:
-    with gzip.open(trace, "rt") as file:
+    with gzip.open(trace, "rt") if trace.suffix == ".gz" else trace.open() as file:
         return list(csv.DictReader(file))
 
 
@@ -132,6 +134,33 @@ def compare_traces(folder: Path) -> None:
     )
 
 
+def one_pass(trace: Path) -> tuple[int, int]:
+    """The peak, and the estimated nanoseconds in the driver."""
+    replay(trace, 1)
+    return gauge("peak_physical"), gauge("driver_ns")
+
+
+def smallest_card(contender: str, trace: Path, live: int, roomy: int) -> int:
+    """To within a two-hundredth. A card with all that it holds when there is room is enough."""
+    fails, enough = live, roomy
+    while enough - fails > live // 200:
+        middle = (fails + enough) // 2
+        fails, enough = (fails, middle) if measure(contender, completes, trace, middle) else (middle, enough)
+    return enough
+
+
+def compare_jobs(traces: list[Path]) -> None:
+    print("Each cell has", ", ".join(CONTENDERS))
+    print("| Job | Live, GiB | Smallest card, GiB | Held with room, GiB | In the driver, s |")
+    for trace in traces:
+        live = peak_live(trace)
+        peaks, times = zip(*(measure(contender, one_pass, trace) for contender in CONTENDERS), strict=True)
+        cards = [smallest_card(name, trace, live, peak) for name, peak in zip(CONTENDERS, peaks, strict=True)]
+        sizes = (" / ".join(f"{size / 2**30:.1f}" for size in row) for row in ([live], cards, peaks))
+        seconds = " / ".join(f"{time / 1e9:.2f}" for time in times)
+        print(f"| {trace.name.split('.')[0]} |", " | ".join([*sizes, seconds]), "|", flush=True)
+
+
 def all_reduce(count: int, is_captured: bool) -> int:
     def layers() -> None:
         for _ in range(count):
@@ -197,9 +226,13 @@ def main() -> None:
     parser.add_argument("--only", choices=("traces", "collectives", "warm"))
     parser.add_argument("--traces", type=Path, default=TRACES, help="a folder of traces")
     parser.add_argument("--rounds", type=int, default=41)
+    parser.add_argument("--jobs", type=Path, nargs="+", help="only find the smallest card for each of these traces")
     arguments = parser.parse_args()
     # The shim is built once, and not in each process.
     _npu_shim.shim()
+    if arguments.jobs:
+        compare_jobs([trace.resolve() for trace in arguments.jobs])
+        return
     if arguments.only in (None, "traces"):
         compare_traces(arguments.traces)
     if arguments.only in (None, "collectives"):

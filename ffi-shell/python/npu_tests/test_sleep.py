@@ -16,9 +16,10 @@ def test_tags_sleep_apart_and_wake_at_the_same_addresses(machine):
         outside = full(3 * MIB, 1)
         with region("weights"):
             weights = [full(size, 2) for size in (100, MIB + 1, 20 * MIB)]
-        with region("cache"):
-            cache = full(30 * MIB, 3)
-        assert all(tensor.data_ptr() % (2 * MIB) == 0 for tensor in (*weights[1:], cache))
+        with region("cache", aligned=True):
+            index, cache = full(100, 4), full(30 * MIB, 3)
+        assert index.data_ptr() % (2 * MIB) == cache.data_ptr() % (2 * MIB) == 0
+        del index
 
         acl.couloirSimResetCounts()
         for _ in range(2):
@@ -227,3 +228,21 @@ def test_a_lower_limit_takes_the_idle_pages_of_every_region(lower, tag):
             empty(400 * MIB)
 
     run(scenario)
+
+
+@pytest.mark.parametrize("layer", [[8, 4, 12, 6], [3] * 12, [48, 32, 224, 112]])
+def test_weights_in_a_region_take_at_most_three_percent_more(layer):
+    def scenario():
+        with region("weights"):
+            weights = [empty(size * MIB) for size in layer * 28]
+        assert gauge("physical") <= 1.03 * sum(map(len, weights))
+
+    run(scenario, machine={"capacity": "16G"})
+
+
+def test_very_large_tensors_start_on_a_page_outside_a_region_too():
+    def scenario():
+        tensors = [empty(size * MIB) for size in (11, 256, 256, 13, 300)]
+        assert [tensor.data_ptr() % (2 * MIB) for tensor in tensors if len(tensor) >= 256 * MIB] == [0] * 3
+
+    run(scenario, machine={"capacity": "16G"})

@@ -86,6 +86,9 @@ pub(crate) fn next_step(
 ) -> Result<Step, Refusal> {
     state.ensure_running()?;
     want.request.set.map(|set| state.sets().zone_of(set)).transpose()?;
+    if want.request.is_exact || !matches!(want.zone, SMALL_ZONE | MEDIUM_ZONE) {
+        state.recall_from_medium();
+    }
     if want.request.is_exact {
         return step_to_exact_place(state, want, policy, progress);
     }
@@ -110,9 +113,6 @@ pub(crate) fn next_step(
         return Ok(step_to_own_regions(state, progress).unwrap_or(Step::AddRegion));
     }
 
-    if !matches!(want.zone, SMALL_ZONE | MEDIUM_ZONE) {
-        state.recall_from_medium();
-    }
     let mut ready = search::best_candidate(state, want, policy, progress.newest);
     if ready.is_none_or(|place| place.missing > 0) && state.release_latest_of_stream(want.reuser) {
         ready = search::best_candidate(state, want, policy, progress.newest);

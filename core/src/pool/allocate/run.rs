@@ -180,6 +180,9 @@ fn place_at_home<B: Backend, P: Platform>(
     drop(state);
     let backed = pages::ensure_affordable(slow, missing).and_then(|()| fill::back(slow, claim));
     let mut state = slow.pool.lock();
+    // Another thread may have released the set meanwhile.
+    let backed = backed
+        .and_then(|()| Ok(want.request.set.map(|set| state.sets().zone_of(set)).transpose().map(drop)?));
     if backed.is_ok() && plan::must_borrow(&state, want, claim) {
         progress.newest = Some(state.lend_claim(claim, want.zone));
         return Ok(None);

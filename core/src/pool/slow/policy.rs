@@ -1,9 +1,9 @@
 //! What each mode does, whether to stitch, how long a page is, and what a request tries next when memory is short. No
-//! other file branches on the mode, the effort, or whether the pool stitches.
+//! other file reads the mode or the effort.
 //!
 //! | | `Steady` | `Tight` | either, once refused |
 //! |---|---|---|---|
-//! | pages for a block, by stitching | idle ones, then new | idle ones, then new | also the other zone's |
+//! | pages for a block, by stitching | idle ones within the view budget, then new | idle ones, then new | also the other zone's |
 //! | pages for a block, by moving | new ones | idle ones, then new | as the mode, then the other kind |
 //! | a new page, in a pool that stitches | a share of the pool | one unit | as the mode |
 //! | idle segments, before a new one | the smaller ones go | all go | more go until it fits |

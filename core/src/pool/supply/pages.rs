@@ -68,6 +68,11 @@ pub(crate) fn room<B: Backend, P: Platform>(slow: &SlowPath<B, P>, bytes: u64) -
     device_room(slow, bytes, true).min(slow.pool.budgets().room())
 }
 
+/// Likewise for the device's other pools, which this one's own limit does not bind.
+pub(crate) fn room_for_siblings<B: Backend, P: Platform>(slow: &SlowPath<B, P>, bytes: u64) -> u64 {
+    device_room(slow, bytes, true).min(slow.pool.budgets().device.room())
+}
+
 /// What the device has beyond the headroom, as far as that decides on `bytes`. Where the pool keeps no gauge, the
 /// backend is asked only if the caller `insists`.
 fn device_room<B: Backend, P: Platform>(slow: &SlowPath<B, P>, bytes: u64, insists: bool) -> u64 {

@@ -26,7 +26,8 @@ class TorchMemorySaver:
     @contextlib.contextmanager
     def region(self, tag: str = "default", enable_cpu_backup: bool = False) -> Iterator[None]:
         torch_npu.install()
-        region = torch_npu.region(f"{tag}+backup" if enable_cpu_backup else tag)
+        # The cache is registered for transfers.
+        region = torch_npu.region(f"{tag}+backup" if enable_cpu_backup else tag, aligned=tag == "kv_cache")
         with self._regions.setdefault((tag, bool(enable_cpu_backup)), region):
             yield
 

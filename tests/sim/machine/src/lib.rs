@@ -19,6 +19,7 @@ mod config;
 mod context;
 mod control;
 mod copy;
+mod costs;
 mod element;
 mod event;
 #[doc(hidden)]

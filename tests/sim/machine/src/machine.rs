@@ -326,6 +326,9 @@ impl Machine {
             "acl_calls" => {
                 self.counts().iter().filter(|(name, _)| name.starts_with("acl")).map(|(_, n)| n).sum()
             }
+            "driver_ns" => {
+                self.counts().iter().map(|(name, count)| count * crate::costs::cost_of(name)).sum()
+            }
             "copied_to_device" => self.copied().to_device,
             "copied_to_host" => self.copied().to_host,
             "violations" => self.violations().len() as u64,
