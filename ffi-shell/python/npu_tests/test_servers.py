@@ -177,9 +177,12 @@ def test_sglangs_adapter_pauses_weights_cache_and_graphs():
         draft = full(30 * MIB, 3)
     caches = []
     for _ in range(50):
-        with saver.region("kv_cache"):
+        with saver.region("cuda_graph"):
             caches.append(empty(1000))
-    assert couloir.memory_stats(couloir.torch_npu.region("kv_cache"))["reserved_bytes.all.current"] == 2 * MIB
+    assert couloir.memory_stats(couloir.torch_npu.region("cuda_graph"))["reserved_bytes.all.current"] == 2 * MIB
+    with saver.region("kv_cache"):
+        caches = [empty(size) for size in (1000, 1000, 3 * MIB, 3 * MIB)]
+    assert not any(cache.data_ptr() % (2 * MIB) for cache in caches)
     graph = torch.npu.NPUGraph()
     with saver.cuda_graph(cuda_graph=graph, pool=None, stream=torch.npu.Stream(), tag="cuda_graph"):
         output = weight + 4

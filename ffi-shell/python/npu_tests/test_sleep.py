@@ -75,12 +75,12 @@ def test_the_peak_is_that_of_the_device_and_not_the_sum_of_its_regions():
 @on("couloir")
 def test_graphs_stay_valid_and_can_sleep_themselves():
     with region("weights"):
-        weight = torch.full((MIB,), 2.0, device="npu")
+        weight = torch.full((4 * MIB,), 2.0, device="npu")
     graph = torch.npu.NPUGraph()
     with region("graphs"), torch.npu.graph(graph):
         holes, between = zip(*[(weight + 1, weight + 2) for _ in range(3)], strict=True)
         del holes
-        output = torch.ones(3 * MIB, device="npu")[:MIB] + between[2]
+        output = torch.ones(12 * MIB, device="npu")[: 4 * MIB] + between[2]
     assert couloir.memory_stats(region("graphs"))["couloir.stitched_bytes"] > 0
     for discard in (False, True):
         sleep("weights"), sleep("graphs", discard=discard)

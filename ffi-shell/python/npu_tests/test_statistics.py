@@ -213,7 +213,7 @@ def test_every_figure_covers_the_regions_and_leaves_out_what_is_asleep():
     with couloir.torch_npu.region("cache"):
         cache = [empty(199 * MIB), empty(99 * MIB)]
     with couloir.torch_npu.region("weights"):
-        _weights = empty(49 * MIB)
+        _weights = empty(50 * MIB - 512)
     assert figures() == [[350], [350]]
     couloir.torch_npu.sleep("cache", discard=True)
     assert figures() == [[50], [50]]
