@@ -47,13 +47,22 @@ pub(crate) fn best_candidate(
         };
         Some(Candidate { cost: place.cost + penalty, ..place })
     });
+    if !want.is_private() {
+        let mut best: Option<Candidate> = None;
+        for place in places {
+            // Nothing beats a place that lacks nothing, so the later zones need no search.
+            if place.cost == 0 {
+                return Some(place);
+            }
+            best = best.filter(|best| best.cost <= place.cost).or(Some(place));
+        }
+        return best;
+    }
     let extensions = want.borrows(state).then(|| extensions(state, want)).into_iter().flatten();
     // Of equals, a hole of its own zone comes first, and then the least to borrow.
     let borrowed =
         |place: &Candidate| if state.node(place.hole).zone == want.zone { 0 } else { place.range.len };
-    places
-        .chain(extensions)
-        .min_by_key(|place| (place.cost, if want.is_private() { borrowed(place) } else { 0 }))
+    places.chain(extensions).min_by_key(|place| (place.cost, borrowed(place)))
 }
 
 /// The public places that would make a hole of the request's private zone long enough.
