@@ -198,6 +198,12 @@ pub trait Backend {
         Err(Fault::Unsupported)
     }
 
+    /// Pages: whether others, such as the pools of other devices, may soon lack addresses. The pool then gives up the views
+    /// that it keeps before it makes another.
+    fn is_short_of_addresses(&self) -> bool {
+        false
+    }
+
     /// Pages: puts memory behind `pages`. Without [`Capabilities::RUNS`] that is one page of the pool's size,
     /// which may be a multiple of the backend's, and it is later moved and unmapped whole.
     fn map(&self, pages: Range) -> Result<(), Fault<Self::Error>> {

@@ -132,6 +132,13 @@ typedef struct {
     uint64_t id;
 } couloir_budget;
 
+// How much a message matters.
+typedef uint32_t couloir_log_level;
+
+// Receives one message, with no newline at its end, which lasts for the call. It runs on any thread, also inside an
+// allocation, and must neither throw nor call couloir.
+typedef void (*couloir_log_handler)(void *context, couloir_log_level level, const char *message);
+
 // A source of memory that couloir can open by name.
 typedef uint32_t couloir_backend_kind;
 
@@ -205,6 +212,8 @@ typedef struct {
     bool undeclared_uses;
     // Whether the environment is read at all. Default: true.
     bool use_env;
+    // Takes an Ascend device's pages from its memory for peers. A 310P needs that for another device to reach them.
+    bool p2p_pages;
 } couloir_config;
 
 // A thread-safe caching allocator for one device's or the host's memory.
@@ -800,6 +809,18 @@ typedef struct {
 // Not even where the kernel would use them by itself.
 #define COULOIR_HUGE_PAGES_NEVER 3
 
+// A call has failed, and has no way to return that.
+#define COULOIR_LOG_ERROR 1
+
+// couloir goes on, but not as the program may expect.
+#define COULOIR_LOG_WARN 2
+
+// What each device is, and what is on or off.
+#define COULOIR_LOG_INFO 3
+
+// Why couloir took a slower way.
+#define COULOIR_LOG_DEBUG 4
+
 // They are lost: right for a cache that will be refilled.
 #define COULOIR_CONTENTS_DISCARD 0
 
@@ -892,6 +913,13 @@ couloir_status couloir_budget_held(couloir_budget budget, uint64_t *bytes);
 
 // Destroys the handle. Pools that share the budget go on sharing it.
 couloir_status couloir_budget_destroy(couloir_budget budget);
+
+// Gives `handler` the messages of `level` and of those that matter more. With NULL, as at the start, they go to standard
+// error, as far as the variable `COULOIR_LOG` says: `off`, `warn` (the default), `info` or `debug`. A message that is
+// under way may still reach the handler that was set before.
+couloir_status couloir_set_log_handler(couloir_log_handler handler,
+                                       void *context,
+                                       couloir_log_level level);
 
 // Opens a pool, which holds no memory yet. `config` may be NULL for the defaults.
 couloir_status couloir_pool_open(const couloir_config *config, couloir_pool *pool);

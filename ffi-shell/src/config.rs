@@ -132,6 +132,8 @@ pub struct couloir_config {
     pub undeclared_uses: bool,
     /// Whether the environment is read at all. Default: true.
     pub use_env: bool,
+    /// Takes an Ascend device's pages from its memory for peers. A 310P needs that for another device to reach them.
+    pub p2p_pages: bool,
 }
 
 // SAFETY: it is plain data that starts with its size.
@@ -205,7 +207,7 @@ pub(crate) unsafe fn read_config(config: *const couloir_config) -> Outcome<Confi
     ours.idle_budget = unless_unset(theirs.idle_budget);
     ours.timeout = Duration::try_from_secs_f64(theirs.timeout).unwrap_or(ours.timeout);
     (ours.tail_padding, ours.undeclared_uses) = (theirs.tail_padding, theirs.undeclared_uses);
-    ours.large_pages = theirs.large_pages;
+    (ours.large_pages, ours.p2p_pages) = (theirs.large_pages, theirs.p2p_pages);
     (ours.stitch, ours.host_memory) = ((!theirs.stitch).then_some(false), host_memory(&theirs)?);
     // SAFETY: the caller vouches for the strings.
     unsafe {

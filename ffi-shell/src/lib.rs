@@ -21,6 +21,8 @@ pub mod status;
 #[cfg(feature = "std")]
 pub mod config;
 #[cfg(feature = "std")]
+pub mod logging;
+#[cfg(feature = "std")]
 pub mod pool;
 
 #[cfg(feature = "std")]

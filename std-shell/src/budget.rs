@@ -9,7 +9,7 @@ use couloir_core::{Pressure, Sibling, Stats};
 
 use crate::Stream;
 use crate::os::fork::{Member, OsLock, Rank, Registered};
-use crate::os::lock::ForkLock;
+use crate::os::lock::{ForkLock, InitLock};
 
 /// A pool, as the lists of pools know it.
 pub(crate) trait AnyPool: Any + Send + Sync {
@@ -78,15 +78,17 @@ pub(crate) struct SharedBudget {
     /// For a device's: who to ask when memory is short, and whether the program or the environment has given it a limit.
     pub(crate) relief: ForkLock<Option<Relief>>,
     has_been_limited: AtomicBool,
+    /// Keeps a limit that is offered from overwriting one that another thread has just set.
+    limiting: InitLock,
 }
 
 impl Budget {
     /// A budget of `limit` bytes.
     #[must_use]
     pub fn new(limit: Option<u64>) -> Self {
-        let (core, (pools, relief, has_been_limited)) =
+        let (core, (pools, relief, has_been_limited, limiting)) =
             (couloir_core::Budget::new(limit), Default::default());
-        Self(Registered::new(|_| SharedBudget { core, pools, relief, has_been_limited }))
+        Self(Registered::new(|_| SharedBudget { core, pools, relief, has_been_limited, limiting }))
     }
 
     /// The most that the pools may hold.
@@ -98,25 +100,27 @@ impl Budget {
     /// Changes the limit. The pools give back the idle memory that they hold above it, waiting for the work on that. Live
     /// blocks stay, and no request is served that does not fit under the limit beside them.
     pub fn set_limit(&self, limit: Option<u64>) {
-        self.change_limit(limit, true);
+        self.change_limit(limit, true, false);
     }
 
     /// Like [`set_limit`](Self::set_limit), but memory whose work is unfinished goes back only at later requests.
     pub fn set_limit_without_waiting(&self, limit: Option<u64>) {
-        self.change_limit(limit, false);
-    }
-
-    fn change_limit(&self, limit: Option<u64>, waits: bool) {
-        self.0.has_been_limited.store(true, Relaxed);
-        self.0.core.set_limit(limit);
-        self.0.pools.iter().for_each(|pool| pool.obey_limit(waits));
+        self.change_limit(limit, false, false);
     }
 
     /// Sets the limit, unless one has been set or removed before.
     pub(crate) fn offer_limit(&self, limit: u64) {
-        if !self.0.has_been_limited.load(Relaxed) {
-            self.set_limit_without_waiting(Some(limit));
+        self.change_limit(Some(limit), false, true);
+    }
+
+    fn change_limit(&self, limit: Option<u64>, waits: bool, is_offer: bool) {
+        let turn = self.0.limiting.enter();
+        if self.0.has_been_limited.swap(true, Relaxed) && is_offer {
+            return;
         }
+        self.0.core.set_limit(limit);
+        drop(turn);
+        self.0.pools.iter().for_each(|pool| pool.obey_limit(waits));
     }
 
     /// What the pools hold now.

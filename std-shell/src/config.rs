@@ -63,6 +63,8 @@ pub struct Config {
     pub page_size: Option<u64>,
     /// See [`PoolConfig::large_pages`].
     pub large_pages: bool,
+    /// Takes an Ascend device's pages from its memory for peers. A 310P needs that for another device to reach them.
+    pub p2p_pages: bool,
     /// See [`PoolConfig::idle_budget`].
     pub idle_budget: Option<u64>,
     /// See [`PoolConfig::timeout`]. Its variable is in seconds.
@@ -102,6 +104,7 @@ impl Default for Config {
             budget: None,
             stitch: None,
             large_pages: pool.large_pages,
+            p2p_pages: false,
             page_size: pool.page_size,
             idle_budget: pool.idle_budget,
             timeout: pool.timeout,
@@ -143,6 +146,7 @@ impl Config {
             stitch = "COULOIR_STITCH", parse_switch;
             page_size = "COULOIR_PAGE_SIZE", parse_size;
             large_pages = "COULOIR_LARGE_PAGES", parse_switch;
+            p2p_pages = "COULOIR_P2P_PAGES", parse_switch;
             idle_budget = "COULOIR_IDLE_BUDGET", parse_size;
             timeout = "COULOIR_TIMEOUT", parse_seconds;
             alignment = "COULOIR_ALIGNMENT", parse_size;

@@ -184,6 +184,12 @@ impl DriverError {
         Self { kind, ..self }
     }
 
+    /// The same error, with the driver's own explanation.
+    #[must_use]
+    pub fn with_message(self, message: impl fmt::Display) -> Self {
+        Self { message: Some(message.to_string().into()), ..self }
+    }
+
     /// The error of an OS call that has just failed. It does not allocate.
     pub(crate) fn last_os(call: &'static str) -> Self {
         Self::os(call, &io::Error::last_os_error())

@@ -63,6 +63,8 @@ pub(crate) struct Pages {
     /// In address order.
     regions: Table<RegionMemory>,
     pub(crate) views: Views,
+    /// The homes of the pages that have been exported, in address order.
+    exported: Table<u64>,
     /// Once a page of several units has been mapped: the index of a region that is likely to have some.
     long_pages_in: Option<usize>,
     held: u64,
@@ -88,6 +90,7 @@ impl Pages {
             page_size,
             regions,
             views: Views::new(source),
+            exported: Table::new(source),
             long_pages_in: None,
             held: 0,
             peak_held: 0,
@@ -154,7 +157,11 @@ impl Pages {
             stitched_bytes: self.views.stitched_bytes(),
             view_bytes: self.views.mapped_bytes(),
             regions: (self.regions.len() + self.views.count()) as u64,
-            table_bytes: stats.table_bytes + self.regions.bytes() + self.map_bytes + self.views.table_bytes(),
+            table_bytes: stats.table_bytes
+                + self.regions.bytes()
+                + self.exported.bytes()
+                + self.map_bytes
+                + self.views.table_bytes(),
             ..stats
         }
     }
@@ -236,6 +243,7 @@ impl Pages {
     pub(crate) fn unmapped(&mut self, pages: Range, budget: Budgets<'_, impl RawMutex>) {
         self.set_resident(pages, false);
         self.pages_returned += self.count(pages);
+        self.forget_exports(pages);
         if self.region_at(pages.addr).is_some_and(|region| region.resident.is_none()) {
             self.forget(pages);
         }
@@ -259,6 +267,39 @@ impl Pages {
         self.set_resident(page.home, false);
         self.set_resident(Range::new(to, page.home.len), true);
         self.count_moves(page.home);
+        if self.forget_exports(page.home) {
+            // The list has just got shorter, so it has room.
+            let _ = self.note_export(Range::new(to, page.home.len));
+        }
+    }
+
+    /// The pages that `range` touches have been exported.
+    pub(crate) fn note_export(&mut self, range: Range) -> Result<(), Refusal> {
+        let mut addr = range.addr;
+        while self.is_paged() && addr < range.end() {
+            let page = self.page_at(addr).home;
+            if let Err(index) = self.exported.binary_search(&page.addr) {
+                self.exported.insert(index, page.addr)?;
+            }
+            addr = page.end();
+        }
+        Ok(())
+    }
+
+    pub(crate) fn has_exported(&self) -> bool {
+        !self.exported.is_empty()
+    }
+
+    pub(crate) fn is_exported(&self, home: u64) -> bool {
+        self.exported.binary_search(&home).is_ok()
+    }
+
+    /// Returns whether any of `pages` had been exported.
+    fn forget_exports(&mut self, pages: Range) -> bool {
+        let [first, end] =
+            [pages.addr, pages.end()].map(|addr| self.exported.partition_point(|&home| home < addr));
+        (first..end).rev().for_each(|index| _ = self.exported.remove(index));
+        first < end
     }
 
     /// Counts `pages` as moved, for a backend that unmaps them and maps others instead.

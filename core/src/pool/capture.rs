@@ -2,7 +2,7 @@
 
 use super::slow::policy::Effort;
 use super::slow::{Locked, Outcome, Parts, Reach, SlowPath, fences, policy, waits};
-use super::state::{Phase, State};
+use super::state::State;
 use super::supply::{idle, pages, reclaim};
 use crate::deadline::Deadline;
 use crate::streams::NO_STREAM;
@@ -91,7 +91,7 @@ fn allow_waits<B: Backend, P: Platform>(
 pub(crate) fn catch_up<B: Backend, P: Platform>(pool: &Parts<B, P>) {
     fence_uses(pool);
     let mut state = pool.lock();
-    let bytes = if state.phase() == Phase::Running && state.may_wait() { state.take_to_return() } else { 0 };
+    let bytes = if state.may_give_back() { state.take_to_return() } else { 0 };
     if bytes > 0 {
         // A backend that keeps failing will fail an allocation or a trim too.
         let _ = reclaim::release_idle(&mut SlowPath::begin(pool, state, Deadline::OVER), bytes);
@@ -102,8 +102,7 @@ pub(crate) fn catch_up<B: Backend, P: Platform>(pool: &Parts<B, P>) {
 /// device has free.
 pub(crate) fn make_way<B: Backend, P: Platform>(pool: &Parts<B, P>) {
     let mut state = pool.lock();
-    let is_running = state.phase() == Phase::Running && state.may_wait();
-    let idle = if is_running { state.idle_bytes() + state.deferred_bytes() } else { 0 };
+    let idle = if state.may_give_back() { state.idle_bytes() + state.deferred_bytes() } else { 0 };
     if idle > 0 {
         let mut slow = SlowPath::begin(pool, state, Deadline::OVER);
         slow.set_effort(Effort::Headroom);
@@ -117,7 +116,7 @@ pub(crate) fn make_way<B: Backend, P: Platform>(pool: &Parts<B, P>) {
 #[inline(never)]
 pub(crate) fn fence_uses<B: Backend, P: Platform>(pool: &Parts<B, P>) {
     let state = pool.lock();
-    if state.has_undeclared_uses() && state.phase() == Phase::Running && state.may_wait() {
+    if state.has_undeclared_uses() && state.may_give_back() {
         fences::record_for_uses(&SlowPath::begin(pool, state, Deadline::OVER));
     }
 }
@@ -139,7 +138,7 @@ fn prepare<'a, B: Backend, P: Platform>(
     deadline: &mut Deadline,
     set_has_memory: bool,
 ) -> Result<Locked<'a, P>, Error<B::Error>> {
-    if !state.may_wait() || state.phase() != Phase::Running {
+    if !state.may_give_back() {
         return Ok(state);
     }
     let may_reuse = set_has_memory || policy::sets_borrow(&state);

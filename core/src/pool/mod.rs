@@ -245,6 +245,13 @@ impl<B: Backend, P: Platform> Pool<B, P> {
         state.pin(id)
     }
 
+    /// Says that the pages under a block have been exported to another process, which lasts as long as they do. Once they are
+    /// idle, the pool avoids starting a block on one that is aligned for a transfer library.
+    pub fn note_export(&self, block: Block) -> Result<(), Refusal> {
+        let (mut state, id) = self.lock_block(block)?;
+        state.note_export(id)
+    }
+
     /// Removes one pin.
     pub fn unpin(&self, block: Block) -> Result<(), Refusal> {
         let (thread, (mut state, id)) = (self.framework_thread(), self.lock_block(block)?);

@@ -8,9 +8,7 @@ pub mod remote;
 use core::ffi::{c_char, c_void};
 use core::mem::MaybeUninit;
 use core::ops::Deref;
-use core::sync::atomic::{AtomicBool, Ordering};
 use std::ffi::CString;
-use std::io::Write;
 use std::string::ToString;
 use std::vec::Vec;
 
@@ -24,9 +22,6 @@ use crate::config::{couloir_config, read_config};
 use crate::handle::{Handle, handle};
 use crate::pool::couloir_pool;
 use crate::status::couloir_status;
-
-const STAND_IN_WARNING: &str = "couloir: ACL was not found, so the memory manager hands out host memory as device \
-    memory. Set COULOIR_BACKEND=host if that is what you want.\n";
 
 /// GraphEngine's `rtMemType_t`; <couloir/ge.hpp> names them all. Any value can be passed, and is checked.
 pub type couloir_rt_mem_type = u32;
@@ -158,11 +153,6 @@ pub unsafe extern "C" fn couloir_manager_initialize(
         let types: Vec<_> = unsafe { items(types, count) }?.iter().copied().map(MemType).collect();
         manager.with(|manager| {
             manager.initialize(&types)?;
-            // A C program has no logger to hear the manager's own warning.
-            static WARNED: AtomicBool = AtomicBool::new(false);
-            if manager.is_stand_in() == Ok(true) && !WARNED.swap(true, Ordering::Relaxed) {
-                let _ = std::io::stderr().write_all(STAND_IN_WARNING.as_bytes());
-            }
             // SAFETY: the header requires a stream to stay alive until it is retired.
             manager.runtime().inspect(|runtime| unsafe { runtime.trust_raw_streams() });
             Ok(())

@@ -1,6 +1,7 @@
 //! The calls that only the Python package and its shims need. They have a private header, and change freely.
 
 pub mod events;
+pub mod logging;
 pub mod numpy;
 pub mod settings;
 pub mod sharing;

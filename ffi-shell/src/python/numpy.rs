@@ -174,7 +174,6 @@ unsafe extern "C" fn free(arrays: &Arrays, block: *mut c_void, _size: usize) {
 fn complain_unless_ok(status: couloir_status) {
     if status != COULOIR_OK {
         // SAFETY: the message is a C string until this thread's next failure.
-        let message = unsafe { CStr::from_ptr(couloir_last_error()) }.to_string_lossy();
-        let _nowhere_else_to_say_it = writeln!(stderr(), "couloir under NumPy: {message}");
+        unsafe { super::logging::couloir_python_log_error(c"NumPy".as_ptr(), couloir_last_error()) }
     }
 }

@@ -7,6 +7,7 @@ use couloir_core::{Block, BlockInfo, Range, Refusal};
 use super::pools::{Ascend, device_under};
 use super::stream::Stream;
 use crate::drivers::acl::{api::Direction, captures::end_abandoned, card::Card};
+use crate::logging::say;
 use crate::{DriverError, Error, Pin, Pool, Result};
 
 /// How much crosses the host at a time, between devices that cannot reach each other.
@@ -49,8 +50,7 @@ pub(super) struct PinnedBlock {
 
 impl Ascend {
     /// Queues a copy from the host on `stream`, after the streams that use the destination or may write to the source.
-    /// Neither
-    /// block is reused until it is done. Unless the source is pinned, the host waits for the copy.
+    /// Neither block is reused until it is done. Unless the source is pinned, the host waits for the copy.
     ///
     /// # Safety
     /// Memory that is not in one of couloir's pools must be valid for `len` bytes until the copy is done. Until then
@@ -77,6 +77,24 @@ impl Ascend {
     pub unsafe fn copy_on(&self, from: u64, to: u64, len: u64, stream: &Stream) -> Result<()> {
         // SAFETY: passed on from the caller.
         unsafe { self.route(End::Device(from, None), End::Device(to, None), len, When::On(stream)) }
+    }
+
+    /// Queues the filling of `len` bytes of the stream's device with `byte`, after the streams that use them.
+    ///
+    /// # Safety
+    /// As for [`Ascend::upload_on`].
+    pub unsafe fn fill_on(&self, to: u64, byte: u8, len: u64, stream: &Stream) -> Result<()> {
+        self.runtime().check_process()?;
+        stream.check_runtime(self.runtime())?;
+        if len == 0 {
+            return Ok(());
+        }
+        let side = self.side(End::Device(to, Some(stream.device())), len, When::On(stream))?;
+        side.block.iter().try_for_each(|held| join_users(&held.pool, &held.info, stream, false))?;
+        // SAFETY: the range is inside a pinned block, or the caller vouches for it.
+        stream.run(|api, stream| unsafe {
+            api.fill_async(to as usize, len as usize, byte.into(), len as usize, stream)
+        })
     }
 
     /// # Safety
@@ -249,7 +267,7 @@ unsafe fn connect(runner: &'static Card, side: &Side) -> bool {
         let share = || unsafe { owner.pages.share(side.range, runner.id) }.map(|()| true);
         Ok(runner.reach(owner)? && owner.reach(runner)? && share()?)
     };
-    attempt().inspect_err(|error| log::debug!("copying through the host: {error}")).unwrap_or(false)
+    attempt().inspect_err(|error| say!(Debug, "copying through the host: {error}")).unwrap_or(false)
 }
 
 fn direction(from: &Side, to: &Side) -> Direction {

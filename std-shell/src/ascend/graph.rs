@@ -12,6 +12,7 @@ use crate::drivers::acl::api::Handle;
 use crate::drivers::acl::captures::{end_abandoned, end_later};
 use crate::drivers::acl::card::{Context, RawStream, is_capturing};
 use crate::drivers::acl::code::insist;
+use crate::logging::say;
 use crate::os::lock::Mutex;
 use crate::{DriverError, Pool, Result};
 
@@ -184,7 +185,7 @@ impl Drop for Graph {
                 context.device.unfinished.keep(&error, move || release(Duration::ZERO));
             }
             Err(error) => {
-                log::warn!("a graph was not destroyed, since its launches were not waited for: {error}")
+                say!(Warn, "a graph was not destroyed, since its launches were not waited for: {error}")
             }
         }
     }

@@ -9,6 +9,7 @@ use std::{mem, ptr};
 
 use super::{Ascend, MemoryType, Stream};
 use crate::drivers::acl::{api::Handle, card::Card, code::insist};
+use crate::logging::say;
 use crate::os::lock::Mutex;
 use crate::{DriverError, Error, Pool, Refusal, Request};
 
@@ -138,7 +139,7 @@ impl Drop for Lender {
             // ACL can still call the object, so the loan must stay.
             if !loan.stream.is_owned() {
                 // By the next try, the address might be another stream's.
-                log::warn!("an allocator stays registered: {error}");
+                say!(Warn, "an allocator stays registered: {error}");
                 mem::forget(loan);
                 continue;
             }
@@ -179,7 +180,7 @@ impl Object {
     /// Nothing may unwind into ACL, not even from a logger.
     fn attempt<T>(&self, call: impl FnOnce() -> Result<T, Error>) -> Option<T> {
         let keep = |error: Error| {
-            log::error!("the allocator lent to ACL failed: {error}");
+            say!(Error, "the allocator lent to ACL failed: {error}");
             *self.last_error.lock() = Some(error);
         };
         catch_unwind(AssertUnwindSafe(|| call().map_err(keep).ok())).ok().flatten()

@@ -1,13 +1,17 @@
 //! Choosing the backend, and its driver for one pool.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use couloir_core::Refusal;
 
 use super::device::Device;
 use crate::drivers::host::{HOST_PAGE, HostBackend};
 use crate::drivers::{Driver, Location, Vendor};
+use crate::logging::say;
 use crate::{BackendKind, Config, Result};
+
+const STAND_IN: &str = "ACL was not found, so host memory stands in for device memory. Set COULOIR_BACKEND=host if that is what you want";
 
 /// The backend that some settings lead to.
 #[derive(Clone)]
@@ -26,6 +30,14 @@ impl Choice {
             } else {
                 let vendor = None;
             }
+        }
+        static HAS_WARNED: AtomicBool = AtomicBool::new(false);
+        if vendor.is_none()
+            && config.backend.is_none()
+            && cfg!(feature = "acl")
+            && !HAS_WARNED.swap(true, Relaxed)
+        {
+            say!(Warn, "{STAND_IN}");
         }
         let default = if vendor.is_some() { BackendKind::Acl } else { BackendKind::Host };
         Ok(Self { backend: config.backend.unwrap_or(default), vendor })

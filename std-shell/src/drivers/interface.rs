@@ -95,11 +95,8 @@ fn host_pointer(
     if driver.is_host_memory() {
         return Ok(std::ptr::with_exposed_provenance_mut(addr as usize));
     }
-    let message = format!("the {} backend cannot copy", driver.name());
-    Err(DriverError {
-        message: Some(message.into()),
-        ..DriverError::new(call, libc::ENOTSUP.into(), "ENOTSUP").of_kind(DriverErrorKind::Unsupported)
-    })
+    let error = DriverError::new(call, libc::ENOTSUP.into(), "ENOTSUP").of_kind(DriverErrorKind::Unsupported);
+    Err(error.with_message(format_args!("the {} backend cannot copy", driver.name())))
 }
 
 /// Any driver. Only slow paths call it, so the indirection costs nothing.
@@ -139,6 +136,7 @@ impl Backend for AnyDriver {
         free_segment(segment: Range) -> Done;
         reserve(len: u64) -> Done<u64>;
         release(reservation: Range) -> Done;
+        is_short_of_addresses() -> bool;
         map(pages: Range) -> Done;
         unmap(pages: Range) -> Done;
         release_stranded() -> u64;

@@ -1,7 +1,7 @@
 //! The manager: initializing and finalizing it, and finding its allocators.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::Ordering;
 
 use couloir_core::{After, Range, Refusal};
 use once_cell::race::OnceBox;
@@ -15,6 +15,7 @@ use super::teardown::{self, Finalized};
 use super::variables::{self, TensorInfo, Variable, VariableOptions};
 use super::{AllocatorManager, Error, MemStorageType, MemType, Result, Transport, Usage};
 use crate::devices::Devices;
+use crate::logging::say;
 use crate::os::lock::{ForkLock, InitGuard, InitLock};
 use crate::{BackendKind, Config, Pool};
 
@@ -119,10 +120,6 @@ impl MemManager {
         kinds.into_iter().for_each(|kind| instance.enable(kind));
         if running.is_none() {
             self.publish(Some(&instance));
-            static WARNED: AtomicBool = AtomicBool::new(false);
-            if instance.is_stand_in() && !WARNED.swap(true, Ordering::Relaxed) {
-                log::warn!("ACL was not found, so the memory manager hands out host memory as device memory");
-            }
         }
         Ok(())
     }
@@ -431,7 +428,7 @@ fn start(instance: &Instance, hooks: Option<Arc<dyn AllocatorManager>>, types: &
 impl Drop for MemManager {
     fn drop(&mut self) {
         let Ok(report) = self.finalize() else { return };
-        report.live.holdings.iter().for_each(|holding| log::info!("still live at the end: {holding}"));
-        report.kept.iter().for_each(|(what, why)| log::warn!("{what} was not freed: {why}"));
+        report.live.holdings.iter().for_each(|holding| say!(Info, "still live at the end: {holding}"));
+        report.kept.iter().for_each(|(what, why)| say!(Warn, "{what} was not freed: {why}"));
     }
 }

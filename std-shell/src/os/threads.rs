@@ -39,28 +39,6 @@ pub(crate) fn current() -> usize {
     unsafe { libc::pthread_self() as usize }
 }
 
-/// Runs `wait`, and logs `what` it is waiting for if that takes long. Cutting the wait short instead would be an error in
-/// the driver's log.
-#[cfg(feature = "acl")]
-pub(crate) fn logging_if_long<T>(what: impl std::fmt::Display + Sync, wait: impl FnOnce() -> T) -> T {
-    const LONG: Duration = Duration::from_secs(30);
-    if !log::log_enabled!(log::Level::Warn) {
-        return wait();
-    }
-    let (_waiting, ended) = std::sync::mpsc::channel::<()>();
-    std::thread::scope(|scope| {
-        let what = &what;
-        // Without the thread there is only no message.
-        let _ = std::thread::Builder::new().spawn_scoped(scope, move || {
-            if ended.recv_timeout(LONG) == Err(std::sync::mpsc::RecvTimeoutError::Timeout) {
-                log::warn!("still waiting, after {} s, for {what}", LONG.as_secs());
-            }
-        });
-        let _waiting = _waiting;
-        wait()
-    })
-}
-
 /// The time on one of the kernel's clocks. Unlike `rustix`'s, the C library's call works under valgrind.
 pub(crate) fn now(clock: libc::clockid_t) -> Duration {
     // SAFETY: zeros are a valid `timespec`, which the call only writes to.

@@ -62,9 +62,15 @@ impl Pool {
         }
         // SAFETY: the range and its padding lie in the pinned block.
         let (start, memory) = unsafe { acl.export(padded, to) }?;
-        let ticket = acl.device.pages.exports.issue()?;
-        let bytes =
-            encode(&Message { memory, offset: range.addr - start, len: range.len, ticket: Some(ticket) });
+        self.core().note_export(block)?;
+        let (device, ticket) = (acl.device.numbers()?, acl.device.pages.exports.issue()?);
+        let bytes = encode(&Message {
+            memory,
+            offset: range.addr - start,
+            len: range.len,
+            ticket: Some(ticket),
+            device,
+        });
         *self.0.exported.lock().entry((range.addr, range.len)).or_default() += 1;
         Ok(Export { pool: self.clone(), range, ticket, bytes, _pin: pin })
     }
@@ -76,15 +82,15 @@ impl Pool {
     ///
     /// [`Error::BadExport`] says what is wrong with the bytes, and [`Error::Driver`] that the device has refused.
     pub fn import(&self, export: &[u8]) -> Result<Import> {
-        self.import_message(&Message::parse(export)?)
+        self.import_message(Message::parse(export)?)
     }
 
     /// Like [`import`](Self::import), and also takes torch_npu's format. A length that is not known is then 0.
     pub fn import_from_torch_npu(&self, export: &[u8]) -> Result<Import> {
-        self.import_message(&Message::parse_from_torch_npu(export)?)
+        self.import_message(Message::parse_from_torch_npu(export)?)
     }
 
-    fn import_message(&self, message: &Message) -> Result<Import> {
+    fn import_message(&self, mut message: Message) -> Result<Import> {
         let &AclBackend { runtime, device, .. } = self.acl()?;
         if let Some(ticket) = message.ticket {
             if runtime.devices().iter().any(|device| device.pages.exports.has_issued(ticket)) {
@@ -94,6 +100,8 @@ impl Pool {
                 return Err(Error::BadExport("its owner has ended it"));
             }
         }
+        let numbers = runtime.devices().iter().filter_map(|device| device.numbers().transpose());
+        message.renumber(&numbers.collect::<Result<Vec<_>, _>>()?)?;
         let (mapping, start) =
             device.imports.acquire(&message.memory, device.id, &|calls| device.run(calls))?;
         Ok(Import { pool: self.clone(), mapping, range: Range::new(start + message.offset, message.len) })

@@ -12,6 +12,7 @@ use super::saved::Saved;
 use crate::budget::{AnyPool, Budget};
 use crate::devices::Device;
 use crate::drivers::{AnyDriver, Driver};
+use crate::logging::{LONG_WAIT, say};
 use crate::os::fork::{Member, Rank, Registered};
 use crate::os::lock::{ForkLock, Mutex, OsLock};
 use crate::os::memory::OsTables;
@@ -78,9 +79,11 @@ impl Platform for OsPlatform {
         let seconds = time.as_secs();
         match what {
             Awaited::Stream(stream) => {
-                log::warn!("still waiting, after {seconds} s, for the work on stream {:#x}", stream.handle);
+                say!(target: LONG_WAIT, Warn, "still waiting, after {seconds} s, for the work on stream {:#x}", stream.handle);
             }
-            _ => log::warn!("still waiting, after {seconds} s, for another thread that is using the pool"),
+            _ => {
+                say!(target: LONG_WAIT, Warn, "still waiting, after {seconds} s, for another thread that is using the pool")
+            }
         }
     }
 

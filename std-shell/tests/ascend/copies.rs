@@ -72,6 +72,7 @@ fn copies_cross_devices_directly_or_through_the_host() {
         let context = rig.sim.create_context(0);
         let (stream, _) = rig.stream(1);
         let [here, there, back] = [0, 1, 0].map(|device| rig.ascend.malloc(LEN, Some(device)).unwrap());
+        rig.sim.reset_counts();
         rig.upload(&pattern(LEN, 1), here).unwrap();
         rig.copy(here, there, LEN).unwrap();
         // SAFETY: both blocks are the allocator's.
@@ -150,6 +151,7 @@ fn peers_are_granted_by_the_drivers_numbers() {
     for visible in [vec![1, 0], vec![3, 2]] {
         let rig = Rig::on(Machine::default().devices(4).visible_devices(visible));
         let [from, to] = [0, 1].map(|device| rig.ascend.malloc(64, Some(device)).unwrap());
+        rig.sim.reset_counts();
         rig.upload(&[5; 64], from).unwrap();
         rig.copy(from, to, 64).unwrap();
         assert_eq!((rig.download(to, 64).unwrap(), rig.sim.count("aclrtMemcpyAsync")), (vec![5; 64], 1));

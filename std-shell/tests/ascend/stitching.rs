@@ -48,6 +48,7 @@ fn copies_reach_a_stitched_block_from_the_host_and_a_peer_and_stay_within_it() {
         (rig.ascend.malloc_on(STITCHED, &stream.0).unwrap(), rig.ascend.malloc(STITCHED, Some(1)).unwrap());
     assert_eq!((rig.pool(0).stats().view_bytes, rig.ascend.device_of(stitched + 9 * MIB)), (16 * MIB, Ok(0)));
     rig.upload(&pattern(STITCHED, 1), far).unwrap();
+    rig.sim.reset_counts();
     rig.copy(far, stitched, STITCHED).unwrap();
     assert_eq!(rig.sim.count("aclrtMemcpyAsync"), 1, "the bytes went through the host");
     assert!(rig.download(stitched, STITCHED).unwrap() == pattern(STITCHED, 1));

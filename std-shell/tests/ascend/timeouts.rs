@@ -62,6 +62,7 @@ fn a_stalled_stream_and_its_graph_outlive_their_owners() {
     kernels.stall();
     // SAFETY: the graph uses only its own memory.
     unsafe { graph.launch(&stream) }.unwrap();
+    rig.sim.reset_counts();
     drop((graph, stream));
     assert!(rig.ascend.malloc(24 * MIB, Some(0)).is_err());
     assert_eq!((rig.sim.count("aclmdlRIDestroy"), rig.sim.count("aclrtDestroyStream")), (0, 0));

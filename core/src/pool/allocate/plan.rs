@@ -42,6 +42,8 @@ pub(crate) enum Step {
     Poll(StreamIndex),
     /// Give back the regions of freed blocks that had pages of their own.
     ReleaseOwnRegions,
+    /// Give back this idle page, which has been exported, so that the block starts on a new one.
+    ReleaseExported { hole: Id, page: Range },
     /// Get another segment or reservation.
     AddRegion,
 }
@@ -84,8 +86,44 @@ pub(crate) fn next_step(
     policy: &Policy,
     progress: &mut Progress,
 ) -> Result<Step, Refusal> {
+    let step = step_to_best_place(state, want, policy, progress)?;
+    Ok(step_off_exported_page(state, want, &step, progress).unwrap_or(step))
+}
+
+/// A transfer library registers a block by its start, which must be aligned to a page, and a driver refuses that on a page
+/// that has ever been exported. Such a page is replaced if it is idle, and that takes no wait.
+fn step_off_exported_page(
+    state: &State,
+    want: &ResolvedRequest,
+    step: &Step,
+    progress: &mut Progress,
+) -> Option<Step> {
+    let is_due = want.align >= state.sizes().backend_page_size() && state.pages().has_exported();
+    let (hole, start) = match *step {
+        _ if !is_due || want.is_private() || !state.may_wait() => return None,
+        Step::Occupy(place) | Step::Map(place) => (place.hole, place.range),
+        Step::Reuse(_) | Step::Stitch { .. } => state.first_chosen()?,
+        _ => return None,
+    };
+    let (page, node) = (state.pages().page_at(start.addr).home, state.node(hole));
+    if !state.pages().is_exported(page.addr) || page.addr < node.addr || page.end() > node.end() {
+        return None;
+    }
+    let covers = |clear: Range| clear.addr <= page.addr && page.end() <= clear.end();
+    if state.clear_stretches(hole, NO_STREAM, usize::MAX).any(covers) {
+        return Some(Step::ReleaseExported { hole, page });
+    }
+    step_to_poll(state, NO_STREAM, progress)
+}
+
+fn step_to_best_place(
+    state: &mut State,
+    want: &ResolvedRequest,
+    policy: &Policy,
+    progress: &mut Progress,
+) -> Result<Step, Refusal> {
     state.ensure_running()?;
-    want.request.set.map(|set| state.sets().zone_of(set)).transpose()?;
+    want.ensure_set_exists(state)?;
     if want.request.is_exact || !matches!(want.zone, SMALL_ZONE | MEDIUM_ZONE) {
         state.recall_from_medium();
     }

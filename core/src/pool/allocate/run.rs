@@ -144,6 +144,9 @@ fn run_plan<B: Backend, P: Platform>(
         let block = match step {
             Step::Map(place) => place_at_home(slow, state, want, place, &mut progress)?,
             Step::Stitch { missing } => stitch(slow, state, want, missing, &mut progress)?,
+            Step::ReleaseExported { hole, page } => {
+                reclaim::release_pages(slow, state, hole, page).map(|()| None)?
+            }
             step => {
                 drop(state);
                 match step {
@@ -180,9 +183,7 @@ fn place_at_home<B: Backend, P: Platform>(
     drop(state);
     let backed = pages::ensure_affordable(slow, missing).and_then(|()| fill::back(slow, claim));
     let mut state = slow.pool.lock();
-    // Another thread may have released the set meanwhile.
-    let backed = backed
-        .and_then(|()| Ok(want.request.set.map(|set| state.sets().zone_of(set)).transpose().map(drop)?));
+    let backed = backed.and_then(|()| Ok(want.ensure_set_exists(&state)?));
     if backed.is_ok() && plan::must_borrow(&state, want, claim) {
         progress.newest = Some(state.lend_claim(claim, want.zone));
         return Ok(None);
@@ -203,8 +204,8 @@ fn stitch<B: Backend, P: Platform>(
     progress: &mut Progress,
 ) -> Outcome<Option<Block>, B> {
     let (pool, pieces) = (slow.pool, state.claim_pieces()?);
+    let calls_before = state.counters().driver_calls;
     drop(state);
-    let calls_before = pool.lock().counters().driver_calls;
     let next = |&piece: &_| Some(pool.lock().node(piece).link).filter(|&next| next != NIL);
     let view = pages::ensure_affordable(slow, missing)
         .and_then(|()| {

@@ -38,8 +38,8 @@ const MEDIUM_PAGE_UNITS: u64 = 10;
 /// Blocks that have outlived a suspend are seldom freed, so on resuming they share pages of this share of the pool.
 const RESUMED_PAGE_SHARE: u64 = 64;
 
-/// Kept views cost only addresses and page tables, so a pool may have many times its memory in them. A process has
-/// about 5 TiB of addresses for all its devices, though, and each miss looks through all the views.
+/// Kept views cost only addresses and page tables, so a pool may have many times its memory in them. Each miss looks
+/// through them all, though.
 const KEPT_VIEWS: u64 = 512;
 const KEPT_SHARE: u64 = 32;
 const KEPT_BYTES: u64 = 128 << 30;
@@ -148,8 +148,6 @@ pub(crate) struct Policy {
     pub(crate) reclaims_pages: bool,
     /// When a new segment or reservation is refused, gives back unused ones and asks the sibling pools.
     pub(crate) reclaims_regions: bool,
-    /// Lets a block that is not small have memory of the other zones.
-    shares_zones: bool,
     pub(crate) is_exhaustive: bool,
     page_length: PageLength,
 }
@@ -174,7 +172,6 @@ impl Policy {
             // A move needs finished work and cuts views, so a pool that stitches first looks for any other way.
             reclaims_pages: refused || frugal && !stitches,
             reclaims_regions: refused,
-            shares_zones: stitches,
             is_exhaustive: effort == Effort::Exhaustive,
             page_length: match config.page_size {
                 None if config.large_pages => PageLength::WholeBlock,
@@ -217,8 +214,8 @@ impl Policy {
     }
 
     /// The zones that a request of the public zone `own` may take memory from, after its own.
-    pub(crate) fn other_zones(&self, own: Zone) -> impl Iterator<Item = Zone> + use<> {
-        let (shares, is_exhaustive) = (self.shares_zones, self.is_exhaustive);
+    pub(crate) fn other_zones(&self, state: &State, own: Zone) -> impl Iterator<Item = Zone> + use<> {
+        let (shares, is_exhaustive) = (stitches(state), self.is_exhaustive);
         let may_take = move |&zone: &Zone| zone != own && (is_exhaustive || shares && own != SMALL_ZONE);
         [LARGE_ZONE, MEDIUM_ZONE, SMALL_ZONE].into_iter().filter(may_take)
     }
@@ -250,7 +247,13 @@ impl Policy {
         let unit = state.properties().page_size;
         match self.page_length {
             _ if !(self.has_view_budget && stitches(state)) || zone == OWN_ZONE => 0,
-            PageLength::ShareOfPool => self.page_len(state.pages().held_bytes(), None, unit, zone),
+            PageLength::ShareOfPool => {
+                if zone == SMALL_ZONE {
+                    unit
+                } else {
+                    shared_page_len(state.pages().held_bytes(), unit)
+                }
+            }
             PageLength::WholeBlock if zone == MEDIUM_ZONE => {
                 (MEDIUM_PAGE_UNITS * unit).min(state.pages().held_bytes())
             }
@@ -261,7 +264,7 @@ impl Policy {
     /// The longest block that is to keep off the pages of large ones.
     pub(crate) fn largest_medium(&self, state: &State) -> u64 {
         let is_shared = stitches(state) && matches!(self.page_length, PageLength::ShareOfPool);
-        let page = self.page_len(state.pages().held_bytes(), None, state.properties().page_size, LARGE_ZONE);
+        let page = shared_page_len(state.pages().held_bytes(), state.properties().page_size);
         if is_shared { page / MEDIUM_BLOCK_SHARE } else { 0 }
     }
 
@@ -283,25 +286,27 @@ impl Policy {
             let len = pages.page_at(gap.addr).home.len;
             NewPages::One { len, step: len }
         } else {
-            let len = self.page_len(pages.held_bytes(), Some(gap.len), unit, zone);
+            let len = self.page_len(pages.held_bytes(), gap.len, unit, zone);
             NewPages::One { len: len.min(pages.longest_page()), step: unit }
         }
     }
 
     /// The length of the next page, in whole `unit`s, when a pool that holds `held` has a gap of `lacking` to fill.
     /// A block's own page has no other use, and each is a handle to share, so those are as few as can be.
-    fn page_len(&self, held: u64, gap: Option<u64>, unit: u64, zone: Zone) -> u64 {
-        let lacking = gap.unwrap_or(LONGEST_PAGE);
+    fn page_len(&self, held: u64, lacking: u64, unit: u64, zone: Zone) -> u64 {
         let len = match self.page_length {
             PageLength::Fixed => unit,
             _ if zone == SMALL_ZONE => unit,
             _ if zone == OWN_ZONE => lacking,
             PageLength::OneUnit => unit,
-            PageLength::ShareOfPool => {
-                lacking.min((held + gap.unwrap_or(0)) / PAGE_SHARE).min(LONGEST_SHARED_PAGE)
-            }
+            PageLength::ShareOfPool => lacking.min(shared_page_len(held + lacking, unit)),
             PageLength::WholeBlock => lacking,
         };
         (len.min(LONGEST_PAGE) & !(unit - 1)).max(unit)
     }
+}
+
+/// The length of a page that blocks share, in whole `unit`s, in a pool that holds `held`.
+fn shared_page_len(held: u64, unit: u64) -> u64 {
+    ((held / PAGE_SHARE).min(LONGEST_SHARED_PAGE) & !(unit - 1)).max(unit)
 }

@@ -58,6 +58,11 @@ impl ResolvedRequest {
         self.zone >= FIRST_PRIVATE_ZONE
     }
 
+    /// Fails if another thread has released its set meanwhile.
+    pub(crate) fn ensure_set_exists(&self, state: &State) -> Result<(), Refusal> {
+        self.request.set.map_or(Ok(()), |set| state.sets().zone_of(set).map(drop))
+    }
+
     pub(crate) fn private_zone(&self) -> Option<Zone> {
         self.is_private().then_some(self.zone)
     }
@@ -76,7 +81,7 @@ impl ResolvedRequest {
     pub(crate) fn zones(&self, state: &State, policy: &Policy) -> impl Iterator<Item = Zone> + use<> {
         let (public, borrows) = (self.public_zone(state), self.borrows(state));
         let shares = borrows || self.zone < OWN_ZONE;
-        let others = policy.other_zones(public).filter(move |_| shares);
+        let others = policy.other_zones(state, public).filter(move |_| shares);
         [Some(self.zone), borrows.then_some(public)].into_iter().flatten().chain(others)
     }
 

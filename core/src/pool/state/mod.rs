@@ -365,6 +365,11 @@ impl State {
         self.ensure_may_wait().is_ok()
     }
 
+    /// Whether the pool is awake and open, and [may wait](Self::may_wait).
+    pub(crate) fn may_give_back(&self) -> bool {
+        self.phase == Phase::Running && self.may_wait()
+    }
+
     pub(crate) fn ensure_may_wait(&self) -> Result<(), Refusal> {
         if self.is_capturing() { Err(Refusal::Capturing) } else { Ok(()) }
     }

@@ -29,6 +29,19 @@ impl State {
         outcome
     }
 
+    pub(crate) fn first_chosen(&self) -> Option<(Id, Range)> {
+        self.chosen.first().copied()
+    }
+
+    /// Notes that the pages under the block `id` have been exported.
+    pub(crate) fn note_export(&mut self, id: Id) -> Result<(), Refusal> {
+        if self.node(id).zone != VIEW_ZONE {
+            return self.pages.note_export(self.node(id).range());
+        }
+        let mut pieces = self.space.chain(self.pages.views[self.view_of(id)].pieces());
+        pieces.try_for_each(|piece| self.pages.note_export(self.space.nodes[piece].range()))
+    }
+
     /// Claims the [chosen](Self::choose_pieces) pieces, and returns the first of their list.
     pub(crate) fn claim_pieces(&mut self) -> Result<Id, Refusal> {
         let mut pieces = NIL;

@@ -5,7 +5,7 @@ use super::{host, pages};
 use crate::deadline::Deadline;
 use crate::pool::slow::policy::Effort;
 use crate::pool::slow::{Locked, Outcome, Parts, Reach, SlowPath, Stop, fences, waits};
-use crate::pool::state::{Phase, State};
+use crate::pool::state::State;
 use crate::pool::stitch::views;
 use crate::streams::NO_STREAM;
 use crate::table::Id;
@@ -151,7 +151,7 @@ pub(crate) fn obey_limit<B: Backend, P: Platform>(
         return Ok(());
     }
     state.set_over_limit(true);
-    if state.phase() != Phase::Running || !state.may_wait() {
+    if !state.may_give_back() {
         return Ok(());
     }
     SlowPath::run(pool, state, &mut pool.deadline(), |slow| {
@@ -246,9 +246,7 @@ pub(crate) fn trim_for_sibling<B: Backend, P: Platform>(pool: &Parts<B, P>, byte
 }
 
 fn can_give_back(state: &mut State) -> bool {
-    state.idle_bytes() + state.pages().stranded_bytes() + state.pending_bytes() > 0
-        && state.phase() == Phase::Running
-        && state.may_wait()
+    state.idle_bytes() + state.pages().stranded_bytes() + state.pending_bytes() > 0 && state.may_give_back()
 }
 
 fn release_above<B: Backend, P: Platform>(slow: &mut SlowPath<B, P>, keep: u64) -> Outcome<u64, B> {

@@ -7,7 +7,7 @@ The functions here watch and steer the pools behind them.
 import importlib
 from typing import TYPE_CHECKING
 
-from . import _native
+from . import _logging, _native
 from ._installation import Installation
 from ._memory import empty_cache, get_limit, memory_stats, reset_peak_memory_stats, set_limit
 from ._native import Error
@@ -28,6 +28,7 @@ __all__ = [
     "set_limit",
 ]
 __version__: str = _native.library.couloir_version().decode()
+_logging.start()
 
 
 def library_path() -> str:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, Literal, TypedDict
 
 from . import _bindings as c
-from . import _native
+from . import _logging, _native
 
 Size = float | str
 
@@ -20,6 +20,7 @@ class Settings(TypedDict, total=False):
     headroom: Size | None
     page_size: Size | None
     large_pages: bool | None
+    p2p_pages: bool | None
     idle_budget: Size | None
     timeout: float | None
     alignment: Size | None
@@ -83,6 +84,7 @@ _READERS: dict[str, Callable[[str, Any], object]] = {
     "headroom": _size,
     "page_size": _size,
     "large_pages": _switch,
+    "p2p_pages": _switch,
     "idle_budget": _size,
     "timeout": seconds,
     "alignment": _size,
@@ -104,6 +106,8 @@ def parse(settings: Mapping[str, object]) -> dict[str, object]:
 
 
 def to_config(parsed: Mapping[str, object]) -> Any:
+    # A program has mostly set its logging up by the time that it opens a pool.
+    _logging.follow_handlers()
     config = c.couloir_config()
     _native.check(_native.library.couloir_default_config(ctypes.byref(config)))
     for name, value in parsed.items():

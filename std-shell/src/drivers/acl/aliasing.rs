@@ -1,18 +1,23 @@
 //! Finding out whether a device can map a page at two addresses, which no document promises.
 
-use couloir_core::Range;
+use std::time::Duration;
 
-use super::api::Direction;
-use super::card::Card;
-use super::code::{self, insist_or_warn, retry_while};
+use super::api::{Api, Direction, Handle};
+use super::card::{self, Card};
+use super::code::{self, insist, insist_or_warn, retry_while};
 use super::pages::Stranded;
+use crate::logging::say;
 use crate::{DriverError, DriverErrorKind};
 
 /// Whether a second mapping works, or why not.
 type Verdict = Result<(), DriverError>;
 
-/// Lets a thread make blocking copies while a capture is under way.
+/// Lets a thread wait, and make blocking copies, while a capture is under way.
 const RELAXED_CAPTURE: u32 = 2;
+/// The trial uses a page in blocks of this size, which is what a pool keeps to one address at a time.
+const BLOCK: usize = 4096;
+const THROUGH_VIEW: u8 = 0x5a;
+const AT_HOME: u8 = 0xc3;
 
 /// Tries pages of `size` bytes, once for each device. `None` if the trial could not be made just now, as on a full one.
 pub(super) fn verdict(device: &'static Card, size: u64) -> Option<&'static Verdict> {
@@ -21,41 +26,84 @@ pub(super) fn verdict(device: &'static Card, size: u64) -> Option<&'static Verdi
     }
     let may_pass = |error: &DriverError| error.kind != DriverErrorKind::OutOfMemory;
     let verdict = retry_while(may_pass, || try_two_addresses(device, size)).ok()?;
-    if let Err(why) = &verdict {
-        log::warn!("device {} cannot map a page twice, so its pools move pages: {why}", device.id);
+    if device.aliasing.set(verdict.clone()).is_ok()
+        && let Err(why) = verdict
+    {
+        say!(
+            Warn,
+            "device {} cannot map a page twice, so stitching is off and its pools move pages: {why}",
+            device.id
+        );
     }
-    Some(device.aliasing.get_or_init(|| verdict))
+    device.aliasing.get()
 }
 
-/// Maps one page in two reservations, as a pool does, and passes it back and forth.
+/// Maps one page in two reservations, as a pool does, and has the device use both.
 fn try_two_addresses(device: &'static Card, size: u64) -> Result<Verdict, DriverError> {
     let (home, view) = (device.pages.reserve_for_trial(size)?, device.pages.reserve_for_trial(size)?);
-    device.pages.map(home.range, &Stranded::default())?;
+    device.pages.map(home.range, false, &Stranded::default())?;
     let may_pass = |error: &DriverError| error.kind != DriverErrorKind::Unsupported;
     if let Err(refusal) = retry_while(may_pass, || device.pages.alias(home.range, view.range.addr)) {
         return Ok(Err(refusal));
     }
     let mut mode = RELAXED_CAPTURE;
     let is_relaxed = device.api.swap_capture_mode(&mut mode).is_ok();
-    let turns = [home.range, view.range, home.range].into_iter().zip(1..);
-    let kept: Result<Vec<bool>, _> = turns.map(|(page, byte)| keeps(device, page, byte)).collect();
+    let agree = addresses_agree(device, home.range.addr as usize, view.range.addr as usize);
     if is_relaxed {
         insist_or_warn(|| device.api.swap_capture_mode(&mut mode));
     }
     // The alias goes before its page.
     drop(view);
-    let stale = || code::error("aclrtMapMem", code::FAILURE, "a second mapping reads stale data");
-    Ok(if kept?.contains(&false) { Err(stale()) } else { Ok(()) })
+    match agree {
+        Ok(true) => Ok(Ok(())),
+        Ok(false) => Ok(Err(code::error("aclrtMapMem", code::FAILURE, "a second mapping reads stale data"))),
+        Err(error) if code::is_device_fault(&error) => Ok(Err(error)),
+        Err(error) => Err(error),
+    }
 }
 
-/// Writes `byte` at the start of `page`, and says whether that is what it then reads there.
-fn keeps(device: &'static Card, page: Range, byte: u8) -> Result<bool, DriverError> {
-    let (written, mut read) = ([byte; 1024], [0_u8; 1024]);
-    let len = page.len.min(written.len() as u64);
-    // SAFETY: the page is the trial's own, and both arrays have `len` bytes.
-    unsafe {
-        device.copy(written.as_ptr() as u64, page.addr, len, Direction::Upload)?;
-        device.copy(page.addr, read.as_mut_ptr() as u64, len, Direction::Download)?;
-    }
-    Ok(read[..len as usize] == written[..len as usize])
+/// Whether what is written through each address of a page is read through the other. The work is queued, since a blocking copy
+/// finds its memory without the device's page tables.
+fn addresses_agree(device: &'static Card, home: usize, view: usize) -> Result<bool, DriverError> {
+    // SAFETY: the page is the trial's own, has at least four blocks, and stays mapped until the stream has finished.
+    on_new_stream(device, |api, stream| unsafe {
+        let fill =
+            |to, blocks, byte: u8| api.fill_async(to, blocks * BLOCK, byte.into(), blocks * BLOCK, stream);
+        let copy = |from, to| api.copy_async(to, BLOCK, from, BLOCK, Direction::OnDevice, stream);
+        fill(home, 4, 0)?;
+        fill(view, 1, THROUGH_VIEW)?;
+        fill(home + BLOCK, 1, AT_HOME)?;
+        copy(home, view + 2 * BLOCK)?;
+        copy(view + BLOCK, home + 3 * BLOCK)
+    })?;
+    let expected = [THROUGH_VIEW, AT_HOME, THROUGH_VIEW, AT_HOME].map(|byte| [byte; BLOCK]).concat();
+    let holds = |addr: usize| {
+        let mut found = vec![0_u8; expected.len()];
+        // SAFETY: as above, and the vector has that many bytes.
+        unsafe {
+            device.copy(addr as u64, found.as_mut_ptr() as u64, found.len() as u64, Direction::Download)
+        }
+        .map(|()| found == expected)
+    };
+    Ok(holds(home)? && holds(view)?)
+}
+
+/// Waits for what `queue` puts on a stream that nobody else knows, even if that fails half way.
+fn on_new_stream(
+    device: &'static Card,
+    queue: impl FnOnce(&Api, Handle) -> Result<(), DriverError>,
+) -> Result<(), DriverError> {
+    let (context, mut stream) = (device.default_context()?, 0);
+    context.run(|api| {
+        api.create_stream(&mut stream)?;
+        let queued = queue(api, stream);
+        // SAFETY: the stream is alive.
+        let wait = || unsafe { card::wait(api, stream, Duration::MAX) };
+        // A fault is reported only once.
+        let waited =
+            wait().or_else(|error| if code::is_device_fault(&error) { Err(error) } else { insist(wait) });
+        // SAFETY: nothing uses the stream any more.
+        context.release(move || context.run(|api| unsafe { api.destroy_stream(stream) }));
+        queued.and(waited)
+    })
 }

@@ -5,6 +5,7 @@
 
 use std::ffi::{CStr, c_char, c_int, c_void};
 
+use super::addresses::AddressCount;
 use super::code;
 use super::timing::Timer;
 use crate::DriverError;
@@ -39,10 +40,16 @@ pub(crate) struct PhysicalProperties {
 }
 
 impl PhysicalProperties {
-    /// Huge pages of a device's HBM.
-    pub(crate) fn huge_pages(device: u32) -> Self {
+    /// Huge pages of a device's main memory, or of the part of it that is `for_peers`.
+    pub(crate) fn huge_pages(device: u32, for_peers: bool) -> Self {
         let location = Location { id: device, kind: ON_DEVICE };
-        Self { handle_type: 0, allocation_type: 0, attribute: 4, location, reserved: 0 }
+        Self {
+            handle_type: 0,
+            allocation_type: 0,
+            attribute: if for_peers { 16 } else { 4 },
+            location,
+            reserved: 0,
+        }
     }
 }
 
@@ -124,6 +131,7 @@ calls! {
         [unsafe] copy = aclrtMemcpy(to: usize, room: usize, from: usize, len: usize, kind: Direction);
         [unsafe] copy_async =
             aclrtMemcpyAsync(to: usize, room: usize, from: usize, len: usize, kind: Direction, stream: Handle);
+        [unsafe] fill_async = aclrtMemsetAsync(to: usize, room: usize, byte: i32, len: usize, stream: Handle);
 
         create_stream = aclrtCreateStream(stream: &mut Handle);
         [unsafe] destroy_stream = aclrtDestroyStream(stream: Handle);
@@ -142,6 +150,7 @@ calls! {
         can_access_peer = aclrtDeviceCanAccessPeer(answer: &mut i32, device: i32, peer: i32);
         enable_peer = aclrtDeviceEnablePeerAccess(peer: i32, flags: u32);
         logical_device = aclrtGetLogicDevIdByUserDevId(device: i32, logical: &mut i32);
+        physical_device = aclrtGetPhyDevIdByUserDevId(device: i32, physical: &mut i32);
 
         create_reusable_event = aclrtCreateEventExWithFlag(event: &mut Handle, flags: u32);
         [unsafe] wait_event = aclrtSynchronizeEventWithTimeout(event: Handle, milliseconds: i32);
@@ -198,6 +207,7 @@ pub(crate) struct Api {
     /// The optional symbols that this release lacks.
     pub(crate) missing: Vec<&'static str>,
     pub(crate) timer: Timer,
+    pub(crate) addresses: AddressCount,
     loaded_by: Process,
 }
 
@@ -216,6 +226,7 @@ impl Api {
                 create_descriptor: symbols.get("aclrtAllocatorCreateDesc"),
                 missing: missing.into_iter().map(|(name, _)| name).collect(),
                 timer: Timer::default(),
+                addresses: AddressCount::default(),
                 loaded_by: Process::current(),
             }
         })

@@ -17,8 +17,9 @@ use super::pages::Stranded;
 use super::runtime::Runtime;
 use super::sharing::exports::{Calls, ProcessId};
 use super::sharing::message::Memory;
-use super::{aliasing, code};
+use super::{aliasing, code, introduction};
 use crate::drivers::{Backup, Done, Driver, forward};
+use crate::logging::say;
 use crate::os::lock::Mutex;
 use crate::{Config, DriverError, DriverErrorKind, Error};
 
@@ -36,6 +37,7 @@ pub(crate) struct AclBackend {
     pub(crate) runtime: Runtime,
     pub(crate) device: &'static Card,
     memory: AclMemory,
+    has_p2p_pages: bool,
     fences: Fences,
     copies: Arc<Copies>,
     stranded: Stranded,
@@ -55,23 +57,26 @@ impl AclBackend {
         let timeout = config.timeout;
         (fences.timeout, fences.is_for_framework) = (timeout, config.undeclared_uses);
         let (device, (stranded, regions)) = (runtime.device(device)?, Default::default());
-        Ok(Self { runtime, device, memory, fences, copies: Copies::new(device, timeout), stranded, regions })
+        let (copies, has_p2p_pages) = (Copies::new(device, timeout), config.p2p_pages);
+        Ok(Self { runtime, device, memory, has_p2p_pages, fences, copies, stranded, regions })
     }
 
     /// Main memory: pages, or segments if the driver says that it has no virtual memory.
     pub(crate) fn paged(runtime: Runtime, device: u32, config: &Config) -> Result<Self, Error> {
         let mut backend = Self::new(runtime, device, AclMemory::Segments(MemoryType::Hbm), config)?;
-        match backend.device.pages.probe() {
+        let probed = backend.device.pages.probe();
+        match probed {
             Ok(size) => {
                 // A trial that cannot be made now is made before the first alias.
                 let verdict = || aliasing::verdict(backend.device, size);
                 let may_alias = config.stitch != Some(false) && verdict().is_none_or(Result::is_ok);
                 backend.memory = AclMemory::Pages { size, may_alias };
             }
-            Err(error) if error.kind == DriverErrorKind::Unsupported => {
-                log::warn!("device {device} has no virtual memory, so it uses segments: {error}");
-            }
-            Err(error) => return Err(error.into()),
+            Err(error) if error.kind != DriverErrorKind::Unsupported => return Err(error.into()),
+            Err(_) => {}
+        }
+        if !backend.device.is_introduced.swap(true, Relaxed) {
+            introduction::log(runtime, backend.device, &probed, config);
         }
         Ok(backend)
     }
@@ -248,8 +253,12 @@ impl Backend for AclBackend {
         self.return_region(reservation)
     }
 
+    fn is_short_of_addresses(&self) -> bool {
+        self.device.api.addresses.is_short()
+    }
+
     fn map(&self, page: Range) -> Done {
-        self.take_memory(|| self.device.pages.map(page, &self.stranded))
+        self.take_memory(|| self.device.pages.map(page, self.has_p2p_pages, &self.stranded))
     }
 
     fn unmap(&self, page: Range) -> Done {
@@ -322,7 +331,7 @@ unsafe impl Driver for AclBackend {
 
     fn backup(&self, len: u64) -> Option<Box<dyn Backup>> {
         let pinned = PinnedBackup::new(&self.copies, len);
-        let pinned = pinned.inspect_err(|error| log::warn!("a pool is saved to ordinary memory: {error}"));
+        let pinned = pinned.inspect_err(|error| say!(Warn, "a pool is saved to ordinary memory: {error}"));
         Some(Box::new(pinned.ok()?))
     }
 }

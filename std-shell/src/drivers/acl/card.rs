@@ -18,10 +18,12 @@ use super::api::{Api, Direction, Handle};
 use super::captures::end_abandoned;
 use super::code::{self, insist, insist_or_warn, milliseconds};
 use super::leftovers::Leftovers;
+use super::numbers::Numbers;
 use super::pages::PageTable;
 use super::sharing::imports::Imports;
 use crate::Budget;
-use crate::os::{lock::Mutex, threads::logging_if_long};
+use crate::logging::{logging_if_long, say};
+use crate::os::lock::Mutex;
 use crate::{DriverError, DriverErrorKind};
 
 /// A generation has this bit, which no context's address has, then its device, then a serial number.
@@ -74,6 +76,9 @@ pub(crate) struct Card {
     pub(crate) has_hidden_work: AtomicBool,
     /// Whether it is among the devices that can reach each other's pages.
     pub(super) is_open_to_peers: AtomicBool,
+    /// Whether the log has said what it is.
+    pub(super) is_introduced: AtomicBool,
+    numbers: OnceLock<Option<Numbers>>,
     default_context: OnceLock<Handle>,
     opening: Mutex<()>,
     /// The peers asked about so far, and whether this device can now reach each.
@@ -96,6 +101,8 @@ impl Card {
             unfinished: Leftovers::default(),
             has_hidden_work: false.into(),
             is_open_to_peers: false.into(),
+            is_introduced: false.into(),
+            numbers: OnceLock::new(),
             streams: Mutex::default(),
             default_context: OnceLock::new(),
             opening: Mutex::default(),
@@ -122,6 +129,11 @@ impl Card {
             }
         }
         Ok(Context { device: self, handle: *self.default_context.wait() })
+    }
+
+    pub(crate) fn numbers(&self) -> Result<Option<Numbers>, DriverError> {
+        let ask = || Numbers::of(self.api, self.id).map(|numbers| *self.numbers.get_or_init(|| numbers));
+        self.numbers.get().copied().map_or_else(ask, Ok)
     }
 
     /// Runs `calls` under the default context.
@@ -221,12 +233,19 @@ impl Card {
         if let Some(&known) = peers.get(&peer.id) {
             return Ok(known);
         }
-        let possible = self.can_access(peer)?;
-        if possible {
-            self.run(|api| api.enable_peer(peer.id as i32, 0))?;
+        let enabled =
+            self.can_access(peer)?.then(|| self.run(|api| api.enable_peer(peer.id as i32, 0))).transpose();
+        // The two chips of a 300I Duo are reported as peers, and are then refused.
+        let is_reachable = match enabled {
+            Err(error) if error.code != code::DRIVER_ERROR => return Err(error),
+            _ => enabled == Ok(Some(())),
+        };
+        peers.insert(peer.id, is_reachable);
+        drop(peers);
+        if let Err(error) = enabled {
+            say!(Warn, "copies between devices {} and {} go through the host: {error}", self.id, peer.id);
         }
-        peers.insert(peer.id, possible);
-        Ok(possible)
+        Ok(is_reachable)
     }
 
     pub(crate) fn set_launch_hook(&self, hook: LaunchHook) {

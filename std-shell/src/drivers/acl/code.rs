@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use couloir_core::{Fault, Refusal};
 
+use crate::logging::say;
 use crate::{DriverError, DriverErrorKind as Kind, Error};
 
 pub(crate) const REPEAT_INITIALIZE: i64 = 100_002;
@@ -21,18 +22,24 @@ pub(crate) const FORKED: i64 = -1;
 
 /// An error that couloir found itself, in the driver's terms.
 pub(crate) fn error(call: &'static str, code: i64, message: &str) -> DriverError {
-    DriverError { message: Some(message.into()), ..failure(call, code) }
+    failure(call, code).with_message(message)
 }
 
 /// The error of a `call` that has returned `code`.
 pub(crate) fn failure(call: &'static str, code: i64) -> DriverError {
     DriverError::new(call, code, name(code)).of_kind(match code {
-        200_000 | 207_001 | 207_018 => Kind::OutOfMemory,
+        // 300000 is how a container's quota refuses.
+        200_000 | 207_001 | 207_018 | 300_000 => Kind::OutOfMemory,
         200_001 | 200_006 | NOT_SUPPORTED => Kind::Unsupported,
         WAIT_TIMEOUT | 507_046 | 507_047 => Kind::TimedOut,
         STREAM_CAPTURED => Kind::Capturing,
         _ => Kind::Other,
     })
+}
+
+/// Whether queued work has failed on the device, as at an address that its page tables lack.
+pub(crate) fn is_device_fault(error: &DriverError) -> bool {
+    matches!(error.code, 507_011 | 507_013 | 507_015 | 507_035)
 }
 
 pub(crate) fn missing(call: &'static str) -> DriverError {
@@ -147,7 +154,7 @@ pub(crate) fn insist<T>(call: impl FnMut() -> Result<T, DriverError>) -> Result<
 
 /// Like [`insist`], where a failure has nobody to go to.
 pub(crate) fn insist_or_warn(call: impl FnMut() -> Result<(), DriverError>) {
-    insist(call).err().filter(|error| error.code != FORKED).inspect(|error| log::warn!("{error}"));
+    insist(call).err().filter(|error| error.code != FORKED).inspect(|error| say!(Warn, "{error}"));
 }
 
 /// A timeout as ACL takes it: never 0, and -1 for none.

@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 
 use super::code::{FORKED, retry_thrice};
 use crate::DriverError;
+use crate::logging::say;
 use crate::os::lock::Mutex;
 
 type Release = Box<dyn FnMut() -> Result<(), DriverError> + Send>;
@@ -28,7 +29,7 @@ impl Leftovers {
     ) {
         // A forked child owns nothing of the driver's, and may have inherited the lock held.
         if error.code != FORKED {
-            log::warn!("a release is put off: {error}");
+            say!(Warn, "a release is put off: {error}");
             self.0.lock().push_back(Box::new(release));
         }
     }

@@ -9,7 +9,9 @@ use couloir_core::{Fault, MoveFault, Range};
 use super::api::{Access, Api, Handle, PhysicalProperties, RESERVE_FLAGS};
 use super::code::{self, retry_thrice, retry_while};
 use super::leftovers::Leftovers;
+use super::numbers::logical_number;
 use super::sharing::exports::Exports;
+use crate::logging::say;
 use crate::os::lock::Mutex;
 use crate::{DriverError, DriverErrorKind};
 
@@ -67,7 +69,7 @@ impl PageTable {
     }
 
     /// Takes one page through every call, since a library can have the symbols and its driver lack the feature.
-    /// Only an [unsupported](code::is_unsupported) call means that: any other error may pass.
+    /// Only an unsupported call means that: any other error may pass.
     pub(crate) fn probe(&'static self) -> Result<u64, DriverError> {
         retry_while(|error| error.kind != DriverErrorKind::Unsupported, || self.try_one_page())
     }
@@ -79,13 +81,15 @@ impl PageTable {
             return Err(code::missing(call));
         }
         let mut size = 0;
-        let answered =
-            self.api.granularity(&mut PhysicalProperties::huge_pages(self.device), 0, &mut size).is_ok();
+        let answered = self
+            .api
+            .granularity(&mut PhysicalProperties::huge_pages(self.device, false), 0, &mut size)
+            .is_ok();
         // Some drivers have virtual memory and refuse only the query. The trial shows whether the guess holds.
         let size = if answered && size.is_power_of_two() { size } else { HUGE_PAGE };
         let trial = self.reserve_for_trial(size as u64)?;
         let (page, stranded) = (trial.range, Stranded::default());
-        match self.map(page, &stranded) {
+        match self.map(page, false, &stranded) {
             // SAFETY: nobody else knows the address.
             Ok(()) => unsafe { self.unmap(page.addr, &stranded) }.map(|()| page.len),
             // The device is full just now, which says nothing against its driver.
@@ -95,9 +99,14 @@ impl PageTable {
     }
 
     pub(super) fn reserve_for_trial(&'static self, len: u64) -> Result<TrialReservation, DriverError> {
+        Ok(TrialReservation { pages: self, range: Range::new(self.take_addresses(len as usize)?, len) })
+    }
+
+    fn take_addresses(&self, len: usize) -> Result<u64, DriverError> {
         let mut addr = 0;
-        self.api.reserve(&mut addr, len as usize, 0, 0, RESERVE_FLAGS)?;
-        Ok(TrialReservation { pages: self, range: Range::new(addr as u64, len) })
+        self.api.reserve(&mut addr, len, 0, 0, RESERVE_FLAGS)?;
+        self.api.addresses.add(len as u64);
+        Ok(addr as u64)
     }
 
     /// Releases a reservation, and whatever is still mapped in it. After an error it can be called again.
@@ -110,26 +119,26 @@ impl PageTable {
         // SAFETY: passed on from the caller.
         unsafe {
             mapped.into_iter().try_for_each(|addr| self.unmap(addr, &Stranded::default()))?;
-            self.api.release(reservation.addr as usize)
+            self.api
+                .release(reservation.addr as usize)
+                .inspect(|()| self.api.addresses.remove(reservation.len))
         }
     }
 
     pub(crate) fn reserve(&self, len: u64) -> Result<u64, Fault<DriverError>> {
-        let mut addr = 0;
-        let size = usize::try_from(len).map_err(|_| Fault::Exhausted)?;
-        match self.api.reserve(&mut addr, size, 0, 0, RESERVE_FLAGS) {
-            Ok(()) => Ok(addr as u64),
+        match self.take_addresses(usize::try_from(len).map_err(|_| Fault::Exhausted)?) {
+            Ok(addr) => Ok(addr),
             Err(_) if len > LARGE_RESERVATION => Err(Fault::Exhausted),
             Err(error) => Err(code::allocation_fault(error)),
         }
     }
 
-    pub(crate) fn map(&self, at: Range, stranded: &Stranded) -> Result<(), DriverError> {
+    pub(crate) fn map(&self, at: Range, for_peers: bool, stranded: &Stranded) -> Result<(), DriverError> {
         let mut page = 0;
         self.api.malloc_physical(
             &mut page,
             at.len as usize,
-            &PhysicalProperties::huge_pages(self.device),
+            &PhysicalProperties::huge_pages(self.device, for_peers),
             0,
         )?;
         self.attach(page, at, false).inspect_err(|_| self.free(page, at.len, stranded))
@@ -193,7 +202,7 @@ impl PageTable {
         if closed.is_empty() {
             return Ok(());
         }
-        let logical = self.logical_number(peer)?;
+        let logical = logical_number(self.api, peer)?;
         for page in closed {
             // SAFETY: this is exactly one mapping, and a page under a live block does not move.
             unsafe {
@@ -221,17 +230,7 @@ impl PageTable {
     fn try_to_share(&self, page: Range, peer: u32) {
         // SAFETY: should the page go meanwhile, the driver refuses, or grants what `attach` grants anyway.
         if let Err(error) = unsafe { self.share(page, peer) } {
-            log::warn!("device {peer} cannot reach a page of device {}: {error}", self.device);
-        }
-    }
-
-    /// The driver's number for `device`. A grant takes that, where every other call takes the user's.
-    fn logical_number(&self, device: u32) -> Result<u32, DriverError> {
-        let is_renumbered = || std::env::var_os("ASCEND_RT_VISIBLE_DEVICES").is_some();
-        let mut logical = 0;
-        match self.api.logical_device(device as i32, &mut logical) {
-            Err(error) if error.kind == DriverErrorKind::Unsupported && !is_renumbered() => Ok(device),
-            result => result.map(|()| logical as u32),
+            say!(Warn, "device {peer} cannot reach a page of device {}: {error}", self.device);
         }
     }
 

@@ -160,6 +160,12 @@ impl Runtime {
         Ok(device == peer || self.device(device)?.can_access(self.device(peer)?)?)
     }
 
+    /// Enables access from each of two devices to the other, and says whether the driver allows it. A copy does this by itself.
+    pub fn connect(self, device: u32, peer: u32) -> Result<bool, Error> {
+        let (one, other) = (self.device(device)?, self.device(peer)?);
+        Ok(device == peer || one.reach(other)? && other.reach(one)?)
+    }
+
     /// Sets what runs before couloir records a fence, streams a copy or waits for work, with none of its
     /// locks held. A framework that holds launches back on the host drains its queue here. The hook is given
     /// the device, and the `aclrtStream` unless the whole device is meant. It may allocate and free. If it

@@ -8,6 +8,7 @@ use std::sync::OnceLock;
 use couloir_core::{Range, Refusal};
 
 use crate::library::Search;
+use crate::logging::say;
 use crate::os::{fork::Process, memory};
 use crate::{DriverError, Error};
 
@@ -206,7 +207,7 @@ impl Drop for Mapping {
     fn drop(&mut self) {
         // SAFETY: the mapping is ours.
         if let Err(error) = unsafe { memory::unmap(self.range()) } {
-            log::warn!("a GMem mapping was not released: {error}");
+            say!(Warn, "a GMem mapping was not released: {error}");
         }
     }
 }

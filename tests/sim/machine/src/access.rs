@@ -105,7 +105,7 @@ impl State {
                 let (Piece::Device { len, .. } | Piece::Host { len, .. }) = piece;
                 let part = run.slice(done, len);
                 match piece {
-                    Piece::Device { handle, base, .. } if self.loses_writes(handle, base) => {}
+                    Piece::Device { handle, base, .. } if self.loses_writes(agent, handle, base) => {}
                     Piece::Device { handle, offset, .. } => self.write_memory(handle, [(offset, part)])?,
                     Piece::Host { start, .. } => {
                         // SAFETY: as in `load`.

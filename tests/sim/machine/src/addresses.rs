@@ -9,8 +9,8 @@ use crate::code::RT_MEMORY_ALLOCATION;
 pub(crate) const PAGE: u64 = 2 << 20;
 pub(crate) const GIB: u64 = 1 << 30;
 
-/// Linux maps nothing here unasked, so a host that dereferences a device address crashes.
-pub(crate) const WINDOW: Range<u64> = 16 << 40..24 << 40;
+/// The driver's 5.25 TiB. Linux maps nothing here unasked, so a host that dereferences a device address crashes.
+pub(crate) const WINDOW: Range<u64> = 0x12c0_0000_0000..24 << 40;
 
 /// Best fit, so that freed addresses come back soon, as they do from the driver.
 pub(crate) struct Addresses {

@@ -1,5 +1,6 @@
 //! Bytes that have several addresses: a handle mapped more than once, and registered host memory.
 
+use crate::access::Agent;
 use crate::addresses::WINDOW;
 use crate::config::Profile;
 use crate::footprint::Touch;
@@ -29,9 +30,9 @@ impl State {
         self.config.aliasing && self.config.profile != Profile::NoAlias
     }
 
-    /// Whether a write through the mapping at `base` is lost, under the setting `coherent_aliases`.
-    pub(crate) fn loses_writes(&self, handle: u64, base: u64) -> bool {
-        !self.config.coherent_aliases
+    /// Whether a write through the mapping at `base` is lost, under the settings `coherent_aliases` and `device_aliases`.
+    pub(crate) fn loses_writes(&self, agent: Agent, handle: u64, base: u64) -> bool {
+        (!self.config.coherent_aliases || !self.config.device_aliases && matches!(agent, Agent::Device(_)))
             && self.physical[&handle].mappings.first().is_some_and(|&oldest| oldest != base)
     }
 

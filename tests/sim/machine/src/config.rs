@@ -192,11 +192,15 @@ settings! {
     devices: u64 = 2,
     /// The driver's numbers of the devices that the process sees as 0, 1 and so on. Empty is all of them.
     visible_devices: Vec<u64> = Vec::new(),
+    /// The machine's numbers of the devices that the process's container numbers 0, 1 and so on. Empty is all of them.
+    container_devices: Vec<u64> = Vec::new(),
     /// Whether device 0 is the default device, as torch_npu makes it. On a thread with no context,
     /// `aclrtGetDevice` then names it, and `aclrtFreeHost` opens it.
     default_device: bool = false,
     /// The bytes of memory on each device.
     capacity: u64 = 64 << 30,
+    /// The most that this process may take of each device, as a container's quota. Beyond it the answer is 300000.
+    quota: u64 = u64::MAX,
     /// A folder. Machines that name the same one are processes on the same devices. Empty is a machine that
     /// is alone. A machine stays on the first card that it joins.
     card: PathBuf = PathBuf::new(),
@@ -208,8 +212,10 @@ settings! {
     aliasing: bool = true,
     /// Whether a handle's mappings agree. Without it, writes through any but the oldest are silently lost.
     coherent_aliases: bool = true,
+    /// Whether the device's page tables have a second mapping right. Without it, only queued work loses those writes.
+    device_aliases: bool = true,
     /// The largest reservation of addresses that succeeds; 0 refuses them all.
-    max_reservation: u64 = 8 << 40,
+    max_reservation: u64 = 128 << 30,
     /// How many unmaps answer 507899 after a queued host copy has used the mapping. A wait for the copy's
     /// stream or device ends that sooner, and a wait for an event does not.
     busy_unmaps: u64 = 0,
@@ -220,6 +226,8 @@ settings! {
     max_moved_copy: u64 = u64::MAX,
     /// Whether devices can reach each other's memory.
     peer_access: bool = true,
+    /// Whether enabling peer access works. Without it the answer is 507899, as between the chips of a 300I Duo.
+    peer_enabling: bool = true,
     /// Whether a peer needs `aclrtMemSetAccess` to reach virtual memory. torch_npu never makes that call.
     peer_grants: bool = true,
     /// Whether a new stream takes the address of the last one destroyed.

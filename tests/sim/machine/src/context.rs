@@ -27,9 +27,8 @@ calls!(context_call(s, a) {
         Err(_) if s.config.default_device => a.out(0)?.put(0i32),
         context => a.out(0)?.put(context?.device as i32),
     },
-    "aclrtGetLogicDevIdByUserDevId" | "aclrtGetPhyDevIdByUserDevId" => {
-        a.out(1)?.put(s.logic_id(s.device_index(a.int(0))?))
-    },
+    "aclrtGetLogicDevIdByUserDevId" => a.out(1)?.put(s.logic_id(s.device_index(a.int(0))?)),
+    "aclrtGetPhyDevIdByUserDevId" => a.out(1)?.put(s.card_device(s.device_index(a.int(0))?) as i32),
     "aclrtGetPrimaryCtxState" => {
         a.out(2)?.put(i32::from(s.devices[s.device_index(a.int(0))?].default_context.is_some()))
     },
@@ -227,6 +226,7 @@ impl State {
         let (device, peer) = (self.context()?.device, self.device_index(args.int(0))?);
         require(device != peer, INVALID_PARAM, "a device is not its own peer")?;
         require(self.config.peer_access, RT_FEATURE_NOT_SUPPORT, "the devices are not connected")?;
+        require(self.config.peer_enabling, RT_DRV_INTERNAL_ERROR, "the driver refuses peer access")?;
         let peers = &mut self.devices[device].peers;
         *peers = *peers & !(1 << peer) | u64::from(on) << peer;
         Ok(())

@@ -1,4 +1,4 @@
-//! Plain allocations that other processes import by key.
+//! Plain allocations, and single mappings, that other processes import by key.
 
 use crate::addresses::{PAGE, WINDOW};
 use crate::args::{Args, Outcome, refuse, require};
@@ -53,14 +53,29 @@ impl State {
         args.nonzero(2)?;
         require(args[3] >= KEY_LEN, RT_PARAM_INVALID, "a key needs 65 bytes")?;
         let has_allow_list = has_allow_list(args[4])?;
-        let Some((start, Mapping { backing: Backing::Plain(handle), len: whole, .. })) =
-            self.mapping_around(address)
+        let Some((
+            start,
+            Mapping {
+                backing: backing @ (Backing::Plain(handle) | Backing::Virtual(handle)),
+                len: whole,
+                ..
+            },
+        )) = self.mapping_around(address)
         else {
-            return refuse(RT_DRV_INTERNAL_ERROR, "the address is not in a plain allocation");
+            return refuse(RT_DRV_INTERNAL_ERROR, "the address is not in device memory");
         };
         let (memory, offset) = (&self.physical[&handle], address - start);
         let driver = |holds, why| require(holds, RT_DRV_INTERNAL_ERROR, why);
         driver(memory.import().is_none(), "imported memory cannot be exported")?;
+        let is_exported = backing == Backing::Virtual(handle)
+            && self.card()?.ledger(|ledger| {
+                Ok(memory
+                    .share
+                    .as_ref()
+                    .and_then(|share| ledger.device_of_handle(Name::of(share.object)))
+                    .is_some())
+            })?;
+        driver(!is_exported, "the address is on a handle that has been exported")?;
         driver(offset % memory.page == 0, "the range does not start at one of the allocation's pages")?;
         driver(len <= whole - offset, "the range ends outside the allocation")?;
         let object = self.share(handle)?;

@@ -16,6 +16,8 @@ pub(crate) struct Physical {
     pub(crate) len: u64,
     pub(crate) page: u64,
     pub(crate) bytes: Sparse,
+    /// Whether it was asked for as memory that peers reach.
+    pub(crate) is_for_peers: bool,
     /// Whether the client still holds the handle. The memory lasts while it does, or while it is mapped.
     pub(crate) owned: bool,
     /// The addresses at which `aclrtMapMem` has put it, oldest first.
@@ -26,7 +28,8 @@ pub(crate) struct Physical {
 
 impl Physical {
     pub(crate) fn new(device: usize, len: u64, page: u64) -> Self {
-        Self { device, len, page, bytes: Sparse::default(), owned: true, mappings: Vec::new(), share: None }
+        let (bytes, mappings) = Default::default();
+        Self { device, len, page, bytes, is_for_peers: false, owned: true, mappings, share: None }
     }
 }
 
@@ -85,6 +88,8 @@ impl State {
 
     pub(crate) fn take_physical(&mut self, device: usize, len: u64, page: u64) -> Outcome<u64> {
         let len = len.checked_next_multiple_of(page).unwrap_or(u64::MAX);
+        let is_allowed = self.devices[device].physical.now.saturating_add(len) <= self.config.quota;
+        require(is_allowed, STORAGE_OVER_LIMIT, "the quota is used up")?;
         let fits = |used| match self.room_beside(device, used) {
             free if len <= free => Ok(()),
             free => refuse(RT_MEMORY_ALLOCATION, format!("device {device} has {free} bytes free, not {len}")),
@@ -189,6 +194,7 @@ impl State {
         let start = self.addresses.take(len.saturating_add(SMALL_PAGE), PAGE)? + self.skew();
         let handle =
             self.take_physical(device, len, page).inspect_err(|_| self.addresses.give_back(start))?;
+        self.memory(handle).is_for_peers = matches!(policy, 3..=5 | 7);
         self.mappings.insert(start, Mapping::new(len, device, Backing::Plain(handle)));
         self.hold(Resource::Allocation, start, len);
         out.put(start)

@@ -7,6 +7,7 @@ use crate::args::{Args, Outcome, refuse, require};
 use crate::bytes::{Run, Sparse};
 use crate::card::{Card, Extent, FIRST_TGID, Journal, Kind, Name};
 use crate::code::*;
+use crate::config::Profile;
 use crate::memory::Physical;
 use crate::state::State;
 
@@ -64,9 +65,13 @@ impl State {
         self.card.as_ref().map_or(FIRST_TGID, |card| card.tgid) as u32
     }
 
-    /// Processes may number the devices differently, so the card uses the driver's numbers.
+    /// Processes may number the devices differently, so the card uses the machine's numbers.
     pub(crate) fn card_device(&self, device: usize) -> u64 {
-        self.logic_id(device) as u64
+        self.physical_number(self.logic_id(device) as u64)
+    }
+
+    pub(crate) fn physical_number(&self, logical: u64) -> u64 {
+        self.config.container_devices.get(logical as usize).copied().unwrap_or(logical)
     }
 
     pub(crate) fn visible_device(&self, card_device: u64) -> Option<usize> {
@@ -91,8 +96,8 @@ impl State {
         if let Some(share) = &memory.share {
             return Ok(share.object);
         }
-        let extent =
-            Extent { device: self.card_device(memory.device), offset: 0, len: memory.len, page: memory.page };
+        let Physical { len, page, is_for_peers, .. } = *memory;
+        let extent = Extent { device: self.card_device(memory.device), offset: 0, len, page, is_for_peers };
         let object = card.ledger(|ledger| Ok(ledger.create(extent)))?;
         let share = Share { object, import: None, bytes: card.bytes_of(object).into() };
         let memory = self.memory(handle);
@@ -120,13 +125,18 @@ impl State {
         enable_peer: bool,
     ) -> Outcome<u64> {
         let (card, own) = (self.card()?, self.card_device(device));
-        let Extent { device: source, offset, len, page } = card.ledger(|ledger| {
+        let Extent { device: source, offset, len, page, .. } = card.ledger(|ledger| {
             let extent = ledger.check_import(name, kind)?;
             let enabled = self
                 .visible_device(extent.device)
                 .is_some_and(|peer| self.devices[device].peers >> peer & 1 == 1);
-            let reachable = extent.device == own || enabled || (enable_peer && self.config.peer_access);
+            let reachable = extent.device == own
+                || enabled
+                || (enable_peer && self.config.peer_access && self.config.peer_enabling);
             require(reachable, RT_DRV_INTERNAL_ERROR, "memory of another device needs peer access")?;
+            let is_open =
+                extent.device == own || extent.is_for_peers || self.config.profile != Profile::Ascend310P;
+            require(is_open, RT_DRV_INTERNAL_ERROR, "a 310P reaches only the P2P memory of another")?;
             ledger.import(name);
             Ok(extent)
         })?;

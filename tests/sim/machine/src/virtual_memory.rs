@@ -1,6 +1,6 @@
 //! Reservations, physical handles and the mappings between them.
 
-use crate::addresses::{GIB, PAGE};
+use crate::addresses::{GIB, PAGE, WINDOW};
 use crate::args::{Args, Outcome, refuse, require};
 use crate::code::*;
 use crate::memory::{Backing, Mapping};
@@ -86,9 +86,10 @@ impl State {
         require(args[2] == 0, RT_PARAM_INVALID, "the alignment must be 0")?;
         require(args[3].is_multiple_of(align), RT_PARAM_INVALID, "the chosen address is not aligned")?;
         require(size <= self.config.max_reservation, RT_MEMORY_ALLOCATION, "the reservation is too large")?;
+        let taken = if size > GIB / 2 { size.min(WINDOW.end).next_multiple_of(GIB) } else { size };
         let start = match args[3] {
-            0 => self.addresses.take(size, align)?,
-            chosen => self.addresses.take_at(chosen, size)?,
+            0 => self.addresses.take(taken, align)?,
+            chosen => self.addresses.take_at(chosen, taken)?,
         };
         let len = size.next_multiple_of(PAGE);
         self.reservations.insert(start, Reservation { len, device: None, imported: None });
@@ -115,9 +116,11 @@ impl State {
     fn malloc_physical(&mut self, args: Args) -> Outcome {
         let (out, len) = (args.out(0)?, args.nonzero(1)?);
         require(args[3] == 0, INVALID_PARAM, "flags must be 0")?;
-        let (device, page) = self.placement(args.read(2, 0)?)?;
+        let properties: Properties = args.read(2, 0)?;
+        let (device, page) = self.placement(properties)?;
         require(self.devices[device].contexts > 0, RT_CONTEXT_NULL, "the device has not been opened")?;
         let handle = self.take_physical(device, len, page)?;
+        self.memory(handle).is_for_peers = (15..=17).contains(&properties.attribute);
         self.hold(Resource::PhysicalHandle, handle, len.next_multiple_of(page));
         out.put(handle)
     }
@@ -187,7 +190,7 @@ impl State {
             require(valid && grant.reserved == [0; 12], INVALID_PARAM, "bad access description")?;
             require(grant.flags == READ_WRITE, RT_FEATURE_NOT_SUPPORT, "a grant is for reading and writing")?;
             // The runtime passes this number to the driver without translating it.
-            let Some(device) = self.visible_device(grant.location_id as u64) else {
+            let Some(device) = self.visible_device(self.physical_number(grant.location_id as u64)) else {
                 return refuse(RT_INVALID_DEVICEID, "the driver has no visible device of this number");
             };
             let connected = device == mapping.device || self.config.peer_access;

@@ -47,10 +47,11 @@ fn a_key_shares_part_of_an_allocation() {
 }
 
 #[test]
-fn only_pages_of_ones_own_plain_allocation_have_keys() {
+fn only_pages_of_ones_own_memory_have_keys_and_none_of_an_exported_handle() {
     let [owner, importer] = on_one_card(Config::default());
     let (block, mapped) = (owner.malloc(PAGE), reserve(&owner, 1));
-    map_page(&owner, mapped);
+    let mut name = 0u64;
+    ok!(owner, aclrtMemExportToShareableHandle(map_page(&owner, mapped), 0, 1, &raw mut name));
     for (address, len) in [(block + 512, 512), (block, 2 * PAGE + 1), (mapped, PAGE)] {
         assert_eq!(export_key(&owner, address, len, 1), Err(RT_DRV_INTERNAL_ERROR));
     }

@@ -174,10 +174,10 @@ fn the_policy_for_ddr_takes_main_memory() {
 #[test]
 fn a_reservation_needs_no_device_and_may_be_huge_or_at_a_chosen_address() {
     let (sim, mut out) = (couloir_sim::Sim::default(), 0u64);
-    let base = make!(sim, aclrtReserveMemAddress(4u64 << 40, 0, 0, 1));
+    let base = make!(sim, aclrtReserveMemAddress(128u64 << 30, 0, 0, 1));
     let chosen = base + (5 << 40);
     assert_eq!(make!(sim, aclrtReserveMemAddress(PAGE, 0, chosen, 1)), chosen);
-    for (size, at) in [(PAGE, chosen), (4 << 40, 0)] {
+    for (size, at) in [(PAGE, chosen), ((128 << 30) + PAGE, 0)] {
         assert_eq!(call!(sim, aclrtReserveMemAddress(&raw mut out, size, 0, at, 1)), RT_MEMORY_ALLOCATION);
     }
 }
@@ -206,10 +206,10 @@ fn a_host_copy_keeps_its_mappings_busy_past_its_event() {
 }
 
 #[test]
-fn a_process_has_eight_tebibytes_of_addresses() {
+fn a_process_has_5376_gibibytes_of_addresses_and_a_large_reservation_takes_whole_ones() {
     let (sim, mut out) = (opened(Config::default()), 0u64);
-    let all: Vec<_> = (0..8192).map(|_| reserve(&sim, 512)).collect();
-    assert_eq!(sim.reserved_addresses().now, 8 << 40);
+    let all: Vec<_> = (0..5376).map(|_| reserve(&sim, 257)).collect();
+    assert_eq!(sim.reserved_addresses().now, 5376 * 257 * PAGE);
     assert_eq!(call!(sim, aclrtReserveMemAddress(&raw mut out, PAGE, 0, 0, 1)), RT_MEMORY_ALLOCATION);
     assert_eq!(call!(sim, aclrtMalloc(&raw mut out, 64, 0)), RT_MEMORY_ALLOCATION);
     ok!(sim, aclrtReleaseMemAddress(all[100]));

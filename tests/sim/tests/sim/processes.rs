@@ -50,7 +50,7 @@ fn a_killed_owner_leaves_only_what_is_imported() {
     owner.kill();
     assert_eq!([free_bytes(&sim), sim.card_exports()], [3 * PAGE, 0]);
     assert_eq!(sim.read(view + PAGE - 2, 2), [1, 1]);
-    assert_eq!(import(&late, owner.shared, 0), Err(RT_DRV_INTERNAL_ERROR));
+    assert_eq!(import(&late, owner.shared, 0), Err(RT_INVALID_HANDLE));
     drop_page(&sim, handle, view);
     assert_eq!(free_bytes(&sim), 4 * PAGE);
     assert_eq!(std::fs::read_dir(sim.config().card).unwrap().count(), 2, "only the lock and the ledger");

@@ -55,7 +55,7 @@ fn a_handle_is_exported_once_and_imported_once_in_each_other_process() {
     assert_eq!([export(&owner, handle, 1), import(&owner, shared, 0)], [REFUSED; 2]);
     let imported = import(&first, shared, 0).unwrap();
     assert_eq!([import(&first, shared, 0), export(&first, imported, 1)], [REFUSED; 2]);
-    assert_eq!(import(&second, shared + 1, 0), REFUSED);
+    assert_eq!(import(&second, shared + 1, 0), Err(RT_INVALID_HANDLE));
     assert!(import(&second, shared, 0).is_ok());
     assert_eq!(first.leaks().len(), 1, "an import must be freed");
     ok!(first, aclrtFreePhysical(imported));
@@ -85,7 +85,7 @@ fn an_export_ends_with_the_owners_handle_and_the_memory_with_its_last_holder() {
     let (handle, home, shared) = exported_page(&owner, 1);
     let (imported, view) = map_import(&early, shared);
     ok!(owner, aclrtFreePhysical(handle));
-    assert_eq!(import(&late, shared, 0), REFUSED);
+    assert_eq!(import(&late, shared, 0), Err(RT_INVALID_HANDLE));
     owner.write(home, b"last");
     ok!(owner, aclrtUnmapMem(home));
     ok!(early, aclrtFreePhysical(imported));
@@ -105,13 +105,14 @@ fn resetting_a_device_gives_back_exports_and_imports() {
 }
 
 #[test]
-fn another_device_needs_peer_access() {
+fn another_device_needs_peer_access_which_the_import_enables() {
     let [owner, importer] = on_one_card(Config::default());
     let (_, home, shared) = exported_page(&owner, 1);
     assert_eq!(import(&importer, shared, 1), Err(RT_CONTEXT_NULL));
     importer.set_device(1);
+    importer.configure(|machine| machine.peer_enabling = false);
     assert_eq!(import(&importer, shared, 1), REFUSED);
-    ok!(importer, aclrtDeviceEnablePeerAccess(0, 0));
+    importer.configure(|machine| machine.peer_enabling = true);
     let (view, stream) = (reserve(&importer, 1), importer.stream());
     ok!(importer, aclrtMapMem(view, PAGE, 0, import(&importer, shared, 1).unwrap(), 0));
     stream.fill(view, 8, 7);

@@ -7,6 +7,9 @@
 
 #include "couloir.h"
 
+// `Py_AddPendingCall`
+typedef int (*couloir_add_pending_call)(void *call, void *argument);
+
 // Frees what torch_npu can spare when a request on `device` is about to grow or, if `is_exhausted`, to fail. It says whether
 // any memory went, and must not throw.
 typedef bool (*couloir_relief)(uint32_t device, bool is_exhausted);
@@ -42,6 +45,22 @@ typedef struct {
 #ifdef __cplusplus
 extern "C" {
 #endif // __cplusplus
+
+// Has `add_pending_call` called with `fetch` after each message. With NULL, messages go only to standard error from now on.
+couloir_status couloir_python_route_log(couloir_add_pending_call add_pending_call,
+                                        void *fetch);
+
+// Says whether `logging` has a handler for couloir's messages, which then stay off standard error.
+void couloir_python_set_has_handlers(bool has_handlers);
+
+// Gives `receive` each queued message, oldest first.
+void couloir_python_fetch_log(void (*receive)(couloir_log_level level, const char *message));
+
+// The most detailed level that `COULOIR_LOG` asks for: 0 for `off`, and -1 if it is not set.
+int couloir_python_named_log_level(void);
+
+// Logs the failure of a call that has no way to return it, under the name of a `framework`.
+void couloir_python_log_error(const char *framework, const char *message);
 
 // Makes a NumPy `PyDataMem_Handler` named "couloir" over a pool of host memory, to be wrapped in a capsule for
 // `PyDataMem_SetHandler`. It is never freed, since every array refers to its handler; the pool must not be destroyed

@@ -149,9 +149,9 @@ void follow_sleep() {
 // The deleter of our tensors. It runs in destructors, so it must not throw.
 void delete_block(void *addr) noexcept {
     try {
-        if (addr != nullptr && !free_block(addr)) std::fprintf(stderr, "couloir under torch_npu: %p was freed twice\n", addr);
+        TORCH_CHECK(addr == nullptr || free_block(addr), addr, " was freed twice");
     } catch (const std::exception &error) {
-        std::fprintf(stderr, "couloir under torch_npu: %s\n", error.what());
+        couloir_python_log_error("torch_npu", error.what());
     }
 }
 

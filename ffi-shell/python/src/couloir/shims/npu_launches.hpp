@@ -116,7 +116,7 @@ const char *take_launch_failure() {
 void complain_unless_ok(couloir_status status) {
     if (status == COULOIR_OK || status == COULOIR_FORKED) return;
     const char *failure = take_launch_failure();
-    std::fprintf(stderr, "couloir under torch_npu: %s\n", failure != nullptr ? failure : couloir_last_error());
+    couloir_python_log_error("torch_npu", failure != nullptr ? failure : couloir_last_error());
 }
 
 // For a free, which cannot throw. Having reported a failure, torch_npu drops all later launches in silence, so the program

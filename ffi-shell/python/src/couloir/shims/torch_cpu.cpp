@@ -5,7 +5,6 @@
 #include <c10/util/Exception.h>
 
 #include <atomic>
-#include <cstdio>
 
 #include "torch_cpu.h"
 
@@ -27,7 +26,7 @@ void release(void *data) {
     bool ours = true;
     couloir_pool_owns(pool, data, &ours);
     if (!ours && previous->raw_deleter() != nullptr) return previous->raw_deallocate(data);
-    std::fprintf(stderr, "couloir under PyTorch: %s\n", couloir_last_error());
+    couloir_python_log_error("PyTorch", couloir_last_error());
 }
 
 struct PoolAllocator final : c10::Allocator {

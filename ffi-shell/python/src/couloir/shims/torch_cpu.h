@@ -1,7 +1,7 @@
 // What couloir/torch.py calls in the shim. The package's bindings are made from this file.
 #pragma once
 
-#include "couloir.h"
+#include "couloir_python.h"
 
 #ifdef __cplusplus
 extern "C" {

@@ -7,6 +7,7 @@ use super::exports::InContext;
 use super::message::{Memory, SharedPage};
 use crate::drivers::acl::api::{Api, Handle, Key, RESERVE_FLAGS};
 use crate::drivers::acl::code::{self};
+use crate::logging::say;
 use crate::os::lock::Mutex;
 use crate::{DriverError, Result};
 
@@ -167,7 +168,7 @@ impl Tables {
     /// No work may use the mapping any more.
     fn unmap(&mut self, mut mapping: Mapping, run: InContext) {
         if let Err(error) = code::retry_thrice(|| run(&mut |api| self.undo(api, &mut mapping))) {
-            log::warn!("an import stays mapped for now: {error}");
+            say!(Warn, "an import stays mapped for now: {error}");
             self.refused.push(mapping);
         }
     }
@@ -207,13 +208,16 @@ impl Tables {
 
 const MAPPED_TWICE: &str =
     "another import has one of its pages, and this device may be unable to map a page twice";
-const NOT_OURS: &str =
-    "the export has ended, is not for this process, or is on a device that this one has no peer access to";
+const NOT_OURS: &str = "the export is not for this process, has ended, or is on a device that this one cannot reach. A 310P \
+    reaches another's pages only if the exporter has COULOIR_P2P_PAGES=1";
+const ENDED: &str =
+    "the export has ended, its owner has died, or its device has another number in this container";
 
-/// The driver has one code for all that can be wrong with an import, so each call adds its likely cause.
+/// The driver has two codes for all that can be wrong with an import, so each call adds its likely cause.
 fn hinting(hint: &'static str) -> impl Fn(DriverError) -> DriverError {
     move |mut error| {
-        if error.code == code::DRIVER_ERROR {
+        let hint = if error.code == code::INVALID_HANDLE { ENDED } else { hint };
+        if matches!(error.code, code::DRIVER_ERROR | code::INVALID_HANDLE) {
             error.message =
                 Some(error.message.map_or(hint.into(), |theirs| format!("{hint} ({theirs})").into()));
         }

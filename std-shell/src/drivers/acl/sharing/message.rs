@@ -3,9 +3,11 @@
 //! Ours is `couloir`, a version byte, and then little-endian 64-bit words:
 //!
 //! ```text
-//!  machine | ticket (5) | offset | len | 1 | count | (name, len) for each page | checksum
-//!                                      | 2 | len | key (9)                     |
+//!  machine | device | ticket (5) | offset | len | 1 | count | (name, len) for each page | checksum
+//!                                               | 2 | len | key (9)                     |
 //! ```
+//!
+//! `device` has the exporter's physical number above its logical one, in 16 bits each, or is all ones. Version 1 lacks it.
 
 use std::hash::Hasher;
 use std::sync::OnceLock;
@@ -14,11 +16,15 @@ use siphasher::sip::SipHasher13;
 
 use super::tickets::Ticket;
 use crate::drivers::acl::api::Key;
+use crate::drivers::acl::numbers::Numbers;
 use crate::{Error, Result};
 
 /// torch_npu reads the first byte as a version that is newer than its own, and says so.
 const MAGIC: &[u8] = b"couloir";
-const VERSION: u8 = 1;
+const VERSION: u8 = 2;
+const UNKNOWN_DEVICE: u64 = u64::MAX;
+/// A page's name has the logical number of its device above this many bits.
+const DEVICE_SHIFT: u32 = 32;
 const PAGES: u64 = 1;
 const SEGMENT: u64 = 2;
 const KEY_WORDS: usize = size_of::<Key>().div_ceil(8);
@@ -65,15 +71,18 @@ pub(crate) struct Message {
     /// Where in that memory the exported bytes lie.
     pub(crate) offset: u64,
     pub(crate) len: u64,
-    /// torch_npu's format has none.
+    /// torch_npu's format has neither.
     pub(crate) ticket: Option<Ticket>,
+    pub(crate) device: Option<Numbers>,
 }
 
 impl Message {
     pub(crate) fn to_bytes(&self) -> Vec<u8> {
         let Ticket { process, file, register, slot, serial } = self.ticket.unwrap_or_default();
         let mut bytes = [MAGIC, &[VERSION]].concat();
-        put(&mut bytes, [machine(), process, file, register, slot, serial, self.offset, self.len]);
+        let device =
+            self.device.map_or(UNKNOWN_DEVICE, |it| u64::from(it.physical) << 16 | u64::from(it.logical));
+        put(&mut bytes, [machine(), device, process, file, register, slot, serial, self.offset, self.len]);
         match &self.memory {
             Memory::Pages(pages) => {
                 put(&mut bytes, [PAGES, pages.len() as u64]);
@@ -103,7 +112,7 @@ impl Message {
         if u64::from_le_bytes(*checksum) != hash(&bytes[..bytes.len() - checksum.len()]) {
             return Err(DAMAGED);
         }
-        let (origin, message) = Self::parse_body(body).ok_or(DAMAGED)?;
+        let (origin, message) = Self::parse_body(body, version).ok_or(DAMAGED)?;
         // The names of another machine's pages could be those of some other memory here.
         if origin != machine() && origin != 0 && machine() != 0 {
             return Err(Error::BadExport("it comes from another machine, or from before a restart"));
@@ -111,8 +120,12 @@ impl Message {
         Ok(message)
     }
 
-    fn parse_body(mut body: &[u8]) -> Option<(u64, Self)> {
-        let [origin, process, file, register, slot, serial, offset, len, kind, amount] = take(&mut body)?;
+    fn parse_body(mut body: &[u8], version: u8) -> Option<(u64, Self)> {
+        let [origin] = take(&mut body)?;
+        let [device] = if version == 1 { [UNKNOWN_DEVICE] } else { take(&mut body)? };
+        let device =
+            u32::try_from(device).ok().map(|it| Numbers { logical: it as u16, physical: (it >> 16) as u16 });
+        let [process, file, register, slot, serial, offset, len, kind, amount] = take(&mut body)?;
         let memory = match kind {
             PAGES if amount.checked_mul(16)? == body.len() as u64 => {
                 let pages =
@@ -126,7 +139,26 @@ impl Message {
         };
         let ticket = Some(Ticket { process, file, register, slot, serial });
         (len > 0 && offset.checked_add(len)? <= memory.len()?)
-            .then_some((origin, Self { memory, offset, len, ticket }))
+            .then_some((origin, Self { memory, offset, len, ticket, device }))
+    }
+
+    /// Gives the pages the names that they have in a container with these `devices`. The driver reads the number in a name as
+    /// the importer's own.
+    pub(crate) fn renumber(&mut self, devices: &[Numbers]) -> Result<()> {
+        let (Some(theirs), Memory::Pages(pages)) = (self.device, &mut self.memory) else { return Ok(()) };
+        let Some(ours) = devices.iter().find(|it| it.physical == theirs.physical) else {
+            let is_mistaken = devices.iter().any(|it| it.logical == theirs.logical);
+            return if is_mistaken {
+                Err(Error::BadExport("its device is not visible to this process"))
+            } else {
+                Ok(())
+            };
+        };
+        let change = u64::from(theirs.logical ^ ours.logical) << DEVICE_SHIFT;
+        // Another driver may lay its names out otherwise.
+        let has_number = |page: &&mut SharedPage| page.name >> DEVICE_SHIFT == theirs.logical.into();
+        pages.iter_mut().filter(has_number).for_each(|page| page.name ^= change);
+        Ok(())
     }
 
     /// The string that torch_npu's own allocator would give for the whole memory. Its pages must have one length.
@@ -169,7 +201,8 @@ impl Message {
             _ if bytes.len() == size_of::<Key>() && !bytes.starts_with(MAGIC) => segment(bytes),
             _ => return Self::parse(bytes),
         };
-        let whole = |memory: Memory| Some(Self { offset: 0, len: memory.len()?, memory, ticket: None });
+        let whole =
+            |memory: Memory| Some(Self { offset: 0, len: memory.len()?, memory, ticket: None, device: None });
         memory.and_then(whole).ok_or(DAMAGED)
     }
 }
@@ -224,6 +257,7 @@ mod tests {
             offset: 4000,
             len: 100,
             ticket: Some(Ticket::default()),
+            device: Some(Numbers { logical: 1, physical: 6 }),
         })
     }
 
@@ -245,13 +279,26 @@ mod tests {
     fn another_machines_and_a_newer_one_are_named() {
         let resealed = |at: usize| {
             let mut bytes = samples()[0].to_bytes();
-            bytes[at] ^= 2;
+            bytes[at] ^= 4;
             bytes.truncate(bytes.len() - 8);
             let checksum = hash(&bytes);
             put(&mut bytes, [checksum]);
             Message::parse(&bytes).unwrap_err().to_string()
         };
         assert!(resealed(7).contains("newer couloir") && resealed(8).contains("another machine"));
+    }
+
+    #[test]
+    fn version_1_is_read() {
+        for message in samples() {
+            let mut bytes = message.to_bytes();
+            bytes.truncate(bytes.len() - 8);
+            bytes.drain(16..24);
+            bytes[7] = 1;
+            let checksum = hash(&bytes);
+            put(&mut bytes, [checksum]);
+            assert_eq!(Message::parse(&bytes), Ok(Message { device: None, ..message }));
+        }
     }
 
     #[test]

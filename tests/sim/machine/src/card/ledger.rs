@@ -11,7 +11,7 @@ const SHARED: u64 = 0;
 /// Above every Linux process id, so that a client that uses `getpid()` is refused.
 pub(crate) const FIRST_TGID: u64 = 5_000_000;
 /// Objects, exports and records are numbered from here, clear of addresses and of a process's handles.
-const FIRST_NUMBER: u64 = 0x50 << 40;
+pub(crate) const FIRST_NUMBER: u64 = 0x50 << 40;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Kind {
@@ -20,13 +20,14 @@ pub(crate) enum Kind {
     Event,
 }
 
-/// Memory as the card knows it. The device has the driver's number.
+/// Memory as the card knows it. The device has the machine's number.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Extent {
     pub(crate) device: u64,
     pub(crate) offset: u64,
     pub(crate) len: u64,
     pub(crate) page: u64,
+    pub(crate) is_for_peers: bool,
 }
 
 /// Names an export. An allocation can have many keys; a handle or an event has one export, with its own number.
@@ -96,11 +97,11 @@ impl Ledger<'_> {
     }
 
     /// Makes an object of memory that this process alone held, and holds that.
-    pub(crate) fn create(&mut self, Extent { device, len, page, .. }: Extent) -> u64 {
+    pub(crate) fn create(&mut self, Extent { device, len, page, is_for_peers, .. }: Extent) -> u64 {
         let object = self.new_number();
         self.charge(device, -(len as i64));
         self.tables.add(Table::Used, device, SHARED, len as i64);
-        self.tables.set(Table::Object, object, 0, &[device, len, page]);
+        self.tables.set(Table::Object, object, 0, &[device, len, page, is_for_peers.into()]);
         self.hold(object);
         object
     }
@@ -151,11 +152,18 @@ impl Ledger<'_> {
     fn find(&self, name: Name, kind: Kind) -> Outcome<(u64, bool, Extent)> {
         let export = self.tables.get(Table::Export, name.object, name.export);
         match export.filter(|row| row[0] == kind as u64).zip(self.tables.get(Table::Object, name.object, 0)) {
-            Some(([_, exporter, has_allow_list, offset, len], [device, _, page, ..])) => {
-                Ok((exporter, has_allow_list == 1, Extent { device, offset, len, page }))
-            }
+            Some(([_, exporter, has_allow_list, offset, len], [device, _, page, for_peers, ..])) => Ok((
+                exporter,
+                has_allow_list == 1,
+                Extent { device, offset, len, page, is_for_peers: for_peers == 1 },
+            )),
             None => refuse(RT_DRV_INTERNAL_ERROR, "there is no such export, or it has ended"),
         }
+    }
+
+    /// The device of a handle whose export has not ended.
+    pub(crate) fn device_of_handle(&self, name: Name) -> Option<u64> {
+        self.find(name, Kind::Handle).ok().map(|(.., extent)| extent.device)
     }
 
     /// Adds to an allow-list. An id that no live process has is dropped: the driver would refuse a process

@@ -15,7 +15,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 pub(crate) use journal::{Journal, Replica, put_words, take_words};
-pub(crate) use ledger::{Extent, FIRST_TGID, Kind, Ledger, Name};
+pub(crate) use ledger::{Extent, FIRST_NUMBER, FIRST_TGID, Kind, Ledger, Name};
 use lock::{Guard, Presence};
 pub(crate) use records::Progress;
 use tables::{Table, Tables};
