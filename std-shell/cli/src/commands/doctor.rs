@@ -3,7 +3,12 @@
 mod checks;
 mod report;
 mod sharing;
+mod timing;
 
+mod machine;
+mod torch_npu;
+
+use std::path::PathBuf;
 use std::time::Instant;
 
 use couloir::acl::Runtime;
@@ -19,12 +24,24 @@ pub(crate) struct Arguments {
     /// Test only this device [default: all]
     #[arg(long, value_name = "N")]
     device: Option<u32>,
-    /// Print one JSON object
+    /// Fail unless a device was really checked through this driver
+    #[arg(long, value_name = "DRIVER")]
+    require: Option<Required>,
+    /// Print one JSON object, which has all that a bug report needs
     #[arg(long)]
     json: bool,
     /// Be the second process of the check on sharing
     #[arg(long, hide = true)]
     importer: bool,
+    /// A Python that has torch_npu and couloir's package
+    #[arg(long, hide = true)]
+    python: Option<PathBuf>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
+enum Required {
+    Acl,
+    Gmem,
 }
 
 pub(crate) fn run(arguments: &Arguments) -> Result<(), Failure> {
@@ -32,19 +49,22 @@ pub(crate) fn run(arguments: &Arguments) -> Result<(), Failure> {
     // The checks choose their own limits and modes.
     let mut config = Config::default();
     (config.acl_lib, config.gmem_lib, config.use_env) = (wanted.acl_lib, wanted.gmem_lib, false);
-    config.stitch = wanted.stitch;
+    (config.stitch, config.p2p_pages) = (wanted.stitch, wanted.p2p_pages);
     if arguments.importer {
         return sharing::serve_parent(&config, arguments.device.unwrap_or(0)).map_err(Failure::of_run);
     }
-    let is_needed = |backend| wanted.backend == Some(backend);
+    let required =
+        arguments.require.map(|it| if it == Required::Acl { BackendKind::Acl } else { BackendKind::Gmem });
+    let is_needed = |backend| [wanted.backend, required].contains(&Some(backend));
 
     let mut report = Report::new(arguments.json);
     report.section("Host")?;
+    machine::describe(&mut report)?;
     check_backend(&mut report, &config, BackendKind::Host)?;
 
     report.section("ACL")?;
     match Runtime::load(config.acl_lib.as_deref()) {
-        Ok(runtime) => check_acl(&mut report, runtime, &config, arguments.device)?,
+        Ok(runtime) => check_acl(&mut report, runtime, &config, arguments)?,
         Err(error) => {
             unavailable(&mut report, &error, is_needed(BackendKind::Acl) || arguments.device.is_some())?
         }
@@ -63,15 +83,22 @@ pub(crate) fn run(arguments: &Arguments) -> Result<(), Failure> {
     report
         .fact("library", &hccl.map_or_else(|error| error.to_string(), |path| path.display().to_string()))?;
 
-    report.finish()
+    if let Some(python) = &arguments.python {
+        report
+            .checked_devices()
+            .into_iter()
+            .try_for_each(|device| torch_npu::check(&mut report, python, device))?;
+    }
+    report.finish(required == Some(BackendKind::Acl))
 }
 
 fn check_acl(
     report: &mut Report,
     runtime: Runtime,
     config: &Config,
-    only: Option<u32>,
+    arguments: &Arguments,
 ) -> Result<(), Failure> {
+    let only = arguments.device;
     let unknown = || "unknown".to_owned();
     report.fact("library", &runtime.path().display().to_string())?;
     report
@@ -95,7 +122,8 @@ fn check_acl(
             report.check(&format!("copy to device {next}"), || checks::copy_between(config, device, next))?;
         }
     }
-    report.call_times(&times)
+    report.call_times(&times)?;
+    report.checked_devices().first().map_or(Ok(()), |&device| timing::report(report, config, device))
 }
 
 fn check_device(report: &mut Report, runtime: Runtime, config: &Config, device: u32) -> Result<(), Failure> {
@@ -113,25 +141,30 @@ fn check_device(report: &mut Report, runtime: Runtime, config: &Config, device: 
     report.fact("virtual memory", &paging)?;
     let mut config = config.clone();
     config.device = Some(device);
-    report.fact("second mappings", &second_mappings(&config))?;
+    let (can_stitch, why) = second_mappings(&config);
+    report.fact("second mappings", &why)?;
     let is_peer = |&other: &u32| other != device && runtime.can_access_peer(device, other) == Ok(true);
     let peers: Vec<_> = (0..runtime.device_count()).filter(is_peer).map(|peer| peer.to_string()).collect();
     report.fact("peers", &if peers.is_empty() { "none".to_owned() } else { peers.join(", ") })?;
 
     check_backend(report, &config, BackendKind::Acl)?;
     checks::OF_A_DEVICE.iter().try_for_each(|(name, check)| report.check(name, || check(&config, device)))?;
-    report.check("share with a child", || sharing::with_child(&config, device))
+    report.check("share with a child", || sharing::with_child(&config, device))?;
+    report.note_device(device, runtime.chip(), can_stitch);
+    Ok(())
 }
 
-/// Whether the device can map a page twice, which a pool tries as it opens.
-fn second_mappings(config: &Config) -> String {
+/// Whether the device's pools stitch, which one tries as it opens, and that in words.
+fn second_mappings(config: &Config) -> (bool, String) {
     let mut trial = config.clone();
     (trial.backend, trial.stitch) = (Some(BackendKind::Acl), Some(true));
     match Pool::open(&trial).map(|pool| pool.properties().capabilities.contains(Capabilities::ALIAS)) {
-        Ok(true) if config.stitch == Some(false) => "yes, but COULOIR_STITCH turns stitching off".to_owned(),
-        Ok(true) => "yes, so pools stitch".to_owned(),
-        Ok(false) => "no, so pools do not stitch".to_owned(),
-        Err(error) => format!("unknown: {error}"),
+        Ok(true) if config.stitch == Some(false) => {
+            (false, "yes, but COULOIR_STITCH turns stitching off".to_owned())
+        }
+        Ok(true) => (true, "yes, so pools stitch".to_owned()),
+        Ok(false) => (false, "no, so pools do not stitch".to_owned()),
+        Err(error) => (false, format!("unknown: {error}")),
     }
 }
 

@@ -1,4 +1,4 @@
-//! Replays and `couloir doctor` on the simulated Ascend runtime. Memory is measured by the simulator's own count.
+//! Replays on the simulated Ascend runtime. Memory is measured by the simulator's own count.
 
 use couloir::acl::Runtime;
 use couloir::{BackendKind, Config, Mode, Pool, Stats};
@@ -7,8 +7,7 @@ use couloir_cli::replay::Driver;
 use couloir_cli::trace::{Event, Trace};
 use couloir_sim::{Config as Machine, Profile, Sim};
 
-use crate::commands::{Run, couloir};
-use crate::support::{MIB, assert_says, efficiency, mean, recorded, single_stream, snug_limit};
+use crate::support::{MIB, efficiency, mean, recorded, single_stream, snug_limit};
 
 struct Figures {
     stats: Stats,
@@ -176,156 +175,4 @@ fn a_runtime_without_virtual_memory_still_takes_less_than_torch() {
     let theirs = mean(recorded().iter().map(|trace| model(Policy::Torch, trace)));
     println!("segments: {ours:.2}% against {theirs:.2}%");
     assert!(ours > theirs);
-}
-
-fn run_on(sim: &Sim, arguments: &str) -> Run {
-    run_with(sim, arguments, &[])
-}
-
-fn run_with(sim: &Sim, arguments: &str, more: &[(&str, &str)]) -> Run {
-    let variables = sim.env();
-    let variables: Vec<_> =
-        variables.iter().map(|(name, value)| (&**name, value.to_str().unwrap())).collect();
-    couloir(arguments, &[&variables, more].concat(), "")
-}
-
-#[test]
-fn doctor_tests_each_device_and_times_the_calls() {
-    let sim = Sim::new(Machine::default());
-    let run = run_on(&sim, "doctor");
-    assert_eq!(run.status, 0, "{}", run.output);
-    for part in [
-        "Device 1",
-        "yes, in pages of 2.00 MiB",
-        "copy to device 1",
-        "aclrtMapMem",
-        "gmemFreeEager",
-        "libhccl",
-    ] {
-        assert_says(&run.output, part);
-    }
-    let host_moves = couloir::Pool::host()
-        .unwrap()
-        .properties()
-        .capabilities
-        .contains(couloir::backend::Capabilities::MOVE);
-    assert_says(&run.output, if host_moves { "All 33" } else { "All 32" });
-    let report = sim.child_report();
-    assert_eq!((report["violations"], report["leaks"]), (0, 0));
-
-    let run = run_on(&sim, "doctor --device 2");
-    assert_eq!(run.status, 2);
-    assert_says(&run.errors, "there is no device 2");
-}
-
-#[test]
-fn doctor_shares_memory_with_a_child_where_the_device_can() {
-    let segments = Machine::default().virtual_memory(false);
-    for (sim, result) in [
-        (Sim::on_new_card(Machine::default()), "ok"),
-        (Sim::on_new_card(segments), "ok"),
-        (Sim::new(Machine::default()), "skipped"),
-    ] {
-        let run = run_on(&sim, "doctor --device 1 --json");
-        let report = serde_json::from_str(&run.output).unwrap();
-        assert!(checks_in(&report, "Device 1").contains(&("share with a child", result)), "{}", run.output);
-        assert_eq!((run.status, sim.child_report()["violations"]), (0, 0));
-    }
-}
-
-/// The name and result of each check in a section of `doctor --json`.
-fn checks_in<'a>(report: &'a serde_json::Value, section: &str) -> Vec<(&'a str, &'a str)> {
-    let section = report["sections"].as_array().unwrap().iter().find(|one| one["name"] == section).unwrap();
-    let checks = section["checks"].as_array().unwrap().iter();
-    checks.map(|check| (check["name"].as_str().unwrap(), check["result"].as_str().unwrap())).collect()
-}
-
-#[test]
-fn doctor_passes_with_renumbered_devices_and_busy_pages_and_says_so_in_json() {
-    let sim = Sim::new(Machine::default().devices(4).visible_devices(vec![1, 3]).busy_unmaps(2));
-    let run = run_on(&sim, "doctor --json");
-    assert_eq!(run.status, 0, "{}", run.output);
-    let report: serde_json::Value = serde_json::from_str(&run.output).unwrap();
-    for check in ["default stream", "unaligned copy", "unmap after a copy"] {
-        assert!(checks_in(&report, "Device 1").contains(&(check, "ok")), "{check}");
-    }
-    assert_eq!(
-        checks_in(&report, "Between devices"),
-        [("copy to device 1", "ok"), ("copy to device 0", "ok")]
-    );
-    assert!(checks_in(&report, "GMem").contains(&("move a page", "skipped")));
-    assert_eq!((&report["failed"], &report["sections"][1]["facts"]["devices"]), (&0.into(), &"2".into()));
-    let maps = report["calls"].as_array().unwrap().iter().find(|call| call["name"] == "aclrtMapMem").unwrap();
-    assert!(maps["count"].as_u64() > Some(0) && maps["mean_seconds"].is_f64());
-    assert_eq!(sim.child_report()["violations"], 0);
-}
-
-#[test]
-fn doctor_stitches_under_queued_work_in_little_memory() {
-    for patience in [0, u64::MAX] {
-        let sim = Sim::new(Machine::default().capacity(40 * MIB).patience(patience));
-        let run = run_on(&sim, "doctor --device 0 --json");
-        assert_eq!(run.status, 0, "{}", run.output);
-        assert_eq!(run.json()["sections"][2]["facts"]["second mappings"], "yes, so pools stitch");
-        assert!(checks_in(&run.json(), "Device 0").contains(&("stitch", "ok")));
-        let report = sim.child_report();
-        assert_eq!((report["violations"], report["leaks"]), (0, 0));
-    }
-}
-
-#[test]
-fn doctor_says_why_pools_do_not_stitch_and_still_passes() {
-    let (no, refused) = ("no, so pools do not stitch", "this device cannot map a page twice");
-    for (machine, variable, fact, reason) in [
-        (Machine::default().profile(Profile::NoAlias), "", no, refused),
-        (Machine::default().coherent_aliases(false), "", no, refused),
-        (Machine::default().profile(Profile::Old), "", no, "it needs virtual memory"),
-        (Machine::default(), "0", "yes, but COULOIR_STITCH turns stitching off", "stitching is turned off"),
-    ] {
-        let sim = Sim::new(machine);
-        let run = run_with(&sim, "doctor --device 0 --json", &[("COULOIR_STITCH", variable)]);
-        assert_eq!(run.status, 0, "{}", run.output);
-        let device = &run.json()["sections"][2];
-        let check =
-            device["checks"].as_array().unwrap().iter().find(|check| check["name"] == "stitch").unwrap();
-        assert_eq!(
-            [&device["facts"]["second mappings"], &check["result"], &check["reason"]],
-            [fact, "skipped", reason]
-        );
-    }
-}
-
-#[test]
-fn doctor_fails_when_peers_copy_through_the_host() {
-    let renumbered = Machine::default().devices(4).visible_devices(vec![2, 3]);
-    let run = run_on(&Sim::without_symbols(renumbered, &["aclrtGetLogicDevIdByUserDevId"]), "doctor --json");
-    let report: serde_json::Value = serde_json::from_str(&run.output).unwrap();
-    assert_eq!((run.status, &report["failed"]), (1, &2.into()), "{}", run.output);
-    assert_eq!(checks_in(&report, "Between devices")[0], ("copy to device 1", "failed"));
-    assert_says(&run.output, "went through the host");
-
-    let run = run_on(&Sim::new(Machine::default().peer_access(false)), "doctor");
-    assert_eq!(run.status, 0, "{}", run.output);
-}
-
-#[test]
-fn doctor_says_what_an_old_runtime_lacks() {
-    let sim = Sim::new(Machine::default().profile(Profile::Old));
-    let run = run_on(&sim, "doctor --device 1");
-    assert_eq!(run.status, 0, "{}", run.output);
-    for part in ["no, so pools use segments", "aclrtMallocPhysical", "skipped: it needs virtual memory"] {
-        assert_says(&run.output, part);
-    }
-    assert!(!run.output.contains("Device 0"));
-}
-
-#[test]
-fn doctor_fails_on_a_broken_library_or_a_full_device() {
-    let run = couloir("doctor", &[("COULOIR_ACL_LIB", "/no/such/libascendcl.so")], "");
-    assert_eq!(run.status, 1);
-    assert_says(&run.output, "/no/such/libascendcl.so: not found");
-
-    let run = run_on(&Sim::new(Machine::default().capacity(2 * MIB)), "doctor");
-    assert_eq!(run.status, 1);
-    assert_says(&run.output, "the device is full");
 }

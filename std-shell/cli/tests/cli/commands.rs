@@ -131,7 +131,9 @@ fn the_device_backends_replay_on_real_streams_and_leave_nothing_behind() {
         assert_eq!((run.status, &*run.errors), (0, ""));
         assert_eq!((&run.json()["backend"], &run.json()["verified"]), (&backend.into(), &true.into()));
         let report = sim.child_report();
-        assert_eq!([report["aclrtCreateStream"], report["violations"], report["leaks"]], [3, 0, 0]);
+        // The trial of a second mapping has a stream of its own.
+        let streams = 3 + u64::from(backend == "acl");
+        assert_eq!([report["aclrtCreateStream"], report["violations"], report["leaks"]], [streams, 0, 0]);
     }
 }
 

@@ -6,6 +6,7 @@ mod baselines;
 mod child;
 mod commands;
 mod csv_files;
+mod doctor;
 mod dumps;
 mod efficiency;
 mod growth;

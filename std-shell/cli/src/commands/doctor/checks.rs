@@ -6,7 +6,7 @@ use couloir::{Buffer, Config, Contents, Mode, Pool, Request};
 
 pub(super) enum Verdict {
     Passed,
-    Skipped(&'static str),
+    Skipped(std::borrow::Cow<'static, str>),
 }
 
 pub(super) type Outcome = Result<Verdict, Box<dyn std::error::Error>>;
@@ -78,7 +78,7 @@ fn move_page(config: &Config) -> Outcome {
     (config.mode, config.stitch) = (Some(Mode::Tight), Some(false));
     let pool = Pool::open(&config)?;
     if !pool.properties().capabilities.contains(Capabilities::MOVE) {
-        return Ok(Verdict::Skipped("this memory cannot move"));
+        return Ok(Verdict::Skipped("this memory cannot move".into()));
     }
     let (freed, kept) = (filled(&pool, BLOCK, 1)?, filled(&pool, BLOCK, 2)?);
     drop(freed);
@@ -98,7 +98,7 @@ fn eager_free(config: &Config) -> Outcome {
 fn suspend(config: &Config) -> Outcome {
     let pool = Pool::open(config)?;
     if pool.properties().kind != MemoryKind::Pages {
-        return Ok(Verdict::Skipped("it needs virtual memory"));
+        return Ok(Verdict::Skipped("it needs virtual memory".into()));
     }
     let buffer = filled(&pool, BLOCK, 1)?;
     pool.suspend(Contents::Save)?;
@@ -171,7 +171,8 @@ fn unmap_after_copy(config: &Config, device: u32) -> Outcome {
     ensure_trims(ascend.pool(device, MemoryType::Hbm)?)
 }
 
-/// Uses the same pages at home, through a view, and at home again, with nothing between but the stream's order.
+/// Uses the same pages at home, through a view, and at home again, with nothing between but the stream's order. The device
+/// fills and copies each block too, since a copy to or from the host may find its memory without the device's page tables.
 fn stitch(config: &Config, device: u32) -> Outcome {
     // The neighbours share pages with the freed blocks, so the stitched one begins and ends in pages that are in use.
     const FREED: usize = 3 << 20;
@@ -180,15 +181,15 @@ fn stitch(config: &Config, device: u32) -> Outcome {
     const SIZES: [usize; 7] = [FREED, KEPT, FREED, KEPT, STITCHED, FREED, FREED];
 
     if config.stitch == Some(false) {
-        return Ok(Verdict::Skipped("stitching is turned off"));
+        return Ok(Verdict::Skipped("stitching is turned off".into()));
     }
     let ascend = Ascend::new(config)?;
     let pool = ascend.pool(device, MemoryType::Hbm)?;
     if pool.properties().kind != MemoryKind::Pages {
-        return Ok(Verdict::Skipped("it needs virtual memory"));
+        return Ok(Verdict::Skipped("it needs virtual memory".into()));
     }
     if !pool.properties().capabilities.contains(Capabilities::ALIAS) {
-        return Ok(Verdict::Skipped("this device cannot map a page twice"));
+        return Ok(Verdict::Skipped("this device cannot map a page twice".into()));
     }
     let stream = ascend.runtime().create_stream(device)?;
     // Taking pinned memory can wait for the device, so that comes before any work is queued.
@@ -196,11 +197,24 @@ fn stitch(config: &Config, device: u32) -> Outcome {
     let mut found =
         SIZES.map(|size| ascend.pinned_buffer::<u8>(size)).into_iter().collect::<Result<Vec<_>, _>>()?;
     let bytes_of = |index: usize| &sent[index..][..SIZES[index]];
+    // The device fills a block's first quarter, and copies its third to its second and its first to its last. Those of the
+    // stitched block lie in different pages.
+    let quarters = |index: usize| [0, 1, 2, 3].map(|nth| nth * SIZES[index] / 4);
+    let expected = |index: usize| {
+        let [_, len, third, _] = quarters(index);
+        let (filled, copied) = (vec![!(index as u8); len], &bytes_of(index)[third..][..len]);
+        [&filled, copied, copied, &filled].concat()
+    };
     let write = |index: usize| {
         let addr = ascend.malloc_on(SIZES[index] as u64, &stream)?;
-        // SAFETY: both ranges lie in the allocator's blocks, and nothing writes to `sent`.
-        unsafe { ascend.upload_on(bytes_of(index).as_ptr(), addr, SIZES[index] as u64, &stream) }
-            .map(|()| addr)
+        let [first, second, third, last] = quarters(index).map(|offset| addr + offset as u64);
+        // SAFETY: every range lies in the allocator's blocks, and nothing writes to `sent`.
+        unsafe {
+            ascend.upload_on(bytes_of(index).as_ptr(), addr, SIZES[index] as u64, &stream)?;
+            ascend.fill_on(first, !(index as u8), second - first, &stream)?;
+            ascend.copy_on(third, second, second - first, &stream)?;
+            ascend.copy_on(first, last, second - first, &stream).map(|()| addr)
+        }
     };
     let mut read_and_free = |index: usize, addr: u64| {
         // SAFETY: both ranges lie in the allocator's blocks, and `found` is not read before the wait.
@@ -222,7 +236,7 @@ fn stitch(config: &Config, device: u32) -> Outcome {
     ensure(stats.stitched_bytes >= STITCHED as u64, "the pool did not stitch its idle pages")?;
     ensure(again.iter().all(|addr| homes.contains(addr)), "the first addresses were not used again")?;
     ensure(stats.host_waits == 0, "the host waited for queued work")?;
-    let is_intact = found.iter().enumerate().all(|(index, found)| **found == *bytes_of(index));
+    let is_intact = found.iter().enumerate().all(|(index, found)| **found == *expected(index));
     ensure(is_intact, "bytes were lost in a page with two addresses: set COULOIR_STITCH=0")?;
     ensure_trims(pool)
 }
@@ -231,14 +245,14 @@ fn stitch(config: &Config, device: u32) -> Outcome {
 fn capture(config: &Config, device: u32) -> Outcome {
     let ascend = Ascend::new(config)?;
     if ascend.runtime().missing_calls().contains(&"aclmdlRICaptureBegin") {
-        return Ok(Verdict::Skipped("this release cannot capture graphs"));
+        return Ok(Verdict::Skipped("this release cannot capture graphs".into()));
     }
     let stream = ascend.runtime().create_stream(device)?;
     let buffer = || ascend.device_buffer::<u8>(4096, &stream);
     let (mut input, mut output) = (buffer()?, buffer()?);
     let capture = match GraphMemory::new(ascend.pool(device, MemoryType::Hbm)?)?.capture(&stream) {
         Err(couloir::Error::Driver(error)) if error.name.ends_with("NOT_SUPPORT") => {
-            return Ok(Verdict::Skipped("this device cannot capture graphs"));
+            return Ok(Verdict::Skipped("this device cannot capture graphs".into()));
         }
         capture => capture?,
     };
@@ -267,8 +281,12 @@ pub(super) fn copy_between(config: &Config, device: u32, peer: u32) -> Outcome {
     // A refused grant shows only as a second copy, by way of the host.
     let copies: u64 =
         calls.iter().filter(|time| time.call.starts_with("aclrtMemcpy")).map(|time| time.count).sum();
-    let can_be_direct = runtime.can_access_peer(device, peer)?
-        && runtime.can_access_peer(peer, device)?
-        && !runtime.missing_calls().contains(&"aclrtMemSetAccess");
-    ensure(copies == 1 || !can_be_direct, "the devices are peers, yet the bytes went through the host")
+    let can_be_direct =
+        runtime.connect(device, peer)? && !runtime.missing_calls().contains(&"aclrtMemSetAccess");
+    if !can_be_direct {
+        return Ok(Verdict::Skipped(
+            "the bytes arrive through the host, since the devices are not peers".into(),
+        ));
+    }
+    ensure(copies == 1, "the devices are peers, yet the bytes went through the host")
 }

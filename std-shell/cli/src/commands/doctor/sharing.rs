@@ -18,7 +18,7 @@ pub(super) fn with_child(config: &Config, device: u32) -> Outcome {
     let export = |to| pool.export(Range::new(buffer.addr(), BLOCK), &[to]);
     let own = match pool.process_id().and_then(export) {
         Err(couloir::Error::Refused(Refusal::Unsupported(_))) => {
-            return Ok(Verdict::Skipped("this device cannot share memory"));
+            return Ok(Verdict::Skipped("this device cannot share memory".into()));
         }
         own => own?,
     };
@@ -55,7 +55,7 @@ fn talk_to(
     if answer == DONE { Ok(Verdict::Passed) } else { Err(format!("in the child: {answer}").into()) }
 }
 
-const MARK: &str = "couloir: ";
+pub(super) const MARK: &str = "couloir: ";
 const DONE: &str = "done";
 
 /// The child's side. It answers each export with what came of it.
