@@ -13,14 +13,34 @@ pub(super) struct Column {
 }
 
 impl Column {
-    pub(super) fn optional(header: &Row, title: &'static str) -> Self {
-        Self { title, index: header.find(title).next() }
+    /// The column with each of these titles, if there is one.
+    pub(super) fn optional<const N: usize>(
+        header: &Row,
+        titles: [&'static str; N],
+    ) -> Result<[Self; N], Fault> {
+        match titles.iter().find(|title| header.find(title).count() > 1) {
+            Some(title) => Err(Fault::at(header.line, format!("the header has two `{title}` columns"))),
+            None => Ok(titles.map(|title| Self { title, index: header.find(title).next() })),
+        }
+    }
+
+    /// The same, with a warning for each that is absent. It may have been retitled, but older tools write fewer.
+    pub(super) fn expected<const N: usize>(
+        header: &Row,
+        titles: [&'static str; N],
+        warnings: &mut Vec<String>,
+    ) -> Result<[Self; N], Fault> {
+        let columns = Self::optional(header, titles)?;
+        let warning = |column: &Self| {
+            format!("line {}: {}, so the figures may be off", header.line, absent(column.title))
+        };
+        warnings.extend(columns.iter().filter(|column| column.index.is_none()).map(warning));
+        Ok(columns)
     }
 
     pub(super) fn required(header: &Row, title: &'static str) -> Result<Self, Fault> {
-        let column = Self::optional(header, title);
-        let absent = || Fault::at(header.line, format!("the header has no `{title}` column"));
-        column.index.map(|_| column).ok_or_else(absent)
+        let [column] = Self::optional(header, [title])?;
+        column.index.map(|_| column).ok_or_else(|| Fault::at(header.line, absent(title)))
     }
 
     /// Empty if the cell has no value, however memscope or a data frame has written that.
@@ -79,6 +99,10 @@ impl Column {
     pub(super) fn missing(self) -> String {
         format!("`{}` is empty", self.title)
     }
+}
+
+pub(super) fn absent(title: &str) -> String {
+    format!("the header has no `{title}` column")
 }
 
 /// The cell as it may be shown on a terminal.

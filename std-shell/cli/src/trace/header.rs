@@ -2,14 +2,13 @@
 
 use super::input::Input;
 use super::table::{Row, Table};
-use super::{Fault, limits, unusable};
+use super::{Fault, column, limits, unusable};
 
 const SEPARATORS: [u8; 3] = *b",;\t";
-const TRACE_COLUMNS: [&str; 3] = ["op", "id", "bytes"];
 
 /// The tables that can be read, each with columns that only it has.
 const FORMATS: [(Format, &[&str]); 4] = [
-    (Format::Trace, &TRACE_COLUMNS),
+    (Format::Trace, &["op", "id", "bytes"]),
     (Format::Operators, &["Size(KB)", "Allocation Time(us)", "Release Time(us)"]),
     (Format::Memscope, &["Event", "Event Type", "Ptr", "Attr"]),
     (Format::Modules, &["Component", "Timestamp(us)", "Total Reserved(MB)", "Device"]),
@@ -45,24 +44,23 @@ fn find(head: &[u8]) -> Result<(Format, u8, u64), Fault> {
         let mut table = Table::new(head, separator);
         while table.advance().unwrap_or(false) && table.row().line <= limits::TITLE_LINES {
             let row = table.row();
-            let Some(&(format, titles)) = FORMATS.iter().find(|(_, titles)| row.has_all(titles)) else {
-                advice = advice.or_else(|| unusable::table(row).map(Fault::from).or_else(|| near_miss(row)));
-                continue;
-            };
-            return match titles.iter().chain(&["stream"]).find(|title| row.find(title).count() > 1) {
-                Some(title) => Err(Fault::at(row.line, format!("the header has two `{title}` columns"))),
-                None => Ok((format, separator, row.line)),
-            };
+            if let Some(&(format, _)) = FORMATS.iter().find(|(_, titles)| row.has_all(titles)) {
+                return Ok((format, separator, row.line));
+            }
+            advice = advice.or_else(|| unusable::table(row).map(Fault::from).or_else(|| near_miss(row)));
         }
     }
     Err(advice.unwrap_or_else(|| unknown(1, "there is no header")))
 }
 
-/// What to say of a row that lacks just one of a trace's columns.
+/// What to say of a row that lacks just one of the columns that tell a format.
 fn near_miss(row: &Row) -> Option<Fault> {
-    let absent: Vec<_> = TRACE_COLUMNS.into_iter().filter(|title| !row.has_all(&[title])).collect();
-    let [title] = absent[..] else { return None };
-    Some(unknown(row.line, &format!("the header has no `{title}` column")))
+    FORMATS.iter().find_map(|&(format, titles)| {
+        let absent: Vec<_> = titles.iter().filter(|title| !row.has_all(&[title])).collect();
+        let [title] = absent[..] else { return None };
+        let cause = column::absent(title);
+        Some(if format == Format::Trace { unknown(row.line, &cause) } else { Fault::at(row.line, cause) })
+    })
 }
 
 fn unknown(line: u64, cause: &str) -> Fault {

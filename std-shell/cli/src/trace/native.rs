@@ -7,6 +7,8 @@ use super::column::{self, Column, quoted};
 use super::table::{Row, ShortRows, Table, cut_short, letters};
 use super::{Failure, Fault, limits};
 
+const VERSION_2: &str = "couloir-trace-2";
+
 struct Reader {
     op: Column,
     id: Column,
@@ -14,6 +16,8 @@ struct Reader {
     stream: Column,
     /// Only version 2 has it, and its title names the version.
     details: Column,
+    /// The other columns, any of which could be `stream` or `details` under another title.
+    unread: Vec<usize>,
     /// Whether the latest request named its stream.
     names_streams: bool,
     builder: Builder,
@@ -25,9 +29,12 @@ pub(super) fn read(table: Table) -> Result<Builder, Fault> {
         return Err(Fault::at(header.line, format!("the format {} needs a newer couloir", quoted(title))));
     }
     let [op, id, bytes, stream, details] =
-        ["op", "id", "bytes", "stream", "couloir-trace-2"].map(|title| Column::optional(header, title));
+        Column::optional(header, ["op", "id", "bytes", "stream", VERSION_2])?;
+    let is_unread =
+        |&index: &usize| [op, id, bytes, stream, details].iter().all(|column| column.index != Some(index));
+    let unread = (0..header.width()).filter(is_unread).collect();
     let mut reader =
-        Reader { op, id, bytes, stream, details, names_streams: false, builder: Builder::default() };
+        Reader { op, id, bytes, stream, details, unread, names_streams: false, builder: Builder::default() };
     let cut = table.for_each_row(ShortRows::Allowed, |row| reader.event(row))?;
     reader.builder.warnings.extend(cut);
     Ok(reader.builder)
@@ -68,6 +75,8 @@ impl Reader {
         } else if is_version_2 && is_op("fail") {
             let (request, state) = self.request(row, true)?;
             self.builder.fail(request, state)
+        } else if ["withdraw", "release", "fail"].into_iter().any(is_op) {
+            return Err(format!("the op {} is of version 2, but {}", quoted(op), column::absent(VERSION_2)));
         } else if is_op("op") {
             return Err("a second header: replay each trace from a file of its own".to_owned());
         } else {
@@ -84,6 +93,7 @@ impl Reader {
     fn request(&mut self, row: &Row, has_failed: bool) -> Result<(Request, Failure), String> {
         let bytes = self.bytes.number(row)?.filter(|&bytes| bytes > 0);
         let bytes = bytes.ok_or("the row needs a size above 0 in the `bytes` column")?;
+        self.check_unread(row)?;
         let stream = self.stream.name(row)?;
         self.names_streams = stream.is_some();
         let mut request = Request::new(bytes, stream.unwrap_or(Name::Number(0)), 0);
@@ -105,6 +115,32 @@ impl Reader {
             }
         }
         Ok((request, state))
+    }
+
+    /// Looks in a request's row for the values of a column that the header lacks.
+    fn check_unread(&mut self, row: &Row) -> Result<(), String> {
+        let mut cells = self.unread.iter().map(|&column| row.cell(column));
+        let is_detail =
+            |cell: &&[u8]| ["align=", "set=", "tag="].iter().any(|key| cell.starts_with(key.as_bytes()));
+        if self.details.index.is_none()
+            && let Some(cell) = cells.clone().find(is_detail)
+        {
+            return Err(format!(
+                "{} is a detail of version 2, but {}",
+                quoted(cell),
+                column::absent(VERSION_2)
+            ));
+        }
+        if self.stream.index.is_none()
+            && self.builder.warnings.is_empty()
+            && cells.any(|cell| !cell.is_empty())
+        {
+            let cause = column::absent("stream");
+            self.builder.warnings.push(format!(
+                "{cause}, so all is on one stream: if another has the streams, give it that title"
+            ));
+        }
+        Ok(())
     }
 
     fn other_stream(&self, row: &Row) -> Result<Name, String> {

@@ -57,7 +57,7 @@ impl Trace {
     }
 
     fn read_modules(&mut self, source: impl Read) -> Result<(), Fault> {
-        let Ok((Format::Modules, table)) = header::open(input::text(input::decompress(source)?)?) else {
+        let (Format::Modules, table) = header::open(input::text(input::decompress(source)?)?)? else {
             return Err("its header is not that of the profiler's table of modules".into());
         };
         let recorded = self.recorded.as_mut().ok_or("it goes only with operator_memory.csv")?;

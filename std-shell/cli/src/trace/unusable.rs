@@ -22,7 +22,7 @@ const CONVERT: &str = "write its blocks as a trace, with the header `op,id,bytes
 const TABLES: [(&[&str], &str, &str); 13] = [
     (&["Component", "Total Allocated(MB)"], "memory_record.csv, which has totals and no blocks", OPERATORS),
     (&["Component", "Total Reserved(KB)"], "a table of totals from msprof", OPERATORS),
-    (&["Size(KB)", "Allocation Time(us)"], "msprof's table of GraphEngine's blocks", OPERATORS),
+    (&["Size(KB)", "Allocation Total Allocated(KB)"], "msprof's table of GraphEngine's blocks", OPERATORS),
     (&["Node Index Start", "Size(KB)"], "static_op_mem.csv, which has the plan of a static graph", OPERATORS),
     (&["ddr(KB)", "hbm(KB)"], "npu_mem.csv, which has totals and no blocks", OPERATORS),
     (&["Accelerator Core", "Duration(us)"], "kernel_details.csv, which times kernels", OPERATORS),

@@ -82,9 +82,25 @@ fn the_title_that_names_the_version_may_be_respelled() {
 }
 
 #[test]
+fn a_retitled_column_is_named() {
+    for title in ["queue", ""] {
+        let warnings = read(CLEAN.replace("stream", title)).warnings;
+        assert_eq!(warnings.len(), 1);
+        assert_says(&warnings[0], "no `stream` column, so all is on one stream");
+        let message = refusal(RECORDING.replace("couloir-trace-2", title));
+        assert_says(&message, "line 2: \"align=4194304 tag=7\" is a detail of version 2");
+        assert_says(&message, "no `couloir-trace-2` column");
+    }
+    assert_says(&refusal(format!("{CLEAN}fail,,9,0\n")), "no `couloir-trace-2` column");
+}
+
+#[test]
 fn a_file_with_no_stream_column_has_one_stream() {
     let trace = read(rows(|_, cells| cells[..3].join(",")));
-    assert_eq!((trace.summary.streams, trace.summary.peak_live_bytes), (1, 1_050_624));
+    assert_eq!(
+        (trace.summary.streams, trace.summary.peak_live_bytes, trace.warnings.len()),
+        (1, 1_050_624, 0)
+    );
 }
 
 #[test]

@@ -304,6 +304,11 @@ fn a_file_that_cannot_be_used_is_named_with_the_one_to_bring() {
         (r#"[{"name": "aclnnAdd", "ts": "1.5", "args": {}}]"#, "trace_view.json", "operator_memory.csv"),
         ("[[1, 2], [[0, 1], [0, 2]]]", "export_memory_timeline", "export_chrome_trace"),
         (r#"{"segments": []}"#, "not a Chrome trace", "_dump_snapshot"),
+        (
+            "Name,Size(KB),Allocation Time(us),Allocation Total Allocated(KB)\n",
+            "msprof",
+            "operator_memory.csv",
+        ),
         ("Op Name,Node Index Start,Node Index End,Size(KB)\n", "static_op_mem.csv", "operator_memory.csv"),
     ] {
         [name, advice].into_iter().for_each(|part| assert_says(&refusal(file), part));
@@ -327,6 +332,25 @@ fn a_table_that_was_saved_again_reads_the_same() {
     ] {
         let trace = read(&saved);
         assert_eq!((events(&trace), trace.warnings), (events(&read(original)), vec![]), "{saved}");
+    }
+}
+
+#[test]
+fn a_column_that_is_retitled_or_doubled_is_named() {
+    let run = Run::random(2, 50);
+    for table in [run.operators(), run.memscope()] {
+        let (header, rows) = table.split_once('\n').unwrap();
+        let titles: Vec<_> = header.split(',').collect();
+        let has_figures =
+            |title: &&&str| !["ID", "Thread Id"].contains(title) && !title.starts_with("Call Stack");
+        for title in titles.iter().filter(has_figures) {
+            let retitled: Vec<_> =
+                titles.iter().map(|other| if other == title { "mine" } else { other }).collect();
+            let outcome = Trace::read("t", format!("{}\n{rows}", retitled.join(",")).as_bytes(), None);
+            let message = outcome.map_or_else(|error| error.to_string(), |trace| trace.warnings.concat());
+            assert_says(&message, &format!("line 1: the header has no `{title}` column"));
+            assert_says(&refusal(format!("{title},{table}")), &format!("two `{title}` columns"));
+        }
     }
 }
 

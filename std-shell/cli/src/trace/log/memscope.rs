@@ -12,14 +12,14 @@ use crate::trace::table::{ShortRows, Table};
 const ALLOCATORS: [&str; 5] = ["PTA", "MindSpore", "ATB", "PTA_WORKSPACE", "HAL"];
 
 pub(in crate::trace) fn read(table: Table, device: Option<usize>) -> Result<Builder, Fault> {
-    let header = table.row();
-    let [event, allocator, name, process, npu, pointer, attributes, stack] =
-        ["Event", "Event Type", "Name", "Process Id", "Device Id", "Ptr", "Attr", "Call Stack(Python)"]
-            .map(|title| Column::optional(header, title));
+    let (header, mut log) = (table.row(), Log::default());
+    let [event, allocator, pointer, attributes, stack] =
+        Column::optional(header, ["Event", "Event Type", "Ptr", "Attr", "Call Stack(Python)"])?;
+    let [name, process, npu] =
+        Column::expected(header, ["Name", "Process Id", "Device Id"], &mut log.builder.warnings)?;
     // Only the order matters, which is as well: some releases write microseconds under this title.
     let time = Column::required(header, "Timestamp(ns)")?;
 
-    let mut log = Log::default();
     let cut = table.for_each_row(ShortRows::Refused, |row| {
         let kind = match event.text(row) {
             b"MALLOC" => Kind::Alloc,

@@ -10,8 +10,7 @@ use crate::trace::{Fault, limits};
 /// The most that each module held on `device`.
 pub(in crate::trace) fn read(table: Table, device: usize) -> Result<Vec<(String, u64)>, Fault> {
     let header = table.row();
-    let [module, reserved, npu] =
-        ["Component", "Total Reserved(MB)", "Device"].map(|title| Column::optional(header, title));
+    let [module, reserved, npu] = Column::optional(header, ["Component", "Total Reserved(MB)", "Device"])?;
     let mut peaks = BTreeMap::new();
     table.for_each_row(ShortRows::Refused, |row| {
         // `APP` is the framework's allocator itself, and a negative size is a sample that the driver did not give.

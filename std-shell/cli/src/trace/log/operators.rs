@@ -11,20 +11,21 @@ const KB: u64 = 1 << 10;
 const MB: u64 = 1 << 20;
 
 pub(in crate::trace) fn read(table: Table, device: Option<usize>) -> Result<Builder, Fault> {
-    let header = table.row();
-    let column = |title| Column::optional(header, title);
+    let (header, mut log) = (table.row(), Log::default());
     let name = Column::required(header, "Name")?;
-    let [size, stream, npu] = ["Size(KB)", "Stream Ptr", "Device Type"].map(column);
-    let [allocation, release, active_release] =
-        ["Allocation Time(us)", "Release Time(us)", "Active Release Time(us)"].map(column);
+    let [size, allocation, release, active_release] = Column::optional(
+        header,
+        ["Size(KB)", "Allocation Time(us)", "Release Time(us)", "Active Release Time(us)"],
+    )?;
+    let warnings = &mut log.builder.warnings;
+    let [stream, npu, reserved] =
+        Column::expected(header, ["Stream Ptr", "Device Type", "Allocation Total Reserved(MB)"], warnings)?;
+    let at_release =
+        Column::expected(header, ["Release Total Allocated(MB)", "Release Total Reserved(MB)"], warnings)?;
     // Without the total, the blocks from before the profile would go unnoticed.
-    let at_allocation = [
-        Column::required(header, "Allocation Total Allocated(MB)")?,
-        column("Allocation Total Reserved(MB)"),
-    ];
-    let at_release = ["Release Total Allocated(MB)", "Release Total Reserved(MB)"].map(column);
+    let at_allocation = [Column::required(header, "Allocation Total Allocated(MB)")?, reserved];
 
-    let (mut log, mut blocks, mut first_rounded) = (Log::default(), 0, None);
+    let (mut blocks, mut first_rounded) = (0, None);
     let cut = table.for_each_row(ShortRows::Refused, |row| {
         let (rank, allocator) =
             if name.text(row).starts_with(b"cann::") { (1, "GE") } else { (0, "torch_npu") };
