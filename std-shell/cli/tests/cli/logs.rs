@@ -367,6 +367,33 @@ fn a_table_that_a_spreadsheet_has_rounded_says_so() {
 }
 
 #[test]
+fn a_table_may_be_sorted_but_not_filtered_repeated_or_rounded() {
+    let run = Run::random(3, 200);
+    let whole_number_in = |column: usize| {
+        let round = |row: &str| {
+            let mut cells: Vec<_> = row.split(',').collect();
+            cells[column] = cells[column].split('.').next().unwrap();
+            cells.join(",") + "\n"
+        };
+        run.operators().lines().map(round).collect::<String>()
+    };
+    let mut altered = vec![whole_number_in(1), whole_number_in(3), whole_number_in(4)];
+    for table in [run.operators(), run.memscope()] {
+        let (header, rows) = table.split_once('\n').unwrap();
+        let join = |rows: &[&str]| format!("{header}\n{}\n", rows.join("\n"));
+        let mut rows: Vec<_> = rows.lines().collect();
+        altered
+            .extend([join(&[&rows[..20], &rows[22..]].concat()), join(&[&rows[..22], &rows[20..]].concat())]);
+        fastrand::Rng::with_seed(1).shuffle(&mut rows);
+        let sorted = read(join(&rows));
+        assert_eq!((events(&sorted), sorted.warnings), (events(&read(&table)), vec![]));
+    }
+    for table in altered {
+        assert_says(&read(table).warnings.concat(), "add up");
+    }
+}
+
+#[test]
 fn a_damaged_log_says_where() {
     let table = format!("{OPERATORS}{PROFILE}");
     assert_says(

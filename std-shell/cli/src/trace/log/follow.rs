@@ -34,24 +34,34 @@ pub(super) fn build(
         if inherited.is_empty() { 0 } else { builder.origins.named(b"Allocated before the log began") };
     let mut unlisted = Unlisted { stream: stream.unwrap_or(0), ..Unlisted::default() };
     inherited.into_iter().rev().try_for_each(|bytes| unlisted.add(bytes, origin, builder))?;
-    let mut follower =
-        Follower { builder, unlisted, ledger: Ledger::default(), spans: Spans::default(), foreign: 0 };
+    let mut follower = Follower {
+        builder,
+        unlisted,
+        ledger: Ledger::default(),
+        spans: Spans::default(),
+        foreign: 0,
+        mismatches: 0,
+    };
     sorter.for_each(|packed| -> Result<(), Fault> {
         Ok(select(Record::unpack(packed)).map_or(Ok(()), |record| follower.apply(record))?)
     })?;
 
-    if follower.foreign > 0 {
-        let blocks = counted(follower.foreign, "block");
-        follower
-            .builder
-            .warnings
-            .push(format!("left out {blocks} whose totals are those of another allocator"));
+    let Follower { foreign, mismatches, .. } = follower;
+    if foreign > 0 {
+        let blocks = counted(foreign, "block");
+        builder.warnings.push(format!("left out {blocks} whose totals are those of another allocator"));
     }
     let ours = builder.summary.peak_live_bytes;
     if let Some(theirs) = peak.filter(|&theirs| ours.abs_diff(theirs) > theirs / TOLERANCE) {
         let (ours, theirs) = (format_size(ours), format_size(theirs));
         builder
             .doubt(format!("the log's blocks add up to {ours} at their peak, and its own total to {theirs}"));
+    } else if mismatches > 0 {
+        builder.warnings.push(format!(
+            "the log does not add up at {}, as when rows are filtered out or repeated, or numbers rounded, so the \
+            figures are not exact",
+            counted(mismatches, "event")
+        ));
     }
     Ok(())
 }
@@ -106,6 +116,8 @@ struct Follower<'a> {
     unlisted: Unlisted,
     spans: Spans,
     foreign: u64,
+    /// How many events take an address that is in use, or have a total that the events before them cannot explain.
+    mismatches: u64,
 }
 
 impl Follower<'_> {
@@ -124,12 +136,14 @@ impl Follower<'_> {
             Kind::Alloc | Kind::Free => match self.ledger.apply(&record)? {
                 Change::Alloc { block, replaces } => {
                     replaces.map_or(Ok(()), |earlier| self.builder.free(&Name::Number(earlier)))?;
+                    self.mismatches += u64::from(replaces.is_some() || self.contradicts(&record));
                     self.follow_totals(&record)?;
                     let request = self.request(&record);
                     self.builder.alloc(Name::Number(block), request)?;
                 }
                 Change::Free { block } => {
                     self.builder.free(&Name::Number(block))?;
+                    self.mismatches += u64::from(self.contradicts(&record));
                     self.follow_totals(&record)?;
                 }
                 Change::Unmatched if record.allocated.is_none() => {
@@ -140,6 +154,12 @@ impl Follower<'_> {
             },
         }
         Ok(())
+    }
+
+    /// Blocks from before the log can only be freed, so the total lies between the known blocks alone and with those.
+    fn contradicts(&self, record: &Record) -> bool {
+        let known = self.ledger.live_bytes;
+        record.allocated.is_some_and(|total| !(known..=known + self.unlisted.bytes).contains(&total))
     }
 
     fn follow_totals(&mut self, record: &Record) -> Result<(), Refusal> {
