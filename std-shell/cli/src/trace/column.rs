@@ -50,6 +50,11 @@ impl Column {
         if ["n/a", "na", "nan", "null", "none"].iter().any(is_mark) { b"" } else { cell }
     }
 
+    /// Whether the cell has this word, in any letter case.
+    pub(super) fn is(self, row: &Row, word: &str) -> bool {
+        self.text(row).eq_ignore_ascii_case(word.as_bytes())
+    }
+
     /// Reads the cell with `parse`, unless it has no value. An error says what is wrong with the value.
     fn parse<T, E: std::fmt::Display>(
         self,
@@ -74,7 +79,12 @@ impl Column {
         self.parse(row, |text| {
             let size = String::from_utf8_lossy(text).replace(',', ".").parse().ok();
             let size = size.filter(|size: &f64| size.is_finite() && *size >= 0.0);
-            size.map(|size| size * unit as f64).ok_or("is not a size")
+            let bytes = size
+                .ok_or("is not a size in plain digits, with no unit or marks between thousands")?
+                * unit as f64;
+            // `49,125` is a whole number of bytes, and `1,452` is not.
+            let may_be_thousands = matches!(text, [b'1'..=b'9', .., b',', _, _, _]) && text.len() <= 7;
+            if may_be_thousands && bytes.fract() != 0.0 { Err(AMBIGUOUS) } else { Ok(bytes) }
         })
     }
 
@@ -111,6 +121,7 @@ pub(super) fn quoted(cell: &[u8]) -> String {
     format!("{shown:?}{}", if cell.len() > 60 { "…" } else { "" })
 }
 
+const AMBIGUOUS: &str = "is ambiguous, since its mark may stand for thousands or decimals: save plain digits";
 const ROUNDED: &str = "may have been rounded by a spreadsheet: save the column as plain digits";
 
 /// A whole number, in decimal or hexadecimal. Zeros may follow a decimal mark, as in a data frame's `4096.0`.
@@ -122,9 +133,7 @@ pub(super) fn number(text: &[u8]) -> Result<u64, &'static str> {
     let (whole, fraction) = split_decimal(text);
     let is_whole = !whole.is_empty() && fraction.iter().all(|&digit| digit == b'0');
     match decimal(whole).filter(|_| is_whole) {
-        Some(_) if whole.len() <= 3 && fraction.len() == 3 => {
-            Err("is ambiguous, since its mark may stand for thousands or decimals: save plain digits")
-        }
+        Some(_) if whole.len() <= 3 && fraction.len() == 3 => Err(AMBIGUOUS),
         Some(number) => Ok(number),
         None if has_exponent(text) => Err(ROUNDED),
         None => Err("is not a whole number of up to 64 bits in plain digits, with no sign or separators"),
@@ -147,8 +156,12 @@ pub(super) fn name(text: &[u8]) -> Result<Name, String> {
     }
 }
 
+/// As in `9E+13` or `9.45E13`. With neither a sign nor a decimal mark it could be hexadecimal.
 fn has_exponent(text: &[u8]) -> bool {
-    text.first().is_some_and(u8::is_ascii_digit) && text.windows(2).any(|pair| matches!(pair, b"E+" | b"e+"))
+    let has_any = |marks: &[u8]| text.iter().any(|byte| marks.contains(byte));
+    has_any(b"Ee")
+        && has_any(b"+.,")
+        && String::from_utf8_lossy(text).replace(',', ".").parse::<f64>().is_ok()
 }
 
 /// What stands before and after a point or a comma.

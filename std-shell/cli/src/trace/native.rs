@@ -71,6 +71,10 @@ impl Reader {
         } else if is_version_2 && is_op("withdraw") {
             self.builder.withdraw(&self.id(row)?, self.other_stream(row)?)
         } else if is_version_2 && is_op("release") {
+            // A spreadsheet can restyle the number here, but not in `set=`.
+            if self.id.text(row).iter().all(|byte| b"0123456789.,".contains(byte)) {
+                self.id.number(row)?;
+            }
             self.builder.release(&self.id(row)?)
         } else if is_version_2 && is_op("fail") {
             let (request, state) = self.request(row, true)?;

@@ -49,6 +49,7 @@ fn a_file_reads_the_same_however_it_was_saved() {
         CLEAN.replace(',', ";").replace("2048", "2048,00"),
         CLEAN.replace("free,0", "free,0x0").replace("512", "0x200"),
         CLEAN.replace("alloc,2", "alloc,0").replace(",0,", ",0x7F00AB000000,"),
+        CLEAN.replace(",0,", ",7e12,"),
         CLEAN.replace(",0,", ",weights,").replace(",1\n", ",-1\n"),
         rows(|_, cells| format!("\"{}\"", cells.join("\";\""))),
         rows(|_, [op, id, bytes, stream]| format!("{stream},{bytes},{id},{op}")),
@@ -123,6 +124,7 @@ fn a_bad_row_gets_its_line_and_cause() {
         ("alloc,5,NaN,0", "needs a size"),
         ("alloc,5,\"1,024\",0", "plain digits"),
         ("alloc,5,1,9.45090E+13", "`stream` is \"9.45090E+13\", which may have been rounded"),
+        ("alloc,5,1,9.4509E13", "may have been rounded"),
         ("malloc,5,1,\"two\nlines\"", "the op"),
         ("alloc,5,1.07E+09,0", "rounded by a spreadsheet"),
         ("alloc,5,1,024,0", "has 5 cells"),
@@ -136,6 +138,7 @@ fn a_bad_row_gets_its_line_and_cause() {
             assert_says(&message, cause);
         }
     }
+    assert_says(&refusal(RECORDING.replace("release,3", "release,3.000")), "line 12: `id` is \"3.000\"");
     assert_says(
         &refusal("op;id;bytes\nalloc;0;512.000\n"),
         "line 2: `bytes` is \"512.000\", which is ambiguous",

@@ -328,7 +328,9 @@ fn a_table_that_was_saved_again_reads_the_same() {
             &operators,
             format!("\u{feff}{}\n,,,\n", operators.replace('\n', ",,\r\n").replace("Size(KB)", "size (kb)")),
         ),
+        (&operators, with_semicolons(&operators)),
         (&memscope, with_semicolons(&memscope)),
+        (&memscope, memscope.to_lowercase()),
     ] {
         let trace = read(&saved);
         assert_eq!((events(&trace), trace.warnings), (events(&read(original)), vec![]), "{saved}");
@@ -362,6 +364,10 @@ fn a_table_that_a_spreadsheet_has_rounded_says_so() {
     assert_eq!(read(table("1736408883694624", "1.00048828125")).warnings, [""; 0]);
     assert_says(&refusal(table("1736408883694620", "1.00048828125")), "rounded the times to 15 digits");
     assert_says(&read(table("1736408883694624", "1.0005")).warnings[0], "line 2: sizes have been rounded");
+    let with_total = |total| table("1736408883694624", total);
+    assert_eq!(read(with_total("\"1,125\"")).summary.peak_live_bytes, 9 * MIB / 8);
+    assert_says(&refusal(with_total("\"1,452\"")), "\"1,452\", which is ambiguous");
+    assert_says(&refusal(with_total("\"1,452.5\"")), "marks between thousands");
     let memscope = format!("{MEMSCOPE}1,MALLOC,PTA,N/A,1764753365728890000,7,7,0,512,{{size:512}},,\n");
     assert_says(&refusal(memscope), "rounded the times to 15 digits");
 }

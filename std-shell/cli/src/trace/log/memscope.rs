@@ -21,11 +21,14 @@ pub(in crate::trace) fn read(table: Table, device: Option<usize>) -> Result<Buil
     let time = Column::required(header, "Timestamp(ns)")?;
 
     let cut = table.for_each_row(ShortRows::Refused, |row| {
-        let kind = match event.text(row) {
-            b"MALLOC" => Kind::Alloc,
-            b"FREE" => Kind::Free,
-            b"MSTX" if name.text(row) == b"step start" && allocator.text(row) == b"Range_start" => Kind::Step,
-            _ => return Ok(()),
+        let kind = if event.is(row, "MALLOC") {
+            Kind::Alloc
+        } else if event.is(row, "FREE") {
+            Kind::Free
+        } else if event.is(row, "MSTX") && name.is(row, "step start") && allocator.is(row, "Range_start") {
+            Kind::Step
+        } else {
+            return Ok(());
         };
         log.note_time(time.text(row));
         let (time, process) =
@@ -33,9 +36,8 @@ pub(in crate::trace) fn read(table: Table, device: Option<usize>) -> Result<Buil
         if kind == Kind::Step {
             return log.push_step(time, process, 0);
         }
-        let rank =
-            ALLOCATORS.iter().position(|known| allocator.text(row).eq_ignore_ascii_case(known.as_bytes()));
-        let Some(rank) = rank.filter(|_| !npu.text(row).eq_ignore_ascii_case(b"host")) else { return Ok(()) };
+        let rank = ALLOCATORS.iter().position(|known| allocator.is(row, known));
+        let Some(rank) = rank.filter(|_| !npu.is(row, "host")) else { return Ok(()) };
         let source = Source {
             rank: rank as u8,
             allocator: ALLOCATORS[rank],
