@@ -268,6 +268,22 @@ fn a_chrome_trace_has_stacks_and_steps_and_prefers_the_accelerator() {
 }
 
 #[test]
+fn a_chrome_trace_may_have_whole_numbers_with_a_point() {
+    let trace = |address: &str| {
+        let state =
+            r#""Device Type": 1.0, "Device Id": 3.0, "Total Allocated": 1536.0, "Total Reserved": 4096.0"#;
+        chrome([memory(1, &format!(r#"{state}, "Bytes": 512.0, "Addr": {address}"#))])
+    };
+    let whole = read(trace("8.0"));
+    assert_eq!(totals(&whole), [1024, 1536]);
+    let real = whole.recorded.unwrap();
+    assert_eq!((real.device, real.peak_reserved_bytes), (3, 4096));
+    for address in ["1.8e19", "8.5", "\"8\""] {
+        assert_says(&refusal(trace(address)), "not a whole number with all its digits");
+    }
+}
+
+#[test]
 fn an_old_chrome_trace_has_only_sizes() {
     let event = |(time, bytes): (u64, i64)| {
         memory(time, &format!(r#""Device Type": 0, "Device Id": -1, "Bytes": {bytes}"#))

@@ -16,6 +16,7 @@ use serde_json::error::Category;
 use super::collect::Log;
 use super::{Kind, Record, Source};
 use crate::trace::builder::Builder;
+use crate::trace::column::quoted;
 use crate::trace::origins::Frame;
 use crate::trace::{Fault, limits, unusable};
 
@@ -157,25 +158,33 @@ impl Reader<'_> {
     fn memory(&mut self, event: &Event) -> Result<(), String> {
         let lacks = |key| format!("a memory event has no number for `{key}`");
         let arguments = event.args.as_ref().ok_or_else(|| lacks("Bytes"))?;
-        let bytes = arguments.bytes.as_i64().ok_or_else(|| lacks("Bytes"))?;
+        let bytes = integer(&arguments.bytes, "Bytes")?.ok_or_else(|| lacks("Bytes"))?;
+        let unsigned = |value, key| {
+            integer(value, key).map(|number| number.and_then(|number| u64::try_from(number).ok()))
+        };
         let kind = match bytes {
             0 => return Ok(()),
             _ if &event.name[..] == b"[OutOfMemory]" => Kind::Fail,
             1.. => Kind::Alloc,
             _ => Kind::Free,
         };
-        let device_type = arguments.device_type.as_i64().ok_or_else(|| lacks("Device Type"))?;
-        let device = (device_type != CPU).then(|| arguments.device.as_u64().unwrap_or(0) as usize);
+        let device_type =
+            integer(&arguments.device_type, "Device Type")?.ok_or_else(|| lacks("Device Type"))?;
+        let device = unsigned(&arguments.device, "Device Id")?.unwrap_or(0) as usize;
+        let device = (device_type != CPU).then_some(device);
         let (process, is_npu) = (identity(&event.pid), device_type == NPU);
         let record = Record {
             time: nanoseconds(&event.ts).ok_or_else(|| lacks("ts"))?,
             kind,
-            id: arguments.address.as_u64().or(arguments.address.as_i64().map(i64::cast_unsigned)),
+            id: match arguments.address.as_u64() {
+                None => integer(&arguments.address, "Addr")?.map(i64::cast_unsigned),
+                address => address,
+            },
             bytes: bytes.unsigned_abs(),
             thread: self.thread(event),
-            allocated: arguments.allocated.as_u64(),
+            allocated: unsigned(&arguments.allocated, "Total Allocated")?,
             // The CPU's allocator keeps no cache, and always says 0.
-            reserved: arguments.reserved.as_u64().filter(|&bytes| bytes > 0),
+            reserved: unsigned(&arguments.reserved, "Total Reserved")?.filter(|&bytes| bytes > 0),
             ..Record::default()
         };
         self.log.push(Source { rank: 0, allocator: "PyTorch", process, device, is_npu }, record)
@@ -208,6 +217,18 @@ impl Reader<'_> {
             self.threads.insert(thread);
         }
         self.threads.get_index_of(&thread).map_or(0, |index| index as u16 + 1)
+    }
+}
+
+/// A script that loads and saves a trace may write `512.0`, which is exact below 2^53.
+fn integer(value: &Value, key: &str) -> Result<Option<i64>, String> {
+    let exact = value.as_f64().filter(|number| number.fract() == 0.0 && number.abs() < 2f64.powi(53));
+    match value.as_i64().or(exact.map(|number| number as i64)) {
+        None if !value.is_null() => Err(format!(
+            "`{key}` is {}, and not a whole number with all its digits",
+            quoted(value.to_string().as_bytes())
+        )),
+        number => Ok(number),
     }
 }
 
