@@ -50,7 +50,9 @@ fn find(head: &[u8]) -> Result<(Format, u8, u64), Fault> {
             advice = advice.or_else(|| unusable::table(row).map(Fault::from).or_else(|| near_miss(row)));
         }
     }
-    Err(advice.unwrap_or_else(|| unknown(1, "there is no header")))
+    Err(advice.unwrap_or_else(|| {
+        unknown(1, "there is no header in UTF-8, with commas, semicolons or tabs between its titles")
+    }))
 }
 
 /// What to say of a row that lacks just one of the columns that tell a format.

@@ -47,15 +47,17 @@ impl Read for Failing {
 }
 
 /// How much of a file is looked at to tell what it is.
-const MAGIC_BYTES: u64 = 8;
+const MAGIC_BYTES: u64 = 512;
 
 const PICKLE: u8 = 0x80;
 const GZIP: &[u8] = b"\x1f\x8b";
+/// A tar archive has its mark after the name and the owner of its first file.
+const TAR: (usize, &[u8]) = (257, b"ustar");
 
 const OLD_PICKLE: &str = "a pickle of protocol 0 or 1: write it with protocol 2 or later, as Python 3 does";
 
 /// Files that people bring by mistake, and what to tell them.
-const OTHER_FORMATS: [(&[u8], &str); 12] = [
+const OTHER_FORMATS: [(&[u8], &str); 13] = [
     (b"(dp0", OLD_PICKLE),
     (b"}q\0", OLD_PICKLE),
     (GZIP, "compressed twice: run gunzip on it once"),
@@ -69,6 +71,7 @@ const OTHER_FORMATS: [(&[u8], &str); 12] = [
         "an SQLite database: from Ascend's profiler bring operator_memory.csv (export_type \"text\"), and from \
         memscope bring memscope_dump_*.csv (data_format \"csv\")",
     ),
+    (b"version https://git-lfs", "a Git LFS pointer: fetch the file with `git lfs pull`"),
     (b"PAR1", "a Parquet file: save it as CSV"),
     (b"ARROW1", "an Arrow file: save it as CSV"),
     (b"\xff\xfe\0\0", "UTF-32 text: save it as UTF-8"),
@@ -88,6 +91,14 @@ pub(super) fn decompress<'a>(source: impl Read + 'a) -> Result<Input<'a>, Fault>
     }
     if input.head().is_empty() {
         return Err("the file is empty".into());
+    }
+    // A trace's own text could have those letters there, but no zero byte.
+    if input
+        .head()
+        .split_at_checked(TAR.0)
+        .is_some_and(|(name, rest)| name.contains(&0) && rest.starts_with(TAR.1))
+    {
+        return Err("this is a tar archive: unpack it, and name the file or the profiler's folder".into());
     }
     match OTHER_FORMATS.iter().find(|(magic, _)| input.head().starts_with(magic)) {
         Some((_, advice)) => Err(format!("this is {advice}").into()),

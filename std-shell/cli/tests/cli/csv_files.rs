@@ -155,6 +155,9 @@ fn a_file_that_is_no_trace_says_what_it_is() {
         (b"op,id,bytes,Bytes\n", "two `bytes` columns"),
         (b"op,id,bytes,stream,couloir-trace-3\n", "newer couloir"),
         (b"PK\x03\x04....", "zip"),
+        (b"op|id|bytes\n", "with commas, semicolons or tabs"),
+        (b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
+        (&gzip(format!("{:\0<257}{:\0<255}\n{CLEAN}", "trace.csv", "ustar")), "tar archive"),
         (&gzip(gzip(CLEAN)), "compressed twice"),
     ] {
         assert_says(&refusal(file), cause);
