@@ -194,6 +194,8 @@ fn the_profilers_folder_tells_what_others_hold() {
     }
     let overwrite = format!("report {0} -o {0}/npu_module_mem.csv", output.display());
     assert_says(&couloir(&overwrite, &[], "").errors, "would overwrite it");
+    fs::write(output.join("npu_module_mem.csv"), format!("{modules}Total,,,1901.5,\n")).unwrap();
+    assert_says(&Trace::open(&top).unwrap().warnings[1], "line 7: `Component` is empty");
     fs::write(output.join("npu_module_mem.csv"), modules.replace("400.0", "many")).unwrap();
     assert_says(
         &Trace::open(&top).unwrap().warnings[1],

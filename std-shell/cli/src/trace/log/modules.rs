@@ -10,9 +10,14 @@ use crate::trace::{Fault, limits};
 /// The most that each module held on `device`.
 pub(in crate::trace) fn read(table: Table, device: usize) -> Result<Vec<(String, u64)>, Fault> {
     let header = table.row();
-    let [module, reserved, npu] = Column::optional(header, ["Component", "Total Reserved(MB)", "Device"])?;
+    let [module, time, reserved, npu] =
+        Column::optional(header, ["Component", "Timestamp(us)", "Total Reserved(MB)", "Device"])?;
     let mut peaks = BTreeMap::new();
     table.for_each_row(ShortRows::Refused, |row| {
+        // A spreadsheet's row of sums would pass for a module.
+        if let Some(empty) = [module, time].into_iter().find(|column| column.text(row).is_empty()) {
+            return Err(empty.missing());
+        }
         // `APP` is the framework's allocator itself, and a negative size is a sample that the driver did not give.
         let is_other = module.text(row) != b"APP" && !reserved.text(row).starts_with(b"-");
         if is_other && npu.npu(row)?.is_none_or(|npu| npu == device) {
