@@ -58,7 +58,7 @@ pub(super) fn build(
             .doubt(format!("the log's blocks add up to {ours} at their peak, and its own total to {theirs}"));
     } else if mismatches > 0 {
         builder.warnings.push(format!(
-            "the log does not add up at {}, as when rows are filtered out or repeated, or numbers rounded, so the \
+            "the log does not add up at {}, as when rows are missing or repeated, or numbers rounded, so the \
             figures are not exact",
             counted(mismatches, "event")
         ));
