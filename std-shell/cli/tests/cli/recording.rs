@@ -155,7 +155,7 @@ fn version_2_refuses_details_that_it_does_not_know_and_version_1_has_none() {
     ] {
         assert_says(&refusal(format!("op,id,bytes,stream,couloir-trace-2\n{row}\n")), cause);
     }
-    assert_says(&refusal("op,id,bytes\nfail,,1\n"), "is not alloc, free, use or step");
+    assert_says(&refusal("op,id,bytes\nfail,,1\n"), "is of version 2");
     assert_eq!(events(&read("op,id,bytes,set\nalloc,0,9,set=1\n")), [Event::alloc(0, 9, 0)]);
 }
 
