@@ -9,6 +9,11 @@ use super::{Failure, Fault, limits};
 
 const VERSION_2: &str = "couloir-trace-2";
 
+const NO_DETAILS: &str = "the header has no `couloir-trace-2` column, so details such as `set=` are not read: give \
+    their column that title";
+const NO_STREAMS: &str = "the header has no `stream` column, so all is on one stream: if another has the streams, \
+    give it that title";
+
 struct Reader {
     op: Column,
     id: Column,
@@ -97,7 +102,7 @@ impl Reader {
     fn request(&mut self, row: &Row, has_failed: bool) -> Result<(Request, Failure), String> {
         let bytes = self.bytes.number(row)?.filter(|&bytes| bytes > 0);
         let bytes = bytes.ok_or("the row needs a size above 0 in the `bytes` column")?;
-        self.check_unread(row)?;
+        self.check_unread(row);
         let stream = self.stream.name(row)?;
         self.names_streams = stream.is_some();
         let mut request = Request::new(bytes, stream.unwrap_or(Name::Number(0)), 0);
@@ -121,30 +126,16 @@ impl Reader {
         Ok((request, state))
     }
 
-    /// Looks in a request's row for the values of a column that the header lacks.
-    fn check_unread(&mut self, row: &Row) -> Result<(), String> {
-        let mut cells = self.unread.iter().map(|&column| row.cell(column));
-        let is_detail =
-            |cell: &&[u8]| ["align=", "set=", "tag="].iter().any(|key| cell.starts_with(key.as_bytes()));
-        if self.details.index.is_none()
-            && let Some(cell) = cells.clone().find(is_detail)
-        {
-            return Err(format!(
-                "{} is a detail of version 2, but {}",
-                quoted(cell),
-                column::absent(VERSION_2)
-            ));
+    /// Warns, once, if a request's row may have the values of a column that the header lacks.
+    fn check_unread(&mut self, row: &Row) {
+        for cell in self.unread.iter().map(|&column| row.cell(column)).filter(|cell| !cell.is_empty()) {
+            let is_detail = ["align=", "set=", "tag="].iter().any(|key| cell.starts_with(key.as_bytes()));
+            let (column, warning) =
+                if is_detail { (self.details, NO_DETAILS) } else { (self.stream, NO_STREAMS) };
+            if column.index.is_none() && !self.builder.warnings.iter().any(|given| given == warning) {
+                self.builder.warnings.push(warning.to_owned());
+            }
         }
-        if self.stream.index.is_none()
-            && self.builder.warnings.is_empty()
-            && cells.any(|cell| !cell.is_empty())
-        {
-            let cause = column::absent("stream");
-            self.builder.warnings.push(format!(
-                "{cause}, so all is on one stream: if another has the streams, give it that title"
-            ));
-        }
-        Ok(())
     }
 
     fn other_stream(&self, row: &Row) -> Result<Name, String> {

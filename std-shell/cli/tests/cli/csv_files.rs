@@ -88,11 +88,12 @@ fn a_retitled_column_is_named() {
         let warnings = read(CLEAN.replace("stream", title)).warnings;
         assert_eq!(warnings.len(), 1);
         assert_says(&warnings[0], "no `stream` column, so all is on one stream");
-        let message = refusal(RECORDING.replace("couloir-trace-2", title));
-        assert_says(&message, "line 2: \"align=4194304 tag=7\" is a detail of version 2");
-        assert_says(&message, "no `couloir-trace-2` column");
+        let retitled = RECORDING.replace("couloir-trace-2", title);
+        assert_says(&refusal(&retitled), "no `couloir-trace-2` column");
+        let warnings = read(&retitled[..retitled.find("withdraw").unwrap()]).warnings;
+        assert_eq!(warnings.len(), 1);
+        assert_says(&warnings[0], "no `couloir-trace-2` column, so details");
     }
-    assert_says(&refusal(format!("{CLEAN}fail,,9,0\n")), "no `couloir-trace-2` column");
 }
 
 #[test]
