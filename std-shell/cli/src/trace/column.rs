@@ -13,14 +13,34 @@ pub(super) struct Column {
 }
 
 impl Column {
-    pub(super) fn optional(header: &Row, title: &'static str) -> Self {
-        Self { title, index: header.find(title).next() }
+    /// The column with each of these titles, if there is one.
+    pub(super) fn optional<const N: usize>(
+        header: &Row,
+        titles: [&'static str; N],
+    ) -> Result<[Self; N], Fault> {
+        match titles.iter().find(|title| header.find(title).count() > 1) {
+            Some(title) => Err(Fault::at(header.line, format!("the header has two `{title}` columns"))),
+            None => Ok(titles.map(|title| Self { title, index: header.find(title).next() })),
+        }
+    }
+
+    /// The same, with a warning for each that is absent. It may have been retitled, but older tools write fewer.
+    pub(super) fn expected<const N: usize>(
+        header: &Row,
+        titles: [&'static str; N],
+        warnings: &mut Vec<String>,
+    ) -> Result<[Self; N], Fault> {
+        let columns = Self::optional(header, titles)?;
+        let warning = |column: &Self| {
+            format!("line {}: {}, so the figures may be off", header.line, absent(column.title))
+        };
+        warnings.extend(columns.iter().filter(|column| column.index.is_none()).map(warning));
+        Ok(columns)
     }
 
     pub(super) fn required(header: &Row, title: &'static str) -> Result<Self, Fault> {
-        let column = Self::optional(header, title);
-        let absent = || Fault::at(header.line, format!("the header has no `{title}` column"));
-        column.index.map(|_| column).ok_or_else(absent)
+        let [column] = Self::optional(header, [title])?;
+        column.index.map(|_| column).ok_or_else(|| Fault::at(header.line, absent(title)))
     }
 
     /// Empty if the cell has no value, however memscope or a data frame has written that.
@@ -28,6 +48,11 @@ impl Column {
         let cell = self.index.map_or(&[][..], |index| row.cell(index));
         let is_mark = |mark: &&str| cell.eq_ignore_ascii_case(mark.as_bytes());
         if ["n/a", "na", "nan", "null", "none"].iter().any(is_mark) { b"" } else { cell }
+    }
+
+    /// Whether the cell has this word, in any letter case.
+    pub(super) fn is(self, row: &Row, word: &str) -> bool {
+        self.text(row).eq_ignore_ascii_case(word.as_bytes())
     }
 
     /// Reads the cell with `parse`, unless it has no value. An error says what is wrong with the value.
@@ -54,7 +79,12 @@ impl Column {
         self.parse(row, |text| {
             let size = String::from_utf8_lossy(text).replace(',', ".").parse().ok();
             let size = size.filter(|size: &f64| size.is_finite() && *size >= 0.0);
-            size.map(|size| size * unit as f64).ok_or("is not a size")
+            let bytes = size
+                .ok_or("is not a size in plain digits, with no unit or marks between thousands")?
+                * unit as f64;
+            // `49,125` is a whole number of bytes, and `1,452` is not.
+            let may_be_thousands = matches!(text, [b'1'..=b'9', .., b',', _, _, _]) && text.len() <= 7;
+            if may_be_thousands && bytes.fract() != 0.0 { Err(AMBIGUOUS) } else { Ok(bytes) }
         })
     }
 
@@ -81,12 +111,17 @@ impl Column {
     }
 }
 
+pub(super) fn absent(title: &str) -> String {
+    format!("the header has no `{title}` column")
+}
+
 /// The cell as it may be shown on a terminal.
 pub(super) fn quoted(cell: &[u8]) -> String {
     let shown = String::from_utf8_lossy(&cell[..cell.len().min(60)]);
     format!("{shown:?}{}", if cell.len() > 60 { "…" } else { "" })
 }
 
+const AMBIGUOUS: &str = "is ambiguous, since its mark may stand for thousands or decimals: save plain digits";
 const ROUNDED: &str = "may have been rounded by a spreadsheet: save the column as plain digits";
 
 /// A whole number, in decimal or hexadecimal. Zeros may follow a decimal mark, as in a data frame's `4096.0`.
@@ -98,9 +133,7 @@ pub(super) fn number(text: &[u8]) -> Result<u64, &'static str> {
     let (whole, fraction) = split_decimal(text);
     let is_whole = !whole.is_empty() && fraction.iter().all(|&digit| digit == b'0');
     match decimal(whole).filter(|_| is_whole) {
-        Some(_) if whole.len() <= 3 && fraction.len() == 3 => {
-            Err("is ambiguous, since its mark may stand for thousands or decimals: save plain digits")
-        }
+        Some(_) if whole.len() <= 3 && fraction.len() == 3 => Err(AMBIGUOUS),
         Some(number) => Ok(number),
         None if has_exponent(text) => Err(ROUNDED),
         None => Err("is not a whole number of up to 64 bits in plain digits, with no sign or separators"),
@@ -123,8 +156,12 @@ pub(super) fn name(text: &[u8]) -> Result<Name, String> {
     }
 }
 
+/// As in `9E+13` or `9.45E13`. With neither a sign nor a decimal mark it could be hexadecimal.
 fn has_exponent(text: &[u8]) -> bool {
-    text.first().is_some_and(u8::is_ascii_digit) && text.windows(2).any(|pair| matches!(pair, b"E+" | b"e+"))
+    let has_any = |marks: &[u8]| text.iter().any(|byte| marks.contains(byte));
+    has_any(b"Ee")
+        && has_any(b"+.,")
+        && String::from_utf8_lossy(text).replace(',', ".").parse::<f64>().is_ok()
 }
 
 /// What stands before and after a point or a comma.

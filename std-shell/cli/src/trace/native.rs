@@ -7,6 +7,13 @@ use super::column::{self, Column, quoted};
 use super::table::{Row, ShortRows, Table, cut_short, letters};
 use super::{Failure, Fault, limits};
 
+const VERSION_2: &str = "couloir-trace-2";
+
+const NO_DETAILS: &str = "the header has no `couloir-trace-2` column, so details such as `set=` are not read: give \
+    their column that title";
+const NO_STREAMS: &str = "the header has no `stream` column, so all is on one stream: if another has the streams, \
+    give it that title";
+
 struct Reader {
     op: Column,
     id: Column,
@@ -14,6 +21,8 @@ struct Reader {
     stream: Column,
     /// Only version 2 has it, and its title names the version.
     details: Column,
+    /// The other columns, any of which could be `stream` or `details` under another title.
+    unread: Vec<usize>,
     /// Whether the latest request named its stream.
     names_streams: bool,
     builder: Builder,
@@ -25,9 +34,12 @@ pub(super) fn read(table: Table) -> Result<Builder, Fault> {
         return Err(Fault::at(header.line, format!("the format {} needs a newer couloir", quoted(title))));
     }
     let [op, id, bytes, stream, details] =
-        ["op", "id", "bytes", "stream", "couloir-trace-2"].map(|title| Column::optional(header, title));
+        Column::optional(header, ["op", "id", "bytes", "stream", VERSION_2])?;
+    let is_unread =
+        |&index: &usize| [op, id, bytes, stream, details].iter().all(|column| column.index != Some(index));
+    let unread = (0..header.width()).filter(is_unread).collect();
     let mut reader =
-        Reader { op, id, bytes, stream, details, names_streams: false, builder: Builder::default() };
+        Reader { op, id, bytes, stream, details, unread, names_streams: false, builder: Builder::default() };
     let cut = table.for_each_row(ShortRows::Allowed, |row| reader.event(row))?;
     reader.builder.warnings.extend(cut);
     Ok(reader.builder)
@@ -64,10 +76,16 @@ impl Reader {
         } else if is_version_2 && is_op("withdraw") {
             self.builder.withdraw(&self.id(row)?, self.other_stream(row)?)
         } else if is_version_2 && is_op("release") {
+            // A spreadsheet can restyle the number here, but not in `set=`.
+            if self.id.text(row).iter().all(|byte| b"0123456789.,".contains(byte)) {
+                self.id.number(row)?;
+            }
             self.builder.release(&self.id(row)?)
         } else if is_version_2 && is_op("fail") {
             let (request, state) = self.request(row, true)?;
             self.builder.fail(request, state)
+        } else if ["withdraw", "release", "fail"].into_iter().any(is_op) {
+            return Err(format!("the op {} is of version 2, but {}", quoted(op), column::absent(VERSION_2)));
         } else if is_op("op") {
             return Err("a second header: replay each trace from a file of its own".to_owned());
         } else {
@@ -84,6 +102,7 @@ impl Reader {
     fn request(&mut self, row: &Row, has_failed: bool) -> Result<(Request, Failure), String> {
         let bytes = self.bytes.number(row)?.filter(|&bytes| bytes > 0);
         let bytes = bytes.ok_or("the row needs a size above 0 in the `bytes` column")?;
+        self.check_unread(row);
         let stream = self.stream.name(row)?;
         self.names_streams = stream.is_some();
         let mut request = Request::new(bytes, stream.unwrap_or(Name::Number(0)), 0);
@@ -105,6 +124,18 @@ impl Reader {
             }
         }
         Ok((request, state))
+    }
+
+    /// Warns, once, if a request's row may have the values of a column that the header lacks.
+    fn check_unread(&mut self, row: &Row) {
+        for cell in self.unread.iter().map(|&column| row.cell(column)).filter(|cell| !cell.is_empty()) {
+            let is_detail = ["align=", "set=", "tag="].iter().any(|key| cell.starts_with(key.as_bytes()));
+            let (column, warning) =
+                if is_detail { (self.details, NO_DETAILS) } else { (self.stream, NO_STREAMS) };
+            if column.index.is_none() && !self.builder.warnings.iter().any(|given| given == warning) {
+                self.builder.warnings.push(warning.to_owned());
+            }
+        }
     }
 
     fn other_stream(&self, row: &Row) -> Result<Name, String> {

@@ -49,6 +49,7 @@ fn a_file_reads_the_same_however_it_was_saved() {
         CLEAN.replace(',', ";").replace("2048", "2048,00"),
         CLEAN.replace("free,0", "free,0x0").replace("512", "0x200"),
         CLEAN.replace("alloc,2", "alloc,0").replace(",0,", ",0x7F00AB000000,"),
+        CLEAN.replace(",0,", ",7e12,"),
         CLEAN.replace(",0,", ",weights,").replace(",1\n", ",-1\n"),
         rows(|_, cells| format!("\"{}\"", cells.join("\";\""))),
         rows(|_, [op, id, bytes, stream]| format!("{stream},{bytes},{id},{op}")),
@@ -82,9 +83,26 @@ fn the_title_that_names_the_version_may_be_respelled() {
 }
 
 #[test]
+fn a_retitled_column_is_named() {
+    for title in ["queue", ""] {
+        let warnings = read(CLEAN.replace("stream", title)).warnings;
+        assert_eq!(warnings.len(), 1);
+        assert_says(&warnings[0], "no `stream` column, so all is on one stream");
+        let retitled = RECORDING.replace("couloir-trace-2", title);
+        assert_says(&refusal(&retitled), "no `couloir-trace-2` column");
+        let warnings = read(&retitled[..retitled.find("withdraw").unwrap()]).warnings;
+        assert_eq!(warnings.len(), 1);
+        assert_says(&warnings[0], "no `couloir-trace-2` column, so details");
+    }
+}
+
+#[test]
 fn a_file_with_no_stream_column_has_one_stream() {
     let trace = read(rows(|_, cells| cells[..3].join(",")));
-    assert_eq!((trace.summary.streams, trace.summary.peak_live_bytes), (1, 1_050_624));
+    assert_eq!(
+        (trace.summary.streams, trace.summary.peak_live_bytes, trace.warnings.len()),
+        (1, 1_050_624, 0)
+    );
 }
 
 #[test]
@@ -107,6 +125,7 @@ fn a_bad_row_gets_its_line_and_cause() {
         ("alloc,5,NaN,0", "needs a size"),
         ("alloc,5,\"1,024\",0", "plain digits"),
         ("alloc,5,1,9.45090E+13", "`stream` is \"9.45090E+13\", which may have been rounded"),
+        ("alloc,5,1,9.4509E13", "may have been rounded"),
         ("malloc,5,1,\"two\nlines\"", "the op"),
         ("alloc,5,1.07E+09,0", "rounded by a spreadsheet"),
         ("alloc,5,1,024,0", "has 5 cells"),
@@ -120,6 +139,7 @@ fn a_bad_row_gets_its_line_and_cause() {
             assert_says(&message, cause);
         }
     }
+    assert_says(&refusal(RECORDING.replace("release,3", "release,3.000")), "line 12: `id` is \"3.000\"");
     assert_says(
         &refusal("op;id;bytes\nalloc;0;512.000\n"),
         "line 2: `bytes` is \"512.000\", which is ambiguous",
@@ -136,6 +156,9 @@ fn a_file_that_is_no_trace_says_what_it_is() {
         (b"op,id,bytes,Bytes\n", "two `bytes` columns"),
         (b"op,id,bytes,stream,couloir-trace-3\n", "newer couloir"),
         (b"PK\x03\x04....", "zip"),
+        (b"op|id|bytes\n", "with commas, semicolons or tabs"),
+        (b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
+        (&gzip(format!("{:\0<257}{:\0<255}\n{CLEAN}", "trace.csv", "ustar")), "tar archive"),
         (&gzip(gzip(CLEAN)), "compressed twice"),
     ] {
         assert_says(&refusal(file), cause);

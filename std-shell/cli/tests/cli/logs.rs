@@ -194,6 +194,8 @@ fn the_profilers_folder_tells_what_others_hold() {
     }
     let overwrite = format!("report {0} -o {0}/npu_module_mem.csv", output.display());
     assert_says(&couloir(&overwrite, &[], "").errors, "would overwrite it");
+    fs::write(output.join("npu_module_mem.csv"), format!("{modules}Total,,,1901.5,\n")).unwrap();
+    assert_says(&Trace::open(&top).unwrap().warnings[1], "line 7: `Component` is empty");
     fs::write(output.join("npu_module_mem.csv"), modules.replace("400.0", "many")).unwrap();
     assert_says(
         &Trace::open(&top).unwrap().warnings[1],
@@ -268,6 +270,22 @@ fn a_chrome_trace_has_stacks_and_steps_and_prefers_the_accelerator() {
 }
 
 #[test]
+fn a_chrome_trace_may_have_whole_numbers_with_a_point() {
+    let trace = |address: &str| {
+        let state =
+            r#""Device Type": 1.0, "Device Id": 3.0, "Total Allocated": 1536.0, "Total Reserved": 4096.0"#;
+        chrome([memory(1, &format!(r#"{state}, "Bytes": 512.0, "Addr": {address}"#))])
+    };
+    let whole = read(trace("8.0"));
+    assert_eq!(totals(&whole), [1024, 1536]);
+    let real = whole.recorded.unwrap();
+    assert_eq!((real.device, real.peak_reserved_bytes), (3, 4096));
+    for address in ["1.8e19", "8.5", "\"8\""] {
+        assert_says(&refusal(trace(address)), "not a whole number with all its digits");
+    }
+}
+
+#[test]
 fn an_old_chrome_trace_has_only_sizes() {
     let event = |(time, bytes): (u64, i64)| {
         memory(time, &format!(r#""Device Type": 0, "Device Id": -1, "Bytes": {bytes}"#))
@@ -304,6 +322,11 @@ fn a_file_that_cannot_be_used_is_named_with_the_one_to_bring() {
         (r#"[{"name": "aclnnAdd", "ts": "1.5", "args": {}}]"#, "trace_view.json", "operator_memory.csv"),
         ("[[1, 2], [[0, 1], [0, 2]]]", "export_memory_timeline", "export_chrome_trace"),
         (r#"{"segments": []}"#, "not a Chrome trace", "_dump_snapshot"),
+        (
+            "Name,Size(KB),Allocation Time(us),Allocation Total Allocated(KB)\n",
+            "msprof",
+            "operator_memory.csv",
+        ),
         ("Op Name,Node Index Start,Node Index End,Size(KB)\n", "static_op_mem.csv", "operator_memory.csv"),
     ] {
         [name, advice].into_iter().for_each(|part| assert_says(&refusal(file), part));
@@ -323,10 +346,31 @@ fn a_table_that_was_saved_again_reads_the_same() {
             &operators,
             format!("\u{feff}{}\n,,,\n", operators.replace('\n', ",,\r\n").replace("Size(KB)", "size (kb)")),
         ),
+        (&operators, with_semicolons(&operators)),
         (&memscope, with_semicolons(&memscope)),
+        (&memscope, memscope.to_lowercase()),
     ] {
         let trace = read(&saved);
         assert_eq!((events(&trace), trace.warnings), (events(&read(original)), vec![]), "{saved}");
+    }
+}
+
+#[test]
+fn a_column_that_is_retitled_or_doubled_is_named() {
+    let run = Run::random(2, 50);
+    for table in [run.operators(), run.memscope()] {
+        let (header, rows) = table.split_once('\n').unwrap();
+        let titles: Vec<_> = header.split(',').collect();
+        let has_figures =
+            |title: &&&str| !["ID", "Thread Id"].contains(title) && !title.starts_with("Call Stack");
+        for title in titles.iter().filter(has_figures) {
+            let retitled: Vec<_> =
+                titles.iter().map(|other| if other == title { "mine" } else { other }).collect();
+            let outcome = Trace::read("t", format!("{}\n{rows}", retitled.join(",")).as_bytes(), None);
+            let message = outcome.map_or_else(|error| error.to_string(), |trace| trace.warnings.concat());
+            assert_says(&message, &format!("line 1: the header has no `{title}` column"));
+            assert_says(&refusal(format!("{title},{table}")), &format!("two `{title}` columns"));
+        }
     }
 }
 
@@ -338,8 +382,39 @@ fn a_table_that_a_spreadsheet_has_rounded_says_so() {
     assert_eq!(read(table("1736408883694624", "1.00048828125")).warnings, [""; 0]);
     assert_says(&refusal(table("1736408883694620", "1.00048828125")), "rounded the times to 15 digits");
     assert_says(&read(table("1736408883694624", "1.0005")).warnings[0], "line 2: sizes have been rounded");
+    let with_total = |total| table("1736408883694624", total);
+    assert_eq!(read(with_total("\"1,125\"")).summary.peak_live_bytes, 9 * MIB / 8);
+    assert_says(&refusal(with_total("\"1,452\"")), "\"1,452\", which is ambiguous");
+    assert_says(&refusal(with_total("\"1,452.5\"")), "marks between thousands");
     let memscope = format!("{MEMSCOPE}1,MALLOC,PTA,N/A,1764753365728890000,7,7,0,512,{{size:512}},,\n");
     assert_says(&refusal(memscope), "rounded the times to 15 digits");
+}
+
+#[test]
+fn a_table_may_be_sorted_but_not_filtered_repeated_or_rounded() {
+    let run = Run::random(3, 200);
+    let whole_number_in = |column: usize| {
+        let round = |row: &str| {
+            let mut cells: Vec<_> = row.split(',').collect();
+            cells[column] = cells[column].split('.').next().unwrap();
+            cells.join(",") + "\n"
+        };
+        run.operators().lines().map(round).collect::<String>()
+    };
+    let mut altered = vec![whole_number_in(1), whole_number_in(3), whole_number_in(4)];
+    for table in [run.operators(), run.memscope()] {
+        let (header, rows) = table.split_once('\n').unwrap();
+        let join = |rows: &[&str]| format!("{header}\n{}\n", rows.join("\n"));
+        let mut rows: Vec<_> = rows.lines().collect();
+        altered
+            .extend([join(&[&rows[..20], &rows[22..]].concat()), join(&[&rows[..22], &rows[20..]].concat())]);
+        fastrand::Rng::with_seed(1).shuffle(&mut rows);
+        let sorted = read(join(&rows));
+        assert_eq!((events(&sorted), sorted.warnings), (events(&read(&table)), vec![]));
+    }
+    for table in altered {
+        assert_says(&read(table).warnings.concat(), "add up");
+    }
 }
 
 #[test]
