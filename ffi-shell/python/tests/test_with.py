@@ -54,6 +54,11 @@ def test_without_the_variable_nothing_of_ours_is_loaded(run, names):
     run(names, code)
 
 
+@pytest.mark.parametrize("names", ["off", "0", " False ", "no", "NONE"])
+def test_off_installs_nothing(run, names):
+    run(names, "import sys; assert not numpy_is_on_couloir() and 'couloir' not in sys.modules")
+
+
 def test_only_what_is_named_and_imported_is_loaded(run):
     code = """
         import sys
@@ -99,7 +104,7 @@ def test_workers_and_subprocesses(run, first):
     assert run("numpy", code, PYTHONWARNINGS="ignore") == ["True"] * 4
 
 
-@pytest.mark.parametrize("names", ["nunpy", "numpy,Torch", "numpy torch"])
+@pytest.mark.parametrize("names", ["nunpy", "numpy,Torch", "numpy torch", "numpy,off", "1"])
 def test_an_unknown_name_stops_the_process(run, names):
     (error,) = run(names, "print('ran')", status=1).splitlines()
     assert repr(names.split(",")[-1]) in error

@@ -21,6 +21,8 @@ _VARIABLE = "COULOIR_WITH"
 
 # The names that the variable takes, and the others that each implies.
 _NAMES = {"numpy": (), "torch": (), "torch_npu": (), "vllm": ("torch_npu",), "sglang": ("torch_npu",)}
+# Any of these, alone, is as good as no variable.
+_OFF = ("off", "0", "no", "false", "none")
 
 # A name, the modules that must have finished importing, and the module whose `install()` is then called.
 # Rows that become ready together are installed in this order.
@@ -37,15 +39,19 @@ _pending: dict[str, tuple[str, ...]] = {}
 
 
 def _names() -> list[str]:
-    return [name for name in map(str.strip, os.environ.get(_VARIABLE, "").split(",")) if name]
+    names = [name for name in map(str.strip, os.environ.get(_VARIABLE, "").split(",")) if name]
+    return [] if len(names) == 1 and names[0].lower() in _OFF else names
 
 
 def _start() -> None:
     """Takes up the names that are new. `site` can read a .pth file twice, and vLLM calls this again."""
-    known = set(_asked)
-    for name in _names():
+    known, names = set(_asked), _names()
+    if not names:
+        return
+    for name in names:
         if name not in _NAMES:
-            _stop(f"{_VARIABLE} has the unknown name {name!r}. It takes, with commas between: {', '.join(_NAMES)}")
+            choices = f"off by itself or, with commas between: {', '.join(_NAMES)}"
+            _stop(f"{_VARIABLE} has the unknown name {name!r}. It takes {choices}")
         _asked.update((name, *_NAMES[name]))
     _pending.update({plug_in: modules for name, modules, plug_in in _PLUG_INS if name in _asked - known})
     _watcher.watch(set(_pending).union(*_pending.values()))
