@@ -206,7 +206,8 @@ def compare_warm_calls(rounds: int) -> None:
     print("\n| Live tensors |", *(f"{name}, ns |" for name in CONTENDERS), "couloir / the faster |")
     with tempfile.TemporaryDirectory() as folder:
         library = Path(folder, "warm.so")
-        _compile._build(Path(__file__).with_name("npu_warm.cpp"), _compile._flags(torch, [torch_npu]), library)
+        flags = _compile._flags(torch, [Path(torch_npu.__file__).parent])
+        _compile._build(Path(__file__).with_name("npu_warm.cpp"), flags, library)
         for slot_count in (1, 1000):
             children = [process(contender) for contender in CONTENDERS]
             # They take turns, and the first rounds only warm them.

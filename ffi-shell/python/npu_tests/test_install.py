@@ -1,6 +1,5 @@
 """Installing, settings, and whole programs from start to exit."""
 
-import ctypes
 import os
 import subprocess
 import sys
@@ -8,11 +7,10 @@ import textwrap
 
 import pytest
 import torch
-import torch_npu
 from npu import MIB, empty, full, gauge, holds, on
 
 import couloir
-from couloir import _npu_shim
+from couloir import _npu_shim, _shim_cache
 
 PROGRAM = """
     import multiprocessing, sys, torch, torch_npu
@@ -24,6 +22,7 @@ PROGRAM = """
             output = torch.ones(1000, device="npu") + 2
         with torch.npu.use_mem_pool(pool):
             kept = torch.ones(1000, device="npu")
+        torch.npu.synchronize()
         graph.replay()
         print(torch.npu.get_allocator_backend(), output.cpu().sum().item(), flush=True)
 
@@ -90,16 +89,9 @@ def test_a_process_can_make_64_mem_pools():
         couloir.torch_npu.mem_pool()
 
 
-def test_with_no_compiler_nothing_is_installed(monkeypatch):
+def test_with_no_compiler_nothing_is_installed(monkeypatch, tmp_path):
+    monkeypatch.setattr(_shim_cache, "BESIDE_PACKAGE", tmp_path)
     monkeypatch.setenv("CXX", "absent-c++")
-    monkeypatch.setenv("COULOIR_CACHE_DIR", os.devnull)
+    monkeypatch.setenv("COULOIR_CACHE_DIR", str(tmp_path))
     with pytest.raises(couloir.torch_npu.ShimError, match=r"(?s)apt install g\+\+.*has not been installed"):
-        _npu_shim._build()
-
-
-def test_an_untested_release_gets_a_warning(monkeypatch):
-    built = _npu_shim.shim()
-    monkeypatch.setattr(_npu_shim._compile, "load", lambda *_: ctypes.CDLL(built._name))
-    monkeypatch.setattr(torch_npu, "__version__", "2.130.0")
-    with pytest.warns(UserWarning, match=r"tested with torch_npu 2\.10 and 2\.13, and this is 2\.130\.0"):
         _npu_shim._build()

@@ -23,19 +23,23 @@ def cache(tmp_path, monkeypatch):
     return tmp_path / "a cache"
 
 
+def tiny(framework=torch):
+    return _compile.Shim("tiny", framework).load()
+
+
 def torch_at(folder, version="2.0.0"):
     known = {name: getattr(torch, name) for name in ("version", "compiled_with_cxx11_abi")}
     return types.SimpleNamespace(__file__=str(folder / "__init__.py"), __version__=version, **known)
 
 
 def test_the_compiler_is_needed_once_for_each_version_of_torch(cache, monkeypatch):
-    assert _compile.load("tiny", torch).alignment() == 64
+    assert tiny().alignment() == 64
     monkeypatch.setenv("PATH", "")
     monkeypatch.delenv("CXX", raising=False)
-    assert _compile.load("tiny", torch).alignment() == 64
+    assert tiny().alignment() == 64
     with pytest.raises(ShimError, match=r"needs a C\+\+ compiler.*apt install g\+\+"):
-        _compile.load("tiny", torch_at(Path(torch.__file__).parent, "99.0"))
-    assert len(list(cache.iterdir())) == 1
+        tiny(torch_at(Path(torch.__file__).parent, "99.0"))
+    assert len(list(cache.glob("*.so"))) == 1
 
 
 def test_a_wheels_own_headers_come_before_those_of_the_prefix(cache, tmp_path):
@@ -44,30 +48,25 @@ def test_a_wheels_own_headers_come_before_those_of_the_prefix(cache, tmp_path):
     (wheel / "include/c10/core/alignment.h").write_text("namespace c10 { const int gAlignment = 5; }")
     (wheel / "lib").mkdir()
     (wheel / "lib/libc10.so").symlink_to(Path(torch.__file__).parent / "lib/libc10.so")
-    assert _compile.load("tiny", torch_at(wheel)).alignment() == 5
+    assert tiny(torch_at(wheel)).alignment() == 5
 
 
 def test_a_failed_build_shows_the_compilers_words_and_leaves_nothing(cache):
     (_compile.SOURCES / "tiny.cpp").write_text("#error not today")
     with pytest.raises(ShimError, match="not today"):
-        _compile.load("tiny", torch)
-    assert list(cache.iterdir()) == []
+        tiny()
+    assert [file.suffix for file in cache.iterdir()] == [".lock"]
 
 
 def test_a_compiler_that_is_named_but_absent_is_not_replaced_by_another(cache, monkeypatch):
     monkeypatch.setenv("CXX", "absent-c++ -O1")
     with pytest.raises(ShimError, match=r"CXX=absent-c\+\+ was not found"):
-        _compile.load("tiny", torch)
+        tiny()
 
 
 def test_a_damaged_shim_is_built_again(cache, monkeypatch, tmp_path):
-    name = Path(_compile.load("tiny", torch)._name).name
+    name = Path(tiny()._name).name
     monkeypatch.setenv("COULOIR_CACHE_DIR", str(tmp_path))
     (tmp_path / name).write_bytes(b"")
-    assert _compile.load("tiny", torch).alignment() == 64
+    assert tiny().alignment() == 64
     assert (tmp_path / name).stat().st_size > 0
-
-
-def test_a_cache_that_cannot_be_made_is_done_without(cache):
-    cache.write_text("a file is in the way")
-    assert _compile.load("tiny", torch).alignment() == 64

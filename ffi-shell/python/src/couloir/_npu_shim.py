@@ -3,20 +3,16 @@
 import ctypes
 import importlib
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeVar
 
 from . import _bindings as c
-from . import _compile, _native
-from ._compile import ShimError
+from . import _compile, _native, _npu_class
+from ._shim_cache import ShimError
 
-_TESTED_RELEASES = ("2.10", "2.13")
-# What only some releases have in their allocator's header.
-_OPTIONAL_NAMES = """
-    DeviceAllocator attachAllocatorTraceTracker attachOomRejectionObserver createOrIncrefPool getBlockPtr
-    getMemoryFraction getPoolUseCount hasCapturesUnderway markCaptureBegin setUseOnOOM
-""".split()  # noqa: SIM905
+T = TypeVar("T")
 _devices: dict[int, _native.Owner] = {}
 
 
@@ -126,28 +122,45 @@ def follow_counters() -> None:
     extension._npu_ipc_collect = collect_abandoned_too
 
 
-def _build() -> ctypes.CDLL:
-    package = torch_npu()
+def compare_class() -> _npu_class.Comparison:
     try:
-        library = _compile.load("torch_npu", importlib.import_module("torch"), [package], _macros(package))
+        includes = [_package() / "include", _compile.torch_headers(importlib.import_module("torch"))]
+        return _npu_class.compare(_compile.SOURCES, includes)
+    except (LookupError, OSError) as error:
+        raise ShimError(f"torch_npu's C++ headers cannot be read: {error}") from error
+
+
+def make(use: Callable[[_compile.Shim], T]) -> T:
+    """Loads or builds the shim with `use`, and says where torch_npu's allocator class is not one that it knows."""
+    macros, differences = compare_class()
+    unknown = "this torch_npu's allocator class is not one that couloir knows:" + "".join(
+        f"\n  {difference}" for difference in differences
+    )
+    # Whether a difference is fatal is for the compiler to say, since a type can have several spellings.
+    try:
+        made = use(_compile.Shim("torch_npu", importlib.import_module("torch"), [_package()], macros))
+    except ShimError as error:
+        if differences:
+            raise ShimError(f"{error}\n{unknown}\nUse another release of torch_npu, or a newer couloir.") from None
+        raise
+    if differences:
+        warnings.warn(f"{unknown}\nWhat depends on those may fail, or miss couloir's tensors.", stacklevel=1)
+    return made
+
+
+def _package() -> Path:
+    if folder := _compile.find_package("torch_npu"):
+        return folder
+    raise ShimError("torch_npu is not installed")
+
+
+def _build() -> ctypes.CDLL:
+    try:
+        return make(_compile.Shim.load)
     except ShimError as error:
         raise ShimError(
-            f"{error}\nWithout the shim couloir cannot be torch_npu's allocator, so it has not been installed. A "
-            "shim built on another machine with the same packages can be copied into COULOIR_CACHE_DIR."
-        ) from error
-    if ".".join(package.__version__.split(".")[:2]) not in _TESTED_RELEASES:
-        tested = " and ".join(_TESTED_RELEASES)
-        warnings.warn(f"couloir is tested with torch_npu {tested}, and this is {package.__version__}", stacklevel=5)
-    return library
+            f"{error}\nWithout the shim couloir cannot be torch_npu's allocator, so it has not been installed."
+        ) from None
 
 
 _load = _native.once(_build)
-
-
-def _macros(package: ModuleType) -> list[str]:
-    path = Path(str(package.__file__)).parent / "include/torch_npu/csrc/core/npu/NPUCachingAllocator.h"
-    try:
-        header = path.read_bytes()
-    except OSError as error:
-        raise ShimError(f"torch_npu's C++ headers cannot be read: {error}") from error
-    return [f"HAS_{name}" for name in _OPTIONAL_NAMES if name.encode() in header]

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING
 import torch
 
 from . import _compile, _host, _native
-from ._compile import ShimError
 from ._installation import Installation
 from ._settings import HostSettings
+from ._shim_cache import ShimError
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -34,4 +34,4 @@ def install(
 
 @_native.once
 def _shim() -> ctypes.CDLL:
-    return _compile.load("torch_cpu", torch)
+    return _compile.Shim("torch_cpu", torch).load()

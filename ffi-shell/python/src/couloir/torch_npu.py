@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING, Any
 
 from . import _bindings as c
 from . import _native, _npu_profiler, _npu_shim, _settings
-from ._compile import ShimError
 from ._native import Error, Pool
 from ._npu_shim import Pools
 from ._settings import Settings
+from ._shim_cache import ShimError
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
