@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
 
 import torch
-from npu import acl, empty, full, gauge, stall
+from npu import GRAPHS_RACE, acl, empty, full, gauge, out_of_memory_error, stall
 from programs import STREAMS, THREADS
 
 import couloir.torch_npu
@@ -45,7 +45,9 @@ class Executor:
                     self.release()
             try:
                 step.result()
-            except torch.OutOfMemoryError:
+            except out_of_memory_error() as error:
+                if "out of memory" not in str(error):
+                    raise
                 self.note("out of memory", self.number)
                 break
             if gauge("violations"):
@@ -135,6 +137,8 @@ class Executor:
                 graph.capture_end()
 
     def replay(self, name, stream):
+        if GRAPHS_RACE:
+            return
         graph, output = self.graphs[name]
         with self.on(stream):
             graph.replay()

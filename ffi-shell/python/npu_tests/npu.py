@@ -21,7 +21,26 @@ GIB = 1 << 30
 RELEASE = tuple(map(int, torch_npu.__version__.split(".")[:2]))
 acl = ctypes.CDLL("libascendcl.so")
 
+since_2_10 = pytest.mark.skipif(RELEASE < (2, 10), reason="this torch_npu lacks it")
 since_2_13 = pytest.mark.skipif(RELEASE < (2, 13), reason="this torch_npu lacks it")
+
+# In 2.9.0 each capture and each replay fills the generator's seed, on its own stream, in no order with the others.
+GRAPHS_RACE = RELEASE < (2, 10)
+if GRAPHS_RACE:
+    _capture_end = torch.npu.NPUGraph.capture_end
+    torch.npu.NPUGraph.capture_end = lambda graph: (_capture_end(graph), torch.npu.current_stream().synchronize())[
+        0
+    ]
+
+
+def out_of_memory_error():
+    """The allocator of 2.9.0 has no type of its own for it."""
+    is_plain = RELEASE < (2, 10) and torch.npu.get_allocator_backend() != "couloir"
+    return RuntimeError if is_plain else torch.OutOfMemoryError
+
+
+def runs_out_of_memory():
+    return pytest.raises(out_of_memory_error(), match="NPU out of memory")
 
 
 def gauge(name, device=0):

@@ -46,6 +46,7 @@ def prepare_vllm():
         current_device=lambda: f"npu:{torch.npu.current_device()}",
         mem_get_info=torch.npu.mem_get_info,
         is_integrated_gpu=lambda _: False,
+        is_cuda=lambda: False,
         is_rocm=lambda: False,
         device_name="npu",
     )

@@ -11,7 +11,23 @@ from pathlib import Path
 import pytest
 import torch
 import torch_npu
-from npu import GIB, MIB, acl, alike, empty, full, gauge, holds, on, run, since_2_13, take_memory
+from npu import (
+    GIB,
+    MIB,
+    RELEASE,
+    acl,
+    alike,
+    empty,
+    full,
+    gauge,
+    holds,
+    on,
+    run,
+    runs_out_of_memory,
+    since_2_10,
+    since_2_13,
+    take_memory,
+)
 
 import couloir
 
@@ -150,7 +166,7 @@ def test_out_of_memory_is_raised_and_observed():
     torch.npu.init()
     torch_npu._C._npu_attach_out_of_memory_observer(lambda device, size, total, free: heard.append((device, total)))
     for size in (GIB + MIB, 1 << 62):
-        with pytest.raises(torch.OutOfMemoryError, match="NPU out of memory"):
+        with runs_out_of_memory():
             empty(size)
     assert holds(full(MIB, 1), 1)
     return heard[0]
@@ -159,17 +175,17 @@ def test_out_of_memory_is_raised_and_observed():
 @alike
 def test_a_fraction_limits_one_device():
     torch.npu.set_per_process_memory_fraction(0.25, 0)
-    with pytest.raises(torch.OutOfMemoryError):
+    with runs_out_of_memory():
         empty(257 * MIB)
     empty(200 * MIB), empty(257 * MIB, "npu:1")
-    return [torch.npu.get_per_process_memory_fraction(device) for device in (0, 1)]
+    return RELEASE >= (2, 10) and [torch.npu.get_per_process_memory_fraction(device) for device in (0, 1)]
 
 
 @since_2_13
 @alike(env={"PYTORCH_NPU_ALLOC_CONF": "per_process_memory_fraction:0.25"})
 def test_a_fraction_can_come_from_the_environment():
     assert acl.aclrtSetDevice(0) == 0
-    with pytest.raises(torch.OutOfMemoryError):
+    with runs_out_of_memory():
         empty(257 * MIB)
     return torch.npu.get_per_process_memory_fraction()
 
@@ -183,6 +199,16 @@ def test_operator_workspaces_give_way_to_tensors_and_to_empty_cache():
     torch.npu.empty_cache()
     full(8, 1), torch.npu.empty_cache()
     return gauge("physical")
+
+
+@pytest.mark.parametrize(("queue", "is_ours"), [("1", True), ("2", False)])
+def test_workspaces_count_against_the_limit_unless_the_launch_thread_takes_them(queue, is_ours):
+    def scenario():
+        couloir.set_limit("100MiB")
+        with runs_out_of_memory() if is_ours else contextlib.nullcontext():
+            assert holds(full(8, 1), 1)
+
+    run(scenario, machine={"operator_workspace": "300M"}, env={"TASK_QUEUE_ENABLE": queue})
 
 
 def held_after_two_regions_take_turns():
@@ -280,6 +306,7 @@ def test_tensors_are_unsafe_after_a_fault_until_they_are_written_again():
     assert torch_npu._C._check_npu_data_ptr(old.untyped_storage())
 
 
+@since_2_10
 @pytest.mark.parametrize("is_made_before", [False, True])
 def test_blocks_follow_the_streams_that_a_restart_rebuilds(is_made_before):
     def scenario():

@@ -7,11 +7,26 @@ import subprocess
 import pytest
 import torch
 import torch_npu
-from npu import MIB, RELEASE, acl, alike, empty, full, gauge, holds, init_process_group, on, run, since_2_13
+from npu import (
+    MIB,
+    RELEASE,
+    acl,
+    alike,
+    empty,
+    full,
+    gauge,
+    holds,
+    init_process_group,
+    on,
+    run,
+    runs_out_of_memory,
+    since_2_13,
+)
 
 import couloir
 
 
+@pytest.mark.skipif(RELEASE < (2, 10), reason="it fails on this torch_npu's own allocator too")
 @alike
 def test_a_graph_that_forks_to_a_side_stream_overwrites_no_tensor():
     ones, side, kept = torch.ones(MIB).pin_memory(), torch.npu.Stream(), []
@@ -47,7 +62,7 @@ def test_a_graphs_memory_is_its_own_until_the_last_graph_is_gone():
     graphs = [first, second]
     del first, second, _
     while graphs:
-        with pytest.raises(torch.OutOfMemoryError):
+        with runs_out_of_memory():
             empty(600 * MIB)
         graphs.pop().replay()
         torch.npu.synchronize()
@@ -271,6 +286,6 @@ def test_idle_memory_gives_way_to_a_mem_pool_that_torch_npu_keeps():
     empty(700 * MIB)
     with torch.npu.use_mem_pool(pool):
         tensor = full(700 * MIB, 1)
-        with pytest.raises(torch.OutOfMemoryError):
+        with runs_out_of_memory():
             empty(700 * MIB)
     assert holds(tensor[-8:], 1)

@@ -67,7 +67,7 @@ def test_both_levels_wake_in_stages_and_keep_graphs(asked, level):
 
 
 @both
-@pytest.mark.skipif(RELEASE >= (2, 13), reason="this vllm-ascend lacks it")
+@pytest.mark.skipif(RELEASE != (2, 10), reason="this vllm-ascend lacks it")
 def test_persistent_memory_stays_awake(asked):
     def scenario(worker):
         persistent = worker.allocator.use_allocation_tag

@@ -9,7 +9,7 @@ import sys
 import pytest
 import torch
 import torch_npu
-from npu import MIB, alike, empty, full, gauge, on, run, since_2_13
+from npu import MIB, alike, empty, full, gauge, on, run, runs_out_of_memory, since_2_13
 from torch.cuda import _memory_viz
 
 import couloir
@@ -105,7 +105,7 @@ def test_history_has_the_same_entries_and_stacks(context):
         torch.npu.memory._record_memory_history(context=context, stacks="python")
         kept = makes_a_tensor()
         makes_a_tensor()
-        with pytest.raises(torch.OutOfMemoryError):
+        with runs_out_of_memory():
             empty(2048 * MIB - 32)
         snapshot = torch.npu.memory._snapshot()
         (block,) = (b for each in snapshot["segments"] for b in each["blocks"] if b["address"] == kept.data_ptr())
@@ -149,7 +149,7 @@ def test_pytorchs_viewer_and_the_couloir_program_read_a_dump(tmp_path):
 def test_a_snapshot_is_written_when_memory_runs_out(tmp_path, monkeypatch):
     def scenario():
         kept = empty(MIB)
-        with pytest.raises(torch.OutOfMemoryError):
+        with runs_out_of_memory():
             empty(2048 * MIB)
         return kept.data_ptr()
 

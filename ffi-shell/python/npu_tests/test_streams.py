@@ -11,7 +11,7 @@ import time
 import pytest
 import torch
 import torch_npu
-from npu import MIB, acl, alike, empty, full, gauge, holds, on, run, since_2_13, stall
+from npu import GRAPHS_RACE, MIB, acl, alike, empty, full, gauge, holds, on, run, since_2_13, stall
 
 import couloir
 from couloir.torch_npu import install, region, sleep, wake
@@ -352,6 +352,7 @@ def test_an_external_stream_may_be_destroyed_once_its_work_is_done():
         torch.npu.empty_cache()
 
 
+@pytest.mark.skipif(GRAPHS_RACE, reason="any two replays race in this torch_npu")
 @alike
 def test_graphs_of_one_pool_that_were_captured_on_two_streams_replay_at_once():
     pool, streams, graphs = torch.npu.graph_pool_handle(), [torch.npu.Stream(), torch.npu.Stream()], []

@@ -59,3 +59,8 @@ GIVES_NOTHING(MsprofSysCycleTime)
 FAILS(MsprofReportAdditionalInfo)
 FAILS(MsprofReportApi)
 FAILS(MsprofReportCompactInfo)
+
+/* HCCL's calls for several ranks. Later releases look them up only when they are wanted. */
+FAILS(HcclCommInitAll)
+FAILS(HcclRecv)
+FAILS(HcclSend)
