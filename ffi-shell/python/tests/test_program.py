@@ -45,3 +45,26 @@ def test_its_status_and_message_reach_the_caller(program):
     result = program("no-such-command")
     assert result.returncode == 2
     assert "Usage: couloir " in result.stderr
+
+
+@pytest.mark.parametrize("arguments", [["--help"], ["help"], []])
+def test_the_help_has_the_programs_commands_and_the_packages(program, arguments):
+    result = program(*arguments)
+    assert result.returncode == (0 if arguments else 2)
+    said = result.stdout if arguments else result.stderr
+    assert said.index("  doctor ") < said.index("  build-shims ")
+
+
+@pytest.mark.parametrize("has_torch_npu", [False, True])
+def test_doctor_is_told_of_a_python_that_has_torch_npu(python, tmp_path, has_torch_npu):
+    # With no __init__.py it is only a folder of that name.
+    (tmp_path / "torch_npu").mkdir()
+    if has_torch_npu:
+        (tmp_path / "torch_npu/__init__.py").write_text("raise SystemExit('imported')")
+    code = """
+        import sys, couloir.__main__ as launcher
+        launcher._PROGRAM, sys.argv[1:] = "/bin/echo", ["doctor", "--json"]
+        launcher._main()
+    """
+    expected = f"doctor --json --python {sys.executable}" if has_torch_npu else "doctor --json"
+    assert python(code, PYTHONPATH=tmp_path).stdout.strip() == expected
