@@ -51,6 +51,8 @@ def become(contender: str) -> None:
     if contender == "couloir":
         couloir.torch_npu.install()
     elif contender == "expandable":
+        # Each segment reserves 9/8 of this card, which is more than the driver gives in one call.
+        acl.couloirSimSet(b"max_reservation", b"256G")
         torch_npu._C._npu_npuCachingAllocator_set_allocator_settings("expandable_segments:True")
 
 
