@@ -23,14 +23,14 @@ HELD = ("physical", "pinned", "mappings", "reserved_addresses")
 
 
 def measure(asked: str, level: int, cycles: int) -> list[str]:
-    # Long copies are checked and counted, but move nothing.
-    acl.couloirSimSet(b"max_moved_copy", b"4K")
     os.environ["COULOIR_WITH"] = asked
     servers = importlib.import_module("servers")
     servers.prepare_vllm()
     _couloir_with._start_under_vllm()
     worker = servers.Worker()
     weights, _cache = worker.allocate("weights", WEIGHTS), worker.allocate("kv_cache", CACHE)
+    # Long copies are checked and counted, but move nothing. The pool's trial of stitching needed them to.
+    acl.couloirSimSet(b"max_moved_copy", b"4K")
     awake, calls, held = gauge("physical"), [], []
     for _ in range(cycles):
         acl.couloirSimResetCounts()
