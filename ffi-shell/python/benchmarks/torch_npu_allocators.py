@@ -51,6 +51,8 @@ def become(contender: str) -> None:
     if contender == "couloir":
         couloir.torch_npu.install()
     elif contender == "expandable":
+        # Each segment reserves 9/8 of this card, which is more than the driver gives in one call.
+        acl.couloirSimSet(b"max_reservation", b"256G")
         torch_npu._C._npu_npuCachingAllocator_set_allocator_settings("expandable_segments:True")
 
 
@@ -206,7 +208,8 @@ def compare_warm_calls(rounds: int) -> None:
     print("\n| Live tensors |", *(f"{name}, ns |" for name in CONTENDERS), "couloir / the faster |")
     with tempfile.TemporaryDirectory() as folder:
         library = Path(folder, "warm.so")
-        _compile._build(Path(__file__).with_name("npu_warm.cpp"), _compile._flags(torch, [torch_npu]), library)
+        flags = _compile._flags(torch, [Path(torch_npu.__file__).parent])
+        _compile._build(Path(__file__).with_name("npu_warm.cpp"), flags, library)
         for slot_count in (1, 1000):
             children = [process(contender) for contender in CONTENDERS]
             # They take turns, and the first rounds only warm them.
