@@ -119,3 +119,11 @@ def test_an_error_that_only_couloir_has_is_a_failure_and_not_a_skip():
     couloir.set_limit(couloir.memory_stats()["reserved_bytes.all.current"])
     with pytest.raises(torch.OutOfMemoryError):
         _doctor._unless_unsupported(bench, "graph", Path.cwd())
+
+
+def test_the_programs_doctor_goes_on_to_torch_npu():
+    command = [sys.executable, "-m", "couloir", "doctor", "--device", "1", "--require", "acl", "--json"]
+    report = json.loads(subprocess.run(command, capture_output=True, check=True, timeout=600).stdout)
+    section = report["sections"][-1]
+    assert section["name"] == "torch_npu on device 1"
+    assert sum(check["result"] == "ok" for check in section["checks"]) >= 5

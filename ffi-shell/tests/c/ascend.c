@@ -1,6 +1,21 @@
 /* Ascend devices and GMem, on the simulator. */
 #include "simulator.h"
 
+static void keep_message(void *kept, couloir_log_level level, const char *message) {
+    CHECK(level == COULOIR_LOG_INFO);
+    snprintf(kept, 400, "%s", message);
+}
+
+/* It must come first, since a device is described only once. */
+static void a_handler_gets_the_log(void) {
+    char kept[400] = "";
+    GIVES(COULOIR_INVALID_ARGUMENT, couloir_set_log_handler(keep_message, kept, 9));
+    OK(couloir_set_log_handler(keep_message, kept, COULOIR_LOG_INFO));
+    OK(couloir_pool_destroy(open_pool(COULOIR_BACKEND_ACL, 0)));
+    OK(couloir_set_log_handler(NULL, NULL, 0));
+    CHECK(strstr(kept, "device 0: couloir") && strstr(kept, "stitching on"));
+}
+
 static void a_named_backend_that_is_missing_does_not_fall_back(void) {
     couloir_config config = COULOIR_INIT(couloir_config);
     config.backend = COULOIR_BACKEND_ACL;
@@ -201,6 +216,7 @@ static void a_withdrawn_use_does_not_hold_a_block_back(void) {
 
 int main(void) {
     CHECK(!aclrtSetDevice(0));
+    RUN(a_handler_gets_the_log);
     RUN(a_named_backend_that_is_missing_does_not_fall_back);
     RUN(the_callers_streams_never_race_on_a_reused_block);
     RUN(queued_copies_carry_bytes_across_streams_and_devices);
