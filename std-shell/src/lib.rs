@@ -32,6 +32,8 @@ mod logging;
 mod drivers;
 
 mod devices;
+#[allow(unused, reason = "the heaps do not sample yet")]
+mod profile;
 
 mod heap;
 mod record;
@@ -65,6 +67,7 @@ pub use library::LoadError;
 pub use pool::{Buffer, Contents, Pin, Pool, Slice, SliceMut};
 #[cfg(feature = "acl")]
 pub use pool::{Export, Import};
+pub use profile::write_profile;
 pub use session::{Arena, BlockMut, HostArena, Keyed};
 pub use size::{ParseSizeError, format_size, parse_size};
 
@@ -102,6 +105,7 @@ pub mod internal {
     pub use crate::os::fork::{Process, on_fork};
     pub use crate::os::loader::stay_loaded;
     pub use crate::os::threads::{barrier, wait_until};
+    pub use crate::profile::write_profile_at_exit;
 }
 
 /// What it takes to put a [`Pool`] on memory of your own.

@@ -1,0 +1,75 @@
+//! The calling thread's stack.
+
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed, Ordering::SeqCst};
+use std::time::Duration;
+
+use crate::os::fork::Member;
+use crate::os::threads::{current, wait_until};
+
+/// The innermost frames are kept.
+const DEPTH: usize = 64;
+
+/// The threads that are in the unwinder, which may allocate, and so come back here.
+static UNWINDING: [AtomicUsize; 128] = [const { AtomicUsize::new(0) }; 128];
+static IS_FORKING: AtomicBool = AtomicBool::new(false);
+
+/// Return addresses, the innermost first.
+#[derive(Clone)]
+pub(super) struct Stack {
+    frames: [usize; DEPTH],
+    depth: usize,
+}
+
+impl Stack {
+    /// It is empty where unwinding would not be safe.
+    #[inline(always)]
+    pub(super) fn here() -> Self {
+        let mut stack = Self { frames: [0; DEPTH], depth: 0 };
+        let me = current();
+        if UNWINDING.iter().any(|slot| slot.load(Relaxed) == me) {
+            return stack;
+        }
+        let Some(slot) = UNWINDING.iter().find(|slot| slot.compare_exchange(0, me, SeqCst, Relaxed).is_ok())
+        else {
+            return stack;
+        };
+        if !IS_FORKING.load(SeqCst) {
+            // SAFETY: on Linux this is `_Unwind_Backtrace`, which any number of threads may call at once.
+            unsafe { backtrace::trace_unsynchronized(|frame| stack.push(frame.ip().addr())) };
+        }
+        slot.store(0, SeqCst);
+        stack
+    }
+
+    /// Returns whether there is room for more.
+    fn push(&mut self, frame: usize) -> bool {
+        if frame != 0 && self.depth < DEPTH {
+            self.frames[self.depth] = frame;
+            self.depth += 1;
+        }
+        self.depth < DEPTH
+    }
+
+    pub(super) fn frames(&self) -> &[usize] {
+        &self.frames[..self.depth]
+    }
+}
+
+/// Keeps threads out of the unwinder during a fork, since the child would find its locks taken.
+pub(super) struct Unwinders;
+
+impl Member for Unwinders {
+    fn before_fork(&self) {
+        IS_FORKING.store(true, SeqCst);
+        // The wait has an end, since an unwinder may itself be waiting for a lock of the thread that forks.
+        let all_left = || UNWINDING.iter().all(|slot| slot.load(SeqCst) == 0).then_some(());
+        let _ = wait_until(Duration::from_secs(1), all_left);
+    }
+
+    unsafe fn after_fork(&self, in_child: bool) {
+        if in_child {
+            UNWINDING.iter().for_each(|slot| slot.store(0, Relaxed));
+        }
+        IS_FORKING.store(false, SeqCst);
+    }
+}

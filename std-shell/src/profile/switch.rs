@@ -1,0 +1,107 @@
+//! Whether the profile is on, and the calls that do nothing unless it is.
+
+use std::ffi::{CStr, c_char};
+use std::path::Path;
+use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
+
+use rustix::io::Errno;
+
+use super::files::VARIABLE;
+use super::samples::{self, Samples};
+use super::stack::{Stack, Unwinders};
+use super::writer::{self, State, WRITER, is_writing_here};
+use crate::os::fork::Link;
+use crate::{DriverError, Error};
+
+const UNKNOWN: u8 = 0;
+const OFF: u8 = 1;
+const ON: u8 = 2;
+
+static SWITCH: AtomicU8 = AtomicU8::new(UNKNOWN);
+
+/// Unlike `atexit`, this needs no call, which could allocate.
+#[used]
+#[unsafe(link_section = ".fini_array")]
+static DESTRUCTOR: extern "C" fn() = write_profile_at_exit;
+
+unsafe extern "C" {
+    static environ: *const *const c_char;
+}
+
+/// The first call reads the variable, and joins the fork registry if it is set.
+#[inline]
+pub(crate) fn is_on() -> bool {
+    match SWITCH.load(Relaxed) {
+        OFF => false,
+        ON => true,
+        _ => start(),
+    }
+}
+
+#[cold]
+fn start() -> bool {
+    static LINKS: [Link; 3] = [const { Link::new() }; 3];
+    // SAFETY: these only read the environment, which a sound program does not change meanwhile.
+    let name = unsafe {
+        // The loader allocates before the C library has the environment.
+        if environ.is_null() {
+            return false;
+        }
+        let name = libc::getenv(VARIABLE.as_ptr());
+        // A setuid program must not write where its caller says.
+        (!name.is_null() && *name != 0 && libc::getauxval(libc::AT_SECURE) == 0).then(|| CStr::from_ptr(name))
+    };
+    let first = SWITCH.compare_exchange(UNKNOWN, if name.is_some() { ON } else { OFF }, Relaxed, Relaxed);
+    if let (Ok(_), Some(name)) = (first, name) {
+        super::chance::seed();
+        // SAFETY: all of them are static.
+        unsafe {
+            LINKS[0].join(&Samples);
+            LINKS[1].join(&Unwinders);
+            LINKS[2].join(&WRITER);
+        }
+        WRITER.with(|state| state.open(name));
+    }
+    SWITCH.load(Relaxed) == ON
+}
+
+/// Records the calling thread's stack for a sampled block. `size` is what its chance was drawn for.
+#[inline(never)]
+pub(crate) fn add(addr: usize, size: usize) {
+    if !is_writing_here() {
+        samples::insert(addr, size, &Stack::here());
+    }
+}
+
+/// Writes the profile, unless it is off or a recent one says the same.
+#[cold]
+pub(crate) fn write_at_limit() {
+    if is_on() {
+        WRITER.with(State::write_at_limit);
+    }
+}
+
+/// Writes the profile of the exit now, for a runtime that is about to free all that it holds.
+pub extern "C" fn write_profile_at_exit() {
+    if SWITCH.load(Relaxed) == ON {
+        WRITER.with(State::write_at_exit);
+    }
+}
+
+/// Writes who holds host memory now to `path`, in pprof's format: the live bytes and blocks of every
+/// [`HostHeap`](crate::HostHeap) and host [`Pool`](crate::Pool), by stack.
+///
+/// # Errors
+///
+/// If the file cannot be written, or if the program was not started with `COULOIR_PROFILE`, which turns sampling on.
+pub fn write_profile(path: impl AsRef<Path>) -> Result<(), Error> {
+    let path = path.as_ref();
+    if !is_on() {
+        let reason = "set it to a file's name before the program starts, so that blocks are sampled".into();
+        return Err(Error::Setting { name: "COULOIR_PROFILE", value: String::new(), reason });
+    }
+    WRITER.with(|_| writer::write(path, "on a call")).unwrap_or(Err(Errno::BUSY)).map_err(|cause| {
+        let message = Some(path.display().to_string().into());
+        DriverError { message, ..DriverError::os("writing the profile", &cause.into()) }.into()
+    })
+}
