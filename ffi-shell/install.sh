@@ -25,7 +25,7 @@ built=$target/${CARGO_BUILD_TARGET:-}/${profile/#dev/debug}
 version=$(cargo pkgid "${manifest[@]}" | sed 's/.*[#@]//')
 
 install -m 755 "$built"/libcouloir_{ffi,malloc}.so "$root/lib"
-install -m 644 "$here/include/couloir.h" "$root/include"
+install -m 644 "$here"/include/couloir{,_malloc}.h "$root/include"
 install -m 644 "$here"/include/couloir/*.hpp "$root/include/couloir"
 
 # Cargo's archive exposes Rust's runtime, which would clash with another Rust library's. One object that exposes

@@ -251,8 +251,13 @@ impl<'a, L: RawMutex> Budgets<'a, L> {
 
     /// Charges `bytes` that a pool holds whether or not they fit.
     pub(crate) fn overdraw(self, bytes: u64) {
+        self.force(bytes).keep(bytes);
+    }
+
+    /// Like [`charge`](Self::charge), whether or not the bytes fit.
+    pub(crate) fn force(self, bytes: u64) -> Charge<'a, L> {
         self.each().for_each(|budget| budget.account.lock().held += bytes);
-        Charge { budgets: self, bytes }.keep(bytes);
+        Charge { budgets: self, bytes }
     }
 
     /// Takes over the charge for `bytes` that an earlier [`Charge::keep`] left standing.

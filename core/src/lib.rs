@@ -65,8 +65,8 @@ pub use table::{LentTables, TableSource};
 pub mod internal {
     #[cfg(target_has_atomic = "ptr")]
     pub use crate::heap::threaded::{
-        ClassMap, DECAY_PERIOD, Geometry, HeapBackend, Kind, ThreadCache, ThreadedHeap, move_alignment,
-        move_bytes,
+        BadFree, ClassMap, DECAY_PERIOD, Geometry, HeapBackend, HeapPlatform, Kind, ThreadCache,
+        ThreadedHeap, move_alignment, move_bytes,
     };
     pub use crate::heap::{allocator, or_null};
 }

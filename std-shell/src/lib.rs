@@ -32,7 +32,6 @@ mod logging;
 mod drivers;
 
 mod devices;
-#[allow(unused, reason = "the heaps do not sample yet")]
 mod profile;
 
 mod heap;

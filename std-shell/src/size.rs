@@ -22,15 +22,19 @@ pub struct ParseSizeError {
 ///
 /// The text has no number, an unknown unit, a sign, a comma or a fraction with no unit, or exceeds `u64`.
 pub fn parse_size(text: &str) -> Result<u64, ParseSizeError> {
+    size_in(text).map_err(|cause| ParseSizeError { text: text.chars().take(40).collect(), cause })
+}
+
+/// The same, with an error that does not allocate.
+pub(crate) fn size_in(text: &str) -> Result<u64, &'static str> {
     // A bare "0.8" is meant as a share of the device, and would be rounded to one byte.
     let is_fraction = text.trim().parse().is_ok_and(|number: f64| number.fract() > 0.0);
-    let cause = match parse_size::Config::new().with_binary().parse_size(text.trim()) {
+    Err(match parse_size::Config::new().with_binary().parse_size(text.trim()) {
         Ok(_) if is_fraction => "a fraction needs a unit",
         Ok(bytes) => return Ok(bytes),
         Err(parse_size::Error::PosOverflow) => "it does not fit in 64 bits",
         Err(_) => "write a number with no sign or comma, and then any unit",
-    };
-    Err(ParseSizeError { text: text.chars().take(40).collect(), cause })
+    })
 }
 
 /// Writes a byte count for people: `512 B`, `1.50 KiB`, `24.00 GiB`.

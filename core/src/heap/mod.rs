@@ -12,7 +12,6 @@ mod classes;
 mod slab;
 
 pub mod allocator;
-mod cache;
 
 mod region;
 #[cfg(target_has_atomic = "ptr")]

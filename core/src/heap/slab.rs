@@ -40,6 +40,17 @@ impl Chain {
         Some(slot.cast())
     }
 
+    /// # Safety
+    ///
+    /// As for [`of_one`](Self::of_one).
+    #[inline(always)]
+    pub(super) unsafe fn push(&mut self, slot: NonNull<u8>) {
+        let slot = slot.cast::<Slot>().as_ptr();
+        // SAFETY: every slot has the size and alignment of a link.
+        unsafe { slot.write(Slot { next: self.0 }) };
+        self.0 = slot;
+    }
+
     /// Takes off the leading slots that share a slab, so that they go back in one step.
     #[inline]
     pub(super) fn pop_run(&mut self, slab_size: usize) -> Option<Run> {
@@ -83,18 +94,18 @@ impl Run {
 }
 
 /// The header of a slab.
-struct Slab {
+pub(super) struct Slab {
     /// The slots that came back, and the last of them if there are any.
-    first: *mut Slot,
-    last: *mut Slot,
+    pub(super) first: *mut Slot,
+    pub(super) last: *mut Slot,
     /// The neighbours among the slabs that have slots to give.
     prev: *mut Slab,
-    next: *mut Slab,
+    pub(super) next: *mut Slab,
     /// The offset of the first untouched slot.
-    frontier: u32,
-    capacity: u16,
-    returned: u16,
-    untouched: u16,
+    pub(super) frontier: u32,
+    pub(super) capacity: u16,
+    pub(super) returned: u16,
+    pub(super) untouched: u16,
     shard: u8,
 }
 
@@ -105,7 +116,7 @@ pub(super) fn capacity<const N: usize>(class: Class<N>, slab_size: usize) -> usi
 
 /// The slabs of one class. A slab is linked here if and only if it has a returned or an untouched slot.
 pub(super) struct Slabs {
-    open: *mut Slab,
+    pub(super) open: *mut Slab,
 }
 
 // SAFETY: the headers and free slots are reached only through this value.
@@ -214,27 +225,10 @@ impl Slabs {
         None
     }
 
-    /// Calls `visit` with the start and length of each free part that holds no link, if it has `least` bytes. Slots
-    /// have `size` bytes.
-    pub(super) fn for_each_unused(&self, size: usize, least: usize, mut visit: impl FnMut(usize, usize)) {
-        let mut at = self.open;
-        // SAFETY: open slabs are live, and each links as many slots as it counts.
-        while let Some(slab) = unsafe { at.as_ref() } {
-            let (untouched, mut slot) = (usize::from(slab.untouched) * size, slab.first);
-            (untouched >= least).then(|| visit(at.addr() + slab.frontier as usize, untouched));
-            for _ in (0..slab.returned).take_while(|_| size > least) {
-                visit(slot.addr() + size_of::<Slot>(), size - size_of::<Slot>());
-                // SAFETY: as above.
-                slot = unsafe { (*slot).next };
-            }
-            at = slab.next;
-        }
-    }
-
     /// # Safety
     ///
     /// `slab` must be live and in no list.
-    unsafe fn link(&mut self, slab: *mut Slab) {
+    pub(super) unsafe fn link(&mut self, slab: *mut Slab) {
         // SAFETY: it and the open slabs are live.
         unsafe {
             ((*slab).prev, (*slab).next) = (null_mut(), self.open);
@@ -248,7 +242,7 @@ impl Slabs {
     /// # Safety
     ///
     /// `slab` must be in this list.
-    unsafe fn unlink(&mut self, slab: *mut Slab) {
+    pub(super) unsafe fn unlink(&mut self, slab: *mut Slab) {
         // SAFETY: it and its neighbours are live.
         unsafe {
             let (prev, next) = ((*slab).prev, (*slab).next);

@@ -221,6 +221,11 @@ impl<B: Backend, P: Platform> Pool<B, P> {
         SlowPath::run(&self.parts, state, &mut { Deadline::OVER }, reclaim::decay)
     }
 
+    /// Its fixed range, segment or reservation with this index.
+    pub(crate) fn region(&self, index: usize) -> Option<Range> {
+        self.parts.lock().pages().usable_regions().nth(index)
+    }
+
     /// The held bytes that are in memory. On the host that leaves out what has not been touched, and takes O(held).
     pub fn resident_bytes(&self) -> u64 {
         host::resident_bytes(&self.parts)

@@ -5,12 +5,12 @@
 //! library needs no C++ runtime.
 #![allow(non_snake_case, reason = "the names are the ABI's")]
 
-use std::arch::naked_asm;
 use std::ffi::{CStr, c_void};
 use std::ptr::{NonNull, null_mut};
 use std::sync::atomic::{AtomicBool, AtomicPtr, Ordering};
 
-use crate::{ALIGNMENT, allocate, allocate_slowly, keeping_errno, try_allocate};
+use crate::exported::forward;
+use crate::{ALIGNMENT, allocate, allocate_slowly, keeping_errno, release, try_allocate};
 
 /// Any form of `new`. Those with fewer arguments ignore the rest.
 type New = unsafe extern "C-unwind" fn(usize, usize, usize) -> *mut u8;
@@ -91,23 +91,16 @@ pub extern "C-unwind" fn _ZnwmSt11align_val_t(size: usize, align: usize) -> *mut
     try_allocate(size, align).map_or_else(|| new_slowly(size, align, &ORIGINAL), NonNull::as_ptr)
 }
 
-crate::frees!(_ZdlPv _ZdlPvSt11align_val_t);
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn _ZdlPv(block: *mut u8) {
+    // SAFETY: the caller's promise.
+    unsafe { release(block) }
+}
 
-/// Defines forms that jump to another through the symbol table, where the program's own comes first.
-macro_rules! forward {
-    ($($target:literal: $($name:ident)*;)*) => {
-        $($(#[unsafe(naked)]
-        #[unsafe(no_mangle)]
-        pub unsafe extern "C-unwind" fn $name() {
-            cfg_if::cfg_if! {
-                if #[cfg(target_arch = "x86_64")] {
-                    naked_asm!(concat!("jmp qword ptr [rip + ", $target, "@GOTPCREL]"))
-                } else {
-                    naked_asm!(concat!("b ", $target))
-                }
-            }
-        })*)*
-    };
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn _ZdlPvSt11align_val_t(block: *mut u8) {
+    // SAFETY: the caller's promise.
+    unsafe { release(block) }
 }
 
 forward! {

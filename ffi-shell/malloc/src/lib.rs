@@ -5,8 +5,11 @@
     reason = "each function has the contract of its namesake in glibc"
 )]
 
+pub mod controls;
 pub mod cpp;
+mod exported;
 mod start;
+pub mod statistics;
 mod thread;
 
 use std::alloc::Layout;
@@ -66,18 +69,20 @@ fn allocate(size: usize, align: usize) -> *mut u8 {
 
 #[inline(always)]
 unsafe fn release(block: *mut u8) {
-    #[inline(never)]
-    unsafe extern "C" fn release_slowly(block: NonNull<u8>) {
-        // SAFETY: the caller's promise.
-        keeping_errno(|| unsafe { heap().free(block) });
-    }
-
     // SAFETY: the caller passes a live block or null.
     unsafe {
-        if !heap().try_free(block)
-            && let Some(block) = NonNull::new(block)
-        {
+        if !heap().try_free_slot(block) {
             release_slowly(block);
+        }
+    }
+}
+
+#[inline(never)]
+unsafe extern "C" fn release_slowly(block: *mut u8) {
+    // SAFETY: the caller's promise.
+    unsafe {
+        if let Some(block) = NonNull::new(block).filter(|&block| !heap().try_free(block)) {
+            keeping_errno(|| heap().free(block));
         }
     }
 }
@@ -92,9 +97,8 @@ unsafe fn reallocate(block: *mut u8, size: usize) -> *mut u8 {
             return null_mut();
         }
         let Some(new) = layout_of(size, ALIGNMENT) else { return fail(libc::ENOMEM) };
-        let moved = keeping_errno(|| {
-            heap().try_reallocate(old, new).map_or_else(|| heap().reallocate(old, new), NonNull::as_ptr)
-        });
+        let cached = heap().try_reallocate(old, new, || release_slowly(block));
+        let moved = cached.map_or_else(|| keeping_errno(|| heap().reallocate(old, new)), NonNull::as_ptr);
         if moved.is_null() { fail(libc::ENOMEM) } else { moved }
     }
 }
@@ -131,7 +135,7 @@ pub unsafe extern "C" fn realloc(block: *mut u8, size: usize) -> *mut u8 {
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn reallocarray(block: *mut u8, count: usize, each: usize) -> *mut u8 {
     // SAFETY: the caller's promise.
-    unsafe { reallocate(block, count.saturating_mul(each)) }
+    unsafe { exported::realloc(block, count.saturating_mul(each)) }
 }
 
 #[unsafe(no_mangle)]
@@ -159,39 +163,24 @@ pub extern "C" fn aligned_alloc(align: usize, size: usize) -> *mut u8 {
 
 #[unsafe(no_mangle)]
 pub extern "C" fn valloc(size: usize) -> *mut u8 {
-    allocate(size, os_page())
+    exported::memalign(os_page(), size)
 }
 
 #[unsafe(no_mangle)]
 pub extern "C" fn pvalloc(size: usize) -> *mut u8 {
-    allocate(size.max(1).checked_next_multiple_of(os_page()).unwrap_or(usize::MAX), os_page())
+    exported::memalign(os_page(), size.max(1).checked_next_multiple_of(os_page()).unwrap_or(usize::MAX))
 }
 
 #[unsafe(no_mangle)]
-pub extern "C" fn malloc_usable_size(block: *mut u8) -> usize {
-    NonNull::new(block).and_then(AddressHeap::usable_size).unwrap_or(0)
+pub unsafe extern "C" fn malloc_usable_size(block: *mut u8) -> usize {
+    // SAFETY: the caller's promise.
+    NonNull::new(block).and_then(|block| unsafe { AddressHeap::usable_size(block) }).unwrap_or(0)
 }
 
 /// Returns 1 if any memory went back. There is no top of the heap to leave a pad at.
 #[unsafe(no_mangle)]
 pub extern "C" fn malloc_trim(_pad: usize) -> c_int {
-    keeping_errno(|| {
-        let before = AddressHeap::heap().resident_bytes();
-        (heap().trim() > 0 || AddressHeap::heap().resident_bytes() < before).into()
-    })
+    keeping_errno(|| heap().trim().into())
 }
 
-/// Defines other names that free a block, whatever else they are told of it.
-macro_rules! frees {
-    ($($name:ident)*) => {
-        $(#[unsafe(no_mangle)]
-        pub unsafe extern "C" fn $name(block: *mut u8) {
-            // SAFETY: the caller's promise.
-            unsafe { $crate::release(block) }
-        })*
-    };
-}
-
-use frees;
-
-frees!(cfree free_sized free_aligned_sized);
+exported::forward!("free": cfree free_sized free_aligned_sized;);

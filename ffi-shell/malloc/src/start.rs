@@ -24,8 +24,9 @@ extern "C" fn start(_count: c_int, _arguments: Strings, environment: Strings) {
             environ = environment;
         }
     }
-    // Fork handlers that are registered later run outside the heap's, and so can allocate.
-    couloir::internal::Process::current();
+    // This registers the fork handlers. A heap that started inside another's handler would find the registry locked. If it has no
+    // memory, the first allocation says why.
+    let _ = AddressHeap::heap().start();
     // `fork` locks the list of streams after all handlers, and stdio allocates under its locks. So that one comes first.
     // SAFETY: the lock is recursive, and these are the calls that `fork` itself makes.
     unsafe { libc::pthread_atfork(Some(_IO_list_lock), Some(_IO_list_unlock), Some(_IO_list_resetlock)) };

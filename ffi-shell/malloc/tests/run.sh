@@ -7,7 +7,7 @@ library=${1?usage: run.sh LIBRARY [TEST...]}
 library=${library:+$(realpath -es "$library")}
 shift
 (($#)) || set -- family linked operators host replaced static_runtime startup fork fork:late fork:early streams \
-    dlopen thread_exit decay exhaust capped locked "stress:${SEED:-1}"
+    dlopen thread_exit decay exhaust capped locked first sandbox interrupted misuse resident ${library:+behind limit} "stress:${SEED:-1}"
 
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
@@ -31,6 +31,8 @@ build() {
         c -shared "$tests/plugin.c" -o plugin.so && c "$tests/dlopen.c" -o dlopen
         for i in {0..39}; do cp plugin.so "plugin$i.so"; done
         ;;
+    first) c -shared "$tests/first.c" -Wl,-z,initfirst -o libfirst.so && c "$tests/fork.c" -o first -L. -Wl,--no-as-needed -lfirst -Wl,-rpath,"$work" ;;
+    limit) c "$tests/limit.c" -o limit -I"$tests/../../include" "$library" -Wl,-rpath,"${library%/*}" ;;
     replaced) cxx -fno-inline -Wno-sized-deallocation "$tests/replaced.cpp" -o replaced ;;
     static_runtime)
         cxx -shared -static-libstdc++ "$tests/$1.cpp" -o "lib$1.so" && c -o "$1" -L. "-l$1" -Wl,-rpath,"$work"
@@ -48,6 +50,8 @@ for test in "$@"; do
     (
         preload=$library
         [[ $name == linked ]] && preload=
+        [[ $name == behind ]] && preload=libjemalloc.so.2${library:+:$library}
+        [[ $name == limit ]] && export COULOIR_LIMIT=64m
         [[ $name == exhaust ]] && ulimit -v $((512 * 1024))
         [[ $name == decay ]] && export COULOIR_DECAY_THREAD=1
         # The limit only turns a deadlock into a failure.

@@ -1,11 +1,10 @@
 //! NumPy's `PyDataMem_Handler`, over a host pool.
 
 use core::alloc::Layout;
-use core::ffi::{CStr, c_void};
+use core::ffi::c_void;
 use core::mem::MaybeUninit;
 use core::ptr::NonNull;
 use std::boxed::Box;
-use std::io::{Write, stderr};
 
 use couloir::internal::{AddressHeap, ThreadState};
 use couloir::{Pool, Refusal};
@@ -67,6 +66,7 @@ pub extern "C" fn couloir_numpy_handler(
             Some(pool.properties().alignment as usize).filter(|&it| it < TINY && pool.is_ordinary_memory());
         // The heap's threads call into this code as they exit.
         couloir::internal::stay_loaded();
+        AddressHeap::ignore_limit_in_environment();
         let arrays = Box::leak(Box::new(Arrays { pool, heap_alignment, wants_huge_pages: huge_pages }));
         Ok(Box::into_raw(Box::new(Handler { name, version: 1, arrays, malloc, calloc, realloc, free }))
             .cast())
@@ -136,7 +136,7 @@ unsafe extern "C" fn realloc(arrays: &Arrays, old: *mut c_void, size: usize) -> 
     if old.is_null() {
         return malloc(arrays, size);
     }
-    let Some(tiny) = AddressHeap::class_size(old.cast()) else {
+    let Some(tiny) = AddressHeap::listed_size(old.cast()) else {
         return or_null(|| {
             // SAFETY: the caller's promise.
             Ok(arrays.advised(unsafe { arrays.pool.reallocate(address(old), size.max(1)) }?, size))
@@ -159,8 +159,8 @@ unsafe extern "C" fn realloc(arrays: &Arrays, old: *mut c_void, size: usize) -> 
 unsafe extern "C" fn free(arrays: &Arrays, block: *mut c_void, _size: usize) {
     match NonNull::new(block.cast::<u8>()) {
         // SAFETY: the block is live, and the heap's.
-        Some(tiny) if AddressHeap::class_size(tiny.as_ptr()).is_some() => with_heap(|heap| unsafe {
-            if !heap.try_free(tiny.as_ptr()) {
+        Some(tiny) if AddressHeap::listed_size(tiny.as_ptr()).is_some() => with_heap(|heap| unsafe {
+            if !heap.try_free_slot(tiny.as_ptr()) {
                 heap.free(tiny);
             }
         }),

@@ -9,10 +9,10 @@ cfg_if::cfg_if! {
         use allocator_api2_of_hashbrown::alloc::{AllocError, Allocator};
         use couloir_core::TableSource;
 
-        use crate::os::{complain, lock::Mutex, memory::OsTables};
+        use crate::os::{complain, lock::HeapLock, memory::OsTables};
 
         #[derive(Default)]
-        pub(super) struct Checker(Mutex<hashbrown::HashMap<usize, Layout, foldhash::fast::FixedState, OsTables>>);
+        pub(super) struct Checker(lock_api::Mutex<HeapLock, hashbrown::HashMap<usize, Layout, foldhash::fast::FixedState, OsTables>>);
 
         impl Checker {
             pub(super) fn add(&self, block: NonNull<u8>, layout: Layout) {

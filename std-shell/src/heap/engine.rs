@@ -1,43 +1,78 @@
 //! The part of a heap that threads point to. It has a mapping of its own, so the `HostHeap` is free to move.
 
 use std::alloc::Layout;
-use std::ffi::CStr;
 use std::ptr::NonNull;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use couloir_core::internal::{ClassMap, Geometry, ThreadedHeap};
-use couloir_core::{Budget, Mode, Platform, Pool, PoolConfig, Range, Refusal, TableSource};
+use couloir_core::internal::{BadFree, ClassMap, Geometry, HeapPlatform, ThreadedHeap};
+use couloir_core::{Budget, Bytes, Mode, Platform, Pool, PoolConfig, Range, Refusal, TableSource};
 
 use super::checker::Checker;
+use super::settings;
 use super::shared::Claim;
 use crate::drivers::host::{HOST_PAGE, HostBackend};
-use crate::os::fork::{Link, Member, OsLock, Rank};
-use crate::os::{complain, memory::OsTables, threads};
-use crate::{HostMemory, HugePages};
+use crate::os::fork::{Link, Member, Rank, holds_every_lock};
+use crate::os::{complain, lock::HeapLock, memory::OsTables, threads};
+use crate::{HostMemory, profile};
 
 /// A heap with a limit has at least this many pages, so that partly used ones are a small share of it.
 const PAGES_PER_LIMIT: u64 = 128;
 
 /// A pool that has its budget to itself, and can sleep.
-pub(super) struct HeapPlatform(Budget<OsLock>);
+pub(super) struct Host(Budget<HeapLock>);
 
-impl Platform for HeapPlatform {
-    type Lock = OsLock;
+impl Platform for Host {
+    type Lock = HeapLock;
 
-    fn budget(&self) -> &Budget<OsLock> {
+    fn budget(&self) -> &Budget<HeapLock> {
         &self.0
     }
 
+    /// During a fork no other thread can go on.
     fn pause(&self, time: std::time::Duration) -> bool {
-        threads::pause(time)
+        !holds_every_lock() && threads::pause(time)
+    }
+}
+
+impl HeapPlatform for Host {
+    #[cold]
+    fn stop(&self, why: BadFree, block: NonNull<u8>) -> ! {
+        match why {
+            BadFree::Double => complain(format_args!("double free: {block:p} is free already")),
+            BadFree::NoBlock => {
+                complain(format_args!("invalid pointer: no live block of the heap starts at {block:p}"))
+            }
+        }
+        std::process::abort()
+    }
+
+    fn is_sampling(&self) -> bool {
+        profile::is_on()
+    }
+
+    fn calls_until_sample(&self, size: usize) -> u32 {
+        profile::calls_until_sample(size)
+    }
+
+    fn add_sample(&self, block: NonNull<u8>, size: usize) {
+        profile::add(block.addr().get(), size);
+    }
+
+    fn remove_sample(&self, block: NonNull<u8>) -> bool {
+        profile::remove(block.addr().get())
     }
 }
 
 /// The heap comes first, since its address is the key of its thread caches.
 #[repr(C)]
 pub(super) struct Engine {
-    pub(super) heap: ThreadedHeap<HostBackend, HeapPlatform>,
+    pub(super) heap: ThreadedHeap<HostBackend, Host>,
     pub(super) checker: Checker,
     claim: Option<Claim>,
+    /// Whether the calling thread is in the middle of a call into any heap.
+    is_inside: fn() -> bool,
+    /// The requests that the limit has refused.
+    refusals: AtomicU64,
     link: Link,
 }
 
@@ -49,24 +84,24 @@ impl Engine {
         (limit, memory): (Option<u64>, HostMemory),
         given: Option<Range>,
         classes: Option<&'static ClassMap>,
-        when_lost: fn(),
+        (when_lost, is_inside): (fn(), fn() -> bool),
     ) -> Result<NonNull<Self>, Refusal> {
         let page = 1 << (limit.unwrap_or(u64::MAX) / PAGES_PER_LIMIT).clamp(1, HOST_PAGE).ilog2();
-        let memory = HostMemory { huge_pages: memory.huge_pages.or_else(huge_pages_from_env), ..memory };
         let backend =
-            if given.is_some() { HostBackend::FIXED } else { HostBackend::new(page, memory, limit)? };
+            if given.is_some() { HostBackend::fixed() } else { HostBackend::new(page, memory, limit)? };
         let claim = given.map(|range| Claim::take(range.addr, when_lost)).transpose()?.flatten();
         let (given, mut config) = (given.or(backend.fixed_range()), PoolConfig::new(Mode::Tight));
         config.keeps_slabs_apart = true;
-        let pool = Pool::new(backend, HeapPlatform(Budget::new(limit)), config, &OsTables);
+        let pool = Pool::new(backend, Host(Budget::new(limit)), config, &OsTables);
         given.map_or(Ok(()), |range| pool.add_range(range))?;
         let engine = OsTables.allocate(Layout::new::<Self>()).ok_or(Refusal::TablesFull)?.cast::<Self>();
         // SAFETY: the mapping fits an engine, which stays there until `destroy` has left the registry. Tables are zeroed.
         unsafe {
-            let classes = classes.map(|map| (map, &OsTables as &dyn TableSource));
-            ThreadedHeap::init(&raw mut (*engine.as_ptr()).heap, pool, geometry, classes);
+            ThreadedHeap::init(&raw mut (*engine.as_ptr()).heap, pool, geometry, (classes, &OsTables));
             (&raw mut (*engine.as_ptr()).checker).write(Checker::default());
             (&raw mut (*engine.as_ptr()).claim).write(claim);
+            (&raw mut (*engine.as_ptr()).is_inside).write(is_inside);
+            (&raw mut (*engine.as_ptr()).refusals).write(AtomicU64::new(0));
             (&raw mut (*engine.as_ptr()).link).write(Link::new());
             engine.as_ref().link.join(engine.as_ref());
         }
@@ -77,6 +112,44 @@ impl Engine {
     #[inline]
     pub(super) fn is_lost(&self) -> bool {
         self.claim.as_ref().is_some_and(Claim::is_lost)
+    }
+
+    /// Makes an `attempt` to get `size` bytes. If the limit refuses it, that is said, and the profile written.
+    #[inline]
+    pub(super) fn reporting(
+        &self,
+        size: usize,
+        attempt: impl Fn() -> Option<NonNull<u8>>,
+    ) -> Option<NonNull<u8>> {
+        attempt().or_else(|| {
+            let limit = self.heap.limit()?;
+            if profile::is_writing_here() {
+                return self.heap.past_limit(attempt);
+            }
+            self.report_limit(limit, size);
+            None
+        })
+    }
+
+    #[cold]
+    fn report_limit(&self, limit: usize, size: usize) {
+        let count = self.refusals.fetch_add(1, Relaxed) + 1;
+        if count.is_power_of_two() && !settings::is_log_off() {
+            let held = self.heap.pool().platform().budget().held();
+            let [limit, size, held, used] =
+                [limit as u64, size as u64, held, self.heap.used_bytes() as u64].map(Bytes);
+            complain(format_args!(
+                "the heap's limit of {limit} is reached: {size} was refused, with {used} in use of {held} held (refusal {count})"
+            ));
+        }
+        profile::write_at_limit();
+    }
+
+    /// Comes before the heap is dropped, with whatever is still live in it.
+    pub(super) fn forget_samples(&self) {
+        if profile::is_on() {
+            self.heap.for_each_region(|region| profile::remove_if(|addr| region.contains(addr as u64)));
+        }
     }
 
     /// In a checking build, ends the process unless the block is live, and has the layout if one is given.
@@ -104,6 +177,10 @@ impl Member for Engine {
         Rank::Heap
     }
 
+    fn is_interrupted(&self) -> bool {
+        (self.is_inside)()
+    }
+
     fn before_fork(&self) {
         self.checker.before_fork();
         self.heap.before_fork();
@@ -119,14 +196,4 @@ impl Member for Engine {
             claim.lose();
         }
     }
-}
-
-/// The standard library's look-up would allocate. A global allocator has nobody to refuse, so it only complains.
-fn huge_pages_from_env() -> Option<HugePages> {
-    // SAFETY: the name is a C string, and so is a value. It is read at once, as any user of the environment does.
-    let value = unsafe {
-        NonNull::new(libc::getenv(c"COULOIR_HUGE_PAGES".as_ptr())).map(|it| CStr::from_ptr(it.as_ptr()))
-    };
-    let choice = value.filter(|value| !value.is_empty())?.to_str().unwrap_or_default().parse();
-    choice.inspect_err(|reason| complain(format_args!("COULOIR_HUGE_PAGES is ignored: {reason}"))).ok()
 }

@@ -3,6 +3,7 @@
 mod by_address;
 mod checker;
 mod engine;
+mod settings;
 mod shared;
 mod threads;
 mod warm;
@@ -13,8 +14,8 @@ use std::ptr::{self, NonNull};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 pub use by_address::AddressHeap;
-use couloir_core::internal::{ClassMap, DECAY_PERIOD, Geometry, Kind, ThreadCache, or_null};
-use couloir_core::{Range, Refusal};
+use couloir_core::internal::{ClassMap, DECAY_PERIOD, Geometry, HeapPlatform, Kind, ThreadCache, or_null};
+use couloir_core::{Platform, Range, Refusal};
 use engine::Engine;
 use once_cell::race::OnceNonZeroUsize;
 pub use threads::ThreadState;
@@ -48,6 +49,8 @@ pub struct HostHeap {
     source: Source,
     /// Only for an [`AddressHeap`].
     classes: Option<&'static ClassMap>,
+    /// Whether the limit in the environment is meant for it.
+    is_bounded: AtomicBool,
     has_complained: AtomicBool,
     /// Held while a given mapping is made and claimed.
     starting: InitLock,
@@ -80,7 +83,7 @@ pub struct HostHeapStats {
 }
 
 impl HostHeap {
-    /// A heap with no limit.
+    /// A heap with no limit of its own. It takes `COULOIR_LIMIT` and `COULOIR_NUMA_NODE`, if those are set.
     #[must_use]
     pub const fn new() -> Self {
         Self::with_memory(HostMemory::new(), None)
@@ -134,6 +137,7 @@ impl HostHeap {
             geometry: Geometry::new(capacity),
             source,
             classes: None,
+            is_bounded: AtomicBool::new(true),
             has_complained: AtomicBool::new(false),
             starting: InitLock::new(),
         }
@@ -147,7 +151,28 @@ impl HostHeap {
     /// Empties every thread's cache, gives all free OS pages back to the system, and returns by how much that lowered
     /// the held bytes.
     pub fn trim(&self) -> usize {
-        ThreadState::with(|thread| self.trim_on(thread))
+        ThreadState::with(|thread| self.trim_on(thread)).unwrap_or(0)
+    }
+
+    /// Changes the limit on the held bytes. Live blocks stay, and the idle memory above it goes back.
+    pub fn set_limit(&self, limit: Option<usize>) -> Result<()> {
+        self.start()?;
+        // SAFETY: the cache is this thread's, for this heap.
+        ThreadState::with(|thread| {
+            self.with_engine(thread, false, |engine, cache| unsafe { engine.heap.set_limit(cache, limit) })
+        });
+        Ok(())
+    }
+
+    /// The limit, wherever it has come from.
+    pub fn limit(&self) -> Option<usize> {
+        // SAFETY: the engine lives as long as the heap.
+        unsafe { self.usable_engine().ok()?.as_ref() }.heap.limit()
+    }
+
+    /// Takes memory only from this NUMA node from now on. Pages that live blocks touch stay where they are.
+    pub fn set_numa_node(&self, node: u32) -> Result<()> {
+        ThreadState::with(|thread| self.set_numa_node_on(thread, node))
     }
 
     /// Starts a thread that gives idle memory back while the program makes no call. A forked child must start its own.
@@ -161,33 +186,29 @@ impl HostHeap {
     pub(crate) fn decay_if_due(&self) {
         let engine = self.engine().and_then(|_| self.usable_engine().ok());
         // SAFETY: the engine lives as long as the heap, and this thread is inside no cache.
-        engine.inspect(|engine| unsafe { engine.as_ref().heap.decay_if_due(None) });
+        engine.map(|engine| unsafe { engine.as_ref().heap.decay_if_due(None) });
     }
 
     /// The bytes in live blocks, each rounded up to its size class. It stops each thread's cache for a moment.
     pub fn live_bytes(&self) -> usize {
-        ThreadState::with(|thread| {
-            // SAFETY: the cache is this thread's, for this heap.
-            self.enter(thread, false).map_or(0, |(engine, cache)| unsafe { engine.heap.live_bytes(cache) })
-        })
+        ThreadState::with(|thread| self.live_bytes_on(thread))
     }
 
     /// The held bytes that are in memory. It takes time in proportion to what is held.
     pub fn resident_bytes(&self) -> usize {
         // SAFETY: the engine lives as long as the heap.
-        self.engine().map_or(0, |engine| unsafe { engine.as_ref() }.heap.pool().resident_bytes() as usize)
+        self.engine().map_or(0, |engine| unsafe { engine.as_ref() }.heap.resident_bytes() as usize)
     }
 
     /// The figures.
     pub fn stats(&self) -> HostHeapStats {
         // SAFETY: the engine lives as long as the heap.
-        let stats =
-            self.engine().map(|engine| unsafe { engine.as_ref() }.heap.pool().stats()).unwrap_or_default();
-        HostHeapStats {
-            used_bytes: stats.block_bytes as usize,
-            held_bytes: stats.held_bytes as usize,
-            peak_held_bytes: stats.peak_held_bytes as usize,
-        }
+        let heap = self.engine().map(|engine| unsafe { &engine.as_ref().heap });
+        heap.map_or_else(HostHeapStats::default, |heap| {
+            let budget = heap.pool().platform().budget();
+            let [held_bytes, peak_held_bytes] = [budget.held(), budget.peak()].map(|bytes| bytes as usize);
+            HostHeapStats { used_bytes: heap.used_bytes(), held_bytes, peak_held_bytes }
+        })
     }
 
     #[inline(always)]
@@ -198,7 +219,8 @@ impl HostHeap {
     /// Runs `work` for the calling thread. The engine's address is the key of its caches.
     #[inline(always)]
     fn with_warm<T>(&self, work: impl FnOnce(Warm) -> T) -> T {
-        ThreadState::with(|thread| work(Warm { thread, key: self.engine.get().map_or(0, NonZeroUsize::get) }))
+        let key = self.engine.get().map_or(0, NonZeroUsize::get);
+        ThreadState::with(|thread| work(Warm { thread, key, classes: None }))
     }
 
     /// Threads may race to start, so that a fork catches no lock held. They wait only for a given mapping, under a lock that a
@@ -212,7 +234,10 @@ impl HostHeap {
             return Ok(engine);
         }
         let (host, given) = match self.source {
-            Source::Host { limit, memory } => ((limit, memory), None),
+            Source::Host { limit, memory } if self.is_bounded.load(Relaxed) => {
+                (settings::resolve(limit, memory), None)
+            }
+            Source::Host { limit, memory } => ((limit, settings::resolve(limit, memory).1), None),
             Source::Given { start, len } => (UNLIMITED, Some((start.as_ptr().expose_provenance(), len))),
             Source::Deferred { map, len, ref start } => {
                 let start = start
@@ -223,11 +248,16 @@ impl HostHeap {
         };
         let given = given.map(|(start, len)| Range::new(start as u64, len as u64));
         // The winner of a race may have taken the memory that this one lacks.
-        let engine =
-            match Engine::create(self.geometry, host, given, self.classes, ThreadState::forget_current) {
-                Err(refusal) => return self.engine().ok_or(refusal),
-                Ok(engine) => engine,
-            };
+        let engine = match Engine::create(
+            self.geometry,
+            host,
+            given,
+            self.classes,
+            (ThreadState::forget_current, ThreadState::is_inside),
+        ) {
+            Err(refusal) => return self.engine().ok_or(refusal),
+            Ok(engine) => engine,
+        };
         engine.as_ptr().expose_provenance();
         if self.engine.set(engine.addr()).is_err() {
             // SAFETY: nobody else has seen it.
@@ -255,71 +285,107 @@ impl HostHeap {
         if unsafe { engine.as_ref() }.is_lost() { Err(shared::TAKEN) } else { Ok(engine) }
     }
 
-    #[inline]
-    fn enter<'a>(
-        &'a self,
-        thread: &'a ThreadState,
+    /// Runs a slow path with this thread's cache, if it can have one.
+    #[inline(always)]
+    fn with_engine<T>(
+        &self,
+        thread: &ThreadState,
         is_free: bool,
-    ) -> Option<(&'a Engine, Option<&'a ThreadCache>)> {
-        let engine =
-            self.usable_engine().inspect_err(|&why| _ = (!is_free).then(|| self.complain_once(why))).ok()?;
-        // SAFETY: the engine is open until the heap is dropped, and callers keep the cache for one call.
-        Some(unsafe { (engine.as_ref(), thread.cache_for(engine, is_free)) })
+        work: impl FnOnce(&Engine, Option<&ThreadCache>) -> T,
+    ) -> Option<T> {
+        thread.inside(|| {
+            let engine = self
+                .usable_engine()
+                .inspect_err(|&why| _ = (!is_free).then(|| self.complain_once(why)))
+                .ok()?;
+            // SAFETY: the engine is open until the heap is dropped, and the cache is kept for one call.
+            Some(unsafe { work(engine.as_ref(), thread.cache_for(engine, is_free)) })
+        })
     }
 
-    fn trim_on(&self, thread: &ThreadState) -> usize {
+    /// `None` if there was nothing to give back.
+    fn trim_on(&self, thread: &ThreadState) -> Option<usize> {
         // SAFETY: the cache is this thread's, for this heap.
-        self.enter(thread, false).map_or(0, |(engine, cache)| unsafe { engine.heap.trim(cache) }) as usize
+        self.with_engine(thread, false, |engine, cache| unsafe { engine.heap.trim(cache) })?
+            .map(|bytes| bytes as usize)
+    }
+
+    fn set_numa_node_on(&self, thread: &ThreadState, node: u32) -> Result<()> {
+        // SAFETY: the engine lives as long as the heap.
+        unsafe { self.usable_engine()?.as_ref() }.heap.pool().backend().set_node(node)?;
+        self.trim_on(thread);
+        Ok(())
+    }
+
+    fn live_bytes_on(&self, thread: &ThreadState) -> usize {
+        // SAFETY: the cache is this thread's, for this heap.
+        self.with_engine(thread, false, |engine, cache| unsafe { engine.heap.live_bytes(cache) }).unwrap_or(0)
     }
 
     #[inline(never)]
     fn allocate_slowly(&self, thread: &ThreadState, layout: Layout, zeroed: bool) -> *mut u8 {
-        or_null(self.enter(thread, false).and_then(|(engine, cache)| {
+        let allocate = |engine: &Engine, cache: Option<&ThreadCache>| {
             // SAFETY: the cache is this thread's, for this heap.
-            unsafe { engine.heap.allocate(cache, layout, zeroed) }
-                .inspect(|&block| engine.checker.add(block, layout))
-        }))
+            let block =
+                engine.reporting(layout.size(), || unsafe { engine.heap.allocate(cache, layout, zeroed) });
+            block.inspect(|&block| engine.checker.add(block, layout))
+        };
+        or_null(self.with_engine(thread, false, allocate).flatten())
     }
 
+    /// The kind of a block that is about to be freed or resized, and what a checking build knew of it.
+    ///
     /// # Safety
     ///
-    /// The block must be live, of this kind, and of the layout if one is given.
-    #[inline(never)]
-    unsafe fn free_slowly(
+    /// With a `layout`, the block must be live and have that. Without, the heap must know its blocks by address.
+    #[inline(always)]
+    unsafe fn check_out(
         &self,
-        thread: &ThreadState,
+        engine: &Engine,
         block: NonNull<u8>,
-        kind: Kind,
         layout: Option<Layout>,
-    ) {
-        if let Some((engine, cache)) = self.enter(thread, true) {
-            engine.check_out(block, layout);
-            // SAFETY: the cache is this thread's, for this heap, and the block is live.
-            unsafe { engine.heap.free(cache, block, kind) };
-        }
+    ) -> (Kind, Layout) {
+        let checked = engine.check_out(block, layout);
+        // SAFETY: the caller's promise.
+        let kind = layout.map_or_else(
+            || unsafe { engine.heap.kind_at(block) },
+            |layout| Ok(self.geometry.kind_of(layout)),
+        );
+        (kind.unwrap_or_else(|why| engine.heap.pool().platform().stop(why, block)), checked)
     }
 
     /// # Safety
     ///
-    /// As for [`free_slowly`](Self::free_slowly). The block must have the alignment of `new`, which is not empty.
+    /// As for [`check_out`](Self::check_out).
+    #[inline(never)]
+    unsafe fn free_slowly(&self, thread: &ThreadState, block: NonNull<u8>, layout: Option<Layout>) {
+        // SAFETY: the cache is this thread's, for this heap, and the caller vouches for the block.
+        self.with_engine(thread, true, |engine, cache| unsafe {
+            engine.heap.free(cache, block, self.check_out(engine, block, layout).0);
+        });
+    }
+
+    /// # Safety
+    ///
+    /// As for [`check_out`](Self::check_out). The block must have the alignment of `new`, which is not empty.
     #[inline(never)]
     unsafe fn reallocate_slowly(
         &self,
         thread: &ThreadState,
-        (block, kind, layout): (NonNull<u8>, Kind, Option<Layout>),
+        block: NonNull<u8>,
+        layout: Option<Layout>,
         new: Layout,
     ) -> *mut u8 {
-        or_null(self.enter(thread, false).and_then(|(engine, cache)| {
-            let checked = engine.check_out(block, layout);
-            let len = layout
-                .map(|layout| layout.size())
-                .or(kind.size())
-                .or_else(|| engine.heap.large_size(block))?;
-            // SAFETY: the cache is this thread's, for this heap, and the block is live with that many bytes.
-            let moved = unsafe { engine.heap.reallocate(cache, (block, kind, len), new) };
+        // SAFETY: the cache is this thread's, for this heap, and the block is live with that many bytes.
+        let reallocate = |engine: &Engine, cache: Option<&ThreadCache>| unsafe {
+            let (kind, checked) = self.check_out(engine, block, layout);
+            let len = layout.map_or(kind.size(), |layout| layout.size());
+            let moved =
+                engine.reporting(new.size(), || engine.heap.reallocate(cache, (block, kind, len), new));
             engine.checker.add(moved.unwrap_or(block), moved.map_or(checked, |_| new));
             moved
-        }))
+        };
+        or_null(self.with_engine(thread, false, reallocate).flatten())
     }
 }
 
@@ -335,6 +401,7 @@ impl Drop for HostHeap {
         let Some(engine) = self.engine().and_then(|_| self.usable_engine().ok()) else { return };
         // SAFETY: no call is under way, and none can follow. If no thread has a cache, nothing else points to it.
         unsafe {
+            engine.as_ref().forget_samples();
             if engine.as_ref().heap.close() {
                 Engine::destroy(engine);
             }
@@ -348,7 +415,7 @@ unsafe impl GlobalAlloc for HostHeap {
     #[inline]
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         self.with_warm(|warm| {
-            let cached = warm.allocate(self.geometry.kind_of(layout));
+            let cached = warm.allocate(self.geometry.kind_of(layout), layout.align());
             cached.map_or_else(|| self.allocate_slowly(warm.thread, layout, false), NonNull::as_ptr)
         })
     }
@@ -356,7 +423,7 @@ unsafe impl GlobalAlloc for HostHeap {
     #[inline]
     unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
         self.with_warm(|warm| {
-            let cached = warm.allocate_zeroed(self.geometry.kind_of(layout), layout.size());
+            let cached = warm.allocate_zeroed(self.geometry.kind_of(layout), layout);
             cached.map_or_else(|| self.allocate_slowly(warm.thread, layout, true), NonNull::as_ptr)
         })
     }
@@ -367,7 +434,7 @@ unsafe impl GlobalAlloc for HostHeap {
         self.with_warm(|warm| unsafe {
             let (block, kind) = (NonNull::new_unchecked(block), self.geometry.kind_of(layout));
             if !warm.free(block, kind) {
-                self.free_slowly(warm.thread, block, kind, Some(layout));
+                self.free_slowly(warm.thread, block, Some(layout));
             }
         });
     }
@@ -379,16 +446,13 @@ unsafe impl GlobalAlloc for HostHeap {
             let (block, new) =
                 (NonNull::new_unchecked(block), Layout::from_size_align_unchecked(size, old.align()));
             let kind = self.geometry.kind_of(old);
-            let free_slowly = || self.free_slowly(warm.thread, block, kind, Some(old));
+            let free_slowly = || self.free_slowly(warm.thread, block, Some(old));
             let cached = warm.reallocate(
                 (block, kind),
-                (self.geometry.kind_of(new), old.size().min(size)),
+                (self.geometry.kind_of(new), new.align(), old.size().min(size)),
                 free_slowly,
             );
-            cached.map_or_else(
-                || self.reallocate_slowly(warm.thread, (block, kind, Some(old)), new),
-                NonNull::as_ptr,
-            )
+            cached.map_or_else(|| self.reallocate_slowly(warm.thread, block, Some(old), new), NonNull::as_ptr)
         })
     }
 }

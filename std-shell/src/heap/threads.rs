@@ -7,7 +7,7 @@ use std::alloc::Layout;
 use std::cell::Cell;
 use std::num::NonZeroUsize;
 use std::ptr::{NonNull, null_mut};
-use std::sync::atomic::{AtomicPtr, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicPtr, Ordering, compiler_fence};
 
 use couloir_core::TableSource;
 use couloir_core::internal::ThreadCache;
@@ -55,11 +55,13 @@ pub struct ThreadState {
     entries: Cell<Option<NonNull<ThreadEntry>>>,
     frees: Cell<u32>,
     is_exiting: Cell<bool>,
+    /// Whether it is in a slow path. A signal handler reads it.
+    is_inside: AtomicBool,
 }
 
 thread_local! {
     static STATE: ThreadState = const {
-        ThreadState { current: Cell::new(None), entries: Cell::new(None), frees: Cell::new(0), is_exiting: Cell::new(false) }
+        ThreadState { current: Cell::new(None), entries: Cell::new(None), frees: Cell::new(0), is_exiting: Cell::new(false), is_inside: AtomicBool::new(false) }
     };
 }
 
@@ -69,6 +71,28 @@ impl ThreadState {
     pub fn with<T>(work: impl FnOnce(&Self) -> T) -> T {
         // SAFETY: it has no destructor, so it lasts as long as the thread.
         work(unsafe { &*STATE.with(std::ptr::from_ref) })
+    }
+
+    /// Runs a slow path.
+    #[inline(always)]
+    pub(super) fn inside<T>(&self, work: impl FnOnce() -> T) -> T {
+        let was_inside = self.is_inside.load(Ordering::Relaxed);
+        self.is_inside.store(true, Ordering::Relaxed);
+        compiler_fence(Ordering::SeqCst);
+        let result = work();
+        compiler_fence(Ordering::SeqCst);
+        self.is_inside.store(was_inside, Ordering::Relaxed);
+        result
+    }
+
+    /// Whether the calling thread is in the middle of a call into a heap, which only a signal handler can find.
+    pub(super) fn is_inside() -> bool {
+        // SAFETY: the key is live, and `add_entry` stored this thread's state, wherever its library keeps that.
+        let state =
+            exit_key().and_then(|key| unsafe { libc::pthread_getspecific(key).cast::<Self>().as_ref() });
+        state.is_some_and(|state| {
+            state.is_inside.load(Ordering::Relaxed) || state.current().is_some_and(ThreadCache::is_in_use)
+        })
     }
 
     /// The cache that this thread used last. It is valid until the thread's next call into this module.

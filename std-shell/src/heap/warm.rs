@@ -1,8 +1,9 @@
 //! The warm paths, which touch only the calling thread's cache. Each may decline.
 
+use std::alloc::Layout;
 use std::ptr::NonNull;
 
-use couloir_core::internal::Kind;
+use couloir_core::internal::{ClassMap, Kind};
 
 use super::ThreadState;
 use super::checker::HAS_WARM_PATH;
@@ -15,19 +16,23 @@ const LARGEST_WRITTEN_AT_ONCE: usize = 32 << 10;
 pub(super) struct Warm<'a> {
     pub(super) thread: &'a ThreadState,
     pub(super) key: usize,
+    pub(super) classes: Option<&'static ClassMap>,
 }
 
 impl Warm<'_> {
     #[inline(always)]
-    pub(super) fn allocate(self, kind: Kind) -> Option<NonNull<u8>> {
+    pub(super) fn allocate(self, kind: Kind, align: usize) -> Option<NonNull<u8>> {
         // SAFETY: the cache is this thread's.
-        unsafe { self.thread.current().filter(|_| HAS_WARM_PATH)?.allocate(self.key, kind) }
+        unsafe {
+            self.thread.current().filter(|_| HAS_WARM_PATH)?.allocate(self.key, self.classes, kind, align)
+        }
     }
 
-    /// `kind` must be that of a block of `size` bytes.
+    /// `kind` must be that of `layout`.
     #[inline(always)]
-    pub(super) fn allocate_zeroed(self, kind: Kind, size: usize) -> Option<NonNull<u8>> {
-        let block = (size <= LARGEST_WRITTEN_AT_ONCE).then(|| self.allocate(kind))??;
+    pub(super) fn allocate_zeroed(self, kind: Kind, layout: Layout) -> Option<NonNull<u8>> {
+        let size = layout.size();
+        let block = (size <= LARGEST_WRITTEN_AT_ONCE).then(|| self.allocate(kind, layout.align()))??;
         // SAFETY: the block is ours, and has that many bytes.
         unsafe { block.write_bytes(0, size) };
         Some(block)
@@ -42,7 +47,10 @@ impl Warm<'_> {
     pub(super) unsafe fn free(self, block: NonNull<u8>, kind: Kind) -> bool {
         // SAFETY: the cache is this thread's, and the caller vouches for the block.
         HAS_WARM_PATH
-            && self.thread.current().is_some_and(|cache| unsafe { cache.free(self.key, block, kind) })
+            && self
+                .thread
+                .current()
+                .is_some_and(|cache| unsafe { cache.free(self.key, self.classes, block, kind) })
     }
 
     /// Gives a block of `new_kind` with the first `kept` bytes of `block`, or all that it has.
@@ -54,14 +62,14 @@ impl Warm<'_> {
     pub(super) unsafe fn reallocate(
         self,
         (block, kind): (NonNull<u8>, Kind),
-        (new_kind, kept): (Kind, usize),
+        (new_kind, align, kept): (Kind, usize, usize),
         free_slowly: impl FnOnce(),
     ) -> Option<NonNull<u8>> {
-        let kept = kind.size().filter(|_| HAS_WARM_PATH)?.min(kept);
+        let kept = HAS_WARM_PATH.then(|| kind.size().min(kept))?;
         if kind == new_kind {
             return Some(block);
         }
-        let target = (kept <= LARGEST_WRITTEN_AT_ONCE).then(|| self.allocate(new_kind))??;
+        let target = (kept <= LARGEST_WRITTEN_AT_ONCE).then(|| self.allocate(new_kind, align))??;
         // SAFETY: the two are distinct, and both have that many bytes. The caller vouches for the old one.
         unsafe {
             block.copy_to_nonoverlapping(target, kept);

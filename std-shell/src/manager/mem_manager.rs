@@ -1,7 +1,6 @@
 //! The manager: initializing and finalizing it, and finding its allocators.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 
 use couloir_core::{After, Range, Refusal};
 use once_cell::race::OnceBox;
@@ -304,7 +303,7 @@ impl MemManager {
         // SAFETY: the caller vouches for the communicator, and the only registration is the one below.
         let call = Arc::new(unsafe { super::hccl::CommunicatorCall::new(library, communicator, tag) }?);
         instance.register_one(range, call.clone())?;
-        Ok(call.handle.load(Ordering::Relaxed))
+        Ok(call.handle.load(std::sync::atomic::Ordering::Relaxed))
     }
 
     /// Sets the transport of later registrations. `None`, the default, is HCCL's `HcomRegRemoteAccessMem`, which is

@@ -31,6 +31,11 @@ pub(crate) trait Member: Sync {
         Rank::Shell
     }
 
+    /// Whether the calling thread may hold one of its locks, since a signal handler has interrupted it there.
+    fn is_interrupted(&self) -> bool {
+        false
+    }
+
     /// Takes the member's locks, and keeps them.
     fn before_fork(&self);
 
@@ -66,6 +71,11 @@ static HOOKED: AtomicBool = AtomicBool::new(false);
 /// handlers were registered. A library's thread-local would not do, since reading one can call `malloc`.
 static FORKER: AtomicUsize = AtomicUsize::new(0);
 static PREPARED: AtomicU32 = AtomicU32::new(0);
+/// Whether this fork takes no lock, since it comes from a signal handler that has interrupted a member. With one thread none is
+/// needed, and with several the child of a handler may not allocate anyway.
+static IS_BARE: AtomicBool = AtomicBool::new(false);
+/// The forking thread, for as long as it holds every lock.
+static HOLDER: AtomicUsize = AtomicUsize::new(0);
 
 thread_local! {
     static HOOKING: Cell<bool> = const { Cell::new(false) };
@@ -109,6 +119,13 @@ impl<T> Drop for Registered<T> {
     fn drop(&mut self) {
         self.1.leave();
     }
+}
+
+/// Whether the calling thread is forking, and holds every member's locks.
+#[inline]
+pub(crate) fn holds_every_lock() -> bool {
+    let holder = HOLDER.load(Ordering::Relaxed);
+    holder != 0 && holder == this_thread()
 }
 
 /// Calls `hook` in each child that is forked from now on.
@@ -188,8 +205,10 @@ extern "C" fn prepare() {
     let registry = REGISTRY.lock();
     FORKER.store(this_thread(), Ordering::Relaxed);
     PREPARED.store(1, Ordering::Relaxed);
-    for rank in RANKS {
-        registry.members(rank).for_each(|member| member.before_fork());
+    IS_BARE.store(registry.members(Rank::Heap).any(|member| member.is_interrupted()), Ordering::Relaxed);
+    if !IS_BARE.load(Ordering::Relaxed) {
+        RANKS.into_iter().flat_map(|rank| registry.members(rank)).for_each(|member| member.before_fork());
+        HOLDER.store(this_thread(), Ordering::Relaxed);
     }
     std::mem::forget(registry);
 }
@@ -198,11 +217,12 @@ extern "C" fn finish<const IN_CHILD: bool>() {
     if FORKER.load(Ordering::Relaxed) != this_thread() || PREPARED.fetch_sub(1, Ordering::Relaxed) != 1 {
         return;
     }
+    HOLDER.store(0, Ordering::Relaxed);
     FORKER.store(0, Ordering::Relaxed);
     // SAFETY: `prepare` took the lock on this thread, and forgot its guard.
     let registry = unsafe { REGISTRY.make_guard_unchecked() };
     GENERATION.fetch_add(IN_CHILD.into(), Ordering::Relaxed);
-    for rank in RANKS.into_iter().rev() {
+    for rank in RANKS.into_iter().rev().filter(|_| !IS_BARE.load(Ordering::Relaxed)) {
         // SAFETY: `prepare` locked these same members, since nobody could join or leave in between.
         registry.members(rank).for_each(|member| unsafe { member.after_fork(IN_CHILD) });
     }

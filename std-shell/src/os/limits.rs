@@ -1,6 +1,11 @@
 //! What the kernel and the process's limits allow. Nothing here allocates.
+//!
+//! It all comes from `/proc`. A program's filter of system calls lets other allocators read files, and may kill it for a call of ours.
 
 use std::ffi::CStr;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use super::file::File;
 
 /// The most addresses that are reserved at a time.
 const AMPLE_RESERVATION: u64 = if usize::BITS >= 64 { 64 << 30 } else { 256 << 20 };
@@ -12,6 +17,18 @@ pub(crate) fn os_page() -> u64 {
     unsafe { libc::sysconf(libc::_SC_PAGESIZE) as u64 }
 }
 
+/// The page that `/proc` counts in. Under an emulator that is its host's, which can be smaller than ours.
+pub(super) fn kernel_page() -> u64 {
+    static KNOWN: AtomicU64 = AtomicU64::new(0);
+    if KNOWN.load(Relaxed) == 0 {
+        let listed =
+            (os_page() > 4096).then(|| numbers_after(c"/proc/self/smaps", ["KernelPageSize:"])[0]).flatten();
+        KNOWN.store(listed.map_or(os_page(), |kibibytes| os_page().min(kibibytes << 10)), Relaxed);
+    }
+    KNOWN.load(Relaxed)
+}
+
+/// It makes a call of its own, so it is not for a heap.
 pub(crate) fn physical_memory() -> u64 {
     let info = rustix::system::sysinfo();
     (u128::from(info.totalram) * u128::from(info.mem_unit)) as u64
@@ -30,13 +47,13 @@ pub(crate) fn overcommit_is_strict() -> bool {
 
 /// The bytes of private mappings that the process's limits allow it, if they are capped.
 pub(crate) fn address_cap() -> Option<u64> {
-    let cap = |resource| {
-        let mut limit = libc::rlimit64 { rlim_cur: u64::MAX, rlim_max: u64::MAX };
-        // SAFETY: `limit` is valid to write.
-        unsafe { libc::getrlimit64(resource, &mut limit) };
-        limit.rlim_cur
-    };
-    Some(cap(libc::RLIMIT_AS).min(cap(libc::RLIMIT_DATA))).filter(|&cap| cap != u64::MAX)
+    let [addresses, data] = numbers_after(c"/proc/self/limits", ["Max address space", "Max data size"]);
+    addresses.into_iter().chain(data).min()
+}
+
+/// Whether a filter may stand between this thread and the kernel.
+pub(crate) fn may_be_filtered() -> bool {
+    numbers_after(c"/proc/thread-self/status", ["Seccomp:"]) != [Some(0)]
 }
 
 pub(crate) fn reservation() -> u64 {
@@ -45,9 +62,15 @@ pub(crate) fn reservation() -> u64 {
 
 /// The largest block worth promising: like `malloc`, no more than memory and swap together.
 pub(crate) fn largest_block() -> u64 {
-    let info = rustix::system::sysinfo();
-    let total = (u128::from(info.totalram) + u128::from(info.totalswap)) * u128::from(info.mem_unit);
-    total.min(isize::MAX as u128 / 2) as u64
+    /// Where `/proc` does not say.
+    const GUESS: u64 = 1 << 40;
+    static KNOWN: AtomicU64 = AtomicU64::new(0);
+    if KNOWN.load(Relaxed) == 0 {
+        let [memory, swap] = numbers_after(c"/proc/meminfo", ["MemTotal:", "SwapTotal:"]);
+        let total = memory.map_or(GUESS, |kibibytes| (kibibytes + swap.unwrap_or(0)) << 10);
+        KNOWN.store(total.min(isize::MAX as u64 / 2), Relaxed);
+    }
+    KNOWN.load(Relaxed)
 }
 
 /// The mappings that this process has, and may have.
@@ -75,33 +98,45 @@ pub(crate) fn shared_file_at(addr: u64) -> Option<[u64; 3]> {
             inode.parse().ok()?,
         ])
     };
-    let (mut line, mut len, mut found) = ([0; 96], 0, None);
-    read_file(c"/proc/self/maps", |chunk| {
-        for &byte in chunk {
-            if byte == b'\n' {
-                found = found.or_else(|| parse(&line[..len]));
-                len = 0;
-            } else if len < line.len() {
-                (line[len], len) = (byte, len + 1);
-            }
-        }
-    })?;
+    let mut found = None;
+    read_lines(c"/proc/self/maps", |line| found = found.or_else(|| parse(line)));
     found
 }
 
 fn read_number(path: &CStr) -> Option<u64> {
-    let mut number = None;
-    read_file(path, |chunk| number = number.or_else(|| str::from_utf8(chunk).ok()?.trim().parse().ok()))?;
-    number
+    numbers_after(path, [""])[0]
+}
+
+/// The number that follows each of `labels` at the start of a line.
+fn numbers_after<const N: usize>(path: &CStr, labels: [&str; N]) -> [Option<u64>; N] {
+    let mut numbers = [None; N];
+    read_lines(path, |line| {
+        let parse = |label: &str| {
+            str::from_utf8(line.strip_prefix(label.as_bytes())?).ok()?.split_whitespace().next()?.parse().ok()
+        };
+        numbers.iter_mut().zip(labels).for_each(|(number, label)| *number = number.or_else(|| parse(label)));
+    });
+    numbers
+}
+
+/// Gives `take` the start of each line.
+fn read_lines(path: &CStr, mut take: impl FnMut(&[u8])) {
+    let (mut line, mut len) = ([0; 96], 0);
+    read_file(path, |chunk| {
+        for &byte in chunk {
+            if byte == b'\n' {
+                take(&line[..std::mem::take(&mut len)]);
+            } else if len < line.len() {
+                (line[len], len) = (byte, len + 1);
+            }
+        }
+    });
 }
 
 fn read_file(path: &CStr, mut take: impl FnMut(&[u8])) -> Option<()> {
-    use rustix::fs::{Mode, OFlags};
-
-    let file = rustix::fs::open(path, OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty()).ok()?;
-    let mut buffer = [0; 2048];
+    let (file, mut buffer) = (File::open(path)?, [0; 2048]);
     loop {
-        match rustix::io::retry_on_intr(|| rustix::io::read(&file, &mut buffer)).ok()? {
+        match file.read(&mut buffer)? {
             0 => return Some(()),
             len => take(&buffer[..len]),
         }

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use couloir_core::Refusal;
 
-use super::fork::{Member, Process, Registered};
+use super::fork::{Member, Process, Registered, holds_every_lock};
 pub(crate) use super::fork::{Mutex, OsLock};
 use super::threads::wait_until;
 
@@ -35,6 +35,36 @@ impl<T: Send> Member for Mutex<T> {
     unsafe fn after_fork(&self, _: bool) {
         // SAFETY: `before_fork` took the lock on this thread.
         unsafe { self.force_unlock() };
+    }
+}
+
+/// A lock of a global allocator. Fork handlers that were registered before ours run while the forking thread holds it, and may
+/// allocate: so that thread passes.
+pub(crate) struct HeapLock(OsLock);
+
+// SAFETY: a thread that passes holds the lock already, and is in the middle of no other use of it.
+unsafe impl lock_api::RawMutex for HeapLock {
+    const INIT: Self = Self(<OsLock as lock_api::RawMutex>::INIT);
+    type GuardMarker = lock_api::GuardNoSend;
+
+    #[inline]
+    fn lock(&self) {
+        if !self.try_lock() {
+            self.0.lock();
+        }
+    }
+
+    #[inline]
+    fn try_lock(&self) -> bool {
+        self.0.try_lock() || holds_every_lock()
+    }
+
+    #[inline]
+    unsafe fn unlock(&self) {
+        if !holds_every_lock() {
+            // SAFETY: the caller's promise.
+            unsafe { self.0.unlock() };
+        }
     }
 }
 

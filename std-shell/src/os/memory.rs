@@ -6,7 +6,8 @@ use std::ptr::NonNull;
 
 use couloir_core::{Range, TableSource};
 
-use super::limits::os_page;
+use super::file::File;
+use super::limits::{kernel_page, os_page};
 use crate::DriverError;
 
 pub(crate) const READ_WRITE: c_int = libc::PROT_READ | libc::PROT_WRITE;
@@ -61,21 +62,20 @@ pub(crate) unsafe fn advise(range: Range, advice: c_int) -> Result<(), DriverErr
     if failed { Err(DriverError::last_os("madvise")) } else { Ok(()) }
 }
 
-/// The bytes of these whole OS pages that are in memory. Any that are not mapped make it too low.
-pub(crate) fn resident(range: Range) -> u64 {
-    // An emulator answers for its host's pages, which can be smaller than ours.
-    const SMALLEST_PAGE: u64 = 4096;
-    const STEP: u64 = 4 << 20;
-    const UNANSWERED: u8 = 2;
-    let resident = |start: u64| {
-        let (len, mut states) =
-            (STEP.min(range.end() - start), [UNANSWERED; (STEP / SMALLEST_PAGE) as usize]);
-        // SAFETY: the call reads no memory, and writes a byte for each page, which there is room for.
-        unsafe { libc::mincore(pointer(start), len as usize, states.as_mut_ptr()) };
-        let count = |wanted| states.iter().filter(|&&state| state == wanted).count() as u64;
-        len * count(1) / (count(0) + count(1)).max(1)
-    };
-    (range.addr..range.end()).step_by(STEP as usize).map(resident).sum()
+/// The bytes of these whole OS pages that are in memory, or `None` if the kernel does not say. `mincore` would be quicker, but
+/// systemd's usual filter kills a service for it.
+pub(crate) fn resident(range: Range) -> Option<u64> {
+    const ENTRY: usize = size_of::<u64>();
+    let (map, page, mut entries) = (File::open(c"/proc/self/pagemap")?, kernel_page(), [0; 512 * ENTRY]);
+    let (mut at, end, mut present) = (range.addr / page, range.end() / page, 0);
+    while at < end {
+        let wanted = ((end - at) as usize).min(entries.len() / ENTRY) * ENTRY;
+        let len = map.read_at(&mut entries[..wanted], at * ENTRY as u64).filter(|&len| len > 0)?;
+        present +=
+            entries[..len].as_chunks().0.iter().map(|&entry| u64::from_ne_bytes(entry) >> 63).sum::<u64>();
+        at += (len / ENTRY) as u64;
+    }
+    Some(present * page)
 }
 
 /// # Safety

@@ -2,6 +2,7 @@
 
 cfg_if::cfg_if! {
     if #[cfg(target_os = "linux")] {
+        pub(crate) mod file;
         pub(crate) mod fork;
         pub(crate) mod limits;
         pub(crate) mod loader;

@@ -11,7 +11,8 @@ use foldhash::quality::FixedState;
 
 use super::chance::weight;
 use super::stack::Stack;
-use crate::os::fork::{Member, Mutex, Rank};
+use crate::os::fork::{Member, Rank};
+use crate::os::lock::HeapLock;
 use crate::os::memory::OsTables;
 
 type Map<K, V> = hashbrown::HashMap<K, V, FixedState, Mapped>;
@@ -19,7 +20,7 @@ type Map<K, V> = hashbrown::HashMap<K, V, FixedState, Mapped>;
 const HASHER: FixedState = FixedState::with_seed(0);
 const FILTER_BITS: u32 = 16;
 
-static TABLES: Mutex<Tables> = Mutex::new(Tables {
+static TABLES: lock_api::Mutex<HeapLock, Tables> = lock_api::Mutex::new(Tables {
     blocks: Map::with_hasher_in(HASHER, Mapped),
     holders: Map::with_hasher_in(HASHER, Mapped),
 });

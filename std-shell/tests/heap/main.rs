@@ -6,6 +6,7 @@ mod actions;
 mod checked;
 #[path = "../../../tests/support/child.rs"]
 mod child;
+mod limits;
 mod memory;
 mod plugin;
 #[path = "../../../tests/support/residence.rs"]

@@ -175,3 +175,46 @@ fn a_locked_heap_is_resident_from_the_start_and_an_impossible_one_says_why() {
     assert!(nowhere.start().unwrap_err().to_string().contains("NUMA node"));
     assert!(Block::new(&nowhere, 1).is_none());
 }
+
+#[test]
+fn idle_memory_goes_back_while_only_cached_blocks_are_used() {
+    let heap = HostHeap::new();
+    let small_call = || drop(black_box(Block::filled(&heap, 64)));
+    // A peak that repeats is kept.
+    (0..3).for_each(|_| drop(Block::filled(&heap, 100 * MIB)));
+    (0..100_000).for_each(|_| small_call());
+    drop(Block::filled(&heap, 100 * MIB));
+    assert!(heap.stats().held_bytes > 100 * MIB);
+    // Three times the stated delay, in fewer calls than a busy thread makes between two looks at the clock.
+    let has_gone = (0..600).any(|_| {
+        small_call();
+        std::thread::sleep(std::time::Duration::from_millis(50));
+        heap.stats().held_bytes < 8 * MIB
+    });
+    assert!(has_gone);
+}
+
+#[test]
+fn slots_keep_their_bytes_through_trims_that_empty_their_neighbours_pages() {
+    let (heap, mut rng) = (HostHeap::new(), fastrand::Rng::with_seed(1));
+    let bytes = |block: &Block| std::ptr::slice_from_raw_parts_mut(block.1.as_ptr(), block.2.size());
+    let mut live = Vec::new();
+    for _ in 0..40 {
+        for size in [8, 24, 200, 1000, 3000, 5000, 15_000, 16_384] {
+            for block in (0..rng.usize(..(MIB / size).min(4000))).map(|_| Block::new(&heap, size).unwrap()) {
+                let byte = rng.u8(1..);
+                // SAFETY: the block is ours.
+                unsafe { &mut *bytes(&block) }.fill(byte);
+                live.push((block, byte));
+            }
+        }
+        let share = [2, 20, 500][rng.usize(..3)];
+        // SAFETY: as above.
+        assert!(live.iter().all(|(block, byte)| unsafe { &*bytes(block) }.iter().all(|found| found == byte)));
+        live.retain(|_| rng.usize(..share) == 0);
+        heap.trim();
+    }
+    drop(live);
+    heap.trim();
+    assert_eq!((heap.stats().held_bytes, heap.live_bytes()), (0, 0));
+}

@@ -132,10 +132,13 @@ fn a_process_over_its_cap_on_addresses_gets_no_block_with_a_gap() {
             return println!("skipped: an emulator ignores this limit, which would bind it too");
         }
         let pool = host();
+        // This reserves the addresses, while it can.
+        drop(pool.buffer(200 * MIB).unwrap());
         let (first, _second) = (pool.buffer(32 * MIB).unwrap(), pool.buffer(2 * MIB).unwrap());
         drop(first);
         // The tables are built now, while there is room for them.
         let (first, _third) = (pool.buffer(34 * MIB).unwrap(), pool.buffer(34 * MIB).unwrap());
+        pool.trim(MIB).unwrap();
         drop(first);
         // Over its cap, a process loses the destination of a move, and cannot map it again.
         let before = getrlimit(Resource::As);

@@ -1,5 +1,6 @@
 //! The firmware heap: one lock, over regions that the caller lends, with its tables inside them.
 
+mod cache;
 mod large_cache;
 mod locked;
 #[cfg(feature = "check")]

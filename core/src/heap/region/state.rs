@@ -3,11 +3,11 @@
 use core::alloc::Layout;
 use core::ptr::NonNull;
 
+use super::cache::Cache;
 use super::self_hosted::{SelfHostedPlacer, Use};
 use super::slab_policy::{CLASSES, Class, ClassSlabs};
 #[cfg(feature = "check")]
 use super::{marks, misuse::Misuse};
-use crate::heap::cache::Cache;
 use crate::{Corruption, Range, Refusal};
 
 const LARGEST_BATCH: usize = 32;

@@ -2,8 +2,15 @@
 //!
 //! Room is earned: each time that a class runs out or overflows, its *grant* of bytes doubles. So a thread that has
 //! used a size once keeps none of it. All grants together stay within the thread's allowance.
+//!
+//! A bin also counts its allocations down to a *tick*, which takes the slow path. That is when a thread that never misses its
+//! cache looks at the clock, and when it takes a sample for the profile.
 
-use super::{Cache, Class};
+use core::ptr::NonNull;
+
+use super::Class;
+use super::guard::{FreeMark, SlotStarts};
+use super::large_bins::LargeBins;
 use crate::heap::classes::CLASSES;
 use crate::heap::slab::Chain;
 
@@ -17,19 +24,135 @@ const LARGEST_CACHED_IN_BULK: usize = 64 << 10;
 const LARGE_GRANT: usize = 256 << 10;
 /// A class with less than this share of the allowance takes room from another.
 const FAIR_SHARE: usize = 4;
+/// The allocations between two ticks of a thread that is busy, and of one that has let the clock move since its last.
+const BUSY_TICK: u32 = 1023;
+const QUIET_TICK: u32 = 15;
 
+struct Bin {
+    blocks: Chain,
+    /// The allocations before the next tick.
+    left: i32,
+    /// Less `left`, how many more blocks fit. An allocation thus changes only that, and a free only this.
+    quota: i32,
+    /// For slots that are freed by address, where they start. Otherwise its mask has the bits that are clear in the address of
+    /// a sampled block.
+    starts: SlotStarts,
+}
+
+impl Bin {
+    fn room(&self) -> i32 {
+        self.quota - self.left
+    }
+
+    fn set_left(&mut self, left: i32) {
+        (self.quota, self.left) = (self.room() + left, left);
+    }
+}
+
+#[repr(C)]
 pub(super) struct Bins {
-    pub(super) cache: Cache,
+    bins: [Bin; CLASSES],
+    pub(super) mark: FreeMark,
+    pub(super) large: LargeBins,
     /// A bin's blocks and its room add up to what its grant holds.
     grants: [u32; CLASSES],
     granted: usize,
     /// The class that was last asked to give up room.
     turn: usize,
+    /// A bit for each class whose next tick is a sample.
+    samples: u128,
+    ticked_at: u64,
 }
+
+// SAFETY: the bins own the blocks that they link.
+unsafe impl Send for Bins {}
 
 impl Bins {
     pub(super) const fn new() -> Self {
-        Self { cache: Cache::new(), grants: [0; CLASSES], granted: 0, turn: 0 }
+        const STARTS: SlotStarts = SlotStarts::NONE;
+        Self {
+            bins: [const { Bin { blocks: Chain::EMPTY, left: 0, quota: 0, starts: STARTS } }; CLASSES],
+            mark: FreeMark(0),
+            large: LargeBins::EMPTY,
+            grants: [0; CLASSES],
+            granted: 0,
+            turn: 0,
+            samples: 0,
+            ticked_at: 0,
+        }
+    }
+
+    /// The warm path's way to a block: it declines if a tick is due, or if the first block is not aligned to `align`.
+    #[inline(always)]
+    pub(super) fn pop(&mut self, class: Class, align: usize) -> Option<NonNull<u8>> {
+        let bin = &mut self.bins[class.index()];
+        if bin.blocks.0.is_null() || bin.blocks.0.addr() & (align - 1) != 0 || bin.left == 0 {
+            return None;
+        }
+        bin.left -= 1;
+        bin.blocks.pop()
+    }
+
+    /// The slow path's, after its [`tick`](Self::tick).
+    pub(super) fn take(&mut self, class: Class) -> Option<NonNull<u8>> {
+        let bin = &mut self.bins[class.index()];
+        bin.blocks.pop().inspect(|_| bin.quota += 1)
+    }
+
+    /// Keeps a block if there is room, and returns whether it did.
+    ///
+    /// # Safety
+    ///
+    /// `block` must be of `class` and the caller's, who gives it up if it is kept.
+    #[inline(always)]
+    pub(super) unsafe fn push(&mut self, class: Class, block: NonNull<u8>) -> bool {
+        let bin = &mut self.bins[class.index()];
+        if bin.quota <= bin.left {
+            return false;
+        }
+        bin.quota -= 1;
+        // SAFETY: the caller's promise.
+        unsafe { bin.blocks.push(block) };
+        true
+    }
+
+    #[inline(always)]
+    pub(super) fn starts(&self, class: Class) -> SlotStarts {
+        self.bins[class.index()].starts
+    }
+
+    /// Whether a slot starts at `block`, and is not free. Until the class has had a grant, none does.
+    ///
+    /// # Safety
+    ///
+    /// `block` must lie in a slab of `class`, in a heap that marks its free slots.
+    #[inline(always)]
+    pub(super) unsafe fn looks_live(&self, class: Class, block: NonNull<u8>) -> bool {
+        // SAFETY: the caller's promise.
+        self.starts(class).includes(block) && !unsafe { self.mark.is_on(block) }
+    }
+
+    /// Counts an allocation that has taken the slow path, and returns whether it is to be sampled. `draw` gives the number of
+    /// allocations before the next sample.
+    pub(super) fn tick(&mut self, class: Class, now: u64, draw: impl Fn() -> u32) -> bool {
+        let (bin, bit) = (&mut self.bins[class.index()], 1 << class.index());
+        if bin.left > 0 {
+            bin.set_left(bin.left - 1);
+            return false;
+        }
+        // The draws have no memory, so one that a tick cuts short can be made afresh.
+        let is_sampled = self.samples & bit != 0 || draw() == 0;
+        let most = if core::mem::replace(&mut self.ticked_at, now) == now { BUSY_TICK } else { QUIET_TICK };
+        let calls = draw();
+        self.samples = if calls < most { self.samples | bit } else { self.samples & !bit };
+        bin.set_left(calls.min(most) as i32);
+        is_sampled
+    }
+
+    /// Makes the next allocation of each class a tick, since the thread may be about to go quiet.
+    pub(super) fn hurry(&mut self) {
+        self.bins.iter_mut().for_each(|bin| bin.set_left(0));
+        self.samples = 0;
     }
 
     /// The most blocks that a bin can have.
@@ -41,22 +164,31 @@ impl Bins {
         self.granted == 0
     }
 
+    /// What the grants leave of an allowance.
+    pub(super) fn spare(&self, allowance: usize) -> usize {
+        allowance.saturating_sub(self.granted)
+    }
+
     pub(super) fn cached_bytes(&self) -> usize {
-        Class::all().map(|class| (self.limit(class) - self.cache.room(class)) as usize * class.size()).sum()
+        let count = |class: Class| (self.limit(class) as i32 - self.bins[class.index()].room()) as usize;
+        Class::all().map(|class| count(class) * class.size()).sum::<usize>() + self.large.cached_bytes()
     }
 
     /// Notes that the bin of `class` has run out or is full. Any blocks that have to go are passed to `evict`.
     pub(super) fn widen(
         &mut self,
-        class: Class,
+        (class, starts): (Class, impl FnOnce() -> SlotStarts),
         allowance: impl FnOnce() -> usize,
         evict: impl FnOnce(Class, Chain),
     ) {
         let (size, grant) = (class.size(), self.grants[class.index()] as usize);
+        if grant == 0 {
+            self.bins[class.index()].starts = starts();
+        }
         let in_bulk = USUAL_GRANT.clamp(USUAL_BLOCKS * size, MOST_BLOCKS * size);
         let most = if size <= LARGEST_CACHED_IN_BULK { in_bulk } else { LARGE_GRANT.max(size) };
         let more = (2 * grant).clamp(FIRST_GRANT, most) - grant;
-        let allowance = if more > 0 { allowance() } else { return };
+        let allowance = if more > 0 { allowance().saturating_sub(self.large.granted()) } else { return };
         if self.granted + more > allowance && grant < allowance / FAIR_SHARE {
             // Looking at one class each time keeps a thread that needs more than its allowance from churning.
             self.turn = (self.turn + 1) % CLASSES;
@@ -70,9 +202,7 @@ impl Bins {
             let before = self.limit(class);
             self.grants[class.index()] += more as u32;
             self.granted += more;
-            let room = self.cache.room(class) + self.limit(class) - before;
-            let blocks = self.cache.replace(class, Chain::EMPTY, 0);
-            self.cache.replace(class, blocks, room);
+            self.bins[class.index()].quota += (self.limit(class) - before) as i32;
         }
     }
 
@@ -85,11 +215,14 @@ impl Bins {
     }
 
     pub(super) fn empty(&mut self, class: Class) -> Chain {
-        self.cache.replace(class, Chain::EMPTY, self.limit(class))
+        self.fill(class, Chain::EMPTY, 0)
     }
 
-    /// Puts `count` blocks, which are within its limit, in an empty bin.
-    pub(super) fn fill(&mut self, class: Class, blocks: Chain, count: u32) {
-        self.cache.replace(class, blocks, self.limit(class) - count);
+    /// Gives a bin `count` blocks, which are within its limit, and returns those that it had.
+    pub(super) fn fill(&mut self, class: Class, blocks: Chain, count: u32) -> Chain {
+        let room = (self.limit(class) - count) as i32;
+        let bin = &mut self.bins[class.index()];
+        bin.quota = bin.left + room;
+        core::mem::replace(&mut bin.blocks, blocks)
     }
 }

@@ -50,3 +50,20 @@ pub unsafe fn move_bytes(backend: &impl HeapBackend, from: NonNull<u8>, to: NonN
         }
     }
 }
+
+/// Copies the `len` bytes at `from` to `to`, and gives each page of the source back once it has been copied.
+///
+/// # Safety
+///
+/// As for [`move_bytes`].
+pub(super) unsafe fn drain_bytes(backend: &impl HeapBackend, from: NonNull<u8>, to: NonNull<u8>, len: usize) {
+    let (page, mut done) = (backend.remap_unit().unwrap_or(WORTH_MOVING), 0);
+    while done < len {
+        let start = from.addr().get() + done;
+        let step = (page - start % page).min(len - done);
+        // SAFETY: the caller's promise.
+        unsafe { from.add(done).copy_to_nonoverlapping(to.add(done), step) };
+        (step == page).then(|| backend.purge(Range::new(start as u64, step as u64)));
+        done += step;
+    }
+}

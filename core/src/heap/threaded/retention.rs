@@ -6,7 +6,7 @@
 /// Idle bytes that are always kept.
 pub(super) const BASE: u64 = 16 << 20;
 /// The most that is kept beyond that.
-const LARGEST_ALLOWANCE: u64 = 256 << 20;
+pub(super) const LARGEST_ALLOWANCE: u64 = 256 << 20;
 /// Regrowth within this long of a release shows that the release was a mistake, and the allowance halves this often.
 const PERIOD_MS: u64 = 2000;
 

@@ -4,6 +4,9 @@ use core::cell::{Cell, UnsafeCell};
 use core::ptr::{NonNull, null};
 
 use super::bins::Bins;
+use super::class_map::ClassMap;
+use super::geometry::Served;
+use super::guard::FreeMark;
 use super::handshake::{CLOSED, Handshake};
 use super::sync::{AtomicBool, AtomicUsize};
 use super::{Kind, SHARDS};
@@ -38,30 +41,95 @@ impl ThreadCache {
         }
     }
 
-    /// The warm path of allocation, for the heap at the address `heap`.
-    ///
-    /// # Safety
-    ///
-    /// The cache must be this thread's, or of no heap.
-    #[inline(always)]
-    pub unsafe fn allocate(&self, heap: usize, kind: Kind) -> Option<NonNull<u8>> {
-        let class = kind.0?;
-        // SAFETY: the owner is inside its handshake.
-        self.handshake.pass(heap, || unsafe { (*self.bins.get()).cache.pop(class) })
+    /// Whether its owner is in the middle of a call on it.
+    pub fn is_in_use(&self) -> bool {
+        !self.handshake.owner_is_out()
     }
 
-    /// The warm path of a free. Returns whether it took the block.
+    /// The warm path of allocation, for the heap at the address `heap`, which has these `classes`.
     ///
     /// # Safety
     ///
-    /// As for [`allocate`](Self::allocate), and `block` must be live in that heap and of this kind.
+    /// The cache must be this thread's, or of no heap. `kind` must be that of a layout with this `align`.
     #[inline(always)]
-    pub unsafe fn free(&self, heap: usize, block: NonNull<u8>, kind: Kind) -> bool {
-        let Some(class) = kind.0 else { return false };
-        // SAFETY: the owner is inside its handshake, and the block is of this class.
+    pub unsafe fn allocate(
+        &self,
+        heap: usize,
+        classes: Option<&ClassMap>,
+        kind: Kind,
+        align: usize,
+    ) -> Option<NonNull<u8>> {
+        // SAFETY: the owner is inside its handshake.
+        let bins = || unsafe { &mut *self.bins.get() };
+        let block = self.handshake.pass(heap, || match kind.0 {
+            Served::Slot(class) => bins().pop(class, 1),
+            Served::Span(class) => bins().pop(class, align),
+            Served::Large(len) => bins().large.pop(len, align),
+        })?;
+        // SAFETY: the block is ours, and of that kind.
+        classes.inspect(|map| unsafe { mark_live(map, block, kind) });
+        Some(block)
+    }
+
+    /// Whether a block that a map says is of this kind passes the checks of a free. It may say no in error.
+    ///
+    /// # Safety
+    ///
+    /// As for [`free`](Self::free), in a heap that has a map.
+    #[inline(always)]
+    pub unsafe fn looks_live(&self, heap: usize, block: NonNull<u8>, kind: Kind) -> bool {
+        let Served::Slot(class) = kind.0 else { return true };
+        // SAFETY: the owner is inside its handshake, and the block lies in a slab of that class.
         self.handshake
-            .pass(heap, || unsafe { (*self.bins.get()).cache.push(class, block).then_some(()) })
+            .pass(heap, || unsafe { (*self.bins.get()).looks_live(class, block).then_some(()) })
             .is_some()
+    }
+
+    /// The warm path of a free. Returns whether it took the block. It leaves a bad or a sampled one to the slow path.
+    ///
+    /// # Safety
+    ///
+    /// As for [`allocate`](Self::allocate). `block` must be of this kind, and live unless there are `classes`.
+    #[inline(always)]
+    pub unsafe fn free(
+        &self,
+        heap: usize,
+        classes: Option<&ClassMap>,
+        block: NonNull<u8>,
+        kind: Kind,
+    ) -> bool {
+        let addr = block.addr().get();
+        // SAFETY: the owner is inside its handshake, and the block is of this kind. It is marked before a flusher can have it.
+        let kept = self.handshake.pass(heap, || unsafe {
+            let bins = &mut *self.bins.get();
+            let is_kept = match (kind.0, classes) {
+                (Served::Slot(class), Some(_)) => {
+                    let mark = bins.mark;
+                    return (bins.looks_live(class, block) && bins.push(class, block))
+                        .then(|| mark.put_on(block));
+                }
+                (Served::Slot(class) | Served::Span(class), _) => {
+                    addr as u32 & bins.starts(class).mask != 0 && bins.push(class, block)
+                }
+                (Served::Large(len), _) => bins.large.push(block, len),
+            };
+            is_kept.then(|| classes.into_iter().for_each(|map| map.set_free(addr, true)))
+        });
+        kept.is_some()
+    }
+}
+
+/// Undoes what marks a block as free.
+///
+/// # Safety
+///
+/// The block must be the caller's, and of this kind. A slot must have two words.
+#[inline(always)]
+pub(super) unsafe fn mark_live(map: &ClassMap, block: NonNull<u8>, kind: Kind) {
+    match kind.0 {
+        // SAFETY: the caller's promise.
+        Served::Slot(_) => unsafe { FreeMark::take_off(block) },
+        _ => map.set_free(block.addr().get(), false),
     }
 }
 

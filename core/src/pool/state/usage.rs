@@ -10,23 +10,26 @@ const CREDIT_SHARE: u64 = 4;
 const MOST_CREDIT: u64 = 64 << 20;
 /// Free bytes inside used pages are worth a pass over the holes from this share of the live bytes on, and this many.
 const PURGED_SHARE: u64 = 16;
+const DOUBT: u8 = 1;
 const LEAST_PURGED: u64 = 1 << 20;
 
 /// Decides which of a zone's new pages are huge.
 ///
 /// A huge page is all resident once it is touched, so it cannot show how densely it is used. The zone therefore maps an
 /// ordinary page as a *probe*. A dense probe earns a credit of huge pages, twice as large each time, and two sparse ones
-/// start that over.
+/// start that over. After one that has stayed sparse it takes several dense ones in a row, so mixed use earns nothing.
 #[derive(Clone, Copy)]
 pub(crate) struct HugePages {
     /// The latest first. That one may not have been written to yet, or a block may cover only part of it so far.
     probes: [Option<u64>; 2],
     credit: u64,
     last_credit: u64,
+    /// The dense probes that are yet to earn nothing.
+    doubt: u8,
 }
 
 impl HugePages {
-    pub(crate) const NONE_EARNED: Self = Self { probes: [None; 2], credit: 0, last_credit: 0 };
+    pub(crate) const NONE_EARNED: Self = Self { probes: [None; 2], credit: 0, last_credit: 0, doubt: 0 };
 
     /// The addresses of the pages to look at, if the credit is spent.
     pub(crate) fn probes_due(&self) -> Option<[Option<u64>; 2]> {
@@ -39,7 +42,14 @@ impl HugePages {
 
     /// Takes note of the probe that was `dense`, if any. Each earns only once.
     pub(crate) fn judge(&mut self, dense: Option<u64>, page: u64, held: u64) {
-        if dense.is_some() {
+        // The older is looked at first.
+        if self.probes[1].is_some() && dense != self.probes[1] {
+            self.doubt = DOUBT;
+        }
+        if dense.is_some() && self.doubt > 0 {
+            (self.doubt, self.probes) =
+                (self.doubt - 1, self.probes.map(|probe| probe.filter(|_| probe != dense)));
+        } else if dense.is_some() {
             let most = (held / CREDIT_SHARE).min(MOST_CREDIT) & !(page - 1);
             self.probes = self.probes.map(|probe| probe.filter(|_| probe != dense));
             self.credit = (2 * self.last_credit).max(2 * page).min(most);

@@ -23,7 +23,7 @@ pub(crate) fn choose_huge_pages<B: Backend, P: Platform>(pool: &Parts<B, P>, new
         drop(state);
         let is_dense =
             |&probe: &u64| HugePages::is_dense(pool.backend.resident(Range::new(probe, page)), page);
-        let dense = probes.into_iter().flatten().find(is_dense);
+        let dense = probes.into_iter().rev().flatten().find(is_dense);
         // The kernel can then make it huge in its own time. But a large block's owner may have refused that.
         let shared = dense.filter(|_| zone == SMALL_ZONE);
         shared.inspect(|&probe| pool.backend.advise_huge(Range::new(probe, page), true));

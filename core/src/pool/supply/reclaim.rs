@@ -129,13 +129,13 @@ pub(crate) fn trim<B: Backend, P: Platform>(slow: &mut SlowPath<B, P>, keep: u64
         views::give_up_all(slow)?;
         host::purge_holes(slow)?;
         release_regions(slow, idle::find_freed_own_region)?;
-        // A device has only so many addresses, for all its pools. One that is in use would soon reserve them again.
+        // A device has only so many addresses, for all its pools. One that is in use would soon reserve them again,
+        // which only on the host is cheap.
         let state = slow.pool.lock();
-        let is_empty = state.counters().live_blocks == 0
-            && state.sets().all_released()
-            && state.properties().os_page == 0;
+        let is_empty = state.counters().live_blocks == 0 && state.sets().all_released();
+        let is_due = is_empty || state.properties().os_page > 0;
         drop(state);
-        is_empty.then(|| release_empty_reservations(slow)).transpose()?;
+        is_due.then(|| release_empty_reservations(slow)).transpose()?;
     }
     if slow.deadline.may_block() { Ok(released) } else { Err(Refusal::TimedOut.into()) }
 }

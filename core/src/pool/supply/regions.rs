@@ -14,8 +14,8 @@ const SMALL_RESERVATION_SHARE: u64 = 64;
 const MEDIUM_RESERVATION_SHARE: u64 = 2;
 const PRIVATE_RESERVATION_SHARE: u64 = 16;
 /// On the host, even addresses count against some limits, such as that on locked memory. So there a reservation is no
-/// larger than all that the pool has, or than this many of the block, or than this many bytes.
-const BLOCKS_IN_HOST_RESERVATION: u64 = 32;
+/// larger than half of all that the pool has, or than this many of the block, or than this many bytes.
+const BLOCKS_IN_HOST_RESERVATION: u64 = 2;
 const FIRST_HOST_RESERVATION: u64 = 64 << 20;
 
 /// Adds a region that `want` fits in, and returns its hole. `again` says that the last one did not do.
@@ -75,8 +75,9 @@ fn reserve<B: Backend, P: Platform>(
     let mut len = properties.reservation.min(properties.largest_region) / share;
     if properties.os_page > 0 {
         let reserved = state.space().regions.iter().map(|region| region.range.len).sum::<u64>();
-        len = len
-            .min(reserved.max(least.saturating_mul(BLOCKS_IN_HOST_RESERVATION)).max(FIRST_HOST_RESERVATION));
+        len = len.min(
+            (reserved / 2).max(least.saturating_mul(BLOCKS_IN_HOST_RESERVATION)).max(FIRST_HOST_RESERVATION),
+        );
     }
     drop(state);
     if properties.os_page > 0 {

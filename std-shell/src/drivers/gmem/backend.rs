@@ -19,7 +19,7 @@ impl GmemBackend {
     /// Where ACL is not installed there is no `runtime`, and no stream can exist.
     pub(crate) fn new(adapter: Adapter, runtime: Option<Runtime>, device: u32) -> Result<Self> {
         let fences = runtime.map(|runtime| Fences::new(runtime, device, true)).transpose()?;
-        Ok(Self { adapter, fences: fences.map_or(Box::new(HostBackend::FIXED), |fences| Box::new(fences)) })
+        Ok(Self { adapter, fences: fences.map_or(Box::new(HostBackend::fixed()), |fences| Box::new(fences)) })
     }
 }
 

@@ -6,6 +6,7 @@ mod ddr;
 mod moves;
 
 use std::ptr::NonNull;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 use couloir_core::internal::HeapBackend;
 use couloir_core::{Backend, Capabilities, Fault, MemoryKind, MoveFault, Properties, Range, Refusal};
@@ -25,12 +26,16 @@ pub(crate) struct HostBackend {
     /// `None` for a pool that is given its memory as a fixed range.
     page: Option<u64>,
     memory: HostMemory,
+    /// One more than a node that was chosen later, or 0.
+    later_node: AtomicU32,
     /// The memory that was taken up front, and how much of it is the pool's.
     up_front: Option<(ddr::Mapping, u64)>,
 }
 
 impl HostBackend {
-    pub(crate) const FIXED: Self = Self { page: None, memory: HostMemory::new(), up_front: None };
+    pub(crate) const fn fixed() -> Self {
+        Self { page: None, memory: HostMemory::new(), later_node: AtomicU32::new(0), up_front: None }
+    }
 
     /// A page that is not a power of two, or is below the OS page, is left for the pool to refuse.
     pub(crate) fn new(page: u64, mut memory: HostMemory, limit: Option<u64>) -> Result<Self, Refusal> {
@@ -39,16 +44,30 @@ impl HostBackend {
             let limit = limit
                 .ok_or(Refusal::BadConfig("locked and hugetlb memory need a limit, which is their size"))?;
             return Ok(Self {
-                page: None,
                 memory,
                 up_front: Some((ddr::Mapping::up_front(limit, memory)?, limit)),
+                ..Self::fixed()
             });
         }
         let page = if page.is_power_of_two() { page.max(os_page()) } else { os_page() };
         // A huge page larger than ours (512 MiB, with 64 KiB OS pages) would make eager free meaningless.
         memory.huge_pages =
             if page < limits::huge_page() { Some(HugePages::Never) } else { memory.huge_pages };
-        Ok(Self { page: Some(page), memory, up_front: None })
+        Ok(Self { page: Some(page), memory, ..Self::fixed() })
+    }
+
+    /// Takes the pages that are mapped from now on from `node`.
+    pub(crate) fn set_node(&self, node: u32) -> Result<(), Refusal> {
+        self.page.ok_or(Refusal::Unsupported("another node for memory that was taken up front"))?;
+        Self::check_node(node).map(|()| self.later_node.store(node + 1, Relaxed))
+    }
+
+    pub(crate) fn check_node(node: u32) -> Result<(), Refusal> {
+        ddr::check_node(HostMemory::new().on_node(node))
+    }
+
+    fn new_memory(&self) -> HostMemory {
+        HostMemory { node: self.later_node.load(Relaxed).checked_sub(1).or(self.memory.node), ..self.memory }
     }
 
     /// The range that its pool is to be given, if the memory was taken up front.
@@ -63,6 +82,10 @@ impl HostBackend {
     fn chooses_huge_pages(&self) -> bool {
         self.page.is_some() && self.memory.huge_pages.unwrap_or_default() == HugePages::Auto
     }
+}
+
+fn whole_pages(len: usize) -> u64 {
+    (len as u64).next_multiple_of(os_page())
 }
 
 /// Emulators and debuggers refuse a large mapping with EINVAL; locked memory gives EAGAIN.
@@ -99,13 +122,17 @@ impl Backend for HostBackend {
         Ok(unsafe { memory::unmap(reservation) }?)
     }
 
+    fn is_short_of_addresses(&self) -> bool {
+        limits::address_cap().is_some()
+    }
+
     /// The first touch of each OS page brings it in.
     fn map(&self, pages: Range) -> Done {
         // SAFETY: the pool maps only pages of our reservations.
         if unsafe { libc::mprotect(pointer(pages.addr), pages.len as usize, memory::READ_WRITE) } != 0 {
             return Err(fault(DriverError::last_os("mprotect")));
         }
-        ddr::prepare(pages, self.memory).inspect_err(|_| _ = self.unmap(pages)).map_err(Fault::Failed)
+        ddr::prepare(pages, self.new_memory()).inspect_err(|_| _ = self.unmap(pages)).map_err(Fault::Failed)
     }
 
     /// A new mapping also ends whatever the last owner did to the pages, such as locking them.
@@ -133,8 +160,9 @@ impl Backend for HostBackend {
         self.map(Range::new(to, from.len)).map_err(|fault| MoveFault::new(fault, true))
     }
 
+    /// Where the kernel does not say, each guess that rests on this is the one that takes the least memory.
     fn resident(&self, os_pages: Range) -> u64 {
-        memory::resident(os_pages)
+        memory::resident(os_pages).unwrap_or(0)
     }
 
     fn purge(&self, os_pages: Range) -> bool {
@@ -156,8 +184,9 @@ impl Backend for HostBackend {
 
 // SAFETY: reservations are exposed private mappings, and `HostHeap::over` demands as much of a fixed range.
 unsafe impl HeapBackend for HostBackend {
-    fn barrier(&self) -> bool {
-        crate::os::threads::barrier()
+    /// No other allocator makes that call, so a filter may kill the program for it.
+    fn barrier(&self, is_needed: bool) -> bool {
+        (is_needed || !limits::may_be_filtered()) && crate::os::threads::barrier()
     }
 
     fn cpus(&self) -> usize {
@@ -178,6 +207,38 @@ unsafe impl HeapBackend for HostBackend {
         // SAFETY: both are whole pages of the pool, which the caller owns.
         let moved = |&offset: &u64| unsafe { moves::remap(Range::new(from + offset, page), to + offset) };
         (0..len as u64).step_by(page as usize).take_while(moved).count() * page as usize
+    }
+
+    fn map_alone(&self, len: usize, align: usize) -> Option<NonNull<u8>> {
+        let len = Some(whole_pages(len)).filter(|&len| len <= limits::largest_block())?;
+        let mapping = memory::map_aligned(len, os_page().max(align as u64), memory::READ_WRITE, 0).ok()?;
+        // SAFETY: nobody else has seen the mapping.
+        ddr::prepare(mapping, self.new_memory())
+            .inspect_err(|_| _ = unsafe { memory::unmap(mapping) })
+            .ok()?;
+        NonNull::new(pointer(mapping.addr).cast())
+    }
+
+    unsafe fn resize_alone(
+        &self,
+        block: NonNull<u8>,
+        old: usize,
+        new: usize,
+        may_move: bool,
+    ) -> Option<NonNull<u8>> {
+        let (old, new) =
+            (whole_pages(old), Some(whole_pages(new)).filter(|&len| len <= limits::largest_block())?);
+        let flags = if may_move { libc::MREMAP_MAYMOVE } else { 0 };
+        // SAFETY: the caller's promise. Without `MREMAP_FIXED`, a call that fails has changed nothing.
+        let moved = unsafe { libc::mremap(block.as_ptr().cast(), old as usize, new as usize, flags) };
+        NonNull::new(moved.cast())
+            .filter(|_| moved != libc::MAP_FAILED)
+            .inspect(|moved| _ = moved.expose_provenance())
+    }
+
+    unsafe fn unmap_alone(&self, block: NonNull<u8>, len: usize) {
+        // SAFETY: the caller's promise. If it cannot go, it is only leaked.
+        let _ = unsafe { memory::unmap(Range::new(block.addr().get() as u64, whole_pages(len))) };
     }
 }
 

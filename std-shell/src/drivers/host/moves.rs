@@ -13,8 +13,9 @@ use std::sync::atomic::{AtomicI64, AtomicU8, Ordering::Relaxed};
 
 use couloir_core::Range;
 
+use crate::os::file::File;
 use crate::os::limits::{self, os_page};
-use crate::os::memory::{map_anonymous, pointer, unmap};
+use crate::os::memory::{advise, map_anonymous, pointer, unmap};
 
 /// A move splits the mappings at both ends of its source and of its destination, at worst.
 const MAPPINGS_PER_MOVE: u64 = 4;
@@ -36,13 +37,13 @@ pub(super) fn are_possible() -> bool {
 }
 
 fn probe() -> bool {
-    let page = os_page();
+    let (page, Some(any_file)) = (os_page(), File::open(c"/proc/self/stat")) else { return false };
     let Ok(Range { addr: base, .. }) = map_anonymous(0, 2 * page, 0) else { return false };
     // SAFETY: both pages are this function's own. An emulator may accept the flag and still unmap the source, so
     // that is tried by a system call, which fails where a load would crash; it is then no longer ours to unmap.
     unsafe {
         let moved = move_leaving_source(Range::new(base, page), base + page);
-        let kept = !moved || libc::uname(pointer(base).cast()) == 0;
+        let kept = !moved || any_file.can_read_into(pointer(base));
         let _ = unmap(Range::between(if kept { base } else { base + page }, base + 2 * page));
         moved && kept
     }
@@ -63,18 +64,13 @@ pub(super) fn may_split_mappings() -> bool {
 fn is_under_cap() -> bool {
     // SAFETY: nobody else has seen the new mapping.
     let give_back = |trial| unsafe { unmap(trial) };
-    limits::address_cap().is_none() || map_anonymous(0, os_page(), 0).and_then(give_back).is_ok()
+    map_anonymous(0, os_page(), 0).and_then(give_back).is_ok()
 }
 
+/// The kernel refuses this advice for locked pages. Otherwise it only makes them the first to be swapped, until their next use.
 fn is_locked(page: Range) -> bool {
-    sync_error(page, libc::MS_INVALIDATE) == Some(libc::EBUSY)
-}
-
-/// How `msync` fails, if it does. The C library's call would let a thread be cancelled inside `malloc`.
-fn sync_error(page: Range, flags: libc::c_int) -> Option<libc::c_int> {
-    // SAFETY: on private memory the call changes nothing.
-    let result = unsafe { libc::syscall(libc::SYS_msync, pointer(page.addr), page.len as usize, flags) };
-    (result != 0).then(|| std::io::Error::last_os_error().raw_os_error())?
+    // SAFETY: the advice keeps the contents.
+    unsafe { advise(page, libc::MADV_COLD) }.is_err()
 }
 
 /// Moves one page, with its contents, to `to`. The source stays mapped and reads as zero. Returns `false`, with
@@ -101,7 +97,10 @@ pub(super) unsafe fn remap(from: Range, to: u64) -> bool {
 /// it, and cannot be told that it is gone: so a gap that cannot be filled ends the process.
 #[cold]
 fn fill_any_gap(page: Range) {
-    let is_mapped = sync_error(page, libc::MS_ASYNC) != Some(libc::ENOMEM);
+    // SAFETY: no advice changes less.
+    let is_mapped = unsafe { advise(page, libc::MADV_NORMAL) }
+        .err()
+        .is_none_or(|error| error.code != libc::ENOMEM.into());
     if !is_mapped && map_anonymous(page.addr, page.len, libc::MAP_FIXED_NOREPLACE) != Ok(page) {
         crate::os::complain(format_args!(
             "the kernel unmapped a page in a failed move, and will not map it again"

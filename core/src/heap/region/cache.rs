@@ -2,8 +2,8 @@
 
 use core::ptr::{NonNull, null_mut};
 
-use super::classes::Class;
-use super::slab::{Chain, Slot};
+use crate::heap::classes::Class;
+use crate::heap::slab::Chain;
 
 struct Bin {
     slots: Chain,
@@ -41,13 +41,12 @@ impl<const N: usize> Cache<N> {
     /// `slot` must be a slot of `class` that the caller owns, and gives up if it is kept.
     #[inline(always)]
     pub(super) unsafe fn push(&mut self, class: Class<N>, slot: NonNull<u8>) -> bool {
-        let (bin, slot) = (&mut self.bins[class.index()], slot.cast::<Slot>().as_ptr());
+        let bin = &mut self.bins[class.index()];
         if bin.room == 0 {
             return false;
         }
-        // SAFETY: every slot has the size and alignment of a link.
-        unsafe { slot.write(Slot { next: bin.slots.0 }) };
-        bin.slots.0 = slot;
+        // SAFETY: the caller's promise.
+        unsafe { bin.slots.push(slot) };
         bin.room -= 1;
         true
     }
@@ -65,19 +64,6 @@ impl<const N: usize> Cache<N> {
     pub(super) fn fill(&mut self, class: Class<N>, slots: Chain, count: u32) {
         let bin = &mut self.bins[class.index()];
         (bin.slots, bin.room) = (slots, bin.batch.max(count));
-    }
-
-    /// Gives a bin these slots and this much room, and returns the slots that it had.
-    #[inline]
-    pub(super) fn replace(&mut self, class: Class<N>, slots: Chain, room: u32) -> Chain {
-        let bin = &mut self.bins[class.index()];
-        bin.room = room;
-        core::mem::replace(&mut bin.slots, slots)
-    }
-
-    #[inline]
-    pub(super) fn room(&self, class: Class<N>) -> u32 {
-        self.bins[class.index()].room
     }
 
     /// Takes all the slots of a bin.
