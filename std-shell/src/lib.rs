@@ -98,7 +98,7 @@ pub mod acl {
 pub mod internal {
     #[cfg(feature = "fuzzing")]
     pub use crate::drivers::acl::sharing::message::check_export_parser;
-    pub use crate::heap::{AddressHeap, ThreadState};
+    pub use crate::heap::{AddressHeap, NO_CACHE, ThreadState};
     pub use crate::logging::{LONG_WAIT, log_message, log_to_stderr, named_log_level};
     pub use crate::os::complain;
     pub use crate::os::fork::{Process, on_fork};

@@ -4,27 +4,29 @@
 
 use std::arch::{asm, global_asm};
 
-use couloir::internal::{AddressHeap, ThreadState};
+use couloir::internal::{AddressHeap, NO_CACHE, ThreadState};
 
 global_asm!(
-    ".pushsection .tbss.couloir_malloc_thread, \"awT\", %nobits",
+    ".pushsection .tdata.couloir_malloc_thread, \"awT\", %progbits",
     ".balign {align}",
     ".globl couloir_malloc_thread",
     ".hidden couloir_malloc_thread",
     ".type couloir_malloc_thread, %object",
     ".size couloir_malloc_thread, {size}",
     "couloir_malloc_thread:",
-    ".zero {size}",
+    ".quad {no_cache}",
+    ".zero {size} - 8",
     ".popsection",
     align = const align_of::<ThreadState>(),
     size = const size_of::<ThreadState>(),
+    no_cache = sym NO_CACHE,
 );
 
 /// The heap, for the rest of one call on this thread.
 #[inline(always)]
 pub(crate) fn heap() -> AddressHeap<'static> {
     let state: *const ThreadState;
-    // SAFETY: these are the ABI's sequences for the initial-exec model. The state starts as zeros, which is valid, and
+    // SAFETY: these are the ABI's sequences for the initial-exec model. The state starts as its type asks, and
     // lasts as long as the thread.
     unsafe {
         cfg_if::cfg_if! {

@@ -6,6 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use couloir_core::internal::{ClassMap, Geometry, Kind};
 
+use super::checker::HAS_WARM_PATH;
 use super::{HostHeap, ThreadState, Warm};
 
 /// A library has one such heap, so that its map needs no look-up and takes no room in the file.
@@ -70,10 +71,8 @@ impl<'a> AddressHeap<'a> {
     /// It declines null, and all but the smallest blocks.
     #[inline(always)]
     pub unsafe fn try_free_slot(self, block: *mut u8) -> bool {
-        // SAFETY: the block is of that kind, and null is of none.
-        CLASSES
-            .slot_at(block.addr())
-            .is_some_and(|kind| unsafe { self.warm().free(NonNull::new_unchecked(block), kind) })
+        // SAFETY: the cache is this thread's, and the caller vouches for the block.
+        HAS_WARM_PATH && unsafe { self.0.current().free_slot(&CLASSES, block) }
     }
 
     #[inline(always)]
@@ -99,7 +98,7 @@ impl<'a> AddressHeap<'a> {
         let kind = CLASSES.kind_at(block.addr().get()).ok()?;
         // SAFETY: the block is of that kind, the cache is this thread's, and the caller vouches for the rest.
         unsafe {
-            self.0.current()?.looks_live(ClassMap::HEAP_KEY, block, kind).then_some(())?;
+            self.0.current().looks_live(ClassMap::HEAP_KEY, block, kind).then_some(())?;
             self.warm().reallocate((block, kind), (GEOMETRY.kind_of(new), new.align(), new.size()), free)
         }
     }

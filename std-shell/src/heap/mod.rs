@@ -18,7 +18,7 @@ use couloir_core::internal::{ClassMap, DECAY_PERIOD, Geometry, HeapPlatform, Kin
 use couloir_core::{Platform, Range, Refusal};
 use engine::Engine;
 use once_cell::race::OnceNonZeroUsize;
-pub use threads::ThreadState;
+pub use threads::{NO_CACHE, ThreadState};
 use warm::Warm;
 
 use crate::os::{complain, lock::InitLock};

@@ -29,7 +29,10 @@ struct ThreadEntry {
 /// The mappings of entries that have gone, so that a short-lived thread makes no system call.
 static SPARE_ENTRIES: [AtomicPtr<ThreadEntry>; 16] = [const { AtomicPtr::new(null_mut()) }; 16];
 
-/// What one thread has of all heaps. It starts as zeros. The threads of one library must all keep it in the same way.
+/// The cache of a thread that has none. It serves nothing, and spares the warm paths a test.
+pub static NO_CACHE: ThreadCache = ThreadCache::new();
+
+/// What one thread has of all heaps. It starts as the address of [`NO_CACHE`], and then zeros. The threads of one library must all keep it in the same way.
 ///
 /// It has no constructor, since its address is kept until the thread exits:
 ///
@@ -50,8 +53,9 @@ static SPARE_ENTRIES: [AtomicPtr<ThreadEntry>; 16] = [const { AtomicPtr::new(nul
 /// ```compile_fail
 /// let state = couloir::internal::ThreadState::with(|state| state);
 /// ```
+#[repr(C)]
 pub struct ThreadState {
-    current: Cell<Option<NonNull<ThreadEntry>>>,
+    current: Cell<*const ThreadCache>,
     entries: Cell<Option<NonNull<ThreadEntry>>>,
     frees: Cell<u32>,
     is_exiting: Cell<bool>,
@@ -61,7 +65,7 @@ pub struct ThreadState {
 
 thread_local! {
     static STATE: ThreadState = const {
-        ThreadState { current: Cell::new(None), entries: Cell::new(None), frees: Cell::new(0), is_exiting: Cell::new(false), is_inside: AtomicBool::new(false) }
+        ThreadState { current: Cell::new(&raw const NO_CACHE), entries: Cell::new(None), frees: Cell::new(0), is_exiting: Cell::new(false), is_inside: AtomicBool::new(false) }
     };
 }
 
@@ -91,15 +95,16 @@ impl ThreadState {
         let state =
             exit_key().and_then(|key| unsafe { libc::pthread_getspecific(key).cast::<Self>().as_ref() });
         state.is_some_and(|state| {
-            state.is_inside.load(Ordering::Relaxed) || state.current().is_some_and(ThreadCache::is_in_use)
+            state.is_inside.load(Ordering::Relaxed)
+                || !std::ptr::eq(state.current(), &NO_CACHE) && state.current().is_in_use()
         })
     }
 
     /// The cache that this thread used last. It is valid until the thread's next call into this module.
     #[inline(always)]
-    pub(super) fn current(&self) -> Option<&ThreadCache> {
+    pub(super) fn current(&self) -> &ThreadCache {
         // SAFETY: an entry stops being the current one before it goes.
-        self.current.get().map(|entry| unsafe { &entry.as_ref().cache })
+        unsafe { &*self.current.get() }
     }
 
     /// This thread's cache for `engine`, which becomes the current one. `None` if it cannot have one, or is not to yet.
@@ -114,9 +119,9 @@ impl ThreadState {
         unsafe {
             let mut entries = std::iter::successors(self.entries.get(), |before| before.as_ref().next.get());
             let found = entries.find(|entry| entry.as_ref().engine == engine);
-            self.current.set(Some(found.or_else(|| self.add_entry(engine, is_free))?));
+            self.current.set(&raw const (*found.or_else(|| self.add_entry(engine, is_free))?.as_ptr()).cache);
         }
-        self.current()
+        Some(self.current())
     }
 
     /// # Safety
@@ -152,7 +157,7 @@ impl ThreadState {
 
     /// Makes the calling thread's next call into any heap take the slow path.
     pub(super) fn forget_current() {
-        Self::with(|thread| thread.current.set(None));
+        Self::with(|thread| thread.current.set(&raw const NO_CACHE));
     }
 
     /// Gives up this thread's caches of heaps that were dropped.
@@ -161,7 +166,7 @@ impl ThreadState {
     }
 
     fn leave_if(&self, wanted: impl Fn(&Engine) -> bool) {
-        self.current.set(None);
+        self.current.set(&raw const NO_CACHE);
         let mut rest = self.entries.take();
         while let Some(entry) = rest {
             // SAFETY: the entry is this thread's, and keeps its engine alive until it leaves. The last to leave a closed

@@ -23,8 +23,10 @@ impl Warm<'_> {
     #[inline(always)]
     pub(super) fn allocate(self, kind: Kind, align: usize) -> Option<NonNull<u8>> {
         // SAFETY: the cache is this thread's.
-        unsafe {
-            self.thread.current().filter(|_| HAS_WARM_PATH)?.allocate(self.key, self.classes, kind, align)
+        if HAS_WARM_PATH {
+            unsafe { self.thread.current().allocate(self.key, self.classes, kind, align) }
+        } else {
+            None
         }
     }
 
@@ -46,11 +48,7 @@ impl Warm<'_> {
     #[inline(always)]
     pub(super) unsafe fn free(self, block: NonNull<u8>, kind: Kind) -> bool {
         // SAFETY: the cache is this thread's, and the caller vouches for the block.
-        HAS_WARM_PATH
-            && self
-                .thread
-                .current()
-                .is_some_and(|cache| unsafe { cache.free(self.key, self.classes, block, kind) })
+        HAS_WARM_PATH && unsafe { self.thread.current().free(self.key, self.classes, block, kind) }
     }
 
     /// Gives a block of `new_kind` with the first `kept` bytes of `block`, or all that it has.

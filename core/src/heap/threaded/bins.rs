@@ -28,6 +28,7 @@ const FAIR_SHARE: usize = 4;
 const BUSY_TICK: u32 = 1023;
 const QUIET_TICK: u32 = 15;
 
+#[repr(C)]
 struct Bin {
     blocks: Chain,
     /// The allocations before the next tick.
@@ -86,10 +87,16 @@ impl Bins {
     #[inline(always)]
     pub(super) fn pop(&mut self, class: Class, align: usize) -> Option<NonNull<u8>> {
         let bin = &mut self.bins[class.index()];
-        if bin.blocks.0.is_null() || bin.blocks.0.addr() & (align - 1) != 0 || bin.left == 0 {
+        if bin.blocks.0.is_null() || bin.blocks.0.addr() & (align - 1) != 0 {
             return None;
         }
         bin.left -= 1;
+        if bin.left < 0 {
+            // Volatile only so that the compiler keeps the subtraction above as one instruction.
+            // SAFETY: it comes from a reference.
+            unsafe { core::ptr::write_volatile(&mut bin.left, 0) };
+            return None;
+        }
         bin.blocks.pop()
     }
 
@@ -125,11 +132,27 @@ impl Bins {
     ///
     /// # Safety
     ///
-    /// `block` must lie in a slab of `class`, in a heap that marks its free slots.
+    /// `class` must be what the heap's map has for `block`.
     #[inline(always)]
-    pub(super) unsafe fn looks_live(&self, class: Class, block: NonNull<u8>) -> bool {
+    pub(super) unsafe fn looks_live(&self, class: Class, block: *mut u8) -> bool {
+        // SAFETY: the caller's promise, and only a class that has slabs has any start.
+        self.starts(class).includes(block.addr())
+            && !unsafe { self.mark.is_on(NonNull::new_unchecked(block)) }
+    }
+
+    /// Like [`push`](Self::push), for a slot that [looks live](Self::looks_live), which it marks as free.
+    ///
+    /// # Safety
+    ///
+    /// As for both.
+    #[inline(always)]
+    pub(super) unsafe fn push_marked(&mut self, class: Class, block: *mut u8) -> bool {
         // SAFETY: the caller's promise.
-        self.starts(class).includes(block) && !unsafe { self.mark.is_on(block) }
+        unsafe {
+            let mark = self.mark;
+            let is_kept = self.looks_live(class, block) && self.push(class, NonNull::new_unchecked(block));
+            is_kept.then(|| mark.put_on(NonNull::new_unchecked(block))).is_some()
+        }
     }
 
     /// Counts an allocation that has taken the slow path, and returns whether it is to be sampled. `draw` gives the number of

@@ -24,7 +24,7 @@ pub(super) const LONGEST_LISTED: usize = (IS_FREE as usize >> u8::BITS) * UNIT -
 
 /// What lies in each granule. Zeros mean nothing.
 struct Leaf {
-    /// One more than the class of a slab.
+    /// The class of a slab. A heap with a map has none of the first, whose slots are too short for a mark.
     slabs: [AtomicU8; GRANULES],
     /// For any other block of the pool that starts there: whether a cache has it, its units, and in the low byte its first.
     blocks: [AtomicU32; GRANULES],
@@ -44,19 +44,19 @@ impl ClassMap {
         Self([const { AtomicPtr::new(null_mut()) }; 1 << (ADDRESS_BITS - LEAF_BITS)])
     }
 
-    /// The kind of the slots around `addr`, if that is in a slab.
+    /// The class of the slab around `addr`, or else the first or none.
     #[inline(always)]
-    #[must_use]
-    pub fn slot_at(&self, addr: usize) -> Option<Kind> {
+    pub(super) fn class_at(&self, addr: usize) -> Option<Class> {
         let entry = self.leaf(addr)?.slabs[addr / GRANULE % GRANULES].load(Relaxed);
-        Class::from_index(usize::from(entry).wrapping_sub(1)).map(|class| Kind(Served::Slot(class)))
+        // SAFETY: only classes are stored.
+        Some(unsafe { Class::from_index(entry.into()).unwrap_unchecked() })
     }
 
     /// The kind of the slots around `addr`, or of the live block of the pool that starts there.
     #[inline]
     pub fn kind_at(&self, addr: usize) -> Result<Kind, BadFree> {
-        if let Some(kind) = self.slot_at(addr) {
-            return Ok(kind);
+        if let Some(class) = self.class_at(addr).filter(|class| class.index() > 0) {
+            return Ok(Kind(Served::Slot(class)));
         }
         match self.block_entry(addr).map_or(0, |entry| entry.load(Relaxed)) {
             entry if entry == 0 || usize::from(entry as u8) * UNIT != addr % GRANULE => Err(BadFree::NoBlock),
@@ -83,9 +83,7 @@ impl ClassMap {
     ) -> Option<()> {
         // A slab is aligned to its size, so it lies under one leaf.
         let entries = &self.add_leaf(addr, tables)?.slabs[addr / GRANULE % GRANULES..][..len / GRANULE];
-        entries
-            .iter()
-            .for_each(|entry| entry.store(class.map_or(0, |class| class.index() as u8 + 1), Relaxed));
+        entries.iter().for_each(|entry| entry.store(class.map_or(0, |class| class.index() as u8), Relaxed));
         Some(())
     }
 

@@ -35,8 +35,8 @@ impl SlotStarts {
     }
 
     #[inline(always)]
-    pub(super) fn includes(self, block: NonNull<u8>) -> bool {
-        (block.addr().get() as u32 | self.mask).wrapping_mul(self.negated_inverse) < Self::LARGEST_SLAB
+    pub(super) fn includes(self, addr: usize) -> bool {
+        (addr as u32 | self.mask).wrapping_mul(self.negated_inverse) < Self::LARGEST_SLAB
     }
 }
 
@@ -82,9 +82,8 @@ mod tests {
             let (slab, base) = (geometry.slab_size(class), 0x7654_0000);
             let starts = SlotStarts::new(class.size(), slab);
             for offset in 0..slab {
-                let block = NonNull::new(core::ptr::without_provenance_mut(base + offset)).unwrap();
                 assert_eq!(
-                    starts.includes(block),
+                    starts.includes(base + offset),
                     (slab - offset) % class.size() == 0,
                     "{class:?} at {offset}"
                 );

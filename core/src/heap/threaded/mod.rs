@@ -274,7 +274,8 @@ impl<B: HeapBackend, P: HeapPlatform> ThreadedHeap<B, P> {
             listed.or_else(|why| self.len_alone(block).map(|len| Kind(Served::Large(len))).ok_or(why))?;
         match kind.0 {
             Served::Slot(class)
-                if !SlotStarts::new(class.size(), self.geometry.slab_size(class)).includes(block) =>
+                if !SlotStarts::new(class.size(), self.geometry.slab_size(class))
+                    .includes(block.addr().get()) =>
             {
                 Err(BadFree::NoBlock)
             }

@@ -61,11 +61,15 @@ impl ThreadCache {
     ) -> Option<NonNull<u8>> {
         // SAFETY: the owner is inside its handshake.
         let bins = || unsafe { &mut *self.bins.get() };
-        let block = self.handshake.pass(heap, || match kind.0 {
-            Served::Slot(class) => bins().pop(class, 1),
-            Served::Span(class) => bins().pop(class, align),
-            Served::Large(len) => bins().large.pop(len, align),
-        })?;
+        let block = self.handshake.pass(
+            heap,
+            #[inline(always)]
+            || match kind.0 {
+                Served::Slot(class) => bins().pop(class, 1),
+                Served::Span(class) => bins().pop(class, align),
+                Served::Large(len) => bins().large.pop(len, align),
+            },
+        )?;
         // SAFETY: the block is ours, and of that kind.
         classes.inspect(|map| unsafe { mark_live(map, block, kind) });
         Some(block)
@@ -81,7 +85,7 @@ impl ThreadCache {
         let Served::Slot(class) = kind.0 else { return true };
         // SAFETY: the owner is inside its handshake, and the block lies in a slab of that class.
         self.handshake
-            .pass(heap, || unsafe { (*self.bins.get()).looks_live(class, block).then_some(()) })
+            .pass(heap, || unsafe { (*self.bins.get()).looks_live(class, block.as_ptr()).then_some(()) })
             .is_some()
     }
 
@@ -100,22 +104,42 @@ impl ThreadCache {
     ) -> bool {
         let addr = block.addr().get();
         // SAFETY: the owner is inside its handshake, and the block is of this kind. It is marked before a flusher can have it.
-        let kept = self.handshake.pass(heap, || unsafe {
-            let bins = &mut *self.bins.get();
-            let is_kept = match (kind.0, classes) {
-                (Served::Slot(class), Some(_)) => {
-                    let mark = bins.mark;
-                    return (bins.looks_live(class, block) && bins.push(class, block))
-                        .then(|| mark.put_on(block));
-                }
-                (Served::Slot(class) | Served::Span(class), _) => {
-                    addr as u32 & bins.starts(class).mask != 0 && bins.push(class, block)
-                }
-                (Served::Large(len), _) => bins.large.push(block, len),
-            };
-            is_kept.then(|| classes.into_iter().for_each(|map| map.set_free(addr, true)))
-        });
+        let kept = self.handshake.pass(
+            heap,
+            #[inline(always)]
+            || unsafe {
+                let bins = &mut *self.bins.get();
+                let is_kept = match (kind.0, classes) {
+                    (Served::Slot(class), Some(_)) => {
+                        return bins.push_marked(class, block.as_ptr()).then_some(());
+                    }
+                    (Served::Slot(class) | Served::Span(class), _) => {
+                        addr as u32 & bins.starts(class).mask != 0 && bins.push(class, block)
+                    }
+                    (Served::Large(len), _) => bins.large.push(block, len),
+                };
+                is_kept.then(|| classes.into_iter().for_each(|map| map.set_free(addr, true)))
+            },
+        );
         kept.is_some()
+    }
+
+    /// The same in the fewest steps, for any address. It declines all but a slot of the heap that has the `map`.
+    ///
+    /// # Safety
+    ///
+    /// The cache must be this thread's, or of no heap. If a live slot starts there, the caller gives it up.
+    #[inline(always)]
+    pub unsafe fn free_slot(&self, map: &ClassMap, block: *mut u8) -> bool {
+        let Some(class) = map.class_at(block.addr()) else { return false };
+        // SAFETY: the owner is inside its handshake, and the class is the map's.
+        self.handshake
+            .pass(
+                ClassMap::HEAP_KEY,
+                #[inline(always)]
+                || unsafe { (*self.bins.get()).push_marked(class, block) }.then_some(()),
+            )
+            .is_some()
     }
 }
 
