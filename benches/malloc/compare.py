@@ -25,7 +25,17 @@ PEERS = {
     "tcmalloc": "libtcmalloc_minimal.so.4",
     "mimalloc": "libmimalloc.so",
 }
-PAIR = "128k"
+CALLS = "calls"
+# Patterns that time one step: each with its threads and its row.
+STEPS = {
+    "pair1": (1, "128 KiB"),
+    "pair2": (2, "128 KiB, on two threads"),
+    "large": (1, "1 MiB"),
+    "large_mixed": (1, "0.5 to 4 MiB at random, 16 live"),
+    "aligned": (1, "32 KiB aligned to 4 KiB"),
+    "aligned_mixed": (1, "4 to 256 KiB at random, so aligned, 16 live"),
+    "append": (1, "realloc by 16 bytes, up to 4 MiB"),
+}
 # Built afresh, so that no allocator is tuned by the caller's variables.
 ENV = {"PATH": os.environ["PATH"], "PYTHONMALLOC": "malloc", "PYTHONHASHSEED": "0", "PERL_HASH_SEED": "0"}
 # Only turns a deadlock into a failure.
@@ -141,7 +151,7 @@ def report(seconds: Figures, mib: Figures, names: list[str]) -> Iterator[str]:
 
 
 def main() -> None:
-    rows = [*SUITE, PAIR]
+    rows = [*SUITE, CALLS]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--library", type=Path, help="libcouloir_malloc.so; without it only the peers run")
     parser.add_argument("--only", default=",".join(rows), help="rows, of %(default)s")
@@ -175,17 +185,17 @@ def main() -> None:
                     sys.exit(f"{row} prints something else on {name} than on glibc")
             seconds[row] = {name: median(run.seconds for run in runs) for name, runs in samples.items()}
             mib[row] = {name: median(run.mib for run in runs) for name, runs in samples.items()}
-        for threads in (1, 2) if PAIR in only else ():
-            samples = sample(pattern(f"pair{threads}")(work, args.scale), libraries, args.rounds, work)
+        for step, (threads, title) in STEPS.items() if CALLS in only else ():
+            samples = sample(pattern(step)(work, args.scale), libraries, args.rounds, work)
             each = (median(int(run.output) for run in samples[name]) / threads / 1000 for name in names)
-            pairs.append([f"threads: {threads}", *(f"{nanoseconds:.1f}" for nanoseconds in each)])
+            pairs.append([title, *(f"{nanoseconds:.1f}" for nanoseconds in each)])
 
     used = ", ".join(f"{name} is {path.name}" for name, path in libraries.items())
     print(f"Medians of {args.rounds} at scale {args.scale:g} on {len(os.sched_getaffinity(0))} cores; {used}.\n")
     if seconds:
         print(*report(seconds, mib, names), sep="\n")
     if pairs:
-        print(table(["ns to allocate and free 128 KiB", *names], pairs))
+        print(table(["ns to allocate and free", *names], pairs))
 
 
 if __name__ == "__main__":

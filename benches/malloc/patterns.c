@@ -133,29 +133,47 @@ static void growth(size_t id) {
     total += sum;
 }
 
-// Adds up picoseconds for one allocation and free. It runs for a set time, since allocators differ a hundredfold.
-static void pair(size_t id) {
-    (void)id;
+// Adds up picoseconds for one call of `step`. It runs for a set time, since allocators differ a hundredfold.
+static inline void time_steps(void (*step)(uint64_t *, void **)) {
     struct timespec from, to;
-    double seconds, pairs = 0;
-    free(need(malloc(128 << 10)));
+    double seconds, steps = 0;
+    uint64_t state = 1;
+    void *blocks[16] = {0};
+    step(&state, blocks);
     pthread_barrier_wait(&barrier);
     clock_gettime(CLOCK_MONOTONIC, &from);
     do {
-        for (int i = 0; i < 1000; i++) free(need(malloc(128 << 10)));
-        pairs += 1000;
+        for (int i = 0; i < 1000; i++) step(&state, blocks);
+        steps += 1000;
         clock_gettime(CLOCK_MONOTONIC, &to);
         seconds = to.tv_sec - from.tv_sec + (to.tv_nsec - from.tv_nsec) / 1e9;
     } while (seconds < 0.2 * scale);
-    total += (uint64_t)(seconds * 1e12 / pairs);
+    total += (uint64_t)(seconds * 1e12 / steps);
 }
+
+#define TIMED(name, statement)                                   \
+    static void name##_step(uint64_t *state, void **blocks) {    \
+        (void)state, (void)blocks;                               \
+        statement;                                               \
+    }                                                            \
+    static void name(size_t id) { (void)id, time_steps(name##_step); }
+#define REPLACE(allocation) void **slot = &blocks[next(state) % 16]; free(*slot); *slot = need(allocation)
+
+TIMED(pair, free(need(malloc(128 << 10))))
+TIMED(large, free(need(malloc(1 << 20))))
+TIMED(large_mixed, REPLACE(malloc(any_size(state, 512 << 10, 3))))
+TIMED(aligned, free(need(aligned_alloc(4096, 32 << 10))))
+TIMED(aligned_mixed, REPLACE(aligned_alloc(4096, any_size(state, 1, 6) << 12)))
+TIMED(append, *blocks = need(realloc(*blocks, 16 + ++*state % (256 << 10) * 16)))
 
 static const struct pattern {
     const char *name;
     size_t threads;
     void (*run)(size_t);
 } patterns[] = {{"server", WORKERS, server}, {"producer", 2, producer}, {"threads", 2, spawner}, {"buffers", 2, buffers},
-                {"growth", 1, growth},       {"pair1", 1, pair},        {"pair2", 2, pair}},
+                {"growth", 1, growth},       {"pair1", 1, pair},        {"pair2", 2, pair},
+                {"large", 1, large},         {"large_mixed", 1, large_mixed}, {"aligned", 1, aligned},
+                {"aligned_mixed", 1, aligned_mixed}, {"append", 1, append}},
   *chosen;
 
 static void *enter(void *id) { return chosen->run((size_t)id), NULL; }

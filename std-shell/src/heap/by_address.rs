@@ -140,8 +140,7 @@ impl<'a> AddressHeap<'a> {
     }
 
     pub fn set_limit(self, limit: Option<usize>) {
-        // SAFETY: the cache is this thread's, for this heap.
-        HEAP.with_engine(self.0, false, |engine, cache| unsafe { engine.heap.set_limit(cache, limit) });
+        HEAP.set_limit_on(self.0, limit);
     }
 
     pub fn set_numa_node(self, node: u32) -> crate::Result<()> {

@@ -157,10 +157,7 @@ impl HostHeap {
     /// Changes the limit on the held bytes. Live blocks stay, and the idle memory above it goes back.
     pub fn set_limit(&self, limit: Option<usize>) -> Result<()> {
         self.start()?;
-        // SAFETY: the cache is this thread's, for this heap.
-        ThreadState::with(|thread| {
-            self.with_engine(thread, false, |engine, cache| unsafe { engine.heap.set_limit(cache, limit) })
-        });
+        ThreadState::with(|thread| self.set_limit_on(thread, limit));
         Ok(())
     }
 
@@ -308,6 +305,11 @@ impl HostHeap {
         // SAFETY: the cache is this thread's, for this heap.
         self.with_engine(thread, false, |engine, cache| unsafe { engine.heap.trim(cache) })?
             .map(|bytes| bytes as usize)
+    }
+
+    fn set_limit_on(&self, thread: &ThreadState, limit: Option<usize>) {
+        // SAFETY: the cache is this thread's, for this heap.
+        self.with_engine(thread, false, |engine, cache| unsafe { engine.heap.set_limit(cache, limit) });
     }
 
     fn set_numa_node_on(&self, thread: &ThreadState, node: u32) -> Result<()> {

@@ -22,12 +22,9 @@ pub(super) struct Warm<'a> {
 impl Warm<'_> {
     #[inline(always)]
     pub(super) fn allocate(self, kind: Kind, align: usize) -> Option<NonNull<u8>> {
+        HAS_WARM_PATH.then_some(())?;
         // SAFETY: the cache is this thread's.
-        if HAS_WARM_PATH {
-            unsafe { self.thread.current().allocate(self.key, self.classes, kind, align) }
-        } else {
-            None
-        }
+        unsafe { self.thread.current().allocate(self.key, self.classes, kind, align) }
     }
 
     /// `kind` must be that of `layout`.

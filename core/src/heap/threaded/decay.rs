@@ -3,7 +3,6 @@
 use core::sync::atomic::Ordering::Relaxed;
 use core::time::Duration;
 
-use super::bins::Bins;
 use super::{HeapBackend, HeapPlatform, ThreadCache, ThreadedHeap, retention};
 
 /// Memory that is not used for a whole period goes back at its end.
@@ -47,7 +46,10 @@ impl<B: HeapBackend, P: HeapPlatform> ThreadedHeap<B, P> {
     pub(super) fn watch_idle(&self, cache: Option<&ThreadCache>) {
         if self.has_much_idle.load(Relaxed) {
             self.has_much_idle.store(false, Relaxed);
-            self.with_bins(cache, |bins| Some(bins).map(Bins::hurry));
+            self.with_bins(cache, |bins| {
+                bins.hurry();
+                Some(())
+            });
         }
     }
 

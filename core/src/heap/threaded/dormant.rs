@@ -191,8 +191,10 @@ unsafe fn free_parts(header: NonNull<Header>, shape: Shape) -> u64 {
         return 0;
     }
     let mut add = |start: usize, end: usize| {
-        for index in start / shape.part..end.div_ceil(shape.part) {
-            free[index] += end.min((index + 1) * shape.part) - start.max(index * shape.part);
+        for (index, free) in
+            free.iter_mut().enumerate().take(end.div_ceil(shape.part)).skip(start / shape.part)
+        {
+            *free += end.min((index + 1) * shape.part) - start.max(index * shape.part);
         }
     };
     add(size_of::<Header>(), shape.slab - shape.capacity() * shape.slot);

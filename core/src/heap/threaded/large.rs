@@ -1,8 +1,10 @@
-//! Taking slabs and blocks from the pool, and giving them back.
+//! Taking slabs and blocks from the pool, and giving them back; and the large blocks that stop in a cache on the way.
 
 use core::ptr::{self, NonNull};
 use core::sync::atomic::Ordering::Relaxed;
 
+use super::alone::LEAST_ALONE;
+use super::bins::Bins;
 use super::guard::BadFree;
 use super::moving::move_alignment;
 use super::{Class, HeapBackend, HeapPlatform, ThreadCache, ThreadedHeap};
@@ -33,6 +35,33 @@ impl<B: HeapBackend, P: HeapPlatform> ThreadedHeap<B, P> {
             self.flush_all_caches(cache, true);
             take(align)
         })
+    }
+
+    /// A large block from a cache. If none fits, the others go back first, since the pool may then need no more memory.
+    pub(super) fn take_large(&self, bins: &mut Bins, len: usize, align: usize) -> Option<NonNull<u8>> {
+        let block = bins.large.take(len, align);
+        block.is_none().then(|| self.drain_large(bins));
+        block
+    }
+
+    pub(super) fn drain_large(&self, bins: &mut Bins) {
+        bins.large.drain().for_each(|(block, len)| self.release(block, len));
+    }
+
+    /// The warm path does not count large blocks, so none is cached while a profile is taken.
+    pub(super) fn free_large(&self, cache: Option<&ThreadCache>, block: NonNull<u8>, len: usize) {
+        let is_listed = || self.classes.is_none() || len < LEAST_ALONE || self.len_alone(block).is_none();
+        let kept = self.with_bins(cache.filter(|_| !self.is_sampling), |bins| {
+            let room = bins.spare(self.allowance());
+            let push = |bins: &mut Bins| bins.large.push(block, len).then_some(());
+            (len <= room && is_listed()).then(|| {
+                push(bins).or_else(|| {
+                    bins.large.widen(len, room, |block, len| self.release(block, len));
+                    push(bins)
+                })
+            })?
+        });
+        kept.unwrap_or_else(|| self.release(block, len));
     }
 
     /// Gives a span or a large block of `len` bytes back.

@@ -64,9 +64,8 @@ impl LargeBins {
         self.places.iter().filter(|place| place.block.is_some()).map(|place| place.len).sum()
     }
 
-    /// Gives up every place, and returns each block with its length.
-    pub(super) fn empty(&mut self) -> impl Iterator<Item = (NonNull<u8>, usize)> + use<> {
-        let places = core::mem::replace(&mut self.places, Self::EMPTY.places);
-        places.into_iter().filter_map(|place| Some((place.block?, place.len)))
+    /// Takes each block out of its place, with its length.
+    pub(super) fn drain(&mut self) -> impl Iterator<Item = (NonNull<u8>, usize)> {
+        self.places.iter_mut().filter_map(|place| Some((place.block.take()?, place.len)))
     }
 }

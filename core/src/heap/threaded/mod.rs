@@ -250,7 +250,8 @@ impl<B: HeapBackend, P: HeapPlatform> ThreadedHeap<B, P> {
     pub unsafe fn free(&self, cache: Option<&ThreadCache>, block: NonNull<u8>, kind: Kind) {
         // SAFETY: the caller's promise.
         unsafe { self.decay_if_due(cache) };
-        let may_be_sampled = block.addr().get() % SAMPLE_ALIGNMENT == 0 || matches!(kind.0, Served::Large(_));
+        let may_be_sampled =
+            block.addr().get().is_multiple_of(SAMPLE_ALIGNMENT) || matches!(kind.0, Served::Large(_));
         let is_sampled = self.is_sampling && may_be_sampled && self.pool.platform().remove_sample(block);
         match (kind.0, self.classes) {
             _ if is_sampled => return self.release(block, self.sampled_len(kind)),
@@ -359,25 +360,8 @@ impl<B: HeapBackend, P: HeapPlatform> ThreadedHeap<B, P> {
                     self.take_one(shard, class)
                 }),
             Served::Span(class) => self.with_bins(cache, |bins| self.take_span(bins, class, align)),
-            Served::Large(len) => self.with_bins(cache, |bins| bins.large.take(len, align)),
+            Served::Large(len) => self.with_bins(cache, |bins| self.take_large(bins, len, align)),
         }
-    }
-
-    /// The warm path does not count large blocks, so none is cached while a profile is taken.
-    fn free_large(&self, cache: Option<&ThreadCache>, block: NonNull<u8>, len: usize) {
-        let is_listed =
-            || self.classes.is_none() || len < alone::LEAST_ALONE || self.len_alone(block).is_none();
-        let kept = self.with_bins(cache.filter(|_| !self.is_sampling), |bins| {
-            let room = bins.spare(self.allowance());
-            let push = |bins: &mut Bins| bins.large.push(block, len).then_some(());
-            (len <= room && is_listed()).then(|| {
-                push(bins).or_else(|| {
-                    bins.large.widen(len, room, |block, len| self.release(block, len));
-                    push(bins)
-                })
-            })?
-        });
-        kept.unwrap_or_else(|| self.release(block, len));
     }
 
     /// Takes every lock and keeps it, so that a forked child gets a consistent copy.

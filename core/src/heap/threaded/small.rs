@@ -7,6 +7,7 @@ use lock_api::Mutex;
 use super::bins::Bins;
 use super::dormant::{Dormant, Shape};
 use super::guard::SlotStarts;
+use super::large_bins::LargeBins;
 use super::{Class, HeapBackend, HeapPlatform, SAMPLE_ALIGNMENT, ThreadCache, ThreadedHeap};
 use crate::Range;
 use crate::heap::slab::{Chain, Slabs};
@@ -114,7 +115,8 @@ impl<B: HeapBackend, P: HeapPlatform> ThreadedHeap<B, P> {
     }
 
     pub(super) fn flush(&self, bins: &mut Bins) {
-        bins.large.empty().for_each(|(block, len)| self.release(block, len));
+        self.drain_large(bins);
+        bins.large = LargeBins::EMPTY;
         if !bins.is_unused() {
             Class::all().for_each(|class| self.give(class, bins.narrow(class)));
         }

@@ -6,7 +6,7 @@ mod ddr;
 mod moves;
 
 use std::ptr::NonNull;
-use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
 
 use couloir_core::internal::HeapBackend;
 use couloir_core::{Backend, Capabilities, Fault, MemoryKind, MoveFault, Properties, Range, Refusal};
@@ -28,13 +28,21 @@ pub(crate) struct HostBackend {
     memory: HostMemory,
     /// One more than a node that was chosen later, or 0.
     later_node: AtomicU32,
+    /// Whether the kernel has failed to say what is resident. Every page then looks dense, and none has earned anything.
+    is_blind: AtomicBool,
     /// The memory that was taken up front, and how much of it is the pool's.
     up_front: Option<(ddr::Mapping, u64)>,
 }
 
 impl HostBackend {
     pub(crate) const fn fixed() -> Self {
-        Self { page: None, memory: HostMemory::new(), later_node: AtomicU32::new(0), up_front: None }
+        Self {
+            page: None,
+            memory: HostMemory::new(),
+            later_node: AtomicU32::new(0),
+            is_blind: AtomicBool::new(false),
+            up_front: None,
+        }
     }
 
     /// A page that is not a power of two, or is below the OS page, is left for the pool to refuse.
@@ -160,9 +168,11 @@ impl Backend for HostBackend {
         self.map(Range::new(to, from.len)).map_err(|fault| MoveFault::new(fault, true))
     }
 
-    /// Where the kernel does not say, each guess that rests on this is the one that takes the least memory.
+    /// Where the kernel does not say, all of it may be.
     fn resident(&self, os_pages: Range) -> u64 {
-        memory::resident(os_pages).unwrap_or(0)
+        let resident = memory::resident(os_pages);
+        self.is_blind.store(resident.is_none(), Relaxed);
+        resident.unwrap_or(os_pages.len)
     }
 
     fn purge(&self, os_pages: Range) -> bool {
@@ -173,7 +183,7 @@ impl Backend for HostBackend {
     }
 
     fn advise_huge(&self, pages: Range, is_huge: bool) {
-        if self.chooses_huge_pages() {
+        if self.chooses_huge_pages() && !(is_huge && self.is_blind.load(Relaxed)) {
             // SAFETY: the advice keeps the contents, and a refusal does no harm.
             let _ = unsafe {
                 memory::advise(pages, if is_huge { libc::MADV_HUGEPAGE } else { libc::MADV_NOHUGEPAGE })
@@ -213,9 +223,8 @@ unsafe impl HeapBackend for HostBackend {
         let len = Some(whole_pages(len)).filter(|&len| len <= limits::largest_block())?;
         let mapping = memory::map_aligned(len, os_page().max(align as u64), memory::READ_WRITE, 0).ok()?;
         // SAFETY: nobody else has seen the mapping.
-        ddr::prepare(mapping, self.new_memory())
-            .inspect_err(|_| _ = unsafe { memory::unmap(mapping) })
-            .ok()?;
+        let undo = |_: &DriverError| _ = unsafe { memory::unmap(mapping) };
+        ddr::prepare(mapping, self.new_memory()).inspect_err(undo).ok()?;
         NonNull::new(pointer(mapping.addr).cast())
     }
 
@@ -233,7 +242,7 @@ unsafe impl HeapBackend for HostBackend {
         let moved = unsafe { libc::mremap(block.as_ptr().cast(), old as usize, new as usize, flags) };
         NonNull::new(moved.cast())
             .filter(|_| moved != libc::MAP_FAILED)
-            .inspect(|moved| _ = moved.expose_provenance())
+            .inspect(|moved: &NonNull<u8>| _ = moved.as_ptr().expose_provenance())
     }
 
     unsafe fn unmap_alone(&self, block: NonNull<u8>, len: usize) {

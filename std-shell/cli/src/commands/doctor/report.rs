@@ -9,7 +9,6 @@ use couloir_cli::words::{count, printable};
 use serde_json::{Map, Value, json};
 
 use super::checks::{Outcome, Verdict};
-use super::timing::Timing;
 use crate::commands::{Failure, print};
 
 const LABEL_WIDTH: usize = 22;
@@ -30,6 +29,13 @@ struct Section {
     name: String,
     facts: Map<String, Value>,
     checks: Vec<Value>,
+}
+
+/// One step's calls of one name.
+pub(super) struct Timing {
+    pub(super) page_bytes: Option<u64>,
+    pub(super) step: &'static str,
+    pub(super) time: CallTime,
 }
 
 /// A device whose memory has been written and read back.

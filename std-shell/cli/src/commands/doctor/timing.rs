@@ -2,11 +2,11 @@
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use couloir::acl::{Ascend, CallTime, Runtime};
+use couloir::acl::{Ascend, Runtime};
 use couloir::{BackendKind, Config, Mode, Pool, Request, format_size};
 
 use super::checks::Verdict;
-use super::report::Report;
+use super::report::{Report, Timing};
 use crate::commands::Failure;
 
 const MIB: u64 = 1 << 20;
@@ -19,13 +19,6 @@ const FREE_SHARE: u64 = 8;
 const FENCES: usize = 64;
 /// Each round of the other thread's work fills so many bytes so often.
 const WORK: (u64, u8) = (256 * MIB, 8);
-
-/// One step's calls of one name.
-pub(super) struct Timing {
-    pub(super) page_bytes: Option<u64>,
-    pub(super) step: &'static str,
-    pub(super) time: CallTime,
-}
 
 pub(super) fn report(report: &mut Report, config: &Config, device: u32) -> Result<(), Failure> {
     let mut timings = Vec::new();
