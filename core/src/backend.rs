@@ -198,6 +198,18 @@ pub trait Backend {
         Err(Fault::Unsupported)
     }
 
+    /// Pages, to [restore](crate::Pool::restore) a pool: takes a reservation from before a restart again, and leaves what is
+    /// mapped in it as it is. If the restore fails it is not released, and may be asked for again.
+    fn reserve_at(&self, reservation: Range) -> Result<(), Fault<Self::Error>> {
+        Err(Fault::Unsupported)
+    }
+
+    /// Pages, to restore a pool: whether one `page` of such a reservation still has the memory that [`map`](Self::map)
+    /// put there.
+    fn is_mapped(&self, page: Range) -> Result<bool, Fault<Self::Error>> {
+        Err(Fault::Unsupported)
+    }
+
     /// Pages: whether others, such as the pools of other devices, may soon lack addresses. The pool then gives up the views
     /// that it keeps before it makes another.
     fn is_short_of_addresses(&self) -> bool {

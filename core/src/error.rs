@@ -88,6 +88,24 @@ pub enum Refusal {
     /// Another thread is in the middle of work that this call would disturb.
     #[error("the pool is busy on another thread")]
     Busy,
+    /// [`Pool::try_allocate`](crate::Pool::try_allocate) found the lock held, or no memory ready.
+    #[error("the request cannot be served without blocking")]
+    WouldBlock,
+    /// The address has no memory behind it to retire.
+    #[error("no memory is mapped at {0:#x}")]
+    NotBacked(u64),
+    /// The buffer cannot hold the list.
+    #[error("the list needs a buffer of {needed} bytes")]
+    BufferTooSmall {
+        /// The length of the list.
+        needed: u64,
+    },
+    /// A saved list is damaged, contradicts itself, or was saved with other settings.
+    #[error("the saved list cannot be used: {0}")]
+    BadInventory(&'static str),
+    /// There already are ranges, reservations or keys.
+    #[error("a list can be restored only before any range, block or key is added")]
+    NotEmpty,
     /// Queued work did not finish within the timeout that the caller set.
     #[error("timed out waiting for queued work")]
     TimedOut,

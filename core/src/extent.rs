@@ -51,4 +51,6 @@ pub enum ExtentKind {
     Unbacked,
     /// Addresses whose memory is reported at others: the pages of a stitched block, or a view that no block uses.
     Aliased,
+    /// Bad memory that has been [retired](crate::Pool::retire_range), and that no block has any more.
+    Retired,
 }

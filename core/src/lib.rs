@@ -12,6 +12,7 @@ mod config;
 mod deadline;
 mod error;
 mod extent;
+mod inventory;
 mod lock;
 mod placement;
 mod private_set;
@@ -45,6 +46,7 @@ pub use error::{Bytes, Corruption, Error, OutOfMemory, Refusal, Shortage};
 pub use extent::{BlockInfo, Extent, ExtentKind};
 pub use handle::PoolHandle;
 pub use heap::{Heap, HeapStats};
+pub use inventory::{Entry, Inventory, Restored};
 pub use keyed::{KeyInfo, Keyed};
 #[cfg(all(feature = "spin", target_has_atomic = "8"))]
 pub use lock::Spin;

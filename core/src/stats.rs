@@ -52,6 +52,10 @@ pub struct Stats {
     pub regions: u64,
     /// Bytes of bookkeeping.
     pub table_bytes: u64,
+    /// Held bytes that have been [retired](crate::Pool::retire_range), and that no block has.
+    pub retired_bytes: u64,
+    /// Bytes that are to be retired when their blocks are freed.
+    pub retiring_bytes: u64,
 }
 
 impl Stats {
@@ -79,6 +83,7 @@ impl Stats {
             }
             add!(peak_live_bytes peak_block_bytes held_bytes taken_bytes pages_taken pages_returned allocations);
             add!(cumulative_bytes failures driver_calls moves moved_bytes stitched_bytes host_waits regions table_bytes);
+            add!(retired_bytes retiring_bytes);
             if !is_asleep {
                 add!(live_bytes block_bytes live_blocks pending_bytes idle_bytes view_bytes);
             }

@@ -67,6 +67,10 @@ impl<V> Map<V> {
         Self { buckets: Table::new(source), entries: Table::new(source) }
     }
 
+    pub(super) fn source(&self) -> &'static dyn TableSource {
+        self.entries.source()
+    }
+
     pub(super) fn len(&self) -> usize {
         self.entries.len()
     }

@@ -2,6 +2,8 @@
 
 mod map;
 
+mod restart;
+
 use self::map::{Hashed, Map};
 use crate::deadline::Deadline;
 use crate::handle::ErrorOf;
@@ -234,10 +236,13 @@ impl<H: PoolHandle> Drop for KeyClaim<'_, H> {
         if let Some(block) = self.unused {
             let _ = self.table.pool.pool().free(block);
         }
-        let mut keys = self.table.keys.lock();
-        match (keys.get_mut(self.key), self.outcome) {
-            (Some(entry), Some(known)) => *entry = Ok(known),
-            _ => keys.remove(self.key),
-        }
+        end_claim(&mut self.table.keys.lock(), self.key, self.outcome);
+    }
+}
+
+fn end_claim(keys: &mut Keys, key: Hashed<'_>, outcome: Option<KeyInfo>) {
+    match (keys.get_mut(key), outcome) {
+        (Some(entry), Some(known)) => *entry = Ok(known),
+        _ => keys.remove(key),
     }
 }

@@ -40,12 +40,37 @@ pub(crate) struct RegionMemory {
     pub(crate) usable: Range,
     /// The region exactly as the backend gave it.
     backend_range: Range,
+    is_paged: bool,
     /// The pages that are backed, or will be again on resuming. Empty unless the pool is paged.
     backed: PageMap,
     /// From a suspend to the end of the resume, the pages that really are.
     resident: Option<PageMap>,
     /// Of the pages that are backed.
     lengths: PageLengths,
+}
+
+impl RegionMemory {
+    pub(crate) fn backend_range(&self) -> Range {
+        self.backend_range
+    }
+
+    /// Before the region is [adopted](Pages::adopt): `page` has turned out to be mapped.
+    pub(crate) fn note_found(&mut self, page: Range) {
+        self.backed.set(page, true);
+    }
+
+    pub(crate) fn held_bytes(&self) -> u64 {
+        let pages = self.resident.as_ref().unwrap_or(&self.backed);
+        if self.is_paged { pages.bytes(self.usable, true) } else { self.backend_range.len }
+    }
+
+    /// The longest stretches of `range` that are backed. None, unless it lies in this region.
+    pub(crate) fn backed_parts(&self, range: Range) -> impl Iterator<Item = Range> {
+        let range = Some(range).filter(|&range| self.usable.covers(range));
+        let runs =
+            range.filter(|_| self.is_paged).into_iter().flat_map(|range| self.backed.runs(range, true));
+        runs.chain(range.filter(|_| !self.is_paged))
+    }
 }
 
 /// Which pages [`Pages::next_run`] looks for. They differ only from a suspend to the end of the resume.
@@ -179,7 +204,7 @@ impl Pages {
         self.regions.reserve(self.regions.len() + 1)?;
         let usable = if self.is_paged() { pages } else { backend_range };
         let lengths = PageLengths::new(usable.addr, self.page_size, self.regions.source());
-        Ok(RegionMemory { usable, backend_range, backed, resident: None, lengths })
+        Ok(RegionMemory { usable, backend_range, is_paged: self.is_paged(), backed, resident: None, lengths })
     }
 
     /// Takes a region in, and with it the `charge` for its memory: none, if it is a reservation.
@@ -189,6 +214,15 @@ impl Pages {
         self.hold(charge.bytes(), charge);
         // `prepare_region` made room.
         let _ = self.regions.insert(self.regions_below(region.usable.addr), region);
+    }
+
+    /// Takes in all the `regions` of a pool that has none, in address order, with the `charge` for the memory in them.
+    pub(crate) fn adopt(&mut self, regions: Table<RegionMemory>, charge: &mut Charge<'_, impl RawMutex>) {
+        self.map_bytes += regions.iter().map(|region| region.backed.table_bytes()).sum::<u64>();
+        self.pages_taken +=
+            if self.is_paged() { charge.bytes() / self.page_size } else { regions.len() as u64 };
+        self.hold(charge.bytes(), charge);
+        self.regions = regions;
     }
 
     /// Forgets the region around `addr`. Returns its backend range, and the charge to drop once that has gone back.
@@ -373,6 +407,11 @@ impl Pages {
         self.regions.iter().map(|region| region.usable)
     }
 
+    /// The same regions, as the backend gave them.
+    pub(crate) fn backend_ranges(&self) -> impl Iterator<Item = Range> {
+        self.regions.iter().map(RegionMemory::backend_range)
+    }
+
     /// The first run of such pages at or above `from`.
     pub(crate) fn next_run(&self, from: u64, wanted: Residence) -> Option<Range> {
         self.regions.iter().skip(self.regions_below(from)).filter(|_| self.is_paged()).find_map(|region| {
@@ -416,6 +455,12 @@ impl Pages {
     /// The bytes of the pages that `range` touches and that are not backed.
     pub(crate) fn missing(&self, range: Range) -> u64 {
         self.map_at(range.addr).map_or(0, |map| map.bytes(range, false))
+    }
+
+    /// Whether all of `range` has memory now, even in a pool that is suspended.
+    pub(crate) fn is_resident(&self, range: Range) -> bool {
+        let map = self.region_at(range.addr).map(|region| region.resident.as_ref().unwrap_or(&region.backed));
+        map.is_none_or(|map| map.bytes(range, false) == 0)
     }
 
     /// The longest stretches of `range` that are `backed`, or that are not. None, unless the pool is paged.
@@ -517,12 +562,7 @@ impl Pages {
     }
 
     pub(crate) fn check(&self) -> Result<(), Corruption> {
-        let held = self.regions.iter().map(|region| match self.kind {
-            MemoryKind::Pages => {
-                region.resident.as_ref().unwrap_or(&region.backed).bytes(region.usable, true)
-            }
-            _ => region.backend_range.len,
-        });
+        let held = self.regions.iter().map(RegionMemory::held_bytes);
         require(self.held - self.stranded == held.sum(), "held bytes add up")?;
         let views = &self.views;
         require(views.mapped_bytes() == views.iter().map(View::mapped).sum(), "mapped views add up")?;

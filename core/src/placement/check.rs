@@ -43,9 +43,11 @@ impl<D: NodeData> Space<D> {
         require(cursor == region_end && regions.next().is_none(), "nodes tile their region")?;
         let vacant = self.chain(self.vacancies.first).take(most).count();
         require(
-            vacant == self.vacancies.count as usize && nodes + vacant == most.saturating_sub(1),
+            vacant == (self.vacancies.count + self.retired.cuts_left()) as usize
+                && nodes + vacant == most.saturating_sub(1),
             "no record is lost",
         )?;
+        self.check_retired()?;
         require(self.count_binned()? == holes, "every hole is in a bin")
     }
 

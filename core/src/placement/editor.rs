@@ -37,6 +37,18 @@ impl<D: NodeData> Editor<'_, D> {
         self.insert_between(prev, hole, addr, len, zone)
     }
 
+    /// Like [`carve`](Self::carve), from `addr` on. The hole's id stays with its highest part. Needs a node for each end
+    /// that is not the hole's.
+    pub(crate) fn carve_at(&mut self, hole: Id, addr: u64, len: u64) -> Id {
+        let gap = addr - self.nodes.at(hole).addr;
+        let front = (gap > 0).then(|| self.carve(hole, gap));
+        let block = self.carve(hole, len);
+        if let Some(front) = front {
+            self.release(front);
+        }
+        block
+    }
+
     /// Cuts a block after `len` bytes, and returns the rest as another owned block. Needs one node.
     pub(crate) fn split(&mut self, block: Id, len: u64) -> Id {
         let Node { addr, len: whole, next, zone, .. } = *self.nodes.at(block);
@@ -50,6 +62,20 @@ impl<D: NodeData> Editor<'_, D> {
         let more = self.nodes.at(next).len;
         self.nodes.at(block).len += more;
         self.remove(next);
+    }
+
+    /// Makes a retired node of a block, and adds those beside it to it, so that they take one record.
+    pub(crate) fn retire(&mut self, block: Id) {
+        let Node { prev, next, zone, .. } = *self.nodes.at(block);
+        for neighbour in [prev, next] {
+            let other = *self.nodes.at(neighbour);
+            if (other.role, other.zone) == (Role::RETIRED, zone) {
+                self.remove(neighbour);
+                let node = self.nodes.at(block);
+                (node.addr, node.len) = (node.addr.min(other.addr), node.len + other.len);
+            }
+        }
+        self.nodes.at(block).role = Role::RETIRED;
     }
 
     /// Merges a node that is in no list with the holes beside it, and returns the hole that results.

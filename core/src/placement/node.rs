@@ -19,6 +19,8 @@ impl Role {
     pub(crate) const EDGE: Self = Self(0x8002);
     /// An unused record.
     pub(crate) const VACANT: Self = Self(0x8003);
+    /// Bad memory, which is never handed out again.
+    pub(crate) const RETIRED: Self = Self(0x8004);
 
     /// Neither a hole nor a live block: the layer above has set it aside, for its own `reason`.
     pub(crate) const fn set_aside(reason: u8) -> Self {

@@ -6,6 +6,7 @@ use super::address_index::AddressIndex;
 use super::bins::{Bins, class_of};
 use super::editor::{Editor, Vacancies};
 use super::node::{Block, Node, NodeData, Role, Zone};
+use super::retired::Retired;
 use super::tree::Tree;
 use crate::table::{Id, NIL, Records, Table};
 use crate::{Range, Refusal, TableSource};
@@ -31,6 +32,7 @@ pub(crate) struct Space<D> {
     pub(super) index: AddressIndex<D>,
     pub(super) tree: Tree,
     pub(super) vacancies: Vacancies,
+    pub(crate) retired: Retired,
     /// Every address and length is a multiple of two to this power.
     unit_shift: u32,
 }
@@ -44,6 +46,7 @@ impl<D: NodeData> Space<D> {
             index: AddressIndex::new(source),
             tree: Tree::new(source),
             vacancies: Vacancies { first: NIL, count: 0 },
+            retired: Retired::new(source),
             unit_shift,
         }
     }
@@ -121,6 +124,7 @@ impl<D: NodeData> Space<D> {
             + self.regions.bytes()
             + self.index.bytes()
             + self.tree.bytes()
+            + self.retired.table_bytes()
     }
 
     /// The node of a live block.
@@ -145,12 +149,18 @@ impl<D: NodeData> Space<D> {
     /// Ends a live block's life: its handles go stale and its address leaves the index.
     #[inline]
     pub(crate) fn revoke(&mut self, id: Id) {
-        let node = &mut self.nodes[id];
-        node.generation = node.generation.wrapping_add(1);
-        if node.role == Role::BY_ADDRESS {
-            let addr = node.addr;
+        let &Node { role, addr, .. } = self.expire_handles(id);
+        if role == Role::BY_ADDRESS {
             self.index_remove(addr);
         }
+    }
+
+    /// Likewise, for a block that is not in the index.
+    #[inline(always)]
+    pub(crate) fn expire_handles(&mut self, id: Id) -> &Node<D> {
+        let node = &mut self.nodes[id];
+        node.generation = node.generation.wrapping_add(1);
+        node
     }
 
     #[inline(always)]

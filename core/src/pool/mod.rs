@@ -15,23 +15,26 @@ mod capture;
 
 mod allocate;
 
+mod restart;
 mod sleep;
 
 pub use allocate::run::Allocated;
-use allocate::{plan, run, tables};
+use allocate::{at_once, plan, run, tables};
 use slow::{Locked, Parts, Reach, SlowPath, fences, waits};
 pub use state::{Freed, MemoryChange};
 use state::{LARGE_ZONE, Phase, SetState, State};
 use supply::{host, reclaim};
 
 use crate::deadline::Deadline;
+use crate::inventory::Unsealed;
 use crate::lock::Mutex;
 use crate::sibling::{Requests, Stage, Waited};
 use crate::streams::{NO_STREAM, Name};
 use crate::table::Id;
 use crate::{
-    After, Backend, Block, BlockInfo, Corruption, Error, EventKind, Extent, MemoryKind, Platform, PoolConfig,
-    PrivateSet, Properties, Range, Refusal, Request, Sibling, Stats, Stream, TableSource,
+    After, Backend, Block, BlockInfo, Corruption, Entry, Error, EventKind, Extent, Inventory, MemoryKind,
+    Platform, PoolConfig, PrivateSet, Properties, Range, Refusal, Request, Restored, Sibling, Stats, Stream,
+    TableSource,
 };
 
 /// A caching allocator over a [`Backend`]. With a paged backend, an allocation succeeds whenever the pages that
@@ -141,6 +144,20 @@ impl<B: Backend, P: Platform> Pool<B, P> {
         };
         self.parts.unlock_and_emit(state, || EventKind::Allocated { addr: block.addr, size, stream });
         Ok(Allocated::new(block, len))
+    }
+
+    /// Allocates a block out of memory that is ready, or refuses with [`Refusal::WouldBlock`]. It only tries the lock, waits
+    /// for nothing, and calls neither the backend nor the table source, so an interrupt handler can use it under any lock.
+    ///
+    /// So the tables must have [room](Self::reserve), and an ordinary allocation must have come first on the request's
+    /// stream: an [addressed](Request::addressed) one, if the request is. A hint is not followed. An
+    /// [observer](Self::observe) hears of the block as usual.
+    pub fn try_allocate(&self, request: impl Into<Request>) -> Result<Block, Refusal> {
+        let request @ Request { size, stream, .. } = request.into();
+        let mut state = self.parts.state.try_lock().ok_or(Refusal::WouldBlock)?;
+        let block = at_once::allocate(&mut state, &self.parts.config, request)?;
+        self.parts.unlock_and_emit(state, || EventKind::Allocated { addr: block.addr, size, stream });
+        Ok(block)
     }
 
     /// Changes a block's size and keeps its address and contents, or refuses with
@@ -445,7 +462,54 @@ impl<B: Backend, P: Platform> Pool<B, P> {
         state.release_set(set, SetState::InUse)
     }
 
-    /// Waits for all queued work, then gives every page back and keeps the addresses. Blocks stay allocated and
+    /// Never hands out the memory behind `range` again, at any address. What is free goes at once, and what a block has goes
+    /// at its free. The pool keeps the pages or segments around it until it closes, through trims and suspends, and goes on
+    /// using their other bytes. A block with such memory cannot be [resized](Self::resize) to grow.
+    ///
+    /// `range` is widened to the alignment. It must lie in one region, which may be a stitched block's, and be
+    /// [backed](Refusal::NotBacked). While another call is mapping or releasing any of it, this is
+    /// [refused](Refusal::Busy) and can be repeated. It takes O(n).
+    pub fn retire_range(&self, range: Range) -> Result<(), Refusal> {
+        self.parts.lock_started()?.retire_range(range)
+    }
+
+    /// Writes a list of the regions, live blocks and retired ranges to `buffer`, and returns its length: 56 bytes, and 32 for
+    /// each of those. It holds the lock for O(n). After a refusal the buffer is as it was.
+    ///
+    /// A pool that [stitches](PoolConfig::stitch), has private sets or is made of segments is refused.
+    pub fn save(&self, buffer: &mut [u8]) -> Result<usize, Refusal> {
+        self.save_with(buffer, core::iter::empty).map(Unsealed::seal)
+    }
+
+    pub(crate) fn save_with<'b, 'k, I: Iterator<Item = Entry<'k>>>(
+        &self,
+        buffer: &'b mut [u8],
+        keys: impl Fn() -> I,
+    ) -> Result<Unsealed<'b>, Refusal> {
+        restart::save(&self.parts, buffer, keys)
+    }
+
+    /// Puts what a pool with the same settings [saved](Self::save) into this one, which has no regions yet. It waits for the
+    /// device's work, and maps, unmaps and writes nothing. After a failure the pool is still empty.
+    ///
+    /// A paged backend [says](Backend::is_mapped) which pages have survived. A block that has lost one is left out, and its
+    /// address is free for [`Request::at`]. The others have their size and tag, no stream, no pin, and a new handle: see
+    /// [`walk`](Self::walk) and [`block_at`](Self::block_at). Keys are left to [`Keyed::restore`](crate::Keyed::restore).
+    pub fn restore(&self, list: &Inventory<'_>) -> Result<Restored, Error<B::Error>> {
+        self.restore_with(list, &mut |_| ())
+    }
+
+    /// It shows `found` each block under the lock, and only if it succeeds.
+    pub(crate) fn restore_with(
+        &self,
+        list: &Inventory<'_>,
+        found: &mut dyn FnMut(BlockInfo),
+    ) -> Result<Restored, Error<B::Error>> {
+        restart::restore(&self.parts, list, found)
+    }
+
+    /// Waits for all queued work, then gives every page back and keeps the addresses. Only pages with
+    /// [retired](Self::retire_range) memory stay. Blocks stay allocated and
     /// can be freed, but nothing may touch them until [`resume`](Self::resume).
     ///
     /// `save` is called before any page in use goes, and can [walk](Self::walk) the pool; contents that it does not keep

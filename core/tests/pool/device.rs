@@ -70,6 +70,8 @@ pub(crate) struct Machine {
     pub(crate) alias_refusal: Option<Fault<Injected>>,
     /// By start: the end of each second mapping, and the start of its page.
     pub(crate) aliases: BTreeMap<u64, (u64, u64)>,
+    /// Memory that has been retired, by the first addresses of its pages.
+    pub(crate) bad: Vec<Span>,
     next_address: u64,
     regions: BTreeMap<u64, u64>,
     pages: BTreeMap<u64, u64>,
@@ -120,6 +122,18 @@ impl Machine {
         let homes: Vec<_> = spans.flat_map(|(start, end)| self.homes(start, end)).collect();
         let pages = self.pages.iter().filter(|&(&start, &end)| overlap(&homes, &[(start, end)]));
         pages.map(|(start, end)| end - start).sum()
+    }
+
+    /// From now on nobody may be given these bytes, at any address, and their pages may not go.
+    pub(crate) fn spoil(&mut self, start: u64, end: u64) {
+        self.bad.extend(self.homes(start, end));
+        self.bad.sort_unstable();
+        self.bad.dedup_by(|high, low| (high.0 <= low.1).then(|| low.1 = low.1.max(high.1)).is_some());
+    }
+
+    /// The host has restarted, and knows its fences no more.
+    pub(crate) fn forget_fences(&mut self) {
+        self.fences.clear();
     }
 
     pub(crate) fn page_lengths(&self) -> Vec<u64> {
@@ -198,6 +212,7 @@ impl Machine {
     pub(crate) fn hand_out(&mut self, start: u64, end: u64, stream: Option<u64>, heir: Option<Heir>) {
         assert!(!touches(&self.live, start, end), "{start:#x}..{end:#x} overlaps a live block");
         let homes = self.homes(start, end);
+        assert!(!overlap(&homes, &self.bad), "{start:#x}..{end:#x} has bad memory");
         // Two addresses of a page may not share a cache line either.
         let (low, high) = (start / 4096 * 4096, end.checked_next_multiple_of(4096).unwrap_or(end));
         let lines = self.homes(low, high);
@@ -254,6 +269,7 @@ impl Machine {
             self.aliases.values().all(|&(_, home)| home != range.addr),
             "{range:x?} went before its alias"
         );
+        assert!(!overlap(&[(range.addr, range.end())], &self.bad), "{range:x?} went with bad memory");
         self.assert_unused(range);
         self.assert_no_race(range.addr, range.end(), None, None, "release");
         self.used -= range.len;
@@ -395,6 +411,23 @@ impl Backend for Device {
         assert_eq!(machine.regions.remove(&reservation.addr), Some(reservation.end()));
         machine.address_space += reservation.len;
         Ok(())
+    }
+
+    fn reserve_at(&self, reservation: Range) -> Done {
+        let mut machine = self.call("reserve_at")?;
+        if machine.regions.get(&reservation.addr) != Some(&reservation.end()) {
+            assert!(!touches(&machine.regions, reservation.addr, reservation.end()), "reserved twice");
+            machine.regions.insert(reservation.addr, reservation.end());
+            machine.address_space -= reservation.len;
+            machine.next_address = machine.next_address.max(reservation.end());
+        }
+        Ok(())
+    }
+
+    fn is_mapped(&self, page: Range) -> Done<bool> {
+        let machine = self.machine();
+        machine.assert_reserved(page);
+        Ok(machine.pages.get(&page.addr).inspect(|&&end| assert_eq!(end, page.end())).is_some())
     }
 
     fn map(&self, pages: Range) -> Done {

@@ -1,5 +1,6 @@
 //! The pool and the placer, against a strict model of a device that shares no code with them.
 
+mod at_once;
 mod budgets;
 mod capture;
 mod contention;
@@ -13,6 +14,8 @@ mod pressure;
 mod program;
 mod random;
 mod ranges;
+mod restart;
+mod retirement;
 mod rig;
 mod room;
 mod scale;

@@ -1,11 +1,12 @@
-//! Runs a list of actions, spelt in bytes, on a pool whose every option the same bytes choose.
+//! Runs a list of actions, spelt in bytes, on a pool whose every option the same bytes choose. A program of odd length also
+//! retires memory, restarts, and allocates without blocking.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
 
 use couloir_core::{
-    After, Block, Capabilities, Error, Extent, ExtentKind, Fault, MemoryKind, Mode, Platform, PoolConfig,
-    PrivateSet, Range, Refusal, Request, Stream,
+    After, Block, Capabilities, Error, Extent, ExtentKind, Fault, Inventory, MemoryKind, Mode, Platform,
+    PoolConfig, PrivateSet, Range, Refusal, Request, Stream,
 };
 
 use super::device::{Device, Injected};
@@ -71,6 +72,8 @@ struct Program<'a> {
     /// Where runs of memory start and end, by the journal alone.
     edges: BTreeSet<u64>,
     longest_page: u64,
+    is_firmware: bool,
+    restarts: u64,
 }
 
 /// What a run did, so that a test can tell that the interesting paths were reached.
@@ -78,10 +81,11 @@ pub(crate) struct Outcome {
     pub(crate) stats: couloir_core::Stats,
     /// Whether it had Ascend's default page policy, and made pages of several units by it.
     pub(crate) has_grown_pages: bool,
+    pub(crate) restarts: u64,
 }
 
 pub(crate) fn run(kind: MemoryKind, bytes: &[u8]) -> Outcome {
-    let mut bytes = Bytes(bytes);
+    let (is_firmware, mut bytes) = (bytes.len() % 2 == 1, Bytes(bytes));
     let limited = bytes.one_in(2) || kind == MemoryKind::Fixed;
     let mut device = Device::new(kind, if limited { u64::MAX } else { CAPACITY });
     let properties = &mut device.properties;
@@ -138,6 +142,8 @@ pub(crate) fn run(kind: MemoryKind, bytes: &[u8]) -> Outcome {
         named_set: None,
         edges: BTreeSet::new(),
         longest_page: 0,
+        is_firmware,
+        restarts: 0,
     };
     while !program.bytes.0.is_empty() {
         program.step();
@@ -261,8 +267,77 @@ impl Program<'_> {
             (45..47, Some(index)) => self.withdraw(index, stream),
             (47, _) if !self.sets.is_empty() => self.allocate_in_set(stream),
             (48, _) if !self.sets.is_empty() => self.bring_back(stream),
+            (53, _) if self.is_firmware => self.retire(),
+            (54, _) if self.is_firmware && self.bytes.one_in(2) => self.restart(),
             _ => self.allocate(stream),
         }
+    }
+
+    /// Retires some bytes of any extent, which may run on into the next.
+    fn retire(&mut self) {
+        let extents = self.rig.extents();
+        let Some(extent) = extents.get(self.bytes.below(extents.len().max(1) as u64) as usize) else {
+            return;
+        };
+        let addr = extent.range.addr + self.bytes.below(extent.range.len);
+        let most = if self.bytes.one_in(4) { 2 * PAGE } else { 200 };
+        let range = Range::new(addr, 1 + self.bytes.below(most));
+        let is_inside = |it: &Extent| it.kind == ExtentKind::Region && it.range.covers(range);
+        let is_backed = self.rig.device.properties.kind == MemoryKind::Fixed
+            || self.rig.device.machine().is_backed(addr, range.end());
+        match self.rig.retire(range) {
+            Ok(()) => assert!(is_backed),
+            Err(Refusal::NotBacked(_)) => assert!(!is_backed),
+            refused => assert!(refused == Err(Refusal::BadRange(range)) && !extents.iter().any(is_inside)),
+        }
+    }
+
+    /// Saves the list, perhaps gives idle pages back, and goes on with a new pool that is restored from it.
+    fn restart(&mut self) {
+        let mut list = vec![0; 1 << 16];
+        if let Err(refusal) = self.rig.pool.save(&mut list) {
+            assert!(matches!(refusal, Refusal::Unsupported(_)));
+            return;
+        }
+        if self.bytes.one_in(2) {
+            unless_injected(self.rig.pool.trim(0));
+        }
+        let info = |rig: &Rig, addr| rig.pool.block_containing(addr).unwrap();
+        let before: Vec<_> = self.live.iter().map(|live| info(&self.rig, live.block.addr())).collect();
+        self.rig = self.rig.restart(self.rig.pool.platform().budget().limit());
+        self.rig.pool.start().unwrap();
+        self.rig.pool.keep_journal(true);
+        let list = Inventory::new(&list).unwrap();
+        let restored =
+            std::iter::repeat_with(|| self.rig.pool.restore(&list)).find_map(unless_injected).unwrap();
+        assert_eq!(
+            (restored.blocks, restored.lost_blocks, restored.lost_retired_ranges),
+            (before.len() as u64, 0, 0)
+        );
+        for (live, old) in self.live.iter_mut().zip(before) {
+            let new = info(&self.rig, old.block.addr());
+            assert_eq!((new.size, new.len, new.addressed), (old.size, old.len, old.addressed));
+            (live.block, live.stream, live.set) = (new.block, None, None);
+            (live.allows_undeclared, live.has_undeclared) = (false, false);
+        }
+        self.freed.clear();
+        self.edges.clear();
+        self.restarts += 1;
+    }
+
+    /// A block for `request`, if the pool has one ready. Either way it must call nothing.
+    fn allocate_at_once(&mut self, request: Request) -> Option<Block> {
+        let costs = |rig: &Rig| (rig.calls(), rig.pool.stats().table_bytes);
+        let (before, served) = (costs(&self.rig), self.rig.pool.try_allocate(request));
+        assert_eq!(costs(&self.rig), before);
+        assert!(matches!(served, Ok(_) | Err(Refusal::WouldBlock | Refusal::Unsupported(_))), "{served:?}");
+        served.ok().map(|block| self.rig.accept(block, request))
+    }
+
+    /// The bytes of the pages or segments that have bad memory.
+    fn bad_pages(&self) -> u64 {
+        let machine = self.rig.device.machine();
+        machine.touched(machine.bad.iter().copied())
     }
 
     /// Uses a block on `stream`, has another stream wait for that, and withdraws the use: before the free or after it.
@@ -305,7 +380,11 @@ impl Program<'_> {
         for (addr, size) in blocks {
             let stream = Some(self.stream());
             let request = Request::new(size).on(stream).in_set(set).at(addr);
-            let Some(block) = unless_injected(self.rig.try_allocate(request)) else { continue };
+            let block = match self.rig.try_allocate(request) {
+                Err(Error::Refused(Refusal::NoRoom)) if self.bad_pages() > 0 => continue,
+                result => unless_injected(result),
+            };
+            let Some(block) = block else { continue };
             assert_eq!(block.addr(), addr);
             let (len, set) = (self.len_for(size), Some(number));
             let (allows_undeclared, has_undeclared) = (false, false);
@@ -410,7 +489,8 @@ impl Program<'_> {
             && set.is_none()
             && (stream.is_none() || self.rig.pool.config().undeclared_uses);
         let started = self.rig.device.machine().clock;
-        let allocated = self.rig.try_allocate(request);
+        let at_once = (self.is_firmware && self.bytes.one_in(3)).then(|| self.allocate_at_once(request));
+        let allocated = at_once.flatten().map_or_else(|| self.rig.try_allocate(request), Ok);
         assert!(self.rig.device.machine().clock - started <= self.rig.pool.config().timeout);
         match allocated {
             Err(Error::OutOfMemory(_)) => {
@@ -421,7 +501,8 @@ impl Program<'_> {
                 };
                 let kept =
                     self.rig.extents().into_iter().filter(is_kept).map(|it| (it.range.addr, it.range.end()));
-                let touched = self.rig.device.machine().touched(spans.chain(kept));
+                let bad = self.rig.device.machine().bad.clone();
+                let touched = self.rig.device.machine().touched(spans.chain(kept).chain(bad));
                 let needed = touched + self.len_for(size).next_multiple_of(PAGE);
                 assert!(
                     !self.promises || set.is_some() || needed > CAPACITY,
@@ -510,7 +591,8 @@ impl Program<'_> {
         let captured = std::mem::take(&mut self.rig.device.machine().captured);
         if unless_injected(self.rig.pool.suspend(|| Ok(()))).is_some() {
             self.follow_journal();
-            assert_eq!((self.rig.device.machine().used, self.edges.len()), (0, 0));
+            let used = self.rig.device.machine().used;
+            assert_eq!((used, self.edges.len()), (self.bad_pages(), 0));
         }
         let freed =
             self.pick().filter(|_| self.rig.pool.is_suspended()).map(|index| self.live.swap_remove(index));
@@ -555,7 +637,10 @@ impl Program<'_> {
             extents.iter().filter(|extent| extent.kind == kind).map(|extent| extent.range.len).sum::<u64>()
         };
         assert_eq!(bytes(ExtentKind::Pending), stats.pending_bytes);
-        let backed = bytes(ExtentKind::Free) + stats.pending_bytes + stats.block_bytes;
+        assert_eq!(bytes(ExtentKind::Retired), stats.retired_bytes);
+        let bad = self.rig.device.machine().bad.iter().map(|(start, end)| end - start).sum::<u64>();
+        assert_eq!(stats.retired_bytes + stats.retiring_bytes, bad);
+        let backed = bytes(ExtentKind::Free) + stats.pending_bytes + stats.block_bytes + stats.retired_bytes;
         assert_eq!(
             backed + bytes(ExtentKind::Unbacked) + bytes(ExtentKind::Aliased),
             bytes(ExtentKind::Region)
@@ -584,7 +669,12 @@ impl Program<'_> {
             self.release_set();
         }
         let stats = self.rig.pool.stats();
-        if self.rig.device.properties.kind == MemoryKind::Fixed {
+        if stats.retired_bytes + stats.retiring_bytes > 0 {
+            self.rig.pool.trim(0).unwrap();
+            let is_fixed = self.rig.device.properties.kind == MemoryKind::Fixed;
+            assert_eq!(self.rig.held(), if is_fixed { CAPACITY } else { self.bad_pages() });
+            assert_eq!(self.rig.pool.stats().retiring_bytes, 0);
+        } else if self.rig.device.properties.kind == MemoryKind::Fixed {
             let whole = FIXED
                 .map(|range| self.rig.allocate(range.len - self.rig.device.properties.tail_padding).addr());
             assert_eq!(BTreeSet::from(whole), FIXED.iter().map(|range| range.addr).collect());
@@ -596,6 +686,6 @@ impl Program<'_> {
         let is_default = config.page_size.is_none() && !config.large_pages;
         let has_grown_pages = is_default && self.longest_page > self.rig.device.page;
         self.rig.finish();
-        Outcome { stats, has_grown_pages }
+        Outcome { stats, has_grown_pages, restarts: self.restarts }
     }
 }

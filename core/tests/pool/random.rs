@@ -4,15 +4,19 @@ use couloir_core::{MemoryKind, Stats};
 
 use super::program;
 
-fn run_seed(kind: MemoryKind, seed: u64) -> program::Outcome {
-    let mut bytes = [0; 4000];
+fn seeds() -> u64 {
+    std::env::var("COULOIR_SEEDS").map_or(100, |seeds| seeds.parse().unwrap())
+}
+
+fn run_seed(kind: MemoryKind, seed: u64, len: usize) -> program::Outcome {
+    let mut bytes = vec![0; len];
     fastrand::Rng::with_seed(seed).fill(&mut bytes);
     std::panic::catch_unwind(|| program::run(kind, &bytes)).unwrap_or_else(|_| panic!("seed {seed} failed"))
 }
 
 fn run_seeds(kind: MemoryKind) -> Vec<program::Outcome> {
-    let seeds = std::env::var("COULOIR_SEEDS").map_or(100, |seeds| seeds.parse().unwrap());
-    let runs: Vec<_> = (0..seeds).map(|seed| run_seed(kind, seed)).collect();
+    let seeds = seeds();
+    let runs: Vec<_> = (0..seeds).map(|seed| run_seed(kind, seed, 4000)).collect();
     for counter in [|stats: &Stats| stats.failures, |stats: &Stats| stats.host_waits] {
         assert!(
             runs.iter().map(|run| counter(&run.stats)).sum::<u64>() > seeds / 2,
@@ -45,8 +49,18 @@ fn random_programs_on_pages() {
     );
 }
 
+#[test]
+fn random_programs_that_retire_memory_and_restart() {
+    for kind in [MemoryKind::Fixed, MemoryKind::Segments, MemoryKind::Pages] {
+        let runs: Vec<_> = (0..seeds() / 2).map(|seed| run_seed(kind, seed, 4001)).collect();
+        assert!(runs.iter().filter(|run| run.stats.retired_bytes > 0).count() > runs.len() / 2);
+        let restarts: u64 = runs.iter().map(|run| run.restarts).sum();
+        assert!(kind == MemoryKind::Segments || restarts > runs.len() as u64 / 8, "only {restarts} restarts");
+    }
+}
+
 /// In this program, a latest free once took a pending range that had been set aside for a live block.
 #[test]
 fn a_latest_free_keeps_its_own_pending_ranges_spare() {
-    run_seed(MemoryKind::Fixed, 385);
+    run_seed(MemoryKind::Fixed, 385, 4000);
 }

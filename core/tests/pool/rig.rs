@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use couloir_core::{
     Awaited, Block, Budget, Capabilities, Error, Event, Extent, ExtentKind, MemoryKind, Mode, Platform, Pool,
-    PoolConfig, Pressure, Range, Request, Shortage, Sibling, Stream, TableSource,
+    PoolConfig, Pressure, Range, Refusal, Request, Shortage, Sibling, Stream, TableSource,
 };
 
 use super::device::{Device, Heir, Injected};
@@ -128,6 +128,7 @@ impl Drop for Teardown {
     fn drop(&mut self) {
         self.0.machine().live.clear();
         self.0.machine().captured.clear();
+        self.0.machine().bad.clear();
     }
 }
 
@@ -171,7 +172,11 @@ impl Rig {
     }
 
     pub(crate) fn on(device: &Device, config: PoolConfig, family: &Arc<Family>) -> Self {
-        let device = Device::clone(device);
+        let pool = Self::pool_on(device, config, family);
+        Self { teardown: Arc::new(Teardown(device.clone())), pool, device: device.clone() }
+    }
+
+    fn pool_on(device: &Device, config: PoolConfig, family: &Arc<Family>) -> Arc<TestPool> {
         let surroundings = Surroundings {
             device: device.clone(),
             own_budget: OnceLock::new(),
@@ -182,7 +187,25 @@ impl Rig {
         };
         let pool = Arc::new(Pool::new(device.clone(), surroundings, config, &SystemTables));
         family.pools.lock().unwrap().push(Arc::downgrade(&pool));
-        Self { teardown: Arc::new(Teardown(device.clone())), pool, device }
+        pool
+    }
+
+    /// A new pool on the same device, after this one has vanished without a call.
+    pub(crate) fn restart(&self, limit: Option<u64>) -> Self {
+        self.pool.before_fork();
+        // SAFETY: this thread has just called `before_fork`.
+        unsafe { self.pool.after_fork(true, false) };
+        self.device.machine().forget_fences();
+        let pool = Self::pool_on(&self.device, *self.pool.config(), &Family::new(limit));
+        Self { pool, ..self.clone() }
+    }
+
+    /// Retires `range`, and has the device watch it.
+    pub(crate) fn retire(&self, range: Range) -> Result<(), Refusal> {
+        self.pool.retire_range(range)?;
+        let unit = self.device.properties.alignment;
+        self.device.machine().spoil(range.addr / unit * unit, range.end().next_multiple_of(unit));
+        Ok(())
     }
 
     pub(crate) fn can(&self, capability: Capabilities) -> bool {
@@ -192,14 +215,18 @@ impl Rig {
     /// Allocates, and has the device check the block.
     pub(crate) fn try_allocate(&self, request: impl Wanted) -> Result<Block, Error<Injected>> {
         let request = request.request();
-        let block = self.pool.allocate(request)?;
+        Ok(self.accept(self.pool.allocate(request)?, request))
+    }
+
+    /// Has the device check a block that the pool has just given for `request`.
+    pub(crate) fn accept(&self, block: Block, request: Request) -> Block {
         assert_eq!(block.addr() % self.device.properties.alignment, 0);
         self.hand_out(
             block.addr(),
             block.addr() + request.size() + self.device.properties.tail_padding,
             request,
         );
-        Ok(block)
+        block
     }
 
     pub(crate) fn hand_out(&self, start: u64, end: u64, request: Request) {

@@ -6,4 +6,5 @@ pub(crate) mod turns;
 
 pub(crate) mod plan;
 
+pub(crate) mod at_once;
 pub(crate) mod run;

@@ -56,6 +56,10 @@ pub(crate) fn resize(state: &mut State, block: Block, size: u64) -> Result<Optio
         return Err(Refusal::Pinned);
     }
     let node = state.node(id);
+    // It could grow into a bad byte that it has only as rounding.
+    if size > node.block().size && state.has_bad_memory(id) {
+        return Err(Refusal::NoRoom);
+    }
     if len <= node.len {
         return state.shrink(id, size, len).map(|()| None);
     }

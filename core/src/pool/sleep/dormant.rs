@@ -8,7 +8,7 @@ use crate::table::Table;
 use crate::{PoolConfig, Range, Refusal, round_up};
 
 pub(crate) fn choose_pages(state: &mut State, config: &PoolConfig) -> Result<(), Refusal> {
-    // After a suspend that stopped halfway some are still there, and all simply come back.
+    // After a suspend that stopped halfway or kept bad pages, some are still there, and all simply come back.
     if state.pages().held_bytes() > state.pages().stranded_bytes() {
         return Ok(());
     }

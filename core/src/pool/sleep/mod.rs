@@ -93,7 +93,10 @@ pub(crate) fn close<B: Backend, P: Platform>(pool: &Parts<B, P>) -> Done<B> {
             drop(state);
             let drained = pool.lock_when_quiet(deadline).map_err(Error::from).and_then(|mut state| {
                 state.release_latest_frees();
-                let in_use = state.counters().live_blocks > 0 || !state.sets().all_released();
+                // The pool does not follow the work on retired memory.
+                let in_use = state.counters().live_blocks > 0
+                    || !state.sets().all_released()
+                    || !state.space().retired.ranges().is_empty();
                 SlowPath::run(pool, state, deadline, |slow| match in_use && before == Phase::Running {
                     true => waits::wait_for_device(slow),
                     false => waits::wait_for_each(slow, |state, stream| state.streams().is_awaited(stream)),
@@ -133,7 +136,19 @@ fn end_change<B: Backend, P: Platform>(pool: &Parts<B, P>, is_suspended: bool) {
 
 fn unmap_all<B: Backend, P: Platform>(pool: &Parts<B, P>) -> Outcome<(), B> {
     views::remap_all(pool, |_| 0)?;
-    for_each_run(pool, Residence::Resident, |run| pages::unmap(pool, run).map(|()| run.end()))
+    for_each_run(pool, Residence::Resident, |run| {
+        let state = pool.lock();
+        // The backend would hand a bad page out again, so that goes back only when the pool closes.
+        let kept = state.first_bad_pages(run).filter(|_| state.phase() != Phase::Closed);
+        drop(state);
+        match kept {
+            Some(kept) if kept.addr == run.addr => Ok(kept.end()),
+            _ => {
+                let end = kept.map_or(run.end(), |kept| kept.addr);
+                pages::unmap(pool, Range::between(run.addr, end)).map(|()| end)
+            }
+        }
+    })
 }
 
 /// Calls `act` on each run of such pages in address order, with the lock released. It returns where to go on from.

@@ -87,11 +87,20 @@ impl State {
     /// Gives the memory of a block that has ended back as holes, which are pending behind `point`.
     #[cfg_attr(target_pointer_width = "64", inline(always))]
     pub(super) fn release_block(&mut self, id: Id, point: Option<StreamPoint>) {
+        if self.space.nodes[id].zone < VIEW_ZONE && self.space.retired.due_bytes() == 0 {
+            self.make_hole(id, point);
+        } else {
+            self.release_any_block(id, point);
+        }
+    }
+
+    #[inline(never)]
+    fn release_any_block(&mut self, id: Id, point: Option<StreamPoint>) {
         if self.space.nodes[id].zone == VIEW_ZONE {
             self.cut_stitched(id, 0, point);
         } else {
             self.note_last_use(id, 0, self.space.nodes[id].addr);
-            self.make_hole(id, point);
+            self.free_tail(id, 0, point);
         }
     }
 

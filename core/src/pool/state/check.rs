@@ -2,12 +2,12 @@
 
 use super::node::{CLAIMED, DEFERRED, PIECE, Payload, SPARE};
 use super::{Phase, State};
-use crate::Corruption;
 use crate::error::require;
 use crate::pages::View;
 use crate::placement::{Node, Role};
 use crate::streams::NO_STREAM;
 use crate::table::NIL;
+use crate::{Corruption, Range};
 
 /// What the counters should be, added up from the nodes.
 #[derive(Default)]
@@ -45,12 +45,15 @@ impl State {
                 self.check_pending(node, &mut sum)?;
             } else if node.role == PIECE {
                 sum.pieces += 1;
-            } else if node.role != Role::EDGE && node.role != SPARE {
+            } else if !matches!(node.role, Role::EDGE | Role::RETIRED | SPARE) {
                 self.check_block(node, &mut sum)?;
             }
         }
         let pieces = pages.views.iter().map(|view| self.check_view(view)).sum::<Result<u64, _>>()?;
-        require(pieces == sum.pieces && pieces == self.pieces, "every piece belongs to a block")?;
+        let cuts = u64::from(space.retired.cuts_left());
+        require(pieces == sum.pieces && pieces + cuts == self.pieces, "every piece belongs to a block")?;
+        let is_kept = |&bad: &Range| pages.is_resident(bad);
+        require(space.retired.ranges().iter().all(is_kept), "retired memory has not gone back")?;
         let live = (counters.live_bytes, counters.block_bytes, counters.live_blocks);
         require(live == (sum.live, sum.block, sum.blocks), "live bytes and blocks add up")?;
         let counted = pages.count_idle(space, self.idle_holes(usize::MAX));

@@ -95,9 +95,10 @@ impl State {
         }
     }
 
-    /// Turns a block's addresses, which are all backed, into a hole that is pending behind `point`.
+    /// Turns a block's addresses, which are all backed, into a hole that is pending behind `point`, and returns it. It is
+    /// for nodes with nothing due to be retired: [`free_tail`](Self::free_tail) takes any.
     #[cfg_attr(target_pointer_width = "64", inline(always))]
-    pub(super) fn make_hole(&mut self, id: Id, point: Option<StreamPoint>) {
+    pub(super) fn make_hole(&mut self, id: Id, point: Option<StreamPoint>) -> Id {
         let range = self.space.nodes[id].range();
         let (merged, backed, [below, above]) = self.merge_addresses(id, range.len, range.len);
         let pending = match point {
@@ -106,14 +107,18 @@ impl State {
         };
         self.space.nodes[merged].set_hole(HoleData { backed, pending });
         self.add_idle(merged, range, true);
+        merged
     }
 
-    /// Makes a hole of what a block or piece has beyond `len` bytes. Needs [`State::reserve_cut`] first.
+    /// Makes a hole of what a block or piece has beyond `len` bytes. Unless that is 0, it needs [`State::reserve_cut`] first.
     #[inline(never)]
     pub(super) fn free_tail(&mut self, id: Id, len: u64, point: Option<StreamPoint>) {
         if len < self.space.nodes[id].len {
             let tail = if len == 0 { id } else { self.space.edit().split(id, len) };
-            self.make_hole(tail, point);
+            let hole = self.make_hole(tail, point);
+            if self.space.retired.due_bytes() > 0 {
+                self.retire_due(hole);
+            }
         }
     }
 

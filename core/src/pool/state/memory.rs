@@ -22,12 +22,17 @@ impl State {
         let memory = self.pages.prepare_region(backend_range)?;
         let hole = self.space.add_region(memory.usable, zone)?;
         self.pages.add_region(memory, charge);
+        self.open_region(hole);
+        Ok(hole)
+    }
+
+    /// Fills in the one hole of a new region.
+    pub(super) fn open_region(&mut self, hole: Id) {
         let range = self.space.nodes[hole].range();
         self.space.nodes[hole]
             .set_hole(HoleData { backed: self.pages.backed_prefix(range), pending: PendingList::EMPTY });
         self.add_idle(hole, range, false);
         self.note_segment(range, true);
-        Ok(hole)
     }
 
     /// Forgets the region that `hole` fills. That comes before the backend hears of it, since the backend may at once
@@ -103,13 +108,18 @@ impl State {
 
     /// The held bytes that are in no block and cannot be given to one.
     pub(crate) fn unavailable_bytes(&self) -> u64 {
-        self.claimed_bytes + self.pages.stranded_bytes() + self.bytes_kept_by_sets()
+        self.claimed_bytes
+            + self.pages.stranded_bytes()
+            + self.bytes_kept_by_sets()
+            + self.space.retired.done_bytes()
     }
 
     /// The free bytes in pages that blocks touch.
     fn free_in_used_pages(&mut self) -> u64 {
         let idle = self.idle_bytes();
-        self.pages.held_bytes().saturating_sub(idle + self.counters.block_bytes)
+        self.pages
+            .held_bytes()
+            .saturating_sub(idle + self.counters.block_bytes + self.space.retired.done_bytes())
     }
 
     /// Ends a period of decay. Returns the bytes of the blocks that came and went in it, and whether to purge the holes.

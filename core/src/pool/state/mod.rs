@@ -21,6 +21,8 @@ mod holes;
 mod latest_frees;
 mod loans;
 mod memory;
+mod restart;
+mod retirement;
 mod stitched;
 mod tables;
 mod view_budget;
@@ -93,7 +95,7 @@ pub(crate) struct State {
     streamless: Option<StreamIndex>,
     has_undeclared_uses: bool,
 
-    /// The pieces of all stitched blocks.
+    /// The pieces of all stitched blocks, and those that retired ranges may yet cut from blocks.
     pieces: u64,
     chosen: Chosen,
     /// The calls that views have taken out of their budget, and those that could not be saved up.
@@ -483,6 +485,8 @@ impl State {
             pending_bytes: self.pending_bytes(),
             idle_bytes,
             table_bytes,
+            retired_bytes: self.space.retired.done_bytes(),
+            retiring_bytes: self.space.retired.due_bytes(),
             peak_block_bytes: self.counters.peak_block_bytes.max(self.decay.earlier_peak()),
             ..self.counters
         })

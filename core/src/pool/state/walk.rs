@@ -16,12 +16,17 @@ impl State {
             let node = &self.space.nodes[id];
             let whole = match (node.role, self.space.region_at(node.addr)) {
                 (Role::EDGE, Some(region)) => Some((region.range, ExtentKind::Region)),
+                (Role::RETIRED, _) => Some((node.range(), ExtentKind::Retired)),
                 (DEFERRED, _) => Some((node.range(), ExtentKind::Pending)),
                 (PIECE | SPARE, _) => Some((node.range(), ExtentKind::Aliased)),
                 (role, _) => role.is_live().then(|| (node.range(), ExtentKind::Live(self.info(id)))),
             };
             let parts = whole.is_none().then(|| self.walk_hole(id)).into_iter().flatten();
-            let set = if matches!(node.role, Role::EDGE | PIECE | SPARE) { None } else { self.set_of(id) };
+            let set = if matches!(node.role, Role::EDGE | Role::RETIRED | PIECE | SPARE) {
+                None
+            } else {
+                self.set_of(id)
+            };
             whole.into_iter().chain(parts).map(move |(range, kind)| Extent { range, kind, set })
         })
     }

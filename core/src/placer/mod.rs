@@ -1,6 +1,10 @@
 //! Placement on its own, for fixed ranges that need no pages, streams or lock.
 #![forbid(unsafe_code)]
 
+mod retirement;
+
+mod restart;
+
 use crate::error::require;
 use crate::placement::{Block, Node, Role, Space};
 use crate::range::gap_to;
@@ -33,6 +37,8 @@ pub struct Placer {
     capacity: u64,
     used: u64,
     peak: u64,
+    /// Set while a block has retired memory. As a pointer, it links no code into firmware that retires none.
+    after_free: Option<fn(&mut Self, Id)>,
 }
 
 impl Placer {
@@ -41,14 +47,18 @@ impl Placer {
     #[must_use]
     pub const fn new(unit: u64, tables: &'static dyn TableSource) -> Self {
         let unit = if unit > 1 << 32 { 1 << 32 } else { unit.next_power_of_two() };
-        Self { space: Space::new(unit.trailing_zeros(), tables), capacity: 0, used: 0, peak: 0 }
+        Self {
+            space: Space::new(unit.trailing_zeros(), tables),
+            capacity: 0,
+            used: 0,
+            peak: 0,
+            after_free: None,
+        }
     }
 
     /// Manages the whole units of `range` too, except one that ends at 2^64. Blocks never span two ranges.
     pub fn add_range(&mut self, range: Range) -> Result<(), Refusal> {
-        let hole = self.space.add_region(range, 0)?;
-        self.capacity += self.space.nodes[hole].len;
-        Ok(())
+        self.add_hole(range).map(drop)
     }
 
     /// Makes room for `records` more blocks and holes. `n` blocks in `r` ranges never need more than `2 * (n + r)`.
@@ -76,7 +86,8 @@ impl Placer {
     #[inline]
     pub fn free(&mut self, block: Block) -> Result<(), Refusal> {
         let id = self.space.resolve(block)?;
-        self.free_node(id);
+        self.space.revoke(id);
+        self.release(id);
         Ok(())
     }
 
@@ -84,7 +95,8 @@ impl Placer {
     #[inline]
     pub fn free_address(&mut self, addr: u64) -> Result<(), Refusal> {
         let id = self.space.index_remove(addr).ok_or_else(|| self.space.why_not_indexed(addr))?;
-        self.free_node(id);
+        self.space.expire_handles(id);
+        self.release(id);
         Ok(())
     }
 
@@ -122,7 +134,7 @@ impl Placer {
         } else if len < old {
             self.space.reserve(1)?;
             let tail = self.space.edit().split(id, len);
-            self.free_node(tail);
+            self.release(tail);
         }
         Ok(())
     }
@@ -157,12 +169,13 @@ impl Placer {
         self.space.table_bytes()
     }
 
-    /// Every range, block and hole, in address order.
+    /// Every range, block, hole and retired stretch, in address order.
     pub fn walk(&self) -> impl Iterator<Item = Extent> {
         self.space.nodes_after(NIL).map(|id| {
             let node = &self.space.nodes[id];
             let (range, kind) = match self.space.region_at(node.addr) {
                 Some(region) if node.role == Role::EDGE => (region.range, ExtentKind::Region),
+                _ if node.role == Role::RETIRED => (node.range(), ExtentKind::Retired),
                 _ if node.role.is_hole() => (node.range(), ExtentKind::Free),
                 _ => {
                     let (block, addressed) = (self.space.handle(id), node.role == Role::BY_ADDRESS);
@@ -186,7 +199,14 @@ impl Placer {
     pub fn check(&self) -> Result<(), Corruption> {
         self.space.check()?;
         let live = self.walk().filter(|extent| matches!(extent.kind, ExtentKind::Live(_)));
+        require(self.retiring() == 0 || self.after_free.is_some(), "frees retire what is due")?;
         require(live.map(|extent| extent.range.len).sum::<u64>() == self.used, "used bytes add up")
+    }
+
+    fn add_hole(&mut self, range: Range) -> Result<Id, Refusal> {
+        let hole = self.space.add_region(range, 0)?;
+        self.capacity += self.space.nodes[hole].len;
+        Ok(hole)
     }
 
     #[cfg_attr(target_pointer_width = "64", inline(always))]
@@ -220,22 +240,34 @@ impl Placer {
         let found = self.find(len, len, align).or_else(|| self.find(roomy, len, align));
         let hole = found.ok_or(Refusal::NoRoom)?;
         self.space.reserve(2)?;
-        let gap = gap_to(self.space.nodes[hole].addr, align);
-        let front = (gap > 0).then(|| self.space.edit().carve(hole, gap));
-        let block = self.take(hole, len);
-        if let Some(front) = front {
-            self.space.edit().release(front);
-        }
-        Ok(block)
+        let start = self.space.nodes[hole].addr;
+        self.count_used(len);
+        Ok(self.space.edit().carve_at(hole, start + gap_to(start, align), len))
     }
 
     #[cfg_attr(target_pointer_width = "64", inline(always))]
     fn take(&mut self, hole: Id, len: u64) -> Id {
-        self.used += len;
-        self.peak = self.peak.max(self.used);
+        self.count_used(len);
         self.space.edit().carve(hole, len)
     }
 
+    #[inline(always)]
+    fn count_used(&mut self, len: u64) {
+        self.used += len;
+        self.peak = self.peak.max(self.used);
+    }
+
+    /// Makes a hole of a node that no handle or address leads to.
+    #[inline]
+    fn release(&mut self, id: Id) {
+        self.used -= self.space.nodes[id].len;
+        let hole = self.space.edit().release(id);
+        if let Some(retire_due) = self.after_free {
+            retire_due(self, hole);
+        }
+    }
+
+    /// Frees a block of a heap, which retires nothing.
     #[inline]
     pub(crate) fn free_node(&mut self, id: Id) {
         self.used -= self.space.nodes[id].len;
