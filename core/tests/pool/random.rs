@@ -59,6 +59,12 @@ fn random_programs_that_retire_memory_and_restart() {
     }
 }
 
+/// In this program, the largest hole starts inside a page, and the largest block may not.
+#[test]
+fn the_largest_available_size_allows_for_its_alignment() {
+    run_seed(MemoryKind::Pages, 706, 4001);
+}
+
 /// In this program, a latest free once took a pending range that had been set aside for a live block.
 #[test]
 fn a_latest_free_keeps_its_own_pending_ranges_spare() {

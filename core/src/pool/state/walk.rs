@@ -5,6 +5,7 @@ use core::iter::{from_fn, once};
 use super::State;
 use super::node::{DEFERRED, LARGE_ZONE, PIECE, SMALL_ZONE, SPARE};
 use crate::placement::Role;
+use crate::range::gap_to;
 use crate::streams::NO_STREAM;
 use crate::table::{Id, NIL};
 use crate::{Extent, ExtentKind, MemoryKind, Range};
@@ -52,16 +53,20 @@ impl State {
     /// The largest size that can be allocated, given `room` more bytes from the backend.
     pub(crate) fn largest_available(&mut self, room: u64) -> u64 {
         let idle = self.idle_bytes();
-        let (space, properties) = (&self.space, self.properties());
-        let len = if properties.kind == MemoryKind::Fixed {
-            space.largest_fit(LARGE_ZONE)
-        } else {
-            let holes =
-                [SMALL_ZONE, LARGE_ZONE].into_iter().flat_map(|zone| space.holes_falling(zone, 0, 4).take(4));
-            let in_place = holes.map(|id| space.nodes[id].hole().backed).max().unwrap_or(0);
-            let region = properties.largest_region - (properties.page_size - self.sizes.backend_page_size());
-            in_place.max(room.saturating_add(idle).min(region) & !(properties.page_size - 1))
-        };
-        self.sizes.largest_size_in(len)
+        let (space, sizes, properties) = (&self.space, &self.sizes, self.properties());
+        if properties.kind == MemoryKind::Fixed {
+            return sizes.largest_size_in(space.largest_fit(LARGE_ZONE));
+        }
+        let holes =
+            [SMALL_ZONE, LARGE_ZONE].into_iter().flat_map(|zone| space.holes_falling(zone, 0, 4).take(4));
+        let in_place = holes.map(|id| {
+            // A block that is not packed starts on a page.
+            let (addr, backed) = (space.nodes[id].addr, space.nodes[id].hole().backed);
+            let aligned = backed.saturating_sub(gap_to(addr, sizes.backend_page_size()));
+            sizes.largest_size_in(backed).min(sizes.largest_packed()).max(sizes.largest_size_in(aligned))
+        });
+        let region = properties.largest_region - (properties.page_size - sizes.backend_page_size());
+        let in_pages = room.saturating_add(idle).min(region) & !(properties.page_size - 1);
+        in_place.fold(sizes.largest_size_in(in_pages), u64::max)
     }
 }
