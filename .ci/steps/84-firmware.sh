@@ -12,14 +12,14 @@ cd examples/firmware
 board=thumbv7em-none-eabihf
 cargo fmt --check
 cargo_for $board core,alloc clippy --locked --release -- -D warnings
-for program in agent bounds limits placer_size heap_size; do
+for program in agent recovery bounds limits placer_size heap_size; do
     cargo_for $board core,alloc run --locked --quiet --release --bin $program
 done
 
 code_bytes() {
     size -A "$CARGO_TARGET_DIR/$board/release/$1" | awk '/^\.(text|rodata) / { sum += $2 } END { print sum }'
 }
-for program in agent heap_size placer_size; do
+for program in agent recovery heap_size placer_size; do
     echo "$program: $(code_bytes $program) bytes of code and constants"
 done
 [ "$(code_bytes placer_size)" -le 6144 ]
