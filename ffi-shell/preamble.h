@@ -13,7 +13,7 @@
  *
  * For more: couloir_arena (blocks freed together), couloir_keyed (blocks shared by name), couloir_ascend (several
  * devices, and copies), couloir_device (all the pools of one) and
- * couloir_placer (firmware). The couloir_manager, couloir_lender and couloir_gmem calls
+ * couloir_placer and couloir_bare_pool (firmware). The couloir_manager, couloir_lender and couloir_gmem calls
  * have the shapes of Huawei's own, and are for porting code that uses those.
  *
  * Errors. A call returns COULOIR_OK, which is 0, or the kind of failure; couloir_last_error() then explains it.
@@ -33,9 +33,9 @@
  * pointer that the CPU can follow.
  *
  * Threads. Any call can be made from any thread, at the same time as any other, and a block can be freed on
- * another thread than its own. Only an arena and a placer serve one call at a time, and give COULOIR_BUSY to a
- * second. No call may be made from a signal handler, apart from a placer's. After fork(), host pools work in the
- * child, and device pools give COULOIR_FORKED.
+ * another thread than its own. Only an arena, a placer and a bare pool serve one call at a time, and give
+ * COULOIR_BUSY to a second. No call may be made from a signal handler, apart from those of the last two. After fork(),
+ * host pools work in the child, and device pools give COULOIR_FORKED.
  *
  * Waiting. No call has a deadline unless you set couloir_config.timeout. An allocation waits only where it would
  * otherwise run out of memory, and no stream is made to wait for memory.
@@ -44,4 +44,4 @@
  * step to take for each change.
  *
  * Bare metal. A library built without its `std` feature has couloir_version, couloir_status_name and the
- * couloir_placer calls. Define COULOIR_NO_STD to hide the rest. */
+ * couloir_placer, couloir_bare_pool and couloir_inventory calls. Define COULOIR_NO_STD to hide the rest. */

@@ -45,8 +45,10 @@ ffi-shell/tests/run.sh "$work/prefix/lib" "$work/sim"
 
 echo "--- bare metal"
 cargo_for aarch64-unknown-none core rustc --locked --release -p couloir-ffi --no-default-features --crate-type staticlib -- -D warnings
-aarch64-linux-gnu-gcc -std=c11 "${strict[@]}" -O1 -ffreestanding -nostdlib -static -Wl,--gc-sections -DCOULOIR_NO_STD \
-    -Iffi-shell/include ffi-shell/tests/c/{start-aarch64.S,placer.c} \
-    "$TARGET/aarch64-unknown-none/release/libcouloir_ffi.a" -o "$work/firmware"
-qemu-aarch64 "$work/firmware"
-size "$work/firmware"
+for test in placer bare_pool; do
+    aarch64-linux-gnu-gcc -std=c11 "${strict[@]}" -O1 -ffreestanding -nostdlib -static -Wl,--gc-sections -DCOULOIR_NO_STD \
+        -Iffi-shell/include ffi-shell/tests/c/{start-aarch64.S,"$test.c"} \
+        "$TARGET/aarch64-unknown-none/release/libcouloir_ffi.a" -o "$work/$test"
+    qemu-aarch64 "$work/$test"
+    size "$work/$test"
+done

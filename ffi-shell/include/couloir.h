@@ -13,7 +13,7 @@
  *
  * For more: couloir_arena (blocks freed together), couloir_keyed (blocks shared by name), couloir_ascend (several
  * devices, and copies), couloir_device (all the pools of one) and
- * couloir_placer (firmware). The couloir_manager, couloir_lender and couloir_gmem calls
+ * couloir_placer and couloir_bare_pool (firmware). The couloir_manager, couloir_lender and couloir_gmem calls
  * have the shapes of Huawei's own, and are for porting code that uses those.
  *
  * Errors. A call returns COULOIR_OK, which is 0, or the kind of failure; couloir_last_error() then explains it.
@@ -33,9 +33,9 @@
  * pointer that the CPU can follow.
  *
  * Threads. Any call can be made from any thread, at the same time as any other, and a block can be freed on
- * another thread than its own. Only an arena and a placer serve one call at a time, and give COULOIR_BUSY to a
- * second. No call may be made from a signal handler, apart from a placer's. After fork(), host pools work in the
- * child, and device pools give COULOIR_FORKED.
+ * another thread than its own. Only an arena, a placer and a bare pool serve one call at a time, and give
+ * COULOIR_BUSY to a second. No call may be made from a signal handler, apart from those of the last two. After fork(),
+ * host pools work in the child, and device pools give COULOIR_FORKED.
  *
  * Waiting. No call has a deadline unless you set couloir_config.timeout. An allocation waits only where it would
  * otherwise run out of memory, and no stream is made to wait for memory.
@@ -44,7 +44,7 @@
  * step to take for each change.
  *
  * Bare metal. A library built without its `std` feature has couloir_version, couloir_status_name and the
- * couloir_placer calls. Define COULOIR_NO_STD to hide the rest. */
+ * couloir_placer, couloir_bare_pool and couloir_inventory calls. Define COULOIR_NO_STD to hide the rest. */
 
 #ifndef COULOIR_H
 #define COULOIR_H
@@ -83,6 +83,21 @@
 // The bytes of buffer that are enough for a placer of at most `blocks` live blocks in `ranges` ranges.
 #define COULOIR_PLACER_BYTES(blocks, ranges) (6144 + 128 * (size_t)(blocks) + 384 * (size_t)(ranges))
 
+// Likewise for a bare pool. Its `blocks` include those of its `keys`, each of up to 46 bytes, and one for each of its
+// reservations and retired ranges. Its reservations have addresses for `pages` pages in all.
+#define COULOIR_BARE_POOL_BYTES(blocks, keys, pages) \
+    (20480 + 192 * (size_t)(blocks) + 640 * (size_t)(keys) + (size_t)(pages) / 8)
+
+// The length of a saved list of so many ranges, reservations, blocks and retired ranges, and of keys that have `key_bytes`
+// in all. A key is two entries.
+#define COULOIR_INVENTORY_BYTES(entries, key_bytes) (56 + 32 * (size_t)(entries) + (size_t)(key_bytes))
+
+// From a callback: no memory or addresses are left. The pool makes room, or asks for less, and tries again.
+#define COULOIR_FAULT_EXHAUSTED -1000001
+
+// From a callback: it cannot do this. From `wait` or `quiesce` it says that waiting would spoil a capture.
+#define COULOIR_FAULT_UNSUPPORTED -1000002
+
 #ifndef COULOIR_NO_STD
 // In place of a device's number: the block's own device if couloir knows the block, and otherwise the calling
 // thread's.
@@ -97,12 +112,6 @@
 // In place of a process's id: every process that can use the device.
 #define COULOIR_ANY_PROCESS 18446744073709551615ull
 
-// From a callback: no memory or addresses are left. The pool makes room, or asks for less, and tries again.
-#define COULOIR_FAULT_EXHAUSTED -1000001
-
-// From a callback: it cannot do this. From `wait` or `quiesce` it says that waiting would spoil a capture.
-#define COULOIR_FAULT_UNSUPPORTED -1000002
-
 // The unit in which GMem backs and drops memory.
 #define COULOIR_GMEM_PAGE_SIZE 2097152
 
@@ -116,6 +125,9 @@
 
 // The most placers that can be open at once.
 #define COULOIR_MAX_PLACERS 64
+
+// The most bare pools that can be open at once.
+#define COULOIR_MAX_BARE_POOLS 16
 
 #ifndef COULOIR_NO_STD
 // What ran short when a call gave `COULOIR_OUT_OF_MEMORY`.
@@ -655,6 +667,27 @@ typedef struct {
 } couloir_variable;
 #endif
 
+// What an entry of a saved list stands for. Later versions may add kinds.
+typedef uint32_t couloir_entry_kind;
+
+// One entry of a saved list. What does not apply to its kind is zero.
+typedef struct {
+    // Where it starts.
+    uint64_t addr;
+    // How long it is. For a pool's block or key, the bytes that were asked for.
+    uint64_t len;
+    // A key's users.
+    uint64_t count;
+    // A key's bytes, which lie in the list.
+    const char *key;
+    // How many they are.
+    size_t key_len;
+    // What it stands for.
+    couloir_entry_kind kind;
+    // A block's tag.
+    uint16_t tag;
+} couloir_entry;
+
 // Hands out blocks from fixed address ranges that it never reads or writes, with its bookkeeping in a buffer of
 // the caller's. It has no streams or pages, and needs no OS.
 //
@@ -675,9 +708,105 @@ typedef struct {
     uint64_t peak_used;
     // The largest size that can be allocated now at the unit's alignment.
     uint64_t largest_available;
+    // What has been retired, and no block has. It counts in `capacity`.
+    uint64_t retired;
+    // What is to be retired when its blocks are freed.
+    uint64_t retiring;
+    // Zero; later versions may give it a meaning.
+    uint64_t reserved[2];
+} couloir_placer_usage;
+
+// A device with pages, as callbacks. Start from all zeros, which are the defaults.
+//
+// Each callback gets `user` first, and returns 0, a `COULOIR_FAULT_` value, or an error code of its own, which the pool's
+// caller sees as `COULOIR_DRIVER_ERROR`. One that fails must have changed nothing. None may throw or `longjmp`.
+typedef struct {
+    // The size of every page: a power of two. Default: 2 MiB.
+    uint64_t page_size;
+    // Every block starts on, and takes, a multiple of this power of two. Default: 64.
+    uint64_t alignment;
+    // The most addresses to reserve at a time, and so the largest block. Default: 64 GiB.
+    uint64_t reservation;
+    // Must be zero.
+    uint64_t reserved[4];
+    // Passed to every callback.
+    void *user;
+    // Reserves `len` addresses, starting on a multiple of `page_size`.
+    int32_t (*reserve)(void *user, uint64_t len, uint64_t *addr);
+    // Releases one whole reservation, in which nothing is mapped.
+    int32_t (*release)(void *user, uint64_t addr, uint64_t len);
+    // Puts memory behind one page of reserved addresses.
+    int32_t (*map)(void *user, uint64_t addr);
+    // Gives one page's memory back to the device, and keeps the addresses.
+    int32_t (*unmap)(void *user, uint64_t addr);
+    // To restore: takes a reservation from before a restart again, and leaves what is mapped in it as it is. If the
+    // restore fails it is not released, and may be asked for again.
+    int32_t (*reserve_at)(void *user, uint64_t addr, uint64_t len);
+    // To restore: whether one page of such a reservation still has its memory.
+    int32_t (*is_mapped)(void *user, uint64_t addr, bool *mapped);
+    // Optional: waits for all the device's work. It comes before a restore, and before a destroy with live blocks.
+    int32_t (*quiesce)(void *user);
+} couloir_mmu;
+
+// A pool of pages with a table of keyed blocks, whose bookkeeping is in a buffer of the caller's. It needs no OS. It has
+// no streams, so free a block only once the work on it has finished.
+//
+// Its calls never wait for each other: one that overlaps another on the same pool, from a thread, an interrupt or a
+// callback, gives `COULOIR_BUSY`. To share a pool, put your own lock around it.
+typedef struct {
+    // Opaque; 0 is the null handle.
+    uint64_t id;
+} couloir_bare_pool;
+
+// A block to allocate. All but `size` may be zero.
+typedef struct {
+    // At least 1.
+    uint64_t size;
+    // A power of two, or 0 for the pool's alignment.
+    uint64_t align;
+    // Unless it is 0, the block starts here, or the call gives `COULOIR_NO_ROOM`.
+    uint64_t at;
+    // A number of your own, which a saved list keeps with the block.
+    uint16_t tag;
+} couloir_bare_request;
+
+// The block under a key.
+typedef struct {
+    // Where it starts.
+    uint64_t addr;
+    // The size that its first user asked for.
+    uint64_t size;
+    // Its users. One, after an acquire, means that the block is new.
+    uint64_t count;
+} couloir_bare_key;
+
+// What a restore found.
+typedef struct {
+    // The blocks that are back at their addresses, with their memory as it was. Those of keys count.
+    uint64_t blocks;
+    // The blocks that were left out, with their keys, because a page of theirs is no longer mapped.
+    uint64_t lost_blocks;
+    // The retired ranges that were left out, wholly or in part, for the same reason. The device has their pages.
+    uint64_t lost_retired_ranges;
+} couloir_restored;
+
+// A bare pool's counters.
+typedef struct {
+    // Blocks that are live, those of keys included.
+    uint64_t live_blocks;
+    // Bytes asked for and not freed.
+    uint64_t live_bytes;
+    // Bytes in mapped pages.
+    uint64_t held_bytes;
+    // Those in pages that no block touches.
+    uint64_t idle_bytes;
+    // Bytes that have been retired, and that no block has.
+    uint64_t retired_bytes;
+    // Bytes that are to be retired when their blocks are freed.
+    uint64_t retiring_bytes;
     // Zero; later versions may give it a meaning.
     uint64_t reserved[4];
-} couloir_placer_usage;
+} couloir_bare_usage;
 
 #ifndef COULOIR_NO_STD
 // The failure was not a lack of memory.
@@ -759,7 +888,7 @@ typedef struct {
 // A driver's library could not be loaded.
 #define COULOIR_LOAD_ERROR 18
 
-// A copy would run past the end of a block.
+// A copy would run past the end of a block, or a saved list past that of its buffer.
 #define COULOIR_OUT_OF_BOUNDS 19
 
 // Nothing has this key or name.
@@ -773,6 +902,12 @@ typedef struct {
 
 // A failure of another kind; the message explains it.
 #define COULOIR_FAILED 23
+
+// A request that may not block found the pool in use, or no memory ready. An ordinary one may succeed.
+#define COULOIR_WOULD_BLOCK 24
+
+// A saved list is damaged, contradicts itself, or was saved with other settings.
+#define COULOIR_BAD_INVENTORY 25
 
 #ifndef COULOIR_NO_STD
 // `COULOIR_BACKEND` if it is set; otherwise ACL if a device answers, and the host if ACL is not installed.
@@ -878,6 +1013,18 @@ typedef struct {
 // Pinned host memory.
 #define COULOIR_RT_MEMORY_HOST 129
 #endif
+
+// A fixed range or a reservation.
+#define COULOIR_ENTRY_REGION 0
+
+// A live block that has no key.
+#define COULOIR_ENTRY_BLOCK 1
+
+// Bad memory, which a block may still have.
+#define COULOIR_ENTRY_RETIRED 2
+
+// A key, with its block.
+#define COULOIR_ENTRY_KEY 3
 
 #ifdef __cplusplus
 extern "C" {
@@ -1638,6 +1785,14 @@ couloir_status couloir_manager_variable(couloir_manager manager, const char *nam
 couloir_status couloir_manager_free_shared_memory(couloir_manager manager, const char *name);
 #endif
 
+// Calls `visit` on each entry of a saved list: each region and then its blocks, the retired ranges, and the keys. A
+// list that is cut short or fails its checksum gives `COULOIR_BAD_INVENTORY`, and no call. `visit` may call couloir, and
+// must not throw.
+couloir_status couloir_inventory_walk(const void *list,
+                                      size_t len,
+                                      void (*visit)(void *user, const couloir_entry *entry),
+                                      void *user);
+
 // Makes a placer with no ranges yet, and room for `blocks` live blocks in `ranges` ranges; within that, its
 // allocations and frees take bounded time. Blocks start on, and take, multiples of `unit`, a power of two of at
 // most 2^32.
@@ -1667,11 +1822,106 @@ couloir_status couloir_placer_free(couloir_placer placer, uint64_t addr);
 // Changes the size of the block that starts at `addr` and keeps its address, or gives `COULOIR_NO_ROOM`.
 couloir_status couloir_placer_resize(couloir_placer placer, uint64_t addr, uint64_t size);
 
+// Never hands out the units that this range touches again. What is free goes at once, and what a block has goes at its
+// free. It must lie in one of the placer's ranges. It takes O(n), and counts as one more range in
+// `couloir_placer_create`.
+couloir_status couloir_placer_retire_range(couloir_placer placer,
+                                           uint64_t addr,
+                                           uint64_t len);
+
+// Writes a list of the ranges, blocks and retired ranges to the `len` bytes at `list`, in O(n), and sets `list_len` to
+// its length. `COULOIR_INVENTORY_BYTES` gives a `len` that is enough. With less, the call gives `COULOIR_OUT_OF_BOUNDS`,
+// leaves `list` as it was, and still sets `list_len`. `couloir_inventory_walk` reads the list.
+couloir_status couloir_placer_save(couloir_placer placer,
+                                   void *list,
+                                   size_t len,
+                                   size_t *list_len);
+
+// Puts all of the saved list at the start of the `len` bytes at `list` into a placer of the same unit. That must have no
+// ranges yet, or the call gives `COULOIR_WRONG_STATE`. A list that is damaged, or whose entries overlap, gives
+// `COULOIR_BAD_INVENTORY`. After a failure the placer is as it was.
+couloir_status couloir_placer_restore(couloir_placer placer,
+                                      const void *list,
+                                      size_t len);
+
 // Reads the counters, in bounded time.
 couloir_status couloir_placer_stats(couloir_placer placer, couloir_placer_usage *usage);
 
 // Checks every invariant of the bookkeeping, in O(n log n). A broken one is `COULOIR_INTERNAL_ERROR`.
 couloir_status couloir_placer_check(couloir_placer placer);
+
+// Makes a pool that holds nothing yet, with room for `blocks` live blocks. `mmu` is copied.
+//
+// `buffer` has `len` bytes at any alignment, and is the pool's until it is destroyed. `COULOIR_BARE_POOL_BYTES` gives a
+// `len` that is enough; with less, this or a later call gives `COULOIR_TABLES_FULL`.
+couloir_status couloir_bare_pool_create(void *buffer,
+                                        size_t len,
+                                        const couloir_mmu *mmu,
+                                        uint32_t blocks,
+                                        couloir_bare_pool *pool);
+
+// Unmaps every page, those of live blocks and retired ranges too, and destroys the handle. The buffer is the caller's
+// again. After a callback's error the call can be repeated.
+couloir_status couloir_bare_pool_destroy(couloir_bare_pool pool);
+
+// Allocates a block, and maps pages for it if it must.
+couloir_status couloir_bare_pool_allocate(couloir_bare_pool pool,
+                                          const couloir_bare_request *request,
+                                          uint64_t *addr);
+
+// Allocates a block out of pages that are mapped already, and makes no callback. If there is no such place, or another
+// call is using the pool, it gives `COULOIR_WOULD_BLOCK`. An ordinary `couloir_bare_pool_allocate` must have come first,
+// and `at` must be 0.
+couloir_status couloir_bare_pool_try_allocate(couloir_bare_pool pool,
+                                              const couloir_bare_request *request,
+                                              uint64_t *addr);
+
+// Frees the block that starts at `addr`. It makes no callback.
+couloir_status couloir_bare_pool_free(couloir_bare_pool pool, uint64_t addr);
+
+// Unmaps idle pages until at most `keep` idle bytes remain.
+couloir_status couloir_bare_pool_trim(couloir_bare_pool pool, uint64_t keep);
+
+// Counts one more user of `key`, which is any `key_len` bytes, allocating its block if the key is new. A known key whose
+// block does not meet `request` gives `COULOIR_INVALID_ARGUMENT`.
+couloir_status couloir_bare_pool_acquire(couloir_bare_pool pool,
+                                         const char *key,
+                                         size_t key_len,
+                                         const couloir_bare_request *request,
+                                         couloir_bare_key *info);
+
+// Counts one user fewer. The last one frees the block. An unknown key gives `COULOIR_NOT_FOUND`.
+couloir_status couloir_bare_pool_release(couloir_bare_pool pool, const char *key, size_t key_len);
+
+// The block under `key`, or `COULOIR_NOT_FOUND`. The count does not change.
+couloir_status couloir_bare_pool_get(couloir_bare_pool pool,
+                                     const char *key,
+                                     size_t key_len,
+                                     couloir_bare_key *info);
+
+// Never hands out the memory behind this range again. What is free goes at once, and what a block has goes at its free.
+// Its pages stay mapped, and their other bytes in use. The range must lie in one reservation. If a page of it is not
+// mapped, the call gives `COULOIR_BAD_ADDRESS`.
+couloir_status couloir_bare_pool_retire_range(couloir_bare_pool pool,
+                                              uint64_t addr,
+                                              uint64_t len);
+
+// Like `couloir_placer_save`, for the reservations, blocks, retired ranges and keys.
+couloir_status couloir_bare_pool_save(couloir_bare_pool pool, void *list, size_t len, size_t *list_len);
+
+// Like `couloir_placer_restore`, for a new pool with the same page size and alignment. It asks which pages are still
+// mapped, and maps, unmaps and writes nothing. A block that has lost a page is left out, and its address is free for a
+// request with `at`.
+couloir_status couloir_bare_pool_restore(couloir_bare_pool pool,
+                                         const void *list,
+                                         size_t len,
+                                         couloir_restored *restored);
+
+// Reads the counters.
+couloir_status couloir_bare_pool_stats(couloir_bare_pool pool, couloir_bare_usage *usage);
+
+// Checks every invariant of the bookkeeping, in O(n log n). A broken one is `COULOIR_INTERNAL_ERROR`.
+couloir_status couloir_bare_pool_check(couloir_bare_pool pool);
 
 #ifdef __cplusplus
 }  // extern "C"

@@ -9,6 +9,7 @@ use std::path::PathBuf;
 use std::sync::OnceLock;
 
 use crate::call::{Failed, Outcome};
+pub(crate) use crate::slices::{buffer, bytes, items};
 
 const _: () = assert!(usize::BITS == 64, "device addresses cross the C API as pointers");
 
@@ -47,34 +48,6 @@ pub(crate) unsafe fn text<'a>(text: *const c_char, name: &str) -> Outcome<&'a st
 pub(crate) unsafe fn path(path: *const c_char) -> Option<PathBuf> {
     // SAFETY: the caller vouches for it.
     (!path.is_null()).then(|| OsStr::from_bytes(unsafe { CStr::from_ptr(path) }.to_bytes()).into())
-}
-
-/// The start of a caller's buffer of `len` bytes, which may be NULL only if it is empty.
-#[inline]
-pub(crate) fn buffer(start: *const c_void, len: usize) -> Outcome<*mut u8> {
-    match len {
-        0 => Ok(ptr::dangling_mut()),
-        _ if start.is_null() => Err(Failed::null("the buffer")),
-        _ if len > isize::MAX as usize => Err(couloir::Refusal::TooLarge(len as u64).into()),
-        _ => Ok(start.cast_mut().cast()),
-    }
-}
-
-/// # Safety
-///
-/// `start` is null or has `count` items that outlive `'a`.
-pub(crate) unsafe fn items<'a, T>(start: *const T, count: usize) -> Outcome<&'a [T]> {
-    buffer(start.cast(), count.saturating_mul(size_of::<T>()))?;
-    // SAFETY: the caller vouches for it.
-    Ok(if count == 0 { &[] } else { unsafe { slice::from_raw_parts(start, count) } })
-}
-
-/// # Safety
-///
-/// `start` is null or has `len` bytes that outlive `'a`.
-pub(crate) unsafe fn bytes<'a>(start: *const c_char, len: usize) -> Outcome<&'a [u8]> {
-    // SAFETY: the caller vouches for it.
-    unsafe { items(start.cast(), len) }
 }
 
 /// A copy of `text` that lasts for ever. Each distinct text is stored once.

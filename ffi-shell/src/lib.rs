@@ -16,6 +16,8 @@ mod errors;
 mod handle;
 #[cfg(feature = "std")]
 pub mod last_error;
+mod slices;
+mod slots;
 pub mod status;
 
 #[cfg(feature = "std")]
@@ -61,7 +63,11 @@ pub mod gmem;
 #[cfg(feature = "std")]
 pub mod manager;
 
+pub mod inventory;
+
 pub mod placer;
+
+pub mod bare_pool;
 
 /// cbindgen:ignore
 #[cfg(feature = "python")]

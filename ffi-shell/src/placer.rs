@@ -1,13 +1,14 @@
 //! The fixed-range calls, which need no OS.
 
-mod slots;
-
 use core::ffi::c_void;
 use core::mem::MaybeUninit;
 
-use couloir_core::{LentTables, Placer, Range, Refusal};
+use couloir_core::{Placer, Range, Refusal};
 
 use crate::call::{Failed, Outcome, call, call_with_out};
+use crate::inventory;
+use crate::slices::Lent;
+use crate::slots::Slots;
 use crate::status::{COULOIR_INTERNAL_ERROR, couloir_status};
 
 /// The most placers that can be open at once.
@@ -37,27 +38,18 @@ pub struct couloir_placer_usage {
     pub peak_used: u64,
     /// The largest size that can be allocated now at the unit's alignment.
     pub largest_available: u64,
+    /// What has been retired, and no block has. It counts in `capacity`.
+    pub retired: u64,
+    /// What is to be retired when its blocks are freed.
+    pub retiring: u64,
     /// Zero; later versions may give it a meaning.
-    pub reserved: [u64; 4],
+    pub reserved: [u64; 2],
 }
 
-/// The slot's lock already keeps other calls out, so this one is never contended.
-type Tables = LentTables<spin::Mutex<()>>;
+static PLACERS: Slots<Placer, COULOIR_MAX_PLACERS> = Slots::new("placer");
 
-/// The start of the caller's buffer; the tables grow in the rest.
-struct Header {
-    tables: MaybeUninit<Tables>,
-    placer: MaybeUninit<Placer>,
-}
-
-fn build(buffer: &'static mut [MaybeUninit<u8>], unit: u64, records: u32) -> Outcome<&'static mut Placer> {
-    let header_end = buffer.as_ptr().align_offset(align_of::<Header>()) + size_of::<Header>();
-    let (front, rest) = buffer.split_at_mut_checked(header_end).ok_or(Refusal::TablesFull)?;
-    // SAFETY: the last bytes of `front` are an aligned `Header`, which needs no initial value.
-    let header = unsafe { &mut *front.as_mut_ptr_range().end.cast::<Header>().sub(1) };
-    let tables = &*header.tables.write(Tables::new());
-    tables.lend(rest).map_err(|_| Refusal::TablesFull)?;
-    let placer = header.placer.write(Placer::new(unit, tables));
+fn build(mut buffer: Lent, unit: u64, records: u32) -> Outcome<&'static mut Placer> {
+    let placer = buffer.take()?.write(Placer::new(unit, buffer.into_tables()?));
     placer.reserve_records(records)?;
     Ok(placer)
 }
@@ -78,30 +70,27 @@ pub unsafe extern "C" fn couloir_placer_create(
     placer: Option<&mut MaybeUninit<couloir_placer>>,
 ) -> couloir_status {
     call_with_out(placer, || {
-        if buffer.is_null() || len > isize::MAX as usize {
-            return Err(Failed::invalid("the buffer is NULL, or longer than any can be"));
-        }
         if !unit.is_power_of_two() || unit > 1 << 32 {
             return Err(Failed::invalid(format_args!("a unit of {unit} is not a power of two up to 2^32")));
         }
         // A hole may lie beside every block, and in every range.
         let records = blocks.saturating_add(ranges).saturating_mul(2);
         // SAFETY: the caller lends the buffer until the handle is destroyed, after which nothing reaches it.
-        let buffer = unsafe { core::slice::from_raw_parts_mut(buffer.cast(), len) };
-        slots::open(|| build(buffer, unit, records)).map(|id| couloir_placer { id })
+        let buffer = unsafe { Lent::new(buffer, len) }?;
+        PLACERS.open(|| build(buffer, unit, records)).map(|id| couloir_placer { id })
     })
 }
 
 /// Destroys the handle, with any live blocks. The buffer is the caller's again.
 #[unsafe(no_mangle)]
 pub extern "C" fn couloir_placer_destroy(placer: couloir_placer) -> couloir_status {
-    call(|| slots::close(placer.id))
+    call(|| PLACERS.close(placer.id, |_| Ok(())))
 }
 
 /// Manages the whole units of this range too. It may start at 0. Blocks never span two ranges.
 #[unsafe(no_mangle)]
 pub extern "C" fn couloir_placer_add_range(placer: couloir_placer, addr: u64, len: u64) -> couloir_status {
-    call(|| slots::with(placer.id, |placer| Ok(placer.add_range(Range::new(addr, len))?)))
+    call(|| PLACERS.with(placer.id, |placer| Ok(placer.add_range(Range::new(addr, len))?)))
 }
 
 /// Allocates `size` bytes at a multiple of `align` (a power of two, or 0 for the unit), or gives `COULOIR_NO_ROOM`.
@@ -114,25 +103,62 @@ pub extern "C" fn couloir_placer_allocate(
     addr: Option<&mut MaybeUninit<u64>>,
 ) -> couloir_status {
     call_with_out(addr, || {
-        slots::with(placer.id, |placer| Ok(placer.allocate_addressed(size, align.max(1))?.addr()))
+        PLACERS.with(placer.id, |placer| Ok(placer.allocate_addressed(size, align.max(1))?.addr()))
     })
 }
 
 /// Frees the block that starts at `addr`.
 #[unsafe(no_mangle)]
 pub extern "C" fn couloir_placer_free(placer: couloir_placer, addr: u64) -> couloir_status {
-    call(|| slots::with(placer.id, |placer| Ok(placer.free_address(addr)?)))
+    call(|| PLACERS.with(placer.id, |placer| Ok(placer.free_address(addr)?)))
 }
 
 /// Changes the size of the block that starts at `addr` and keeps its address, or gives `COULOIR_NO_ROOM`.
 #[unsafe(no_mangle)]
 pub extern "C" fn couloir_placer_resize(placer: couloir_placer, addr: u64, size: u64) -> couloir_status {
     call(|| {
-        slots::with(placer.id, |placer| {
+        PLACERS.with(placer.id, |placer| {
             let block = placer.block_at(addr).ok_or(Refusal::NotAllocated(addr))?;
             Ok(placer.resize(block, size)?)
         })
     })
+}
+
+/// Never hands out the units that this range touches again. What is free goes at once, and what a block has goes at its
+/// free. It must lie in one of the placer's ranges. It takes O(n), and counts as one more range in
+/// `couloir_placer_create`.
+#[unsafe(no_mangle)]
+pub extern "C" fn couloir_placer_retire_range(placer: couloir_placer, addr: u64, len: u64) -> couloir_status {
+    call(|| PLACERS.with(placer.id, |placer| Ok(placer.retire_range(Range::new(addr, len))?)))
+}
+
+/// Writes a list of the ranges, blocks and retired ranges to the `len` bytes at `list`, in O(n), and sets `list_len` to
+/// its length. `COULOIR_INVENTORY_BYTES` gives a `len` that is enough. With less, the call gives `COULOIR_OUT_OF_BOUNDS`,
+/// leaves `list` as it was, and still sets `list_len`. `couloir_inventory_walk` reads the list.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn couloir_placer_save(
+    placer: couloir_placer,
+    list: *mut c_void,
+    len: usize,
+    list_len: Option<&mut MaybeUninit<usize>>,
+) -> couloir_status {
+    // SAFETY: the caller lends the buffer.
+    call(|| unsafe {
+        inventory::write(list, len, list_len, |list| PLACERS.with(placer.id, |placer| Ok(placer.save(list))))
+    })
+}
+
+/// Puts all of the saved list at the start of the `len` bytes at `list` into a placer of the same unit. That must have no
+/// ranges yet, or the call gives `COULOIR_WRONG_STATE`. A list that is damaged, or whose entries overlap, gives
+/// `COULOIR_BAD_INVENTORY`. After a failure the placer is as it was.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn couloir_placer_restore(
+    placer: couloir_placer,
+    list: *const c_void,
+    len: usize,
+) -> couloir_status {
+    // SAFETY: the caller lends the list.
+    call(|| PLACERS.with(placer.id, |placer| Ok(placer.restore(&unsafe { inventory::read(list, len) }?)?)))
 }
 
 /// Reads the counters, in bounded time.
@@ -142,13 +168,15 @@ pub extern "C" fn couloir_placer_stats(
     usage: Option<&mut MaybeUninit<couloir_placer_usage>>,
 ) -> couloir_status {
     call_with_out(usage, || {
-        slots::with(placer.id, |placer| {
+        PLACERS.with(placer.id, |placer| {
             Ok(couloir_placer_usage {
                 capacity: placer.capacity(),
                 used: placer.used(),
                 peak_used: placer.peak_used(),
                 largest_available: placer.largest_available(),
-                reserved: [0; 4],
+                retired: placer.retired(),
+                retiring: placer.retiring(),
+                reserved: [0; 2],
             })
         })
     })
@@ -158,7 +186,7 @@ pub extern "C" fn couloir_placer_stats(
 #[unsafe(no_mangle)]
 pub extern "C" fn couloir_placer_check(placer: couloir_placer) -> couloir_status {
     call(|| {
-        slots::with(placer.id, |placer| {
+        PLACERS.with(placer.id, |placer| {
             placer.check().map_err(|broken| Failed::new(COULOIR_INTERNAL_ERROR, broken))
         })
     })

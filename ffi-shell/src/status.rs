@@ -43,7 +43,7 @@ pub const COULOIR_UNSUPPORTED: couloir_status = 16;
 pub const COULOIR_DRIVER_ERROR: couloir_status = 17;
 /// A driver's library could not be loaded.
 pub const COULOIR_LOAD_ERROR: couloir_status = 18;
-/// A copy would run past the end of a block.
+/// A copy would run past the end of a block, or a saved list past that of its buffer.
 pub const COULOIR_OUT_OF_BOUNDS: couloir_status = 19;
 /// Nothing has this key or name.
 pub const COULOIR_NOT_FOUND: couloir_status = 20;
@@ -53,6 +53,15 @@ pub const COULOIR_QUOTA_EXCEEDED: couloir_status = 21;
 pub const COULOIR_INTERNAL_ERROR: couloir_status = 22;
 /// A failure of another kind; the message explains it.
 pub const COULOIR_FAILED: couloir_status = 23;
+/// A request that may not block found the pool in use, or no memory ready. An ordinary one may succeed.
+pub const COULOIR_WOULD_BLOCK: couloir_status = 24;
+/// A saved list is damaged, contradicts itself, or was saved with other settings.
+pub const COULOIR_BAD_INVENTORY: couloir_status = 25;
+
+/// From a callback: no memory or addresses are left. The pool makes room, or asks for less, and tries again.
+pub const COULOIR_FAULT_EXHAUSTED: i32 = -1000001;
+/// From a callback: it cannot do this. From `wait` or `quiesce` it says that waiting would spoil a capture.
+pub const COULOIR_FAULT_UNSUPPORTED: i32 = -1000002;
 
 /// The library's version, such as "0.1.0". The string is static.
 #[unsafe(no_mangle)]
@@ -76,6 +85,7 @@ pub extern "C" fn couloir_status_name(status: couloir_status) -> *const c_char {
         COULOIR_BAD_CONFIG COULOIR_NO_ROOM COULOIR_TABLES_FULL COULOIR_PINNED COULOIR_SUSPENDED
         COULOIR_CAPTURING COULOIR_WRONG_STATE COULOIR_BUSY COULOIR_TIMED_OUT COULOIR_CLOSED COULOIR_FORKED
         COULOIR_UNSUPPORTED COULOIR_DRIVER_ERROR COULOIR_LOAD_ERROR COULOIR_OUT_OF_BOUNDS COULOIR_NOT_FOUND
-        COULOIR_QUOTA_EXCEEDED COULOIR_INTERNAL_ERROR COULOIR_FAILED
+        COULOIR_QUOTA_EXCEEDED COULOIR_INTERNAL_ERROR COULOIR_FAILED COULOIR_WOULD_BLOCK
+        COULOIR_BAD_INVENTORY
     }
 }

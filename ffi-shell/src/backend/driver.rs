@@ -12,12 +12,13 @@ use couloir::internal::Process;
 use couloir::{DriverError, Range, Stream};
 
 use super::{
-    COULOIR_FAULT_EXHAUSTED, COULOIR_FAULT_UNSUPPORTED, COULOIR_MEMORY_KIND_FIXED, COULOIR_MEMORY_KIND_PAGES,
-    COULOIR_MEMORY_KIND_SEGMENTS, couloir_backend,
+    COULOIR_MEMORY_KIND_FIXED, COULOIR_MEMORY_KIND_PAGES, COULOIR_MEMORY_KIND_SEGMENTS, couloir_backend,
 };
 use crate::argument::{address, pointer, static_text, text, unless_zero};
 use crate::call::Outcome;
 use crate::config::bad_config;
+use crate::errors::answer;
+use crate::status::{COULOIR_FAULT_EXHAUSTED, COULOIR_FAULT_UNSUPPORTED};
 
 type Done<T = ()> = Result<T, Fault<DriverError>>;
 
@@ -46,12 +47,7 @@ macro_rules! callback {
 }
 
 fn done(name: &'static str, code: i32) -> Done {
-    match code {
-        0 => Ok(()),
-        COULOIR_FAULT_EXHAUSTED => Err(Fault::Exhausted),
-        COULOIR_FAULT_UNSUPPORTED => Err(Fault::Unsupported),
-        code => Err(DriverError::new(name, code.into(), "").into()),
-    }
+    answer(code, |code| DriverError::new(name, code.into(), ""))
 }
 
 fn explained(name: &'static str, code: i32, message: &str) -> DriverError {

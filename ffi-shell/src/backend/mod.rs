@@ -27,11 +27,6 @@ pub const COULOIR_MEMORY_KIND_SEGMENTS: couloir_memory_kind = 2;
 /// Pages behind reserved addresses. Only this kind can undo fragmentation, and be suspended.
 pub const COULOIR_MEMORY_KIND_PAGES: couloir_memory_kind = 3;
 
-/// From a callback: no memory or addresses are left. The pool makes room, or asks for less, and tries again.
-pub const COULOIR_FAULT_EXHAUSTED: i32 = -1000001;
-/// From a callback: it cannot do this. From `wait` or `quiesce` it says that waiting would spoil a capture.
-pub const COULOIR_FAULT_UNSUPPORTED: i32 = -1000002;
-
 pub(crate) fn kind_to_c(kind: MemoryKind) -> couloir_memory_kind {
     match kind {
         MemoryKind::Fixed => COULOIR_MEMORY_KIND_FIXED,

@@ -5,7 +5,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::c_void;
 use std::ptr::without_provenance_mut;
 
-use couloir_ffi::backend::{COULOIR_FAULT_EXHAUSTED, COULOIR_MEMORY_KIND_PAGES, couloir_backend};
+use couloir_ffi::backend::{COULOIR_MEMORY_KIND_PAGES, couloir_backend};
+use couloir_ffi::status::COULOIR_FAULT_EXHAUSTED;
 use couloir_ffi::streams::couloir_stream;
 
 pub(crate) const PAGE: u64 = 4096;

@@ -62,10 +62,41 @@ static bool null_and_stale_handles_are_errors(void) {
     return !couloir_placer_destroy(successor);
 }
 
+static void count_entry(void *counts, const couloir_entry *entry) { ((int *)counts)[entry->kind]++; }
+
+static bool blocks_and_retired_ranges_outlive_a_restart(void) {
+    static unsigned char list[COULOIR_INVENTORY_BYTES(5, 0)];
+    couloir_placer placer;
+    couloir_placer_usage usage;
+    uint64_t first, second, third;
+    size_t len;
+    CHECK(!couloir_placer_create(buffer, COULOIR_PLACER_BYTES(3, 3), 512, 3, 3, &placer));
+    CHECK(!couloir_placer_add_range(placer, 0, 8192));
+    CHECK(!couloir_placer_allocate(placer, 2048, 0, &first) && !couloir_placer_allocate(placer, 1024, 0, &second));
+    CHECK(!couloir_placer_retire_range(placer, first + 600, 1) && !couloir_placer_retire_range(placer, 4096, 4096));
+    CHECK(couloir_placer_retire_range(placer, 8192, 1) == COULOIR_BAD_ADDRESS);
+    CHECK(couloir_placer_save(placer, NULL, 0, &len) == COULOIR_OUT_OF_BOUNDS && len == sizeof list);
+    CHECK(!couloir_placer_save(placer, list, sizeof list, &len) && len == sizeof list);
+    CHECK(couloir_placer_restore(placer, list, len) == COULOIR_WRONG_STATE && !couloir_placer_destroy(placer));
+
+    int counts[4] = {0};
+    CHECK(!couloir_inventory_walk(list, len, count_entry, counts));
+    CHECK(counts[COULOIR_ENTRY_REGION] == 1 && counts[COULOIR_ENTRY_BLOCK] == 2 && counts[COULOIR_ENTRY_RETIRED] == 2);
+    CHECK(!couloir_placer_create(buffer, COULOIR_PLACER_BYTES(3, 3), 512, 3, 3, &placer));
+    CHECK(couloir_placer_restore(placer, list, len - 1) == COULOIR_BAD_INVENTORY);
+    CHECK(!couloir_placer_restore(placer, list, len) && !couloir_placer_stats(placer, &usage));
+    CHECK(usage.used == 3072 && usage.retired == 4096 && usage.retiring == 512);
+    CHECK(!couloir_placer_free(placer, first) && !couloir_placer_stats(placer, &usage));
+    CHECK(usage.retired == 4608 && usage.retiring == 0 && usage.largest_available == 1024);
+    CHECK(couloir_placer_allocate(placer, 1025, 0, &third) == COULOIR_NO_ROOM);
+    return !couloir_placer_free(placer, second) && !couloir_placer_check(placer) && !couloir_placer_destroy(placer);
+}
+
 int main(void) {
     if (!blocks_are_placed_and_merge_again()) return 1;
     if (!the_stated_buffer_is_enough()) return 2;
     if (!a_short_buffer_is_refused()) return 3;
     if (!null_and_stale_handles_are_errors()) return 4;
+    if (!blocks_and_retired_ranges_outlive_a_restart()) return 5;
     return 0;
 }
