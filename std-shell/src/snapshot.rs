@@ -51,7 +51,10 @@ fn snapshot_of(pools: &[Pool], device: u32) -> Vec<u8> {
         pools.iter().filter(|pool| !pool.is_suspended()).map(|pool| (pool, pool.walk())).collect();
     // As in PyTorch, each run of mapped pages is a segment.
     let is_gap = |extent: &Extent| {
-        matches!(extent.kind, ExtentKind::Region | ExtentKind::Unbacked | ExtentKind::Aliased)
+        matches!(
+            extent.kind,
+            ExtentKind::Region | ExtentKind::Unbacked | ExtentKind::Aliased | ExtentKind::Retired
+        )
     };
     let runs =
         walks.iter().flat_map(|(pool, extents)| extents.split(is_gap).map(move |blocks| (*pool, blocks)));

@@ -96,6 +96,12 @@ impl Pool {
         Ok(self.core().block_containing(addr)?)
     }
 
+    /// Never hands out the memory behind `range` again: what is free at once, and what a block has from its free on. The
+    /// pool keeps those pages until it closes. See [`couloir_core::Pool::retire_range`] for what is refused.
+    pub fn retire_range(&self, range: Range) -> Result<()> {
+        Ok(self.core().retire_range(range)?)
+    }
+
     /// Whether `addr` lies in memory or addresses that the pool holds.
     #[must_use]
     pub fn owns(&self, addr: u64) -> bool {
