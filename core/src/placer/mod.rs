@@ -38,7 +38,7 @@ pub struct Placer {
     used: u64,
     peak: u64,
     /// Set while a block has retired memory. As a pointer, it links no code into firmware that retires none.
-    after_free: Option<fn(&mut Self, Id)>,
+    release_and_retire: Option<fn(&mut Self, Id)>,
 }
 
 impl Placer {
@@ -52,7 +52,7 @@ impl Placer {
             capacity: 0,
             used: 0,
             peak: 0,
-            after_free: None,
+            release_and_retire: None,
         }
     }
 
@@ -199,7 +199,7 @@ impl Placer {
     pub fn check(&self) -> Result<(), Corruption> {
         self.space.check()?;
         let live = self.walk().filter(|extent| matches!(extent.kind, ExtentKind::Live(_)));
-        require(self.retiring() == 0 || self.after_free.is_some(), "frees retire what is due")?;
+        require(self.retiring() == 0 || self.release_and_retire.is_some(), "frees retire what is due")?;
         require(live.map(|extent| extent.range.len).sum::<u64>() == self.used, "used bytes add up")
     }
 
@@ -261,9 +261,9 @@ impl Placer {
     #[inline]
     fn release(&mut self, id: Id) {
         self.used -= self.space.nodes[id].len;
-        let hole = self.space.edit().release(id);
-        if let Some(retire_due) = self.after_free {
-            retire_due(self, hole);
+        match self.release_and_retire {
+            None => _ = self.space.edit().release(id),
+            Some(release) => release(self, id),
         }
     }
 

@@ -29,7 +29,10 @@ impl Placer {
     /// Needs [`Space::reserve_retired`](crate::placement::Space::reserve_retired) first.
     pub(super) fn retire_units(&mut self, units: Range) {
         self.space.note_retired(units);
-        self.after_free = Some(Self::retire_due);
+        self.release_and_retire = Some(|placer, id| {
+            let hole = placer.space.edit().release(id);
+            placer.retire_due(hole);
+        });
         let mut last = None;
         while let Some(hole) = self.space.next_hole(units, last) {
             self.retire_due(hole);
@@ -43,7 +46,7 @@ impl Placer {
             self.space.edit().retire(id);
         }
         if self.retiring() == 0 {
-            self.after_free = None;
+            self.release_and_retire = None;
         }
     }
 }
