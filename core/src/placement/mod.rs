@@ -18,6 +18,7 @@ mod check;
 mod editor;
 mod node;
 mod retired;
+mod retirement;
 mod search;
 mod space;
 mod tree;
