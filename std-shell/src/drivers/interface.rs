@@ -136,6 +136,8 @@ impl Backend for AnyDriver {
         free_segment(segment: Range) -> Done;
         reserve(len: u64) -> Done<u64>;
         release(reservation: Range) -> Done;
+        reserve_at(reservation: Range) -> Done;
+        is_mapped(page: Range) -> Done<bool>;
         is_short_of_addresses() -> bool;
         map(pages: Range) -> Done;
         unmap(pages: Range) -> Done;

@@ -25,6 +25,17 @@ fn host() -> Pool {
     Pool::open(&config()).unwrap()
 }
 
+#[test]
+fn retired_memory_stays_held_and_is_not_handed_out() {
+    let pool = host();
+    let addr = pool.allocate(4 * MIB).unwrap();
+    pool.retire_range(couloir::Range::new(addr + MIB, 1)).unwrap();
+    pool.free(addr).unwrap();
+    pool.trim(0).unwrap();
+    assert_eq!((pool.stats().retired_bytes, pool.stats().held_bytes), (64, pool.properties().page_size));
+    assert!(pool.allocate(4 * MIB).unwrap() > addr + MIB);
+}
+
 /// Allocates, fills, checks and frees blocks of many sizes, so that idle pages have to move.
 fn churn(pool: &Pool, seed: u64, rounds: usize) {
     let (mut rng, mut live) = (fastrand::Rng::with_seed(seed), Vec::new());
