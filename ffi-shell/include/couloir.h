@@ -86,7 +86,7 @@
 // Likewise for a bare pool. Its `blocks` include those of its `keys`, each of up to 46 bytes, and one for each of its
 // reservations and retired ranges. Its reservations have addresses for `pages` pages in all.
 #define COULOIR_BARE_POOL_BYTES(blocks, keys, pages) \
-    (20480 + 192 * (size_t)(blocks) + 640 * (size_t)(keys) + (size_t)(pages) / 8)
+    (20480 + 160 * (size_t)(blocks) + 512 * (size_t)(keys) + (size_t)(pages) / 8)
 
 // The length of a saved list of so many ranges, reservations, blocks and retired ranges, and of keys that have `key_bytes`
 // in all. A key is two entries.
@@ -731,7 +731,8 @@ typedef struct {
     uint64_t reserved[4];
     // Passed to every callback.
     void *user;
-    // Reserves `len` addresses, starting on a multiple of `page_size`.
+    // Reserves `len` addresses, starting on a multiple of `page_size`. The pool makes several reservations: small blocks
+    // have their own, of a 64th of `reservation`.
     int32_t (*reserve)(void *user, uint64_t len, uint64_t *addr);
     // Releases one whole reservation, in which nothing is mapped.
     int32_t (*release)(void *user, uint64_t addr, uint64_t len);

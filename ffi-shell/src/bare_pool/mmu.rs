@@ -23,7 +23,8 @@ pub struct couloir_mmu {
     pub reserved: [u64; 4],
     /// Passed to every callback.
     pub user: *mut c_void,
-    /// Reserves `len` addresses, starting on a multiple of `page_size`.
+    /// Reserves `len` addresses, starting on a multiple of `page_size`. The pool makes several reservations: small blocks
+    /// have their own, of a 64th of `reservation`.
     pub reserve: Option<unsafe extern "C" fn(user: *mut c_void, len: u64, addr: *mut u64) -> i32>,
     /// Releases one whole reservation, in which nothing is mapped.
     pub release: Option<unsafe extern "C" fn(user: *mut c_void, addr: u64, len: u64) -> i32>,

@@ -14,29 +14,31 @@ static unsigned char list[COULOIR_INVENTORY_BYTES(BLOCKS + KEYS, 46 * KEYS)];
 /* What outlives the agent. A page's contents are the number of the map call that put it there, or 0 with no page. */
 static struct {
     int contents[PAGES], maps, mapped, calls;
-    bool is_reserved;
     couloir_status interrupt_got;
 } device;
 static couloir_bare_pool pool;
 
 static int *contents(uint64_t addr) { return &device.contents[(addr - WINDOW) / PAGE]; }
 
-/* There is one window, so the first reservation gets it all. */
-static int32_t reserve(void *user, uint64_t len, uint64_t *addr) {
-    (void)user, device.calls++;
-    if (device.is_reserved || len > PAGES * PAGE) return COULOIR_FAULT_EXHAUSTED;
-    device.is_reserved = true, *addr = WINDOW;
+/* Reservations follow each other in the window. The agent forgets these figures when it restarts. */
+static uint64_t unreserved;
+static int reservations;
+
+static int32_t reserve_at(void *user, uint64_t addr, uint64_t len) {
+    (void)user;
+    if (addr < unreserved || len > WINDOW + PAGES * PAGE - addr) return COULOIR_FAULT_EXHAUSTED;
+    unreserved = addr + len, reservations++;
     return 0;
 }
 
-static int32_t release(void *user, uint64_t addr, uint64_t len) {
-    (void)user, (void)addr, (void)len, device.is_reserved = false;
-    return device.mapped;
+static int32_t reserve(void *user, uint64_t len, uint64_t *addr) {
+    device.calls++, *addr = unreserved;
+    return reserve_at(user, *addr, len);
 }
 
-static int32_t reserve_at(void *user, uint64_t addr, uint64_t len) {
-    (void)user, device.is_reserved = true;
-    return addr != WINDOW || len != PAGES * PAGE;
+static int32_t release(void *user, uint64_t addr, uint64_t len) {
+    (void)user, (void)addr, (void)len, reservations--;
+    return 0;
 }
 
 /* An interrupt lands in the middle of each. */
@@ -62,17 +64,18 @@ static int32_t is_mapped(void *user, uint64_t addr, bool *mapped) {
     return 0;
 }
 
-static const couloir_mmu mmu = {.reservation = PAGES * PAGE, .reserve = reserve, .release = release, .map = map,
+static const couloir_mmu mmu = {.reservation = PAGES / 2 * PAGE, .reserve = reserve, .release = release, .map = map,
                                 .unmap = unmap, .reserve_at = reserve_at, .is_mapped = is_mapped};
 
 /* Any earlier pool is lost with its tables, and is never destroyed. */
 static bool boot(size_t len, uint32_t blocks) {
     for (size_t i = 0; i < sizeof buffer; i++) ((volatile unsigned char *)buffer)[i] = 0xA5;
+    unreserved = WINDOW, reservations = 0;
     return !couloir_bare_pool_create(buffer + 1, len, &mmu, blocks, &pool);
 }
 
 static bool shut_down(void) {
-    return !couloir_bare_pool_check(pool) && !couloir_bare_pool_destroy(pool) && !device.mapped && !device.is_reserved;
+    return !couloir_bare_pool_check(pool) && !couloir_bare_pool_destroy(pool) && !device.mapped && !reservations;
 }
 
 static couloir_status allocate(uint64_t size, uint64_t at, uint64_t *addr) {
@@ -151,18 +154,18 @@ static bool fits(uint32_t blocks, uint32_t keys) {
     uint64_t addr;
     size_t list_len;
     CHECK(boot(len, blocks) && !allocate(PAGE, 0, &addr) && !couloir_bare_pool_free(pool, addr));
-    for (uint32_t i = 0; i + 1 < blocks; i++) {
+    for (uint32_t i = 0; i + 2 < blocks; i++) {
         name[0] = (char)i;
         CHECK(i < keys ? !couloir_bare_pool_acquire(pool, name, sizeof name, &request, &key)
                        : !couloir_bare_pool_allocate(pool, &request, &addr));
     }
     CHECK(!couloir_bare_pool_save(pool, list, sizeof list, &list_len) && boot(len, blocks));
-    CHECK(!couloir_bare_pool_restore(pool, list, list_len, &restored) && restored.blocks == blocks - 1);
+    CHECK(!couloir_bare_pool_restore(pool, list, list_len, &restored) && restored.blocks == blocks - 2);
     return shut_down() && buffer[0] == 0xA5 && buffer[len + 1] == 0xA5;
 }
 
 static bool the_stated_buffer_is_enough(void) {
-    return fits(1, 0) && fits(BLOCKS, 0) && fits(10, 9) && fits(KEYS, KEYS - 1) && fits(BLOCKS, KEYS);
+    return fits(2, 0) && fits(BLOCKS, 0) && fits(11, 9) && fits(KEYS + 1, KEYS - 1) && fits(BLOCKS, KEYS);
 }
 
 static bool bad_arguments_are_refused(void) {
