@@ -116,7 +116,8 @@ fn a_list_that_contradicts_itself_is_refused_before_the_backend_hears_of_it() {
     let (keys, calls) = (keyed(&rig), rig.calls());
     // The entries are a region, the small block, a region, the busy block, the key's, the retired range and the key.
     let word = |entry: usize, field: usize| 7 + 4 * entry + field;
-    let faults: [(usize, fn(u64) -> u64, &str); 11] = [
+    type Change = fn(u64) -> u64;
+    let faults: [(usize, Change, &str); 11] = [
         (4, |unit| 2 * unit, "another kind of memory, unit"),
         (word(0, 0), |_| 9, "cannot be read"),
         (word(0, 2), |len| len + PAGE, "a region is empty, wraps or overlaps"),
