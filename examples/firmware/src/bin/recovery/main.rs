@@ -115,6 +115,8 @@ fn serve_interrupts() {
         POOL.free(POOL.allocate(PAGE).unwrap()).unwrap();
         let delivered = critical_section::with(|section| timer::MAILBOX.borrow(section).take());
         delivered.into_iter().for_each(|block| POOL.free(block).unwrap());
+        // Other work, during which the lock is free.
+        cortex_m::asm::delay(1000);
     }
     timer.disable_interrupt();
     let (served, refused) = (timer::SERVED.load(Relaxed), timer::REFUSED.load(Relaxed));
