@@ -8,46 +8,29 @@ use couloir::internal::AddressHeap;
 use crate::keeping_errno;
 use crate::thread::heap;
 
-/// The pool is the one arena, and blocks with a mapping of their own are the mapped chunks.
-#[unsafe(no_mangle)]
-pub extern "C" fn mallinfo2() -> libc::mallinfo2 {
-    let (live, held) = keeping_errno(|| (heap().live_bytes(), AddressHeap::heap().stats()));
-    let (hblks, hblkhd) = AddressHeap::alone();
-    let (arena, uordblks) = (held.held_bytes.saturating_sub(hblkhd), live.saturating_sub(hblkhd));
-    let (fordblks, keepcost) =
-        (arena.saturating_sub(uordblks), held.held_bytes.saturating_sub(held.used_bytes));
-    libc::mallinfo2 {
-        arena,
-        hblks,
-        hblkhd,
-        uordblks,
-        fordblks,
-        keepcost,
-        ordblks: 0,
-        smblks: 0,
-        usmblks: 0,
-        fsmblks: 0,
-    }
+/// One of glibc's two structs, whose figures wrap if they are `int`. The pool is the one arena, and blocks with a mapping of their
+/// own are the mapped chunks.
+macro_rules! figures {
+    ($info:ident) => {{
+        let (live, held) = keeping_errno(|| (heap().live_bytes(), AddressHeap::heap().stats()));
+        let (count, mapped) = AddressHeap::alone();
+        let (arena, in_use) = (held.held_bytes.saturating_sub(mapped), live.saturating_sub(mapped));
+        let idle = held.held_bytes.saturating_sub(held.used_bytes);
+        let [arena, hblks, hblkhd, uordblks, fordblks, keepcost] =
+            [arena, count, mapped, in_use, arena.saturating_sub(in_use), idle].map(|figure| figure as _);
+        let [ordblks, smblks, usmblks, fsmblks] = [0; 4];
+        libc::$info { arena, hblks, hblkhd, uordblks, fordblks, keepcost, ordblks, smblks, usmblks, fsmblks }
+    }};
 }
 
-/// As in glibc, the figures wrap.
+#[unsafe(no_mangle)]
+pub extern "C" fn mallinfo2() -> libc::mallinfo2 {
+    figures!(mallinfo2)
+}
+
 #[unsafe(no_mangle)]
 pub extern "C" fn mallinfo() -> libc::mallinfo {
-    let it = mallinfo2();
-    let [arena, hblks, hblkhd, uordblks, fordblks, keepcost] =
-        [it.arena, it.hblks, it.hblkhd, it.uordblks, it.fordblks, it.keepcost].map(|figure| figure as c_int);
-    libc::mallinfo {
-        arena,
-        hblks,
-        hblkhd,
-        uordblks,
-        fordblks,
-        keepcost,
-        ordblks: 0,
-        smblks: 0,
-        usmblks: 0,
-        fsmblks: 0,
-    }
+    figures!(mallinfo)
 }
 
 #[unsafe(no_mangle)]

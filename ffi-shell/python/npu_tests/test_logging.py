@@ -36,3 +36,15 @@ def test_a_logger_that_is_set_up_late_gets_a_record_of_another_thread():
     work = "worker = threading.Thread(target=lambda: torch.empty(8, device='npu')); worker.start(); worker.join()"
     (warning,), _ = heard(late + work, COULOIR_SIM_ALIASING="0")
     assert warning.startswith("WARNING couloir: device 0")
+
+
+def test_a_handler_gets_a_record_while_the_main_thread_is_blocked():
+    program = """
+import logging.handlers, queue, threading, torch, torch_npu
+records = queue.Queue()
+logging.getLogger("couloir").addHandler(logging.handlers.QueueHandler(records))
+threading.Timer(0.2, lambda: torch.empty(8, device="npu")).start()
+print("couloir: ", records.get(timeout=200).getMessage())
+"""
+    (warning,), _ = heard(program, COULOIR_SIM_ALIASING="0")
+    assert "cannot map a page twice" in warning

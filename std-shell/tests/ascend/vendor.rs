@@ -29,6 +29,17 @@ fn the_trial_finds_a_second_mapping_that_only_the_host_can_use() {
 }
 
 #[test]
+fn a_trial_that_keeps_failing_is_made_once_and_turns_stitching_off() {
+    let rig = Rig::new();
+    rig.sim.fail_always("aclrtMemsetAsync", 207_000);
+    assert!(!rig.pool(0).properties().capabilities.contains(Capabilities::ALIAS));
+    rig.sim.reset_counts();
+    rig.ascend.named_pool(0, "later").unwrap();
+    assert_eq!(rig.sim.count("aclrtMemsetAsync"), 0);
+    rig.finish();
+}
+
+#[test]
 fn chips_that_are_refused_peer_access_copy_through_the_host_and_ask_once() {
     let rig = Rig::on(Machine::default().peer_enabling(false));
     let [here, there] = [0, 1].map(|device| rig.ascend.malloc(4096, Some(device)).unwrap());

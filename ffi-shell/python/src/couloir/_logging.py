@@ -1,8 +1,10 @@
 """Passes the library's messages on to the logger named "couloir"."""
 
 import atexit
+import contextlib
 import ctypes
 import logging
+import os
 
 from . import _bindings as c
 from ._native import check, library
@@ -21,24 +23,21 @@ def follow_handlers() -> None:
     library.couloir_python_set_has_handlers(logger.hasHandlers())
 
 
-def _receive(level: int, message: bytes) -> None:
-    if logger.hasHandlers():
-        logger.log(_LEVELS.get(level, logging.DEBUG), "%s", message.decode(errors="replace"))
-
-
-def _fetch(_: object = None) -> int:
+def _pass_on(_: object) -> None:
+    """Runs on a thread of the library's. No other is started until this has asked past the last message."""
+    level = ctypes.c_uint32()
     follow_handlers()
-    library.couloir_python_fetch_log(_RECEIVE)
-    return 0
+    while (message := library.couloir_python_next_message(ctypes.byref(level))) is not None:
+        if logger.hasHandlers():
+            with contextlib.suppress(Exception):
+                logger.log(_LEVELS.get(level.value, logging.DEBUG), "%s", message.decode(errors="replace"))
 
 
-_RECEIVE = ctypes.CFUNCTYPE(None, ctypes.c_uint32, ctypes.c_char_p)(_receive)
-_FETCH = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p)(_fetch)
+_COURIER = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)(_pass_on)
 
 
-def _stop() -> None:
-    library.couloir_python_route_log(None, None)
-    _fetch()
+def _route() -> None:
+    check(library.couloir_python_route_log(_COURIER))
 
 
 def start() -> None:
@@ -46,5 +45,6 @@ def start() -> None:
     if (named := library.couloir_python_named_log_level()) >= 0 and not logger.level:
         logger.setLevel(_LEVELS.get(named, logging.DEBUG))
     follow_handlers()
-    check(library.couloir_python_route_log(ctypes.pythonapi.Py_AddPendingCall, _FETCH))
-    atexit.register(_stop)
+    _route()
+    os.register_at_fork(after_in_child=_route)
+    atexit.register(library.couloir_python_end_log)

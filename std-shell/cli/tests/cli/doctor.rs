@@ -227,6 +227,13 @@ fn calls_are_timed_at_each_size_of_page_in_a_small_share_of_the_device() {
 }
 
 #[test]
+fn a_quota_cuts_the_timing_short_and_fails_nothing() {
+    let run = run_on(&Sim::new(Machine::default().quota(1024 * MIB)), "doctor --device 0 --json");
+    assert_eq!(checks_in(&run.json(), "Device 0 under queued work"), [("timing", "skipped")]);
+    assert!(run.status == 0 && run.json()["timings"].to_string().contains("aclrtMapMem"));
+}
+
+#[test]
 fn a_pair_that_is_refused_peer_access_still_passes() {
     let run = run_on(&Sim::new(Machine::default().peer_enabling(false)), "doctor --json");
     assert_eq!(run.status, 0, "{}", run.output);

@@ -25,7 +25,10 @@ pub(super) fn verdict(device: &'static Card, size: u64) -> Option<&'static Verdi
         return Some(known);
     }
     let may_pass = |error: &DriverError| error.kind != DriverErrorKind::OutOfMemory;
-    let verdict = retry_while(may_pass, || try_two_addresses(device, size)).ok()?;
+    let verdict = match retry_while(may_pass, || try_two_addresses(device, size)) {
+        Err(error) if !may_pass(&error) || code::is_about_capture(&error) => return None,
+        tried => tried.and_then(|verdict| verdict),
+    };
     if device.aliasing.set(verdict.clone()).is_ok()
         && let Err(why) = verdict
     {

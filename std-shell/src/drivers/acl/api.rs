@@ -150,7 +150,7 @@ calls! {
         can_access_peer = aclrtDeviceCanAccessPeer(answer: &mut i32, device: i32, peer: i32);
         enable_peer = aclrtDeviceEnablePeerAccess(peer: i32, flags: u32);
         logical_device = aclrtGetLogicDevIdByUserDevId(device: i32, logical: &mut i32);
-        physical_device = aclrtGetPhyDevIdByUserDevId(device: i32, physical: &mut i32);
+        physical_device = aclrtGetPhyDevIdByLogicDevId(device: i32, physical: &mut i32);
 
         create_reusable_event = aclrtCreateEventExWithFlag(event: &mut Handle, flags: u32);
         [unsafe] wait_event = aclrtSynchronizeEventWithTimeout(event: Handle, milliseconds: i32);

@@ -42,6 +42,11 @@ pub(crate) fn is_device_fault(error: &DriverError) -> bool {
     matches!(error.code, 507_011 | 507_013 | 507_015 | 507_035)
 }
 
+/// Whether a call was refused only because a graph is being captured.
+pub(crate) fn is_about_capture(error: &DriverError) -> bool {
+    matches!(error.code, STREAM_CAPTURED | 107_030)
+}
+
 pub(crate) fn missing(call: &'static str) -> DriverError {
     error(call, NOT_SUPPORTED, "this release of ACL lacks the call")
 }

@@ -24,6 +24,7 @@ impl Numbers {
     /// `None` if this release of ACL cannot tell.
     pub(super) fn of(api: &Api, device: u32) -> Result<Option<Self>, DriverError> {
         let mut physical = 0;
+        // In spite of its name, the call takes the process's number.
         match api.physical_device(device as i32, &mut physical).and_then(|()| logical_number(api, device)) {
             Err(error) if error.kind == DriverErrorKind::Unsupported => Ok(None),
             logical => Ok(Some(Self { logical: logical? as u16, physical: physical as u16 })),

@@ -14,6 +14,7 @@ couloir_sim_machine::export! {
     aclrtSetDevice(device: i32);
     aclrtGetDevice(device: Ptr);
     aclrtGetLogicDevIdByUserDevId(device: i32, logic: Ptr);
+    aclrtGetPhyDevIdByLogicDevId(device: i32, physical: Ptr);
     aclrtGetPhyDevIdByUserDevId(device: i32, physical: Ptr);
     aclrtGetPrimaryCtxState(device: i32, flags: Ptr, active: Ptr);
     aclrtResetDevice(device: i32);

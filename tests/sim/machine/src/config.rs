@@ -34,7 +34,7 @@ impl Profile {
             aclsysGetCANNVersion aclsysGetVersionStr aclrtGetPhyDevIdByUserDevId aclrtGetPrimaryCtxState \
             aclrtMemcpyAsyncWithCondition aclrtHostRegisterV2 aclrtHostGetDevicePointer aclmdlRIGetId \
             aclrtIpcMemGetExportKey aclrtIpcMemSetImportPid aclrtIpcMemImportByKey aclrtIpcMemClose \
-            aclrtIpcGetEventHandle aclrtIpcOpenEventHandle";
+            aclrtIpcGetEventHandle aclrtIpcOpenEventHandle aclrtGetPhyDevIdByLogicDevId";
         if self == Self::Old { NEWER } else { "" }.split_whitespace()
     }
 

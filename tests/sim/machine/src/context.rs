@@ -28,7 +28,10 @@ calls!(context_call(s, a) {
         context => a.out(0)?.put(context?.device as i32),
     },
     "aclrtGetLogicDevIdByUserDevId" => a.out(1)?.put(s.logic_id(s.device_index(a.int(0))?)),
-    "aclrtGetPhyDevIdByUserDevId" => a.out(1)?.put(s.card_device(s.device_index(a.int(0))?) as i32),
+    // Both take the process's number.
+    "aclrtGetPhyDevIdByUserDevId" | "aclrtGetPhyDevIdByLogicDevId" => {
+        a.out(1)?.put(s.card_device(s.device_index(a.int(0))?) as i32)
+    },
     "aclrtGetPrimaryCtxState" => {
         a.out(2)?.put(i32::from(s.devices[s.device_index(a.int(0))?].default_context.is_some()))
     },

@@ -7,8 +7,8 @@
 
 #include "couloir.h"
 
-// `Py_AddPendingCall`
-typedef int (*couloir_add_pending_call)(void *call, void *argument);
+// What a courier runs: it calls `couloir_python_next_message` until that gives NULL.
+typedef void *(*couloir_courier)(void *unused);
 
 // Frees what torch_npu can spare when a request on `device` is about to grow or, if `is_exhausted`, to fail. It says whether
 // any memory went, and must not throw.
@@ -46,15 +46,17 @@ typedef struct {
 extern "C" {
 #endif // __cplusplus
 
-// Has `add_pending_call` called with `fetch` after each message. With NULL, messages go only to standard error from now on.
-couloir_status couloir_python_route_log(couloir_add_pending_call add_pending_call,
-                                        void *fetch);
+// Has messages passed on by `courier`, and forgets any that a parent process had queued.
+couloir_status couloir_python_route_log(couloir_courier courier);
+
+// Waits for the courier. Later messages go only to standard error.
+void couloir_python_end_log(void);
 
 // Says whether `logging` has a handler for couloir's messages, which then stay off standard error.
 void couloir_python_set_has_handlers(bool has_handlers);
 
-// Gives `receive` each queued message, oldest first.
-void couloir_python_fetch_log(void (*receive)(couloir_log_level level, const char *message));
+// For the courier: the oldest message, which lasts until the next call, or NULL if the courier is to end.
+const char *couloir_python_next_message(couloir_log_level *level);
 
 // The most detailed level that `COULOIR_LOG` asks for: 0 for `off`, and -1 if it is not set.
 int couloir_python_named_log_level(void);

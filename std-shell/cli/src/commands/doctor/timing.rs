@@ -29,12 +29,18 @@ pub(super) fn report(report: &mut Report, config: &Config, device: u32) -> Resul
         if room < FEWEST_PAGES * PAGES[0].0 {
             return Ok(Verdict::Skipped(format!("it takes no more than {}", format_size(room)).into()));
         }
-        while_busy(&ascend, device, WORK.0.min(room / 8), || {
+        let timed = while_busy(&ascend, device, WORK.0.min(room / 8), || {
             time_fences(&ascend, device, &mut timings)?;
             let mut fitting = PAGES.into_iter().map(|(page, count)| (page, count.min(room / 4 * 3 / page)));
             fitting.try_for_each(|(page, count)| time_pages(config, device, page, count, &mut timings))
-        })?;
-        Ok(Verdict::Passed)
+        });
+        match timed {
+            // A quota does not show in the free memory.
+            Err(error @ couloir::Error::OutOfMemory(_)) => {
+                Ok(Verdict::Skipped(format!("the rest, since {error}").into()))
+            }
+            timed => Ok(timed.map(|()| Verdict::Passed)?),
+        }
     })?;
     report.timings(&timings)
 }
