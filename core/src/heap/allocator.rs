@@ -3,14 +3,16 @@
 use core::alloc::{GlobalAlloc, Layout};
 use core::ptr::{self, NonNull};
 
-pub use allocator_api2::alloc::{AllocError, Allocator};
+pub use {
+    allocator_api2::alloc as v3, allocator_api2_newest::alloc as v4, allocator_api2_of_hashbrown::alloc as v2,
+};
 
-/// What the methods of [`Allocator`] return.
-pub type Allocation = Result<NonNull<[u8]>, AllocError>;
+/// A block, unless nothing fits.
+pub type Allocation = Option<NonNull<[u8]>>;
 
 #[inline]
 fn sized(block: *mut u8, layout: Layout) -> Allocation {
-    NonNull::new(ptr::slice_from_raw_parts_mut(block, layout.size())).ok_or(AllocError)
+    NonNull::new(ptr::slice_from_raw_parts_mut(block, layout.size()))
 }
 
 /// Allocates, for any layout.
@@ -59,29 +61,47 @@ pub unsafe fn reallocate(
         let target = allocate(heap, new, false)?;
         block.copy_to_nonoverlapping(target.cast(), old.size().min(new.size()));
         deallocate(heap, block, old);
-        Ok(target)
+        Some(target)
     }
 }
 
-/// Implements [`Allocator`] for a [`GlobalAlloc`] whose blocks stay valid when it is moved.
+/// Repeats `impl` blocks for each version of `allocator-api2`, with its `Allocator` and `AllocError` in scope.
+#[doc(hidden)]
+#[macro_export]
+macro_rules! for_each_allocator_api {
+    (@in $version:ident $($item:item)*) => {
+        const _: () = {
+            use $crate::internal::allocator::$version::{AllocError, Allocator};
+
+            $($item)*
+        };
+    };
+    ($($item:item)*) => {
+        $crate::for_each_allocator_api!(@in v2 $($item)*);
+        $crate::for_each_allocator_api!(@in v3 $($item)*);
+        $crate::for_each_allocator_api!(@in v4 $($item)*);
+    };
+}
+
+/// Implements `Allocator` for a [`GlobalAlloc`] whose blocks stay valid when it is moved.
 #[doc(hidden)]
 #[macro_export]
 macro_rules! allocator_from_global {
     ([$($generics:tt)*] $heap:ty) => {
-        const _: () = {
+        $crate::for_each_allocator_api! {
             use ::core::{alloc::Layout, ptr::NonNull};
-            use $crate::internal::allocator::*;
+            use $crate::internal::allocator::{allocate, deallocate, reallocate};
 
             // SAFETY: the heap's blocks do not lie in the value itself, and each call forwards its contract.
             unsafe impl<$($generics)*> Allocator for $heap {
                 #[inline]
-                fn allocate(&self, layout: Layout) -> Allocation {
-                    allocate(self, layout, false)
+                fn allocate(&self, layout: Layout) -> Result<NonNull<[u8]>, AllocError> {
+                    allocate(self, layout, false).ok_or(AllocError)
                 }
 
                 #[inline]
-                fn allocate_zeroed(&self, layout: Layout) -> Allocation {
-                    allocate(self, layout, true)
+                fn allocate_zeroed(&self, layout: Layout) -> Result<NonNull<[u8]>, AllocError> {
+                    allocate(self, layout, true).ok_or(AllocError)
                 }
 
                 #[inline]
@@ -91,17 +111,17 @@ macro_rules! allocator_from_global {
                 }
 
                 #[inline]
-                unsafe fn grow(&self, block: NonNull<u8>, old: Layout, new: Layout) -> Allocation {
+                unsafe fn grow(&self, block: NonNull<u8>, old: Layout, new: Layout) -> Result<NonNull<[u8]>, AllocError> {
                     // SAFETY: as in `deallocate`.
-                    unsafe { reallocate(self, block, old, new) }
+                    unsafe { reallocate(self, block, old, new) }.ok_or(AllocError)
                 }
 
                 #[inline]
-                unsafe fn shrink(&self, block: NonNull<u8>, old: Layout, new: Layout) -> Allocation {
+                unsafe fn shrink(&self, block: NonNull<u8>, old: Layout, new: Layout) -> Result<NonNull<[u8]>, AllocError> {
                     // SAFETY: as in `deallocate`.
-                    unsafe { reallocate(self, block, old, new) }
+                    unsafe { reallocate(self, block, old, new) }.ok_or(AllocError)
                 }
             }
-        };
+        }
     };
 }

@@ -274,3 +274,17 @@ fn an_interrupt_inside_a_call_is_refused_instead_of_hanging() {
     // SAFETY: just allocated.
     assert_eq!(unsafe { HEAP.try_deallocate(block, layout(8, 8)) }, Ok(()));
 }
+
+#[test]
+fn collections_of_the_other_versions_of_the_trait_work_too() {
+    let heap = heap_of::<CriticalSection>(MIB);
+    let hasher = std::hash::RandomState::new();
+    let mut squares = hashbrown::HashMap::with_hasher_in(hasher, &heap);
+    squares.extend((0..1000_u64).map(|number| (number, number * number)));
+    let mut values = allocator_api2_newest::vec::Vec::new_in(&heap);
+    values.extend((0..1000).map(|number| squares[&number]));
+    assert_eq!(values.iter().sum::<u64>(), 332_833_500);
+    assert!(heap.stats().live_bytes >= 24_000 && squares.try_reserve(MIB).is_err());
+    drop((squares, values));
+    assert_eq!(heap.stats().live_bytes, 0);
+}

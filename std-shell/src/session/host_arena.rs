@@ -3,7 +3,6 @@
 use std::alloc::Layout;
 use std::ptr::{self, NonNull};
 
-use allocator_api2::alloc::{AllocError, Allocator};
 use couloir_core::{ArenaConfig, ArenaStats, Refusal};
 
 use super::Arena;
@@ -76,19 +75,21 @@ fn initialise_freed_bytes() {
     unsafe { std::arch::asm!("", options(nostack, preserves_flags)) };
 }
 
-// SAFETY: blocks are disjoint parts of pinned chunks of host memory. Freeing those needs `&mut HostArena`, which
-// cannot be had while any copy of this reference lives.
-unsafe impl Allocator for &HostArena {
-    #[inline]
-    fn allocate(&self, layout: Layout) -> Result<NonNull<[u8]>, AllocError> {
-        let addr = match self.0.core.bump(layout.size() as u64, layout.align() as u64) {
-            Some(block) => block.addr(),
-            None => self.allocate_slowly(layout).ok_or(AllocError)?,
-        };
-        let start = NonNull::new(ptr::with_exposed_provenance_mut(addr as usize)).ok_or(AllocError)?;
-        Ok(NonNull::slice_from_raw_parts(start, layout.size()))
-    }
+couloir_core::for_each_allocator_api! {
+    // SAFETY: blocks are disjoint parts of pinned chunks of host memory. Freeing those needs `&mut HostArena`, which
+    // cannot be had while any copy of this reference lives.
+    unsafe impl Allocator for &HostArena {
+        #[inline]
+        fn allocate(&self, layout: Layout) -> Result<NonNull<[u8]>, AllocError> {
+            let addr = match self.0.core.bump(layout.size() as u64, layout.align() as u64) {
+                Some(block) => block.addr(),
+                None => self.allocate_slowly(layout).ok_or(AllocError)?,
+            };
+            let start = NonNull::new(ptr::with_exposed_provenance_mut(addr as usize)).ok_or(AllocError)?;
+            Ok(NonNull::slice_from_raw_parts(start, layout.size()))
+        }
 
-    #[inline]
-    unsafe fn deallocate(&self, _: NonNull<u8>, _: Layout) {}
+        #[inline]
+        unsafe fn deallocate(&self, _: NonNull<u8>, _: Layout) {}
+    }
 }

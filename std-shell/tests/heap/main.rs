@@ -214,6 +214,20 @@ fn a_mapping_can_be_made_on_first_use() {
 }
 
 #[test]
+fn collections_of_the_other_versions_of_the_trait_work_too() {
+    let heap = HostHeap::with_limit(4 * MIB);
+    let hasher = std::hash::RandomState::new();
+    let mut squares = hashbrown::HashMap::with_hasher_in(hasher, &heap);
+    squares.extend((0..1000_u64).map(|number| (number, number * number)));
+    let mut values = allocator_api2_newest::vec::Vec::new_in(&heap);
+    values.extend((0..1000).map(|number| squares[&number]));
+    assert_eq!(values.iter().sum::<u64>(), 332_833_500);
+    assert!(heap.live_bytes() >= 24_000 && squares.try_reserve(MIB).is_err());
+    drop((squares, values));
+    assert_eq!(heap.live_bytes(), 0);
+}
+
+#[test]
 fn collections_use_several_heaps_at_once() {
     let heaps = [HostHeap::new(), HostHeap::with_limit(4 * MIB)];
     let boxes: Vec<_> = (0..10_000).map(|n| allocator_api2::boxed::Box::new_in(n, &heaps[n % 2])).collect();

@@ -136,6 +136,19 @@ fn an_arena_block_cannot_reach_its_neighbour() {
 }
 
 #[test]
+fn collections_of_the_other_versions_of_the_trait_work_too() {
+    let pool = Pool::host().unwrap();
+    let arena = pool.host_arena(ArenaConfig::new()).unwrap();
+    let hasher = std::hash::RandomState::new();
+    let mut squares = hashbrown::HashMap::with_hasher_in(hasher, &arena);
+    squares.extend((0..1000_u64).map(|number| (number, number * number)));
+    let mut values = allocator_api2_newest::vec::Vec::new_in(&arena);
+    values.extend((0..1000).map(|number| squares[&number]));
+    assert_eq!(values.iter().sum::<u64>(), 332_833_500);
+    assert!(pool.owns(values.as_ptr().addr() as u64) && pool.owns((&raw const squares[&7]).addr() as u64));
+}
+
+#[test]
 fn collections_live_in_a_host_arena_whose_pool_cannot_go_from_under_them() {
     let pool = Pool::host().unwrap();
     let mut arena = pool.host_arena(ArenaConfig::new()).unwrap();
