@@ -78,3 +78,11 @@ cargo_tool() {
 torch_env() {
     conda_env "torch-$1" python=3.11 "pytorch-cpu=$1" 'torchvision=*=cpu*' pip pytest hypothesis ruff mypy psutil pyyaml
 }
+
+# Puts Go's pprof on the path. Later releases of Go have only its source.
+pprof_tool() {
+    conda_env go go-nocgo=1.24
+    mkdir -p "$TOOLS/go/only-pprof"
+    ln -sf "$TOOLS"/go/go/pkg/tool/*/pprof "$TOOLS/go/only-pprof/"
+    PATH=$TOOLS/go/only-pprof:$PATH
+}

@@ -1085,7 +1085,8 @@ couloir_status couloir_pool_destroy(couloir_pool pool);
 couloir_status couloir_pool_trim(couloir_pool pool, uint64_t keep, uint64_t *released);
 
 // Starts a thread that gives a host pool's memory back once it has gone unused for `delay_ms`, or for half of that. It
-// ends with the pool, or at the next such call. A delay of over a year starts none. A forked child must start its own.
+// ends with the pool, or before the next such call returns. A delay of over a year starts none. A forked child must start
+// its own.
 couloir_status couloir_pool_decay_in_background(couloir_pool pool,
                                                 uint64_t delay_ms);
 
@@ -1392,6 +1393,10 @@ couloir_status couloir_pool_stop_recording(couloir_pool pool);
 
 // Writes the pool's blocks and holes to `path`, as a snapshot that PyTorch's memory viewer reads.
 couloir_status couloir_pool_write_snapshot(couloir_pool pool, const char *path);
+
+// Writes who holds the memory of the host's pools to `path`, in pprof's format. It fails unless the program was started with
+// `COULOIR_PROFILE`, which turns sampling on.
+couloir_status couloir_write_profile(const char *path);
 
 // A new handle to the device that `pool` is on. A pool of the host, or on a backend of your own, gives
 // `COULOIR_UNSUPPORTED`.

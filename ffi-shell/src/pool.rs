@@ -115,7 +115,8 @@ pub extern "C" fn couloir_pool_trim(
 }
 
 /// Starts a thread that gives a host pool's memory back once it has gone unused for `delay_ms`, or for half of that. It
-/// ends with the pool, or at the next such call. A delay of over a year starts none. A forked child must start its own.
+/// ends with the pool, or before the next such call returns. A delay of over a year starts none. A forked child must start
+/// its own.
 #[unsafe(no_mangle)]
 pub extern "C" fn couloir_pool_decay_in_background(pool: couloir_pool, delay_ms: u64) -> couloir_status {
     call(|| pool.with(|pool| Ok(pool.decay_in_background(Duration::from_millis(delay_ms))?)))

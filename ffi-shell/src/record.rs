@@ -1,4 +1,4 @@
-//! Traces and snapshots.
+//! Traces, snapshots and the profile.
 
 use core::ffi::c_char;
 use std::path::PathBuf;
@@ -55,4 +55,15 @@ pub unsafe extern "C" fn couloir_pool_write_snapshot(
 ) -> couloir_status {
     // SAFETY: the caller passes a C string.
     unsafe { to_file(pool, path, Pool::write_snapshot) }
+}
+
+/// Writes who holds the memory of the host's pools to `path`, in pprof's format. It fails unless the program was started with
+/// `COULOIR_PROFILE`, which turns sampling on.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn couloir_write_profile(path: *const c_char) -> couloir_status {
+    call(|| {
+        // SAFETY: the caller passes a C string.
+        let path = unsafe { argument::path(path) }.ok_or_else(|| Failed::null("path"))?;
+        Ok(couloir::write_profile(path)?)
+    })
 }

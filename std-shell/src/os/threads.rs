@@ -1,9 +1,12 @@
 //! Waiting for other threads, and making them see our writes.
 
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use couloir_core::Refusal;
-use rustix::thread::{MembarrierCommand, membarrier};
+use rustix::thread::{MembarrierCommand, Pid, membarrier};
 
 use crate::DriverError;
 
@@ -59,30 +62,76 @@ pub(crate) fn cpus() -> usize {
 /// ended. The thread takes no signal.
 pub(crate) fn repeat(
     period: Duration,
-    mut work: impl FnMut() -> bool + Send + 'static,
+    work: impl FnMut() -> bool + Send + 'static,
 ) -> Result<(), DriverError> {
-    let thread = std::thread::Builder::new().name(REPEATER.into()).stack_size(256 << 10);
-    let run = move || while sleep_in_company(period) && work() {};
-    // SAFETY: zeros are a valid set of signals. The new thread inherits the mask, and this one gets its own back.
-    let spawned = unsafe {
-        let [mut all, mut before]: [libc::sigset_t; 2] = std::mem::zeroed();
-        libc::sigfillset(&mut all);
-        libc::pthread_sigmask(libc::SIG_SETMASK, &all, &mut before);
-        let spawned = thread.spawn(run);
-        libc::pthread_sigmask(libc::SIG_SETMASK, &before, std::ptr::null_mut());
-        spawned
-    };
-    spawned.map(drop).map_err(|error| DriverError::os("pthread_create", &error))
+    Repeater::start(period, period, work).map(drop)
 }
 
-/// Sleeps for `time` and returns `true`, unless only threads of [`repeat`] are left.
-fn sleep_in_company(mut time: Duration) -> bool {
-    while !time.is_zero() {
-        std::thread::sleep(time.min(LONGEST_SLEEP));
-        time = time.saturating_sub(LONGEST_SLEEP);
-        if only_repeaters_are_left() {
+/// A thread as of [`repeat`] that can be stopped. Dropping this leaves it running.
+pub(crate) struct Repeater {
+    /// It returns its id.
+    thread: Option<JoinHandle<Pid>>,
+    is_stopped: Arc<AtomicBool>,
+    process: u32,
+}
+
+impl Repeater {
+    /// The first call comes after `first`.
+    pub(crate) fn start(
+        first: Duration,
+        period: Duration,
+        mut work: impl FnMut() -> bool + Send + 'static,
+    ) -> Result<Self, DriverError> {
+        let thread = std::thread::Builder::new().name(REPEATER.into()).stack_size(256 << 10);
+        let (is_stopped, mut time) = (Arc::new(AtomicBool::new(false)), first);
+        let stop = is_stopped.clone();
+        let run = move || {
+            while sleep_in_company(time, &stop) && work() {
+                time = period;
+            }
+            rustix::thread::gettid()
+        };
+        // SAFETY: zeros are a valid set of signals. The new thread inherits the mask, and this one gets its own back.
+        let spawned = unsafe {
+            let [mut all, mut before]: [libc::sigset_t; 2] = std::mem::zeroed();
+            libc::sigfillset(&mut all);
+            libc::pthread_sigmask(libc::SIG_SETMASK, &all, &mut before);
+            let spawned = thread.spawn(run);
+            libc::pthread_sigmask(libc::SIG_SETMASK, &before, std::ptr::null_mut());
+            spawned
+        };
+        let thread = Some(spawned.map_err(|error| DriverError::os("pthread_create", &error))?);
+        Ok(Self { thread, is_stopped, process: std::process::id() })
+    }
+
+    /// Waits until the kernel no longer counts the thread, which is a moment after it can be joined.
+    pub(crate) fn stop(mut self) {
+        let Some(thread) = self.thread.take_if(|_| self.process == std::process::id()) else { return };
+        self.is_stopped.store(true, Relaxed);
+        thread.thread().unpark();
+        if let Ok(id) = thread.join() {
+            let task = format!("/proc/self/task/{}", id.as_raw_nonzero());
+            let _ = wait_until(LONGEST_SLEEP, || rustix::fs::stat(&task).err());
+        }
+    }
+}
+
+impl Drop for Repeater {
+    fn drop(&mut self) {
+        // In a forked child the handle may name another thread by now.
+        std::mem::forget(self.thread.take_if(|_| self.process != std::process::id()));
+    }
+}
+
+/// Sleeps for `time` and returns `true`, unless it is stopped or only threads of [`repeat`] are left.
+fn sleep_in_company(time: Duration, is_stopped: &AtomicBool) -> bool {
+    let (started, mut left) = (Instant::now(), time);
+    while !left.is_zero() {
+        std::thread::park_timeout(left.min(LONGEST_SLEEP));
+        if is_stopped.load(Relaxed) || only_repeaters_are_left() {
             return false;
         }
+        left = time.saturating_sub(started.elapsed());
     }
     true
 }

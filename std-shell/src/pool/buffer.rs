@@ -61,6 +61,8 @@ impl Buffer {
     pub fn resize(&mut self, size: u64) -> Result<()> {
         self.pool.core().resize(self.block, size).map_err(|error| self.pool.explain(error))?;
         self.size = size;
+        self.pool.forget_sample(self.addr());
+        self.pool.sample(self.addr(), size);
         Ok(())
     }
 
@@ -108,6 +110,7 @@ impl From<&Buffer> for Range {
 impl Drop for Buffer {
     #[inline]
     fn drop(&mut self) {
+        self.pool.forget_sample(self.addr());
         // A closed or forked pool has nothing left to free.
         let _ = self.pool.core().give_up(self.block);
     }

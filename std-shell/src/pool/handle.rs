@@ -156,6 +156,7 @@ impl Pool {
         let closed = self.core().close();
         self.0.gone.fetch_or(self.core().ensure_open().is_err(), Ordering::Relaxed);
         closed?;
+        self.0.forget_samples();
         self.drop_backup();
         // A recording that failed has said so, and the pool is closed all the same.
         let _ = self.stop_recording();

@@ -3,7 +3,7 @@
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use couloir_core::internal::{move_alignment, move_bytes};
 use couloir_core::{Backend, BlockInfo, Range, Refusal, Request};
@@ -11,7 +11,7 @@ use couloir_core::{Backend, BlockInfo, Range, Refusal, Request};
 use super::Pool;
 use crate::drivers::host::HostBackend;
 use crate::heap::AddressHeap;
-use crate::os::threads;
+use crate::os::threads::Repeater;
 use crate::{Error, HostHeap, Result};
 
 const LONGEST_DECAY: Duration = Duration::from_secs(365 * 24 * 3600);
@@ -25,26 +25,31 @@ impl Pool {
     }
 
     /// Starts a thread that gives memory back once it has gone unused for `delay`, or for half of that. It ends with the
-    /// pool, or at the next such call. A delay of over a year starts none. A forked child must start its own.
+    /// pool, or before the next such call returns. A delay of over a year starts none. A forked child must start its own.
     pub fn decay_in_background(&self, delay: Duration) -> Result<()> {
         if !self.is_host_memory() || delay < Duration::from_millis(2) {
             return Err(
                 Refusal::BadConfig("decay needs the host's memory, and a delay of 2 ms or more").into()
             );
         }
-        let (weak, number) = (Arc::downgrade(&self.0), self.0.decay.fetch_add(1, Relaxed) + 1);
+        let previous = self.0.decay.lock().thread.take();
+        previous.into_iter().for_each(Repeater::stop);
         if delay > LONGEST_DECAY {
             return Ok(());
         }
-        Ok(threads::repeat(delay / 2, move || {
-            let pool = weak
-                .upgrade()
-                .map(Self)
-                .filter(|pool| pool.0.decay.load(Relaxed) == number && !pool.is_gone());
-            pool.as_ref().and_then(Self::heap_beside).inspect(|heap| heap.decay_if_due());
+        let (weak, period) = (Arc::downgrade(&self.0), delay / 2);
+        let passed = self.0.decay.lock().since.get_or_insert_with(Instant::now).elapsed();
+        let thread = Repeater::start(period.saturating_sub(passed), period, move || {
+            let Some(pool) = weak.upgrade().map(Self).filter(|pool| !pool.is_gone()) else { return false };
+            pool.heap_beside().inspect(|heap| heap.decay_if_due());
             // What cannot go back now is tried again the next time.
-            pool.map(|pool| pool.core().decay()).is_some()
-        })?)
+            let _ = pool.core().decay();
+            pool.0.decay.lock().since = Some(Instant::now());
+            true
+        })?;
+        let rival = self.0.decay.lock().thread.replace(thread);
+        rival.into_iter().for_each(Repeater::stop);
+        Ok(())
     }
 
     /// A request for `size` bytes, aligned so that [`reallocate`](Self::reallocate) can move its pages if it is large.

@@ -4,6 +4,7 @@ mod buffer;
 mod handle;
 mod host;
 mod open;
+mod profiled;
 mod raw;
 mod recorded;
 mod saved;

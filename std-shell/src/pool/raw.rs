@@ -29,7 +29,10 @@ impl Pool {
         let (stream, request) = (request.stream(), request.declared().addressed(true));
         let Allocated { block, zeros, .. } = self.allocate_in_detail(request)?;
         let used = stream.map_or(Ok(()), |stream| self.use_on(block.addr(), stream));
-        let _pin = used.and_then(|()| self.pin_block(block)).inspect_err(|_| _ = self.core().free(block))?;
+        let _pin = used.and_then(|()| self.pin_block(block)).inspect_err(|_| {
+            self.forget_sample(block.addr());
+            let _ = self.core().free(block);
+        })?;
         // A stale address in another thread's hands could have shrunk it before the pin.
         let size = self.core().info(block)?.size.min(request.size());
         for dirty in self.core().clear(Range::new(block.addr(), size), zeros) {
@@ -51,6 +54,7 @@ impl Pool {
     /// Frees the block at `addr`, after the work that `after` names.
     #[inline(always)]
     pub fn free_after(&self, addr: u64, after: After) -> Result<()> {
+        self.forget_sample(addr);
         Ok(self.core().free_address(addr, after)?)
     }
 
@@ -58,13 +62,17 @@ impl Pool {
     /// exported is freed when that ends.
     #[inline(always)]
     pub fn give_up(&self, addr: u64) -> Result<Freed> {
+        self.forget_sample(addr);
         Ok(self.core().give_up_address(addr)?)
     }
 
     /// Changes the size of the block at `addr` and keeps its address and contents, or refuses with
     /// [`Refusal::NoRoom`](couloir_core::Refusal::NoRoom).
     pub fn resize(&self, addr: u64, size: u64) -> Result<()> {
-        self.core().resize(self.core().block_at(addr)?.block, size).map_err(|error| self.explain(error))
+        self.core().resize(self.core().block_at(addr)?.block, size).map_err(|error| self.explain(error))?;
+        self.forget_sample(addr);
+        self.sample(addr, size);
+        Ok(())
     }
 
     /// Says that the block around `addr` is also used on `stream`. Its free then comes after the work queued there.

@@ -11,13 +11,16 @@ impl Pool {
     /// the core's event, and where the compiler sees that it is plain, it costs nothing here.
     #[inline(always)]
     pub(super) fn allocate_in_detail(&self, request: Request) -> Result<Allocated> {
-        if !Details::is_plain(request) && self.is_recording() {
-            return self.allocate_recorded(request);
-        }
-        let stream = request.stream();
-        self.core()
-            .allocate_in_detail(request)
-            .map_err(|error| self.refused(error, |size| Request::new(size).on(stream)))
+        let (stream, size) = (request.stream(), request.size());
+        let allocated = if !Details::is_plain(request) && self.is_recording() {
+            self.allocate_recorded(request)?
+        } else {
+            self.core()
+                .allocate_in_detail(request)
+                .map_err(|error| self.refused(error, |size| Request::new(size).on(stream)))?
+        };
+        self.sample(allocated.block.addr(), size);
+        Ok(allocated)
     }
 
     #[cold]
@@ -40,6 +43,9 @@ impl Pool {
             && self.is_recording()
         {
             self.note(Note::Failure(Box::new(self.failure(request(shortage.requested), shortage))));
+        }
+        if self.0.is_profiled && matches!(error, Error::OutOfMemory(_)) {
+            crate::profile::write_at_limit();
         }
         error
     }

@@ -2,20 +2,22 @@
 
 use std::cell::Cell;
 use std::collections::BTreeMap;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock, Weak};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use couloir_core::{Awaited, Event, Platform, PoolConfig, Pressure, Sibling, Stats, Stream};
 
 use super::saved::Saved;
 use crate::budget::{AnyPool, Budget};
 use crate::devices::Device;
+use crate::drivers::host::HostBackend;
 use crate::drivers::{AnyDriver, Driver};
 use crate::logging::{LONG_WAIT, say};
 use crate::os::fork::{Member, Rank, Registered};
 use crate::os::lock::{ForkLock, Mutex, OsLock};
 use crate::os::memory::OsTables;
+use crate::os::threads::Repeater;
 use crate::record::Recorder;
 
 pub(crate) type CorePool = couloir_core::Pool<AnyDriver, OsPlatform>;
@@ -108,6 +110,14 @@ impl Platform for OsPlatform {
     }
 }
 
+/// The thread that gives a host pool's idle memory back.
+#[derive(Default)]
+pub(super) struct Decay {
+    pub(super) thread: Option<Repeater>,
+    /// When the present period began. A new thread carries it on, so that frequent restarts do not hold decay up.
+    pub(super) since: Option<Instant>,
+}
+
 pub(crate) struct PoolState {
     pub(super) core: CorePool,
     #[cfg_attr(not(feature = "acl"), allow(dead_code))]
@@ -116,8 +126,8 @@ pub(crate) struct PoolState {
     pub(super) saved: Mutex<Saved>,
     /// How many exports there are of each address and length. Only device pools have any, so a fork need not take it.
     pub(super) exported: Mutex<BTreeMap<(u64, u64), usize>>,
-    /// The number of the one thread that is to decay it.
-    pub(super) decay: AtomicU64,
+    pub(super) decay: ForkLock<Decay>,
+    pub(super) is_profiled: bool,
     pub(super) is_recording: AtomicBool,
     /// Set once the pool is closed, or lost in a fork, for callers that hand out memory without its lock.
     pub(super) gone: AtomicBool,
@@ -133,11 +143,12 @@ impl PoolState {
         device: Option<Device>,
         number: Option<u32>,
     ) -> Arc<Registered<Self>> {
+        let is_profiled = (&*driver as &dyn std::any::Any).is::<HostBackend>() && crate::profile::is_on();
         Registered::new(|this| {
             let platform = OsPlatform { budget, device, recorder: ForkLock::default(), this: this.clone() };
             let core = CorePool::new(AnyDriver(driver), platform, config, &OsTables);
             let (saved, exported, decay, is_recording, gone, name) = Default::default();
-            Self { core, number, saved, exported, decay, is_recording, gone, name }
+            Self { core, number, saved, exported, decay, is_profiled, is_recording, gone, name }
         })
     }
 }

@@ -1,12 +1,12 @@
-//! The messages of pprof's `profile.proto`. A profile has addresses, and `pprof` finds their names in the mapped files.
+//! The messages of pprof's `profile.proto`. Native frames are addresses, and `pprof` finds their names in the mapped files.
 
 use std::collections::BTreeMap;
 
 use prost::Message;
 
 use super::chance::PERIOD;
-use super::mappings;
 use super::samples::Holder;
+use super::{interpreter, mappings};
 use crate::os::threads::now;
 
 /// `pprof` leaves out these functions and all that they call. This covers a couloir that is linked into the program.
@@ -23,6 +23,8 @@ struct Profile {
     mapping: Vec<Mapping>,
     #[prost(message, repeated, tag = "4")]
     location: Vec<Location>,
+    #[prost(message, repeated, tag = "5")]
+    function: Vec<Function>,
     #[prost(string, repeated, tag = "6")]
     string_table: Vec<String>,
     #[prost(uint64, tag = "7")]
@@ -75,12 +77,40 @@ struct Location {
     mapping_id: u64,
     #[prost(uint64, tag = "3")]
     address: u64,
+    #[prost(message, repeated, tag = "4")]
+    line: Vec<Line>,
+}
+
+#[derive(Message)]
+struct Line {
+    #[prost(uint64, tag = "1")]
+    function_id: u64,
+    #[prost(uint32, tag = "2")]
+    line: u32,
+}
+
+#[derive(Message)]
+struct Function {
+    #[prost(uint64, tag = "1")]
+    id: u64,
+    #[prost(uint64, tag = "2")]
+    name: u64,
+    #[prost(uint64, tag = "4")]
+    filename: u64,
 }
 
 impl Profile {
     fn string(&mut self, text: &str) -> u64 {
         self.string_table.push(text.into());
         self.string_table.len() as u64 - 1
+    }
+
+    /// `pprof` merges the functions of one name and file.
+    fn line(&mut self, line: &interpreter::Line<Box<str>>) -> Line {
+        let (id, name, filename) =
+            (self.function.len() as u64 + 1, self.string(&line.function), self.string(&line.file));
+        self.function.push(Function { id, name, filename });
+        Line { function_id: id, line: line.number }
     }
 
     fn value_type(&mut self, kind: &str, unit: &str) -> ValueType {
@@ -106,20 +136,32 @@ pub(super) fn encode(holders: &[Holder], occasion: &str) -> Vec<u8> {
     }
     let index_of = |address: u64| code.iter().position(|mapping| mapping.addresses.contains(&address));
     let mut ids = BTreeMap::new();
-    for holder in holders {
-        // A return address can belong to the line, or the function, after the call.
-        let calls = holder.stack.frames().iter().map(|&frame| frame as u64 - 1);
-        let calls = calls.skip_while(|&call| index_of(call).is_some_and(|index| code[index].is_ours()));
-        let locate = |address| {
-            *ids.entry(address).or_insert_with(|| {
+    for Holder { stack, blocks, bytes, .. } in holders {
+        let mut location_id = Vec::new();
+        for &frame in stack.frames() {
+            // A return address can belong to the line, or the function, after the call.
+            let address = frame as u64 - 1;
+            let index = index_of(address).filter(|_| !stack.is_interpreted);
+            if location_id.is_empty() && index.is_some_and(|index| code[index].is_ours()) {
+                continue;
+            }
+            location_id.push(*ids.entry(frame).or_insert_with(|| {
                 let id = profile.location.len() as u64 + 1;
-                let mapping_id = index_of(address).map_or(0, |index| index as u64 + 1);
-                profile.location.push(Location { id, mapping_id, address });
+                let location = match interpreter::line(frame).filter(|_| stack.is_interpreted) {
+                    Some(line) => Location { id, line: vec![profile.line(&line)], ..Location::default() },
+                    None => Location {
+                        id,
+                        mapping_id: index.map_or(0, |index| index as u64 + 1),
+                        address,
+                        line: vec![],
+                    },
+                };
+                profile.location.push(location);
                 id
-            })
-        };
-        let value = [holder.blocks, holder.bytes].map(|estimate| (estimate + 0.5) as u64).into();
-        profile.sample.push(Sample { location_id: calls.map(locate).collect(), value });
+            }));
+        }
+        let value = [blocks, bytes].map(|estimate| (estimate + 0.5) as u64).into();
+        profile.sample.push(Sample { location_id, value });
     }
     profile.encode_to_vec()
 }

@@ -5,7 +5,9 @@
 
 mod chance;
 mod files;
+mod interpreter;
 mod mappings;
+
 mod stack;
 
 mod samples;
@@ -17,7 +19,8 @@ mod writer;
 mod switch;
 
 pub(crate) use chance::calls_until_sample;
-pub(crate) use samples::{remove, remove_if};
-pub(crate) use switch::{add, is_on, write_at_limit};
+pub use interpreter::{Line, set_interpreter};
+pub(crate) use samples::{remove, remove_if, remove_owned};
+pub(crate) use switch::{add, add_owned, is_on, write_at_limit};
 pub use switch::{write_profile, write_profile_at_exit};
 pub(crate) use writer::is_writing_here;

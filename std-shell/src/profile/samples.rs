@@ -38,6 +38,7 @@ struct Tables {
 struct Sample {
     size: usize,
     holder: u64,
+    owner: usize,
 }
 
 /// A stack, and an estimate of what it holds.
@@ -55,7 +56,7 @@ fn filter(addr: usize) -> &'static AtomicU32 {
 }
 
 /// The sample is dropped if the system has no memory for it.
-pub(super) fn insert(addr: usize, size: usize, stack: &Stack) {
+pub(super) fn insert(addr: usize, size: usize, owner: usize, stack: &Stack) {
     let (key, blocks) = (HASHER.hash_one(stack.frames()), weight(size));
     let mut tables = TABLES.lock();
     if tables.blocks.try_reserve(1).is_err() || tables.holders.try_reserve(1).is_err() {
@@ -68,7 +69,7 @@ pub(super) fn insert(addr: usize, size: usize, stack: &Stack) {
     holder.bytes += blocks * size as f64;
     filter(addr).fetch_add(1, Relaxed);
     ADDED.fetch_add(1, Relaxed);
-    if let Some(stale) = tables.blocks.insert(addr, Sample { size, holder: key }) {
+    if let Some(stale) = tables.blocks.insert(addr, Sample { size, holder: key, owner }) {
         subtract(&mut tables.holders, addr, &stale);
     }
 }
@@ -87,8 +88,18 @@ fn remove_under_lock(addr: usize) -> bool {
 
 /// Forgets many blocks, such as those of a heap that is dropped. `is_gone` must neither allocate nor take a lock.
 pub(crate) fn remove_if(mut is_gone: impl FnMut(usize) -> bool) {
+    remove_all(|addr, _| is_gone(addr));
+}
+
+pub(crate) fn remove_owned(owner: usize) {
+    remove_all(|_, sample| sample.owner == owner);
+}
+
+fn remove_all(mut is_gone: impl FnMut(usize, &Sample) -> bool) {
     let Tables { blocks, holders } = &mut *TABLES.lock();
-    blocks.extract_if(|&addr, _| is_gone(addr)).for_each(|(addr, sample)| subtract(holders, addr, &sample));
+    blocks
+        .extract_if(|&addr, sample| is_gone(addr, sample))
+        .for_each(|(addr, sample)| subtract(holders, addr, &sample));
 }
 
 fn subtract(holders: &mut Map<u64, Holder>, addr: usize, sample: &Sample) {

@@ -13,18 +13,24 @@ const DEPTH: usize = 64;
 static UNWINDING: [AtomicUsize; 128] = [const { AtomicUsize::new(0) }; 128];
 static IS_FORKING: AtomicBool = AtomicBool::new(false);
 
-/// Return addresses, the innermost first.
+/// Return addresses, or the keys of an interpreter's lines. The innermost is first.
 #[derive(Clone)]
 pub(super) struct Stack {
     frames: [usize; DEPTH],
     depth: usize,
+    pub(super) is_interpreted: bool,
 }
 
 impl Stack {
     /// It is empty where unwinding would not be safe.
     #[inline(always)]
     pub(super) fn here() -> Self {
-        let mut stack = Self { frames: [0; DEPTH], depth: 0 };
+        let mut stack = Self { frames: [0; DEPTH], depth: 0, is_interpreted: true };
+        super::interpreter::trace(|line| stack.push(line));
+        if stack.depth > 0 {
+            return stack;
+        }
+        stack.is_interpreted = false;
         let me = current();
         if UNWINDING.iter().any(|slot| slot.load(Relaxed) == me) {
             return stack;

@@ -66,10 +66,16 @@ fn start() -> bool {
 }
 
 /// Records the calling thread's stack for a sampled block. `size` is what its chance was drawn for.
-#[inline(never)]
+#[inline(always)]
 pub(crate) fn add(addr: usize, size: usize) {
+    add_owned(addr, size, 0);
+}
+
+/// The same, for a block that goes when its `owner` does.
+#[inline(never)]
+pub(crate) fn add_owned(addr: usize, size: usize, owner: usize) {
     if !is_writing_here() {
-        samples::insert(addr, size, &Stack::here());
+        samples::insert(addr, size, owner, &Stack::here());
     }
 }
 

@@ -4,6 +4,7 @@
 mod child;
 mod cost;
 mod kernel;
+mod profile;
 #[path = "../../../tests/support/residence.rs"]
 mod residence;
 #[path = "../../../tests/support/seccomp.rs"]

@@ -11,6 +11,7 @@ from . import _logging, _native
 from ._installation import Installation
 from ._memory import empty_cache, get_limit, memory_stats, reset_peak_memory_stats, set_limit
 from ._native import Error
+from ._profile import write_profile
 from ._recording import Recording, dump_snapshot, mark_step, record
 
 __all__ = [
@@ -26,6 +27,7 @@ __all__ = [
     "record",
     "reset_peak_memory_stats",
     "set_limit",
+    "write_profile",
 ]
 __version__: str = _native.library.couloir_version().decode()
 _logging.start()

@@ -2,10 +2,12 @@
 
 import ctypes
 import os
+import sys
+import threading
 from collections.abc import Mapping
 
 from . import _bindings as c
-from . import _native, _settings
+from . import _native, _profile, _settings
 
 _DECAY_SECONDS = 10
 _NEVER = 2**63
@@ -13,6 +15,7 @@ _NEVER = 2**63
 opened: list[_native.Pool] = []
 _chosen: dict[str, object] = {}
 _decay_ms = _NEVER
+_is_stopped_for_fork = False
 
 
 def pool(
@@ -30,7 +33,10 @@ def pool(
             _native.check(_native.library.couloir_pool_open(ctypes.byref(config), ctypes.byref(handle)))
             opened.append(_native.Pool(handle))
             _chosen.update(parsed)
-            os.register_at_fork(after_in_child=_decay_in_child)
+            os.register_at_fork(
+                before=_stop_decay, after_in_parent=_decay_in_parent, after_in_child=_decay_in_child
+            )
+            _profile.start()
         _settings.ensure_unchanged(_chosen, parsed)
         if is_first or decay is not None:
             _set_decay(decay_ms)
@@ -46,8 +52,27 @@ def _set_decay(delay_ms: int) -> None:
         _decay_ms = delay_ms
 
 
+def _stop_decay() -> None:
+    """Python warns at a fork if it finds a second thread. Beside the program's own, ours makes no difference."""
+    global _is_stopped_for_fork
+    is_alone = threading.active_count() == 1 and threading.get_ident() == threading.main_thread().ident
+    if is_alone and _decay_ms != _NEVER:
+        _is_stopped_for_fork = True
+        opened[0].call("decay_in_background", _NEVER)
+
+
+def _decay_in_parent() -> None:
+    global _is_stopped_for_fork
+    if _is_stopped_for_fork:
+        _is_stopped_for_fork = False
+        api, forker = ctypes.pythonapi, id(sys._getframe().f_back)
+        _native.library.couloir_python_decay_after_fork(
+            opened[0].handle, _decay_ms, api.Py_AddPendingCall, api.PyEval_GetFrame, forker
+        )
+
+
 def _decay_in_child() -> None:
     """A child has none of its parent's threads."""
-    global _decay_ms
-    delay_ms, _decay_ms = _decay_ms, _NEVER
+    global _decay_ms, _is_stopped_for_fork
+    delay_ms, _decay_ms, _is_stopped_for_fork = _decay_ms, _NEVER, False
     _set_decay(delay_ms)

@@ -49,6 +49,13 @@ def check(status: int) -> None:
         raise kinds.get(status, Error)(last_error())
 
 
+def check_file(status: int, check: Callable[[int], None] = check) -> None:
+    """For a call whose only dealings with the OS are with a file."""
+    if status == c.COULOIR_DRIVER_ERROR:
+        raise OSError(library.couloir_last_driver_code(), last_error())
+    check(status)
+
+
 _locks: dict[tuple[object, int], threading.Lock] = {}
 
 
@@ -118,11 +125,7 @@ class Owner:
         return int(self.result(name, ctypes.c_uint64, *arguments).value)
 
     def call_on_file(self, name: str, *paths: StrPath) -> None:
-        """For a call whose only dealings with the OS are with a file."""
-        status = self.status(name, *(c_string(os.fsencode(path)) for path in paths))
-        if status == c.COULOIR_DRIVER_ERROR:
-            raise OSError(library.couloir_last_driver_code(), last_error())
-        self._check(status)
+        check_file(self.status(name, *(c_string(os.fsencode(path)) for path in paths)), self._check)
 
     def stats(self) -> Any:
         return self.result("stats", lambda: c.couloir_stats(ctypes.sizeof(c.couloir_stats)))

@@ -10,6 +10,41 @@
 // `Py_AddPendingCall`
 typedef int (*couloir_add_pending_call)(void *call, void *argument);
 
+// `PyEval_GetFrame`
+typedef void *(*couloir_get_frame)(void);
+
+// What it takes to read this interpreter's frames: calls that neither allocate nor count references, and offsets in bytes.
+typedef struct {
+    // `PyGILState_GetThisThreadState`
+    size_t (*this_thread)(void);
+    // `PyCode_Addr2Line`
+    int (*line_at)(size_t code, int offset);
+    // `PyUnicode_ReadChar`
+    uint32_t (*read_char)(size_t text, size_t index);
+    // The address of `PyCode_Type`.
+    size_t code_type;
+    // In a thread's state: its innermost frame, or with `has_c_frame` what has that at `c_frame_frame`.
+    size_t thread_frame;
+    // Before 3.13.
+    bool has_c_frame;
+    // In a `_PyCFrame`.
+    size_t c_frame_frame;
+    // In a `_PyInterpreterFrame`.
+    size_t frame_code;
+    // The same.
+    size_t frame_previous;
+    // The same.
+    size_t frame_instruction;
+    // In a code object.
+    size_t code_name;
+    // The same.
+    size_t code_file;
+    // The same.
+    size_t code_instructions;
+    // In a `str` that is compact and ASCII.
+    size_t ascii_text;
+} couloir_python_layout;
+
 // Frees what torch_npu can spare when a request on `device` is about to grow or, if `is_exhausted`, to fail. It says whether
 // any memory went, and must not throw.
 typedef bool (*couloir_relief)(uint32_t device, bool is_exhausted);
@@ -46,6 +81,13 @@ typedef struct {
 extern "C" {
 #endif // __cplusplus
 
+// Calls `couloir_pool_decay_in_background` once the frame `forker` runs again. It is for the main thread.
+void couloir_python_decay_after_fork(couloir_pool pool,
+                                     uint64_t delay_ms,
+                                     couloir_add_pending_call add_pending_call,
+                                     couloir_get_frame get_frame,
+                                     void *forker);
+
 // Has `add_pending_call` called with `fetch` after each message. With NULL, messages go only to standard error from now on.
 couloir_status couloir_python_route_log(couloir_add_pending_call add_pending_call,
                                         void *fetch);
@@ -72,6 +114,12 @@ void couloir_python_log_error(const char *framework, const char *message);
 couloir_status couloir_numpy_handler(couloir_pool pool,
                                      bool huge_pages,
                                      void **handler);
+
+// From now on the profile knows a thread by its Python frames, if it has any.
+void couloir_python_profile_frames(const couloir_python_layout *layout);
+
+// Writes the profile of the exit, before the interpreter frees what the program holds.
+void couloir_python_write_profile_at_exit(void);
 
 // Reads a size such as "24GiB", "1.5 GB", "512m" or "4096", as `COULOIR_LIMIT` is read. Every unit is a power of
 // 1,024.
