@@ -7,7 +7,7 @@ use core::ffi::c_int;
 use std::boxed::Box;
 use std::string::String;
 
-use couloir::internal::{Line, set_interpreter, write_profile_at_exit};
+use couloir::internal::{Frame, set_interpreter, write_profile_at_exit};
 
 /// What it takes to read this interpreter's frames: calls that neither allocate nor count references, and offsets in bytes.
 #[repr(C)]
@@ -63,7 +63,7 @@ impl couloir_python_layout {
     /// # Safety
     ///
     /// The layout must be this interpreter's.
-    unsafe fn walk(&self, visit: &mut dyn FnMut(Line<&str>) -> bool) {
+    unsafe fn walk(&self, visit: &mut dyn FnMut(Frame) -> bool) {
         let (mut function, mut file) = (String::new(), String::new());
         // SAFETY: the caller's promise, and the reasons at the top of this file.
         unsafe {
@@ -80,10 +80,10 @@ impl couloir_python_layout {
                 }
                 let file = self.text(follow(code, self.code_file), &mut file);
                 let function = self.text(follow(code, self.code_name), &mut function);
-                let offset =
-                    follow(frame, self.frame_instruction).wrapping_sub(code + self.code_instructions);
-                let number = || (self.line_at)(code, offset as c_int).max(0) as u32;
-                if file != "<shim>" && !visit(Line { function, file, number: number() }) {
+                let instruction = follow(frame, self.frame_instruction);
+                let offset = instruction.wrapping_sub(code + self.code_instructions) as c_int;
+                let line = &|| (self.line_at)(code, offset).max(0) as u32;
+                if file != "<shim>" && !visit(Frame { function, file, instruction, line }) {
                     return;
                 }
             }

@@ -147,7 +147,8 @@ fn is_from_this_run(path: &Path) -> bool {
 }
 
 fn tick() -> Duration {
-    Duration::from_secs(1) / rustix::param::clock_ticks_per_second() as u32
+    // SAFETY: it only reads a constant. Unlike `rustix`'s, this call works under valgrind.
+    Duration::from_secs(1) / unsafe { libc::sysconf(libc::_SC_CLK_TCK) } as u32
 }
 
 /// A process's parent, and its own start since boot.

@@ -106,7 +106,7 @@ impl Profile {
     }
 
     /// `pprof` merges the functions of one name and file.
-    fn line(&mut self, line: &interpreter::Line<Box<str>>) -> Line {
+    fn line(&mut self, line: &interpreter::Line) -> Line {
         let (id, name, filename) =
             (self.function.len() as u64 + 1, self.string(&line.function), self.string(&line.file));
         self.function.push(Function { id, name, filename });

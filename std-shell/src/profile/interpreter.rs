@@ -9,23 +9,33 @@ use foldhash::quality::FixedState;
 use crate::os::lock::ForkLock;
 
 /// Gives its argument the calling thread's frames, the innermost first, until that returns `false`.
-pub(super) type WalkFrames = dyn Fn(&mut dyn FnMut(Line<&str>) -> bool) + Send + Sync;
+pub(super) type WalkFrames = dyn Fn(&mut dyn FnMut(Frame) -> bool) + Send + Sync;
 
 static INTERPRETER: OnceLock<Interpreter> = OnceLock::new();
 
-/// A line of a program.
-#[derive(Clone, Hash)]
-#[allow(missing_docs, reason = "the names say it")]
-pub struct Line<Text> {
-    pub function: Text,
-    pub file: Text,
-    pub number: u32,
+/// A call that is under way.
+pub struct Frame<'a> {
+    /// Its name.
+    pub function: &'a str,
+    /// The path of its source.
+    pub file: &'a str,
+    /// The address of the instruction that it has reached.
+    pub instruction: usize,
+    /// Finds that instruction's line, which is slow, and so is done once.
+    pub line: &'a dyn Fn() -> u32,
+}
+
+#[derive(Clone)]
+pub(super) struct Line {
+    pub(super) function: Box<str>,
+    pub(super) file: Box<str>,
+    pub(super) number: u32,
 }
 
 struct Interpreter {
     walk: Box<WalkFrames>,
     /// By hash, which is what a stack has for a frame.
-    lines: ForkLock<BTreeMap<usize, Line<Box<str>>>>,
+    lines: ForkLock<BTreeMap<usize, Line>>,
 }
 
 /// From now on a thread that has frames of this kind is known by them. Only the first call counts.
@@ -39,14 +49,18 @@ pub fn set_interpreter(walk: Box<WalkFrames>) {
 pub(super) fn trace(mut push: impl FnMut(usize) -> bool) {
     let Some(Interpreter { walk, lines }) = INTERPRETER.get() else { return };
     let mut lines = lines.lock();
-    walk(&mut |line| {
-        let key = FixedState::default().hash_one(&line) as usize;
-        let Line { function, file, number } = line;
-        lines.entry(key).or_insert_with(|| Line { function: function.into(), file: file.into(), number });
+    walk(&mut |Frame { function, file, instruction, line }| {
+        // Other code can come to have the same address.
+        let key = FixedState::default().hash_one((function, file, instruction)) as usize;
+        lines.entry(key).or_insert_with(|| Line {
+            function: function.into(),
+            file: file.into(),
+            number: line(),
+        });
         push(key)
     });
 }
 
-pub(super) fn line(key: usize) -> Option<Line<Box<str>>> {
+pub(super) fn line(key: usize) -> Option<Line> {
     INTERPRETER.get()?.lines.lock().get(&key).cloned()
 }

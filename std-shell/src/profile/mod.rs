@@ -19,7 +19,7 @@ mod writer;
 mod switch;
 
 pub(crate) use chance::calls_until_sample;
-pub use interpreter::{Line, set_interpreter};
+pub use interpreter::{Frame, set_interpreter};
 pub(crate) use samples::{remove, remove_if, remove_owned};
 pub(crate) use switch::{add, add_owned, is_on, write_at_limit};
 pub use switch::{write_profile, write_profile_at_exit};
