@@ -1,7 +1,7 @@
 # The profile of the malloc and of HostHeap, read by Go's pprof. The plug-ins' is in the step for Python.
 source "$(dirname "$0")/../lib.sh"
 
-apt_install gcc binutils
+apt_install gcc
 pprof_tool
 # This interpreter has its symbols, and is also the real program that runs into its limit.
 conda_env python-3.12 python=3.12 numpy pytest

@@ -17,6 +17,10 @@ size_t couloir_malloc_limit(void);
  * no memory or the process may not bind to it. */
 int couloir_malloc_set_numa_node(unsigned node);
 
+/* Writes who holds the heap's memory to `path`, in pprof's format. Returns 0, ENOTSUP if the program was started without
+ * COULOIR_PROFILE, which turns sampling on, or the error number of the write. */
+int couloir_malloc_write_profile(const char *path);
+
 #ifdef __cplusplus
 }
 #endif

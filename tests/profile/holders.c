@@ -59,7 +59,9 @@ int main(int count, char **arguments) {
     } else if (!strcmp(mode, "call")) {
         int (*write_profile)(const char *) = dlsym(RTLD_DEFAULT, "couloir_malloc_write_profile");
         parent();
-        return write_profile("absent/call.pb") == -1 && write_profile(NULL) == -1 && write_profile("call.pb") == 0 ? 0 : errno;
+        int error = write_profile("call.pb");
+        assert(write_profile(NULL) == EINVAL && write_profile("absent/call.pb") == (error ? error : ENOENT));
+        return error;
     } else if (!strcmp(mode, "family")) {
         parent();
         assert(chdir("/") == 0);

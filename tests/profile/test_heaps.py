@@ -67,7 +67,7 @@ def test_each_large_holder_in_a_host_heap_is_within_a_tenth():
     run(TARGET / "debug/examples/who_holds_it", "call.pb", LD_PRELOAD="")
     expected = {f"who_holds_it::{name}": 2048 * MIB for name in ("small", "medium", "large")}
     for profile in ("call.pb", "heap.pb"):
-        assert large_holders(profile, "-noinlines") == pytest.approx(expected, rel=0.1)
+        assert large_holders(profile) == pytest.approx(expected, rel=0.1)
         assert not [name for name in holders(profile) if "couloir" in name or "freed" in name]
 
 

@@ -1,8 +1,8 @@
-//! Reading a file of the kernel's inside `malloc`. The C library's calls would let a thread be cancelled there.
+//! Using a file inside `malloc`. The C library's calls would let a thread be cancelled there.
 
 use std::ffi::CStr;
 use std::mem::ManuallyDrop;
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 
 use rustix::fs::{Mode, OFlags};
 
@@ -10,10 +10,12 @@ pub(crate) struct File(ManuallyDrop<OwnedFd>);
 
 impl File {
     pub(crate) fn open(path: &CStr) -> Option<Self> {
-        rustix::fs::open(path, OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty())
-            .ok()
-            .map(ManuallyDrop::new)
-            .map(Self)
+        Self::open_with(path, OFlags::RDONLY).ok()
+    }
+
+    pub(crate) fn open_with(path: impl rustix::path::Arg, flags: OFlags) -> rustix::io::Result<Self> {
+        let flags = flags | OFlags::CLOEXEC | OFlags::NOCTTY;
+        rustix::fs::open(path, flags, Mode::from(0o666)).map(ManuallyDrop::new).map(Self)
     }
 
     pub(crate) fn read(&self, buffer: &mut [u8]) -> Option<usize> {
@@ -32,6 +34,12 @@ impl File {
     pub(crate) unsafe fn can_read_into(&self, addr: *mut std::ffi::c_void) -> bool {
         // SAFETY: the caller's promise.
         unsafe { libc::syscall(libc::SYS_read, self.0.as_raw_fd(), addr, 1_usize) == 1 }
+    }
+}
+
+impl AsFd for File {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
     }
 }
 

@@ -4,16 +4,16 @@
 //! cancellation point.
 
 use std::ffi::{CStr, OsStr};
-use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use rustix::fs::{FileType, FlockOperation, Mode, OFlags};
+use rustix::fs::{FileType, FlockOperation, OFlags};
 use rustix::io::{Errno, Result, retry_on_intr};
 use rustix::mm::{Advice, MapFlags, ProtFlags};
 use rustix::path::Arg;
 
+use crate::os::file::File;
 use crate::os::threads::now;
 
 pub(super) const VARIABLE: &CStr = c"COULOIR_PROFILE";
@@ -89,13 +89,13 @@ fn is_stream(path: impl Arg) -> bool {
     matches!(kind, Ok(FileType::Fifo | FileType::CharacterDevice))
 }
 
-fn create(path: impl Arg, flags: OFlags) -> Result<OwnedFd> {
-    rustix::fs::open(path, flags | OFlags::CREATE | OFlags::CLOEXEC | OFlags::NOCTTY, Mode::from(0o666))
+fn create(path: impl Arg, flags: OFlags) -> Result<File> {
+    File::open_with(path, flags | OFlags::CREATE)
 }
 
 /// Takes the file's lock until this process exits or runs another program. A mapping keeps the lock, since a descriptor
 /// is the program's to close.
-fn lock(file: &OwnedFd) -> bool {
+fn lock(file: &File) -> bool {
     // Some network file systems have no locks, which is no reason not to write.
     if rustix::fs::flock(file, FlockOperation::NonBlockingLockExclusive) == Err(Errno::WOULDBLOCK) {
         return false;
@@ -160,7 +160,7 @@ fn parent_and_start(id: u64) -> Option<(u64, Duration)> {
 }
 
 pub(super) fn read(path: &str) -> Result<Vec<u8>> {
-    let file = rustix::fs::open(path, OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty())?;
+    let file = File::open_with(path, OFlags::RDONLY)?;
     let mut bytes = Vec::new();
     loop {
         bytes.reserve(4096);

@@ -1,4 +1,4 @@
-//! The messages of pprof's `profile.proto`. Native frames are addresses, and `pprof` finds their names in the mapped files.
+//! The messages of pprof's `profile.proto`.
 
 use std::collections::BTreeMap;
 
@@ -6,7 +6,7 @@ use prost::Message;
 
 use super::chance::PERIOD;
 use super::samples::Holder;
-use super::{interpreter, mappings};
+use super::{interpreter, mappings, symbols};
 use crate::os::threads::now;
 
 /// `pprof` leaves out these functions and all that they call. This covers a couloir that is linked into the program.
@@ -67,6 +67,8 @@ struct Mapping {
     file_offset: u64,
     #[prost(uint64, tag = "5")]
     filename: u64,
+    #[prost(bool, tag = "7")]
+    has_functions: bool,
 }
 
 #[derive(Message)]
@@ -95,6 +97,8 @@ struct Function {
     id: u64,
     #[prost(uint64, tag = "2")]
     name: u64,
+    #[prost(uint64, tag = "3")]
+    system_name: u64,
     #[prost(uint64, tag = "4")]
     filename: u64,
 }
@@ -105,17 +109,32 @@ impl Profile {
         self.string_table.len() as u64 - 1
     }
 
+    fn source_line(&mut self, line: &interpreter::Line) -> Line {
+        let (name, filename) = (self.string(&line.function), self.string(&line.file));
+        self.line(Function { name, filename, ..Function::default() }, line.number)
+    }
+
+    /// `pprof` demangles a name that is also the system's.
+    fn symbol(&mut self, name: &str) -> Line {
+        let name = self.string(name);
+        self.line(Function { name, system_name: name, ..Function::default() }, 0)
+    }
+
     /// `pprof` merges the functions of one name and file.
-    fn line(&mut self, line: &interpreter::Line) -> Line {
-        let (id, name, filename) =
-            (self.function.len() as u64 + 1, self.string(&line.function), self.string(&line.file));
-        self.function.push(Function { id, name, filename });
-        Line { function_id: id, line: line.number }
+    fn line(&mut self, function: Function, line: u32) -> Line {
+        let id = self.function.len() as u64 + 1;
+        self.function.push(Function { id, ..function });
+        Line { function_id: id, line }
     }
 
     fn value_type(&mut self, kind: &str, unit: &str) -> ValueType {
         ValueType { kind: self.string(kind), unit: self.string(unit) }
     }
+}
+
+/// A return address can belong to the line, or the function, after the call.
+fn call_before(frame: usize) -> u64 {
+    frame as u64 - 1
 }
 
 /// `occasion` says when the profile was taken.
@@ -130,34 +149,39 @@ pub(super) fn encode(holders: &[Holder], occasion: &str) -> Vec<u8> {
     profile.comment = vec![profile.string(&format!("couloir: process {}, {occasion}", std::process::id()))];
 
     let code = mappings::of_code();
-    for (id, mappings::Mapping { addresses, offset, path }) in (1..).zip(&code) {
-        let (memory_start, memory_limit, filename) = (addresses.start, addresses.end, profile.string(path));
-        profile.mapping.push(Mapping { id, memory_start, memory_limit, file_offset: *offset, filename });
-    }
     let index_of = |address: u64| code.iter().position(|mapping| mapping.addresses.contains(&address));
+    let native = holders.iter().filter(|holder| !holder.stack.is_interpreted);
+    let mut names = symbols::Names::new();
+    names.extend(native.flat_map(|holder| holder.stack.frames()).map(|&frame| (call_before(frame), None)));
+    for (id, mapping) in (1..).zip(&code) {
+        let (memory_start, memory_limit) = (mapping.addresses.start, mapping.addresses.end);
+        let (file_offset, filename) = (mapping.offset, profile.string(&mapping.path));
+        let has_functions = symbols::find(mapping, &mut names).is_some();
+        profile.mapping.push(Mapping {
+            id,
+            memory_start,
+            memory_limit,
+            file_offset,
+            filename,
+            has_functions,
+        });
+    }
     let mut ids = BTreeMap::new();
     for Holder { stack, blocks, bytes, .. } in holders {
+        let is_ours = |frame| index_of(call_before(frame)).is_some_and(|index| code[index].is_ours());
         let mut location_id = Vec::new();
-        for &frame in stack.frames() {
-            // A return address can belong to the line, or the function, after the call.
-            let address = frame as u64 - 1;
-            let index = index_of(address).filter(|_| !stack.is_interpreted);
-            if location_id.is_empty() && index.is_some_and(|index| code[index].is_ours()) {
-                continue;
-            }
+        for &frame in stack.frames().iter().skip_while(|&&frame| !stack.is_interpreted && is_ours(frame)) {
             location_id.push(*ids.entry(frame).or_insert_with(|| {
-                let id = profile.location.len() as u64 + 1;
-                let location = match interpreter::line(frame).filter(|_| stack.is_interpreted) {
-                    Some(line) => Location { id, line: vec![profile.line(&line)], ..Location::default() },
-                    None => Location {
-                        id,
-                        mapping_id: index.map_or(0, |index| index as u64 + 1),
-                        address,
-                        line: vec![],
-                    },
-                };
+                let mut location = Location { id: profile.location.len() as u64 + 1, ..Location::default() };
+                if stack.is_interpreted {
+                    location.line.extend(interpreter::line(frame).map(|line| profile.source_line(&line)));
+                } else {
+                    location.address = call_before(frame);
+                    location.mapping_id = index_of(location.address).map_or(0, |index| index as u64 + 1);
+                    location.line.extend(names[&location.address].as_ref().map(|name| profile.symbol(name)));
+                }
                 profile.location.push(location);
-                id
+                profile.location.len() as u64
             }));
         }
         let value = [blocks, bytes].map(|estimate| (estimate + 0.5) as u64).into();

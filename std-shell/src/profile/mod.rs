@@ -9,6 +9,7 @@ mod interpreter;
 mod mappings;
 
 mod stack;
+mod symbols;
 
 mod samples;
 

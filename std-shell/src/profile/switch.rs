@@ -11,7 +11,7 @@ use super::samples::{self, Samples};
 use super::stack::{Stack, Unwinders};
 use super::writer::{self, State, WRITER, is_writing_here};
 use crate::os::fork::Link;
-use crate::{DriverError, Error};
+use crate::{DriverError, Error, Refusal};
 
 const UNKNOWN: u8 = 0;
 const OFF: u8 = 1;
@@ -103,11 +103,18 @@ pub extern "C" fn write_profile_at_exit() {
 pub fn write_profile(path: impl AsRef<Path>) -> Result<(), Error> {
     let path = path.as_ref();
     if !is_on() {
-        let reason = "set it to a file's name before the program starts, so that blocks are sampled".into();
-        return Err(Error::Setting { name: "COULOIR_PROFILE", value: String::new(), reason });
+        return Err(
+            Refusal::BadConfig("there is no profile: start the program with COULOIR_PROFILE=FILE").into()
+        );
     }
-    WRITER.with(|_| writer::write(path, "on a call")).unwrap_or(Err(Errno::BUSY)).map_err(|cause| {
-        let message = Some(path.display().to_string().into());
-        DriverError { message, ..DriverError::os("writing the profile", &cause.into()) }.into()
-    })
+    let failure = |cause: Errno, message| DriverError {
+        message,
+        ..DriverError::os("writing the profile", &cause.into())
+    };
+    // The error too is made by the writer, which may allocate at a limit.
+    let write = |_: &mut State| {
+        writer::write(path, "on a call")
+            .map_err(|cause| failure(cause, Some(path.display().to_string().into())))
+    };
+    Ok(WRITER.with(write).unwrap_or_else(|| Err(failure(Errno::BUSY, None)))?)
 }

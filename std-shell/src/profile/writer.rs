@@ -20,6 +20,7 @@ const PAUSE_AT_LIMIT: Duration = Duration::from_secs(1);
 pub(super) static WRITER: Writer = Writer {
     thread: AtomicUsize::new(0),
     state: UnsafeCell::new(State {
+        process: 0,
         target: Target::new(),
         at_limit: AtLimit::NEVER,
         has_failed: false,
@@ -37,6 +38,8 @@ pub(super) struct Writer {
 unsafe impl Sync for Writer {}
 
 pub(super) struct State {
+    /// Whose state it is. Not every fork runs the handlers.
+    process: u32,
     target: Target,
     at_limit: AtLimit,
     has_failed: bool,
@@ -69,7 +72,12 @@ impl Writer {
         let enter = || self.thread.compare_exchange(0, current(), Ordering::Acquire, Ordering::Relaxed).ok();
         wait_until(Duration::from_secs(30), enter).ok()?;
         // SAFETY: this thread has the lock.
-        let result = work(unsafe { &mut *self.state.get() });
+        let state = unsafe { &mut *self.state.get() };
+        if std::mem::replace(&mut state.process, std::process::id()) != state.process {
+            state.target.leave_to_parent();
+            (state.at_limit, state.has_exited) = (AtLimit::NEVER, false);
+        }
+        let result = work(state);
         self.thread.store(0, Ordering::Release);
         Some(result)
     }
@@ -81,10 +89,6 @@ impl Member for Writer {
     unsafe fn after_fork(&self, in_child: bool) {
         if in_child {
             self.thread.store(0, Ordering::Relaxed);
-            self.with(|state| {
-                state.target.leave_to_parent();
-                (state.at_limit, state.has_exited) = (AtLimit::NEVER, false);
-            });
         }
     }
 }
