@@ -6,8 +6,8 @@ use std::time::Duration;
 use crate::os::fork::Member;
 use crate::os::threads::{current, wait_until};
 
-/// The innermost frames are kept.
-const DEPTH: usize = 64;
+/// The innermost frames are kept. Each costs the unwinder about 2,000 instructions.
+const DEPTH: usize = 48;
 
 /// The threads that are in the unwinder, which may allocate, and so come back here.
 static UNWINDING: [AtomicUsize; 128] = [const { AtomicUsize::new(0) }; 128];
