@@ -2,7 +2,7 @@
 
 use prost::Message;
 
-use super::child::in_child;
+use super::child::{in_child, is_emulated};
 use super::{MIB, host};
 
 #[derive(Message)]
@@ -19,6 +19,9 @@ struct Sample {
 
 #[test]
 fn blocks_leave_the_profile_however_they_go() {
+    if is_emulated() {
+        return println!("skipped: making a backtrace crashes QEMU");
+    }
     let folder = tempfile::tempdir().unwrap();
     if !in_child(|child| child.env("COULOIR_PROFILE", folder.path().join("heap.pb"))) {
         return;
