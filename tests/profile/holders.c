@@ -17,7 +17,7 @@
 static void *volatile last;
 static atomic_bool is_over;
 
-HOLDER void small(void) { for (size_t i = 0; i < HELD / 1024; i++) assert((last = malloc(1024))); }
+HOLDER void small(void) { for (size_t i = 0; i < HELD / 16384; i++) assert((last = malloc(16384))); }
 HOLDER void zeroed(void) { for (size_t i = 0; i < HELD / (256 << 10); i++) assert((last = calloc(256, 1024))); }
 HOLDER void aligned(void) { for (size_t i = 0; i < HELD / MIB; i++) assert((last = aligned_alloc(1 << 16, MIB))); }
 HOLDER void grown(void) {

@@ -60,7 +60,7 @@ def test_each_large_holder_under_the_malloc_is_within_a_tenth(program):
     expected = dict.fromkeys(["small", "zeroed", "aligned", "grown"], 2048 * MIB)
     assert large_holders("heap.pb") == pytest.approx(expected, rel=0.1)
     assert "freed" not in holders("heap.pb")
-    assert holders("heap.pb", "-sample_index=inuse_objects", "-unit=count")["small"] == pytest.approx(2 * MIB, rel=0.1)
+    assert holders("heap.pb", "-sample_index=inuse_objects", "-unit=count")["small"] == pytest.approx(131072, rel=0.1)
 
 
 def test_each_large_holder_in_a_host_heap_is_within_a_tenth():
