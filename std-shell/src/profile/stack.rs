@@ -6,25 +6,31 @@ use std::time::Duration;
 use crate::os::fork::Member;
 use crate::os::threads::{current, wait_until};
 
-/// The innermost frames are kept.
-const DEPTH: usize = 64;
+/// The innermost frames are kept. Each costs the unwinder about 2,000 instructions.
+const DEPTH: usize = 48;
 
 /// The threads that are in the unwinder, which may allocate, and so come back here.
 static UNWINDING: [AtomicUsize; 128] = [const { AtomicUsize::new(0) }; 128];
 static IS_FORKING: AtomicBool = AtomicBool::new(false);
 
-/// Return addresses, the innermost first.
+/// Return addresses, or the keys of an interpreter's lines. The innermost is first.
 #[derive(Clone)]
 pub(super) struct Stack {
     frames: [usize; DEPTH],
     depth: usize,
+    pub(super) is_interpreted: bool,
 }
 
 impl Stack {
     /// It is empty where unwinding would not be safe.
     #[inline(always)]
     pub(super) fn here() -> Self {
-        let mut stack = Self { frames: [0; DEPTH], depth: 0 };
+        let mut stack = Self { frames: [0; DEPTH], depth: 0, is_interpreted: true };
+        super::interpreter::trace(|line| stack.push(line));
+        if stack.depth > 0 {
+            return stack;
+        }
+        stack.is_interpreted = false;
         let me = current();
         if UNWINDING.iter().any(|slot| slot.load(Relaxed) == me) {
             return stack;
