@@ -104,7 +104,7 @@ pub mod internal {
     pub use crate::os::fork::{Process, on_fork};
     pub use crate::os::loader::stay_loaded;
     pub use crate::os::threads::{barrier, wait_until};
-    pub use crate::profile::{Frame, set_interpreter, write_profile_at_exit};
+    pub use crate::profile::{Frame, as_unwinder, set_interpreter, write_profile_at_exit};
 }
 
 /// What it takes to put a [`Pool`] on memory of your own.

@@ -113,3 +113,8 @@ def test_a_path_that_cannot_be_written_gives_one_message(program):
     errors = run(program, "limit", COULOIR_LIMIT="16MiB", COULOIR_PROFILE="absent/heap.pb")
     assert len(re.findall("COULOIR_PROFILE.*absent/heap.pb", errors)) == 1
     assert os.listdir() == []
+
+
+def test_a_program_that_registers_unwind_tables_does_not_hang():
+    subprocess.run(["cc", "-D_GNU_SOURCE", Path(__file__).with_name("jit.c"), "-o", "jit"], check=True)
+    assert run("./jit") == ""

@@ -220,3 +220,13 @@ fn what_cannot_be_restored_is_refused_when_it_is_saved_with_the_way_out() {
         keys.acquire_with("loading", MIB, |_| keys.save(&mut [0; 512]).map(drop).map_err(Error::from));
     assert_eq!(loaded, Err(Refusal::Busy.into()));
 }
+
+/// Agents store these bytes, and later releases must restore them.
+#[test]
+fn a_list_of_version_1_is_restored() {
+    let mut placer = Placer::new(512, &SystemTables);
+    placer
+        .restore(&Inventory::new(include_bytes!("../../../tests/release/stored/inventory-1.bin")).unwrap())
+        .unwrap();
+    assert!(placer.block_at(0x8000_0000).is_some() && placer.retired() == 512);
+}

@@ -16,7 +16,7 @@ use std::alloc::Layout;
 use std::ffi::c_int;
 use std::ptr::{NonNull, null_mut};
 
-use couloir::internal::AddressHeap;
+use couloir::internal::{AddressHeap, as_unwinder};
 use thread::heap;
 
 /// That of `max_align_t`.
@@ -44,7 +44,7 @@ fn fail(error: c_int) -> *mut u8 {
 
 #[inline(always)]
 fn layout_of(size: usize, align: usize) -> Option<Layout> {
-    Layout::from_size_align(size, align.max(ALIGNMENT)).ok()
+    Layout::from_size_align(size.max(1), align.max(ALIGNMENT)).ok()
 }
 
 /// `align` must be a power of two.
@@ -53,12 +53,37 @@ fn try_allocate(size: usize, align: usize) -> Option<NonNull<u8>> {
     heap().try_allocate_slot(size, align.max(ALIGNMENT))
 }
 
-/// With C's convention it cannot unwind, so a warm path can jump here and needs no frame.
-#[inline(never)]
+/// A warm path jumps here and needs no frame, so the return address is that of the program's call.
+#[unsafe(naked)]
 extern "C" fn allocate_slowly(size: usize, align: usize, zeroed: bool) -> *mut u8 {
+    cfg_if::cfg_if! {
+        if #[cfg(target_arch = "x86_64")] {
+            std::arch::naked_asm!("mov rcx, qword ptr [rsp]", "jmp {}", sym allocate_for)
+        } else {
+            std::arch::naked_asm!("mov x3, x30", "b {}", sym allocate_for)
+        }
+    }
+}
+
+/// The unwinder allocates under its own lock for code that a JIT has registered, so a sample must then take no stack. That code
+/// lies around its search for a frame's description.
+fn is_in_unwinder(caller: usize) -> bool {
+    const AROUND: usize = 24 << 10;
+    unsafe extern "C" {
+        fn _Unwind_Find_FDE();
+    }
+    caller.abs_diff(_Unwind_Find_FDE as *const () as usize) < AROUND
+}
+
+extern "C" fn allocate_for(size: usize, align: usize, zeroed: bool, caller: usize) -> *mut u8 {
     let Some(layout) = layout_of(size, align) else { return fail(libc::ENOMEM) };
     let cached = (!zeroed).then(|| heap().try_allocate(layout)).flatten();
-    let block = cached.map_or_else(|| keeping_errno(|| heap().allocate(layout, zeroed)), NonNull::as_ptr);
+    let allocate = || keeping_errno(|| heap().allocate(layout, zeroed));
+    let block = match cached {
+        Some(block) => block.as_ptr(),
+        None if is_in_unwinder(caller) => as_unwinder(|_| allocate()),
+        None => allocate(),
+    };
     if block.is_null() { fail(libc::ENOMEM) } else { block }
 }
 

@@ -24,8 +24,18 @@ static void *churn_large(void *unused) {
     return unused;
 }
 
+// Any handler that allocates then makes this thread's first allocation.
+static void *fork_at_once(void *unused) {
+    pid_t child = fork();
+    if (child == 0) _exit(0);
+    check_child(child);
+    return unused;
+}
+
 int main(int argc, char **argv) {
     check_served("malloc");
+    join(start(fork_at_once, NULL));
+    handled = 0;
     if (argc > 1 && strcmp(argv[1], "late") == 0) CHECK(pthread_atfork(handler, handler, handler) == 0);
     pthread_t threads[] = {start(churn_until, &stop), start(churn_until, &stop), start(churn_large, NULL)};
     for (int i = 0; i < 100; i++) {

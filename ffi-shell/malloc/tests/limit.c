@@ -7,7 +7,7 @@ static size_t fill_up(void) {
     size_t bytes = 0;
     void **list = NULL;
     for (void **block; (block = malloc(1000)); bytes += 1000) *block = list, list = block;
-    CHECK(errno == ENOMEM);
+    CHECK(errno == ENOMEM && (list = realloc(list, 700)));
     for (void **next; list; list = next) next = *list, free(list);
     return bytes;
 }

@@ -54,8 +54,8 @@ impl HeapPlatform for Host {
         profile::calls_until_sample(size)
     }
 
-    fn add_sample(&self, block: NonNull<u8>, size: usize) {
-        profile::add(block.addr().get(), size);
+    fn add_sample(&self, block: NonNull<u8>, size: usize) -> bool {
+        profile::add(block.addr().get(), size)
     }
 
     fn remove_sample(&self, block: NonNull<u8>) -> bool {

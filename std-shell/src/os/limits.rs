@@ -51,6 +51,11 @@ pub(crate) fn address_cap() -> Option<u64> {
     addresses.into_iter().chain(data).min()
 }
 
+/// Whether the process has such a cap, for all that can be known.
+pub(crate) fn may_be_capped() -> bool {
+    address_cap().is_some() || File::open(c"/proc/self/limits").is_none()
+}
+
 /// Whether a filter may stand between this thread and the kernel.
 pub(crate) fn may_be_filtered() -> bool {
     numbers_after(c"/proc/thread-self/status", ["Seccomp:"]) != [Some(0)]

@@ -55,12 +55,12 @@ fn filter(addr: usize) -> &'static AtomicU32 {
     &FILTER[((addr as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (u64::BITS - FILTER_BITS)) as usize]
 }
 
-/// The sample is dropped if the system has no memory for it.
-pub(super) fn insert(addr: usize, size: usize, owner: usize, stack: &Stack) {
+/// Returns `false` if the system has no memory for it.
+pub(super) fn insert(addr: usize, size: usize, owner: usize, stack: &Stack) -> bool {
     let (key, blocks) = (HASHER.hash_one(stack.frames()), weight(size));
     let mut tables = TABLES.lock();
     if tables.blocks.try_reserve(1).is_err() || tables.holders.try_reserve(1).is_err() {
-        return;
+        return false;
     }
     let new = || Holder { stack: stack.clone(), blocks: 0.0, bytes: 0.0, samples: 0 };
     let holder = tables.holders.entry(key).or_insert_with(new);
@@ -72,6 +72,7 @@ pub(super) fn insert(addr: usize, size: usize, owner: usize, stack: &Stack) {
     if let Some(stale) = tables.blocks.insert(addr, Sample { size, holder: key, owner }) {
         subtract(&mut tables.holders, addr, &stale);
     }
+    true
 }
 
 /// Forgets a block, before its address can be used again, and returns whether it was sampled.

@@ -31,19 +31,12 @@ impl Stack {
             return stack;
         }
         stack.is_interpreted = false;
-        let me = current();
-        if UNWINDING.iter().any(|slot| slot.load(Relaxed) == me) {
-            return stack;
-        }
-        let Some(slot) = UNWINDING.iter().find(|slot| slot.compare_exchange(0, me, SeqCst, Relaxed).is_ok())
-        else {
-            return stack;
-        };
-        if !IS_FORKING.load(SeqCst) {
-            // SAFETY: on Linux this is `_Unwind_Backtrace`, which any number of threads may call at once.
-            unsafe { backtrace::trace_unsynchronized(|frame| stack.push(frame.ip().addr())) };
-        }
-        slot.store(0, SeqCst);
+        as_unwinder(|may_unwind| {
+            if may_unwind && !IS_FORKING.load(SeqCst) {
+                // SAFETY: on Linux this is `_Unwind_Backtrace`, which any number of threads may call at once.
+                unsafe { backtrace::trace_unsynchronized(|frame| stack.push(frame.ip().addr())) };
+            }
+        });
         stack
     }
 
@@ -59,6 +52,17 @@ impl Stack {
     pub(super) fn frames(&self) -> &[usize] {
         &self.frames[..self.depth]
     }
+}
+
+/// Runs `work` as a thread that is in the unwinder, so that no sample goes there again. It is told whether it may itself.
+#[inline(always)]
+pub fn as_unwinder<T>(work: impl FnOnce(bool) -> T) -> T {
+    let me = current();
+    let is_in = UNWINDING.iter().any(|slot| slot.load(Relaxed) == me);
+    let slot = UNWINDING.iter().find(|slot| !is_in && slot.compare_exchange(0, me, SeqCst, Relaxed).is_ok());
+    let result = work(slot.is_some());
+    slot.inspect(|slot| slot.store(0, SeqCst));
+    result
 }
 
 /// Keeps threads out of the unwinder during a fork, since the child would find its locks taken.

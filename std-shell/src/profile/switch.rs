@@ -65,18 +65,16 @@ fn start() -> bool {
     SWITCH.load(Relaxed) == ON
 }
 
-/// Records the calling thread's stack for a sampled block. `size` is what its chance was drawn for.
+/// Records the calling thread's stack for a sampled block. `size` is what its chance was drawn for. Returns whether it did.
 #[inline(always)]
-pub(crate) fn add(addr: usize, size: usize) {
-    add_owned(addr, size, 0);
+pub(crate) fn add(addr: usize, size: usize) -> bool {
+    add_owned(addr, size, 0)
 }
 
 /// The same, for a block that goes when its `owner` does.
 #[inline(never)]
-pub(crate) fn add_owned(addr: usize, size: usize, owner: usize) {
-    if !is_writing_here() {
-        samples::insert(addr, size, owner, &Stack::here());
-    }
+pub(crate) fn add_owned(addr: usize, size: usize, owner: usize) -> bool {
+    !is_writing_here() && samples::insert(addr, size, owner, &Stack::here())
 }
 
 /// Writes the profile, unless it is off or a recent one says the same.

@@ -78,3 +78,26 @@ fn a_node_is_refused_unless_memory_can_be_bound_to_it() {
     let line = maps.lines().rfind(|line| start(line) <= block.1.addr().get()).unwrap();
     assert!(line.contains("bind:0"), "{line}");
 }
+
+#[test]
+fn writing_the_profile_spoils_no_block_and_sampling_refuses_none() {
+    let folder = tempfile::tempdir().unwrap();
+    if in_child(|child| child.env("COULOIR_PROFILE", folder.path().join("heap.pb"))) {
+        let mut live: Vec<Vec<u8>> = Vec::new();
+        for round in 0..300_usize {
+            live.extend((0..200).map(|index| vec![index as u8; 1 + (round * 200 + index) * 37 % 3000]));
+            couloir::write_profile(folder.path().join("now.pb")).unwrap();
+            assert!(
+                live.iter()
+                    .zip((0..200).cycle())
+                    .all(|(block, byte)| block.iter().all(|&found| found == byte))
+            );
+            live.truncate(if round % 8 == 0 { 0 } else { usize::MAX });
+        }
+
+        let heap = HostHeap::with_limit(8 * MIB);
+        let mut full: Vec<_> = std::iter::from_fn(|| Block::new(&heap, 1000)).collect();
+        full.swap_remove(100);
+        assert!((0..10_000).all(|_| Block::new(&heap, 1000).is_some()));
+    }
+}

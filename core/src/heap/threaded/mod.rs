@@ -219,10 +219,9 @@ impl<B: HeapBackend, P: HeapPlatform> ThreadedHeap<B, P> {
     ) -> Option<NonNull<u8>> {
         // SAFETY: the caller's promise.
         let (now, kind) = (unsafe { self.decay_if_due(cache) }, self.geometry.kind_of(layout));
-        let (block, zeros) = if self.is_sample_due(cache, kind, now) {
-            let taken =
-                self.take_block(cache, self.sampled_len(kind), layout.align().max(SAMPLE_ALIGNMENT))?;
-            self.pool.platform().add_sample(taken.0, kind.size());
+        let sampled =
+            self.is_sample_due(cache, kind, now).then(|| self.take_sampled(cache, kind, layout.align()));
+        let (block, zeros) = if let Some(taken) = sampled.flatten() {
             taken
         } else if let Some(block) = self.take_cached(cache, kind, layout.align()) {
             // SAFETY: the block is ours, and of that kind.
@@ -344,6 +343,19 @@ impl<B: HeapBackend, P: HeapPlatform> ThreadedHeap<B, P> {
         ticked.unwrap_or_else(|| draw() == 0)
     }
 
+    /// Only its record tells a free that such a block is no slot. So without one, as without room, there is no sample.
+    fn take_sampled(
+        &self,
+        cache: Option<&ThreadCache>,
+        kind: Kind,
+        align: usize,
+    ) -> Option<(NonNull<u8>, Range)> {
+        let (block, zeros) = self.take_block(cache, self.sampled_len(kind), align.max(SAMPLE_ALIGNMENT))?;
+        let is_recorded = self.pool.platform().add_sample(block, kind.size());
+        (!is_recorded).then(|| self.release(block, self.sampled_len(kind)));
+        is_recorded.then_some((block, zeros))
+    }
+
     fn sampled_len(&self, kind: Kind) -> usize {
         kind.size().max(self.classes.map_or(0, |_| class_map::GRANULE))
     }
@@ -367,6 +379,7 @@ impl<B: HeapBackend, P: HeapPlatform> ThreadedHeap<B, P> {
     /// Takes every lock and keeps it, so that a forked child gets a consistent copy.
     pub fn before_fork(&self) {
         core::mem::forget((self.caches.lock(), self.retention.lock(), self.mappings.lock()));
+        (0..self.shard_count).for_each(|shard| core::mem::forget(self.shard(shard).parked.lock()));
         self.all_slabs().for_each(|(_, slabs)| core::mem::forget(slabs.lock()));
         self.pool.before_fork();
         self.pool.platform().budget().before_fork();
@@ -379,6 +392,7 @@ impl<B: HeapBackend, P: HeapPlatform> ThreadedHeap<B, P> {
             self.pool.platform().budget().after_fork(in_child);
             self.pool.after_fork(in_child, true);
             self.all_slabs().for_each(|(_, slabs)| slabs.force_unlock());
+            (0..self.shard_count).for_each(|shard| self.shard(shard).parked.force_unlock());
             self.mappings.force_unlock();
             self.retention.force_unlock();
             let mut caches = self.caches.make_guard_unchecked();

@@ -63,6 +63,8 @@ impl<B: HeapBackend, P: HeapPlatform> ThreadedHeap<B, P> {
             };
             (resize_if(!had_better_move).or_else(copy).or_else(|| resize_if(had_better_move)))
                 .or_else(|| (may_stay && wanted > old).then(grow_alone)?)
+                // With a map a block need not have the kind of its size, so shrinking cannot fail.
+                .or((self.classes.is_some() && wanted < old).then_some(block))
         }
     }
 
@@ -122,13 +124,13 @@ impl<B: HeapBackend, P: HeapPlatform> ThreadedHeap<B, P> {
         // Another thread may be given the address before `change` returns.
         let was_sampled = self.is_sampling && platform.remove_sample(block);
         let changed = change();
-        match changed {
-            Some(block) if self.is_sampling && platform.calls_until_sample(new) == 0 => {
-                platform.add_sample(block, new)
+        // A large block is freed in the same way whether or not it has been recorded.
+        let _ = match changed {
+            Some(block) => {
+                self.is_sampling && platform.calls_until_sample(new) == 0 && platform.add_sample(block, new)
             }
-            None if was_sampled => platform.add_sample(block, old),
-            _ => {}
-        }
+            None => was_sampled && platform.add_sample(block, old),
+        };
         changed
     }
 }

@@ -65,8 +65,8 @@ pub trait HeapPlatform: Platform {
     /// Draws how many allocations of `size` bytes are to pass before one is sampled. It must not allocate.
     fn calls_until_sample(&self, size: usize) -> u32;
 
-    /// The calling thread has allocated a sampled block.
-    fn add_sample(&self, block: NonNull<u8>, size: usize);
+    /// The calling thread has allocated a sampled block. Returns whether that has been recorded.
+    fn add_sample(&self, block: NonNull<u8>, size: usize) -> bool;
 
     /// Forgets a block, and returns whether it was sampled.
     fn remove_sample(&self, block: NonNull<u8>) -> bool;

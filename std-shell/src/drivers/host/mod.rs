@@ -131,7 +131,7 @@ impl Backend for HostBackend {
     }
 
     fn is_short_of_addresses(&self) -> bool {
-        limits::address_cap().is_some()
+        limits::may_be_capped()
     }
 
     /// The first touch of each OS page brings it in.
