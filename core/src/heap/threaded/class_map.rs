@@ -26,7 +26,7 @@ pub(super) const LONGEST_LISTED: usize = (IS_FREE as usize >> u8::BITS) * UNIT -
 struct Leaf {
     /// The class of a slab. A heap with a map has none of the first, whose slots are too short for a mark.
     slabs: [AtomicU8; GRANULES],
-    /// For any other block of the pool that starts there: whether a cache has it, its units, and in the low byte its first.
+    /// For any other block of the pool that starts there: whether it is a large one in a cache, its units, and in the low byte its first.
     blocks: [AtomicU32; GRANULES],
 }
 
@@ -65,7 +65,7 @@ impl ClassMap {
         }
     }
 
-    /// Says whether a cache has the block at `addr`, if that is listed.
+    /// Says whether a cache has the large block at `addr`, if that is listed. Spans lie so close that threads would fight over their entries.
     #[inline]
     pub(super) fn set_free(&self, addr: usize, is_free: bool) {
         let change = |entry: u32| if is_free && entry != 0 { entry | IS_FREE } else { entry & !IS_FREE };

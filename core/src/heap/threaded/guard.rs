@@ -40,7 +40,7 @@ impl SlotStarts {
     }
 }
 
-/// A free slot has this in its second word, mixed with its address so that a copy of it means nothing elsewhere.
+/// A free slot, or a span in a cache, has this in its second word, mixed with its address so that a copy of it means nothing elsewhere.
 #[derive(Clone, Copy)]
 pub(super) struct FreeMark(pub(super) usize);
 
@@ -49,6 +49,13 @@ impl FreeMark {
     /// With its top bit set, the mark is no pointer and no small number.
     pub(super) fn new(seed: usize) -> Self {
         Self(seed.wrapping_mul(0x9e37_79b9_7f4a_7c15_u64 as usize) | 1 << (usize::BITS - 1))
+    }
+
+    /// A span may come to start where a slot of a slab that has gone left its mark, so spans have another. It comes off as they
+    /// leave their cache.
+    #[inline(always)]
+    pub(super) fn of_spans(self) -> Self {
+        Self(self.0 ^ 1)
     }
 
     #[inline(always)]

@@ -256,6 +256,8 @@ impl<B: HeapBackend, P: HeapPlatform> ThreadedHeap<B, P> {
             _ if is_sampled => return self.release(block, self.sampled_len(kind)),
             // SAFETY: with a map, a slot has two words.
             (Served::Slot(_), Some(_)) => unsafe { self.mark.put_on(block) },
+            // SAFETY: so has a span.
+            (Served::Span(_), Some(_)) => unsafe { self.mark.of_spans().put_on(block) },
             (_, Some((map, _))) => map.set_free(block.addr().get(), true),
             (_, None) => {}
         }
@@ -281,6 +283,8 @@ impl<B: HeapBackend, P: HeapPlatform> ThreadedHeap<B, P> {
             }
             // SAFETY: a slot of a live slab starts there.
             Served::Slot(_) if unsafe { self.mark.is_on(block) } => Err(BadFree::Double),
+            // SAFETY: a span starts there.
+            Served::Span(_) if unsafe { self.mark.of_spans().is_on(block) } => Err(BadFree::Double),
             _ => Ok(kind),
         }
     }

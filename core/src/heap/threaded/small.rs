@@ -6,7 +6,7 @@ use lock_api::Mutex;
 
 use super::bins::Bins;
 use super::dormant::{Dormant, Shape};
-use super::guard::SlotStarts;
+use super::guard::{FreeMark, SlotStarts};
 use super::large_bins::LargeBins;
 use super::{Class, HeapBackend, HeapPlatform, SAMPLE_ALIGNMENT, ThreadCache, ThreadedHeap};
 use crate::Range;
@@ -66,7 +66,7 @@ impl<B: HeapBackend, P: HeapPlatform> ThreadedHeap<B, P> {
     pub(super) fn take_span(&self, bins: &mut Bins, class: Class, align: usize) -> Option<NonNull<u8>> {
         match bins.take(class) {
             Some(span) if span.addr().get() & (align - 1) == 0 => return Some(span),
-            Some(span) => self.release(span, class.size()),
+            Some(span) => self.release_span(span, class),
             None => self.widen(bins, class),
         }
         None
@@ -99,8 +99,15 @@ impl<B: HeapBackend, P: HeapPlatform> ThreadedHeap<B, P> {
             Some(()) => {}
             // SAFETY: the caller's promise.
             None if self.geometry.is_slot(class) => self.give(class, unsafe { Chain::of_one(block) }),
-            None => self.release(block, class.size()),
+            None => self.release_span(block, class),
         }
+    }
+
+    /// For a span that has been freed, and so marked.
+    fn release_span(&self, span: NonNull<u8>, class: Class) {
+        // SAFETY: the span is ours.
+        self.classes.inspect(|_| unsafe { FreeMark::take_off(span) });
+        self.release(span, class.size());
     }
 
     fn widen(&self, bins: &mut Bins, class: Class) {
@@ -194,7 +201,7 @@ impl<B: HeapBackend, P: HeapPlatform> ThreadedHeap<B, P> {
     /// Returns spans to the pool, or slots to their slabs. A lock is kept for as long as those go to the same shard.
     fn give(&self, class: Class, mut blocks: Chain) {
         if !self.geometry.is_slot(class) {
-            return core::iter::from_fn(|| blocks.pop()).for_each(|span| self.release(span, class.size()));
+            return core::iter::from_fn(|| blocks.pop()).for_each(|span| self.release_span(span, class));
         }
         let size = self.geometry.slab_size(class);
         let mut next = blocks.pop_run(size);

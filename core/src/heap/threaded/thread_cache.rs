@@ -82,11 +82,17 @@ impl ThreadCache {
     /// As for [`free`](Self::free), in a heap that has a map.
     #[inline(always)]
     pub unsafe fn looks_live(&self, heap: usize, block: NonNull<u8>, kind: Kind) -> bool {
-        let Served::Slot(class) = kind.0 else { return true };
-        // SAFETY: the owner is inside its handshake, and the block lies in a slab of that class.
-        self.handshake
-            .pass(heap, || unsafe { (*self.bins.get()).looks_live(class, block.as_ptr()).then_some(()) })
-            .is_some()
+        // SAFETY: the owner is inside its handshake, and the map has that kind there.
+        let check = || unsafe {
+            let bins = &*self.bins.get();
+            match kind.0 {
+                Served::Slot(class) => bins.looks_live(class, block.as_ptr()),
+                Served::Span(_) => !bins.mark.of_spans().is_on(block),
+                Served::Large(_) => true,
+            }
+            .then_some(())
+        };
+        self.handshake.pass(heap, check).is_some()
     }
 
     /// The warm path of a free. Returns whether it took the block. It leaves a bad or a sampled one to the slow path.
@@ -109,16 +115,22 @@ impl ThreadCache {
             #[inline(always)]
             || unsafe {
                 let bins = &mut *self.bins.get();
-                let is_kept = match (kind.0, classes) {
-                    (Served::Slot(class), Some(_)) => {
-                        return bins.push_marked(class, block.as_ptr()).then_some(());
+                let (mark, may_keep) =
+                    (bins.mark.of_spans(), |bins: &Bins, class| addr as u32 & bins.starts(class).mask != 0);
+                match (kind.0, classes) {
+                    (Served::Slot(class), Some(_)) => bins.push_marked(class, block.as_ptr()).then_some(()),
+                    (Served::Span(class), Some(_)) => {
+                        (may_keep(bins, class) && !mark.is_on(block) && bins.push(class, block))
+                            .then(|| mark.put_on(block))
                     }
-                    (Served::Slot(class) | Served::Span(class), _) => {
-                        addr as u32 & bins.starts(class).mask != 0 && bins.push(class, block)
+                    (Served::Slot(class) | Served::Span(class), None) => {
+                        (may_keep(bins, class) && bins.push(class, block)).then_some(())
                     }
-                    (Served::Large(len), _) => bins.large.push(block, len),
-                };
-                is_kept.then(|| classes.into_iter().for_each(|map| map.set_free(addr, true)))
+                    (Served::Large(len), _) => bins
+                        .large
+                        .push(block, len)
+                        .then(|| classes.into_iter().for_each(|map| map.set_free(addr, true))),
+                }
             },
         );
         kept.is_some()
@@ -152,8 +164,8 @@ impl ThreadCache {
 pub(super) unsafe fn mark_live(map: &ClassMap, block: NonNull<u8>, kind: Kind) {
     match kind.0 {
         // SAFETY: the caller's promise.
-        Served::Slot(_) => unsafe { FreeMark::take_off(block) },
-        _ => map.set_free(block.addr().get(), false),
+        Served::Slot(_) | Served::Span(_) => unsafe { FreeMark::take_off(block) },
+        Served::Large(_) => map.set_free(block.addr().get(), false),
     }
 }
 
