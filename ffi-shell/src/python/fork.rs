@@ -8,7 +8,7 @@ use core::time::Duration;
 use std::boxed::Box;
 use std::time::Instant;
 
-use super::logging::{couloir_add_pending_call, couloir_python_log_error};
+use super::logging::couloir_python_log_error;
 use crate::last_error::couloir_last_error;
 use crate::pool::{couloir_pool, couloir_pool_decay_in_background};
 use crate::status::COULOIR_OK;
@@ -16,6 +16,9 @@ use crate::status::COULOIR_OK;
 /// A function whose fork has failed may never go on.
 const PATIENCE: Duration = Duration::from_millis(500);
 
+/// `Py_AddPendingCall`
+pub type couloir_add_pending_call =
+    Option<unsafe extern "C" fn(call: *mut c_void, argument: *mut c_void) -> c_int>;
 /// `PyEval_GetFrame`
 pub type couloir_get_frame = unsafe extern "C" fn() -> *mut c_void;
 

@@ -7,6 +7,9 @@
 
 #include "couloir.h"
 
+// `Py_AddPendingCall`
+typedef int (*couloir_add_pending_call)(void *call, void *argument);
+
 // `PyEval_GetFrame`
 typedef void *(*couloir_get_frame)(void);
 
