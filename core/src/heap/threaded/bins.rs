@@ -24,6 +24,8 @@ const LARGEST_CACHED_IN_BULK: usize = 64 << 10;
 const LARGE_GRANT: usize = 256 << 10;
 /// A class with less than this share of the allowance takes room from another.
 const FAIR_SHARE: usize = 4;
+/// A thread that has been refused room this often has lost some milliseconds to it, and is *cramped*.
+const CRAMPED_AFTER: u32 = 1 << 14;
 /// The allocations between two ticks of a thread that is busy, and of one that has let the clock move since its last.
 const BUSY_TICK: u32 = 1023;
 const QUIET_TICK: u32 = 15;
@@ -63,6 +65,8 @@ pub(super) struct Bins {
     /// A bit for each class whose next tick is a sample.
     samples: u128,
     ticked_at: u64,
+    /// How often the allowance has kept a grant from growing, since the cache was last emptied.
+    pub(super) refusals: u32,
 }
 
 // SAFETY: the bins own the blocks that they link.
@@ -80,6 +84,7 @@ impl Bins {
             turn: 0,
             samples: 0,
             ticked_at: 0,
+            refusals: 0,
         }
     }
 
@@ -187,6 +192,10 @@ impl Bins {
         self.granted == 0
     }
 
+    pub(super) fn is_cramped(&self) -> bool {
+        self.refusals >= CRAMPED_AFTER
+    }
+
     /// What the grants leave of an allowance.
     pub(super) fn spare(&self, allowance: usize) -> usize {
         allowance.saturating_sub(self.granted)
@@ -226,6 +235,8 @@ impl Bins {
             self.grants[class.index()] += more as u32;
             self.granted += more;
             self.bins[class.index()].quota += (self.limit(class) - before) as i32;
+        } else {
+            self.refusals = self.refusals.saturating_add(1);
         }
     }
 
@@ -247,5 +258,26 @@ impl Bins {
         let bin = &mut self.bins[class.index()];
         bin.quota = bin.left + room;
         core::mem::replace(&mut bin.blocks, blocks)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::Geometry;
+    use super::*;
+
+    #[test]
+    fn only_a_thread_that_keeps_missing_its_cache_gets_a_larger_one() {
+        let allowance = |is_cramped| Geometry::new(u64::MAX).allowance(8, 0, u64::MAX, is_cramped);
+        let mut bins = Bins::new();
+        let mut granted_after = |misses| {
+            for class in core::iter::repeat_with(Class::all).flatten().take(misses) {
+                let allowance = allowance(bins.is_cramped());
+                bins.widen((class, || SlotStarts::NONE), || allowance, |_, _| {});
+            }
+            bins.granted
+        };
+        assert!(granted_after(5_000) <= allowance(false));
+        assert!((2 * allowance(false)..=allowance(true)).contains(&granted_after(50_000)));
     }
 }

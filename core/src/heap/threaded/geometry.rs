@@ -27,6 +27,8 @@ const STEP: (usize, usize) = (64, 64 << 10);
 /// The second gives way to the bounds for each thread.
 const CACHED_SHARE_OF_CAPACITY: u64 = 32;
 const CACHED_SHARE_OF_USE: usize = 2;
+/// A cramped thread gets this many times as much. Threads that work briefly and then idle never do.
+const CRAMPED_FACTOR: usize = 4;
 const LEAST_CACHED: usize = 4 << 20;
 const CACHED_PER_THREAD: (usize, usize) = (48 << 10, 32 << 20);
 
@@ -124,9 +126,11 @@ impl Geometry {
     }
 
     /// The most that each of these `threads` may cache, while the heap has `used` bytes of the pool.
-    pub(super) fn allowance(self, threads: usize, used: usize, limit: u64) -> usize {
-        let usual = (used / CACHED_SHARE_OF_USE).max(LEAST_CACHED) / threads.max(1);
+    pub(super) fn allowance(self, threads: usize, used: usize, limit: u64, is_cramped: bool) -> usize {
+        let share = (used / CACHED_SHARE_OF_USE).max(LEAST_CACHED) / threads.max(1);
+        let usual =
+            share.max(CACHED_PER_THREAD.0).saturating_mul(if is_cramped { CRAMPED_FACTOR } else { 1 });
         let most = self.capacity.min(limit) / CACHED_SHARE_OF_CAPACITY / threads.max(1) as u64;
-        (usual.clamp(CACHED_PER_THREAD.0, CACHED_PER_THREAD.1) as u64).min(most) as usize
+        (usual.min(CACHED_PER_THREAD.1) as u64).min(most) as usize
     }
 }

@@ -52,7 +52,7 @@ impl<B: HeapBackend, P: HeapPlatform> ThreadedHeap<B, P> {
     pub(super) fn free_large(&self, cache: Option<&ThreadCache>, block: NonNull<u8>, len: usize) {
         let is_listed = || self.classes.is_none() || len < LEAST_ALONE || self.len_alone(block).is_none();
         let kept = self.with_bins(cache.filter(|_| !self.is_sampling), |bins| {
-            let room = bins.spare(self.allowance());
+            let room = bins.spare(self.allowance(bins.is_cramped()));
             let push = |bins: &mut Bins| bins.large.push(block, len).then_some(());
             (len <= room && is_listed()).then(|| {
                 push(bins).or_else(|| {

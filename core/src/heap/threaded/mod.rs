@@ -429,11 +429,12 @@ impl<B: HeapBackend, P: HeapPlatform> ThreadedHeap<B, P> {
         unsafe { self.shards[shard.min(self.shard_count - 1) % SHARDS].assume_init_ref() }
     }
 
-    fn allowance(&self) -> usize {
+    fn allowance(&self, is_cramped: bool) -> usize {
         self.geometry.allowance(
             self.threads.load(Relaxed),
             self.used_bytes(),
             self.limit.load(Relaxed) as u64,
+            is_cramped,
         )
     }
 

@@ -118,12 +118,13 @@ impl<B: HeapBackend, P: HeapPlatform> ThreadedHeap<B, P> {
             _ if self.is_sampling => SlotStarts { mask: SAMPLE_ALIGNMENT as u32 - 1, negated_inverse: 0 },
             _ => SlotStarts { mask: u32::MAX, negated_inverse: 0 },
         };
-        bins.widen((class, starts), || self.allowance(), |other, blocks| self.give(other, blocks));
+        let is_cramped = bins.is_cramped();
+        bins.widen((class, starts), || self.allowance(is_cramped), |other, blocks| self.give(other, blocks));
     }
 
     pub(super) fn flush(&self, bins: &mut Bins) {
         self.drain_large(bins);
-        bins.large = LargeBins::EMPTY;
+        (bins.large, bins.refusals) = (LargeBins::EMPTY, 0);
         if !bins.is_unused() {
             Class::all().for_each(|class| self.give(class, bins.narrow(class)));
         }
