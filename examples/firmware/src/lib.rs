@@ -1,4 +1,4 @@
-//! What the programs share: static memory, and reporting to the host.
+//! What the programs share: static memory, the timer, and reporting to the host.
 #![no_std]
 
 use core::alloc::Layout;
@@ -7,6 +7,7 @@ use core::mem::MaybeUninit;
 use core::panic::PanicInfo;
 use core::ptr::NonNull;
 
+use cortex_m::peripheral::{SYST, syst::SystClkSource};
 use cortex_m_semihosting::{debug, heprintln};
 use couloir_core::TableSource;
 use critical_section::Mutex;
@@ -35,6 +36,15 @@ pub fn forbid_panics() -> ! {
         safe fn a_panic_path_is_linked() -> !;
     }
     a_panic_path_is_linked()
+}
+
+/// Raises `SysTick` once in each `period` of the core's clock.
+pub fn start_timer(timer: &mut SYST, period: u32) {
+    timer.set_clock_source(SystClkSource::Core);
+    timer.set_reload(period);
+    timer.clear_current();
+    timer.enable_interrupt();
+    timer.enable_counter();
 }
 
 /// `N` static bytes, handed out in order and never reused: all that tables sized up front need.

@@ -103,7 +103,7 @@ fn main() -> ! {
     // The first model stays loaded between sessions. Allocating it also reserves the window, before any interrupt.
     let _ = WEIGHTS.acquire(MODELS[0].0, MODELS[0].1).unwrap();
     let mut timer = cortex_m::Peripherals::take().unwrap().SYST;
-    timer::start(&mut timer);
+    couloir_firmware::start_timer(&mut timer, timer::PERIOD);
 
     let mut rng = Rng::with_seed(1);
     let mut blocks: Vec<_> = (0..BLOCKS).map(|_| random_block(&mut rng)).collect();

@@ -6,7 +6,7 @@ use core::alloc::Layout;
 use core::mem::MaybeUninit;
 use core::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
-use cortex_m::peripheral::{SCB, SYST, syst::SystClkSource};
+use cortex_m::peripheral::{SCB, SYST};
 use cortex_m_rt::exception;
 use couloir_core::{Heap, Refusal, Spin};
 use couloir_firmware::KIB;
@@ -14,7 +14,7 @@ use couloir_firmware::KIB;
 use crate::shadow::Owned;
 
 /// About 80,000 instructions of the main loop between interrupts.
-const PERIOD: u32 = 500_009;
+pub const PERIOD: u32 = 500_009;
 
 pub static TICKS: AtomicU32 = AtomicU32::new(0);
 /// Times that the interrupt landed inside a call to [`SPIN_HEAP`].
@@ -24,14 +24,6 @@ static mut REGION: [MaybeUninit<u8>; 8192] = [MaybeUninit::uninit(); _];
 /// A heap that never masks interrupts, so a handler may only try.
 // SAFETY: nothing else uses `REGION`.
 pub static SPIN_HEAP: Heap<Spin> = unsafe { Heap::with_region((&raw mut REGION).cast(), 8192) };
-
-pub fn start(timer: &mut SYST) {
-    timer.set_clock_source(SystClkSource::Core);
-    timer.set_reload(PERIOD);
-    timer.clear_current();
-    timer.enable_interrupt();
-    timer.enable_counter();
-}
 
 #[exception]
 fn SysTick() {

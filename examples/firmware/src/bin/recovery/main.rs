@@ -110,7 +110,7 @@ fn serve_interrupts() {
     // With pages to spare, only the lock can stand in the handler's way.
     POOL.free(POOL.allocate(8 * PAGE).unwrap()).unwrap();
     let (mut timer, changes) = (cortex_m::Peripherals::take().unwrap().SYST, device().changes.load(Relaxed));
-    timer::start(&mut timer);
+    couloir_firmware::start_timer(&mut timer, timer::PERIOD);
     for _ in 0..5000 {
         POOL.free(POOL.allocate(PAGE).unwrap()).unwrap();
         let delivered = critical_section::with(|section| timer::MAILBOX.borrow(section).take());

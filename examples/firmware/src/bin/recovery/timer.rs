@@ -3,26 +3,17 @@
 use core::cell::Cell;
 use core::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
-use cortex_m::peripheral::{SYST, syst::SystClkSource};
 use cortex_m_rt::exception;
 use couloir_core::{Block, Refusal};
 use critical_section::Mutex;
 
 use crate::POOL;
 
-const PERIOD: u32 = 100_003;
+pub const PERIOD: u32 = 100_003;
 
 pub static MAILBOX: Mutex<Cell<Option<Block>>> = Mutex::new(Cell::new(None));
 pub static SERVED: AtomicU32 = AtomicU32::new(0);
 pub static REFUSED: AtomicU32 = AtomicU32::new(0);
-
-pub fn start(timer: &mut SYST) {
-    timer.set_clock_source(SystClkSource::Core);
-    timer.set_reload(PERIOD);
-    timer.clear_current();
-    timer.enable_interrupt();
-    timer.enable_counter();
-}
 
 #[exception]
 fn SysTick() {
