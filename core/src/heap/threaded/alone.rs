@@ -26,8 +26,8 @@ impl<B: HeapBackend, P: HeapPlatform> ThreadedHeap<B, P> {
 
     /// The bytes of the block at `block`, if that is alone.
     pub(super) fn len_alone(&self, block: NonNull<u8>) -> Option<usize> {
-        let (mappings, addr) = (self.mappings.lock(), block.addr().get() as u64);
-        mappings.binary_search_by_key(&addr, |it| it.addr).ok().map(|index| mappings[index].len as usize)
+        let mappings = self.mappings.lock();
+        index_of(&mappings, block).map(|index| mappings[index].len as usize)
     }
 
     /// Tries `take` again once the heap has given back all that it can.
@@ -123,11 +123,14 @@ impl<B: HeapBackend, P: HeapPlatform> ThreadedHeap<B, P> {
     }
 
     fn forget_mapping(&self, block: NonNull<u8>, len: usize) -> bool {
-        let (mut mappings, addr) = (self.mappings.lock(), block.addr().get() as u64);
-        let index = mappings.binary_search_by_key(&addr, |it| it.addr).ok();
-        index
+        let mut mappings = self.mappings.lock();
+        index_of(&mappings, block)
             .and_then(|index| mappings.remove(index))
             .inspect(|_| _ = self.used.fetch_sub(len, Relaxed))
             .is_some()
     }
+}
+
+fn index_of(mappings: &[Range], block: NonNull<u8>) -> Option<usize> {
+    mappings.binary_search_by_key(&(block.addr().get() as u64), |it| it.addr).ok()
 }

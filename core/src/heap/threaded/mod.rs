@@ -44,7 +44,7 @@ pub use decay::DECAY_PERIOD;
 use geometry::Served;
 pub use geometry::{Geometry, Kind};
 pub use guard::BadFree;
-use guard::{FreeMark, SlotStarts};
+use guard::FreeMark;
 use lock_api::Mutex;
 pub use moving::{move_alignment, move_bytes};
 use retention::Retention;
@@ -275,10 +275,7 @@ impl<B: HeapBackend, P: HeapPlatform> ThreadedHeap<B, P> {
         let kind =
             listed.or_else(|why| self.len_alone(block).map(|len| Kind(Served::Large(len))).ok_or(why))?;
         match kind.0 {
-            Served::Slot(class)
-                if !SlotStarts::new(class.size(), self.geometry.slab_size(class))
-                    .includes(block.addr().get()) =>
-            {
+            Served::Slot(class) if !self.slot_starts(class).includes(block.addr().get()) => {
                 Err(BadFree::NoBlock)
             }
             // SAFETY: a slot of a live slab starts there.

@@ -112,9 +112,7 @@ impl<B: HeapBackend, P: HeapPlatform> ThreadedHeap<B, P> {
 
     fn widen(&self, bins: &mut Bins, class: Class) {
         let starts = || match self.classes {
-            Some(_) if self.geometry.is_slot(class) => {
-                SlotStarts::new(class.size(), self.geometry.slab_size(class))
-            }
+            Some(_) if self.geometry.is_slot(class) => self.slot_starts(class),
             _ if self.is_sampling => SlotStarts { mask: SAMPLE_ALIGNMENT as u32 - 1, negated_inverse: 0 },
             _ => SlotStarts { mask: u32::MAX, negated_inverse: 0 },
         };
@@ -156,6 +154,10 @@ impl<B: HeapBackend, P: HeapPlatform> ThreadedHeap<B, P> {
                 self.release_slab(slab, shape.slab());
             }
         }
+    }
+
+    pub(super) fn slot_starts(&self, class: Class) -> SlotStarts {
+        SlotStarts::new(class.size(), self.geometry.slab_size(class))
     }
 
     fn shape(&self, class: Class) -> Shape {
