@@ -6,9 +6,6 @@ use std::ptr::NonNull;
 
 cfg_if::cfg_if! {
     if #[cfg(feature = "check")] {
-        use allocator_api2_of_hashbrown::alloc::{AllocError, Allocator};
-        use couloir_core::TableSource;
-
         use crate::os::{complain, lock::HeapLock, memory::OsTables};
 
         #[derive(Default)]
@@ -44,19 +41,6 @@ cfg_if::cfg_if! {
             pub(super) unsafe fn after_fork(&self) {
                 // SAFETY: the caller's promise.
                 unsafe { self.0.force_unlock() };
-            }
-        }
-
-        // SAFETY: it passes each call on to a source whose memory does not depend on the value.
-        unsafe impl Allocator for OsTables {
-            fn allocate(&self, layout: Layout) -> Result<NonNull<[u8]>, AllocError> {
-                let table = TableSource::allocate(self, layout).ok_or(AllocError)?;
-                Ok(NonNull::slice_from_raw_parts(table, layout.size()))
-            }
-
-            unsafe fn deallocate(&self, table: NonNull<u8>, layout: Layout) {
-                // SAFETY: the caller's promise.
-                unsafe { TableSource::deallocate(self, table, layout) }
             }
         }
     } else {

@@ -3,12 +3,11 @@
 
 use std::ffi::CStr;
 use std::fmt::Display;
-use std::ptr::NonNull;
 
 use couloir_core::Refusal;
 
 use crate::drivers::host::HostBackend;
-use crate::os::complain;
+use crate::os::{complain, trusted_variable};
 use crate::{HostMemory, size::size_in};
 
 /// Fills in what the program has not chosen.
@@ -28,13 +27,8 @@ pub(super) fn is_log_off() -> bool {
 }
 
 fn variable<T, E: Display>(name: &CStr, parse: impl FnOnce(&str) -> Result<T, E>) -> Option<T> {
-    // SAFETY: the name is a C string, and so is a value. It is read at once, as any user of the environment does. The caller of a
-    // setuid program must not be able to make its allocations fail.
-    let value = unsafe {
-        let value =
-            NonNull::new(libc::getenv(name.as_ptr())).filter(|_| libc::getauxval(libc::AT_SECURE) == 0)?;
-        CStr::from_ptr(value.as_ptr()).to_str().unwrap_or("?").trim()
-    };
+    // SAFETY: it is read at once, as any user of the environment does.
+    let value = unsafe { trusted_variable(name) }?.to_str().unwrap_or("?").trim();
     let ignore =
         |reason: &E| complain(format_args!("{} is ignored: {reason}", name.to_str().unwrap_or_default()));
     (!value.is_empty()).then(|| parse(value).inspect_err(ignore).ok())?

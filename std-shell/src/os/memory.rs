@@ -4,6 +4,7 @@ use std::alloc::Layout;
 use std::ffi::{c_int, c_void};
 use std::ptr::NonNull;
 
+use allocator_api2_of_hashbrown::alloc::{AllocError, Allocator};
 use couloir_core::{Range, TableSource};
 
 use super::file::File;
@@ -102,5 +103,18 @@ unsafe impl TableSource for OsTables {
     unsafe fn deallocate(&self, ptr: NonNull<u8>, layout: Layout) {
         // SAFETY: the caller is done with this mapping. If it cannot go, it is only leaked.
         let _ = unsafe { unmap(Range::new(ptr.as_ptr().expose_provenance() as u64, layout.size() as u64)) };
+    }
+}
+
+// SAFETY: it passes each call on to a source whose memory does not depend on the value.
+unsafe impl Allocator for OsTables {
+    fn allocate(&self, layout: Layout) -> Result<NonNull<[u8]>, AllocError> {
+        let table = TableSource::allocate(self, layout).ok_or(AllocError)?;
+        Ok(NonNull::slice_from_raw_parts(table, layout.size()))
+    }
+
+    unsafe fn deallocate(&self, table: NonNull<u8>, layout: Layout) {
+        // SAFETY: the caller's promise.
+        unsafe { TableSource::deallocate(self, table, layout) }
     }
 }

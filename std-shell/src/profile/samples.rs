@@ -1,12 +1,8 @@
 //! The sampled blocks that are live, and their stacks.
 
-use std::alloc::Layout;
 use std::hash::BuildHasher;
-use std::ptr::NonNull;
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
 
-use allocator_api2_of_hashbrown::alloc::{AllocError, Allocator};
-use couloir_core::TableSource;
 use foldhash::quality::FixedState;
 
 use super::chance::weight;
@@ -15,14 +11,14 @@ use crate::os::fork::{Member, Rank};
 use crate::os::lock::HeapLock;
 use crate::os::memory::OsTables;
 
-type Map<K, V> = hashbrown::HashMap<K, V, FixedState, Mapped>;
+type Map<K, V> = hashbrown::HashMap<K, V, FixedState, OsTables>;
 
 const HASHER: FixedState = FixedState::with_seed(0);
 const FILTER_BITS: u32 = 16;
 
 static TABLES: lock_api::Mutex<HeapLock, Tables> = lock_api::Mutex::new(Tables {
-    blocks: Map::with_hasher_in(HASHER, Mapped),
-    holders: Map::with_hasher_in(HASHER, Mapped),
+    blocks: Map::with_hasher_in(HASHER, OsTables),
+    holders: Map::with_hasher_in(HASHER, OsTables),
 });
 /// How many sampled blocks have each hash, so that freeing any other seldom takes the lock. It changes under the lock.
 static FILTER: [AtomicU32; 1 << FILTER_BITS] = [const { AtomicU32::new(0) }; 1 << FILTER_BITS];
@@ -156,21 +152,5 @@ impl Member for Samples {
     unsafe fn after_fork(&self, _: bool) {
         // SAFETY: `before_fork` took the lock on this thread.
         unsafe { TABLES.force_unlock() };
-    }
-}
-
-/// [`OsTables`], as `hashbrown` takes it.
-struct Mapped;
-
-// SAFETY: it passes each call on to a source whose memory does not depend on the value.
-unsafe impl Allocator for Mapped {
-    fn allocate(&self, layout: Layout) -> Result<NonNull<[u8]>, AllocError> {
-        let table = TableSource::allocate(&OsTables, layout).ok_or(AllocError)?;
-        Ok(NonNull::slice_from_raw_parts(table, layout.size()))
-    }
-
-    unsafe fn deallocate(&self, table: NonNull<u8>, layout: Layout) {
-        // SAFETY: the caller's promise.
-        unsafe { TableSource::deallocate(&OsTables, table, layout) }
     }
 }

@@ -1,6 +1,6 @@
 //! Whether the profile is on, and the calls that do nothing unless it is.
 
-use std::ffi::{CStr, c_char};
+use std::ffi::c_char;
 use std::path::Path;
 use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
 
@@ -10,7 +10,7 @@ use super::files::VARIABLE;
 use super::samples::{self, Samples};
 use super::stack::{Stack, Unwinders};
 use super::writer::{self, State, WRITER, is_writing_here};
-use crate::os::fork::Link;
+use crate::os::{fork::Link, trusted_variable};
 use crate::{DriverError, Error, Refusal};
 
 const UNKNOWN: u8 = 0;
@@ -47,9 +47,7 @@ fn start() -> bool {
         if environ.is_null() {
             return false;
         }
-        let name = libc::getenv(VARIABLE.as_ptr());
-        // A setuid program must not write where its caller says.
-        (!name.is_null() && *name != 0 && libc::getauxval(libc::AT_SECURE) == 0).then(|| CStr::from_ptr(name))
+        trusted_variable(VARIABLE).filter(|name| !name.is_empty())
     };
     let first = SWITCH.compare_exchange(UNKNOWN, if name.is_some() { ON } else { OFF }, Relaxed, Relaxed);
     if let (Ok(_), Some(name)) = (first, name) {
