@@ -5,7 +5,7 @@ use core::marker::PhantomData;
 
 use crate::handle::ErrorOf;
 use crate::table::Table;
-use crate::{After, Block, Capabilities, Error, PoolHandle, Refusal, Request, Stream, TableSource};
+use crate::{After, Block, Capabilities, Check, Error, PoolHandle, Refusal, Request, Stream, TableSource};
 
 /// Chunks double up to this size, which bounds what an arena holds and does not use.
 const LARGEST_CHUNK: u64 = 8 << 20;
@@ -323,6 +323,8 @@ impl<H: PoolHandle> Arena<H> {
 
         // The size follows from the blocks alone, so a repeated session asks the pool for the same chunks.
         let usual = before.used.min(LARGEST_CHUNK).next_power_of_two().max(self.config.chunk_size);
+        // The pool checks whole chunks, so under checks each block is one.
+        let usual = if pool.check_level() >= Check::Blocks { size } else { usual };
         let mut len = usual.min(quota - before.used).max(size);
         let block = loop {
             match pool.allocate(Request::new(len).align(align).on(self.config.stream).tag(self.config.tag)) {

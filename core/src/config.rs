@@ -115,6 +115,7 @@ pub struct Request {
     pub(crate) has_own_pages: bool,
     /// Whether a block with no stream is used only on the streams that are declared.
     pub(crate) is_declared: bool,
+    pub(crate) is_overwritten: bool,
     pub(crate) tag: u16,
     pub(crate) addressed: bool,
 }
@@ -136,6 +137,7 @@ impl Request {
             set: None,
             has_own_pages: false,
             is_declared: false,
+            is_overwritten: false,
             tag: 0,
             addressed: false,
         }
@@ -185,6 +187,12 @@ impl Request {
     #[inline]
     pub const fn own_pages(self, has_own_pages: bool) -> Self {
         Self { has_own_pages, ..self }
+    }
+
+    /// Whether the caller itself fills the whole block at once, so that a pool with [checks](crate::Check) need not poison it.
+    #[inline]
+    pub const fn overwritten(self, is_overwritten: bool) -> Self {
+        Self { is_overwritten, ..self }
     }
 
     /// Keeps a number with the block, which walks and look-ups report.

@@ -164,7 +164,7 @@ pub enum Refusal {
 pub enum Shortage {
     /// The budget's own limit was reached.
     Limit,
-    /// The backend has no more memory, or only the headroom that is left to others.
+    /// The backend has no more memory that is left to others.
     DeviceFull,
     /// Enough bytes are free, but not in one piece, and they cannot be moved together.
     Fragmentation,

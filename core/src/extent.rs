@@ -44,7 +44,7 @@ pub enum ExtentKind {
     Live(BlockInfo),
     /// Free, with memory behind it.
     Free,
-    /// Freed, but queued work may still use it.
+    /// Freed, but queued work may still use it. Also what [checks](crate::Check) keep: red zones and the quarantine.
     Pending,
     /// Free addresses with no memory behind them.
     #[default]

@@ -12,6 +12,7 @@ mod config;
 mod deadline;
 mod error;
 mod extent;
+mod inspector;
 mod inventory;
 mod lock;
 mod placement;
@@ -46,6 +47,7 @@ pub use error::{Bytes, Corruption, Error, OutOfMemory, Refusal, Shortage};
 pub use extent::{BlockInfo, Extent, ExtentKind};
 pub use handle::PoolHandle;
 pub use heap::{Heap, HeapStats};
+pub use inspector::{Check, Finding, FindingKind, Inspector, Moment, Operand, Site, Story};
 pub use inventory::{Entry, Inventory, Restored};
 pub use keyed::{KeyInfo, Keyed};
 #[cfg(all(feature = "spin", target_has_atomic = "8"))]

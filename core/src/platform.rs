@@ -5,7 +5,7 @@ use core::time::Duration;
 use lock_api::RawMutex;
 
 use crate::deadline::{self, Awaited};
-use crate::{Budget, Sibling, Stream};
+use crate::{Budget, Inspector, Sibling, Stream};
 
 /// A pool's lock, budget, siblings and observer. [`Standalone`] is ready-made.
 ///
@@ -63,6 +63,12 @@ pub trait Platform {
 
     /// Receives each event while the pool is [observed](crate::Pool::observe).
     fn emit(&self, event: Event) {}
+
+    /// What the pool looks for memory bugs with, if it is to. The answer must never change.
+    #[inline(always)]
+    fn inspector(&self) -> Option<&dyn Inspector> {
+        None
+    }
 }
 
 /// How badly a request needs memory; see [`Platform::relieve`].

@@ -4,6 +4,8 @@
 
 #[path = "../../core/tests/pool/device.rs"]
 mod device;
+#[path = "../../core/tests/pool/inspector.rs"]
+mod inspector;
 #[path = "../../core/tests/pool/program.rs"]
 mod program;
 #[path = "../../core/tests/pool/rig.rs"]

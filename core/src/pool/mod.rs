@@ -15,6 +15,8 @@ mod capture;
 
 mod allocate;
 
+mod checks;
+
 mod restart;
 mod sleep;
 
@@ -32,9 +34,9 @@ use crate::sibling::{Requests, Stage, Waited};
 use crate::streams::{NO_STREAM, Name};
 use crate::table::Id;
 use crate::{
-    After, Backend, Block, BlockInfo, Corruption, Entry, Error, EventKind, Extent, Inventory, MemoryKind,
-    Platform, PoolConfig, PrivateSet, Properties, Range, Refusal, Request, Restored, Sibling, Stats, Stream,
-    TableSource,
+    After, Backend, Block, BlockInfo, Check, Corruption, Entry, Error, EventKind, Extent, Inventory,
+    MemoryKind, Moment, Operand, Platform, PoolConfig, PrivateSet, Properties, Range, Refusal, Request,
+    Restored, Sibling, Stats, Story, Stream, TableSource,
 };
 
 /// A caching allocator over a [`Backend`]. With a paged backend, an allocation succeeds whenever the pages that
@@ -110,6 +112,8 @@ impl<B: Backend, P: Platform> Pool<B, P> {
     /// Unless it `waits`, memory whose work is unfinished stays for later requests to give back.
     pub fn obey_limit(&self, waits: bool) {
         // What cannot go back now is tried again by each request, which reports the error.
+        let mut deadline = if waits { self.parts.deadline() } else { Deadline::OVER };
+        let _ = (self.parts.budgets().excess() > 0).then(|| checks::give_way(&self.parts, &mut deadline));
         let _ = reclaim::obey_limit(&self.parts, waits);
     }
 
@@ -129,18 +133,29 @@ impl<B: Backend, P: Platform> Pool<B, P> {
         let Some((block, len)) = warm::allocate(&mut state, &request) else {
             drop(state);
             // Passing on `request` itself would make the warm path store all of it first.
-            let Request { align, hint, is_exact, set, has_own_pages, is_declared, tag, addressed, .. } =
-                request;
+            let Request {
+                align,
+                hint,
+                is_exact,
+                set,
+                has_own_pages,
+                is_declared,
+                is_overwritten,
+                tag,
+                addressed,
+                ..
+            } = request;
             let slowly = Request::new(size)
                 .align(align)
                 .on(stream)
                 .tag(tag)
                 .addressed(addressed)
+                .overwritten(is_overwritten)
                 .own_pages(has_own_pages);
             let slowly = if is_declared { slowly.declared() } else { slowly };
             let slowly =
                 hint.map_or(slowly, |addr| if is_exact { slowly.at(addr) } else { slowly.hint(addr) });
-            return run::allocate_slowly(&self.parts, set.map_or(slowly, |set| slowly.in_set(set)));
+            return self.allocate_slowly(set.map_or(slowly, |set| slowly.in_set(set)));
         };
         self.parts.unlock_and_emit(state, || EventKind::Allocated { addr: block.addr, size, stream });
         Ok(Allocated::new(block, len))
@@ -183,7 +198,10 @@ impl<B: Backend, P: Platform> Pool<B, P> {
     pub fn free_after(&self, block: Block, after: After) -> Result<(), Refusal> {
         let thread = self.framework_thread();
         let mut state = self.parts.lock_for_warm_path();
-        let id = state.resolve(block)?;
+        let Ok(id) = state.resolve_unchecked(block) else {
+            drop(state);
+            return self.free_if_checked(|state| state.resolve(block), Some(after)).map(drop);
+        };
         let needs_fences = warm::free(&mut state, id, after, thread)?;
         self.finish_free(state, block.addr, needs_fences);
         Ok(())
@@ -194,7 +212,10 @@ impl<B: Backend, P: Platform> Pool<B, P> {
     pub fn free_address(&self, addr: u64, after: After) -> Result<(), Refusal> {
         let thread = self.framework_thread();
         let mut state = self.parts.lock_for_warm_path();
-        let (id, _) = state.unindex(addr)?;
+        let Some((id, _)) = state.unindex(addr) else {
+            drop(state);
+            return self.free_if_checked(move |state| state.block_at(addr), Some(after)).map(drop);
+        };
         let needs_fences = warm::free(&mut state, id, after, thread).inspect_err(|_| state.reindex(id))?;
         self.finish_free(state, addr, needs_fences);
         Ok(())
@@ -205,15 +226,22 @@ impl<B: Backend, P: Platform> Pool<B, P> {
     #[inline]
     pub fn give_up(&self, block: Block) -> Result<(), Refusal> {
         let (thread, state) = (self.framework_thread(), self.parts.lock_for_warm_path());
-        state.resolve(block).and_then(|id| self.free_unless_pinned(state, id, thread))
+        let Ok(id) = state.resolve_unchecked(block) else {
+            drop(state);
+            return self.free_if_checked(|state| state.resolve(block), None).map(drop);
+        };
+        self.free_unless_pinned(state, id, block.addr, thread)
     }
 
     /// Like [`give_up`](Self::give_up), for the [addressed](Request::addressed) block that starts at `addr`.
     #[inline(always)]
     pub fn give_up_address(&self, addr: u64) -> Result<Freed, Refusal> {
         let (thread, mut state) = (self.framework_thread(), self.parts.lock_for_warm_path());
-        let (id, freed) = state.unindex(addr)?;
-        self.free_unless_pinned(state, id, thread).map(|()| freed)
+        let Some((id, freed)) = state.unindex(addr) else {
+            drop(state);
+            return self.free_if_checked(move |state| state.block_at(addr), None);
+        };
+        self.free_unless_pinned(state, id, addr, thread).map(|()| freed)
     }
 
     /// Gives idle pages or segments back until at most `keep` idle bytes remain, and returns the bytes that went.
@@ -226,7 +254,10 @@ impl<B: Backend, P: Platform> Pool<B, P> {
         }
         state.ensure_running()?;
         state.ensure_may_wait()?;
-        SlowPath::run(&self.parts, state, &mut self.parts.deadline(), |slow| reclaim::trim(slow, keep))
+        SlowPath::run(&self.parts, state, &mut self.parts.deadline(), |slow| {
+            checks::drain(slow)?;
+            reclaim::trim(slow, keep)
+        })
     }
 
     /// Gives back the memory that has gone unused since the last call, without waiting, and returns the bytes of the
@@ -277,7 +308,11 @@ impl<B: Backend, P: Platform> Pool<B, P> {
     /// Removes one pin.
     pub fn unpin(&self, block: Block) -> Result<(), Refusal> {
         let (thread, (mut state, id)) = (self.framework_thread(), self.lock_block(block)?);
-        if state.unpin(id)? { self.free_unless_pinned(state, id, thread) } else { Ok(()) }
+        if state.unpin(id)? {
+            self.free_unless_pinned(state, id, block.addr, thread)?;
+            self.tend_quarantine();
+        }
+        Ok(())
     }
 
     /// Says that a block is also used on `stream`. Its free then comes after the work queued there by that time.
@@ -362,11 +397,14 @@ impl<B: Backend, P: Platform> Pool<B, P> {
         // What a framework's stream has freed stays with its owner, until a grace period.
         let is_owner = self.parts.lock().streams().find(Name::Owner(Some(stream))).is_some();
         waits::synchronize(&self.parts, Name::Stream(stream), is_owner, &mut self.parts.deadline())?;
-        Ok(self.forget_stream(stream)?)
+        checks::wait_for_stream(&self.parts, stream)?;
+        Ok(fences::forget(&self.parts, stream)?)
     }
 
     /// Forgets a stream whose work is known to have finished, without touching it.
     pub fn forget_stream(&self, stream: Stream) -> Result<(), Refusal> {
+        // The caller knows nothing of our poison. Its fence outlives the stream, so a failure here loses nothing.
+        let _ = checks::wait_for_stream(&self.parts, stream);
         fences::forget(&self.parts, stream)
     }
 
@@ -414,6 +452,7 @@ impl<B: Backend, P: Platform> Pool<B, P> {
     /// Until every capture has ended no pool of the device makes a wait, query or unmap. One that stitches can still use its idle
     /// pages whose work is known to have finished. Any other can only grow: [`trim`](Self::trim) it first.
     pub fn begin_capture(&self, stream: Stream, set: PrivateSet) -> Result<(), Error<B::Error>> {
+        checks::give_way(&self.parts, &mut { Deadline::OVER })?;
         capture::begin(&self.parts, stream, set)
     }
 
@@ -426,6 +465,7 @@ impl<B: Backend, P: Platform> Pool<B, P> {
     /// [`Request::in_set`]. It is otherwise like [`begin_capture`](Self::begin_capture). Calls count, and a suspended
     /// pool takes them too.
     pub fn capture_begins(&self) -> Result<(), Error<B::Error>> {
+        checks::give_way(&self.parts, &mut { Deadline::OVER })?;
         capture::announce(&self.parts)
     }
 
@@ -601,7 +641,9 @@ impl<B: Backend, P: Platform> Pool<B, P> {
     pub fn block_containing(&self, addr: u64) -> Result<BlockInfo, Refusal> {
         let mut state = self.parts.lock();
         let id = state.node_around(addr)?;
-        state.node(id).role.is_live().then(|| state.info(id)).ok_or(Refusal::NotAllocated(addr))
+        (state.node(id).role.is_live() && state.extent_of(id).contains(addr))
+            .then(|| state.info(id))
+            .ok_or(Refusal::NotAllocated(addr))
     }
 
     /// Whether `addr` lies in one of the pool's ranges, segments or reservations.
@@ -660,6 +702,44 @@ impl<B: Backend, P: Platform> Pool<B, P> {
         self.parts.lock().check()
     }
 
+    /// How hard the pool looks for memory bugs, as its platform's [inspector](Platform::inspector) says.
+    #[inline]
+    pub fn check_level(&self) -> Check {
+        self.parts.platform.inspector().map_or(Check::Off, |inspector| inspector.level())
+    }
+
+    /// Reads the red zones of every checked block, and the quarantine, and [reports](crate::Inspector::report) what has
+    /// changed. If it `waits`, it does so after all the device's work. During a capture or a suspension it does nothing.
+    pub fn inspect(&self, waits: bool) -> Result<(), Error<B::Error>> {
+        checks::sweep(&self.parts, waits)
+    }
+
+    /// Tells a pool with checks that the calling thread's operator is about to begin, or `has_ended`. Operands that are not
+    /// this pool's are ignored.
+    ///
+    /// The operator joins their [stories](Story), and their red zones are read if that takes no wait, or at
+    /// [`Check::Operators`]. With [undeclared uses](PoolConfig::undeclared_uses), a write to a new block also shows that
+    /// the blocks which its stream freed before can be poisoned.
+    pub fn note_operator(&self, operands: &[Operand], has_ended: bool) {
+        let moment = if has_ended { Moment::AfterOperator } else { Moment::BeforeOperator };
+        checks::note_operator(&self.parts, operands, moment);
+    }
+
+    /// The checked block, live or freed, that `addr` lies in or beside, such as a fault's address.
+    pub fn story_of(&self, addr: u64) -> Option<Story> {
+        checks::story_of(&mut self.parts.lock(), addr)
+    }
+
+    /// Likewise, for a signal handler: it only tries the lock, and refuses with [`Refusal::WouldBlock`].
+    pub fn try_story_of(&self, addr: u64) -> Result<Option<Story>, Refusal> {
+        Ok(checks::story_of(&mut *self.parts.state.try_lock().ok_or(Refusal::WouldBlock)?, addr))
+    }
+
+    /// The `index`th of the samples that have unmapped addresses: the live ones, then the freed.
+    pub fn sample(&self, index: usize) -> Option<Story> {
+        checks::sample_stories(&self.parts.lock()).nth(index)
+    }
+
     /// Turns [`Platform::emit`] on or off, and returns the sequence number that the next event will have.
     pub fn observe(&self, on: bool) -> u64 {
         let mut state = self.parts.lock();
@@ -703,6 +783,44 @@ impl<B: Backend, P: Platform> Pool<B, P> {
         state.resolve(block).map(|id| (state, id))
     }
 
+    #[inline(always)]
+    fn allocate_slowly(&self, request: Request) -> Result<Allocated, Error<B::Error>> {
+        match self.parts.platform.inspector() {
+            Some(inspector) => checks::allocate(&self.parts, inspector, request),
+            None => run::allocate_slowly(&self.parts, request),
+        }
+    }
+
+    /// For a free that the warm path has refused: frees the block if `find` gives a checked one, and otherwise says why
+    /// not. With no `after` it is given up.
+    #[cold]
+    #[inline(never)]
+    fn free_if_checked(
+        &self,
+        find: impl Fn(&mut State) -> Result<Id, Refusal>,
+        after: Option<After>,
+    ) -> Result<Freed, Refusal> {
+        let site = self.parts.platform.inspector().map(|inspector| inspector.site());
+        let (thread, mut state) = (self.framework_thread(), self.parts.lock());
+        let id = find(&mut state)?;
+        let BlockInfo { block, size, len, .. } = state.info(id);
+        // Any other block has been allocated since the free was refused.
+        let slot = site.and(state.ledger().slot_of(id)).ok_or(Refusal::NotAllocated(block.addr))?;
+        if after.is_some() && state.is_pinned(id) {
+            return Err(Refusal::Pinned);
+        }
+        state.ledger_mut().records[slot].story.freed = site;
+        match after {
+            Some(after) => {
+                let needs_fences = warm::free(&mut state, id, after, thread)?;
+                self.finish_free(state, block.addr, needs_fences);
+            }
+            None => self.free_unless_pinned(state, id, block.addr, thread)?,
+        }
+        self.tend_quarantine();
+        Ok(Freed { size, len })
+    }
+
     /// The calling thread, in a pool that keeps each thread's latest frees.
     #[inline(always)]
     fn framework_thread(&self) -> Option<usize> {
@@ -714,9 +832,9 @@ impl<B: Backend, P: Platform> Pool<B, P> {
         &self,
         mut state: Locked<'_, P>,
         id: Id,
+        addr: u64,
         thread: Option<usize>,
     ) -> Result<(), Refusal> {
-        let addr = state.node(id).addr;
         match warm::free(&mut state, id, After::OwnStream, thread) {
             Ok(needs_fences) => self.finish_free(state, addr, needs_fences),
             Err(Refusal::Pinned) => state.doom(id),
@@ -737,6 +855,16 @@ impl<B: Backend, P: Platform> Pool<B, P> {
     fn unlock_after_progress(&self, mut state: Locked<'_, P>, event: Option<EventKind>) {
         state.auto_trim_mut().reset();
         self.unlock_after_free(state, event);
+        self.tend_quarantine();
+    }
+
+    /// Moves freed blocks on through the quarantine, if there is one, and keeps the idle budget.
+    #[inline(always)]
+    fn tend_quarantine(&self) {
+        if self.parts.platform.inspector().is_some() {
+            checks::tend(&self.parts, None);
+            self.parts.config.idle_budget.inspect(|_| self.unlock_after_free(self.parts.lock(), None));
+        }
     }
 
     /// Releases the lock after a call that may have left memory idle, and keeps the idle budget.
@@ -761,12 +889,17 @@ impl<B: Backend, P: Platform> Requests for Pool<B, P> {
     }
 
     fn trim_for_sibling(&self, bytes: u64) -> u64 {
+        // The sibling cannot take this backend's error.
+        let _ = checks::give_way(&self.parts, &mut { Deadline::OVER });
         reclaim::trim_for_sibling(&self.parts, bytes)
     }
 
     fn wait_for_sibling(&self, stage: Stage, deadline: &mut Deadline) -> Waited {
         // The sibling cannot take this backend's error. It goes on without this pool's memory.
-        waits::take_stage(&self.parts, stage, NO_STREAM, deadline).unwrap_or_default()
+        let mut waited = waits::take_stage(&self.parts, stage, NO_STREAM, deadline).unwrap_or_default();
+        waited.has_advanced |=
+            stage >= Stage::Device && checks::give_up_all(&self.parts, deadline).unwrap_or(false);
+        waited
     }
 
     fn obey_limit_for_sibling(&self) {
@@ -779,6 +912,8 @@ impl<B: Backend, P: Platform> Requests for Pool<B, P> {
     }
 
     fn make_way_for_capture(&self) {
+        // The capture can do without this pool's quarantine.
+        let _ = checks::give_way(&self.parts, &mut { Deadline::OVER });
         capture::make_way(&self.parts);
     }
 

@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
 use couloir_core::{
-    Backend, Capabilities, Fault, Fence, MemoryInfo, MemoryKind, MoveFault, Properties, Range, Stream,
+    Backend, Capabilities, Check, Fault, Fence, MemoryInfo, MemoryKind, MoveFault, Properties, Range, Stream,
 };
 
 /// For each stream, how many of its pieces of work are covered.
@@ -72,6 +72,8 @@ pub(crate) struct Machine {
     pub(crate) aliases: BTreeMap<u64, (u64, u64)>,
     /// Memory that has been retired, by the first addresses of its pages.
     pub(crate) bad: Vec<Span>,
+    /// Start to end of the bytes that are poison, or will be once queued work has run, likewise.
+    poison: BTreeMap<u64, u64>,
     next_address: u64,
     regions: BTreeMap<u64, u64>,
     pages: BTreeMap<u64, u64>,
@@ -154,6 +156,7 @@ impl Machine {
     }
 
     pub(crate) fn launch_for(&mut self, heir: Option<Heir>, stream: u64, addr: u64, len: u64) {
+        self.overwrite(addr, addr + len);
         let tick = self.clocks.entry(stream).or_default().entry(stream).or_default();
         *tick += 1;
         let tick = *tick;
@@ -164,6 +167,52 @@ impl Machine {
             tick,
             heir,
         });
+    }
+
+    /// These bytes are no longer poison.
+    pub(crate) fn overwrite(&mut self, start: u64, end: u64) {
+        for (start, end) in if self.poison.is_empty() { Vec::new() } else { self.homes(start, end) } {
+            while let Some((&low, &high)) =
+                self.poison.range(..end).next_back().filter(|(_, high)| **high > start)
+            {
+                self.poison.remove(&low);
+                self.poison.extend([(low, start), (end, high)].into_iter().filter(|(from, to)| from < to));
+            }
+        }
+    }
+
+    pub(crate) fn poison(&mut self, range: Range) {
+        self.overwrite(range.addr, range.end());
+        self.poison.extend(self.homes(range.addr, range.end()));
+    }
+
+    /// The lengths of the runs that make up `range`, each with whether it is poison.
+    pub(crate) fn poison_in(&self, range: Range) -> Vec<(u64, bool)> {
+        let mut runs = Vec::new();
+        for (mut start, end) in self.homes(range.addr, range.end()) {
+            while start < end {
+                let around = self
+                    .poison
+                    .range(..=start)
+                    .next_back()
+                    .map(|(_, &high)| high)
+                    .filter(|&high| high > start);
+                let stop =
+                    around.or(self.poison.range(start..).next().map(|(&low, _)| low)).unwrap_or(end).min(end);
+                runs.push((stop - start, around.is_some()));
+                start = stop;
+            }
+        }
+        runs
+    }
+
+    /// A write to `range`, on `stream` or by the host, disturbs no block, graph or work.
+    pub(crate) fn assert_nobodys(&self, range: Range, stream: Option<u64>) {
+        let homes = self.homes(range.addr, range.end());
+        let mut used =
+            self.live.iter().map(|(&start, &end)| (start, end)).chain(self.captured.iter().map(|it| it.0));
+        assert!(!used.any(|(start, end)| overlap(&self.homes(start, end), &homes)), "{range:x?} is in use");
+        self.assert_no_race(range.addr, range.end(), stream, None, "poisoning");
     }
 
     /// Whether unfinished work on `stream` was launched on a block at `addr`.
@@ -272,6 +321,7 @@ impl Machine {
         assert!(!overlap(&[(range.addr, range.end())], &self.bad), "{range:x?} went with bad memory");
         self.assert_unused(range);
         self.assert_no_race(range.addr, range.end(), None, None, "release");
+        self.overwrite(range.addr, range.end());
         self.used -= range.len;
     }
 
@@ -307,6 +357,8 @@ pub(crate) struct Device {
     pub(crate) properties: Properties,
     /// The pool's page, into which runs are cut.
     pub(crate) page: u64,
+    /// The checks of its pools, and whether it can queue their fills.
+    pub(crate) check: (Check, bool),
     machine: Arc<Mutex<Machine>>,
 }
 
@@ -323,7 +375,12 @@ impl Device {
             next_address: (1 << 40) + properties.page_size,
             ..Machine::default()
         };
-        Self { properties, page: properties.page_size, machine: Arc::new(Mutex::new(machine)) }
+        Self {
+            properties,
+            page: properties.page_size,
+            check: (Check::Off, true),
+            machine: Arc::new(Mutex::new(machine)),
+        }
     }
 
     /// A paged device that can also map a page twice.
@@ -337,7 +394,7 @@ impl Device {
         self.machine.lock().unwrap_or_else(|poisoned| poisoned.into_inner())
     }
 
-    fn call(&self, name: &'static str) -> Done<MutexGuard<'_, Machine>> {
+    pub(crate) fn call(&self, name: &'static str) -> Done<MutexGuard<'_, Machine>> {
         let hook = self.machine().hook.clone();
         hook.inspect(|hook| hook(name));
         let mut machine = self.machine();

@@ -7,6 +7,7 @@ mod contention;
 mod device;
 mod growth;
 mod headroom;
+mod inspector;
 mod misuse;
 mod own_pages;
 mod placer;

@@ -1,12 +1,12 @@
 //! Runs a list of actions, spelt in bytes, on a pool whose every option the same bytes choose. A program of odd length also
-//! retires memory, restarts, and allocates without blocking.
+//! retires memory, restarts, and allocates without blocking. One whose length leaves 2 over a multiple of 4 has checks on.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
 
 use couloir_core::{
-    After, Block, Capabilities, Error, Extent, ExtentKind, Fault, Inventory, MemoryKind, Mode, Platform,
-    PoolConfig, PrivateSet, Range, Refusal, Request, Stream,
+    After, Block, Capabilities, Check, Error, Extent, ExtentKind, Fault, Inventory, MemoryKind, Mode,
+    Operand, Platform, PoolConfig, PrivateSet, Range, Refusal, Request, Stream,
 };
 
 use super::device::{Device, Injected};
@@ -45,7 +45,7 @@ impl Bytes<'_> {
 struct Live {
     block: Block,
     size: u64,
-    /// The most addresses that it may own. Once it has been shared, it may keep them when it shrinks.
+    /// The most addresses that it may own. Once it has been shared, or if it is checked, it may keep them when it shrinks.
     len: u64,
     is_shared: bool,
     stream: Option<Stream>,
@@ -82,10 +82,13 @@ pub(crate) struct Outcome {
     /// Whether it had Ascend's default page policy, and made pages of several units by it.
     pub(crate) has_grown_pages: bool,
     pub(crate) restarts: u64,
+    /// The fills that its checks queued, and the samples that they took.
+    pub(crate) queued_fills: usize,
+    pub(crate) samples: usize,
 }
 
 pub(crate) fn run(kind: MemoryKind, bytes: &[u8]) -> Outcome {
-    let (is_firmware, mut bytes) = (bytes.len() % 2 == 1, Bytes(bytes));
+    let (is_firmware, has_checks, mut bytes) = (bytes.len() % 2 == 1, bytes.len() % 4 == 2, Bytes(bytes));
     let limited = bytes.one_in(2) || kind == MemoryKind::Fixed;
     let mut device = Device::new(kind, if limited { u64::MAX } else { CAPACITY });
     let properties = &mut device.properties;
@@ -104,6 +107,11 @@ pub(crate) fn run(kind: MemoryKind, bytes: &[u8]) -> Outcome {
     device.page = PAGE;
     if kind == MemoryKind::Segments && bytes.one_in(4) {
         device.machine().skew = 8;
+    }
+
+    if has_checks {
+        let level = [Check::Sample, Check::Blocks, Check::Blocks, Check::Operators][bytes.below(4) as usize];
+        device.check = (level, !bytes.one_in(4));
     }
 
     let mut config = PoolConfig::new(MODES[bytes.below(2) as usize]);
@@ -194,7 +202,14 @@ impl Program<'_> {
     fn step(&mut self) {
         let (pool, stream) = (self.rig.pool.clone(), self.stream());
         self.rig.device.machine().thread = self.bytes.below(3) as usize;
+        if pool.check_level() == Check::Sample {
+            self.rig.device.machine().clock += Duration::from_secs(1);
+        }
         match (self.bytes.below(64), self.pick()) {
+            (53..58, Some(index)) if pool.check_level() != Check::Off => self.operate(index),
+            (58, _) if pool.check_level() != Check::Off => {
+                _ = unless_injected(pool.inspect(self.bytes.one_in(4)))
+            }
             (49..53, Some(index)) if self.live[index].allows_undeclared => {
                 self.rig.use_undeclared(self.live[index].block, stream);
                 self.live[index].has_undeclared = true;
@@ -224,7 +239,11 @@ impl Program<'_> {
             (34, _) if self.bytes.one_in(2) => {
                 (0..STREAMS).for_each(|stream| self.rig.device.machine().synchronize(stream));
                 pool.all_streams_finished();
-                assert!(pool.stats().pending_bytes == 0 || pool.config().undeclared_uses);
+                assert!(
+                    pool.stats().pending_bytes == 0
+                        || pool.config().undeclared_uses
+                        || pool.check_level() != Check::Off
+                );
             }
             (35, _) => {
                 let keep = self.bytes.below(8) * PAGE;
@@ -271,6 +290,17 @@ impl Program<'_> {
             (54, _) if self.is_firmware && self.bytes.one_in(2) => self.restart(),
             _ => self.allocate(stream),
         }
+    }
+
+    /// Has an operator write to a block on its own stream, which first waits for the others, as a framework's rule demands.
+    fn operate(&mut self, index: usize) {
+        let live = &self.live[index];
+        let Some(own) = live.stream else { return };
+        (0..STREAMS).for_each(|other| self.rig.device.machine().order(own.handle, other));
+        let operands = [Operand { addr: live.block.addr(), stream: Some(own), is_written: true }];
+        self.rig.pool.note_operator(&operands, false);
+        self.launch(own, live);
+        self.rig.pool.note_operator(&operands, true);
     }
 
     /// Retires some bytes of any extent, which may run on into the next.
@@ -439,7 +469,19 @@ impl Program<'_> {
         (self.named_set, self.rig.device.machine().capturing) = (None, None);
         let machine = self.rig.device.machine();
         let disturbs = |call: &&str| {
-            ["record", "query", "wait", "quiesce", "unmap", "move_page", "free_segment"].contains(call)
+            [
+                "record",
+                "query",
+                "wait",
+                "quiesce",
+                "unmap",
+                "move_page",
+                "free_segment",
+                "fill",
+                "fill_on",
+                "read",
+            ]
+            .contains(call)
         };
         assert!(!machine.calls[calls..].iter().any(disturbs), "{:?}", &machine.calls[calls..]);
         drop(machine);
@@ -499,8 +541,18 @@ impl Program<'_> {
                 let is_kept = |it: &Extent| {
                     it.set.is_some() && matches!(it.kind, ExtentKind::Free | ExtentKind::Pending)
                 };
-                let kept =
-                    self.rig.extents().into_iter().filter(is_kept).map(|it| (it.range.addr, it.range.end()));
+                // So are a live block's red zones.
+                let is_zone = |it: &Extent| {
+                    let story = self.rig.pool.story_of(it.range.addr);
+                    it.kind == ExtentKind::Pending && story.is_some_and(|story| story.freed.is_none())
+                };
+                let kept = self
+                    .rig
+                    .extents()
+                    .into_iter()
+                    .filter(|it| is_kept(it) || is_zone(it))
+                    .map(|it| (it.range.addr, it.range.end()))
+                    .collect::<Vec<_>>();
                 let bad = self.rig.device.machine().bad.clone();
                 let touched = self.rig.device.machine().touched(spans.chain(kept).chain(bad));
                 let needed = touched + self.len_for(size).next_multiple_of(PAGE);
@@ -581,7 +633,7 @@ impl Program<'_> {
         }
         self.rig.device.machine().live.insert(start, if resized { end } else { old_end });
         if resized {
-            let len = self.len_for(size).max(if is_shared { len } else { 0 });
+            let len = self.len_for(size).max(if is_shared || self.rig.pool.story_of(start).is_some() { len } else { 0 });
             (self.live[index].size, self.live[index].len) = (size, len);
         }
     }
@@ -636,7 +688,12 @@ impl Program<'_> {
         let bytes = |kind| {
             extents.iter().filter(|extent| extent.kind == kind).map(|extent| extent.range.len).sum::<u64>()
         };
-        assert_eq!(bytes(ExtentKind::Pending), stats.pending_bytes);
+        let in_blocks =
+            extents.iter().filter(|it| matches!(it.kind, ExtentKind::Live(_))).map(|it| it.range.len);
+        let red_zones = stats.block_bytes - in_blocks.sum::<u64>();
+        assert!(red_zones == 0 || self.rig.pool.check_level() != Check::Off);
+        assert_eq!(bytes(ExtentKind::Pending), stats.pending_bytes + red_zones);
+        assert_eq!(self.rig.findings(), []);
         assert_eq!(bytes(ExtentKind::Retired), stats.retired_bytes);
         let bad = self.rig.device.machine().bad.iter().map(|(start, end)| end - start).sum::<u64>();
         assert_eq!(stats.retired_bytes + stats.retiring_bytes, bad);
@@ -685,7 +742,9 @@ impl Program<'_> {
         let config = self.rig.pool.config();
         let is_default = config.page_size.is_none() && !config.large_pages;
         let has_grown_pages = is_default && self.longest_page > self.rig.device.page;
+        let queued_fills = self.rig.device.machine().count("fill_on");
+        let samples = (0..).map_while(|index| self.rig.pool.sample(index)).count();
         self.rig.finish();
-        Outcome { stats, has_grown_pages, restarts: self.restarts }
+        Outcome { stats, has_grown_pages, restarts: self.restarts, queued_fills, samples }
     }
 }

@@ -59,6 +59,18 @@ fn random_programs_that_retire_memory_and_restart() {
     }
 }
 
+/// The device panics if a check writes where or when the program could notice, and the program if anything is found.
+#[test]
+fn random_programs_with_checks_on() {
+    for kind in [MemoryKind::Fixed, MemoryKind::Segments, MemoryKind::Pages] {
+        let runs: Vec<_> = (0..seeds() / 2).map(|seed| run_seed(kind, seed, 4002)).collect();
+        assert!(runs.iter().filter(|run| run.queued_fills > 10).count() > runs.len() / 5);
+        assert!(
+            kind != MemoryKind::Pages || runs.iter().map(|run| run.samples).sum::<usize>() > runs.len() / 4
+        );
+    }
+}
+
 /// In this program, the largest hole starts inside a page, and the largest block may not.
 #[test]
 fn the_largest_available_size_allows_for_its_alignment() {

@@ -7,11 +7,13 @@ use std::sync::{Arc, Mutex, OnceLock, Weak};
 use std::time::Duration;
 
 use couloir_core::{
-    Awaited, Block, Budget, Capabilities, Error, Event, Extent, ExtentKind, MemoryKind, Mode, Platform, Pool,
-    PoolConfig, Pressure, Range, Refusal, Request, Shortage, Sibling, Stream, TableSource,
+    Awaited, Block, Budget, Capabilities, Check, Error, Event, Extent, ExtentKind, Finding, Inspector,
+    MemoryKind, Mode, Platform, Pool, PoolConfig, Pressure, Range, Refusal, Request, Shortage, Sibling,
+    Stream, TableSource,
 };
 
 use super::device::{Device, Heir, Injected};
+use super::inspector::Eyes;
 
 pub(crate) const MIB: u64 = 1 << 20;
 pub(crate) const GIB: u64 = 1 << 30;
@@ -64,6 +66,7 @@ pub(crate) struct Surroundings {
     /// A budget of its own, inside the family's.
     pub(crate) own_budget: OnceLock<Budget<Lock>>,
     pub(crate) relief: Mutex<Option<Relief>>,
+    pub(crate) eyes: Eyes,
     pub(crate) events: Mutex<Vec<Event>>,
     pub(crate) long_waits: Mutex<Vec<(Awaited, u64)>>,
 }
@@ -118,6 +121,10 @@ impl Platform for Surroundings {
 
     fn emit(&self, event: Event) {
         self.events.lock().unwrap().push(event);
+    }
+
+    fn inspector(&self) -> Option<&dyn Inspector> {
+        (self.eyes.level != Check::Off).then_some(&self.eyes)
     }
 }
 
@@ -177,7 +184,9 @@ impl Rig {
     }
 
     fn pool_on(device: &Device, config: PoolConfig, family: &Arc<Family>) -> Arc<TestPool> {
+        let (level, queues) = device.check;
         let surroundings = Surroundings {
+            eyes: Eyes { device: device.clone(), level, queues, line: 0.into(), findings: Mutex::default() },
             device: device.clone(),
             own_budget: OnceLock::new(),
             relief: Mutex::default(),
@@ -299,6 +308,11 @@ impl Rig {
             }
         }
         runs
+    }
+
+    /// What the checks have found since the last call.
+    pub(crate) fn findings(&self) -> Vec<Finding> {
+        std::mem::take(&mut self.pool.platform().eyes.findings.lock().unwrap())
     }
 
     pub(crate) fn held(&self) -> u64 {

@@ -51,7 +51,7 @@ pub(crate) enum Step {
 /// Resizes a live block if it need not get longer, and otherwise returns the request for what it lacks.
 pub(crate) fn resize(state: &mut State, block: Block, size: u64) -> Result<Option<ResolvedRequest>, Refusal> {
     state.ensure_running()?;
-    let (id, len) = (state.space().resolve(block)?, state.sizes().len_for(size)?);
+    let (id, len) = (state.resolve(block)?, state.sizes().len_for(size)?);
     if state.is_pinned(id) {
         return Err(Refusal::Pinned);
     }
@@ -59,6 +59,9 @@ pub(crate) fn resize(state: &mut State, block: Block, size: u64) -> Result<Optio
     // It could grow into a bad byte that it has only as rounding.
     if size > node.block().size && state.has_bad_memory(id) {
         return Err(Refusal::NoRoom);
+    }
+    if let Some(slot) = state.ledger().slot_of(id) {
+        return state.resize_checked(id, slot, size).map(|()| None);
     }
     if len <= node.len {
         return state.shrink(id, size, len).map(|()| None);
@@ -70,7 +73,7 @@ pub(crate) fn resize(state: &mut State, block: Block, size: u64) -> Result<Optio
         state.streams().unless_forgotten(node.block().stream),
     );
     let (align, reuser) = (state.space().unit(), state.reuser(stream));
-    Ok(Some(ResolvedRequest { request, extends: Some(block), len, align, zone, stream, reuser }))
+    Ok(Some(ResolvedRequest { request, extends: Some(block), len, align, zone, stream, reuser, watch: None }))
 }
 
 /// The node of the block that `want` lengthens, unless another thread has since resized it or retired its stream.

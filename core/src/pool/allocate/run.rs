@@ -9,6 +9,7 @@ use crate::deadline::Deadline;
 use crate::pool::slow::policy::{Effort, Policy};
 use crate::pool::slow::waits::LastResort;
 use crate::pool::slow::{Locked, Outcome, Parts, Reach, ResolvedRequest, SlowPath, Stop, explain, fences};
+use crate::pool::state::State;
 use crate::pool::stitch::views;
 use crate::pool::supply::{fill, idle, pages, reclaim, regions};
 use crate::streams::NO_STREAM;
@@ -36,13 +37,21 @@ impl Allocated {
     }
 }
 
-type Served<B> = Result<Allocated, Error<<B as Backend>::Error>>;
+pub(crate) type Served<B> = Result<Allocated, Error<<B as Backend>::Error>>;
 
 /// Serves a request that the warm path could not.
 #[cold]
 #[inline(never)]
 pub(crate) fn allocate_slowly<B: Backend, P: Platform>(pool: &Parts<B, P>, request: Request) -> Served<B> {
-    let deadline = &mut pool.deadline();
+    allocate_by(pool, request, &mut pool.deadline())
+}
+
+/// Likewise, for a call that may have waited already.
+pub(crate) fn allocate_by<B: Backend, P: Platform>(
+    pool: &Parts<B, P>,
+    request: Request,
+    deadline: &mut Deadline,
+) -> Served<B> {
     let mut state = tables::make_room(pool, pool.lock_started()?, deadline)?;
     let want = ResolvedRequest::new(&mut state, request)?;
     if !request.is_exact {
@@ -60,18 +69,14 @@ pub(crate) fn allocate_slowly<B: Backend, P: Platform>(pool: &Parts<B, P>, reque
     served
 }
 
-/// Finishes at once if a wider search than the warm path's finds a place that lacks nothing.
+/// Serves a request, at once if a place is ready, and otherwise in turn.
 pub(crate) fn serve<B: Backend, P: Platform>(
     pool: &Parts<B, P>,
     mut state: Locked<P>,
     want: &ResolvedRequest,
     deadline: &mut Deadline,
 ) -> Served<B> {
-    let policy = Policy::new(&pool.config, &state, Effort::Normal);
-    let step = plan::next_step(&mut state, want, &policy, &mut { Progress::NONE })?;
-    if !state.is_over_limit()
-        && let Some(block) = plan::take_at_once(&mut state, want, &step)?
-    {
+    if let Some(block) = take_if_ready(pool, &mut state, want)? {
         return Ok(Allocated::new(finish(pool, state, want, block), want.len));
     }
     drop(state);
@@ -86,8 +91,40 @@ pub(crate) fn serve<B: Backend, P: Platform>(
     turns::run_in_turn(pool, pool.lock(), (size, want.reuser), deadline, is_hopeless, |slow| {
         reclaim::fit_under_limit(slow, want.len)?;
         let block = escalate(slow, want)?;
-        Ok(Allocated { block, len: want.len, zeros: known_zeros(slow, Range::new(block.addr, size)) })
+        Ok(with_zeros(slow, want, block))
     })
+}
+
+/// Like [`serve`], but gives `None` rather than wait for work or ask the program for memory. Unless it is to
+/// `try_hard`, it also keeps the headroom and moves no page.
+pub(crate) fn try_serve<B: Backend, P: Platform>(
+    pool: &Parts<B, P>,
+    mut state: Locked<P>,
+    want: &ResolvedRequest,
+    try_hard: bool,
+    deadline: &mut Deadline,
+) -> Result<Option<Allocated>, Error<B::Error>> {
+    if let Some(block) = take_if_ready(pool, &mut state, want)? {
+        return Ok(Some(Allocated::new(finish(pool, state, want, block), want.len)));
+    }
+    drop(state);
+    pool.platform.relieve(Pressure::Growing);
+    turns::try_once(pool, pool.lock(), deadline, |slow| {
+        reclaim::fit_under_limit(slow, want.len)?;
+        let block = if try_hard { escalate(slow, want) } else { run_plan(slow, want, Effort::Normal) }?;
+        Ok(with_zeros(slow, want, block))
+    })
+}
+
+/// Makes the block, if a wider search than the warm path's finds a place that lacks nothing.
+fn take_if_ready<B: Backend, P: Platform>(
+    pool: &Parts<B, P>,
+    state: &mut State,
+    want: &ResolvedRequest,
+) -> Result<Option<Block>, Refusal> {
+    let policy = Policy::new(&pool.config, state, Effort::Normal);
+    let step = plan::next_step(state, want, &policy, &mut { Progress::NONE })?;
+    if state.is_over_limit() { Ok(None) } else { plan::take_at_once(state, want, &step) }
 }
 
 /// Runs the plan at each effort in turn, for as long as it runs short.
@@ -233,10 +270,12 @@ fn stitch<B: Backend, P: Platform>(
 /// Releases the lock, and tells the observer of the block.
 fn finish<B: Backend, P: Platform>(
     pool: &Parts<B, P>,
-    state: Locked<P>,
+    mut state: Locked<P>,
     want: &ResolvedRequest,
     block: Block,
 ) -> Block {
+    let watch = want.watch.filter(|_| pool.platform.inspector().is_some());
+    let block = watch.map_or(block, |watch| state.watch(block.node, &want.request, watch));
     let Request { size, stream, .. } = want.request;
     pool.unlock_and_emit(state, || match want.extends {
         Some(_) => EventKind::Resized { addr: block.addr, size },
@@ -245,11 +284,14 @@ fn finish<B: Backend, P: Platform>(
     block
 }
 
-fn known_zeros<B: Backend, P: Platform>(slow: &SlowPath<B, P>, block: Range) -> Range {
-    let zeros = Range::between(slow.fresh.addr.max(block.addr), slow.fresh.end().min(block.end()));
-    if zeros.len > 0 && slow.pool.lock().can(Capabilities::ZEROED) {
-        zeros
-    } else {
-        Range::new(block.addr, 0)
-    }
+/// The block, with the part of it that is on new pages.
+fn with_zeros<B: Backend, P: Platform>(
+    slow: &SlowPath<B, P>,
+    want: &ResolvedRequest,
+    block: Block,
+) -> Allocated {
+    let zeros =
+        Range::between(slow.fresh.addr.max(block.addr), slow.fresh.end().min(block.addr + want.request.size));
+    let are_known = zeros.len > 0 && slow.pool.lock().can(Capabilities::ZEROED);
+    Allocated { block, len: want.len, zeros: if are_known { zeros } else { Range::new(block.addr, 0) } }
 }

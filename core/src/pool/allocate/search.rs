@@ -170,5 +170,5 @@ pub(crate) fn own_candidate(state: &State, want: &ResolvedRequest, hole: Id) -> 
         && node.zone == OWN_ZONE
         && state.space().fills_region(hole)
         && state.pages().runs(node.range(), true).next().is_none();
-    candidate_at(state, want, hole, round_up(node.addr, want.align).filter(|_| is_new)?)
+    candidate_at(state, want, hole, round_up(node.addr + want.guard(state), want.align).filter(|_| is_new)?)
 }

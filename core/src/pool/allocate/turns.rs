@@ -56,6 +56,23 @@ pub(crate) fn run_in_turn<B: Backend, P: Platform, T>(
     }
 }
 
+/// Runs `attempt` for a request that has another way out, and so waits for no work and asks the program for nothing.
+/// `None` if memory is short.
+pub(crate) fn try_once<B: Backend, P: Platform, T>(
+    pool: &Parts<B, P>,
+    state: Locked<P>,
+    deadline: &mut Deadline,
+    mut attempt: impl FnMut(&mut SlowPath<B, P>) -> Outcome<T, B>,
+) -> Result<Option<T>, Error<B::Error>> {
+    SlowPath::run(pool, state, deadline, |slow| match try_in_turn(slow, || false, &mut attempt) {
+        Err(Stop::Short(_)) => {
+            give_back(slow);
+            Ok(None)
+        }
+        done => done.map(Some),
+    })
+}
+
 fn reach<B: Backend, P: Platform>(pool: &Parts<B, P>, stop: &Stop<B::Error>) -> Reach {
     let is_own_limit = matches!(stop, Stop::Short(Shortage::Limit)) && pool.budgets().is_own_tighter();
     if is_own_limit { Reach::OwnBudget } else { Reach::Device }

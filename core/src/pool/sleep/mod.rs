@@ -3,6 +3,7 @@
 mod dormant;
 
 use super::allocate::turns;
+use super::checks;
 use super::slow::policy::Effort;
 use super::slow::{Outcome, Parts, SlowPath, Stop, fences, waits};
 use super::state::{LARGE_ZONE, Phase};
@@ -33,6 +34,7 @@ pub(crate) fn suspend<B: Backend, P: Platform>(pool: &Parts<B, P>, save: CopyAll
         SlowPath::run(pool, state, deadline, |slow| {
             pool.lock().release_latest_frees();
             waits::wait_for_device(slow)?;
+            checks::finish(slow)?;
             slow.waits_for_work = true;
             reclaim::release_idle(slow, u64::MAX)?;
             save().map_err(|error| Stop::Error(Error::Backend(error)))?;
@@ -72,7 +74,9 @@ pub(crate) fn resume<B: Backend, P: Platform>(pool: &Parts<B, P>, restore: CopyA
             let _ = unmap_all(pool);
         }
         slow.grown = 0;
-        mapped.and_then(|()| restore().map_err(|error| Stop::Error(Error::Backend(error))))
+        mapped.and_then(|()| restore().map_err(|error| Stop::Error(Error::Backend(error))))?;
+        checks::restore_zones(pool);
+        Ok(())
     };
     let result =
         turns::run_in_turn(pool, state, (needed, NO_STREAM), &mut pool.deadline(), || false, attempt);
@@ -94,12 +98,17 @@ pub(crate) fn close<B: Backend, P: Platform>(pool: &Parts<B, P>) -> Done<B> {
             let drained = pool.lock_when_quiet(deadline).map_err(Error::from).and_then(|mut state| {
                 state.release_latest_frees();
                 // The pool does not follow the work on retired memory.
-                let in_use = state.counters().live_blocks > 0
+                let in_use = state.counters().live_blocks + state.ledger().quarantined_blocks() > 0
                     || !state.sets().all_released()
                     || !state.space().retired.ranges().is_empty();
-                SlowPath::run(pool, state, deadline, |slow| match in_use && before == Phase::Running {
-                    true => waits::wait_for_device(slow),
-                    false => waits::wait_for_each(slow, |state, stream| state.streams().is_awaited(stream)),
+                SlowPath::run(pool, state, deadline, |slow| {
+                    match in_use && before == Phase::Running {
+                        true => waits::wait_for_device(slow),
+                        false => {
+                            waits::wait_for_each(slow, |state, stream| state.streams().is_awaited(stream))
+                        }
+                    }?;
+                    if before == Phase::Running { checks::finish(slow) } else { Ok(()) }
                 })
             });
             pool.lock().set_phase(if drained.is_ok() { Phase::Closed } else { before });

@@ -277,7 +277,7 @@ fn settle<B: Backend, P: Platform>(
 }
 
 /// A backend refuses a wait that would spoil a capture of which the pool was not told.
-fn as_outcome<B: Backend, T>(waited: Result<T, Fault<B::Error>>) -> Outcome<T, B> {
+pub(crate) fn as_outcome<B: Backend, T>(waited: Result<T, Fault<B::Error>>) -> Outcome<T, B> {
     waited.map_err(
         |fault| if let Fault::Unsupported = fault { Refusal::Capturing.into() } else { fault.into() },
     )

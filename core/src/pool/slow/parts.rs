@@ -45,8 +45,12 @@ impl<B: Backend, P: Platform> Parts<B, P> {
         }
         drop(state);
         let properties = self.backend.properties();
+        let level = self.platform.inspector().map(|inspector| inspector.level());
+        let capacity = level.and_then(|_| self.backend.memory_info()).map(|info| info.total);
         let mut state = self.lock();
-        state.start(properties, &self.config).map(|()| state)
+        state.start(properties, &self.config)?;
+        level.inspect(|&level| state.start_checks(level, capacity));
+        Ok(state)
     }
 
     /// The lock, at a moment when no slow path is under way in this pool.

@@ -2,7 +2,7 @@
 
 use super::policy::{self, Policy};
 use crate::placement::Zone;
-use crate::pool::state::{FIRST_PRIVATE_ZONE, OWN_ZONE, SMALL_ZONE, State};
+use crate::pool::state::{FIRST_PRIVATE_ZONE, OWN_ZONE, Placing, SMALL_ZONE, State, Watch};
 use crate::streams::{NO_STREAM, StreamIndex};
 use crate::{Block, MemoryKind, Refusal, Request, round_up};
 
@@ -19,6 +19,8 @@ pub(crate) struct ResolvedRequest {
     pub(crate) stream: StreamIndex,
     /// See [`State::reuser`].
     pub(crate) reuser: StreamIndex,
+    /// If the block is to be checked.
+    pub(crate) watch: Option<Watch>,
 }
 
 impl ResolvedRequest {
@@ -33,7 +35,16 @@ impl ResolvedRequest {
         let zone =
             if state.sizes().is_slab(len, request.align) { SMALL_ZONE } else { state.zone_for(len, stream) };
         let zone = request.set.map_or(Ok(zone), |set| state.sets().zone_of(set))?;
-        let want = Self { request, extends: None, len, align, zone, stream, reuser: state.reuser(stream) };
+        let want = Self {
+            request,
+            extends: None,
+            len,
+            align,
+            zone,
+            stream,
+            reuser: state.reuser(stream),
+            watch: None,
+        };
         if request.has_own_pages {
             return want.with_own_pages(state);
         }
@@ -41,6 +52,22 @@ impl ResolvedRequest {
             state.add_zone(zone)?;
         }
         Ok(want)
+    }
+
+    /// The request for a checked block, with its red zones or its guard pages. It must be for ordinary public memory.
+    pub(crate) fn watched(self, state: &State, watch: Watch) -> Result<Self, Refusal> {
+        let reuser = if watch.wants_finished { NO_STREAM } else { self.reuser };
+        let want = Self { watch: Some(watch), reuser, ..self };
+        let Placing::Between { front, back } = watch.placing else { return want.with_own_pages(state) };
+        let padded = self.len.max(self.request.size.saturating_add(back)).saturating_add(front);
+        let (len, align) = (state.sizes().len_for(padded)?, self.align.max(state.sizes().align_for(padded)));
+        Ok(Self { len, align, zone: state.zone_for(len, self.stream), ..want })
+    }
+
+    /// The addresses that stay unmapped on each side of the block.
+    pub(crate) fn guard(&self, state: &State) -> u64 {
+        let is_guarded = matches!(self.watch, Some(Watch { placing: Placing::Guarded { .. }, .. }));
+        if is_guarded { state.properties().page_size } else { 0 }
     }
 
     fn with_own_pages(self, state: &State) -> Result<Self, Refusal> {

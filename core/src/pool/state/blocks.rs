@@ -87,7 +87,7 @@ impl State {
     /// Gives the memory of a block that has ended back as holes, which are pending behind `point`.
     #[cfg_attr(target_pointer_width = "64", inline(always))]
     pub(super) fn release_block(&mut self, id: Id, point: Option<StreamPoint>) {
-        if self.space.nodes[id].zone < VIEW_ZONE && self.space.retired.due_bytes() == 0 {
+        if self.space.nodes[id].zone < self.plain_zones && self.space.retired.due_bytes() == 0 {
             self.make_hole(id, point);
         } else {
             self.release_any_block(id, point);
@@ -96,6 +96,12 @@ impl State {
 
     #[inline(never)]
     fn release_any_block(&mut self, id: Id, point: Option<StreamPoint>) {
+        if !self.quarantine(id, point) {
+            self.release_unchecked(id, point);
+        }
+    }
+
+    pub(super) fn release_unchecked(&mut self, id: Id, point: Option<StreamPoint>) {
         if self.space.nodes[id].zone == VIEW_ZONE {
             self.cut_stitched(id, 0, point);
         } else {
@@ -107,20 +113,22 @@ impl State {
     /// The [addressed](Request::addressed) block that starts at `addr`.
     pub(crate) fn block_at(&mut self, addr: u64) -> Result<Id, Refusal> {
         self.ensure_open()?;
-        self.space.indexed(addr).ok_or_else(|| self.space.why_not_indexed(addr))
+        self.space.indexed(addr).map_or_else(|| self.checked_at(addr), Ok)
     }
 
     /// The node around `addr`, which is found fastest if it is an addressed block that starts there.
     pub(crate) fn node_around(&mut self, addr: u64) -> Result<Id, Refusal> {
         self.ensure_open()?;
-        self.space.indexed(addr).or_else(|| self.space.node_at(addr)).ok_or(Refusal::ForeignAddress(addr))
+        let found = self.space.indexed(addr);
+        let found = found.or_else(|| self.checked_around(addr).map(|slot| self.ledger.records[slot].node));
+        found.or_else(|| self.space.node_at(addr)).ok_or(Refusal::ForeignAddress(addr))
     }
 
     pub(crate) fn info(&self, id: Id) -> BlockInfo {
-        let node = self.node(id);
-        let (BlockData { size, stream, tag, .. }, addressed) = (node.block(), node.role == Role::BY_ADDRESS);
-        let (block, stream) = (self.space.handle(id), self.streams.handle(stream));
-        BlockInfo { block, size, len: self.len_of(id), set: self.set_of(id), stream, tag, addressed }
+        let (BlockData { size, stream, tag, .. }, addressed) = (self.node(id).block(), self.is_addressed(id));
+        let (block, stream) = (self.handle(id), self.streams.handle(stream));
+        let len = if self.ledger.slot_of(id).is_some() { self.extent_of(id).len } else { self.len_of(id) };
+        BlockInfo { block, size, len, set: self.set_of(id), stream, tag, addressed }
     }
 
     /// A live block's size with rounding and padding. It leaves out what a view adds, so that it does not depend on stitching.
@@ -170,7 +178,7 @@ impl State {
         Ok(())
     }
 
-    fn set_size(&mut self, id: Id, size: u64, took_pending: bool) {
+    pub(super) fn set_size(&mut self, id: Id, size: u64, took_pending: bool) {
         let old = self.space.nodes[id].block();
         let inherited_epoch =
             if took_pending { self.streams.inherited_epoch(old.stream, true) } else { old.inherited_epoch };
@@ -185,6 +193,7 @@ impl State {
     }
 
     pub(crate) fn use_on(&mut self, id: Id, stream: Stream, only_reads: bool) -> Result<(), Refusal> {
+        self.note_declared(id, stream);
         let stream = self.register_user(id, stream)?;
         if stream != NO_STREAM {
             self.reserve_use()?;
@@ -206,8 +215,8 @@ impl State {
     /// for it.
     pub(crate) fn withdraw_use(&mut self, addr: u64, stream: Stream, waiter: Stream) -> Result<(), Refusal> {
         let id = self.node_around(addr)?;
-        let node = self.node(id);
-        let is_block = node.addr == addr && (node.role.is_live() || node.role == DEFERRED);
+        let role = self.node(id).role;
+        let is_block = self.extent_of(id).addr == addr && (role.is_live() || role == DEFERRED);
         if let Some(user) = self.streams.find(Name::Stream(stream)).filter(|_| is_block && stream != waiter) {
             let waiter = self.register_user(id, waiter)?;
             self.hand_over(id, user, waiter);
@@ -247,10 +256,15 @@ impl State {
         core::iter::once(own).chain(others).filter_map(|stream| self.streams.name(stream))
     }
 
-    /// Whether work of a live block's earlier owners may still be queued on streams that the pool cannot name.
-    pub(crate) fn has_unknown_users(&self, id: Id) -> bool {
+    /// Whether work of a live block's earlier owners may still be queued.
+    pub(crate) fn has_earlier_work(&self, id: Id) -> bool {
         let BlockData { stream, inherited_epoch, .. } = self.node(id).block();
-        self.streams.is_owner(stream) && self.streams.is_running(stream, inherited_epoch)
+        self.streams.is_running(stream, inherited_epoch)
+    }
+
+    /// Whether that work may be on streams that the pool cannot name.
+    pub(crate) fn has_unknown_users(&self, id: Id) -> bool {
+        self.streams.is_owner(self.node(id).block().stream) && self.has_earlier_work(id)
     }
 
     /// Whether a stream other than its own is using a live block.
@@ -281,12 +295,12 @@ impl State {
         self.pins.doom(id);
     }
 
-    /// Takes the block at `addr` out of the address index, for its free.
+    /// Takes the block at `addr` out of the address index for its free, if it is there and the pool is open.
     #[inline(always)]
-    pub(crate) fn unindex(&mut self, addr: u64) -> Result<(Id, Freed), Refusal> {
-        self.ensure_open()?;
-        let id = self.space.index_remove(addr).ok_or_else(|| self.space.why_not_indexed(addr))?;
-        Ok((id, Freed { size: self.node(id).block().size, len: self.len_of(id) }))
+    pub(crate) fn unindex(&mut self, addr: u64) -> Option<(Id, Freed)> {
+        self.ensure_open().ok()?;
+        let id = self.space.index_remove(addr)?;
+        Some((id, Freed { size: self.node(id).block().size, len: self.len_of(id) }))
     }
 
     /// Puts it back, after a free that was refused.

@@ -1,6 +1,6 @@
 //! Checking a pool's invariants.
 
-use super::node::{CLAIMED, DEFERRED, PIECE, Payload, SPARE};
+use super::node::{CLAIMED, DEFERRED, PIECE, Payload, QUARANTINED, SPARE};
 use super::{Phase, State};
 use crate::error::require;
 use crate::pages::View;
@@ -21,6 +21,7 @@ struct Totals {
     ranges: u64,
     live_uses: u64,
     pieces: u64,
+    quarantined: (u64, u64),
 }
 
 impl State {
@@ -45,13 +46,18 @@ impl State {
                 self.check_pending(node, &mut sum)?;
             } else if node.role == PIECE {
                 sum.pieces += 1;
+            } else if node.role == QUARANTINED {
+                require(self.ledger.slot_of(id).is_some(), "a block in quarantine has a record")?;
+                sum.quarantined = (sum.quarantined.0 + 1, sum.quarantined.1 + node.len);
             } else if !matches!(node.role, Role::EDGE | Role::RETIRED | SPARE) {
                 self.check_block(node, &mut sum)?;
             }
         }
         let pieces = pages.views.iter().map(|view| self.check_view(view)).sum::<Result<u64, _>>()?;
-        let cuts = u64::from(space.retired.cuts_left());
-        require(pieces == sum.pieces && pieces + cuts == self.pieces, "every piece belongs to a block")?;
+        let quarantined = (self.ledger.quarantined_blocks, self.ledger.quarantined_bytes);
+        require(quarantined == sum.quarantined, "the quarantine adds up")?;
+        let others = u64::from(space.retired.cuts_left()) + quarantined.0;
+        require(pieces == sum.pieces && pieces + others == self.pieces, "every piece belongs to a block")?;
         let is_kept = |&bad: &Range| pages.is_resident(bad);
         require(space.retired.ranges().iter().all(is_kept), "retired memory has not gone back")?;
         let live = (counters.live_bytes, counters.block_bytes, counters.live_blocks);

@@ -8,6 +8,7 @@ mod backoff;
 mod gauge;
 mod journal;
 mod last_views;
+mod ledger;
 mod node;
 mod pins;
 mod sets;
@@ -17,6 +18,7 @@ mod usage;
 // What can be done to the state.
 mod blocks;
 mod check;
+mod checked;
 mod holes;
 mod latest_frees;
 mod loans;
@@ -30,10 +32,13 @@ mod walk;
 
 use backoff::Backoff;
 pub use blocks::Freed;
+pub(crate) use checked::{Placing, Watch};
 pub(crate) use gauge::Gauge;
 use journal::Journal;
 pub use journal::MemoryChange;
 use last_views::LastViews;
+use ledger::Ledger;
+pub(crate) use ledger::{Batch, Grave, List, Record, Slot};
 use loans::Loans;
 pub(crate) use node::{FIRST_PRIVATE_ZONE, LARGE_ZONE, MEDIUM_ZONE, OWN_ZONE, PIECE, Payload, SMALL_ZONE};
 use pins::Pins;
@@ -50,7 +55,7 @@ use crate::placement::{Node, Space, Zone};
 use crate::streams::{KeptFences, NO_STREAM, Name, PendingRanges, StreamIndex, Streams};
 use crate::table::{Id, Queue, Table};
 use crate::{
-    Block, Capabilities, Event, EventKind, MemoryKind, PoolConfig, Properties, Refusal, Stats, Stream,
+    Block, Capabilities, Check, Event, EventKind, MemoryKind, PoolConfig, Properties, Refusal, Stats, Stream,
     TableSource,
 };
 
@@ -71,8 +76,12 @@ pub(crate) enum Phase {
 pub(crate) struct State {
     phase: Phase,
     sizes: Sizes,
-    /// The largest size that the warm path may serve. It is 0 while a budget holds more than a lowered limit.
+    /// The largest size that the warm path may serve. It is 0 in a pool with checks, and while it `is_over_limit`.
     largest_warm: u64,
+    /// Whether a budget holds more than a lowered limit.
+    is_over_limit: bool,
+    /// A block of a zone below this one becomes a hole with no more ado.
+    plain_zones: Zone,
     /// The figures that none of the parts below keeps. [`State::stats`] has them all.
     counters: Stats,
 
@@ -95,7 +104,8 @@ pub(crate) struct State {
     streamless: Option<StreamIndex>,
     has_undeclared_uses: bool,
 
-    /// The pieces of all stitched blocks, and those that retired ranges may yet cut from blocks.
+    /// What may yet become holes, beside the live blocks: the pieces of stitched blocks, those that retired ranges may cut
+    /// from blocks, and the blocks in quarantine.
     pieces: u64,
     chosen: Chosen,
     /// The calls that views have taken out of their budget, and those that could not be saved up.
@@ -127,6 +137,7 @@ pub(crate) struct State {
     is_observed: bool,
     next_event: u64,
     journal: Journal,
+    ledger: Ledger,
 }
 
 impl State {
@@ -135,6 +146,8 @@ impl State {
             phase: Phase::New,
             sizes: Sizes::UNKNOWN,
             largest_warm: 0,
+            is_over_limit: false,
+            plain_zones: node::VIEW_ZONE,
             counters: Stats::ZERO,
             space: Space::new(0, source),
             pages: Pages::new(MemoryKind::Fixed, 1, source),
@@ -168,6 +181,7 @@ impl State {
             is_observed: false,
             next_event: 0,
             journal: Journal::new(source),
+            ledger: Ledger::new(source),
         }
     }
 
@@ -316,11 +330,13 @@ impl State {
     }
 
     pub(crate) fn is_over_limit(&self) -> bool {
-        self.largest_warm == 0
+        self.is_over_limit
     }
 
     pub(crate) fn set_over_limit(&mut self, is_over: bool) {
-        self.largest_warm = if is_over { 0 } else { self.sizes.largest_packed() };
+        let is_closed = is_over || self.ledger.level != Check::Off;
+        (self.is_over_limit, self.largest_warm) =
+            (is_over, if is_closed { 0 } else { self.sizes.largest_packed() });
     }
 
     /// From now on, blocks up to `len` are not put on the pages of large ones.
@@ -379,6 +395,13 @@ impl State {
     /// The node of a live block.
     #[inline]
     pub(crate) fn resolve(&self, block: Block) -> Result<Id, Refusal> {
+        self.ensure_open()?;
+        self.space.resolve(block).or_else(|stale| self.resolve_checked(block).ok_or(stale))
+    }
+
+    /// Likewise, but it refuses a checked block.
+    #[inline]
+    pub(crate) fn resolve_unchecked(&self, block: Block) -> Result<Id, Refusal> {
         self.ensure_open()?;
         self.space.resolve(block)
     }
@@ -480,9 +503,10 @@ impl State {
             + streams
             + self.sets.table_bytes()
             + self.last_views.table_bytes()
+            + self.ledger.table_bytes()
             + self.pins.table_bytes();
         self.pages.complete(Stats {
-            pending_bytes: self.pending_bytes(),
+            pending_bytes: self.pending_bytes() + self.ledger.quarantined_bytes,
             idle_bytes,
             table_bytes,
             retired_bytes: self.space.retired.done_bytes(),
@@ -509,6 +533,11 @@ impl State {
 
     pub(crate) fn count_failure(&mut self) {
         self.counters.failures += 1;
+    }
+
+    /// The request that has just failed is being tried again.
+    pub(crate) fn uncount_failure(&mut self) {
+        self.counters.failures = self.counters.failures.saturating_sub(1);
     }
 
     pub(crate) fn observe(&mut self, on: bool) {

@@ -25,6 +25,8 @@ pub(crate) const DEFERRED: Role = Role::set_aside(1);
 pub(crate) const PIECE: Role = Role::set_aside(2);
 /// Addresses of a view that no block has.
 pub(crate) const SPARE: Role = Role::set_aside(3);
+/// A checked block that has been freed, and is kept from reuse.
+pub(crate) const QUARANTINED: Role = Role::set_aside(4);
 
 /// What is known of a hole or a claim.
 #[derive(Clone, Copy)]
@@ -84,14 +86,14 @@ impl Node<Payload> {
 
     #[inline(always)]
     pub(crate) fn block(&self) -> BlockData {
-        debug_assert!(self.role.is_live() || self.role == DEFERRED);
+        debug_assert!(self.role.is_live() || matches!(self.role, DEFERRED | QUARANTINED));
         let Payload(size, uses, inherited_epoch, label) = self.data;
         BlockData { size, uses, inherited_epoch, stream: label as u16, tag: (label >> 16) as u16 }
     }
 
     #[inline(always)]
     pub(crate) fn set_block(&mut self, block: BlockData) {
-        debug_assert!(self.role.is_live() || self.role == DEFERRED);
+        debug_assert!(self.role.is_live() || matches!(self.role, DEFERRED | QUARANTINED));
         let label = u32::from(block.tag) << 16 | u32::from(block.stream);
         self.data = Payload(block.size, block.uses, block.inherited_epoch, label);
     }

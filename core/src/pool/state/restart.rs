@@ -11,7 +11,8 @@ use crate::placement::{Role, Zone};
 use crate::streams::StreamIndex;
 use crate::table::{NIL, Table};
 use crate::{
-    BlockInfo, Capabilities, Entry, Inventory, MemoryKind, Properties, Range, Refusal, Request, Restored,
+    BlockInfo, Capabilities, Check, Entry, Inventory, MemoryKind, Properties, Range, Refusal, Request,
+    Restored,
 };
 
 impl State {
@@ -27,6 +28,7 @@ impl State {
             _ if !self.sets.all_released() => {
                 "saving or restoring a pool that has private sets: release them"
             }
+            _ if self.ledger.level != Check::Off => "saving or restoring a pool that has checks on",
             MemoryKind::Segments => "saving or restoring a pool of segments: use pages or fixed ranges",
             MemoryKind::Fixed => return Ok([1, alignment, 0, tail_padding]),
             MemoryKind::Pages => return Ok([2, alignment, page_size, tail_padding]),

@@ -3,7 +3,7 @@
 use core::iter::{from_fn, once};
 
 use super::State;
-use super::node::{DEFERRED, LARGE_ZONE, PIECE, SMALL_ZONE, SPARE};
+use super::node::{DEFERRED, LARGE_ZONE, PIECE, QUARANTINED, SMALL_ZONE, SPARE};
 use crate::placement::Role;
 use crate::range::gap_to;
 use crate::streams::NO_STREAM;
@@ -18,17 +18,25 @@ impl State {
             let whole = match (node.role, self.space.region_at(node.addr)) {
                 (Role::EDGE, Some(region)) => Some((region.range, ExtentKind::Region)),
                 (Role::RETIRED, _) => Some((node.range(), ExtentKind::Retired)),
-                (DEFERRED, _) => Some((node.range(), ExtentKind::Pending)),
+                (DEFERRED | QUARANTINED, _) => Some((node.range(), ExtentKind::Pending)),
                 (PIECE | SPARE, _) => Some((node.range(), ExtentKind::Aliased)),
-                (role, _) => role.is_live().then(|| (node.range(), ExtentKind::Live(self.info(id)))),
+                (role, _) => role.is_live().then(|| (self.extent_of(id), ExtentKind::Live(self.info(id)))),
             };
+            let inner = if node.role.is_live() { self.extent_of(id) } else { node.range() };
+            let [front, back] =
+                [Range::between(node.addr, inner.addr), Range::between(inner.end(), node.end())]
+                    .map(|zone| (zone.len > 0).then_some((zone, ExtentKind::Pending)));
             let parts = whole.is_none().then(|| self.walk_hole(id)).into_iter().flatten();
             let set = if matches!(node.role, Role::EDGE | Role::RETIRED | PIECE | SPARE) {
                 None
             } else {
                 self.set_of(id)
             };
-            whole.into_iter().chain(parts).map(move |(range, kind)| Extent { range, kind, set })
+            [front, whole, back].into_iter().flatten().chain(parts).map(move |(range, kind)| Extent {
+                range,
+                kind,
+                set,
+            })
         })
     }
 

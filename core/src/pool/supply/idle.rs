@@ -91,7 +91,7 @@ pub(crate) fn find_empty_reservation(state: &State) -> Option<Id> {
     state.space().regions.iter().map(|region| state.node(region.edge).next).find(|&id| {
         let node = state.node(id);
         let is_whole = node.role.is_hole() && !node.is_private() && state.space().fills_region(id);
-        is_whole && state.pages().missing(node.range()) == node.len
+        is_whole && state.pages().missing(node.range()) == node.len && !state.ledger().is_grave(node.addr)
     })
 }
 
@@ -108,7 +108,7 @@ pub(crate) fn find_vacated_region(state: &State) -> Option<Id> {
 /// The holes that freed blocks with pages of their own have left, each a whole region.
 pub(crate) fn freed_own_regions(state: &State) -> impl Iterator<Item = Id> {
     let holes = state.space().holes_falling(OWN_ZONE, 0, HOLES_WEIGHED).take(HOLES_WEIGHED);
-    holes.filter(|&hole| state.space().fills_region(hole))
+    holes.filter(|&hole| state.space().fills_region(hole) && !state.ledger().is_grave(state.node(hole).addr))
 }
 
 /// One of those, with no pending work in it.

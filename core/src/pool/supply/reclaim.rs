@@ -262,7 +262,7 @@ fn poll_for_deferred<B: Backend, P: Platform>(slow: &SlowPath<B, P>) -> Outcome<
 
 /// Makes this a slow path that waits for work, beginning with that of deferred blocks and abandoned sets. If its time runs
 /// out, it goes on with what is ready.
-fn wait_for_deferred<B: Backend, P: Platform>(slow: &mut SlowPath<B, P>) -> Outcome<(), B> {
+pub(crate) fn wait_for_deferred<B: Backend, P: Platform>(slow: &mut SlowPath<B, P>) -> Outcome<(), B> {
     let (pool, thread) = (slow.pool, slow.pool.platform.thread());
     slow.set_effort(Effort::Exhaustive);
     pool.lock().release_latest_for_trim(thread);

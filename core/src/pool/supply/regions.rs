@@ -32,7 +32,7 @@ pub(crate) fn add_region<B: Backend, P: Platform>(
         MemoryKind::Pages => want.align.max(properties.page_size) - state.sizes().backend_page_size(),
         _ if again => want.align,
         _ => want.align - state.sizes().backend_alignment(),
-    };
+    } + 2 * want.guard(&state);
     drop(state);
     if properties.kind == MemoryKind::Fixed {
         return Err(Stop::Short(Shortage::Limit));

@@ -1,0 +1,179 @@
+//! Serving a request in a pool that has checks.
+//!
+//! A checked block takes memory whose work has finished, and is poisoned before the call returns. A fill in its stream's
+//! order would not do: a program may have ordered another stream before the allocation, and write to the block there.
+
+use super::zones::{self, Zones};
+use super::{calls, quarantine, sample};
+use crate::deadline::Deadline;
+use crate::pool::allocate::run::{self, Allocated, Served};
+use crate::pool::allocate::tables;
+use crate::pool::slow::{Locked, Parts, ResolvedRequest, SlowPath};
+use crate::pool::state::{Placing, State, Watch};
+use crate::pool::warm;
+use crate::streams::NO_STREAM;
+use crate::{Backend, Check, Error, EventKind, Inspector, Platform, Range, Request};
+
+/// Other threads can refill the quarantine for ever, so a request empties it only this often.
+const MOST_ROUNDS: u32 = 4;
+
+type Tried<B, T = Allocated> = Result<Option<T>, Error<<B as Backend>::Error>>;
+
+#[inline(never)]
+pub(crate) fn allocate<B: Backend, P: Platform>(
+    pool: &Parts<B, P>,
+    inspector: &dyn Inspector,
+    request: Request,
+) -> Served<B> {
+    let (mut state, deadline) = (pool.lock_started()?, &mut pool.deadline());
+    if state.ledger().level != Check::Sample {
+        drop(state);
+        let checked = with_zones(pool, inspector, request, deadline)?;
+        let bare = |deadline: &mut _| without_zones(pool, inspector, request, deadline);
+        return checked.map_or_else(|| rather_than_fail(pool, deadline, bare), Ok);
+    }
+    if sample::count_down(&mut state) {
+        drop(state);
+        if let Some(guarded) = with_guards(pool, inspector, request, deadline)? {
+            return Ok(guarded);
+        }
+        state = pool.lock();
+    }
+    let Some((block, len)) = state.unchecked(|state| warm::allocate(state, &request)) else {
+        drop(state);
+        return rather_than_fail(pool, deadline, |deadline| run::allocate_by(pool, request, deadline));
+    };
+    let Request { size, stream, .. } = request;
+    pool.unlock_and_emit(state, || EventKind::Allocated { addr: block.addr, size, stream });
+    Ok(Allocated::new(block, len))
+}
+
+/// Calls `serve` again for as long as it runs out of memory and the quarantine has some to give.
+fn rather_than_fail<B: Backend, P: Platform>(
+    pool: &Parts<B, P>,
+    deadline: &mut Deadline,
+    serve: impl Fn(&mut Deadline) -> Served<B>,
+) -> Served<B> {
+    for _ in 0..MOST_ROUNDS {
+        match serve(deadline) {
+            Err(Error::OutOfMemory(_)) if calls::give_up_all(pool, deadline)? => {
+                pool.lock().uncount_failure()
+            }
+            served => return served,
+        }
+    }
+    serve(deadline)
+}
+
+/// The lock and the request, if its block can be checked. A graph writes to its freed memory again at each launch, and the
+/// other kinds have no addresses to spare.
+fn resolve<'a, B: Backend, P: Platform>(
+    pool: &'a Parts<B, P>,
+    request: Request,
+    deadline: &mut Deadline,
+) -> Tried<B, (Locked<'a, P>, ResolvedRequest)> {
+    let mut state = tables::make_room(pool, pool.lock(), deadline)?;
+    let want = ResolvedRequest::new(&mut state, Request { hint: None, ..request })?;
+    let is_ordinary = !(want.is_private() || request.is_exact || request.has_own_pages);
+    Ok(is_ordinary.then_some((state, want)))
+}
+
+/// A block between red zones, unless that would take a wait or a capture forbids it.
+fn with_zones<B: Backend, P: Platform>(
+    pool: &Parts<B, P>,
+    inspector: &dyn Inspector,
+    request: Request,
+    deadline: &mut Deadline,
+) -> Tried<B> {
+    calls::tend(pool, None);
+    let site = inspector.site();
+    for try_hard in [false, true] {
+        let Some((state, want)) = resolve(pool, request, deadline)?.filter(|(state, _)| state.may_wait())
+        else {
+            break;
+        };
+        // Only a grace period finishes what an owner has pending, and the program may never make one.
+        let pending = state.streams().pending_for(NO_STREAM) - state.streams().pending_for(want.reuser);
+        let is_stuck = state.streams().is_owner(want.reuser) && pending > quarantine::budget(pool, &state);
+        let watch =
+            Watch { placing: zones::placing(request.size, want.align), wants_finished: !is_stuck, site };
+        let Ok(padded) = want.watched(&state, watch) else { break };
+        if let Some(allocated) = run::try_serve(pool, state, &padded, try_hard, deadline)? {
+            return Ok(Some(poison(pool, inspector, allocated, want.len, !request.is_overwritten)));
+        }
+        calls::give_way(pool, deadline)?;
+    }
+    Ok(None)
+}
+
+/// A block as a pool without checks would give it. It still passes through the quarantine, and so leaves it finished.
+fn without_zones<B: Backend, P: Platform>(
+    pool: &Parts<B, P>,
+    inspector: &dyn Inspector,
+    request: Request,
+    deadline: &mut Deadline,
+) -> Served<B> {
+    let site = inspector.site();
+    let Some((state, want)) = resolve(pool, request, deadline)? else {
+        // The one address that will do may be in quarantine.
+        request.is_exact.then(|| calls::give_up_all(pool, deadline)).transpose()?;
+        return run::allocate_by(pool, request, deadline);
+    };
+    let watch = Watch { placing: Placing::Between { front: 0, back: 0 }, wants_finished: false, site };
+    let allocated = run::serve(pool, state, &ResolvedRequest { watch: Some(watch), ..want }, deadline)?;
+    Ok(poison(pool, inspector, allocated, want.len, !request.is_overwritten))
+}
+
+/// A block against an unmapped page, if one is due and the pool can afford it.
+#[cold]
+fn with_guards<B: Backend, P: Platform>(
+    pool: &Parts<B, P>,
+    inspector: &dyn Inspector,
+    request: Request,
+    deadline: &mut Deadline,
+) -> Tried<B> {
+    let started = pool.platform.now();
+    let Some(is_at_end) = sample::take_turn(&mut pool.lock(), started) else { return Ok(None) };
+    calls::tend(pool, None);
+    let watch =
+        Watch { placing: Placing::Guarded { is_at_end }, wants_finished: false, site: inspector.site() };
+    let resolved = resolve(pool, request, deadline)?.filter(|(state, _)| state.may_wait());
+    let Some((mut state, want)) = resolved else { return Ok(None) };
+    let Ok(guarded) = want.watched(&state, watch) else { return Ok(None) };
+    let reusable = state.reserve_cut().and_then(|()| state.reserve_index_for(&request)).ok();
+    let allocated = if let Some(slot) = reusable.and_then(|()| sample::take_reusable(&mut state, &guarded)) {
+        let block = state.revive(slot, &request, watch);
+        let Request { size, stream, .. } = request;
+        pool.unlock_and_emit(state, || EventKind::Allocated { addr: block.addr, size, stream });
+        Some(Allocated::new(block, want.len))
+    } else if SlowPath::run(pool, state, deadline, |slow| sample::make_room(slow, &guarded))? {
+        let served = run::try_serve(pool, pool.lock(), &guarded, false, deadline)?;
+        served.map(|allocated| poison(pool, inspector, allocated, want.len, false))
+    } else {
+        None
+    };
+    let took = pool.platform.now().saturating_sub(started);
+    sample::pause(&mut pool.lock(), allocated.map_or(0, |_| request.size), took);
+    Ok(allocated)
+}
+
+/// Fills the red zones of a new block, and if it is to be `whole` the block too, unless earlier work may still use them.
+fn poison<B: Backend, P: Platform>(
+    pool: &Parts<B, P>,
+    inspector: &dyn Inspector,
+    allocated: Allocated,
+    len: u64,
+    whole: bool,
+) -> Allocated {
+    let (state, block) = (pool.lock(), allocated.block);
+    let is_ready = |state: &State, id| state.may_give_back() && !state.has_earlier_work(id);
+    let slot = state.resolve_checked(block).filter(|&id| is_ready(&state, id));
+    let Some(slot) = slot.and_then(|id| state.ledger().slot_of(id)) else {
+        return Allocated { len, ..allocated };
+    };
+    let zones = Zones::of(&state, &state.ledger().records[slot]);
+    let _slow = SlowPath::begin(pool, state, Deadline::OVER);
+    let has_zones = zones.fill(inspector, whole);
+    pool.lock().ledger_mut().records[slot].has_zones = has_zones;
+    Allocated { block, len, zeros: if whole { Range::new(block.addr, 0) } else { allocated.zeros } }
+}

@@ -1,0 +1,251 @@
+//! What the pool's other calls ask of its checks. Each does nothing in a pool that has none.
+
+use core::time::Duration;
+
+use super::zones::{self, Zones};
+use super::{quarantine, sample};
+use crate::deadline::Deadline;
+use crate::pool::slow::{Locked, Outcome, Parts, SlowPath, fences, waits};
+use crate::pool::state::{Slot, State};
+use crate::pool::supply::reclaim;
+use crate::table::NIL;
+use crate::{Backend, Capabilities, Check, Error, Moment, Operand, Platform, Story, Stream};
+
+/// An operator that takes longer may be waiting for a peer, which may be waiting for this thread.
+const LONGEST_OPERATOR: Duration = Duration::from_secs(2);
+
+type Done<T, B> = Result<T, Error<<B as Backend>::Error>>;
+
+/// Runs `work` as a slow path, if the pool has checks and may touch its memory now, and if `is_due`.
+#[inline(always)]
+fn run<B: Backend, P: Platform, T: Default>(
+    pool: &Parts<B, P>,
+    deadline: &mut Deadline,
+    is_due: impl FnOnce(&State) -> bool,
+    work: impl FnOnce(&mut SlowPath<B, P>) -> Outcome<T, B>,
+) -> Done<T, B> {
+    match pool
+        .platform
+        .inspector()
+        .map(|_| pool.lock())
+        .filter(|state| state.may_give_back() && is_due(state))
+    {
+        Some(state) => {
+            SlowPath::run(pool, state, deadline, |slow| fences::unless_capturing(work(slow), T::default()))
+        }
+        None => Ok(T::default()),
+    }
+}
+
+fn has_quarantined(state: &State) -> bool {
+    state.ledger().quarantined_blocks() > 0
+}
+
+/// Moves the freed blocks on as far as they can go without a wait. An operator may be `running` on a stream.
+#[inline(always)]
+pub(crate) fn tend<B: Backend, P: Platform>(pool: &Parts<B, P>, running: Option<Stream>) {
+    let is_due = |state: &State| state.ledger().waiting.len > 0 || !state.ledger().batches.is_empty();
+    // The caller has nothing to do with these blocks. A backend that keeps failing will fail an allocation or a trim too.
+    let _ = run(pool, &mut { Deadline::OVER }, is_due, |slow| match is_sampling(slow) {
+        true => sample::bury(slow),
+        false => {
+            quarantine::advance(slow, running);
+            Ok(())
+        }
+    });
+}
+
+fn is_sampling<B: Backend, P: Platform>(slow: &SlowPath<B, P>) -> bool {
+    slow.pool.platform.inspector().is_some_and(|inspector| inspector.level() == Check::Sample)
+}
+
+/// Lets every block go that can without a wait, and returns whether any did.
+fn empty<B: Backend, P: Platform>(slow: &mut SlowPath<B, P>) -> Outcome<bool, B> {
+    if !is_sampling(slow) {
+        return quarantine::empty(slow);
+    }
+    let before = slow.pool.lock().ledger().quarantined_blocks();
+    sample::bury(slow).map(|()| slow.pool.lock().ledger().quarantined_blocks() < before)
+}
+
+/// Empties the quarantine because memory is wanted. If the `deadline` lets it wait, that is briefly, and only for poison on
+/// its way.
+#[inline(always)]
+pub(crate) fn give_way<B: Backend, P: Platform>(
+    pool: &Parts<B, P>,
+    deadline: &mut Deadline,
+) -> Done<bool, B> {
+    run(pool, deadline, has_quarantined, |slow| {
+        slow.deadline.may_block().then(|| quarantine::wait_briefly(slow)).transpose()?;
+        empty(slow)
+    })
+}
+
+/// Empties the quarantine rather than run out of memory, however long that takes. Returns whether anything went.
+#[inline(always)]
+pub(crate) fn give_up_all<B: Backend, P: Platform>(
+    pool: &Parts<B, P>,
+    deadline: &mut Deadline,
+) -> Done<bool, B> {
+    run(pool, deadline, has_quarantined, wait_and_empty)
+}
+
+fn wait_for_all<B: Backend, P: Platform>(slow: &mut SlowPath<B, P>) -> Outcome<(), B> {
+    quarantine::wait_for_poison(slow, None).and_then(|()| quarantine::wait_for_work(slow))
+}
+
+/// It waits only if nothing can go at once.
+fn wait_and_empty<B: Backend, P: Platform>(slow: &mut SlowPath<B, P>) -> Outcome<bool, B> {
+    if empty(slow)? {
+        return Ok(true);
+    }
+    waits::has_finished(wait_for_all(slow))?;
+    empty(slow)
+}
+
+/// For a trim, which waits for the freed blocks' work anyway: does that, checks every block, and empties the quarantine.
+#[inline(always)]
+pub(crate) fn drain<B: Backend, P: Platform>(slow: &mut SlowPath<B, P>) -> Outcome<(), B> {
+    if slow.pool.platform.inspector().is_some() {
+        reclaim::wait_for_deferred(slow)?;
+        waits::has_finished(wait_for_all(slow))?;
+        empty(slow)?;
+        sweep_now(slow.pool);
+    }
+    Ok(())
+}
+
+/// Likewise from inside a suspend or a close, which has waited for the program's work.
+#[inline(always)]
+pub(crate) fn finish<B: Backend, P: Platform>(slow: &mut SlowPath<B, P>) -> Outcome<(), B> {
+    if slow.pool.platform.inspector().is_some() {
+        quarantine::wait_for_poison(slow, None)?;
+        empty(slow)?;
+        sweep_now(slow.pool);
+    }
+    Ok(())
+}
+
+/// Before `stream` is forgotten: waits for the poison that is on its way there.
+#[inline(always)]
+pub(crate) fn wait_for_stream<B: Backend, P: Platform>(pool: &Parts<B, P>, stream: Stream) -> Done<(), B> {
+    run(pool, &mut pool.deadline(), has_quarantined, |slow| quarantine::wait_for_poison(slow, Some(stream)))
+}
+
+/// Checks every block, after all the device's work if it `waits`.
+#[inline(always)]
+pub(crate) fn sweep<B: Backend, P: Platform>(pool: &Parts<B, P>, waits: bool) -> Done<(), B> {
+    run(
+        pool,
+        &mut pool.deadline(),
+        |_| true,
+        |slow| {
+            if waits {
+                let thread = pool.platform.thread();
+                pool.lock().release_latest_of_thread(thread);
+                waits::wait_for_device(slow)?;
+                quarantine::wait_for_poison(slow, None)?;
+            }
+            tend(pool, None);
+            sweep_now(pool);
+            Ok(())
+        },
+    )
+}
+
+/// Calls `visit` with the lock on each record. The caller is in a slow path.
+#[inline(always)]
+fn for_each_record<B: Backend, P: Platform>(pool: &Parts<B, P>, visit: impl Fn(Locked<'_, P>, Slot)) {
+    let count = pool.platform.inspector().map_or(0, |_| pool.lock().ledger().records.len());
+    for slot in 1..count as Slot {
+        let state = pool.lock();
+        if state.ledger().records[slot].node != NIL {
+            visit(state, slot);
+        }
+    }
+}
+
+/// Checks every block, from inside a slow path.
+fn sweep_now<B: Backend, P: Platform>(pool: &Parts<B, P>) {
+    for_each_record(pool, |state, slot| zones::inspect(pool, state, slot, true, Moment::Sweep));
+}
+
+/// From inside a resume: fills the red zones again, since a suspend does not keep them.
+#[inline(always)]
+pub(crate) fn restore_zones<B: Backend, P: Platform>(pool: &Parts<B, P>) {
+    for_each_record(pool, |mut state, slot| {
+        let record = state.ledger().records[slot];
+        let zones = Zones::of(&state, &record);
+        state.begin_reading(slot);
+        drop(state);
+        let has_zones = record.has_zones && pool.platform.inspector().is_some_and(|it| zones.fill(it, false));
+        let mut state = pool.lock();
+        let record = &mut state.ledger_mut().records[slot];
+        (record.has_zones, record.is_poisoned) = (has_zones, false);
+        state.end_reading(slot);
+    });
+}
+
+/// The record of the live, checked block around `addr`.
+fn live_around(state: &mut State, addr: u64) -> Option<Slot> {
+    let slot = state.checked_around(addr)?;
+    state.node(state.ledger().records[slot].node).role.is_live().then_some(slot)
+}
+
+/// See [`Pool::note_operator`](crate::Pool::note_operator).
+pub(crate) fn note_operator<B: Backend, P: Platform>(
+    pool: &Parts<B, P>,
+    operands: &[Operand],
+    moment: Moment,
+) {
+    let Some(inspector) = pool.platform.inspector().filter(|it| it.level() >= Check::Blocks) else { return };
+    let site = (moment == Moment::AfterOperator).then(|| inspector.site());
+    let (mut state, mut first) = (pool.lock(), None);
+    for operand in operands {
+        let Some(slot) = state.ensure_open().ok().and_then(|()| live_around(&mut state, operand.addr)) else {
+            continue;
+        };
+        first = first.or(Some(operand.stream));
+        let story = &mut state.ledger_mut().records[slot].story;
+        let is_on_own = operand.stream == story.stream;
+        if !is_on_own && operand.stream != story.declared {
+            story.undeclared = operand.stream;
+        }
+        if site.is_some() {
+            let known = story.operators.iter().position(|&known| known == site);
+            let last = known.unwrap_or(story.operators.len() - 1);
+            story.operators[..=last].rotate_right(1);
+            story.operators[0] = site;
+            (is_on_own && operand.is_written).then(|| quarantine::overtake(&mut state, slot));
+        }
+    }
+    let (Some(stream), is_queued) = (first, state.can(Capabilities::FENCES)) else { return };
+    drop(state);
+    let is_due = inspector.level() == Check::Operators || !is_queued && site.is_some();
+    // A backend that fails here fails the operator's own launch too.
+    let _ = run(
+        pool,
+        &mut pool.deadline(),
+        |_| is_due,
+        |slow| {
+            let queued_on = stream.filter(|_| is_queued);
+            queued_on
+                .map(|stream| quarantine::wait_for_stream(slow, stream, LONGEST_OPERATOR))
+                .transpose()?;
+            for operand in operands {
+                let mut state = pool.lock();
+                live_around(&mut state, operand.addr)
+                    .inspect(|&slot| zones::inspect(pool, state, slot, false, moment));
+            }
+            Ok(())
+        },
+    );
+    site.inspect(|_| tend(pool, stream));
+}
+
+/// See [`Pool::story_of`](crate::Pool::story_of).
+pub(crate) fn story_of(state: &mut State, addr: u64) -> Option<Story> {
+    state.ensure_open().ok()?;
+    let checked = state.checked_around(addr).map(|slot| state.ledger().records[slot].story);
+    checked.or_else(|| sample::story_of(state, addr))
+}

@@ -1,0 +1,117 @@
+//! Where a checked block's poison lies, and writing and reading it.
+
+use crate::pool::slow::{Locked, Parts};
+use crate::pool::state::{Placing, Record, Slot, State};
+use crate::{Backend, Finding, FindingKind, Inspector, Moment, Platform, Range};
+
+/// A NaN as a float of 16, 32 or 64 bits, and -1 as an index.
+pub(super) const POISON: u8 = 0xFF;
+/// A red zone is this share of its block, within the bounds below, since a kernel that is wrong by a row or a tile is wrong
+/// by more in a larger tensor.
+const ZONE_SHARE: u64 = 16;
+const SHORTEST_ZONE: u64 = 128;
+const LONGEST_ZONE: u64 = 4096;
+/// Where memory costs only once it is touched, a huge block may be meant to stay nearly empty. Only this much is poisoned.
+const MOST_POISON_ON_HOST: u64 = 1 << 30;
+
+/// The red zones of a block of `size` bytes that starts on a multiple of `align`.
+pub(super) fn placing(size: u64, align: u64) -> Placing {
+    let zone = (size / ZONE_SHARE).clamp(SHORTEST_ZONE, LONGEST_ZONE).next_power_of_two();
+    Placing::Between { front: zone.max(align), back: zone }
+}
+
+/// The parts of a checked block's node that get poison.
+#[derive(Clone, Copy)]
+pub(super) struct Zones {
+    pub(super) front: Range,
+    /// The block, with its tail padding.
+    pub(super) body: Range,
+    pub(super) back: Range,
+}
+
+impl Zones {
+    pub(super) fn of(state: &State, record: &Record) -> Self {
+        let (node, start, properties) =
+            (state.node(record.node), record.story.block.addr, state.properties());
+        let end = start + record.reach + properties.tail_padding;
+        let most = if properties.os_page > 0 { MOST_POISON_ON_HOST } else { u64::MAX };
+        Self {
+            front: Range::between(node.addr.max(start.saturating_sub(LONGEST_ZONE)), start),
+            body: Range::new(start, (end - start).min(most)),
+            back: Range::between(end, node.end().min(end.saturating_add(2 * LONGEST_ZONE))),
+        }
+    }
+
+    /// Fills the red zones, and the block too if it is to be `whole`. Returns whether that worked.
+    pub(super) fn fill(self, inspector: &dyn Inspector, whole: bool) -> bool {
+        let fill = |range: Range| range.len == 0 || inspector.fill(range, POISON);
+        if whole && self.body.end() == self.back.addr {
+            return fill(Range::between(self.front.addr, self.back.end()));
+        }
+        fill(self.front) && fill(self.back) && (!whole || fill(self.body))
+    }
+}
+
+/// Releases the lock, reads the poison that a checked block is known to have, and reports what has changed. The caller is
+/// in a slow path. The block itself is read only if it is to be `whole`.
+pub(super) fn inspect<B: Backend, P: Platform>(
+    pool: &Parts<B, P>,
+    mut state: Locked<'_, P>,
+    slot: Slot,
+    whole: bool,
+    moment: Moment,
+) {
+    let (Some(inspector), record) = (pool.platform.inspector(), state.ledger().records[slot]) else { return };
+    let has_body = whole && record.is_poisoned;
+    if !record.has_zones && !has_body {
+        return;
+    }
+    let zones = Zones::of(&state, &record);
+    state.begin_reading(slot);
+    drop(state);
+    let parts = [
+        (record.has_zones, zones.back, FindingKind::Overflow),
+        (record.has_zones, zones.front, FindingKind::Underflow),
+        (has_body, zones.body, FindingKind::LateWrite),
+    ];
+    let mut known = parts.into_iter().filter(|&(is_known, range, _)| is_known && range.len > 0);
+    let found = known.find_map(|(_, range, kind)| Some((kind, changes(inspector, range)?)));
+
+    let mut state = pool.lock();
+    let now = &mut state.ledger_mut().records[slot];
+    // Another thread may have reported it, or grown the block into its red zone.
+    let is_new =
+        (now.has_zones, now.reach) == (record.has_zones, record.reach) && (now.is_poisoned || !has_body);
+    let finding = found.filter(|_| is_new).map(|(kind, (changed, bytes))| Finding {
+        kind,
+        changed,
+        bytes,
+        moment,
+        story: now.story,
+    });
+    if finding.is_some() {
+        (now.has_zones, now.is_poisoned) = (false, false);
+    }
+    state.end_reading(slot);
+    drop(state);
+    finding.inspect(|finding| inspector.report(finding));
+}
+
+/// The range from the first byte that is not poison to the last, and its first bytes.
+fn changes(inspector: &dyn Inspector, range: Range) -> Option<(Range, [u8; 8])> {
+    let (mut addr, mut found) = (range.addr, None::<(Range, [u8; 8])>);
+    let was_read = inspector.read(range, &mut |part| {
+        // With no early exit, the compiler makes vector code of this.
+        if part.iter().fold(POISON, |all, byte| all & byte) != POISON {
+            let is_changed = |&byte: &u8| byte != POISON;
+            let first = part.iter().position(is_changed).unwrap_or(0);
+            let end = addr + part.iter().rposition(is_changed).unwrap_or(0) as u64 + 1;
+            let bytes = core::array::from_fn(|index| part.get(first + index).copied().unwrap_or(POISON));
+            let (start, bytes) =
+                found.map_or((addr + first as u64, bytes), |(so_far, bytes)| (so_far.addr, bytes));
+            found = Some((Range::between(start, end), bytes));
+        }
+        addr += part.len() as u64;
+    });
+    found.filter(|_| was_read)
+}

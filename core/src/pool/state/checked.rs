@@ -1,0 +1,251 @@
+//! A checked block's life. Its node has its red zones too, so the block starts further in.
+//!
+//! ```text
+//!  node   | red zone | block | tail padding | red zone |
+//! ```
+//!
+//! Its handle does not resolve in the space, and its address is not in the index. So each warm call refuses it by a test
+//! that it makes anyway, and the caller then looks here.
+
+use super::State;
+use super::ledger::{Ledger, List, Record, Slot};
+use super::node::{OWN_ZONE, QUARANTINED};
+use crate::placement::Role;
+use crate::streams::StreamPoint;
+use crate::table::Id;
+use crate::{Block, Check, Range, Refusal, Request, Site, Story, Stream, round_down};
+
+/// Set in the generation of a checked block's handle.
+const CHECKED_HANDLE: u32 = 1 << 31;
+
+/// Where a checked block lies in its node.
+#[derive(Clone, Copy)]
+pub(crate) enum Placing {
+    /// With so many bytes before it, and at least so many after its tail padding.
+    Between { front: u64, back: u64 },
+    /// At one end of pages of its own, between unmapped ones.
+    Guarded { is_at_end: bool },
+}
+
+/// What a request needs in order to get a checked block.
+#[derive(Clone, Copy)]
+pub(crate) struct Watch {
+    pub(crate) placing: Placing,
+    /// Whether only memory whose work has finished will do, even that of its own stream.
+    pub(crate) wants_finished: bool,
+    pub(crate) site: Site,
+}
+
+impl State {
+    pub(crate) fn ledger(&self) -> &Ledger {
+        &self.ledger
+    }
+
+    pub(crate) fn ledger_mut(&mut self) -> &mut Ledger {
+        &mut self.ledger
+    }
+
+    /// From now on no request is served on the warm path, and each block's release passes by the ledger.
+    pub(crate) fn start_checks(&mut self, level: Check, capacity: Option<u64>) {
+        (self.ledger.level, self.ledger.capacity) = (level, capacity);
+        if level != Check::Off {
+            (self.largest_warm, self.plain_zones) = (0, 0);
+        }
+    }
+
+    /// Runs `work` with the warm path open, as in a pool that has no checks.
+    pub(crate) fn unchecked<T>(&mut self, work: impl FnOnce(&mut Self) -> T) -> T {
+        self.largest_warm = if self.is_over_limit { 0 } else { self.sizes.largest_packed() };
+        let done = work(self);
+        self.largest_warm = 0;
+        done
+    }
+
+    /// Makes a checked block of the one that `request` has just been given, and returns its handle. If the ledger has no
+    /// room, the block stays an ordinary one.
+    pub(crate) fn watch(&mut self, id: Id, request: &Request, watch: Watch) -> Block {
+        let node = *self.node(id);
+        let front = match watch.placing {
+            Placing::Between { front, .. } => front,
+            Placing::Guarded { is_at_end } => {
+                let spare = node.len - self.sizes.len_for(request.size).unwrap_or(node.len);
+                round_down(if is_at_end { spare } else { 0 }, request.align).unwrap_or(0)
+            }
+        };
+        self.ledger.serial += 1;
+        let mut record = Record::VACANT;
+        let (block, stream) = (Range::new(node.addr + front, request.size), request.stream);
+        record.story = Story { block, stream, allocated: watch.site, ..record.story };
+        (record.node, record.reach, record.serial) = (id, request.size, self.ledger.serial);
+        record.is_addressed = request.addressed;
+        record.is_guarded = matches!(watch.placing, Placing::Guarded { .. });
+        if self.ledger.insert(record).is_ok() && node.role == Role::BY_ADDRESS {
+            self.space.index_remove(node.addr);
+            self.space.nodes[id].role = Role::OWNED;
+        }
+        self.handle(id)
+    }
+
+    fn record_of(&self, id: Id) -> Option<&Record> {
+        self.ledger.slot_of(id).map(|slot| &self.ledger.records[slot])
+    }
+
+    /// The handle of a live block, checked or not.
+    pub(crate) fn handle(&self, id: Id) -> Block {
+        let plain = self.space.handle(id);
+        self.record_of(id).map_or(plain, |record| Block {
+            addr: record.story.block.addr,
+            generation: plain.generation ^ CHECKED_HANDLE,
+            ..plain
+        })
+    }
+
+    pub(super) fn is_addressed(&self, id: Id) -> bool {
+        self.record_of(id).map_or(self.node(id).role == Role::BY_ADDRESS, |record| record.is_addressed)
+    }
+
+    /// The addresses that a live block would have if it were not checked.
+    pub(crate) fn extent_of(&self, id: Id) -> Range {
+        let node = self.node(id);
+        self.record_of(id).map_or(node.range(), |record| {
+            let Range { addr, len: size } = record.story.block;
+            Range::new(addr, self.sizes.len_for(size).unwrap_or(size))
+        })
+    }
+
+    /// The node of a live block that is checked.
+    #[cold]
+    pub(crate) fn resolve_checked(&self, block: Block) -> Option<Id> {
+        let id = self.record_of(block.node)?.node;
+        (self.node(id).role.is_live() && self.handle(id) == block).then_some(id)
+    }
+
+    /// The record of the checked block whose node is around `addr`. It may be in quarantine.
+    pub(crate) fn checked_around(&mut self, addr: u64) -> Option<Slot> {
+        let id = match self.ledger.level {
+            Check::Off => None,
+            // A sample's region has few nodes, so the other blocks need not pay for a search tree.
+            Check::Sample => {
+                let is_own = self.node(self.space.region_at(addr)?.edge).zone == OWN_ZONE;
+                is_own.then(|| self.space.find_node(addr))?
+            }
+            _ => self.space.node_at(addr),
+        };
+        self.ledger.slot_of(id?)
+    }
+
+    /// The addressed block that starts at `addr`, which is not in the index.
+    #[cold]
+    pub(crate) fn checked_at(&mut self, addr: u64) -> Result<Id, Refusal> {
+        let Some(slot) = self.checked_around(addr) else { return Err(self.space.why_not_indexed(addr)) };
+        let Record { node, is_addressed, .. } = self.ledger.records[slot];
+        let extent = self.extent_of(node);
+        match extent.addr {
+            _ if !self.node(node).role.is_live() || !extent.contains(addr) => {
+                Err(Refusal::NotAllocated(addr))
+            }
+            block if block != addr => Err(Refusal::InteriorAddress { addr, block }),
+            _ if !is_addressed => Err(Refusal::OwnedByHandle(addr)),
+            _ => Ok(node),
+        }
+    }
+
+    /// Gives a checked block another size, within the addresses that it has had. Its node stays as it is.
+    pub(crate) fn resize_checked(&mut self, id: Id, slot: Slot, size: u64) -> Result<(), Refusal> {
+        let record = &mut self.ledger.records[slot];
+        if self.sizes.len_for(size)? > self.sizes.len_for(record.reach)? {
+            return Err(Refusal::NoRoom);
+        }
+        (record.story.block.len, record.reach) = (size, record.reach.max(size));
+        self.set_size(id, size, false);
+        Ok(())
+    }
+
+    pub(super) fn note_declared(&mut self, id: Id, stream: Stream) {
+        if let Some(story) = self.ledger.slot_of(id).map(|slot| &mut self.ledger.records[slot].story)
+            && story.stream != Some(stream)
+        {
+            (story.declared, story.undeclared) = (Some(stream), story.undeclared.filter(|&it| it != stream));
+        }
+    }
+
+    /// Puts a block that has ended in quarantine if it is checked, and returns whether it did.
+    pub(super) fn quarantine(&mut self, id: Id, point: Option<StreamPoint>) -> bool {
+        let Some(slot) = self.ledger.slot_of(id) else { return false };
+        // A resume would bring its pages back for nothing.
+        if self.phase == super::Phase::Suspended {
+            self.ledger.remove(slot);
+            return false;
+        }
+        self.space.nodes[id].role = QUARANTINED;
+        let ledger = &mut self.ledger;
+        (ledger.records[slot].point, ledger.records[slot].serial) = (point, ledger.serial);
+        ledger.waiting = ledger.append(ledger.waiting, slot);
+        ledger.quarantined_blocks += 1;
+        ledger.quarantined_bytes += self.space.nodes[id].len;
+        self.pieces += 1;
+        true
+    }
+
+    /// Takes the waiting blocks that are `chosen` off their list.
+    pub(crate) fn take_waiting(&mut self, mut is_chosen: impl FnMut(&Self, &Record) -> bool) -> List {
+        let (mut rest, mut chosen) = (core::mem::take(&mut self.ledger.waiting), List::default());
+        while let Some(slot) = self.ledger.pop_from(&mut rest) {
+            if is_chosen(self, &self.ledger.records[slot]) {
+                chosen = self.ledger.append(chosen, slot);
+            } else {
+                self.ledger.waiting = self.ledger.append(self.ledger.waiting, slot);
+            }
+        }
+        chosen
+    }
+
+    /// Ends the record of a block in quarantine that is on no list, and returns its node.
+    fn end_record(&mut self, slot: Slot) -> Id {
+        let id = self.ledger.records[slot].node;
+        self.ledger.remove(slot);
+        self.ledger.quarantined_blocks -= 1;
+        self.ledger.quarantined_bytes -= self.node(id).len;
+        self.pieces -= 1;
+        id
+    }
+
+    /// Makes holes of such a block, now or when its last reader is done. They are pending behind its point.
+    pub(crate) fn discharge(&mut self, slot: Slot) {
+        let record = &mut self.ledger.records[slot];
+        if record.readers > 0 {
+            record.is_leaving = true;
+            return;
+        }
+        let point = record.point.filter(|&point| !self.streams.has_passed(point));
+        point.map(|point| self.streams.await_now(point.stream()));
+        let id = self.end_record(slot);
+        self.release_unchecked(id, point);
+    }
+
+    /// Gives such a block's node to a `request` of the stream that it is pending on, as a hole would be given.
+    pub(crate) fn revive(&mut self, slot: Slot, request: &Request, watch: Watch) -> Block {
+        let stream = self.node(self.ledger.records[slot].node).block().stream;
+        let id = self.end_record(slot);
+        self.space.nodes[id].role = Role::OWNED;
+        self.begin_block(id, request, stream, true);
+        self.watch(id, request, watch)
+    }
+
+    /// Keeps a checked block's memory from leaving the pool's hands, until [`end_reading`](Self::end_reading).
+    pub(crate) fn begin_reading(&mut self, slot: Slot) {
+        self.ledger.records[slot].readers += 1;
+    }
+
+    pub(crate) fn end_reading(&mut self, slot: Slot) {
+        let record = &mut self.ledger.records[slot];
+        record.readers -= 1;
+        if record.is_leaving {
+            self.discharge(slot);
+        }
+    }
+
+    pub(crate) fn is_being_read(&self, record: &Record) -> bool {
+        record.readers > 0
+    }
+}

@@ -1,0 +1,223 @@
+//! The records of checked blocks, and the lists that the freed ones pass through.
+//!
+//! ```text
+//!  live -> waiting -> landing -> resting -> a hole again
+//! ```
+//!
+//! A freed block is *waiting* until it may be poisoned, *landing* while that fill is queued, and *resting* from then on. A
+//! thread that takes a block off its list has it to itself.
+
+use core::time::Duration;
+
+use crate::streams::StreamPoint;
+use crate::table::{Id, NIL, Records, Table};
+use crate::{Check, Fence, Range, Refusal, Site, Story, Stream, TableSource};
+
+/// The index of a [`Record`].
+pub(crate) type Slot = Id;
+
+#[derive(Clone, Copy)]
+pub(crate) struct Record {
+    /// `NIL` in a vacant slot.
+    pub(crate) node: Id,
+    pub(crate) story: Story,
+    /// The largest size that the block has had. The red zone after it begins beyond that.
+    pub(crate) reach: u64,
+    /// The count of checked allocations at its own, and once it is in quarantine, at its entry.
+    pub(crate) serial: u64,
+    /// In quarantine: the work that may still use it.
+    pub(crate) point: Option<StreamPoint>,
+    pub(crate) is_addressed: bool,
+    /// Whether it is a sample, which has a region of its own.
+    pub(crate) is_guarded: bool,
+    /// Whether its red zones, and the block itself, are known to have been filled with poison.
+    pub(crate) has_zones: bool,
+    pub(crate) is_poisoned: bool,
+    /// Waiting: its stream has written to a later block, which might have had this memory.
+    pub(crate) is_overtaken: bool,
+    /// In a batch: its poison was queued before the fence.
+    pub(crate) is_landing: bool,
+    /// The threads that are reading its memory. If it `is_leaving` the quarantine, the last of them lets it go.
+    pub(super) readers: u32,
+    pub(super) is_leaving: bool,
+    next: Slot,
+}
+
+impl Record {
+    pub(super) const VACANT: Self = Self {
+        node: NIL,
+        story: Story {
+            block: Range::new(0, 0),
+            stream: None,
+            allocated: Site(0),
+            freed: None,
+            operators: [None; 4],
+            declared: None,
+            undeclared: None,
+        },
+        reach: 0,
+        serial: 0,
+        point: None,
+        is_addressed: false,
+        is_guarded: false,
+        has_zones: false,
+        is_poisoned: false,
+        is_overtaken: false,
+        is_landing: false,
+        readers: 0,
+        is_leaving: false,
+        next: NIL,
+    };
+}
+
+/// Records in the order of their arrival.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct List {
+    first: Slot,
+    last: Slot,
+    pub(crate) len: u32,
+}
+
+/// Landing blocks, with the fence that follows their poison.
+#[derive(Clone, Copy)]
+pub(crate) struct Batch {
+    pub(crate) blocks: List,
+    pub(crate) stream: Stream,
+    /// `None` if the backend failed to record one, so that only a wait for the whole device will do.
+    pub(crate) fence: Option<Fence>,
+    /// It has outlasted a wait.
+    pub(crate) is_slow: bool,
+}
+
+/// A freed sample, whose addresses are kept unmapped.
+#[derive(Clone, Copy)]
+pub(crate) struct Grave {
+    pub(crate) region: Range,
+    pub(crate) story: Story,
+}
+
+/// When the next sample is taken.
+#[derive(Default)]
+pub(crate) struct Pace {
+    /// Allocations until the clock is read again.
+    pub(crate) countdown: u32,
+    pub(crate) due: Duration,
+    pub(crate) random: u64,
+}
+
+pub(crate) struct Ledger {
+    pub(crate) level: Check,
+    /// All the memory of the device, if that is known.
+    pub(crate) capacity: Option<u64>,
+    pub(crate) records: Records<Record>,
+    /// By node.
+    slots: Table<Slot>,
+    vacant: List,
+    pub(crate) serial: u64,
+
+    pub(crate) waiting: List,
+    pub(crate) batches: Table<Batch>,
+    pub(crate) resting: List,
+    /// All that is in quarantine, on a list or not.
+    pub(super) quarantined_blocks: u64,
+    pub(super) quarantined_bytes: u64,
+
+    pub(crate) graves: Table<Grave>,
+    pub(crate) pace: Pace,
+}
+
+impl Ledger {
+    pub(super) const fn new(source: &'static dyn TableSource) -> Self {
+        const EMPTY: List = List { first: NIL, last: NIL, len: 0 };
+        Self {
+            level: Check::Off,
+            capacity: None,
+            records: Records::new(source, Record::VACANT),
+            slots: Table::new(source),
+            vacant: EMPTY,
+            serial: 0,
+            waiting: EMPTY,
+            batches: Table::new(source),
+            resting: EMPTY,
+            quarantined_blocks: 0,
+            quarantined_bytes: 0,
+            graves: Table::new(source),
+            pace: Pace { countdown: 0, due: Duration::ZERO, random: 0 },
+        }
+    }
+
+    pub(super) fn table_bytes(&self) -> u64 {
+        self.records.bytes() + self.slots.bytes() + self.batches.bytes() + self.graves.bytes()
+    }
+
+    pub(crate) fn quarantined_blocks(&self) -> u64 {
+        self.quarantined_blocks
+    }
+
+    pub(crate) fn quarantined_bytes(&self) -> u64 {
+        self.quarantined_bytes
+    }
+
+    /// The record of a node, if it has one.
+    #[inline]
+    pub(crate) fn slot_of(&self, node: Id) -> Option<Slot> {
+        self.slots.get(node as usize).copied().filter(|&slot| slot != NIL)
+    }
+
+    pub(super) fn insert(&mut self, record: Record) -> Result<Slot, Refusal> {
+        self.slots.reserve(record.node as usize + 1)?;
+        self.slots.extend_to(record.node as usize + 1, NIL)?;
+        if self.vacant.len == 0 {
+            let known = self.records.len().max(1);
+            self.records.grow(known + 1, false, Record::VACANT)?;
+            for slot in known..self.records.len() {
+                self.vacant = self.append(self.vacant, slot as Slot);
+            }
+        }
+        let slot = self.pop(|ledger| &mut ledger.vacant).ok_or(Refusal::TablesFull)?;
+        self.records[slot] = record;
+        self.slots.get_mut(record.node as usize).into_iter().for_each(|of_node| *of_node = slot);
+        Ok(slot)
+    }
+
+    pub(super) fn remove(&mut self, slot: Slot) {
+        let node = core::mem::replace(&mut self.records[slot], Record::VACANT).node;
+        self.slots.get_mut(node as usize).into_iter().for_each(|of_node| *of_node = NIL);
+        self.vacant = self.append(self.vacant, slot);
+    }
+
+    /// `list` with `slot`, which is on none, at its end.
+    #[must_use]
+    pub(crate) fn append(&mut self, list: List, slot: Slot) -> List {
+        self.records[slot].next = NIL;
+        if list.len > 0 {
+            self.records[list.last].next = slot;
+        }
+        List { first: if list.len > 0 { list.first } else { slot }, last: slot, len: list.len + 1 }
+    }
+
+    pub(crate) fn iter(&self, list: List) -> impl Iterator<Item = (Slot, &Record)> {
+        let slots = core::iter::successors(Some(list.first), |&slot| Some(self.records[slot].next));
+        slots.take(list.len as usize).map(|slot| (slot, &self.records[slot]))
+    }
+
+    /// Takes the oldest record off one of the ledger's own lists.
+    pub(crate) fn pop(&mut self, which: impl Fn(&mut Self) -> &mut List) -> Option<Slot> {
+        let mut list = *which(self);
+        let slot = self.pop_from(&mut list);
+        *which(self) = list;
+        slot
+    }
+
+    pub(crate) fn pop_from(&self, list: &mut List) -> Option<Slot> {
+        list.len = list.len.checked_sub(1)?;
+        let slot = list.first;
+        list.first = self.records[slot].next;
+        Some(slot)
+    }
+
+    /// Whether `addr` lies in the region of a freed sample.
+    pub(crate) fn is_grave(&self, addr: u64) -> bool {
+        self.graves.iter().any(|grave| grave.region.contains(addr))
+    }
+}
