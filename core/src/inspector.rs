@@ -115,6 +115,6 @@ pub enum Moment {
     AfterOperator,
     /// Once the block had been freed.
     AfterFree,
-    /// In a pass over all the blocks.
+    /// In a pass over the blocks: all at once, or one at a time as others are allocated.
     Sweep,
 }

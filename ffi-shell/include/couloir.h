@@ -160,6 +160,9 @@ typedef uint32_t couloir_mode;
 // When the host's memory is in transparent huge pages. One touch makes all 2 MiB of such a page resident.
 typedef uint32_t couloir_huge_pages;
 
+// How hard a pool looks for memory bugs in the code that uses its blocks.
+typedef uint64_t couloir_check;
+
 // The settings of a pool. Start from `COULOIR_INIT(couloir_config)`. A field that is left as that sets it takes its
 // environment variable, if that is set: `COULOIR_` and the name in capitals, such as `COULOIR_PAGE_SIZE`.
 typedef struct {
@@ -226,6 +229,8 @@ typedef struct {
     bool use_env;
     // Takes an Ascend device's pages from its memory for peers. A 310P needs that for another device to reach them.
     bool p2p_pages;
+    // A bug that is found is written to standard error, and ends the process: see `couloir_catch_memory_bugs`.
+    couloir_check check;
 } couloir_config;
 
 // A thread-safe caching allocator for one device's or the host's memory.
@@ -816,7 +821,7 @@ typedef struct {
 // The pool's own limit was reached.
 #define COULOIR_SHORTAGE_LIMIT 1
 
-// The backend has no more memory, or only the headroom.
+// The backend has no more memory.
 #define COULOIR_SHORTAGE_DEVICE_FULL 2
 
 // Enough bytes are free, but not in one piece, and this backend cannot move them together.
@@ -910,6 +915,9 @@ typedef struct {
 // A saved list is damaged, contradicts itself, or was saved with other settings.
 #define COULOIR_BAD_INVENTORY 25
 
+// A check has found that something wrote where it must not. The message is the report, which may be cut short.
+#define COULOIR_MEMORY_BUG 26
+
 #ifndef COULOIR_NO_STD
 // `COULOIR_BACKEND` if it is set; otherwise ACL if a device answers, and the host if ACL is not installed.
 #define COULOIR_BACKEND_DEFAULT 0
@@ -944,6 +952,21 @@ typedef struct {
 
 // Not even where the kernel would use them by itself.
 #define COULOIR_HUGE_PAGES_NEVER 3
+
+// `COULOIR_CHECK` if it is set; otherwise off.
+#define COULOIR_CHECK_DEFAULT 0
+
+// Not at all.
+#define COULOIR_CHECK_OFF 1
+
+// A few blocks at a time lie against an unmapped page, and their addresses stay unmapped after the free.
+#define COULOIR_CHECK_SAMPLE 2
+
+// Every block is poisoned, lies between red zones, and rests in a quarantine after its free. It is `COULOIR_CHECK=1`.
+#define COULOIR_CHECK_BLOCKS 3
+
+// Under PyTorch, the host also waits for each operator and reads its tensors' red zones. It is `COULOIR_CHECK=2`.
+#define COULOIR_CHECK_OPERATORS 4
 
 // A call has failed, and has no way to return that.
 #define COULOIR_LOG_ERROR 1
@@ -1397,6 +1420,20 @@ couloir_status couloir_pool_write_snapshot(couloir_pool pool, const char *path);
 // Writes who holds the memory of the host's pools to `path`, in pprof's format. It fails unless the program was started with
 // `COULOIR_PROFILE`, which turns sampling on.
 couloir_status couloir_write_profile(const char *path);
+
+// Waits for the work of each pool that has checks, and reads the red zones of its blocks and its quarantine. It gives
+// `COULOIR_MEMORY_BUG` for what it finds, and for what has been caught since the last call. That does not end the process.
+couloir_status couloir_check_memory(void);
+
+// With true, a memory bug that a check finds no longer ends the process. It is still written to standard error, and the next
+// `couloir_check_memory` returns it. Returns the previous choice.
+bool couloir_catch_memory_bugs(bool is_catching);
+
+// Writes the story of the checked block, live or freed, that `addr` lies in or beside: for the address in a device's error.
+// `text` gets a C string, cut to fit its `room` bytes. It gives `COULOIR_NOT_FOUND` if there is no such block.
+couloir_status couloir_explain_address(const void *addr,
+                                       char *text,
+                                       size_t room);
 
 // A new handle to the device that `pool` is on. A pool of the host, or on a backend of your own, gives
 // `COULOIR_UNSUPPORTED`.

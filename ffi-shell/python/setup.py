@@ -44,7 +44,7 @@ class BuildWithCargo(build_ext):  # type: ignore[misc]
         shutil.copy(build("couloir-ffi", "libcouloir_ffi.so", "--features=python"), package)
         shutil.copy(build("couloir-cli", "couloir"), package / "bin")
         shutil.copy(HERE.parent / "include" / "couloir.h", package / "shims")
-        headers = [package / "shims" / name for name in ("torch_cpu.h", "torch_npu.h")]
+        headers = [package / "shims" / name for name in ("torch_cpu.h", "torch_npu.h", "torch_operators.h")]
         (package / "_bindings.py").write_text(runpy.run_path(str(HERE / "make_bindings.py"))["source"](headers))
 
     def get_ext_filename(self, fullname: str) -> str:

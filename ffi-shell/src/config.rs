@@ -4,7 +4,7 @@ use core::ffi::c_char;
 use core::mem::MaybeUninit;
 use core::time::Duration;
 
-use couloir::{BackendKind, Budget, Config, HostMemory, HugePages, Mode};
+use couloir::{BackendKind, Budget, Check, Config, HostMemory, HugePages, Mode};
 
 use crate::argument::{Versioned, path, read_versioned, unless_zero};
 use crate::call::{Failed, Outcome, call, call_with_out};
@@ -45,6 +45,20 @@ pub const COULOIR_HUGE_PAGES_AUTO: couloir_huge_pages = 1;
 pub const COULOIR_HUGE_PAGES_ALWAYS: couloir_huge_pages = 2;
 /// Not even where the kernel would use them by itself.
 pub const COULOIR_HUGE_PAGES_NEVER: couloir_huge_pages = 3;
+
+/// How hard a pool looks for memory bugs in the code that uses its blocks.
+pub type couloir_check = u64;
+
+/// `COULOIR_CHECK` if it is set; otherwise off.
+pub const COULOIR_CHECK_DEFAULT: couloir_check = 0;
+/// Not at all.
+pub const COULOIR_CHECK_OFF: couloir_check = 1;
+/// A few blocks at a time lie against an unmapped page, and their addresses stay unmapped after the free.
+pub const COULOIR_CHECK_SAMPLE: couloir_check = 2;
+/// Every block is poisoned, lies between red zones, and rests in a quarantine after its free. It is `COULOIR_CHECK=1`.
+pub const COULOIR_CHECK_BLOCKS: couloir_check = 3;
+/// Under PyTorch, the host also waits for each operator and reads its tensors' red zones. It is `COULOIR_CHECK=2`.
+pub const COULOIR_CHECK_OPERATORS: couloir_check = 4;
 
 /// The memory that some pools of one device may hold between them. One that runs short takes the others' idle pages.
 #[repr(C)]
@@ -134,6 +148,8 @@ pub struct couloir_config {
     pub use_env: bool,
     /// Takes an Ascend device's pages from its memory for peers. A 310P needs that for another device to reach them.
     pub p2p_pages: bool,
+    /// A bug that is found is written to standard error, and ends the process: see `couloir_catch_memory_bugs`.
+    pub check: couloir_check,
 }
 
 // SAFETY: it is plain data that starts with its size.
@@ -198,6 +214,14 @@ pub(crate) unsafe fn read_config(config: *const couloir_config) -> Outcome<Confi
         COULOIR_MODE_TIGHT => Some(Mode::Tight),
         COULOIR_MODE_STEADY => Some(Mode::Steady),
         other => return Err(bad_config(format_args!("{other} is not a couloir_mode"))),
+    };
+    ours.check = match theirs.check {
+        COULOIR_CHECK_DEFAULT => None,
+        COULOIR_CHECK_OFF => Some(Check::Off),
+        COULOIR_CHECK_SAMPLE => Some(Check::Sample),
+        COULOIR_CHECK_BLOCKS => Some(Check::Blocks),
+        COULOIR_CHECK_OPERATORS => Some(Check::Operators),
+        other => return Err(bad_config(format_args!("{other} is not a couloir_check"))),
     };
     let unless_unset = |bytes| (bytes != COULOIR_UNSET).then_some(bytes);
     (ours.device, ours.use_env) = (named_device(theirs.device)?, theirs.use_env);

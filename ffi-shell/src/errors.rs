@@ -86,6 +86,7 @@ impl From<couloir::Error> for Failed {
             Error::NoSuchDevice { .. } | Error::BadExport(_) => COULOIR_INVALID_ARGUMENT,
             Error::WrongDevice { .. } => COULOIR_BAD_ADDRESS,
             Error::Setting { .. } => COULOIR_BAD_CONFIG,
+            Error::MemoryBug(_) => COULOIR_MEMORY_BUG,
             Error::OutOfBounds { .. } => COULOIR_OUT_OF_BOUNDS,
             _ => COULOIR_FAILED,
         };

@@ -14,7 +14,7 @@ pub type couloir_shortage = u32;
 pub const COULOIR_SHORTAGE_NONE: couloir_shortage = 0;
 /// The pool's own limit was reached.
 pub const COULOIR_SHORTAGE_LIMIT: couloir_shortage = 1;
-/// The backend has no more memory, or only the headroom.
+/// The backend has no more memory.
 pub const COULOIR_SHORTAGE_DEVICE_FULL: couloir_shortage = 2;
 /// Enough bytes are free, but not in one piece, and this backend cannot move them together.
 pub const COULOIR_SHORTAGE_FRAGMENTATION: couloir_shortage = 3;

@@ -52,6 +52,9 @@ pub mod keyed;
 pub mod record;
 
 #[cfg(feature = "std")]
+pub mod checks;
+
+#[cfg(feature = "std")]
 pub mod device;
 
 #[cfg(feature = "std")]

@@ -57,6 +57,8 @@ pub const COULOIR_FAILED: couloir_status = 23;
 pub const COULOIR_WOULD_BLOCK: couloir_status = 24;
 /// A saved list is damaged, contradicts itself, or was saved with other settings.
 pub const COULOIR_BAD_INVENTORY: couloir_status = 25;
+/// A check has found that something wrote where it must not. The message is the report, which may be cut short.
+pub const COULOIR_MEMORY_BUG: couloir_status = 26;
 
 /// From a callback: no memory or addresses are left. The pool makes room, or asks for less, and tries again.
 pub const COULOIR_FAULT_EXHAUSTED: i32 = -1000001;
@@ -86,6 +88,6 @@ pub extern "C" fn couloir_status_name(status: couloir_status) -> *const c_char {
         COULOIR_CAPTURING COULOIR_WRONG_STATE COULOIR_BUSY COULOIR_TIMED_OUT COULOIR_CLOSED COULOIR_FORKED
         COULOIR_UNSUPPORTED COULOIR_DRIVER_ERROR COULOIR_LOAD_ERROR COULOIR_OUT_OF_BOUNDS COULOIR_NOT_FOUND
         COULOIR_QUOTA_EXCEEDED COULOIR_INTERNAL_ERROR COULOIR_FAILED COULOIR_WOULD_BLOCK
-        COULOIR_BAD_INVENTORY
+        COULOIR_BAD_INVENTORY COULOIR_MEMORY_BUG
     }
 }

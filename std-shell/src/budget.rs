@@ -5,7 +5,7 @@ use std::ops::DerefMut;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 
-use couloir_core::{Pressure, Sibling, Stats};
+use couloir_core::{Pressure, Refusal, Sibling, Stats};
 
 use crate::Stream;
 use crate::os::fork::{Member, OsLock, Rank, Registered};
@@ -58,6 +58,21 @@ impl PoolList {
         let mut pools = self.pools.lock();
         pools.retain(|pool| pool.strong_count() > 0);
         pools
+    }
+
+    /// The first answer that `ask` gives. It neither allocates nor waits for the lock, so a signal handler may call it.
+    pub(crate) fn try_find<T>(
+        &self,
+        ask: impl Fn(Arc<dyn AnyPool>) -> Result<Option<T>, Refusal>,
+    ) -> Result<Option<T>, Refusal> {
+        for index in 0.. {
+            let pool = self.pools.try_lock().ok_or(Refusal::WouldBlock)?.get(index).map(Weak::upgrade);
+            let Some(pool) = pool else { break };
+            if let Some(answer) = pool.map_or(Ok(None), &ask)? {
+                return Ok(Some(answer));
+            }
+        }
+        Ok(None)
     }
 
     pub(crate) fn iter(&self) -> impl Iterator<Item = Arc<dyn AnyPool>> + use<> {

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::str::FromStr;
 use std::time::Duration;
 
-use couloir_core::{Mode, PoolConfig};
+use couloir_core::{Check, Mode, PoolConfig};
 
 use crate::{Budget, Error, HostMemory, HugePages, Result, parse_size};
 
@@ -75,6 +75,9 @@ pub struct Config {
     pub tail_padding: bool,
     /// See [`PoolConfig::undeclared_uses`].
     pub undeclared_uses: bool,
+    /// How hard the pool looks for memory bugs in the code that uses its blocks. Its variable takes `1` for
+    /// [`Check::Blocks`], `2` for [`Check::Operators`], or `sample`. Default: not at all.
+    pub check: Option<Check>,
     /// For the host backend: `COULOIR_HUGE_PAGES`, `COULOIR_NUMA_NODE`, `COULOIR_HUGETLB` and `COULOIR_LOCKED`.
     pub host_memory: HostMemory,
     /// The ACL library, in place of the search.
@@ -111,6 +114,7 @@ impl Default for Config {
             alignment: pool.alignment,
             tail_padding: pool.tail_padding,
             undeclared_uses: pool.undeclared_uses,
+            check: None,
             host_memory: HostMemory::new(),
             acl_lib: None,
             gmem_lib: None,
@@ -152,6 +156,7 @@ impl Config {
             alignment = "COULOIR_ALIGNMENT", parse_size;
             tail_padding = "COULOIR_TAIL_PADDING", parse_switch;
             undeclared_uses = "COULOIR_UNDECLARED_USES", parse_switch;
+            check = "COULOIR_CHECK", parse_check;
             host_memory.huge_pages = "COULOIR_HUGE_PAGES", str::parse::<HugePages>;
             host_memory.node = "COULOIR_NUMA_NODE", str::parse::<u32>;
             host_memory.is_hugetlb = "COULOIR_HUGETLB", parse_switch;
@@ -202,6 +207,16 @@ fn parse_switch(text: &str) -> Result<bool, &'static str> {
         "1" | "true" | "on" | "yes" => Ok(true),
         "0" | "false" | "off" | "no" => Ok(false),
         _ => Err("expected 0 or 1"),
+    }
+}
+
+fn parse_check(text: &str) -> Result<Check, &'static str> {
+    match (text.to_ascii_lowercase().as_str(), parse_switch(text)) {
+        (_, Ok(false)) => Ok(Check::Off),
+        ("blocks", _) | (_, Ok(true)) => Ok(Check::Blocks),
+        ("operators" | "2", _) => Ok(Check::Operators),
+        ("sample", _) => Ok(Check::Sample),
+        _ => Err("expected 0, 1, 2 or sample"),
     }
 }
 

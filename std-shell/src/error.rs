@@ -74,6 +74,9 @@ pub enum Error {
     /// The bytes are not those of an export that can be imported here.
     #[error("the export cannot be imported: {0}")]
     BadExport(&'static str),
+    /// A [check](crate::Check) has found that something wrote where it must not. This is the report, or several.
+    #[error("{0}")]
+    MemoryBug(Box<str>),
 }
 
 fn list(ranges: &[Range]) -> String {

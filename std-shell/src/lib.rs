@@ -28,9 +28,11 @@ mod size;
 mod budget;
 mod config;
 mod logging;
+mod stacks;
 
 mod drivers;
 
+mod checks;
 mod devices;
 mod profile;
 
@@ -49,11 +51,12 @@ pub mod gmem;
 pub mod manager;
 
 pub use budget::Budget;
+pub use checks::catch_memory_bugs;
 pub use config::{BackendKind, Config};
 pub use couloir_core::{
-    After, ArenaConfig, ArenaStats, Block, BlockInfo, Corruption, Extent, ExtentKind, Freed, KeyInfo, Mark,
-    MemoryChange, Mode, Pressure, PrivateSet, Range, Refusal, Request, Shortage, Stats, Stream, round_down,
-    round_up,
+    After, ArenaConfig, ArenaStats, Block, BlockInfo, Check, Corruption, Extent, ExtentKind, Freed, KeyInfo,
+    Mark, MemoryChange, Mode, Pressure, PrivateSet, Range, Refusal, Request, Shortage, Stats, Stream,
+    round_down, round_up,
 };
 pub use devices::Device;
 #[cfg(feature = "acl")]
@@ -63,7 +66,7 @@ pub use heap::{HostHeap, HostHeapStats};
 pub use host_memory::{HostMemory, HugePages};
 #[cfg(feature = "acl")]
 pub use library::LoadError;
-pub use pool::{Buffer, Contents, Pin, Pool, Slice, SliceMut};
+pub use pool::{Buffer, Contents, Pin, Pool, Slice, SliceMut, check_memory, explain_address};
 #[cfg(feature = "acl")]
 pub use pool::{Export, Import};
 pub use profile::write_profile;
@@ -98,13 +101,18 @@ pub mod acl {
 pub mod internal {
     #[cfg(feature = "fuzzing")]
     pub use crate::drivers::acl::sharing::message::check_export_parser;
+    pub use couloir_core::Operand;
+
+    pub use crate::checks::{enter_operator, leave_operator};
     pub use crate::heap::{AddressHeap, NO_CACHE, ThreadState};
     pub use crate::logging::{LONG_WAIT, log_message, log_to_stderr, named_log_level};
     pub use crate::os::complain;
     pub use crate::os::fork::{Process, on_fork};
     pub use crate::os::loader::stay_loaded;
     pub use crate::os::threads::{barrier, wait_until};
-    pub use crate::profile::{Frame, as_unwinder, set_interpreter, write_profile_at_exit};
+    pub use crate::pool::{check_at_exit, note_operator};
+    pub use crate::profile::write_profile_at_exit;
+    pub use crate::stacks::{Frame, as_unwinder, set_interpreter};
 }
 
 /// What it takes to put a [`Pool`] on memory of your own.

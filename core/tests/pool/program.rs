@@ -633,7 +633,11 @@ impl Program<'_> {
         }
         self.rig.device.machine().live.insert(start, if resized { end } else { old_end });
         if resized {
-            let len = self.len_for(size).max(if is_shared || self.rig.pool.story_of(start).is_some() { len } else { 0 });
+            let len = self.len_for(size).max(if is_shared || self.rig.pool.story_of(start).is_some() {
+                len
+            } else {
+                0
+            });
             (self.live[index].size, self.live[index].len) = (size, len);
         }
     }

@@ -7,7 +7,7 @@ use core::ptr::NonNull;
 use std::boxed::Box;
 
 use couloir::internal::{AddressHeap, ThreadState};
-use couloir::{Pool, Refusal};
+use couloir::{Check, Pool, Refusal};
 
 use crate::argument::{address, pointer};
 use crate::call::{Outcome, call, call_with_out};
@@ -46,7 +46,7 @@ struct Arrays {
 /// `PyDataMem_SetHandler`. It is never freed, since every array refers to its handler; the pool must not be destroyed
 /// while an array is in it. When an allocation gives NULL, `couloir_last_error` says why.
 ///
-/// If the pool is of the host's ordinary memory and is not recording, arrays below 1 KiB come from a heap beside it, and
+/// If the pool is of the host's ordinary memory and neither records nor checks each block, arrays below 1 KiB come from a heap beside it, and
 /// count in neither its figures nor its limit. `huge_pages` is NumPy's switch, which decides for arrays of 4 MiB or more,
 /// unless the pool has chosen always or never.
 #[unsafe(no_mangle)]
@@ -62,8 +62,8 @@ pub extern "C" fn couloir_numpy_handler(
         }
         let mut name = [0; 127];
         name[..NAME.len()].copy_from_slice(NAME);
-        let heap_alignment =
-            Some(pool.properties().alignment as usize).filter(|&it| it < TINY && pool.is_ordinary_memory());
+        let heap_alignment = Some(pool.properties().alignment as usize)
+            .filter(|&it| it < TINY && pool.is_ordinary_memory() && pool.check_level() < Check::Blocks);
         // The heap's threads call into this code as they exit.
         couloir::internal::stay_loaded();
         AddressHeap::ignore_limit_in_environment();

@@ -1,4 +1,4 @@
-//! Python's frames for the profile.
+//! Python's frames, for the profile and the checks.
 //!
 //! PyTorch allocates without the GIL, and taking it could deadlock. None is needed to read the calling thread's own frames:
 //! only that thread changes them, they keep their code objects alive, and those never change.
@@ -27,12 +27,14 @@ pub struct couloir_python_layout {
     pub has_c_frame: bool,
     /// In a `_PyCFrame`.
     pub c_frame_frame: usize,
-    /// In a `_PyInterpreterFrame`.
+    /// In a `_PyInterpreterFrame`, or in 3.10 a frame object.
     pub frame_code: usize,
     /// The same.
     pub frame_previous: usize,
     /// The same.
     pub frame_instruction: usize,
+    /// Whether that is an `int` that counts instructions, as in 3.10, and not their address.
+    pub has_instruction_index: bool,
     /// In a code object.
     pub code_name: usize,
     /// The same.
@@ -80,7 +82,12 @@ impl couloir_python_layout {
                 }
                 let file = self.text(follow(code, self.code_file), &mut file);
                 let function = self.text(follow(code, self.code_name), &mut function);
-                let instruction = follow(frame, self.frame_instruction);
+                let instruction = match self.has_instruction_index {
+                    true => {
+                        code.wrapping_add_signed(2 * read::<c_int>(frame + self.frame_instruction) as isize)
+                    }
+                    false => follow(frame, self.frame_instruction),
+                };
                 let offset = instruction.wrapping_sub(code + self.code_instructions) as c_int;
                 let line = &|| (self.line_at)(code, offset).max(0) as u32;
                 if file != "<shim>" && !visit(Frame { function, file, instruction, line }) {
@@ -109,9 +116,9 @@ impl couloir_python_layout {
     }
 }
 
-/// From now on the profile knows a thread by its Python frames, if it has any.
+/// From now on a thread is known by its Python frames, if it has any.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn couloir_python_profile_frames(layout: &couloir_python_layout) {
+pub unsafe extern "C" fn couloir_python_follow_frames(layout: &couloir_python_layout) {
     let layout = *layout;
     // SAFETY: the caller vouches for the layout.
     set_interpreter(Box::new(move |visit| unsafe { layout.walk(visit) }));

@@ -1,8 +1,11 @@
 //! A backend as the shell needs it: shareable between threads, and able to move bytes.
 
-use couloir_core::{Backend, Fault, MemoryInfo, MoveFault, Properties, Range};
+use couloir_core::{Backend, Fault, MemoryInfo, MoveFault, Properties, Range, Stream};
 
 use crate::{DriverError, DriverErrorKind};
+
+/// The most that one copy takes, where a fill or a scan is made of copies.
+const COPY_BYTES: u64 = 4 << 20;
 
 /// A [`Backend`] that a [`Pool`](crate::Pool) can be built on.
 ///
@@ -51,6 +54,35 @@ pub unsafe trait Driver: Backend<Error = DriverError> + std::any::Any + Send + S
         Ok(())
     }
 
+    /// For [checks](crate::Check): writes `byte` to all of `range` at once, without waiting for queued work.
+    ///
+    /// # Safety
+    ///
+    /// As for [`write`](Self::write).
+    unsafe fn fill(&self, range: Range, byte: u8) -> Result<(), DriverError> {
+        // SAFETY: passed on from the caller.
+        unsafe { fill_from_host(self, range, byte) }
+    }
+
+    /// For checks: queues the same on `stream`. Without it, a freed block is poisoned only once its work has finished.
+    ///
+    /// # Safety
+    ///
+    /// `range` must be backed memory of this driver, which stays so until that work has finished.
+    unsafe fn fill_on(&self, range: Range, byte: u8, stream: Stream) -> Result<(), Fault<DriverError>> {
+        Err(Fault::Unsupported)
+    }
+
+    /// For checks: shows `visit` the bytes of `range` in order, at once, without waiting for queued work.
+    ///
+    /// # Safety
+    ///
+    /// As for [`read`](Self::read).
+    unsafe fn scan(&self, range: Range, visit: &mut dyn FnMut(&[u8])) -> Result<(), DriverError> {
+        // SAFETY: passed on from the caller.
+        unsafe { scan_from_host(self, range, visit) }
+    }
+
     /// `len` bytes of host memory that it can fill faster than by [`read`](Self::read), if it has any.
     fn backup(&self, len: u64) -> Option<Box<dyn Backup>> {
         None
@@ -85,6 +117,51 @@ pub trait Backup: Send {
     ///
     /// As for [`save`](Self::save), which must have covered them.
     unsafe fn restore(&mut self, parts: &[Part]) -> Result<(), DriverError>;
+}
+
+/// # Safety
+///
+/// As for [`Driver::fill`].
+pub(crate) unsafe fn fill_from_host(
+    driver: &(impl Driver + ?Sized),
+    range: Range,
+    byte: u8,
+) -> Result<(), DriverError> {
+    if driver.is_host_memory() {
+        // SAFETY: host memory is writable at its address, and the caller vouches for the range.
+        unsafe { host_pointer(driver, "fill", range.addr)?.write_bytes(byte, range.len as usize) };
+        return Ok(());
+    }
+    let bytes = vec![byte; range.len.min(COPY_BYTES) as usize];
+    // SAFETY: passed on from the caller.
+    in_copies(range).try_for_each(|(addr, len)| unsafe { driver.write(addr, &bytes[..len]) })
+}
+
+/// # Safety
+///
+/// As for [`Driver::scan`].
+pub(crate) unsafe fn scan_from_host(
+    driver: &(impl Driver + ?Sized),
+    range: Range,
+    visit: &mut dyn FnMut(&[u8]),
+) -> Result<(), DriverError> {
+    if driver.is_host_memory() {
+        let start = host_pointer(driver, "scan", range.addr)?;
+        // SAFETY: host memory is readable at its address, and the caller vouches for the range.
+        visit(unsafe { std::slice::from_raw_parts(start, range.len as usize) });
+        return Ok(());
+    }
+    let mut bytes = vec![0; range.len.min(COPY_BYTES) as usize];
+    in_copies(range).try_for_each(|(addr, len)| {
+        // SAFETY: passed on from the caller.
+        unsafe { driver.read(addr, &mut bytes[..len]) }.map(|()| visit(&bytes[..len]))
+    })
+}
+
+/// The address and the length of each copy that it takes to cover `range`.
+fn in_copies(range: Range) -> impl Iterator<Item = (u64, usize)> {
+    let starts = (range.addr..range.end()).step_by(COPY_BYTES as usize);
+    starts.map(move |addr| (addr, (range.end() - addr).min(COPY_BYTES) as usize))
 }
 
 fn host_pointer(

@@ -12,4 +12,6 @@ pub(crate) mod gmem;
 
 pub(crate) use interface::{AnyDriver, Done, forward};
 pub use interface::{Backup, Driver, Part};
+#[cfg(feature = "acl")]
+pub(crate) use interface::{fill_from_host, scan_from_host};
 pub(crate) use vendor::{Location, Vendor};

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use couloir_core::{Backend, Capabilities, Fault, MemoryKind, Properties, Range};
+use couloir_core::{Backend, Capabilities, Fault, MemoryKind, Properties, Range, Stream};
 
 use super::Allocator;
 use crate::DriverError;
@@ -64,5 +64,20 @@ unsafe impl Driver for BorrowedMemory {
     unsafe fn write(&self, addr: u64, bytes: &[u8]) -> Result<(), DriverError> {
         // SAFETY: passed on from the caller.
         unsafe { self.base.write(addr, bytes) }
+    }
+
+    unsafe fn fill(&self, range: Range, byte: u8) -> Result<(), DriverError> {
+        // SAFETY: passed on from the caller.
+        unsafe { self.base.fill(range, byte) }
+    }
+
+    unsafe fn fill_on(&self, range: Range, byte: u8, stream: Stream) -> Done {
+        // SAFETY: passed on from the caller.
+        unsafe { self.base.fill_on(range, byte, stream) }
+    }
+
+    unsafe fn scan(&self, range: Range, visit: &mut dyn FnMut(&[u8])) -> Result<(), DriverError> {
+        // SAFETY: passed on from the caller.
+        unsafe { self.base.scan(range, visit) }
     }
 }

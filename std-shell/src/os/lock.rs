@@ -19,6 +19,10 @@ impl<T> ForkLock<T> {
     pub(crate) fn lock(&self) -> lock_api::MutexGuard<'_, OsLock, T> {
         self.0.lock()
     }
+
+    pub(crate) fn try_lock(&self) -> Option<lock_api::MutexGuard<'_, OsLock, T>> {
+        self.0.try_lock()
+    }
 }
 
 impl<T: Default + Send + 'static> Default for ForkLock<T> {

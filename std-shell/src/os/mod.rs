@@ -10,6 +10,7 @@ cfg_if::cfg_if! {
         pub(crate) mod loader;
         pub(crate) mod lock;
         pub(crate) mod memory;
+        pub(crate) mod signal;
         pub(crate) mod threads;
     } else {
         compile_error!("couloir needs Linux; couloir-core builds anywhere");

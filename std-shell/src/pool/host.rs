@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use couloir_core::internal::{move_alignment, move_bytes};
-use couloir_core::{Backend, BlockInfo, Range, Refusal, Request};
+use couloir_core::{Backend, BlockInfo, Check, Range, Refusal, Request};
 
 use super::Pool;
 use crate::drivers::host::HostBackend;
@@ -55,7 +55,8 @@ impl Pool {
     /// A request for `size` bytes, aligned so that [`reallocate`](Self::reallocate) can move its pages if it is large.
     #[inline]
     pub fn movable(&self, size: usize) -> Request {
-        let is_large = size >= 1 << 20;
+        // A red zone would take up a whole unit of that alignment.
+        let is_large = size >= 1 << 20 && self.check_level() < Check::Blocks;
         let align = is_large.then(|| move_alignment(self.host_backend()?, size, false)).flatten();
         Request::new(size as u64).align(align.unwrap_or(1) as u64)
     }

@@ -1,6 +1,7 @@
 //! The core's pool behind a shared handle, with an OS lock and any driver.
 
 mod buffer;
+mod checked;
 mod handle;
 mod host;
 mod open;
@@ -14,6 +15,7 @@ mod sleep;
 mod state;
 
 pub use buffer::{Buffer, Slice, SliceMut};
+pub use checked::{check_at_exit, check_memory, explain_address, note_operator};
 pub use handle::Pool;
 pub use raw::Pin;
 #[cfg(feature = "acl")]

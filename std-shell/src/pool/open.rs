@@ -65,12 +65,20 @@ impl Pool {
             (Some(_), Some(_)) => return Err(Refusal::BadConfig("a shared budget has its own limit").into()),
         };
         let settings = config.for_core(if driver.is_host_memory() { Mode::Tight } else { Mode::Steady });
-        let pool = Self(PoolState::new(driver, settings, budget.clone(), device.cloned(), config.device));
+        let pool = Self(PoolState::new(
+            driver,
+            settings,
+            config.check,
+            budget.clone(),
+            device.cloned(),
+            config.device,
+        ));
         pool.core().start()?;
         if let Some(range) = pool.host_backend().and_then(HostBackend::fixed_range) {
             pool.core().add_range(range)?;
         }
         budget.0.pools.add(pool.downgrade());
+        pool.join_checked_pools();
         device
             .map(Device::budget)
             .filter(|all| !all.is(&budget))

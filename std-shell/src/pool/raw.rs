@@ -26,7 +26,7 @@ impl Pool {
         self.ensure_host_memory()?;
         // No earlier owner's work may still be writing to it.
         let request = request.into();
-        let (stream, request) = (request.stream(), request.declared().addressed(true));
+        let (stream, request) = (request.stream(), request.declared().addressed(true).overwritten(true));
         let Allocated { block, zeros, .. } = self.allocate_in_detail(request)?;
         let used = stream.map_or(Ok(()), |stream| self.use_on(block.addr(), stream));
         let _pin = used.and_then(|()| self.pin_block(block)).inspect_err(|_| {

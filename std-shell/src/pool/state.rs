@@ -6,10 +6,13 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock, Weak};
 use std::time::{Duration, Instant};
 
-use couloir_core::{Awaited, Event, Platform, PoolConfig, Pressure, Sibling, Stats, Stream};
+use couloir_core::{
+    Awaited, Check, Event, Inspector, Platform, PoolConfig, Pressure, Sibling, Stats, Stream,
+};
 
 use super::saved::Saved;
 use crate::budget::{AnyPool, Budget};
+use crate::checks::OsInspector;
 use crate::devices::Device;
 use crate::drivers::host::HostBackend;
 use crate::drivers::{AnyDriver, Driver};
@@ -31,6 +34,7 @@ pub(crate) struct OsPlatform {
     pub(super) budget: Budget,
     pub(super) device: Option<Device>,
     pub(super) recorder: ForkLock<Option<Arc<Recorder>>>,
+    pub(super) inspector: Option<OsInspector>,
     pub(super) this: Weak<Registered<PoolState>>,
 }
 
@@ -108,6 +112,11 @@ impl Platform for OsPlatform {
         let recorder = self.recorder.lock().clone();
         recorder.inspect(|recorder| recorder.observe(event));
     }
+
+    #[inline]
+    fn inspector(&self) -> Option<&dyn Inspector> {
+        self.inspector.as_ref().map(|inspector| inspector as &dyn Inspector)
+    }
 }
 
 /// The thread that gives a host pool's idle memory back.
@@ -139,13 +148,16 @@ impl PoolState {
     pub(super) fn new(
         driver: Arc<dyn Driver>,
         config: PoolConfig,
+        check: Option<Check>,
         budget: Budget,
         device: Option<Device>,
         number: Option<u32>,
     ) -> Arc<Registered<Self>> {
         let is_profiled = (&*driver as &dyn std::any::Any).is::<HostBackend>() && crate::profile::is_on();
+        let inspector = OsInspector::new(&driver, check, device.as_ref().map(Device::number));
         Registered::new(|this| {
-            let platform = OsPlatform { budget, device, recorder: ForkLock::default(), this: this.clone() };
+            let platform =
+                OsPlatform { budget, device, recorder: ForkLock::default(), inspector, this: this.clone() };
             let core = CorePool::new(AnyDriver(driver), platform, config, &OsTables);
             let (saved, exported, decay, is_recording, gone, name) = Default::default();
             Self { core, number, saved, exported, decay, is_profiled, is_recording, gone, name }

@@ -6,8 +6,9 @@ use prost::Message;
 
 use super::chance::PERIOD;
 use super::samples::Holder;
-use super::{interpreter, mappings, symbols};
+use super::{mappings, symbols};
 use crate::os::threads::now;
+use crate::stacks::interpreter;
 
 /// `pprof` leaves out these functions and all that they call. This covers a couloir that is linked into the program.
 const ALLOCATORS: &str = "(_?\\$LT\\$|<)?(\\$RF\\$|&)?couloir(_core|_ffi)?(::|\\.\\.).*|couloir_(pool_)?alloc.*\

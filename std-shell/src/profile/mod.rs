@@ -5,10 +5,8 @@
 
 mod chance;
 mod files;
-mod interpreter;
 mod mappings;
 
-mod stack;
 mod symbols;
 
 mod samples;
@@ -20,9 +18,7 @@ mod writer;
 mod switch;
 
 pub(crate) use chance::calls_until_sample;
-pub use interpreter::{Frame, set_interpreter};
 pub(crate) use samples::{remove, remove_if, remove_owned};
-pub use stack::as_unwinder;
 pub(crate) use switch::{add, add_owned, is_on, write_at_limit};
 pub use switch::{write_profile, write_profile_at_exit};
 pub(crate) use writer::is_writing_here;

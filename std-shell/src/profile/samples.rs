@@ -6,10 +6,10 @@ use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
 use foldhash::quality::FixedState;
 
 use super::chance::weight;
-use super::stack::Stack;
 use crate::os::fork::{Member, Rank};
 use crate::os::lock::HeapLock;
 use crate::os::memory::OsTables;
+use crate::stacks::Stack;
 
 type Map<K, V> = hashbrown::HashMap<K, V, FixedState, OsTables>;
 

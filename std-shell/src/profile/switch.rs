@@ -8,9 +8,9 @@ use rustix::io::Errno;
 
 use super::files::VARIABLE;
 use super::samples::{self, Samples};
-use super::stack::{Stack, Unwinders};
 use super::writer::{self, State, WRITER, is_writing_here};
 use crate::os::{fork::Link, trusted_variable};
+use crate::stacks::{self, Stack};
 use crate::{DriverError, Error, Refusal};
 
 const UNKNOWN: u8 = 0;
@@ -40,7 +40,7 @@ pub(crate) fn is_on() -> bool {
 
 #[cold]
 fn start() -> bool {
-    static LINKS: [Link; 3] = [const { Link::new() }; 3];
+    static LINKS: [Link; 2] = [const { Link::new() }; 2];
     // SAFETY: these only read the environment, which a sound program does not change meanwhile.
     let name = unsafe {
         // The loader allocates before the C library has the environment.
@@ -55,8 +55,8 @@ fn start() -> bool {
         // SAFETY: all of them are static.
         unsafe {
             LINKS[0].join(&Samples);
-            LINKS[1].join(&Unwinders);
-            LINKS[2].join(&WRITER);
+            stacks::join_fork_registry();
+            LINKS[1].join(&WRITER);
         }
         WRITER.with(|state| state.open(name));
     }

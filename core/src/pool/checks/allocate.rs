@@ -86,6 +86,7 @@ fn with_zones<B: Backend, P: Platform>(
     deadline: &mut Deadline,
 ) -> Tried<B> {
     calls::tend(pool, None);
+    calls::patrol(pool);
     let site = inspector.site();
     for try_hard in [false, true] {
         let Some((state, want)) = resolve(pool, request, deadline)?.filter(|(state, _)| state.may_wait())

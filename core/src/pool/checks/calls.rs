@@ -14,6 +14,9 @@ use crate::{Backend, Capabilities, Check, Error, Moment, Operand, Platform, Stor
 /// An operator that takes longer may be waiting for a peer, which may be waiting for this thread.
 const LONGEST_OPERATOR: Duration = Duration::from_secs(2);
 
+/// One live block's red zones are read for so many allocations.
+const ALLOCATIONS_PER_PATROL: u64 = 4;
+
 type Done<T, B> = Result<T, Error<<B as Backend>::Error>>;
 
 /// Runs `work` as a slow path, if the pool has checks and may touch its memory now, and if `is_due`.
@@ -52,6 +55,22 @@ pub(crate) fn tend<B: Backend, P: Platform>(pool: &Parts<B, P>, running: Option<
             quarantine::advance(slow, running);
             Ok(())
         }
+    });
+}
+
+/// Now and then reads the red zones of the next live block in turn, since weights and caches are never freed.
+pub(super) fn patrol<B: Backend, P: Platform>(pool: &Parts<B, P>) {
+    let is_due = |state: &State| state.ledger().serial % ALLOCATIONS_PER_PATROL == ALLOCATIONS_PER_PATROL - 1;
+    let _never_fails = run(pool, &mut { Deadline::OVER }, is_due, |_| {
+        let mut state = pool.lock();
+        let (ledger, count) = (state.ledger(), state.ledger().records.len() as Slot);
+        let is_live =
+            |&slot: &Slot| ledger.records[slot].has_zones && ledger.records[slot].story.freed.is_none();
+        if let Some(slot) = (ledger.patrolled + 1..count).chain(1..count).find(is_live) {
+            state.ledger_mut().patrolled = slot;
+            zones::inspect(pool, state, slot, false, Moment::Sweep);
+        }
+        Ok(())
     });
 }
 

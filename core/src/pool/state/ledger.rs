@@ -114,6 +114,8 @@ pub(crate) struct Ledger {
     slots: Table<Slot>,
     vacant: List,
     pub(crate) serial: u64,
+    /// The record whose red zones were last read in turn.
+    pub(crate) patrolled: Slot,
 
     pub(crate) waiting: List,
     pub(crate) batches: Table<Batch>,
@@ -136,6 +138,7 @@ impl Ledger {
             slots: Table::new(source),
             vacant: EMPTY,
             serial: 0,
+            patrolled: NIL,
             waiting: EMPTY,
             batches: Table::new(source),
             resting: EMPTY,

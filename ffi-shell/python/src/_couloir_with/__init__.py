@@ -38,7 +38,14 @@ _asked: set[str] = set()
 _pending: dict[str, tuple[str, ...]] = {}
 
 
+def _is_implied() -> bool:
+    """Whether COULOIR_CHECK stands in for our variable. By itself it would otherwise check nothing, in silence."""
+    return not os.environ.get(_VARIABLE) and os.environ.get("COULOIR_CHECK", "").strip().lower() not in ("", *_OFF)
+
+
 def _names() -> list[str]:
+    if _is_implied():
+        return ["numpy", "torch", "torch_npu"]
     names = [name for name in map(str.strip, os.environ.get(_VARIABLE, "").split(",")) if name]
     return [] if len(names) == 1 and names[0].lower() in _OFF else names
 
@@ -77,7 +84,8 @@ def _install_ready() -> None:
                 _install_once(plug_in)
             except Exception as error:
                 sys.__excepthook__(type(error), error, error.__traceback__)
-                _stop(f"{_VARIABLE} asks for {plug_in}.install(), which failed: {error}")
+                asker = "COULOIR_CHECK" if _is_implied() else _VARIABLE
+                _stop(f"{asker} asks for {plug_in}.install(), which failed: {error}")
 
 
 _watcher = _Watcher(_install_ready)

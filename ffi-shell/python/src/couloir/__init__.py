@@ -8,18 +8,23 @@ import importlib
 from typing import TYPE_CHECKING
 
 from . import _logging, _native
+from ._checks import catch_memory_bugs, check_memory, explain_address
 from ._installation import Installation
 from ._memory import empty_cache, get_limit, memory_stats, reset_peak_memory_stats, set_limit
-from ._native import Error
+from ._native import Error, MemoryBug
 from ._profile import write_profile
 from ._recording import Recording, dump_snapshot, mark_step, record
 
 __all__ = [
     "Error",
     "Installation",
+    "MemoryBug",
     "Recording",
+    "catch_memory_bugs",
+    "check_memory",
     "dump_snapshot",
     "empty_cache",
+    "explain_address",
     "get_limit",
     "library_path",
     "mark_step",

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from . import _compile, _npu_shim, _shim_cache
+from . import _checks, _compile, _npu_shim, _shim_cache
 from ._shim_cache import ShimError
 
 SUMMARY = "Compile the shims for the installed torch and torch_npu now, so that no user needs a compiler later"
@@ -42,6 +42,8 @@ def _build(name: str) -> None:
         path = _compile.Shim("torch_cpu", importlib.import_module("torch")).build_for_all()
     else:
         path = _npu_shim.make(_compile.Shim.build_for_all)
+    # COULOIR_CHECK needs this one beside either.
+    _checks.operator_shim().build_for_all()
     print(f"{name}: {path}")
     if path.parent != _shim_cache.BESIDE_PACKAGE:
         print(

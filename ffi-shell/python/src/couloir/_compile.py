@@ -78,8 +78,8 @@ def _flags(torch: ModuleType, extensions: Sequence[Path]) -> list[str]:
     for extension in extensions:
         own = extension / "include"
         includes += [own, *sorted(own.glob("third_party/*/inc"))]
-        flags += [f"-L{extension / 'lib'}", f"-l{extension.name}", "-ltorch_cpu"]
-    return [f"-isystem{folder}" for folder in includes] + flags
+        flags += [f"-L{extension / 'lib'}", f"-l{extension.name}"]
+    return [f"-isystem{folder}" for folder in includes] + [*flags, "-ltorch_cpu"]
 
 
 def compiler() -> list[str]:
@@ -97,7 +97,7 @@ def compiler() -> list[str]:
 
 def _build(source: Path, flags: list[str], output: Path) -> None:
     # A compiler wrapper that imports torch would otherwise start this build again.
-    env = {name: value for name, value in os.environ.items() if name != "COULOIR_WITH"}
+    env = {name: value for name, value in os.environ.items() if name not in ("COULOIR_WITH", "COULOIR_CHECK")}
     failures = []
     for standard in STANDARDS:
         command = [*compiler(), standard, "-O2", "-shared", "-fPIC", str(source), "-o", str(output), *flags]

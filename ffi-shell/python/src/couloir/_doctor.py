@@ -166,7 +166,7 @@ def _main() -> None:
     parser.add_argument("--control", choices=OPTIONAL_CHECKS, help="run one check on torch_npu's own allocator")
     arguments = parser.parse_args()
     # This interpreter is already set to install couloir, with the user's settings.
-    if os.environ.pop("COULOIR_WITH", None):
+    if os.environ.pop("COULOIR_WITH", "") + os.environ.pop("COULOIR_CHECK", ""):
         os.execv(sys.executable, [sys.executable, *sys.orig_argv[1:]])
     for name in _UNSET:
         os.environ.pop(name, None)

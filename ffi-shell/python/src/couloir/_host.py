@@ -7,13 +7,14 @@ import threading
 from collections.abc import Mapping
 
 from . import _bindings as c
-from . import _native, _profile, _settings
+from . import _checks, _native, _profile, _settings
 
 _DECAY_SECONDS = 10
 _NEVER = 2**63
 
 opened: list[_native.Pool] = []
 _chosen: dict[str, object] = {}
+check_level = c.COULOIR_CHECK_OFF
 _decay_ms = _NEVER
 _is_stopped_for_fork = False
 
@@ -22,6 +23,7 @@ def pool(
     limit: float | str | None = None, decay: float | None = None, settings: Mapping[str, object] | None = None
 ) -> _native.Pool:
     """Opens it on first use, whatever COULOIR_BACKEND says. Only that call's `settings` count."""
+    global check_level
     parsed, limit_bytes = _settings.parse(settings or {}), _native.parse_limit(limit)
     decay_ms = max(
         2, round(min(1000 * _settings.seconds("decay", _DECAY_SECONDS if decay is None else decay), _NEVER))
@@ -37,6 +39,7 @@ def pool(
                 before=_stop_decay, after_in_parent=_decay_in_parent, after_in_child=_decay_in_child
             )
             _profile.start()
+            check_level = _checks.start(config)
         _settings.ensure_unchanged(_chosen, parsed)
         if is_first or decay is not None:
             _set_decay(decay_ms)

@@ -35,6 +35,12 @@ class Error(RuntimeError):
     __module__ = "couloir"
 
 
+class MemoryBug(Error):
+    """A check has found that something wrote where it must not. The whole report is on standard error."""
+
+    __module__ = "couloir"
+
+
 def last_error() -> str:
     return str(library.couloir_last_error().decode(errors="replace"))
 
@@ -45,6 +51,7 @@ def check(status: int) -> None:
             c.COULOIR_OUT_OF_MEMORY: MemoryError,
             c.COULOIR_INVALID_ARGUMENT: ValueError,
             c.COULOIR_BAD_CONFIG: ValueError,
+            c.COULOIR_MEMORY_BUG: MemoryBug,
         }
         raise kinds.get(status, Error)(last_error())
 

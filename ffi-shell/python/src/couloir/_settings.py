@@ -3,8 +3,11 @@
 import ctypes
 import math
 import os
+import warnings
 from collections.abc import Callable, Mapping
 from typing import Any, Literal, TypedDict
+
+import _couloir_with
 
 from . import _bindings as c
 from . import _logging, _native
@@ -26,6 +29,7 @@ class Settings(TypedDict, total=False):
     alignment: Size | None
     tail_padding: bool | None
     trace: _native.StrPath | None
+    check: Literal[0, 1, 2, "sample"] | bool | None
     use_env: bool | None
 
 
@@ -61,6 +65,18 @@ def _one_of(*choices: str) -> Callable[[str, Any], int]:
     return constant
 
 
+def _level(name: str, value: Any) -> int:
+    levels = {
+        0: c.COULOIR_CHECK_OFF,
+        1: c.COULOIR_CHECK_BLOCKS,
+        2: c.COULOIR_CHECK_OPERATORS,
+        "sample": c.COULOIR_CHECK_SAMPLE,
+    }
+    if not isinstance(value, int | str) or value not in levels:
+        raise ValueError(f"{name} is 0, 1, 2 or 'sample', not {value!r}")
+    return int(levels[value])
+
+
 def _node(name: str, value: Any) -> int:
     if type(value) is not int or not 0 <= value < 2**31:
         raise ValueError(f"{name} is the number of a NUMA node, not {value!r}")
@@ -90,6 +106,7 @@ _READERS: dict[str, Callable[[str, Any], object]] = {
     "alignment": _size,
     "tail_padding": _switch,
     "trace": _path,
+    "check": _level,
     "use_env": _switch,
     "huge_pages": _one_of("auto", "always", "never"),
     "numa_node": _node,
@@ -119,5 +136,13 @@ def ensure_unchanged(first: Mapping[str, object], later: Mapping[str, object]) -
     """Refuses settings that differ from those of a pool that is open."""
     config = to_config(first)
     for name, value in later.items():
-        if value != getattr(config, name):
+        if value == getattr(config, name):
+            continue
+        if not _couloir_with._is_implied():
             raise _native.Error(f"only the first call of install() can set {name}")
+        # Looking for a bug must not stop a program that ran without.
+        warnings.warn(
+            f"COULOIR_CHECK has installed couloir already, so {name} is ignored. "
+            "With COULOIR_WITH=off it leaves that to the program",
+            stacklevel=1,
+        )

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from . import _compile, _host, _native
+from . import _checks, _compile, _host, _native
 from ._installation import Installation
 from ._settings import HostSettings
 from ._shim_cache import ShimError
@@ -27,6 +27,7 @@ def install(
     The other `settings` count only if this is the first use of the host's pool.
     """
     shim, pool = _shim(), _host.pool(limit, decay, settings)
+    _checks.follow_operators(_host.check_level)
     if not shim.couloir_torch_cpu_install(pool.handle):
         raise _native.Error("another library has replaced couloir as the CPU allocator of torch")
     return Installation(shim.couloir_torch_cpu_uninstall)

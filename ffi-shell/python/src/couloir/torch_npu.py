@@ -9,8 +9,10 @@ import threading
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
+import _couloir_with
+
 from . import _bindings as c
-from . import _native, _npu_profiler, _npu_shim, _settings
+from . import _checks, _native, _npu_profiler, _npu_sanitizer, _npu_shim, _settings
 from ._native import Error, Pool
 from ._npu_shim import Pools
 from ._settings import Settings
@@ -46,10 +48,16 @@ def install(*, limit: float | str | None = None, **settings: "Unpack[Settings]")
     """
     size, parsed, shim = _native.parse_limit(limit), _settings.parse(settings), _npu_shim.shim()
     with _native.process_lock(__name__):
+        config = _settings.to_config(parsed)
         if _is_installed():
+            # The program's own settings count, if COULOIR_CHECK has only come before them.
+            if parsed and _couloir_with._is_implied() and shim.couloir_npu_reconfigure(ctypes.byref(config)):
+                _first_settings.update(parsed)
+                _start_checks(config)
             _settings.ensure_unchanged(_first_settings, parsed)
         else:
-            address = shim.couloir_npu_install(ctypes.byref(_settings.to_config(parsed)))
+            _start_checks(config)
+            address = shim.couloir_npu_install(ctypes.byref(config))
             if not address:
                 raise Error("call couloir.torch_npu.install() before anything uses an NPU")
             _first_settings.update(parsed)
@@ -57,8 +65,14 @@ def install(*, limit: float | str | None = None, **settings: "Unpack[Settings]")
             _npu_profiler.correct_parser()
             _npu_shim.follow_counters()
             _npu_shim.follow_synchronize()
+            _npu_sanitizer.follow()
     if limit is not None:
         _npu_shim.check(shim.couloir_npu_set_limit_of_devices(size))
+
+
+def _start_checks(config: Any) -> None:
+    stream = ctypes.cast(_npu_shim.shim().couloir_npu_current_stream, ctypes.c_void_p)
+    _checks.follow_operators(_checks.start(config), stream)
 
 
 class Region:
@@ -121,6 +135,7 @@ def mem_pool(*, limit: float | str | None = None, **settings: "Unpack[Settings]"
     # torch_npu's own cache sits on top. It pads each tensor, and frees a segment only to make room.
     defaults = {"tail_padding": False, "idle_budget": 0, "large_pages": True}
     config = _settings.to_config(_settings.parse(defaults) | parsed | {"limit": size})
+    _checks.start(config)
     pools = Pools(shim.couloir_npu_make_mem_pool(number, ctypes.byref(config)), is_mem_pool=True)
     ours = pools.on(None)
     # The loader knows the shim by this path even if it could not be cached, and the file is gone.

@@ -143,6 +143,8 @@ impl Arguments {
             ModeName::Steady => Mode::Steady,
         });
         (config.limit, config.stitch) = (self.limit, self.stitch);
+        // A replay runs no kernel, and red zones would change its figures.
+        config.check = Some(couloir::Check::Off);
         let mut config = config.resolved().map_err(Failure::of_input)?;
         config.limit = config.limit_without_device();
         if let Some(recording) = &config.trace {

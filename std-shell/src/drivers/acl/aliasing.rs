@@ -3,8 +3,9 @@
 use std::time::Duration;
 
 use super::api::{Api, Direction, Handle};
+use super::captures::beside_captures;
 use super::card::{self, Card};
-use super::code::{self, insist, insist_or_warn, retry_while};
+use super::code::{self, insist, retry_while};
 use super::pages::Stranded;
 use crate::logging::say;
 use crate::{DriverError, DriverErrorKind};
@@ -12,8 +13,6 @@ use crate::{DriverError, DriverErrorKind};
 /// Whether a second mapping works, or why not.
 type Verdict = Result<(), DriverError>;
 
-/// Lets a thread wait, and make blocking copies, while a capture is under way.
-const RELAXED_CAPTURE: u32 = 2;
 /// The trial uses a page in blocks of this size, which is what a pool keeps to one address at a time.
 const BLOCK: usize = 4096;
 const THROUGH_VIEW: u8 = 0x5a;
@@ -49,12 +48,9 @@ fn try_two_addresses(device: &'static Card, size: u64) -> Result<Verdict, Driver
     if let Err(refusal) = retry_while(may_pass, || device.pages.alias(home.range, view.range.addr)) {
         return Ok(Err(refusal));
     }
-    let mut mode = RELAXED_CAPTURE;
-    let is_relaxed = device.api.swap_capture_mode(&mut mode).is_ok();
-    let agree = addresses_agree(device, home.range.addr as usize, view.range.addr as usize);
-    if is_relaxed {
-        insist_or_warn(|| device.api.swap_capture_mode(&mut mode));
-    }
+    let agree = beside_captures(device.api, || {
+        addresses_agree(device, home.range.addr as usize, view.range.addr as usize)
+    });
     // The alias goes before its page.
     drop(view);
     match agree {

@@ -144,6 +144,7 @@ calls! {
     }
     optional {
         version = aclrtGetVersion(major: &mut i32, minor: &mut i32, patch: &mut i32);
+        [unsafe] fill = aclrtMemset(to: usize, room: usize, byte: i32, len: usize);
         malloc_exact = aclrtMallocAlign32(addr: &mut usize, size: usize, policy: u32);
         [unsafe] register_host = aclrtHostRegister(addr: usize, size: u64, kind: u32, on_device: &mut usize);
         [unsafe] unregister_host = aclrtHostUnregister(addr: usize);

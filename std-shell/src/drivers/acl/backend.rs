@@ -6,19 +6,20 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use couloir_core::{
-    Backend, Capabilities, Fault, MemoryInfo, MemoryKind, MoveFault, Properties, Range, Refusal,
+    Backend, Capabilities, Fault, MemoryInfo, MemoryKind, MoveFault, Properties, Range, Refusal, Stream,
 };
 
 use super::api::{Api, Direction};
 use super::backup::{Copies, PinnedBackup};
-use super::card::{Card, MemoryType};
+use super::captures::beside_captures;
+use super::card::{Card, MemoryType, is_capturing};
 use super::fences::Fences;
 use super::pages::Stranded;
 use super::runtime::Runtime;
 use super::sharing::exports::{Calls, ProcessId};
 use super::sharing::message::Memory;
 use super::{aliasing, code, introduction};
-use crate::drivers::{Backup, Done, Driver, forward};
+use crate::drivers::{Backup, Done, Driver, fill_from_host, forward, scan_from_host};
 use crate::logging::say;
 use crate::os::lock::Mutex;
 use crate::{Config, DriverError, DriverErrorKind, Error};
@@ -327,6 +328,35 @@ unsafe impl Driver for AclBackend {
     unsafe fn write(&self, addr: u64, bytes: &[u8]) -> Result<(), DriverError> {
         // SAFETY: the caller vouches for the destination.
         unsafe { self.copy(bytes.as_ptr() as usize, addr as usize, bytes.len(), Direction::Upload) }
+    }
+
+    unsafe fn fill(&self, range: Range, byte: u8) -> Result<(), DriverError> {
+        let (addr, len) = (range.addr as usize, range.len as usize);
+        // SAFETY: passed on from the caller.
+        unsafe {
+            if self.is_host_memory() {
+                return fill_from_host(self, range, byte);
+            }
+            self.device.run(|api| beside_captures(api, || api.fill(addr, len, byte.into(), len)))
+        }
+    }
+
+    unsafe fn fill_on(&self, range: Range, byte: u8, stream: Stream) -> Done {
+        let (addr, len) = (range.addr as usize, range.len as usize);
+        let raw = self.runtime.find_stream(self.device, stream)?;
+        let raw = raw.filter(|raw| !self.is_host_memory() && raw.context.device.id == self.device.id);
+        // SAFETY: `run` keeps the stream alive, and the caller vouches for the range. A graph must not get the fill.
+        let queue = |api: &Api, stream| unsafe {
+            (!is_capturing(api, stream)?)
+                .then(|| api.fill_async(addr, len, byte.into(), len, stream))
+                .transpose()
+        };
+        raw.ok_or(Fault::Unsupported)?.run(queue)?.flatten().ok_or(Fault::Unsupported)
+    }
+
+    unsafe fn scan(&self, range: Range, visit: &mut dyn FnMut(&[u8])) -> Result<(), DriverError> {
+        // SAFETY: passed on from the caller.
+        beside_captures(self.device.api, || unsafe { scan_from_host(self, range, visit) })
     }
 
     fn backup(&self, len: u64) -> Option<Box<dyn Backup>> {

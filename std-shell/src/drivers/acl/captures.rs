@@ -1,7 +1,9 @@
-//! Captures that were abandoned, and that the driver refused to end.
+//! Keeping out of the way of captures, and ending those that were abandoned.
 
 use std::mem::ManuallyDrop;
 
+use super::api::Api;
+use super::code::insist_or_warn;
 use super::leftovers::Leftovers;
 use crate::DriverError;
 
@@ -22,4 +24,16 @@ pub(crate) fn end_abandoned() -> bool {
         abandoned.retry_all();
         abandoned.is_empty()
     })
+}
+
+/// Runs `calls`, which touch no captured stream, in the mode in which they cannot spoil a capture that is under way.
+pub(super) fn beside_captures<T>(api: &Api, calls: impl FnOnce() -> T) -> T {
+    const RELAXED: u32 = 2;
+    let mut mode = RELAXED;
+    let is_relaxed = api.swap_capture_mode(&mut mode).is_ok();
+    let done = calls();
+    if is_relaxed {
+        insist_or_warn(|| api.swap_capture_mode(&mut mode));
+    }
+    done
 }

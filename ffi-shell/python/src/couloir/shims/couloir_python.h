@@ -7,6 +7,18 @@
 
 #include "couloir.h"
 
+// A tensor that an operator is given or returns.
+typedef struct {
+    // That of its storage.
+    const void *addr;
+    // The `aclrtStream` that the operator runs on, if it `has_stream`.
+    void *stream;
+    // False on the CPU.
+    bool has_stream;
+    // Whether the operator has certainly queued a write to it there.
+    bool is_written;
+} couloir_operand;
+
 // `Py_AddPendingCall`
 typedef int (*couloir_add_pending_call)(void *call, void *argument);
 
@@ -32,12 +44,14 @@ typedef struct {
     bool has_c_frame;
     // In a `_PyCFrame`.
     size_t c_frame_frame;
-    // In a `_PyInterpreterFrame`.
+    // In a `_PyInterpreterFrame`, or in 3.10 a frame object.
     size_t frame_code;
     // The same.
     size_t frame_previous;
     // The same.
     size_t frame_instruction;
+    // Whether that is an `int` that counts instructions, as in 3.10, and not their address.
+    bool has_instruction_index;
     // In a code object.
     size_t code_name;
     // The same.
@@ -84,6 +98,18 @@ typedef struct {
 extern "C" {
 #endif // __cplusplus
 
+// The level that a pool with these settings has, once the environment is read.
+couloir_status couloir_python_check_level(const couloir_config *config, couloir_check *level);
+
+// The calling thread begins the operator with this `name`. Only `COULOIR_CHECK_OPERATORS` needs its operands yet.
+void couloir_python_begin_operator(const char *name, const couloir_operand *operands, size_t count);
+
+// It ends the last that it began.
+void couloir_python_end_operator(const couloir_operand *operands, size_t count);
+
+// Makes the check of the exit now, while the devices are still open, and after their work.
+void couloir_python_check_at_exit(void);
+
 // Calls `couloir_pool_decay_in_background` once the frame `forker` runs again. It is for the main thread.
 void couloir_python_decay_after_fork(couloir_pool pool,
                                      uint64_t delay_ms,
@@ -113,15 +139,15 @@ void couloir_python_log_error(const char *framework, const char *message);
 // `PyDataMem_SetHandler`. It is never freed, since every array refers to its handler; the pool must not be destroyed
 // while an array is in it. When an allocation gives NULL, `couloir_last_error` says why.
 //
-// If the pool is of the host's ordinary memory and is not recording, arrays below 1 KiB come from a heap beside it, and
+// If the pool is of the host's ordinary memory and neither records nor checks each block, arrays below 1 KiB come from a heap beside it, and
 // count in neither its figures nor its limit. `huge_pages` is NumPy's switch, which decides for arrays of 4 MiB or more,
 // unless the pool has chosen always or never.
 couloir_status couloir_numpy_handler(couloir_pool pool,
                                      bool huge_pages,
                                      void **handler);
 
-// From now on the profile knows a thread by its Python frames, if it has any.
-void couloir_python_profile_frames(const couloir_python_layout *layout);
+// From now on a thread is known by its Python frames, if it has any.
+void couloir_python_follow_frames(const couloir_python_layout *layout);
 
 // Writes the profile of the exit, before the interpreter frees what the program holds.
 void couloir_python_write_profile_at_exit(void);

@@ -97,7 +97,8 @@ public:
         return addr;
     }
 
-    // Streams
+    // Streams. A warm allocation or free makes no driver call. A free after these queues one event for each stream, as
+    // torch_npu's does.
 
 #ifdef HAS_DeviceAllocator
     void recordStream(const c10::DataPtr &data, c10::Stream user) override { recordStream(data, NPUStream(user)); }
@@ -110,6 +111,7 @@ public:
         if (!block) return;
         couloir_stream stream = stream_for(block->device, user);
         check(couloir_pool_use_on(block->pool, addr, &stream));
+        notes.tell(COULOIR_NPU_STREAM_RECORDED, addr, stream.handle);
     }
 
     void eraseStream(const c10::DataPtr &data, NPUStream user) override {
@@ -507,6 +509,7 @@ private:
         couloir_status status = couloir_pool_withdraw_use(block.pool, addr, &stream, &own);
         // The addresses of a freed block can have gone back to the driver.
         if (status != COULOIR_BAD_ADDRESS) check(status);
+        notes.tell(COULOIR_NPU_STREAM_ERASED, addr, stream.handle);
     }
 
     caching::NPUAllocator *const native;

@@ -57,6 +57,12 @@ public:
         return guard;
     }
 
+    void tell(int event, void *addr, aclrtStream stream = nullptr) const {
+        if (couloir_npu_listener listening = listener) listening(event, addr, stream);
+    }
+
+    // torch_npu's stream sanitizer.
+    std::atomic<couloir_npu_listener> listener{nullptr};
     Mutex lock;
     std::unordered_map<void *, Note> blocks;
     std::unordered_map<void *, Collective> collectives;
@@ -80,12 +86,15 @@ C10_NOINLINE void note_allocation(void *addr, size_t size, int device, aclrtStre
     notes.collectives.erase(addr);
     if (notes.history.is_wanted()) notes.history.add(TraceEntry::ALLOC, device, addr, size, stream, mempool, stack);
     if (stack) notes.blocks[addr].stack = std::move(stack);
+    guard.unlock();
+    notes.tell(COULOIR_NPU_ALLOCATED, addr);
 }
 
 // It comes before the free, after which another thread can have the address.
 C10_NOINLINE void note_free(void *addr) {
     std::optional<Block> block = find_block(addr);
     if (!block) return;
+    notes.tell(COULOIR_NPU_FREED, addr);
     Stack stack = notes.history.gather(RecordContext::ALL);
     MempoolId_t mempool = scopes.mempool_of(*block);
     auto guard = notes.lock_up_to_date(block->device);

@@ -50,6 +50,15 @@ Pools *couloir_npu_install(const couloir_config *settings) {
     return &whole_process;
 }
 
+bool couloir_npu_reconfigure(const couloir_config *settings) {
+    if (is_forked) return false;
+    std::lock_guard<Mutex> guard(pools_lock);
+    couloir_config with_limit = *settings;
+    with_limit.limit = whole_process.settings.limit;
+    if (!has_loaded_acl) configure(whole_process, with_limit);
+    return !has_loaded_acl;
+}
+
 Pools *couloir_npu_make_region(const char *tag) {
     auto *pools = new Pools;
     pools->region = tag;
@@ -61,6 +70,14 @@ void couloir_npu_align_region(Pools *region, size_t alignment) { region->alignme
 Pools *couloir_npu_enter_region(Pools *region) { return std::exchange(thread_state.region, region); }
 
 bool couloir_npu_choose_own_pages(bool has_own_pages) { return std::exchange(thread_state.has_own_pages, has_own_pages); }
+
+void *couloir_npu_current_stream(int device) {
+    return is_forked ? nullptr : remember_often(thread_state, c10_npu::getCurrentNPUStream(device));
+}
+
+void couloir_npu_listen(couloir_npu_listener listener) {
+    if (!is_forked) notes.lock_to_add(), notes.listener = listener;
+}
 
 void couloir_npu_begin_graces(int device) {
     graces.clear();

@@ -15,6 +15,8 @@ typedef struct couloir_npu_pools couloir_npu_pools;
 
 // Returns the pools of the whole process, or NULL if torch_npu's allocator is already in use.
 couloir_npu_pools *couloir_npu_install(const couloir_config *settings);
+// Gives those other settings, and says whether it could, which is until the first is opened.
+bool couloir_npu_reconfigure(const couloir_config *settings);
 couloir_npu_pools *couloir_npu_make_region(const char *tag);
 void couloir_npu_align_region(couloir_npu_pools *region, size_t alignment);
 couloir_npu_pools *couloir_npu_make_mem_pool(int number, const couloir_config *settings);
@@ -26,6 +28,17 @@ couloir_status couloir_npu_set_limit_of_devices(uint64_t limit);
 // Each returns the calling thread's previous choice. NULL is no region.
 couloir_npu_pools *couloir_npu_enter_region(couloir_npu_pools *region);
 bool couloir_npu_choose_own_pages(bool has_own_pages);
+
+// The aclrtStream on which the calling thread queues its operators for `device`.
+void *couloir_npu_current_stream(int device);
+
+// What a listener hears of a block, with a stream for the last two. It is called with no lock held. NULL is no listener.
+#define COULOIR_NPU_ALLOCATED 0
+#define COULOIR_NPU_FREED 1
+#define COULOIR_NPU_STREAM_RECORDED 2
+#define COULOIR_NPU_STREAM_ERASED 3
+typedef void (*couloir_npu_listener)(int event, void *addr, void *stream);
+void couloir_npu_listen(couloir_npu_listener listener);
 
 // These two go round the program's own wait for `device`.
 void couloir_npu_begin_graces(int device);

@@ -3,7 +3,7 @@
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed, Ordering::SeqCst};
 use std::time::Duration;
 
-use crate::os::fork::Member;
+use crate::os::fork::{Link, Member};
 use crate::os::threads::{current, wait_until};
 
 /// The innermost frames are kept. Each costs the unwinder about 2,000 instructions.
@@ -14,19 +14,25 @@ static UNWINDING: [AtomicUsize; 128] = [const { AtomicUsize::new(0) }; 128];
 static IS_FORKING: AtomicBool = AtomicBool::new(false);
 
 /// Return addresses, or the keys of an interpreter's lines. The innermost is first.
-#[derive(Clone)]
-pub(super) struct Stack {
+#[derive(Clone, Hash)]
+pub(crate) struct Stack {
     frames: [usize; DEPTH],
     depth: usize,
-    pub(super) is_interpreted: bool,
+    pub(crate) is_interpreted: bool,
 }
 
 impl Stack {
     /// It is empty where unwinding would not be safe.
     #[inline(always)]
-    pub(super) fn here() -> Self {
+    pub(crate) fn here() -> Self {
+        Self::innermost(DEPTH, DEPTH)
+    }
+
+    /// Likewise, with at most so many `interpreted` frames, or else `native` ones.
+    #[inline(always)]
+    pub(crate) fn innermost(interpreted: usize, native: usize) -> Self {
         let mut stack = Self { frames: [0; DEPTH], depth: 0, is_interpreted: true };
-        super::interpreter::trace(|line| stack.push(line));
+        super::interpreter::trace(|line| stack.push(line) && stack.depth < interpreted);
         if stack.depth > 0 {
             return stack;
         }
@@ -34,7 +40,11 @@ impl Stack {
         as_unwinder(|may_unwind| {
             if may_unwind && !IS_FORKING.load(SeqCst) {
                 // SAFETY: on Linux this is `_Unwind_Backtrace`, which any number of threads may call at once.
-                unsafe { backtrace::trace_unsynchronized(|frame| stack.push(frame.ip().addr())) };
+                unsafe {
+                    backtrace::trace_unsynchronized(|frame| {
+                        stack.push(frame.ip().addr()) && stack.depth < native
+                    })
+                };
             }
         });
         stack
@@ -49,7 +59,7 @@ impl Stack {
         self.depth < DEPTH
     }
 
-    pub(super) fn frames(&self) -> &[usize] {
+    pub(crate) fn frames(&self) -> &[usize] {
         &self.frames[..self.depth]
     }
 }
@@ -66,7 +76,17 @@ pub fn as_unwinder<T>(work: impl FnOnce(bool) -> T) -> T {
 }
 
 /// Keeps threads out of the unwinder during a fork, since the child would find its locks taken.
-pub(super) struct Unwinders;
+struct Unwinders;
+
+/// Comes before the first stack is taken. It does not allocate, and only the first call counts.
+pub(crate) fn join_fork_registry() {
+    static HAS_JOINED: AtomicBool = AtomicBool::new(false);
+    static LINK: Link = Link::new();
+    if !HAS_JOINED.swap(true, Relaxed) {
+        // SAFETY: both are static.
+        unsafe { LINK.join(&Unwinders) };
+    }
+}
 
 impl Member for Unwinders {
     fn before_fork(&self) {

@@ -26,10 +26,10 @@ pub struct Frame<'a> {
 }
 
 #[derive(Clone)]
-pub(super) struct Line {
-    pub(super) function: Box<str>,
-    pub(super) file: Box<str>,
-    pub(super) number: u32,
+pub(crate) struct Line {
+    pub(crate) function: Box<str>,
+    pub(crate) file: Box<str>,
+    pub(crate) number: u32,
 }
 
 struct Interpreter {
@@ -61,6 +61,6 @@ pub(super) fn trace(mut push: impl FnMut(usize) -> bool) {
     });
 }
 
-pub(super) fn line(key: usize) -> Option<Line> {
+pub(crate) fn line(key: usize) -> Option<Line> {
     INTERPRETER.get()?.lines.lock().get(&key).cloned()
 }

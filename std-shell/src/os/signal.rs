@@ -1,0 +1,52 @@
+//! Hearing of a segmentation fault before whoever handled it so far.
+
+use std::ffi::{c_int, c_void};
+use std::sync::OnceLock;
+
+static HANDLERS: OnceLock<(fn(usize), libc::sigaction)> = OnceLock::new();
+
+/// From now on `listener` gets the address of each fault, inside the signal's handler. The fault then takes its course as it
+/// would have. Only the first call counts.
+pub(crate) fn listen_for_faults(listener: fn(usize)) {
+    let mut is_first = false;
+    // SAFETY: zeros are a valid `sigaction`, and the handler has the signature that `SA_SIGINFO` asks for.
+    unsafe {
+        HANDLERS.get_or_init(|| {
+            let mut previous = std::mem::zeroed();
+            is_first = libc::sigaction(libc::SIGSEGV, std::ptr::null(), &mut previous) == 0;
+            (listener, previous)
+        });
+        if is_first {
+            let mut ours: libc::sigaction = std::mem::zeroed();
+            ours.sa_sigaction = handle as Handler as usize;
+            // The earlier handler may be there for stack overflows.
+            ours.sa_flags = libc::SA_SIGINFO | libc::SA_ONSTACK | libc::SA_NODEFER;
+            libc::sigaction(libc::SIGSEGV, &ours, std::ptr::null_mut());
+        }
+    }
+}
+
+type Handler = unsafe extern "C" fn(c_int, *mut libc::siginfo_t, *mut c_void);
+
+unsafe extern "C" fn handle(signal: c_int, info: *mut libc::siginfo_t, context: *mut c_void) {
+    let Some((listener, previous)) = HANDLERS.get() else { return };
+    // SAFETY: the kernel passes a valid `info`, and `previous` has a handler of the kind that its flags say.
+    unsafe {
+        let is_fault = (*info).si_code > 0;
+        if is_fault {
+            listener((*info).si_addr().addr());
+        }
+        match previous.sa_sigaction {
+            libc::SIG_IGN if !is_fault => {}
+            libc::SIG_DFL | libc::SIG_IGN => {
+                libc::signal(signal, libc::SIG_DFL);
+                // A fault happens again as this returns, where a core dump should show it.
+                (!is_fault).then(|| libc::raise(signal));
+            }
+            handler if previous.sa_flags & libc::SA_SIGINFO != 0 => {
+                std::mem::transmute::<usize, Handler>(handler)(signal, info, context);
+            }
+            handler => std::mem::transmute::<usize, unsafe extern "C" fn(c_int)>(handler)(signal),
+        }
+    }
+}
