@@ -708,6 +708,11 @@ impl<B: Backend, P: Platform> Pool<B, P> {
         self.parts.platform.inspector().map_or(Check::Off, |inspector| inspector.level())
     }
 
+    /// How many of the [allocations](Stats::allocations) have had red zones.
+    pub fn checked_blocks(&self) -> u64 {
+        self.parts.lock().ledger().checked_blocks
+    }
+
     /// Reads the red zones of every checked block, and the quarantine, and [reports](crate::Inspector::report) what has
     /// changed. If it `waits`, it does so after all the device's work. During a capture or a suspension it does nothing.
     pub fn inspect(&self, waits: bool) -> Result<(), Error<B::Error>> {

@@ -43,7 +43,7 @@ impl GraphMemory {
     }
 
     /// Begins to capture the work queued on `stream`. What the pool allocates there comes from this memory, and
-    /// until the capture ends the pool can only grow: trim it first if memory is short.
+    /// until the capture ends a pool that cannot stitch can only grow: trim it first if memory is short.
     pub fn capture(&self, stream: &Stream) -> Result<Capture> {
         let Set { pool, set, .. } = &*self.0;
         stream.runtime().check_process()?;

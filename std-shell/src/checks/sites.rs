@@ -93,10 +93,22 @@ impl Place {
             return lines.drain(caller..).map(call).collect();
         }
         let mut calls: Vec<_> = self.stack.frames().iter().flat_map(|&addr| native_calls(addr)).collect();
+        // Short debug information has no paths in its names, but then it says where this crate's source is.
+        let sources = calls.iter().filter_map(|call| call.source.as_deref());
+        let folder = sources
+            .filter_map(|source| source.split_once("stacks/stack.rs"))
+            .map(|it| it.0.to_owned())
+            .next();
         let is_ours = |call: &Call| {
-            ["couloir::", "couloir_", "backtrace::"]
+            let is_named = ["couloir::", "couloir_"]
                 .iter()
-                .any(|it| call.function.trim_start_matches('<').starts_with(it))
+                .any(|it| call.function.trim_start_matches('<').starts_with(it));
+            is_named
+                || call
+                    .source
+                    .as_ref()
+                    .zip(folder.as_ref())
+                    .is_some_and(|(source, it)| source.starts_with(it))
         };
         // The program's call of couloir is the last to leave out.
         let ours = calls.iter().rposition(is_ours).filter(|&last| last + 1 < calls.len());

@@ -9,6 +9,7 @@ use couloir_core::{Check, Operand, Story};
 use super::Pool;
 use crate::budget::PoolList;
 use crate::checks::{self, Fault, OsInspector, Told};
+use crate::logging::say;
 use crate::os::threads::wait_until;
 use crate::{Error, Result};
 
@@ -109,6 +110,8 @@ pub fn check_at_exit(waits: bool) {
     for pool in (!HAS_RUN.swap(true, Relaxed)).then(pools).into_iter().flatten() {
         let Some(inspector) = pool.inspector() else { continue };
         inspector.is_quiet.store(true, Relaxed);
+        let (checked, all) = (pool.core().checked_blocks(), pool.stats().allocations);
+        say!(Info, "{checked} of {all} blocks {} have had red zones", inspector.memory);
         // A driver may tell a fault's address only in its own log, which is read when the process has gone.
         if let Err(couloir_core::Error::Backend(error)) = pool.core().inspect(waits)
             && pool.check_level() == Check::Sample

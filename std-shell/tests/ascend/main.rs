@@ -4,6 +4,7 @@ mod allocator;
 mod buffers;
 mod bursts;
 mod capture;
+mod checks;
 #[path = "../../../tests/support/child.rs"]
 mod child;
 mod copies;

@@ -69,6 +69,8 @@ impl Rig {
 
 pub(crate) fn config_for(sim: &Sim) -> Config {
     let mut config = Config::default();
+    // Any test can be run under `COULOIR_CHECK`, though those that count bytes or calls then fail.
+    config.check = Config::default().resolved().unwrap().check;
     config.use_env = false;
     config.acl_lib = Some(sim.acl_path().into());
     config.gmem_lib = Some(sim.gmem_path().into());

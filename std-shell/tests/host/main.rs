@@ -18,6 +18,8 @@ const MIB: u64 = 1 << 20;
 
 fn config() -> Config {
     let mut config = Config::default();
+    // Any test can be run under `COULOIR_CHECK`, though those that count bytes or calls then fail.
+    config.check = Config::default().resolved().unwrap().check;
     (config.backend, config.use_env) = (Some(BackendKind::Host), false);
     config
 }

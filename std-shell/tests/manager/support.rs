@@ -19,6 +19,8 @@ pub(crate) fn new_job() -> String {
 
 pub(crate) fn host_config() -> ManagerConfig {
     let mut config = ManagerConfig::from(Config::default());
+    // Any test can be run under `COULOIR_CHECK`, though those that count bytes or calls then fail.
+    config.pool.check = couloir::Config::default().resolved().unwrap().check;
     (config.pool.use_env, config.pool.backend, config.job) =
         (false, Some(BackendKind::Host), Some(new_job()));
     config

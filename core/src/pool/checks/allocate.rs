@@ -175,6 +175,9 @@ fn poison<B: Backend, P: Platform>(
     let zones = Zones::of(&state, &state.ledger().records[slot]);
     let _slow = SlowPath::begin(pool, state, Deadline::OVER);
     let has_zones = zones.fill(inspector, whole);
-    pool.lock().ledger_mut().records[slot].has_zones = has_zones;
+    let mut state = pool.lock();
+    state.ledger_mut().records[slot].has_zones = has_zones;
+    state.ledger_mut().checked_blocks += u64::from(has_zones && zones.front.len + zones.back.len > 0);
+    drop(state);
     Allocated { block, len, zeros: if whole { Range::new(block.addr, 0) } else { allocated.zeros } }
 }

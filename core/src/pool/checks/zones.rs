@@ -33,7 +33,9 @@ impl Zones {
     pub(super) fn of(state: &State, record: &Record) -> Self {
         let (node, start, properties) =
             (state.node(record.node), record.story.block.addr, state.properties());
-        let end = start + record.reach + properties.tail_padding;
+        // Kernels work in whole units of the padding, and may then touch one more.
+        let reach = record.reach.next_multiple_of(properties.tail_padding.max(1)) + properties.tail_padding;
+        let end = start + state.sizes().len_for(record.reach).map_or(reach, |len| len.min(reach));
         let most = if properties.os_page > 0 { MOST_POISON_ON_HOST } else { u64::MAX };
         Self {
             front: Range::between(node.addr.max(start.saturating_sub(LONGEST_ZONE)), start),

@@ -114,6 +114,8 @@ pub(crate) struct Ledger {
     slots: Table<Slot>,
     vacant: List,
     pub(crate) serial: u64,
+    /// The blocks that have been given red zones.
+    pub(crate) checked_blocks: u64,
     /// The record whose red zones were last read in turn.
     pub(crate) patrolled: Slot,
 
@@ -138,6 +140,7 @@ impl Ledger {
             slots: Table::new(source),
             vacant: EMPTY,
             serial: 0,
+            checked_blocks: 0,
             patrolled: NIL,
             waiting: EMPTY,
             batches: Table::new(source),

@@ -32,7 +32,7 @@ enum Backend {
 
 #[derive(Clone, Copy, ValueEnum)]
 enum ModeName {
-    /// Hold the least: small pages, and wait for queued work rather than grow
+    /// Hold the least: small pages, and reuse idle ones before growing
     Tight,
     /// Make few driver calls, and wait only when memory is short
     Steady,
