@@ -112,8 +112,7 @@ impl<B: Backend, P: Platform> Pool<B, P> {
     /// Unless it `waits`, memory whose work is unfinished stays for later requests to give back.
     pub fn obey_limit(&self, waits: bool) {
         // What cannot go back now is tried again by each request, which reports the error.
-        let mut deadline = if waits { self.parts.deadline() } else { Deadline::OVER };
-        let _ = (self.parts.budgets().excess() > 0).then(|| checks::give_way(&self.parts, &mut deadline));
+        let _ = checks::obey_limit(&self.parts, waits);
         let _ = reclaim::obey_limit(&self.parts, waits);
     }
 

@@ -33,9 +33,11 @@ def train(folder, code, **env):
     (folder / "train.py").write_text(TRAIN + textwrap.dedent(code).lstrip())
     command, env = (
         [sys.executable, "-W", "ignore", "train.py"],
-        {**os.environ, "ASCEND_HOME_PATH": str(folder), **env},
+        {**os.environ, **env},
     )
-    return subprocess.run(command, env=env, cwd=folder, capture_output=True, text=True, timeout=280, check=False)
+    result = subprocess.run(command, env=env, cwd=folder, capture_output=True, text=True, timeout=280, check=False)
+    result.stdout = re.sub("Warning: ASCEND_HOME_PATH .*\n", "", result.stdout)
+    return result
 
 
 def write(address, size=8, stream=None):
@@ -222,6 +224,9 @@ def test_the_quarantine_gives_way_to_a_request_for_nearly_everything():
     for size in (100, 20, 1000, 30, 1010):
         assert holds(full(size * MIB, 1)[-8:], 1)
     assert torch.npu.memory_stats()["num_ooms"] == 0
+    full(100 * MIB, 1)
+    couloir.set_limit(50 * MIB)
+    assert gauge("physical") <= 50 * MIB
 
 
 @on("couloir", env=SAMPLE)

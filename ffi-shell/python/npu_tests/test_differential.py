@@ -10,10 +10,10 @@ from npu import MIB, run
 from programs import program
 
 
-def outcome(seed, allocator, capacity):
+def outcome(seed, allocator, capacity, env=None):
     # With no patience, work finishes as soon as anybody asks. Otherwise it lags.
     machine = {"capacity": capacity, "patience": [0, 8, 1000][seed % 3]}
-    return run(lambda: Executor(program(seed)).run(), allocator, machine=machine, violations=None)
+    return run(lambda: Executor(program(seed)).run(), allocator, machine=machine, env=env, violations=None)
 
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("COULOIR_SEEDS", "24"))))
@@ -36,3 +36,11 @@ def test_a_random_program_has_no_fault_that_it_lacks_on_torch_npus_allocator(see
         hung = {bisect(stalls, step) for kind, step in known if kind == "hang"}
         extra -= {(kind, step) for kind, step in extra if kind == "hang" and bisect(stalls, step) in hung}
         assert extra == set(), f"on {capacity // MIB} MiB, where torch_npu's allocator has {known}"
+
+
+@pytest.mark.parametrize("seed", range(int(os.environ.get("COULOIR_SEEDS", "24"))))
+def test_checks_find_nothing_in_a_random_program_and_change_nothing(seed):
+    # A finding would end the program's process. The second level waits, so a stall would look like a hang.
+    level = ["1", "sample", "1", "2"][seed % 4]
+    faults = outcome(seed, "couloir", "64G", {"COULOIR_CHECK": level}).faults
+    assert {kind for kind, _ in faults} <= ({"hang"} if level == "2" else set())

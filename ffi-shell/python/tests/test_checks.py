@@ -148,7 +148,7 @@ def test_torch_trains_to_the_same_bits_at_every_level(run):
 )
 def test_torch_faults_at_a_sample_and_tells_its_story(run, operators, bug, words):
     code = f"""
-        neighbours = [torch.ones(256) for _ in range(2)]
+        neighbours = [torch.ones(256) for _ in range(99)]
         while True:
             x = torch.ones(256)
             {bug}

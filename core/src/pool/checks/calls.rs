@@ -134,7 +134,14 @@ pub(crate) fn drain<B: Backend, P: Platform>(slow: &mut SlowPath<B, P>) -> Outco
     Ok(())
 }
 
-/// Likewise from inside a suspend or a close, which has waited for the program's work.
+/// Empties the quarantine if the pools hold more than a lowered limit, as a trim does if the caller `waits`.
+#[inline(always)]
+pub(crate) fn obey_limit<B: Backend, P: Platform>(pool: &Parts<B, P>, waits: bool) -> Done<(), B> {
+    let is_due = |_: &State| pool.budgets().excess() > 0;
+    run(pool, &mut pool.deadline(), is_due, |slow| if waits { drain(slow) } else { empty(slow).map(drop) })
+}
+
+/// Like [`drain`], from inside a suspend or a close, which has waited for the program's work.
 #[inline(always)]
 pub(crate) fn finish<B: Backend, P: Platform>(slow: &mut SlowPath<B, P>) -> Outcome<(), B> {
     if slow.pool.platform.inspector().is_some() {

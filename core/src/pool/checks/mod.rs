@@ -16,7 +16,7 @@ mod calls;
 
 pub(super) use allocate::allocate;
 pub(super) use calls::{
-    drain, finish, give_up_all, give_way, note_operator, restore_zones, story_of, sweep, tend,
+    drain, finish, give_up_all, give_way, note_operator, obey_limit, restore_zones, story_of, sweep, tend,
     wait_for_stream,
 };
 

@@ -40,7 +40,7 @@ _pending: dict[str, tuple[str, ...]] = {}
 
 def _is_implied() -> bool:
     """Whether COULOIR_CHECK stands in for our variable. By itself it would otherwise check nothing, in silence."""
-    return not os.environ.get(_VARIABLE) and os.environ.get("COULOIR_CHECK", "").strip().lower() not in ("", *_OFF)
+    return _VARIABLE not in os.environ and os.environ.get("COULOIR_CHECK", "").strip().lower() not in ("", *_OFF)
 
 
 def _names() -> list[str]:
