@@ -35,6 +35,13 @@ pub trait Inspector {
     /// Shows `visit` the bytes of `range`, in order and in parts of any length, without waiting for queued work.
     fn read(&self, range: Range, visit: &mut dyn FnMut(&[u8])) -> bool;
 
+    /// Makes any access to these whole pages fault, or with `false` undoes that. It is far cheaper than poison for a large
+    /// freed block, and stops at the access itself. Their contents do not matter.
+    #[allow(unused_variables)]
+    fn seal(&self, pages: Range, is_sealed: bool) -> bool {
+        false
+    }
+
     /// Where the calling thread is in the program.
     fn site(&self) -> Site;
 

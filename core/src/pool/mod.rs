@@ -130,7 +130,6 @@ impl<B: Backend, P: Platform> Pool<B, P> {
         let mut state = self.parts.lock_for_warm_path();
         thread.inspect(|&thread| state.release_latest_of_thread(thread));
         let Some((block, len)) = warm::allocate(&mut state, &request) else {
-            drop(state);
             // Passing on `request` itself would make the warm path store all of it first.
             let Request {
                 align,
@@ -154,7 +153,7 @@ impl<B: Backend, P: Platform> Pool<B, P> {
             let slowly = if is_declared { slowly.declared() } else { slowly };
             let slowly =
                 hint.map_or(slowly, |addr| if is_exact { slowly.at(addr) } else { slowly.hint(addr) });
-            return self.allocate_slowly(set.map_or(slowly, |set| slowly.in_set(set)));
+            return self.allocate_slowly(state, set.map_or(slowly, |set| slowly.in_set(set)));
         };
         self.parts.unlock_and_emit(state, || EventKind::Allocated { addr: block.addr, size, stream });
         Ok(Allocated::new(block, len))
@@ -788,11 +787,12 @@ impl<B: Backend, P: Platform> Pool<B, P> {
     }
 
     #[inline(always)]
-    fn allocate_slowly(&self, request: Request) -> Result<Allocated, Error<B::Error>> {
-        match self.parts.platform.inspector() {
-            Some(inspector) => checks::allocate(&self.parts, inspector, request),
-            None => run::allocate_slowly(&self.parts, request),
+    fn allocate_slowly(&self, state: Locked<'_, P>, request: Request) -> Result<Allocated, Error<B::Error>> {
+        if let Some(inspector) = self.parts.platform.inspector() {
+            return checks::allocate(&self.parts, inspector, state, request);
         }
+        drop(state);
+        run::allocate_slowly(&self.parts, request)
     }
 
     /// For a free that the warm path has refused: frees the block if `find` gives a checked one, and otherwise says why

@@ -60,6 +60,22 @@ def transformer(steps: int) -> Steps:
     return (step() for _ in range(steps))
 
 
+def tiny_tensors(steps: int) -> Steps:
+    """A recurrent cell of width 16 on one sample, so that calling each operator is all of the work."""
+    import torch
+
+    torch.manual_seed(0)
+    weights = torch.randn(16, 16)
+
+    def step() -> Any:
+        state = torch.ones(1, 16)
+        for _ in range(5_000):
+            state = torch.tanh(state @ weights + 0.1)
+        return state.numpy()
+
+    return (step() for _ in range(steps))
+
+
 def pipeline(steps: int) -> Steps:
     """Standardising, filtering and reducing tables of 20 to 120 MB, with a temporary for each operation."""
     import numpy as np
@@ -94,6 +110,7 @@ def tiny_arrays(steps: int) -> Steps:
 WORKLOADS: dict[str, tuple[Callable[[int], Steps], str, int]] = {
     "mobilenet": (mobilenet, "torch", 12),
     "transformer": (transformer, "torch", 6),
+    "tiny_tensors": (tiny_tensors, "torch", 20),
     "pipeline": (pipeline, "numpy", 6),
     "tiny_arrays": (tiny_arrays, "numpy", 8),
 }

@@ -101,6 +101,19 @@ def test_torch_reports_a_late_write_with_both_stacks(run, operators, ending):
     assert re.search(r"buggy::launch, at \S*train\.py:3 ", text)
 
 
+@pytest.mark.parametrize("writes", [False, True])
+def test_torch_stops_at_the_very_access_to_a_large_freed_tensor(run, operators, writes):
+    code = f"""
+        x = torch.ones(4 << 20)
+        ops.launch(x, {writes})
+        del x
+        ops.finish()
+    """
+    text = report(run(operators, code), -signal.SIGSEGV)
+    assert "in a freed block of 16777216 bytes, at offset 8388608\n" in text
+    assert (line_under("Freed", text), line_under("Touched by the operator buggy::finish", text)) == (4, 5)
+
+
 def test_torch_tells_a_stray_write_from_the_next_operator_at_level_2(run, operators):
     code = """
         import ctypes

@@ -9,6 +9,7 @@ use super::report::{Memory, Report};
 use super::{sites, verdict};
 use crate::DriverError;
 use crate::drivers::Driver;
+use crate::drivers::host::HostBackend;
 use crate::logging::say;
 
 pub(crate) struct OsInspector {
@@ -61,6 +62,14 @@ impl Inspector for OsInspector {
     fn read(&self, range: Range, visit: &mut dyn FnMut(&[u8])) -> bool {
         // SAFETY: see above.
         self.has_worked(unsafe { self.driver.scan(range, visit) })
+    }
+
+    fn seal(&self, pages: Range, is_sealed: bool) -> bool {
+        let host = (&*self.driver as &dyn std::any::Any).downcast_ref::<HostBackend>();
+        // A program cannot catch a fault.
+        let host = host.filter(|_| !(is_sealed && verdict::is_catching()));
+        // SAFETY: see above.
+        host.is_some_and(|host| unsafe { host.seal(pages, is_sealed) })
     }
 
     fn site(&self) -> Site {

@@ -25,6 +25,10 @@ pub fn catch_memory_bugs(is_catching: bool) -> bool {
     IS_CATCHING.swap(is_catching, Relaxed)
 }
 
+pub(super) fn is_catching() -> bool {
+    IS_CATCHING.load(Relaxed)
+}
+
 /// Runs `work`, and returns the reports of what it finds instead of ending the process.
 pub(crate) fn catching<T>(work: impl FnOnce() -> T) -> (T, Vec<String>) {
     let outer = ASKED_FOR.replace(Some(Vec::new()));
@@ -60,7 +64,7 @@ pub(super) fn pronounce(report: String) {
     if ASKED_FOR.try_with(|asked| asked.borrow_mut().as_mut().map(keep)).is_ok_and(|kept| kept.is_some()) {
         return;
     }
-    if !IS_CATCHING.load(Relaxed) {
+    if !is_catching() {
         std::process::abort();
     }
     keep(&mut CAUGHT.lock());

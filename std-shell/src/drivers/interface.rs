@@ -129,7 +129,7 @@ pub(crate) unsafe fn fill_from_host(
 ) -> Result<(), DriverError> {
     if driver.is_host_memory() {
         // SAFETY: host memory is writable at its address, and the caller vouches for the range.
-        unsafe { host_pointer(driver, "fill", range.addr)?.write_bytes(byte, range.len as usize) };
+        unsafe { crate::os::memory::fill(range, byte) };
         return Ok(());
     }
     let bytes = vec![byte; range.len.min(COPY_BYTES) as usize];

@@ -118,3 +118,26 @@ unsafe impl Allocator for OsTables {
         unsafe { TableSource::deallocate(self, table, layout) }
     }
 }
+
+/// Writes `byte` to all of `range`.
+///
+/// # Safety
+///
+/// The range must be writable memory that nothing else uses meanwhile.
+pub(crate) unsafe fn fill(range: Range, byte: u8) {
+    // SAFETY: the caller's promise.
+    let bytes =
+        unsafe { std::slice::from_raw_parts_mut(pointer(range.addr).cast::<u8>(), range.len as usize) };
+    // Beyond the caches, plain stores are a third faster than the string instruction that `memset` takes there.
+    #[cfg(target_arch = "x86_64")]
+    if range.len >= 1 << 20 {
+        use std::arch::x86_64::{__m128i, _mm_set1_epi8};
+        // SAFETY: every x86-64 has these vectors, and any bytes are one. Being volatile keeps `memset` out.
+        unsafe {
+            let (head, vectors, tail) = bytes.align_to_mut::<__m128i>();
+            vectors.iter_mut().for_each(|vector| std::ptr::write_volatile(vector, _mm_set1_epi8(byte as i8)));
+            return [head, tail].into_iter().for_each(|end| end.fill(byte));
+        }
+    }
+    bytes.fill(byte);
+}

@@ -56,7 +56,7 @@ impl Pool {
             // SAFETY: the function stays loaded. It runs before the exit handlers of the driver, which was loaded earlier.
             unsafe { libc::atexit(at_exit) };
         });
-        if self.check_level() == Check::Sample {
+        if self.check_level() == Check::Sample || self.host_backend().is_some() {
             crate::os::signal::listen_for_faults(explain_fault);
         }
     }
@@ -90,11 +90,13 @@ pub fn explain_address(addr: u64) -> Option<String> {
     Some(fault.to_string().trim_end().into())
 }
 
-/// Runs in the handler of a segmentation fault. It allocates nothing until the address is known to be a sample's.
+/// Runs in the handler of a segmentation fault. It allocates nothing until the address is known to be a checked block's.
 fn explain_fault(addr: usize) {
-    let ask = |pool| match Pool::from_list(pool).filter(|pool| pool.check_level() == Check::Sample) {
-        Some(pool) => Ok(pool.fault_at(addr as u64, pool.core().try_story_of(addr as u64)?)),
-        None => Ok(None),
+    let ask = |pool| {
+        let Some(pool) = Pool::from_list(pool) else { return Ok(None) };
+        // The program may have protected a live block itself.
+        let is_ours = |story: &Story| story.freed.is_some() || !story.block.contains(addr as u64);
+        Ok(pool.fault_at(addr as u64, pool.core().try_story_of(addr as u64)?.filter(is_ours)))
     };
     let Ok(Some(fault)) = wait_until(PATIENCE, || POOLS.get()?.try_find(ask).ok()) else { return };
     let fault = Fault { site: Some(checks::here()), ..fault };

@@ -19,33 +19,42 @@ const MOST_ROUNDS: u32 = 4;
 
 type Tried<B, T = Allocated> = Result<Option<T>, Error<<B as Backend>::Error>>;
 
+/// Serves a request that the warm path has refused, as it does all in such a pool. It goes on with that path's lock.
 #[inline(never)]
 pub(crate) fn allocate<B: Backend, P: Platform>(
     pool: &Parts<B, P>,
     inspector: &dyn Inspector,
+    mut state: Locked<'_, P>,
     request: Request,
 ) -> Served<B> {
-    let (mut state, deadline) = (pool.lock_started()?, &mut pool.deadline());
-    if state.ledger().level != Check::Sample {
-        drop(state);
-        let checked = with_zones(pool, inspector, request, deadline)?;
-        let bare = |deadline: &mut _| without_zones(pool, inspector, request, deadline);
-        return checked.map_or_else(|| rather_than_fail(pool, deadline, bare), Ok);
+    let is_passed_over = state.ledger().level == Check::Sample && !sample::count_down(&mut state);
+    if is_passed_over && let Some((block, len)) = state.unchecked(|state| warm::allocate(state, &request)) {
+        let Request { size, stream, .. } = request;
+        pool.unlock_and_emit(state, || EventKind::Allocated { addr: block.addr, size, stream });
+        return Ok(Allocated::new(block, len));
     }
-    if sample::count_down(&mut state) {
-        drop(state);
-        if let Some(guarded) = with_guards(pool, inspector, request, deadline)? {
-            return Ok(guarded);
-        }
-        state = pool.lock();
-    }
-    let Some((block, len)) = state.unchecked(|state| warm::allocate(state, &request)) else {
-        drop(state);
-        return rather_than_fail(pool, deadline, |deadline| run::allocate_by(pool, request, deadline));
+    drop(state);
+    allocate_slowly(pool, inspector, request, is_passed_over)
+}
+
+#[inline(never)]
+fn allocate_slowly<B: Backend, P: Platform>(
+    pool: &Parts<B, P>,
+    inspector: &dyn Inspector,
+    request: Request,
+    is_passed_over: bool,
+) -> Served<B> {
+    let (level, deadline) = (pool.lock_started()?.ledger().level, &mut pool.deadline());
+    let checked = match level {
+        Check::Sample if is_passed_over => None,
+        Check::Sample => with_guards(pool, inspector, request, deadline)?,
+        _ => with_zones(pool, inspector, request, deadline)?,
     };
-    let Request { size, stream, .. } = request;
-    pool.unlock_and_emit(state, || EventKind::Allocated { addr: block.addr, size, stream });
-    Ok(Allocated::new(block, len))
+    let plainly = |deadline: &mut _| match level {
+        Check::Sample => run::allocate_by(pool, request, deadline),
+        _ => without_zones(pool, inspector, request, deadline),
+    };
+    checked.map_or_else(|| rather_than_fail(pool, deadline, plainly), Ok)
 }
 
 /// Calls `serve` again for as long as it runs out of memory and the quarantine has some to give.

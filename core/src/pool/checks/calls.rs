@@ -16,6 +16,8 @@ const LONGEST_OPERATOR: Duration = Duration::from_secs(2);
 
 /// One live block's red zones are read for so many allocations.
 const ALLOCATIONS_PER_PATROL: u64 = 4;
+/// The records that it looks through for one.
+const RECORDS_PER_PATROL: Slot = 32;
 
 type Done<T, B> = Result<T, Error<<B as Backend>::Error>>;
 
@@ -66,10 +68,10 @@ pub(super) fn patrol<B: Backend, P: Platform>(pool: &Parts<B, P>) {
         let (ledger, count) = (state.ledger(), state.ledger().records.len() as Slot);
         let is_live =
             |&slot: &Slot| ledger.records[slot].has_zones && ledger.records[slot].story.freed.is_none();
-        if let Some(slot) = (ledger.patrolled + 1..count).chain(1..count).find(is_live) {
-            state.ledger_mut().patrolled = slot;
-            zones::inspect(pool, state, slot, false, Moment::Sweep);
-        }
+        let mut next = (1..=RECORDS_PER_PATROL).map(|step| (ledger.patrolled + step) % count.max(1));
+        let (live, last) = (next.clone().find(is_live), next.next_back());
+        state.ledger_mut().patrolled = live.or(last).unwrap_or(NIL);
+        live.inspect(|&slot| zones::inspect(pool, state, slot, false, Moment::Sweep));
         Ok(())
     });
 }

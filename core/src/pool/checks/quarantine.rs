@@ -80,20 +80,21 @@ fn settle_finished<B: Backend, P: Platform>(slow: &SlowPath<B, P>, instead: Opti
     let mut finished = state.take_waiting(|state, record| !record.is_guarded && has_finished(state, record));
     while let Some(slot) = state.ledger().pop_from(&mut finished) {
         let record = state.ledger().records[slot];
-        let (body, may_rest) = (Zones::of(&state, &record).body, state.node(record.node).len <= budget);
+        let (zones, may_rest) = (Zones::of(&state, &record), state.node(record.node).len <= budget);
         zones::inspect(pool, state, slot, false, Moment::AfterFree);
-        let is_poisoned = may_rest && pool.platform.inspector().is_some_and(|it| it.fill(body, POISON));
+        let closed = pool.platform.inspector().filter(|_| may_rest).map(|inspector| zones.close(inspector));
         state = pool.lock();
-        rest_if(&mut state, slot, is_poisoned);
+        rest_if(&mut state, slot, closed.unwrap_or_default());
     }
     budget
 }
 
-/// Lets a block whose work has finished rest if it `is_poisoned`, and otherwise go.
-fn rest_if(state: &mut State, slot: Slot, is_poisoned: bool) {
+/// Lets a block whose work has finished rest if it is sealed or poisoned, and otherwise go.
+fn rest_if(state: &mut State, slot: Slot, (is_sealed, is_poisoned): (bool, bool)) {
     let ledger = state.ledger_mut();
-    (ledger.records[slot].point, ledger.records[slot].is_poisoned) = (None, is_poisoned);
-    if is_poisoned {
+    let record = &mut ledger.records[slot];
+    (record.point, record.is_sealed, record.is_poisoned) = (None, is_sealed, is_poisoned);
+    if is_sealed || is_poisoned {
         ledger.resting = ledger.append(ledger.resting, slot);
     } else {
         state.discharge(slot);
@@ -187,7 +188,7 @@ fn land<B: Backend, P: Platform>(slow: &SlowPath<B, P>, Batch { mut blocks, fenc
         if state.ledger().records[slot].is_landing {
             zones::inspect(pool, state, slot, false, Moment::AfterFree);
             state = pool.lock();
-            rest_if(&mut state, slot, true);
+            rest_if(&mut state, slot, (false, true));
         } else {
             // The backend queues no fills, so it is poisoned like any block whose work has finished.
             let ledger = state.ledger_mut();
@@ -203,9 +204,13 @@ fn shrink_to<B: Backend, P: Platform>(slow: &SlowPath<B, P>, budget: u64, few: u
     let (pool, mut state) = (slow.pool, slow.pool.lock());
     while state.ledger().quarantined_bytes() > budget || state.ledger().resting.len > MOST_BLOCKS {
         let Some(slot) = state.ledger_mut().pop(|ledger| &mut ledger.resting) else { break };
+        let record = &state.ledger().records[slot];
+        let sealed = record.is_sealed.then(|| Zones::of(&state, record).sealable).flatten();
         zones::inspect(pool, state, slot, true, Moment::AfterFree);
+        // Pages that stay sealed can never serve again.
+        let is_open = sealed.zip(pool.platform.inspector()).is_none_or(|(pages, it)| it.seal(pages, false));
         state = pool.lock();
-        state.discharge(slot);
+        is_open.then(|| state.discharge(slot));
     }
     let (mut count, mut bytes) = (state.ledger().waiting.len, bytes_in(&state, state.ledger().waiting));
     let mut excess = state.take_waiting(|state, record| {

@@ -14,7 +14,8 @@ use crate::table::NIL;
 use crate::{Backend, MemoryKind, Moment, Platform, Story};
 
 /// The clock is read once in up to so many allocations.
-const LONGEST_COUNTDOWN: u64 = 32;
+const SHORTEST_COUNTDOWN: u64 = 16;
+const LONGEST_COUNTDOWN: u64 = 256;
 /// The pause after a sample is this many times what the sample took to make. Its free takes as long again.
 const PAUSE_PER_COST: u32 = 800;
 const SHORTEST_PAUSE: Duration = Duration::from_millis(10);
@@ -45,14 +46,17 @@ pub(super) fn count_down(state: &mut State) -> bool {
         *countdown = lower;
         return false;
     }
-    state.ledger_mut().pace.countdown = (random(state) % LONGEST_COUNTDOWN) as u32;
+    // While samples are due they come quickly, so that a short program gets some.
+    let longest = if state.ledger().pace.is_early { LONGEST_COUNTDOWN } else { SHORTEST_COUNTDOWN };
+    state.ledger_mut().pace.countdown = (random(state) % longest) as u32;
     state.properties().kind == MemoryKind::Pages
 }
 
 /// If a sample is due `now`, says whether it is to lie at the end of its pages. Most do, since most kernels err that way.
 pub(super) fn take_turn(state: &mut State, now: Duration) -> Option<bool> {
     let pace = &mut state.ledger_mut().pace;
-    if now < pace.due {
+    pace.is_early = now < pace.due;
+    if pace.is_early {
         return None;
     }
     pace.random ^= u64::from(now.subsec_nanos());

@@ -14,6 +14,9 @@ const LONGEST_ZONE: u64 = 4096;
 /// Where memory costs only once it is touched, a huge block may be meant to stay nearly empty. Only this much is poisoned.
 const MOST_POISON_ON_HOST: u64 = 1 << 30;
 
+/// In a smaller freed block, poison costs less than sealing pages does.
+const SMALLEST_SEALED: u64 = 5 << 20;
+
 /// The red zones of a block of `size` bytes that starts on a multiple of `align`.
 pub(super) fn placing(size: u64, align: u64) -> Placing {
     let zone = (size / ZONE_SHARE).clamp(SHORTEST_ZONE, LONGEST_ZONE).next_power_of_two();
@@ -27,6 +30,8 @@ pub(super) struct Zones {
     /// The block, with its tail padding.
     pub(super) body: Range,
     pub(super) back: Range,
+    /// The pages of the body that may be sealed after the free, if any.
+    pub(super) sealable: Option<Range>,
 }
 
 impl Zones {
@@ -37,11 +42,28 @@ impl Zones {
         let reach = record.reach.next_multiple_of(properties.tail_padding.max(1)) + properties.tail_padding;
         let end = start + state.sizes().len_for(record.reach).map_or(reach, |len| len.min(reach));
         let most = if properties.os_page > 0 { MOST_POISON_ON_HOST } else { u64::MAX };
+        let body = Range::new(start, (end - start).min(most));
         Self {
+            sealable: body.shrink_to(properties.page_size).filter(|_| body.len >= SMALLEST_SEALED),
             front: Range::between(node.addr.max(start.saturating_sub(LONGEST_ZONE)), start),
-            body: Range::new(start, (end - start).min(most)),
+            body,
             back: Range::between(end, node.end().min(end.saturating_add(2 * LONGEST_ZONE))),
         }
+    }
+
+    /// The parts of the body that are poison after the free.
+    fn unsealed(self, is_sealed: bool) -> [Range; 2] {
+        let sealed = self.sealable.filter(|_| is_sealed).unwrap_or(Range::new(self.body.end(), 0));
+        [Range::between(self.body.addr, sealed.addr), Range::between(sealed.end(), self.body.end())]
+    }
+
+    /// Seals what it can of a freed block, and poisons the rest. Returns whether each of those was done.
+    pub(super) fn close(self, inspector: &dyn Inspector) -> (bool, bool) {
+        let is_sealed = self.sealable.is_some_and(|pages| inspector.seal(pages, true));
+        (
+            is_sealed,
+            self.unsealed(is_sealed).iter().all(|&part| part.len == 0 || inspector.fill(part, POISON)),
+        )
     }
 
     /// Fills the red zones, and the block too if it is to be `whole`. Returns whether that worked.
@@ -71,10 +93,12 @@ pub(super) fn inspect<B: Backend, P: Platform>(
     let zones = Zones::of(&state, &record);
     state.begin_reading(slot);
     drop(state);
+    let [head, tail] = zones.unsealed(record.is_sealed);
     let parts = [
         (record.has_zones, zones.back, FindingKind::Overflow),
         (record.has_zones, zones.front, FindingKind::Underflow),
-        (has_body, zones.body, FindingKind::LateWrite),
+        (has_body, head, FindingKind::LateWrite),
+        (has_body, tail, FindingKind::LateWrite),
     ];
     let mut known = parts.into_iter().filter(|&(is_known, range, _)| is_known && range.len > 0);
     let found = known.find_map(|(_, range, kind)| Some((kind, changes(inspector, range)?)));

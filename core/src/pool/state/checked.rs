@@ -45,15 +45,20 @@ impl State {
         &mut self.ledger
     }
 
-    /// From now on no request is served on the warm path, and each block's release passes by the ledger.
+    /// From now on no request is served on the warm path, and each checked block's release passes by the ledger.
     pub(crate) fn start_checks(&mut self, level: Check, capacity: Option<u64>) {
         (self.ledger.level, self.ledger.capacity) = (level, capacity);
         if level != Check::Off {
-            (self.largest_warm, self.plain_zones) = (0, 0);
+            self.largest_warm = 0;
+        }
+        // A sample's zone is not a plain one anyway.
+        if level >= Check::Blocks {
+            self.plain_zones = 0;
         }
     }
 
     /// Runs `work` with the warm path open, as in a pool that has no checks.
+    #[inline]
     pub(crate) fn unchecked<T>(&mut self, work: impl FnOnce(&mut Self) -> T) -> T {
         self.largest_warm = if self.is_over_limit { 0 } else { self.sizes.largest_packed() };
         let done = work(self);
@@ -122,6 +127,9 @@ impl State {
 
     /// The record of the checked block whose node is around `addr`. It may be in quarantine.
     pub(crate) fn checked_around(&mut self, addr: u64) -> Option<Slot> {
+        if let Some(slot) = self.ledger.recall(addr) {
+            return Some(slot);
+        }
         let id = match self.ledger.level {
             Check::Off => None,
             // A sample's region has few nodes, so the other blocks need not pay for a search tree.
@@ -131,7 +139,7 @@ impl State {
             }
             _ => self.space.node_at(addr),
         };
-        self.ledger.slot_of(id?)
+        self.ledger.slot_of(id?).inspect(|&slot| self.ledger.note_found(slot))
     }
 
     /// The addressed block that starts at `addr`, which is not in the index.

@@ -13,6 +13,13 @@ use crate::streams::StreamPoint;
 use crate::table::{Id, NIL, Records, Table};
 use crate::{Check, Fence, Range, Refusal, Site, Story, Stream, TableSource};
 
+/// Operators come back to the same few tensors.
+const RECENTLY_FOUND: usize = 1024;
+
+fn place_of(addr: u64) -> usize {
+    (addr.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 32) as usize % RECENTLY_FOUND
+}
+
 /// The index of a [`Record`].
 pub(crate) type Slot = Id;
 
@@ -33,6 +40,8 @@ pub(crate) struct Record {
     /// Whether its red zones, and the block itself, are known to have been filled with poison.
     pub(crate) has_zones: bool,
     pub(crate) is_poisoned: bool,
+    /// Resting: whether its whole pages are sealed, and only the rest is poison.
+    pub(crate) is_sealed: bool,
     /// Waiting: its stream has written to a later block, which might have had this memory.
     pub(crate) is_overtaken: bool,
     /// In a batch: its poison was queued before the fence.
@@ -62,6 +71,7 @@ impl Record {
         is_guarded: false,
         has_zones: false,
         is_poisoned: false,
+        is_sealed: false,
         is_overtaken: false,
         is_landing: false,
         readers: 0,
@@ -102,6 +112,8 @@ pub(crate) struct Pace {
     /// Allocations until the clock is read again.
     pub(crate) countdown: u32,
     pub(crate) due: Duration,
+    /// Whether the clock was last read before that.
+    pub(crate) is_early: bool,
     pub(crate) random: u64,
 }
 
@@ -116,6 +128,8 @@ pub(crate) struct Ledger {
     pub(crate) serial: u64,
     /// The blocks that have been given red zones.
     pub(crate) checked_blocks: u64,
+    /// The records that were last found by an address, each in the place that this hashes to.
+    found: Table<Slot>,
     /// The record whose red zones were last read in turn.
     pub(crate) patrolled: Slot,
 
@@ -141,6 +155,7 @@ impl Ledger {
             vacant: EMPTY,
             serial: 0,
             checked_blocks: 0,
+            found: Table::new(source),
             patrolled: NIL,
             waiting: EMPTY,
             batches: Table::new(source),
@@ -148,12 +163,16 @@ impl Ledger {
             quarantined_blocks: 0,
             quarantined_bytes: 0,
             graves: Table::new(source),
-            pace: Pace { countdown: 0, due: Duration::ZERO, random: 0 },
+            pace: Pace { countdown: 0, due: Duration::ZERO, is_early: false, random: 0 },
         }
     }
 
     pub(super) fn table_bytes(&self) -> u64 {
-        self.records.bytes() + self.slots.bytes() + self.batches.bytes() + self.graves.bytes()
+        self.records.bytes()
+            + self.found.bytes()
+            + self.slots.bytes()
+            + self.batches.bytes()
+            + self.graves.bytes()
     }
 
     pub(crate) fn quarantined_blocks(&self) -> u64 {
@@ -183,7 +202,21 @@ impl Ledger {
         let slot = self.pop(|ledger| &mut ledger.vacant).ok_or(Refusal::TablesFull)?;
         self.records[slot] = record;
         self.slots.get_mut(record.node as usize).into_iter().for_each(|of_node| *of_node = slot);
+        // Without room for it, every look-up is a search.
+        let _ = self.found.extend_to(if self.level >= Check::Blocks { RECENTLY_FOUND } else { 0 }, NIL);
+        self.note_found(slot);
         Ok(slot)
+    }
+
+    /// The record of the block that starts at `addr`, if that was made or found lately.
+    pub(super) fn recall(&self, addr: u64) -> Option<Slot> {
+        let slot = *self.found.get(place_of(addr))?;
+        (self.records[slot].node != NIL && self.records[slot].story.block.addr == addr).then_some(slot)
+    }
+
+    pub(super) fn note_found(&mut self, slot: Slot) {
+        let place = place_of(self.records[slot].story.block.addr);
+        self.found.get_mut(place).into_iter().for_each(|found| *found = slot);
     }
 
     pub(super) fn remove(&mut self, slot: Slot) {

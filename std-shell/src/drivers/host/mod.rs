@@ -83,6 +83,18 @@ impl HostBackend {
         self.up_front.as_ref().map(|(mapping, len)| Range::new(mapping.0.addr, *len))
     }
 
+    /// Makes any access to mapped `pages` fault, or undoes that. Returns whether it did.
+    ///
+    /// # Safety
+    ///
+    /// They must be whole pages of this backend that no live block touches.
+    pub(crate) unsafe fn seal(&self, pages: Range, is_sealed: bool) -> bool {
+        let access = if is_sealed { libc::PROT_NONE } else { memory::READ_WRITE };
+        let is_allowed = self.page.is_some() && (!is_sealed || moves::may_split_mappings());
+        // SAFETY: the caller's promise.
+        is_allowed && unsafe { libc::mprotect(pointer(pages.addr), pages.len as usize, access) } == 0
+    }
+
     pub(crate) fn is_ordinary(&self) -> bool {
         self.page.is_some() && self.memory.node.is_none()
     }
