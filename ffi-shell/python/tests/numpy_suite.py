@@ -1,4 +1,7 @@
-"""Runs modules of NumPy's own test suite with couloir installed. The arguments are passed to pytest."""
+"""Runs modules of NumPy's own test suite with couloir installed. The arguments are passed to pytest.
+
+python ffi-shell/python/tests/numpy_suite.py -q numpy._core.tests.test_{multiarray,numeric,ufunc}
+"""
 
 import os
 import sys
