@@ -5,6 +5,9 @@
 //! Blocks are known by address alone, so nothing outside notices. The same step shrinks the tables again.
 //!
 //! A small heap first joins its blocks into [runs](super::runs), and grows its tables only for the holes between them.
+//!
+//! A record takes 44 bytes, or 56 with the tree that finds a block's run. A block or run needs one, the hole beside it
+//! another, and a table that has just doubled is half empty: hence the 176 and 224 bytes a block in docs/heap.md.
 
 use core::alloc::Layout;
 use core::mem::ManuallyDrop;
@@ -69,6 +72,7 @@ impl SelfHostedPlacer {
     ///
     /// `region` must be exposed memory that is the placer's alone for as long as the placer is used.
     pub(super) unsafe fn new(region: Range) -> Result<Self, Refusal> {
+        // The table starts with a record for each 4 KiB of the first region, within these bounds.
         let floor = (region.len / BYTES_PER_RECORD).clamp(16, 128) as u32;
         let usable = whole_units(region).ok_or(Refusal::BadRange(region))?;
         let len = table_block_len(floor, 1, joins_at(floor, usable.len));
@@ -332,6 +336,7 @@ impl SelfHostedPlacer {
             // SAFETY: a block in a run takes its rounded size.
             unsafe { self.free_in_run(id, address(block), rounded(size)) };
         } else if self.is_large() || self.placer.used() < self.placer.capacity() / 4 {
+            // A small heap keeps freed blocks whole only until it is a quarter full.
             self.cache.keep_or_free(&mut self.placer, id);
         } else {
             self.placer.free_node(id);
