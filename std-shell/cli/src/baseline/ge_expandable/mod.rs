@@ -1,5 +1,19 @@
 //! GraphEngine's expandable mode: best fit in a home range of 8 MiB pages, with idle pages stitched under
 //! new addresses when growth would waste memory. GE fills its range downwards; the model is the mirror image.
+//!
+//! A block that reaches a page that was never backed gets a new page, unless that would miss `TARGET_PERCENT`.
+//! Then it takes idle pages, the latest first, makes only the rest, and maps them all in a new reservation, so it is
+//! rounded up to whole pages. They stay mapped at home, where other blocks pass over them. The reservation is kept
+//! after the free, for a request of as many pages. On a full device the model waits, gives back kept reservations
+//! and idle pages, and tries again.
+//!
+//! It differs from GE in three ways:
+//!
+//! - Its home range never runs out. GE's is about as large as the device.
+//! - To pass over lent pages it makes ten tries in each hole, and any number at the range's end. GE makes ten
+//!   between the holes that it gives up, and 1,000 in all.
+//! - Each stream has an allocator, and they share no page until the device is full. GE has a cache for each stream
+//!   in front of one allocator.
 
 mod pages;
 mod views;
