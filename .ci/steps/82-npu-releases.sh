@@ -36,5 +36,8 @@ PYTHON
     includes+=("${includes[1]}/torch/csrc/api/include" "${includes[0]}"/third_party/*/inc)
     # shellcheck disable=SC2086
     g++ -std=c++20 -fsyntax-only $defines -Iffi-shell/include "${includes[@]/#/-isystem}" "$package/shims/torch_npu.cpp"
-    echo "torch_npu $release: the class is known, and the shim compiles"
+    if [[ $release != 2.7.1.post* ]]; then
+        g++ -std=c++20 -fsyntax-only -Iffi-shell/include "${includes[@]/#/-isystem}" "$package/shims/torch_operators.cpp"
+    fi
+    echo "torch_npu $release: the class is known, and the shims compile"
 done
