@@ -450,7 +450,7 @@ impl<B: Backend, P: Platform> Pool<B, P> {
     /// Until every capture has ended no pool of the device makes a wait, query or unmap. One that stitches can still use its idle
     /// pages whose work is known to have finished. Any other can only grow: [`trim`](Self::trim) it first.
     pub fn begin_capture(&self, stream: Stream, set: PrivateSet) -> Result<(), Error<B::Error>> {
-        checks::give_way(&self.parts, &mut { Deadline::OVER })?;
+        checks::make_way_for_capture(&self.parts)?;
         capture::begin(&self.parts, stream, set)
     }
 
@@ -463,7 +463,7 @@ impl<B: Backend, P: Platform> Pool<B, P> {
     /// [`Request::in_set`]. It is otherwise like [`begin_capture`](Self::begin_capture). Calls count, and a suspended
     /// pool takes them too.
     pub fn capture_begins(&self) -> Result<(), Error<B::Error>> {
-        checks::give_way(&self.parts, &mut { Deadline::OVER })?;
+        checks::make_way_for_capture(&self.parts)?;
         capture::announce(&self.parts)
     }
 
@@ -917,7 +917,7 @@ impl<B: Backend, P: Platform> Requests for Pool<B, P> {
 
     fn make_way_for_capture(&self) {
         // The capture can do without this pool's quarantine.
-        let _ = checks::give_way(&self.parts, &mut { Deadline::OVER });
+        let _ = checks::make_way_for_capture(&self.parts);
         capture::make_way(&self.parts);
     }
 

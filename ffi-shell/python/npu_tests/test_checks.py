@@ -159,6 +159,7 @@ def right_programs():
         # The owner waits only after the free, and after its next allocation.
         del tensor
         later = empty(size).view(-1)[:256]
+        later[:0].fill_(1), empty(0).set_(later.untyped_storage())
         own.wait_stream(side)
         later.fill_(1)
         # A launch follows the free.

@@ -229,6 +229,26 @@ def test_zeros_stay_untouched_and_the_quarantine_gives_way_to_a_limit(run):
     passed(run(NUMPY, code))
 
 
+def test_a_fault_is_explained_after_a_handler_that_came_later(run):
+    code = """
+        import faulthandler
+        faulthandler.enable()
+        ctypes.string_at(np.ones(16 << 20, np.uint8).ctypes.data + (8 << 20), 1)
+    """
+    result = run(NUMPY, code)
+    assert (result.returncode, "in a freed block of 16777216 bytes" in result.stderr) == (-signal.SIGSEGV, True)
+
+
+def test_a_shrunk_array_has_a_red_zone_at_its_new_end(run):
+    code = """
+        array = np.arange(4096)
+        array.resize(10, refcheck=False)
+        assert array.tolist() == [*range(10)]
+        ctypes.memset(array.ctypes.data + 80, 0, 1)
+    """
+    assert "past the end of a block of 80 bytes" in report(run(NUMPY, code))
+
+
 def test_another_fault_takes_its_usual_course(run):
     result = run(NUMPY, "\nctypes.string_at(8)", check="sample", PYTHONFAULTHANDLER="1")
     assert result.returncode == -signal.SIGSEGV

@@ -19,6 +19,14 @@ pub struct couloir_event_queue {
     pub query: unsafe extern "C" fn(event: *mut c_void, passed: *mut bool) -> bool,
     /// The event is no longer needed, though it may not have passed.
     pub release: unsafe extern "C" fn(event: *mut c_void),
+    /// Queues an `aclrtMemsetAsync` likewise. It leaves `*is_queued` false where it cannot.
+    pub fill: unsafe extern "C" fn(
+        stream: *mut c_void,
+        addr: *mut c_void,
+        len: u64,
+        byte: u8,
+        is_queued: *mut bool,
+    ) -> bool,
 }
 
 // SAFETY: the header asks the same of whoever fills the struct in.
@@ -38,5 +46,12 @@ unsafe impl EventQueue for couloir_event_queue {
     fn release(&self, event: usize) {
         // SAFETY: as in `record`.
         unsafe { (self.release)(pointer(event as u64)) }
+    }
+
+    unsafe fn fill(&self, stream: usize, range: couloir::Range, byte: u8) -> Option<bool> {
+        let mut is_queued = false;
+        // SAFETY: as in `record`, and the caller vouches for the range.
+        unsafe { (self.fill)(pointer(stream as u64), pointer(range.addr), range.len, byte, &mut is_queued) }
+            .then_some(is_queued)
     }
 }

@@ -92,7 +92,8 @@ impl RdmaPool {
 impl HostPool {
     pub(super) fn open(devices: &Devices, memory: MemType) -> super::Result<Self> {
         let (backend, idle_budget) = (Some(BackendKind::Host), devices.config.idle_budget);
-        let pool = Pool::open(&Config { backend, idle_budget, ..unlimited(devices) })?;
+        let pool =
+            Pool::open(&Config { backend, idle_budget, check: devices.config.check, ..unlimited(devices) })?;
         Ok(Self { memory, pool, purposes: Purposes::default(), adopted: ForkLock::default() })
     }
 

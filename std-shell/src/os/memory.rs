@@ -128,14 +128,21 @@ pub(crate) unsafe fn fill(range: Range, byte: u8) {
     // SAFETY: the caller's promise.
     let bytes =
         unsafe { std::slice::from_raw_parts_mut(pointer(range.addr).cast::<u8>(), range.len as usize) };
-    // Beyond the caches, plain stores are a third faster than the string instruction that `memset` takes there.
+    // Here `memset` takes a string instruction, which is a third slower than vectors where the bytes are in no cache.
     #[cfg(target_arch = "x86_64")]
     if range.len >= 1 << 20 {
-        use std::arch::x86_64::{__m128i, _mm_set1_epi8};
-        // SAFETY: every x86-64 has these vectors, and any bytes are one. Being volatile keeps `memset` out.
+        use std::arch::x86_64::{__m128i, _mm_set1_epi8, _mm_sfence, _mm_stream_si128};
+        const BEYOND_CACHES: u64 = 24 << 20;
+        // SAFETY: every x86-64 has these vectors, and any bytes are one. The fence orders the streamed stores.
         unsafe {
-            let (head, vectors, tail) = bytes.align_to_mut::<__m128i>();
-            vectors.iter_mut().for_each(|vector| std::ptr::write_volatile(vector, _mm_set1_epi8(byte as i8)));
+            let ((head, vectors, tail), value) = (bytes.align_to_mut::<__m128i>(), _mm_set1_epi8(byte as i8));
+            if range.len >= BEYOND_CACHES {
+                vectors.iter_mut().for_each(|vector| _mm_stream_si128(vector, value));
+                _mm_sfence();
+            } else {
+                // Being volatile keeps the compiler from calling `memset` after all.
+                vectors.iter_mut().for_each(|vector| std::ptr::write_volatile(vector, value));
+            }
             return [head, tail].into_iter().for_each(|end| end.fill(byte));
         }
     }

@@ -33,9 +33,9 @@ unsafe extern "C" fn handle(signal: c_int, info: *mut libc::siginfo_t, context: 
     // SAFETY: the kernel passes a valid `info`, and `previous` has a handler of the kind that its flags say.
     unsafe {
         let is_fault = (*info).si_code > 0;
-        if is_fault {
-            listener((*info).si_addr().addr());
-        }
+        // A later handler, such as Python's, may have passed the fault on by raising the signal again.
+        let addr = if is_fault { Some((*info).si_addr().addr()) } else { last_fault(&*context.cast()) };
+        addr.into_iter().for_each(listener);
         match previous.sa_sigaction {
             libc::SIG_IGN if !is_fault => {}
             libc::SIG_DFL | libc::SIG_IGN => {
@@ -47,6 +47,20 @@ unsafe extern "C" fn handle(signal: c_int, info: *mut libc::siginfo_t, context: 
                 std::mem::transmute::<usize, Handler>(handler)(signal, info, context);
             }
             handler => std::mem::transmute::<usize, unsafe extern "C" fn(c_int)>(handler)(signal),
+        }
+    }
+}
+
+/// The address of the thread's last fault, where the kernel tells it.
+#[allow(unused_variables)]
+fn last_fault(context: &libc::ucontext_t) -> Option<usize> {
+    cfg_if::cfg_if! {
+        if #[cfg(target_arch = "x86_64")] {
+            Some(context.uc_mcontext.gregs[libc::REG_CR2 as usize] as usize)
+        } else if #[cfg(target_arch = "aarch64")] {
+            Some(context.uc_mcontext.fault_address as usize)
+        } else {
+            None
         }
     }
 }

@@ -69,13 +69,21 @@ impl Pool {
     /// Nothing else may use or free the block during the call.
     pub unsafe fn reallocate(&self, addr: u64, size: usize) -> Result<u64> {
         self.ensure_host_memory()?;
-        match self.resize(addr, size as u64) {
-            Err(Error::Refused(Refusal::NoRoom) | Error::OutOfMemory(_)) => {}
-            resized => return resized.map(|()| addr),
+        // A checked block moves, so that it gets red zones for its new size.
+        let is_checked = self.check_level() >= Check::Blocks;
+        match (!is_checked).then(|| self.resize(addr, size as u64)) {
+            None | Some(Err(Error::Refused(Refusal::NoRoom) | Error::OutOfMemory(_))) => {}
+            Some(resized) => return resized.map(|()| addr),
         }
         let (kept, host) = (size.min(self.block_containing(addr)?.size as usize), self.host_backend());
-        let align = host.and_then(|host| move_alignment(host, size, true)).unwrap_or(1);
-        let new = self.allocate(Request::new(size as u64).align(align as u64))?;
+        let align =
+            host.filter(|_| !is_checked).and_then(|host| move_alignment(host, size, true)).unwrap_or(1);
+        let new = match self.allocate(Request::new(size as u64).align(align as u64)) {
+            Err(Error::OutOfMemory(_)) if is_checked && self.resize(addr, size as u64).is_ok() => {
+                return Ok(addr);
+            }
+            new => new?,
+        };
         let [from, to] = [addr, new].map(|addr| ptr::with_exposed_provenance_mut::<u8>(addr as usize));
         // SAFETY: these are two live blocks of host memory, each of at least `kept` bytes, and both are ours.
         unsafe {

@@ -110,6 +110,65 @@ fn a_pool_takes_the_quarantine_of_its_sibling_rather_than_fail() {
 }
 
 #[test]
+fn a_stalled_stream_gets_its_own_block_back_rather_than_hang_on_its_poison() {
+    let Some(rig) = rig(Check::Blocks, Machine::default().capacity(64 * MIB)) else { return };
+    let (pool, (stream, kernels)) = (rig.pool(0), rig.stream(0));
+    let request = Request::new(40 * MIB).on(stream.id());
+    let first = pool.allocate(request).unwrap();
+    kernels.stall();
+    pool.free(first).unwrap();
+    let second = pool.allocate(request).unwrap();
+    pool.free(second).unwrap();
+    assert_eq!(pool.allocate(request.at(second)), Ok(second));
+    kernels.fill(second, 40 * MIB, 1);
+    kernels.check(second, 40 * MIB, 1);
+    kernels.release();
+    assert_eq!(pool.check_memory(), Ok(()));
+    drop(stream);
+    rig.finish();
+}
+
+#[test]
+fn a_capture_does_not_starve_other_streams_by_filling_the_quarantine() {
+    let Some(rig) = rig(Check::Blocks, Machine::default().capacity(64 * MIB)) else { return };
+    let (pool, (stream, _)) = (rig.pool(0), rig.stream(0));
+    let request = Request::new(40 * MIB).on(stream.id());
+    drop(pool.buffer(request).unwrap());
+    pool.capture_begins().unwrap();
+    (0..10).for_each(|_| drop(pool.buffer(request).unwrap()));
+    pool.capture_ended().unwrap();
+    drop(stream);
+    rig.finish();
+}
+
+#[test]
+fn threads_that_fit_together_find_nothing_and_never_run_out() {
+    let Some(rig) = rig(Check::Blocks, Machine::default().capacity(64 * MIB)) else { return };
+    let pool = rig.pool(0);
+    std::thread::scope(|scope| {
+        for seed in 0..4 {
+            let (stream, kernels) = rig.stream(0);
+            scope.spawn(move || {
+                let mut rng = fastrand::Rng::with_seed(seed);
+                for round in 0..150 {
+                    let size = 8 * rng.u64(1..=MIB + MIB / 4);
+                    let buffer = pool.buffer(Request::new(size).on(stream.id())).unwrap();
+                    kernels.fill(buffer.addr(), size, round);
+                    kernels.check(buffer.addr(), size, round);
+                    match rng.u8(..20) {
+                        0 => assert_eq!(pool.check_memory(), Ok(())),
+                        1 => _ = pool.trim(0).unwrap(),
+                        _ => {}
+                    }
+                }
+            });
+        }
+    });
+    assert_eq!(pool.check(), Ok(()));
+    rig.finish();
+}
+
+#[test]
 fn a_sample_faults_beside_its_block_and_after_its_free() {
     let Some(rig) = rig(Check::Sample, Machine::default()) else { return };
     let pool = rig.pool(0);

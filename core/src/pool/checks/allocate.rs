@@ -14,7 +14,7 @@ use crate::pool::warm;
 use crate::streams::NO_STREAM;
 use crate::{Backend, Check, Error, EventKind, Inspector, Platform, Range, Request};
 
-/// Other threads can refill the quarantine for ever, so a request empties it only this often.
+/// A request that has run out of memory empties the quarantine at most this often.
 const MOST_ROUNDS: u32 = 4;
 
 type Tried<B, T = Allocated> = Result<Option<T>, Error<<B as Backend>::Error>>;
@@ -57,21 +57,37 @@ fn allocate_slowly<B: Backend, P: Platform>(
     checked.map_or_else(|| rather_than_fail(pool, deadline, plainly), Ok)
 }
 
-/// Calls `serve` again for as long as it runs out of memory and the quarantine has some to give.
+/// Calls `serve` again for as long as it runs out of memory and the quarantine has had some to give.
 fn rather_than_fail<B: Backend, P: Platform>(
     pool: &Parts<B, P>,
     deadline: &mut Deadline,
     serve: impl Fn(&mut Deadline) -> Served<B>,
 ) -> Served<B> {
+    let mut discharges = pool.lock().ledger().discharges;
+    let mut served = serve(deadline);
+    if !matches!(served, Err(Error::OutOfMemory(_))) {
+        return served;
+    }
+    pool.lock().ledger_mut().starving += 1;
     for _ in 0..MOST_ROUNDS {
-        match serve(deadline) {
-            Err(Error::OutOfMemory(_)) if calls::give_up_all(pool, deadline)? => {
-                pool.lock().uncount_failure()
-            }
-            served => return served,
+        if let Err(error) = calls::give_up_all(pool, deadline) {
+            served = Err(error);
+            break;
+        }
+        // Other threads may have been the ones to let the blocks go.
+        let now = pool.lock().ledger().discharges;
+        if core::mem::replace(&mut discharges, now) == now {
+            break;
+        }
+        pool.lock().uncount_failure();
+        served = serve(deadline);
+        if !matches!(served, Err(Error::OutOfMemory(_))) {
+            break;
         }
     }
-    serve(deadline)
+    let mut state = pool.lock();
+    state.ledger_mut().starving = state.ledger().starving.saturating_sub(1);
+    served
 }
 
 /// The lock and the request, if its block can be checked. A graph writes to its freed memory again at each launch, and the

@@ -7,13 +7,16 @@ use super::{quarantine, sample};
 use crate::deadline::Deadline;
 use crate::pool::slow::{Locked, Outcome, Parts, SlowPath, fences, waits};
 use crate::pool::state::{Slot, State};
-use crate::pool::supply::reclaim;
+use crate::pool::supply::{pages, reclaim};
 use crate::table::NIL;
-use crate::{Backend, Capabilities, Check, Error, Moment, Operand, Platform, Story, Stream};
+use crate::{Backend, Capabilities, Check, Error, Moment, Operand, Platform, Refusal, Story, Stream};
 
 /// An operator that takes longer may be waiting for a peer, which may be waiting for this thread.
 const LONGEST_OPERATOR: Duration = Duration::from_secs(2);
 
+/// How long a request that has run out of memory waits for poison that is stuck, and for other threads' checks.
+const LONGEST_STALL: Duration = Duration::from_secs(30);
+const LONGEST_IN_HAND: Duration = Duration::from_secs(2);
 /// One live block's red zones are read for so many allocations.
 const ALLOCATIONS_PER_PATROL: u64 = 4;
 /// The records that it looks through for one.
@@ -80,48 +83,70 @@ fn is_sampling<B: Backend, P: Platform>(slow: &SlowPath<B, P>) -> bool {
     slow.pool.platform.inspector().is_some_and(|inspector| inspector.level() == Check::Sample)
 }
 
-/// Lets every block go that can without a wait, and returns whether any did.
-fn empty<B: Backend, P: Platform>(slow: &mut SlowPath<B, P>) -> Outcome<bool, B> {
-    if !is_sampling(slow) {
-        return quarantine::empty(slow);
-    }
-    let before = slow.pool.lock().ledger().quarantined_blocks();
-    sample::bury(slow).map(|()| slow.pool.lock().ledger().quarantined_blocks() < before)
+/// Lets every block go that can without a wait.
+fn empty<B: Backend, P: Platform>(slow: &mut SlowPath<B, P>) -> Outcome<(), B> {
+    if is_sampling(slow) { sample::bury(slow) } else { quarantine::empty(slow) }
 }
 
 /// Empties the quarantine because memory is wanted. If the `deadline` lets it wait, that is briefly, and only for poison on
 /// its way.
 #[inline(always)]
-pub(crate) fn give_way<B: Backend, P: Platform>(
-    pool: &Parts<B, P>,
-    deadline: &mut Deadline,
-) -> Done<bool, B> {
+pub(crate) fn give_way<B: Backend, P: Platform>(pool: &Parts<B, P>, deadline: &mut Deadline) -> Done<(), B> {
     run(pool, deadline, has_quarantined, |slow| {
         slow.deadline.may_block().then(|| quarantine::wait_briefly(slow)).transpose()?;
         empty(slow)
     })
 }
 
-/// Empties the quarantine rather than run out of memory, however long that takes. Returns whether anything went.
+/// Before a capture, which cannot take the quarantine later: empties it, and waits briefly if the rest may be needed.
+#[inline(always)]
+pub(crate) fn make_way_for_capture<B: Backend, P: Platform>(pool: &Parts<B, P>) -> Done<(), B> {
+    run(pool, &mut pool.deadline(), has_quarantined, |slow| {
+        empty(slow)?;
+        let landing = pool.lock().ledger().quarantined_bytes();
+        if landing > pages::room(slow, landing) {
+            quarantine::wait_briefly(slow)?;
+        }
+        empty(slow)
+    })
+}
+
+/// Empties the quarantine of all that it has, rather than run out of memory. Returns whether anything went.
 #[inline(always)]
 pub(crate) fn give_up_all<B: Backend, P: Platform>(
     pool: &Parts<B, P>,
     deadline: &mut Deadline,
 ) -> Done<bool, B> {
-    run(pool, deadline, has_quarantined, wait_and_empty)
+    run(pool, deadline, has_quarantined, |slow| {
+        let before = pool.lock().ledger().discharges;
+        let are_put_back = || (!pool.lock().ledger().has_blocks_in_hand()).then_some(());
+        let _ = Deadline::after(LONGEST_IN_HAND).wait_until(&pool.platform, are_put_back);
+        waits::has_finished(if is_sampling(slow) {
+            quarantine::wait_for_work(slow)
+        } else {
+            wait_for_landing(slow)
+        })?;
+        empty(slow).map(|()| pool.lock().ledger().discharges > before)
+    })
 }
 
-fn wait_for_all<B: Backend, P: Platform>(slow: &mut SlowPath<B, P>) -> Outcome<(), B> {
-    quarantine::wait_for_poison(slow, None).and_then(|()| quarantine::wait_for_work(slow))
-}
-
-/// It waits only if nothing can go at once.
-fn wait_and_empty<B: Backend, P: Platform>(slow: &mut SlowPath<B, P>) -> Outcome<bool, B> {
-    if empty(slow)? {
-        return Ok(true);
+/// A slow stream may be waiting for this very thread, so its blocks go as they are. That is safe unless another stream may
+/// use them undeclared, so there it comes only after a long wait.
+fn wait_for_landing<B: Backend, P: Platform>(slow: &mut SlowPath<B, P>) -> Outcome<(), B> {
+    let has_undeclared_uses = slow.pool.lock().has_undeclared_uses();
+    let mut waited = Duration::ZERO;
+    loop {
+        let slice = slow.deadline.slice();
+        quarantine::wait_briefly(slow)?;
+        waited += slice;
+        if !has_undeclared_uses || waited >= LONGEST_STALL || slow.pool.lock().ledger().batches.is_empty() {
+            break;
+        }
+        slow.deadline.may_block().then_some(()).ok_or(Refusal::TimedOut)?;
+        slow.pool.lock().ledger_mut().batches.iter_mut().for_each(|batch| batch.is_slow = false);
     }
-    waits::has_finished(wait_for_all(slow))?;
-    empty(slow)
+    quarantine::abandon_slow(slow);
+    Ok(())
 }
 
 /// For a trim, which waits for the freed blocks' work anyway: does that, checks every block, and empties the quarantine.
@@ -129,7 +154,9 @@ fn wait_and_empty<B: Backend, P: Platform>(slow: &mut SlowPath<B, P>) -> Outcome
 pub(crate) fn drain<B: Backend, P: Platform>(slow: &mut SlowPath<B, P>) -> Outcome<(), B> {
     if slow.pool.platform.inspector().is_some() {
         reclaim::wait_for_deferred(slow)?;
-        waits::has_finished(wait_for_all(slow))?;
+        waits::has_finished(
+            quarantine::wait_for_poison(slow, None).and_then(|()| quarantine::wait_for_work(slow)),
+        )?;
         empty(slow)?;
         sweep_now(slow.pool);
     }
@@ -140,7 +167,7 @@ pub(crate) fn drain<B: Backend, P: Platform>(slow: &mut SlowPath<B, P>) -> Outco
 #[inline(always)]
 pub(crate) fn obey_limit<B: Backend, P: Platform>(pool: &Parts<B, P>, waits: bool) -> Done<(), B> {
     let is_due = |_: &State| pool.budgets().excess() > 0;
-    run(pool, &mut pool.deadline(), is_due, |slow| if waits { drain(slow) } else { empty(slow).map(drop) })
+    run(pool, &mut pool.deadline(), is_due, |slow| if waits { drain(slow) } else { empty(slow) })
 }
 
 /// Like [`drain`], from inside a suspend or a close, which has waited for the program's work.

@@ -16,8 +16,8 @@ mod calls;
 
 pub(super) use allocate::allocate;
 pub(super) use calls::{
-    drain, finish, give_up_all, give_way, note_operator, obey_limit, restore_zones, story_of, sweep, tend,
-    wait_for_stream,
+    drain, finish, give_up_all, give_way, make_way_for_capture, note_operator, obey_limit, restore_zones,
+    story_of, sweep, tend, wait_for_stream,
 };
 
 pub(super) use sample::stories as sample_stories;

@@ -64,20 +64,45 @@ pub(super) fn advance<B: Backend, P: Platform>(slow: &SlowPath<B, P>, running: O
     shrink_to(slow, budget, FEW_WAITING);
 }
 
-/// Lets every block go that has no poison on its way. Returns whether any went.
-pub(super) fn empty<B: Backend, P: Platform>(slow: &SlowPath<B, P>) -> Outcome<bool, B> {
-    let before = slow.pool.lock().ledger().quarantined_blocks();
+/// Lets every block go that has no poison on its way.
+pub(super) fn empty<B: Backend, P: Platform>(slow: &SlowPath<B, P>) -> Outcome<(), B> {
     let landed = land_finished(slow);
     settle_finished(slow, Some(0));
     shrink_to(slow, 0, 0);
-    landed.map(|()| slow.pool.lock().ledger().quarantined_blocks() < before)
+    landed
+}
+
+/// Lets the landing blocks of slow streams go too, as memory that is pending on all their stream's work so far.
+pub(super) fn abandon_slow<B: Backend, P: Platform>(slow: &SlowPath<B, P>) {
+    let pool = slow.pool;
+    // The slow one goes last, since it marks the others.
+    let take = || {
+        let mut state = pool.lock();
+        let batches = &mut state.ledger_mut().batches;
+        batches
+            .iter()
+            .rposition(|batch| is_slow(batches, batch.stream))
+            .and_then(|index| batches.remove(index))
+    };
+    for Batch { mut blocks, fence, .. } in core::iter::from_fn(take) {
+        fence.inspect(|&fence| pool.backend.discard(fence));
+        let mut state = pool.lock();
+        while let Some(slot) = state.ledger().pop_from(&mut blocks) {
+            zones::inspect(pool, state, slot, false, Moment::AfterFree);
+            state = pool.lock();
+            let point =
+                state.ledger().records[slot].point.and_then(|point| state.streams().now(point.stream()));
+            state.ledger_mut().records[slot].point = point;
+            state.discharge(slot);
+        }
+    }
 }
 
 /// Checks and poisons the waiting blocks whose work has finished. Returns the budget, unless it is given `instead`.
 fn settle_finished<B: Backend, P: Platform>(slow: &SlowPath<B, P>, instead: Option<u64>) -> u64 {
     let (pool, mut state) = (slow.pool, slow.pool.lock());
     let budget = instead.unwrap_or_else(|| budget(pool, &state));
-    let mut finished = state.take_waiting(|state, record| !record.is_guarded && has_finished(state, record));
+    let mut finished = state.take_waiting(has_finished);
     while let Some(slot) = state.ledger().pop_from(&mut finished) {
         let record = state.ledger().records[slot];
         let (zones, may_rest) = (Zones::of(&state, &record), state.node(record.node).len <= budget);
@@ -103,7 +128,7 @@ fn rest_if(state: &mut State, slot: Slot, (is_sealed, is_poisoned): (bool, bool)
 
 /// The stream in whose order a waiting block may be poisoned now, if any.
 fn stream_for(state: &State, record: &Record, running: Option<Stream>) -> Option<Stream> {
-    let index = record.point.filter(|_| !record.is_guarded && !has_finished(state, record))?.stream();
+    let index = record.point.filter(|_| !has_finished(state, record))?.stream();
     let stream = state.streams().handle(index)?;
     // A framework does not say when it destroys a stream.
     let is_allowed = !state.has_undeclared_uses() || record.is_overtaken && running == Some(stream);
@@ -147,13 +172,9 @@ fn queue_poison<B: Backend, P: Platform>(
         state.streams_mut().end_fence(point.stream());
         state.streams_mut().drop_fence(point.stream());
     }
-    keep(&mut state, Batch { blocks, stream, fence, is_slow: false });
+    // If the table has no room the blocks stay in quarantine for good, which is safe.
+    let _ = state.ledger_mut().batches.push(Batch { blocks, stream, fence, is_slow: false });
     true
-}
-
-/// If the table has no room the blocks stay in quarantine for good, which is safe.
-fn keep(state: &mut State, batch: Batch) {
-    let _ = state.ledger_mut().batches.push(batch);
 }
 
 /// Looks at each stream's fences, oldest first, as far as they have passed.
@@ -214,7 +235,7 @@ fn shrink_to<B: Backend, P: Platform>(slow: &SlowPath<B, P>, budget: u64, few: u
     }
     let (mut count, mut bytes) = (state.ledger().waiting.len, bytes_in(&state, state.ledger().waiting));
     let mut excess = state.take_waiting(|state, record| {
-        let is_excess = !record.is_guarded && count > few && (bytes > budget || count > MOST_BLOCKS);
+        let is_excess = count > few && (bytes > budget || count > MOST_BLOCKS);
         if is_excess {
             (count, bytes) = (count - 1, bytes - state.node(record.node).len);
         }
@@ -251,7 +272,8 @@ fn wait_for<B: Backend, P: Platform>(
     let seen = batch.fence.map_or_else(|| fences::quiesce(pool, pool.lock()).map(|()| true), &mut wait);
     match seen {
         Ok(true) => land(slow, batch),
-        _ => keep(&mut pool.lock(), Batch { is_slow: true, ..batch }),
+        // It was its stream's oldest, unless it has no blocks.
+        _ => _ = pool.lock().ledger_mut().batches.insert(0, Batch { is_slow: true, ..batch }),
     }
     seen
 }
@@ -261,14 +283,15 @@ fn take_batch(state: &mut State, is_wanted: impl Fn(&[Batch], &Batch) -> bool) -
     batches.iter().position(|batch| is_wanted(batches, batch)).and_then(|index| batches.remove(index))
 }
 
+/// Whether a brief wait for the stream is of no use.
 fn is_slow(batches: &[Batch], stream: Stream) -> bool {
-    batches.iter().any(|batch| batch.is_slow && batch.stream == stream)
+    batches.iter().any(|batch| (batch.is_slow || batch.fence.is_none()) && batch.stream == stream)
 }
 
 /// Waits for the poison that is on its way, but only for a moment on a stream that does not get on. That one may be waiting
 /// for this very thread.
 pub(super) fn wait_briefly<B: Backend, P: Platform>(slow: &mut SlowPath<B, P>) -> Outcome<(), B> {
-    let is_prompt = |all: &[Batch], batch: &Batch| batch.fence.is_some() && !is_slow(all, batch.stream);
+    let is_prompt = |all: &[Batch], batch: &Batch| !is_slow(all, batch.stream);
     let (pool, count) = (slow.pool, slow.pool.lock().ledger().batches.len());
     for batch in core::iter::from_fn(|| take_batch(&mut pool.lock(), is_prompt)).take(count) {
         wait_for(slow, batch, slow.deadline.slice())?;

@@ -16,6 +16,7 @@ const MOST_POISON_ON_HOST: u64 = 1 << 30;
 
 /// In a smaller freed block, poison costs less than sealing pages does.
 const SMALLEST_SEALED: u64 = 5 << 20;
+const SEALED_UNIT: u64 = 64 << 10;
 
 /// The red zones of a block of `size` bytes that starts on a multiple of `align`.
 pub(super) fn placing(size: u64, align: u64) -> Placing {
@@ -44,7 +45,9 @@ impl Zones {
         let most = if properties.os_page > 0 { MOST_POISON_ON_HOST } else { u64::MAX };
         let body = Range::new(start, (end - start).min(most));
         Self {
-            sealable: body.shrink_to(properties.page_size).filter(|_| body.len >= SMALLEST_SEALED),
+            sealable: body
+                .shrink_to(SEALED_UNIT.max(properties.os_page))
+                .filter(|_| body.len >= SMALLEST_SEALED),
             front: Range::between(node.addr.max(start.saturating_sub(LONGEST_ZONE)), start),
             body,
             back: Range::between(end, node.end().min(end.saturating_add(2 * LONGEST_ZONE))),

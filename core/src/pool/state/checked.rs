@@ -180,8 +180,10 @@ impl State {
     /// Puts a block that has ended in quarantine if it is checked, and returns whether it did.
     pub(super) fn quarantine(&mut self, id: Id, point: Option<StreamPoint>) -> bool {
         let Some(slot) = self.ledger.slot_of(id) else { return false };
-        // A resume would bring its pages back for nothing.
-        if self.phase == super::Phase::Suspended {
+        // A resume would bring its pages back for nothing, and during a capture the quarantine cannot give way.
+        let is_closed = self.phase == super::Phase::Suspended
+            || self.ledger.level != Check::Sample && (self.is_capturing || self.ledger.starving > 0);
+        if is_closed && self.ledger.records[slot].readers == 0 {
             self.ledger.remove(slot);
             return false;
         }
@@ -214,6 +216,7 @@ impl State {
         self.ledger.remove(slot);
         self.ledger.quarantined_blocks -= 1;
         self.ledger.quarantined_bytes -= self.node(id).len;
+        self.ledger.discharges += 1;
         self.pieces -= 1;
         id
     }

@@ -139,6 +139,10 @@ pub(crate) struct Ledger {
     /// All that is in quarantine, on a list or not.
     pub(super) quarantined_blocks: u64,
     pub(super) quarantined_bytes: u64,
+    /// The blocks that have ever left it.
+    pub(crate) discharges: u64,
+    /// The requests that have run out of memory and are trying again. While there are any, no block enters.
+    pub(crate) starving: u32,
 
     pub(crate) graves: Table<Grave>,
     pub(crate) pace: Pace,
@@ -162,6 +166,8 @@ impl Ledger {
             resting: EMPTY,
             quarantined_blocks: 0,
             quarantined_bytes: 0,
+            discharges: 0,
+            starving: 0,
             graves: Table::new(source),
             pace: Pace { countdown: 0, due: Duration::ZERO, is_early: false, random: 0 },
         }
@@ -181,6 +187,12 @@ impl Ledger {
 
     pub(crate) fn quarantined_bytes(&self) -> u64 {
         self.quarantined_bytes
+    }
+
+    /// Whether some thread has taken blocks in quarantine off their list.
+    pub(crate) fn has_blocks_in_hand(&self) -> bool {
+        let landing = self.batches.iter().map(|batch| batch.blocks.len).sum::<u32>();
+        self.quarantined_blocks > u64::from(self.waiting.len + landing + self.resting.len)
     }
 
     /// The record of a node, if it has one.

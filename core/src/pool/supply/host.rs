@@ -6,7 +6,7 @@ use crate::placement::Zone;
 use crate::pool::slow::{Outcome, Parts, SlowPath};
 use crate::pool::state::{HugePages, OWN_ZONE, SMALL_ZONE, State};
 use crate::table::Id;
-use crate::{Backend, Platform, Range};
+use crate::{Backend, Check, Platform, Range};
 
 /// Nodes looked through each time that the lock is taken.
 const NODES_AT_ONCE: usize = 256;
@@ -17,11 +17,11 @@ const ALWAYS_CLEARED_BY_OS: u64 = 32 << 20;
 
 /// Makes as many of the `new` pages of `zone` huge as it has earned.
 pub(crate) fn choose_huge_pages<B: Backend, P: Platform>(pool: &Parts<B, P>, new: Range, zone: Zone) {
+    let mut state = pool.lock();
     // A sample has a page to itself, of which it may touch little.
-    if zone == OWN_ZONE {
+    if zone == OWN_ZONE && state.ledger().level == Check::Sample {
         return;
     }
-    let mut state = pool.lock();
     let page = state.properties().page_size;
     if let Some(probes) = state.huge_pages_mut(zone).probes_due() {
         drop(state);

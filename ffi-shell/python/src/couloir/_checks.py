@@ -62,10 +62,12 @@ def start(config: Any) -> int:
     return int(level.value)
 
 
-def follow_operators(level: int, npu_stream: Any = None) -> None:
-    """Tells the checks of torch's operators: on CPU tensors, or with a call for an NPU's stream, on those."""
+def follow_operators(level: int, npu_shim: ctypes.CDLL | None = None) -> None:
+    """Tells the checks of torch's operators: on CPU tensors or, given torch_npu's shim, on an NPU's."""
     if level >= c.COULOIR_CHECK_BLOCKS:
-        _operators().couloir_operators_follow(npu_stream, level == c.COULOIR_CHECK_OPERATORS)
+        names = ("couloir_npu_current_stream", "couloir_npu_abort_if_launch_failed")
+        calls = (npu_shim and ctypes.cast(npu_shim[name], ctypes.c_void_p) for name in names)
+        _operators().couloir_operators_follow(level == c.COULOIR_CHECK_OPERATORS, *calls)
 
 
 def operator_shim() -> _compile.Shim:

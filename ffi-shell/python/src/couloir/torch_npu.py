@@ -53,10 +53,10 @@ def install(*, limit: float | str | None = None, **settings: "Unpack[Settings]")
             # The program's own settings count, if COULOIR_CHECK has only come before them.
             if parsed and _couloir_with._is_implied() and shim.couloir_npu_reconfigure(ctypes.byref(config)):
                 _first_settings.update(parsed)
-                _start_checks(config)
+                _checks.follow_operators(_checks.start(config), shim)
             _settings.ensure_unchanged(_first_settings, parsed)
         else:
-            _start_checks(config)
+            _checks.follow_operators(_checks.start(config), shim)
             address = shim.couloir_npu_install(ctypes.byref(config))
             if not address:
                 raise Error("call couloir.torch_npu.install() before anything uses an NPU")
@@ -68,11 +68,6 @@ def install(*, limit: float | str | None = None, **settings: "Unpack[Settings]")
             _npu_sanitizer.follow()
     if limit is not None:
         _npu_shim.check(shim.couloir_npu_set_limit_of_devices(size))
-
-
-def _start_checks(config: Any) -> None:
-    stream = ctypes.cast(_npu_shim.shim().couloir_npu_current_stream, ctypes.c_void_p)
-    _checks.follow_operators(_checks.start(config), stream)
 
 
 class Region:

@@ -13,7 +13,7 @@ use super::api::{Api, Direction};
 use super::backup::{Copies, PinnedBackup};
 use super::captures::beside_captures;
 use super::card::{Card, MemoryType, is_capturing};
-use super::fences::Fences;
+use super::fences::{Fences, queue_failed};
 use super::pages::Stranded;
 use super::runtime::Runtime;
 use super::sharing::exports::{Calls, ProcessId};
@@ -345,13 +345,20 @@ unsafe impl Driver for AclBackend {
         let (addr, len) = (range.addr as usize, range.len as usize);
         let raw = self.runtime.find_stream(self.device, stream)?;
         let raw = raw.filter(|raw| !self.is_host_memory() && raw.context.device.id == self.device.id);
+        let raw = raw.ok_or(Fault::Unsupported)?;
+        // SAFETY: passed on from the caller.
+        let in_framework =
+            self.fences.framework_queue().map(|queue| unsafe { queue.fill(raw.handle, range, byte) });
+        if in_framework.unwrap_or(Some(false)).ok_or_else(queue_failed)? {
+            return Ok(());
+        }
         // SAFETY: `run` keeps the stream alive, and the caller vouches for the range. A graph must not get the fill.
         let queue = |api: &Api, stream| unsafe {
             (!is_capturing(api, stream)?)
                 .then(|| api.fill_async(addr, len, byte.into(), len, stream))
                 .transpose()
         };
-        raw.ok_or(Fault::Unsupported)?.run(queue)?.flatten().ok_or(Fault::Unsupported)
+        raw.run(queue)?.flatten().ok_or(Fault::Unsupported)
     }
 
     unsafe fn scan(&self, range: Range, visit: &mut dyn FnMut(&[u8])) -> Result<(), DriverError> {

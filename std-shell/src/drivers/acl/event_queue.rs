@@ -16,4 +16,15 @@ pub unsafe trait EventQueue: Send + Sync {
 
     /// The event is no longer needed, though it may not have passed.
     fn release(&self, event: usize);
+
+    /// For [checks](crate::Check): queues an `aclrtMemsetAsync` of `range` like a record, and says whether it did. `None` if
+    /// that fails.
+    ///
+    /// # Safety
+    ///
+    /// `range` must be device memory that may be written in the stream's order.
+    #[allow(unused_variables)]
+    unsafe fn fill(&self, stream: usize, range: crate::Range, byte: u8) -> Option<bool> {
+        Some(false)
+    }
 }

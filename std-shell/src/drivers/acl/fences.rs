@@ -119,9 +119,14 @@ impl Fences {
         Ok(Fence(event.handle as u64))
     }
 
+    /// The framework's queue, if the pool is its own.
+    pub(crate) fn framework_queue(&self) -> Option<&'static dyn EventQueue> {
+        self.runtime.event_queue().filter(|_| self.is_for_framework)
+    }
+
     /// Has the framework record a fence, if the pool and the stream are its own.
     fn record_in_framework(&self, stream: Stream) -> Result<Option<Fence>, DriverError> {
-        let Some(queue) = self.runtime.event_queue().filter(|_| self.is_for_framework) else {
+        let Some(queue) = self.framework_queue() else {
             return Ok(None);
         };
         let Some(raw) = self.runtime.find_stream(self.home, stream)? else { return Ok(None) };
@@ -286,8 +291,8 @@ fn create(api: &Api, context: Context) -> Result<Event, DriverError> {
     Ok(Event { handle, context, reusable, queued: None })
 }
 
-fn queue_failed() -> DriverError {
-    code::error("the event queue", code::FAILURE, "the framework could not record or query an event")
+pub(super) fn queue_failed() -> DriverError {
+    code::error("the event queue", code::FAILURE, "the framework could not queue its work, or query an event")
 }
 
 fn destroy(event: Event) {

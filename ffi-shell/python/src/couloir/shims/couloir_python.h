@@ -76,6 +76,8 @@ typedef struct {
     bool (*query)(void *event, bool *passed);
     // The event is no longer needed, though it may not have passed.
     void (*release)(void *event);
+    // Queues an `aclrtMemsetAsync` likewise. It leaves `*is_queued` false where it cannot.
+    bool (*fill)(void *stream, void *addr, uint64_t len, uint8_t byte, bool *is_queued);
 } couloir_event_queue;
 
 // What a pool knows of a block.

@@ -1,12 +1,23 @@
-// The pools' fences, as torch_npu's own events. Their records go through the launch queue, so a free waits for nothing.
+// The pools' fences, as torch_npu's own events. Their records, and the checks' fills, go through the launch queue,
+// so a free waits for nothing.
 #pragma once
 
+#include <c10/core/StreamGuard.h>
 #include <torch_npu/csrc/core/npu/NPUEvent.h>
 
+#include <functional>
 #include <memory>
 #include <vector>
 
 #include "npu_launches.hpp"
+
+// Its header needs those of every operator. Being weak, the call is null in a release that lacks it.
+namespace at_npu::native {
+class OpCommand {
+public:
+    __attribute__((weak)) static void RunOpApi(const std::string &name, std::function<int()> launch, bool waits);
+};
+}  // namespace at_npu::native
 
 namespace {
 
@@ -65,6 +76,17 @@ void release_event(void *handle) noexcept {
     spare_events[entry.mapped().event->device_index()].push_back(std::move(entry.mapped()));
 }
 
-constexpr couloir_event_queue EVENT_QUEUE{record_event, query_event, release_event};
+bool queue_fill(void *handle, void *addr, uint64_t len, uint8_t byte, bool *is_queued) noexcept {
+    return keeping_launch_failure([&] {
+        auto run = at_npu::native::OpCommand::RunOpApi;
+        std::optional<NPUStream> stream = recall(handle);
+        if (run == nullptr || !stream || (stream->id() & EXTERNAL_STREAM) != 0) return true;
+        c10::StreamGuard current(stream->unwrap());
+        run("aclrtMemsetAsync", [=] { return aclrtMemsetAsync(addr, len, byte, len, handle); }, false);
+        return *is_queued = true;
+    });
+}
+
+constexpr couloir_event_queue EVENT_QUEUE{record_event, query_event, release_event, queue_fill};
 
 }  // namespace

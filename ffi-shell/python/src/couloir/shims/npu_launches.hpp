@@ -119,10 +119,10 @@ void complain_unless_ok(couloir_status status) {
     couloir_python_log_error("torch_npu", failure != nullptr ? failure : couloir_last_error());
 }
 
-// For a free, which cannot throw. Having reported a failure, torch_npu drops all later launches in silence, so the program
+// For a free or a check, which cannot throw. Having reported a failure, torch_npu drops all later launches in silence, so the program
 // would go on to read wrong data. Its own allocator aborts here too.
 [[noreturn]] void abort_for_launch_failure() {
-    std::fprintf(stderr, "couloir under torch_npu: a free has met a failed launch: %s\n", take_launch_failure());
+    std::fprintf(stderr, "couloir under torch_npu: a free or a check has met a failed launch: %s\n", take_launch_failure());
     std::abort();
 }
 

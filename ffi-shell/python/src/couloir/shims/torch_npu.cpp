@@ -75,6 +75,10 @@ void *couloir_npu_current_stream(int device) {
     return is_forked ? nullptr : remember_often(thread_state, c10_npu::getCurrentNPUStream(device));
 }
 
+void couloir_npu_abort_if_launch_failed() {
+    if (thread_state.has_launch_failure) abort_for_launch_failure();
+}
+
 void couloir_npu_listen(couloir_npu_listener listener) {
     if (!is_forked) notes.lock_to_add(), notes.listener = listener;
 }

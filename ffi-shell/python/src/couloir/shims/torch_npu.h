@@ -31,6 +31,8 @@ bool couloir_npu_choose_own_pages(bool has_own_pages);
 
 // The aclrtStream on which the calling thread queues its operators for `device`.
 void *couloir_npu_current_stream(int device);
+// Ends the process if the checks have met a failed launch on this thread, which torch_npu will not report again.
+void couloir_npu_abort_if_launch_failed(void);
 
 // What a listener hears of a block, with a stream for the last two. It is called with no lock held. NULL is no listener.
 #define COULOIR_NPU_ALLOCATED 0

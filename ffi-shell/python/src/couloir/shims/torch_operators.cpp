@@ -18,6 +18,7 @@ namespace {
 using Operands = c10::SmallVector<couloir_operand, 8>;
 
 std::atomic<void *(*)(int)> current_npu_stream{nullptr};
+std::atomic<void (*)()> after_npu_operator{nullptr};
 std::atomic<bool> follows_cpu{false}, checks_before{false};
 // What one of torch's own operators calls is its own business.
 thread_local bool is_in_aten = false;
@@ -26,16 +27,19 @@ struct Call final : at::ObserverContext {
     Operands operands;
 };
 
+// An operand is marked as written if it has any element that could be.
 void gather(const c10::IValue &value, Operands &operands) {
     if (value.isList())
         for (const c10::IValue &item : value.toListRef()) gather(item, operands);
-    if (!value.isTensor() || !value.toTensor().defined() || !value.toTensor().has_storage()) return;
+    bool is_tensor = value.isTensor() && value.toTensor().defined() && value.toTensor().has_storage();
+    if (!is_tensor && !value.isStorage()) return;
     try {
-        const c10::DataPtr &data = value.toTensor().storage().data_ptr();
-        auto *stream_of = data.device().is_privateuseone() ? current_npu_stream.load() : nullptr;
+        const c10::DataPtr &data = is_tensor ? value.toTensor().storage().data_ptr() : value.toStorage().data_ptr();
         if (data.get() == nullptr) return;
-        if (stream_of != nullptr) operands.push_back({data.get(), stream_of(data.device().index()), true, false});
-        if (data.device().is_cpu() && follows_cpu) operands.push_back({data.get(), nullptr, false, false});
+        bool has_elements = is_tensor && value.toTensor().numel() > 0;
+        if (auto *stream_of = data.device().is_privateuseone() ? current_npu_stream.load() : nullptr)
+            operands.push_back({data.get(), stream_of(data.device().index()), true, has_elements});
+        if (data.device().is_cpu() && follows_cpu) operands.push_back({data.get(), nullptr, false, has_elements});
     } catch (const c10::Error &) {
         // Some kinds of tensor refuse to say where their data is.
     }
@@ -49,6 +53,7 @@ std::unique_ptr<at::ObserverContext> begin(const at::RecordFunction &function) {
     if (is_in_aten) return nullptr;
     auto call = std::make_unique<Call>();
     for (const c10::IValue &input : function.inputs()) gather(input, call->operands);
+    for (couloir_operand &input : call->operands) input.is_written = false;
     couloir_python_begin_operator(function.name(), call->operands.data(), checks_before ? call->operands.size() : 0);
     is_in_aten = is_aten(function.name());
     return call;
@@ -69,22 +74,27 @@ void end(const at::RecordFunction &function, at::ObserverContext *context) {
         auto input = std::find_if(operands.begin(), operands.end(), [&](auto &one) { return one.addr == output.addr; });
         is_view = is_view && input == operands.begin();
         if (input != operands.end()) {
-            input->is_written |= overwrites;
+            input->is_written |= overwrites && output.is_written;
         } else {
-            output.is_written = is_aten(name) && !only_allocates;
+            output.is_written &= is_aten(name) && !only_allocates;
             operands.push_back(output);
         }
     }
     // These run no kernel, and would crowd those that do out of a block's story.
     bool is_idle = is_view || only_allocates || name == "aten::record_stream";
     couloir_python_end_operator(operands.data(), is_idle ? 0 : operands.size());
+    if (auto *after = after_npu_operator.load()) after();
 }
 
 }  // namespace
 
-void couloir_operators_follow(void *npu_stream, bool before) {
-    if (npu_stream != nullptr) current_npu_stream = reinterpret_cast<void *(*)(int)>(npu_stream);
-    if (npu_stream == nullptr) follows_cpu = true;
+void couloir_operators_follow(bool before, void *current_stream, void *abort_if_launch_failed) {
+    if (current_stream == nullptr) {
+        follows_cpu = true;
+    } else {
+        current_npu_stream = reinterpret_cast<void *(*)(int)>(current_stream);
+        after_npu_operator = reinterpret_cast<void (*)()>(abort_if_launch_failed);
+    }
     if (before) checks_before = true;
     [[maybe_unused]] static const at::CallbackHandle listening = at::addGlobalCallback(
         at::RecordFunctionCallback(begin, end).needsInputs(true).needsOutputs(true).scopes({at::RecordScope::FUNCTION}));

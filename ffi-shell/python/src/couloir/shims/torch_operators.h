@@ -7,9 +7,9 @@
 extern "C" {
 #endif
 
-// From now on the checks hear of the operators on CPU tensors or, if `npu_stream` is couloir_npu_current_stream, on an
-// NPU's. With `checks_before` they get the operands as each begins, too.
-void couloir_operators_follow(void *npu_stream, bool checks_before);
+// From now on the checks hear of the operators on CPU tensors or, given those two calls of torch_npu.h, on an NPU's. With
+// `checks_before` they get the operands as each begins, too.
+void couloir_operators_follow(bool checks_before, void *current_stream, void *abort_if_launch_failed);
 
 #ifdef __cplusplus
 }
