@@ -159,7 +159,7 @@ fn with_guards<B: Backend, P: Platform>(
     deadline: &mut Deadline,
 ) -> Tried<B> {
     let started = pool.platform.now();
-    let Some(is_at_end) = sample::take_turn(&mut pool.lock(), started) else { return Ok(None) };
+    let Some(is_at_end) = sample::take_turn(&mut pool.lock(), request.size, started) else { return Ok(None) };
     calls::tend(pool, None);
     let watch =
         Watch { placing: Placing::Guarded { is_at_end }, wants_finished: false, site: inspector.site() };
@@ -179,7 +179,7 @@ fn with_guards<B: Backend, P: Platform>(
         None
     };
     let took = pool.platform.now().saturating_sub(started);
-    sample::pause(&mut pool.lock(), allocated.map_or(0, |_| request.size), took);
+    sample::pause(&mut pool.lock(), took);
     Ok(allocated)
 }
 

@@ -19,7 +19,8 @@ const LONGEST_COUNTDOWN: u64 = 256;
 /// The pause after a sample is this many times what the sample took to make. Its free takes as long again.
 const PAUSE_PER_COST: u32 = 800;
 const SHORTEST_PAUSE: Duration = Duration::from_millis(10);
-/// On the host a sample also costs page faults, and so does the memory that was given back for it.
+/// On the host a sample also costs page faults, and so does the memory that was given back for it. That pause comes
+/// first, or one large sample would weigh on a short run.
 const PAUSE_PER_HOST_BYTE: Duration = Duration::from_nanos(400);
 /// Time without samples is saved up to this much, so that a short program gets several.
 const MOST_SAVED: Duration = Duration::from_secs(2);
@@ -52,26 +53,32 @@ pub(super) fn count_down(state: &mut State) -> bool {
     state.properties().kind == MemoryKind::Pages
 }
 
-/// If a sample is due `now`, says whether it is to lie at the end of its pages. Most do, since most kernels err that way.
-pub(super) fn take_turn(state: &mut State, now: Duration) -> Option<bool> {
+/// If a sample of `size` bytes is due `now`, says whether it is to lie at the end of its pages. Most do, since most kernels
+/// err that way.
+pub(super) fn take_turn(state: &mut State, size: u64, now: Duration) -> Option<bool> {
+    let faulted = if state.properties().os_page > 0 { size } else { 0 };
     let pace = &mut state.ledger_mut().pace;
+    if now >= pace.due {
+        let owed = u32::try_from(faulted.saturating_sub(pace.prepaid)).unwrap_or(u32::MAX);
+        pace.due = pace.due.max(now.saturating_sub(MOST_SAVED)) + PAUSE_PER_HOST_BYTE * owed;
+        pace.prepaid += u64::from(owed);
+    }
     pace.is_early = now < pace.due;
     if pace.is_early {
         return None;
     }
     pace.random ^= u64::from(now.subsec_nanos());
-    pace.due = pace.due.max(now.saturating_sub(MOST_SAVED)) + SHORTEST_PAUSE;
+    (pace.due, pace.prepaid) = (pace.due + SHORTEST_PAUSE, pace.prepaid.saturating_sub(faulted));
     Some(!random(state).is_multiple_of(4))
 }
 
-/// Puts the next sample off, after one of `size` bytes that `took` so long.
-pub(super) fn pause(state: &mut State, size: u64, took: Duration) {
-    let faulted = if state.properties().os_page > 0 { u32::try_from(size).unwrap_or(u32::MAX) } else { 0 };
+/// Puts the next sample off, after one that `took` so long.
+pub(super) fn pause(state: &mut State, took: Duration) {
     let serial = state.ledger().serial;
     let is_recent =
         |it: &&Record| it.story.freed.is_none() && (1..=RECENT_SAMPLES).contains(&(serial - it.serial));
     let doubled = SHORTEST_PAUSE * (1 << samples(state).filter(is_recent).count());
-    state.ledger_mut().pace.due += doubled.max(took * PAUSE_PER_COST + PAUSE_PER_HOST_BYTE * faulted);
+    state.ledger_mut().pace.due += doubled.max(took * PAUSE_PER_COST);
 }
 
 fn samples(state: &State) -> impl Iterator<Item = &Record> {

@@ -114,6 +114,8 @@ pub(crate) struct Pace {
     pub(crate) due: Duration,
     /// Whether the clock was last read before that.
     pub(crate) is_early: bool,
+    /// The bytes of samples whose pause has been served in advance.
+    pub(crate) prepaid: u64,
     pub(crate) random: u64,
 }
 
@@ -169,7 +171,7 @@ impl Ledger {
             discharges: 0,
             starving: 0,
             graves: Table::new(source),
-            pace: Pace { countdown: 0, due: Duration::ZERO, is_early: false, random: 0 },
+            pace: Pace { countdown: 0, due: Duration::ZERO, is_early: false, prepaid: 0, random: 0 },
         }
     }
 
