@@ -85,7 +85,7 @@ impl From<couloir::Error> for Failed {
             Error::Exported(_) => COULOIR_PINNED,
             Error::NoSuchDevice { .. } | Error::BadExport(_) => COULOIR_INVALID_ARGUMENT,
             Error::WrongDevice { .. } => COULOIR_BAD_ADDRESS,
-            Error::Setting { .. } => COULOIR_BAD_CONFIG,
+            Error::Setting { .. } | Error::NotChecking => COULOIR_BAD_CONFIG,
             Error::MemoryBug(_) => COULOIR_MEMORY_BUG,
             Error::OutOfBounds { .. } => COULOIR_OUT_OF_BOUNDS,
             _ => COULOIR_FAILED,

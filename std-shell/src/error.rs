@@ -77,6 +77,9 @@ pub enum Error {
     /// A [check](crate::Check) has found that something wrote where it must not. This is the report, or several.
     #[error("{0}")]
     MemoryBug(Box<str>),
+    /// Memory was to be checked, but the [checks](crate::Check) are off.
+    #[error("nothing was checked, since checking is off: set COULOIR_CHECK=1, or the setting `check`")]
+    NotChecking,
 }
 
 fn list(ranges: &[Range]) -> String {

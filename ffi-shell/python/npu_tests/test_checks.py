@@ -69,7 +69,7 @@ def test_one_variable_stops_training_at_a_kernel_that_wrote_past_its_tensor(tmp_
         "couloir: memory bug: something wrote past the end of a block of 4000 bytes, at offset 4032"
         in result.stderr
     )
-    assert re.search(r"Allocated by the operator aten::ones, at:\n +\S*train.py:9 ", result.stderr)
+    assert re.search(r"Allocated by the operator aten::ones at:\n +\S*train.py:9 ", result.stderr)
     assert re.search(r"\n +my::scale, at ", result.stderr)
 
 

@@ -49,7 +49,7 @@ def passed(result):
 
 
 def line_under(heading, text):
-    return int(re.search(rf"{heading}.*, at:\n +\S*train\.py:(\d+) in", text).group(1))
+    return int(re.search(rf"{heading}.* at:\n +\S*train\.py:(\d+) in", text).group(1))
 
 
 @pytest.mark.parametrize(
@@ -123,7 +123,7 @@ def test_torch_tells_a_stray_write_from_the_next_operator_at_level_2(run, operat
     """
     text = report(run(operators, code, check="2"))
     assert "something wrote past the end" in text
-    assert line_under("Found as aten::add began", text) == 5
+    assert line_under("The write came before aten::add", text) == 5
 
 
 def test_torch_lets_a_program_catch_what_is_found(run, operators):
@@ -209,6 +209,8 @@ def test_a_call_raises_once_and_explains_an_address(run):
             couloir.check_memory()
         print(couloir.explain_address(f"error 507035 at va={array.ctypes.data + 70:#x}."))
         assert couloir.explain_address(4096) is couloir.explain_address("no address") is None
+        assert "at offset 0" in couloir.explain_address(np.uint64(array.ctypes.data))
+        pytest.raises(TypeError, couloir.explain_address, array)
     """
     result = run(NUMPY, code)
     assert (result.returncode, result.stderr.count("couloir:")) == (0, 1), result.stderr
@@ -274,4 +276,15 @@ def test_the_setting_counts_like_the_variable(run):
         couloir.numpy.install(check=1)
         ctypes.memset((array := np.ones(2)).ctypes.data + 16, 0, 8)
     """
-    assert "Found in a pass over the blocks" in report(run(NUMPY, code, check=""))
+    assert "Found in a check of all blocks" in report(run(NUMPY, code, check=""))
+
+
+
+
+def test_a_check_does_not_pass_where_checking_is_off(run):
+    code = """
+        import pytest
+        with pytest.raises(ValueError, match="checking is off"), couloir.catch_memory_bugs():
+            np.ones(3)
+    """
+    passed(run(NUMPY, code, check=""))

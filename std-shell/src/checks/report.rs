@@ -48,20 +48,19 @@ impl Display for Report<'_> {
         let shown =
             bytes.iter().take(changed.len as usize).map(|byte| format!(" {byte:02x}")).collect::<String>();
         let more = if changed.len > bytes.len() as u64 { " ..." } else { "" };
-        writeln!(
-            out,
-            "  Offsets {offset} to {} have changed, and now read:{shown}{more}",
-            offset + i128::from(changed.len) - 1
-        )?;
+        match offset + i128::from(changed.len) - 1 {
+            last if last == offset => writeln!(out, "  Offset {offset} has changed, and now reads:{shown}"),
+            last => writeln!(out, "  Offsets {offset} to {last} have changed, and now read:{shown}{more}"),
+        }?;
         match (moment, &operator) {
             (Moment::AfterOperator, Some(name)) => {
-                heading(out, format_args!("Found as {name} ended"), place.as_ref())
+                heading(out, format_args!("Found at the end of {name}, which was called"), place.as_ref())
             }
             (Moment::BeforeOperator, Some(name)) => {
-                heading(out, format_args!("Found as {name} began, so it came before that"), place.as_ref())
+                heading(out, format_args!("The write came before {name}, which was called"), place.as_ref())
             }
-            (Moment::AfterFree, _) => writeln!(out, "  Found after the block's free."),
-            _ => writeln!(out, "  Found in a pass over the blocks."),
+            (Moment::AfterFree, _) => writeln!(out, "  Found in the check that each freed block gets."),
+            _ => writeln!(out, "  Found in a check of all blocks, some time after the write."),
         }?;
         if let Some(stream) = story.undeclared.filter(|_| kind == FindingKind::LateWrite) {
             writeln!(out, "  Is a record_stream for stream {} missing, or a wait for it?", Named(stream))?;
@@ -147,7 +146,7 @@ fn event(out: &mut Formatter, what: &str, site: Site) -> fmt::Result {
 /// A line, with the stack of `place` below it.
 fn heading(out: &mut Formatter, what: impl Display, place: Option<&Place>) -> fmt::Result {
     let frames = place.map(Place::frames).unwrap_or_default();
-    writeln!(out, "  {what}{}", if frames.is_empty() { "." } else { ", at:" })?;
+    writeln!(out, "  {what}{}", if frames.is_empty() { "." } else { " at:" })?;
     frames.iter().try_for_each(|call| writeln!(out, "      {call}"))
 }
 

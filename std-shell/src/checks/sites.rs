@@ -110,6 +110,9 @@ impl Place {
                     .zip(folder.as_ref())
                     .is_some_and(|(source, it)| source.starts_with(it))
         };
+        // Rust's runtime marks where its own frames begin.
+        let runtime = calls.iter().position(|call| call.function.contains("__rust_begin_short_backtrace"));
+        calls.truncate(runtime.unwrap_or(calls.len()));
         // The program's call of couloir is the last to leave out.
         let ours = calls.iter().rposition(is_ours).filter(|&last| last + 1 < calls.len());
         calls.split_off(ours.map_or(0, |last| last + 1))

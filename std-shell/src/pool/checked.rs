@@ -11,7 +11,7 @@ use crate::budget::PoolList;
 use crate::checks::{self, Fault, OsInspector, Told};
 use crate::logging::say;
 use crate::os::threads::wait_until;
-use crate::{Error, Result};
+use crate::{Config, Error, Result};
 
 /// How long a fault's handler tries for the locks. The thread that has faulted may itself hold one.
 const PATIENCE: Duration = Duration::from_millis(100);
@@ -32,6 +32,7 @@ impl Pool {
 
     /// Like [`check_memory`](crate::check_memory), for this pool alone, and only for what it finds now.
     pub fn check_memory(&self) -> Result<()> {
+        self.inspector().ok_or(Error::NotChecking)?;
         let (outcome, reports) = checks::catching(|| self.core().inspect(true));
         as_error(reports).and(outcome.map_err(Error::from))
     }
@@ -75,8 +76,12 @@ fn as_error(reports: Vec<String>) -> Result<()> {
 /// # Errors
 ///
 /// [`Error::MemoryBug`] has the reports of what this finds, and of what has been [caught](crate::catch_memory_bugs) since the last
-/// call. They are written to standard error too, and do not end the process.
+/// call. They are written to standard error too, and do not end the process. [`Error::NotChecking`] keeps a test from passing
+/// only because checking is off.
 pub fn check_memory() -> Result<()> {
+    if POOLS.get().is_none() && Config::default().resolved()?.check.is_none_or(|level| level == Check::Off) {
+        return Err(Error::NotChecking);
+    }
     let inspect = |pool: Pool| pool.core().inspect(true).err();
     let (errors, reports) = checks::catching(|| pools().filter_map(inspect).collect::<Vec<_>>());
     as_error([checks::take_caught(), reports].concat())?;

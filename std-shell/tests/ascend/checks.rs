@@ -45,8 +45,9 @@ fn a_write_beyond_what_a_kernel_may_touch_is_found_in_every_kind_of_block() {
             assert!(
                 report.starts_with("something wrote past the end of a block of 100 bytes, at offset 160\n")
             );
-            let (_, allocated) = report.split_once("Allocated, at:\n").unwrap();
-            assert!(allocated.lines().take(3).any(|call| call.contains("checks.rs")), "{report}");
+            let (_, allocated) = report.split_once("Allocated at:\n").unwrap();
+            assert!(allocated.lines().take(3).any(|call| call.contains("a_write_beyond")), "{report}");
+            assert!(!allocated.contains("run_test"), "{report}");
         }
         drop((buffer, arena, keyed, stream));
         rig.finish();
@@ -70,7 +71,7 @@ fn a_freed_block_is_poisoned_in_stream_order_and_a_late_write_names_its_streams(
     assert!(
         report.starts_with("something wrote to a block of 1048576 bytes after its free, at offset 4096\n")
     );
-    assert!(report.contains(&format!("on stream {:#x}", own.id().handle)) && report.contains("Freed, at:"));
+    assert!(report.contains(&format!("on stream {:#x}", own.id().handle)) && report.contains("Freed at:"));
     kernels.check(shared, MIB, POISON);
     kernels.sync();
     assert!(pool.free(late).is_err() && pool.block_containing(shared).is_err());
@@ -188,5 +189,12 @@ fn a_sample_faults_beside_its_block_and_after_its_free() {
         pool.owns(addr)
             && pool.buffer(Request::new(64).own_pages(true)).unwrap().addr().abs_diff(addr) > 2 * MIB
     );
+    rig.finish();
+}
+
+#[test]
+fn a_check_does_not_pass_where_checking_is_off() {
+    let Some(rig) = rig(Check::Off, Machine::default()) else { return };
+    assert_eq!(rig.pool(0).check_memory(), Err(Error::NotChecking));
     rig.finish();
 }

@@ -4,6 +4,7 @@ import atexit
 import contextlib
 import ctypes
 import importlib
+import operator
 import re
 import sys
 from collections.abc import Iterator
@@ -20,6 +21,7 @@ def check_memory() -> None:
     """Waits for the devices, and reads the red zones of every checked tensor and array, and the quarantine.
 
     It raises `MemoryBug` for what it finds, and for what `catch_memory_bugs` has kept since the last call.
+    If checking is off it raises ValueError, so that a test cannot pass for that reason.
     """
     _native.check(_native.library.couloir_check_memory())
 
@@ -40,9 +42,10 @@ def explain_address(address: int | str | BaseException) -> str | None:
 
     A text or an exception, such as a device's error, is searched for addresses in hexadecimal.
     """
-    if not isinstance(address, int):
+    if isinstance(address, (str, BaseException)):
         found = re.findall(r"\b(?:0x)?([0-9a-f]{9,16})\b", str(address), re.IGNORECASE)
         return "\n".join(filter(None, (explain_address(int(each, 16)) for each in dict.fromkeys(found)))) or None
+    address = operator.index(address)
     if not 0 <= address < 2**64:
         raise ValueError(f"{address} is not an address")
     text = ctypes.create_string_buffer(_LONGEST_STORY)
