@@ -108,18 +108,35 @@ fn claim_over_frees(n: u64) -> u64 {
     counted(&mut || pool.allocate(on(8, n * MIB)).map(|_| n).unwrap())
 }
 
+/// Leaves `count` holes between large blocks, and then asks for blocks that fit none of them.
+fn join_holes(pool: &Pool, count: u64) -> u64 {
+    const REQUESTS: u64 = 200;
+    let mut rng = Rng::with_seed(1);
+    let blocks = take_all(pool, (0..2 * count).map(|_| Request::new(rng.u64(2 * MIB..17 * MIB))));
+    free_all(pool, blocks.into_iter().step_by(2));
+    // SAFETY: the dry backend runs no work.
+    unsafe { pool.all_streams_finished() };
+    let before = pool.stats();
+    let sizes = (0..REQUESTS).map(|_| Request::new(rng.u64(20 * MIB..40 * MIB))).collect::<Vec<_>>();
+    let calls = counted(&mut || take_all(pool, sizes.iter().copied()).len() as u64);
+    let after = pool.stats();
+    let joined = after.moved_bytes + after.stitched_bytes - before.moved_bytes - before.stitched_bytes;
+    assert!(joined >= REQUESTS * 10 * MIB, "the requests were served in another way");
+    calls
+}
+
 fn moves_beside_small_blocks(n: u64) -> u64 {
     let pool = tight();
     take_all(&pool, (0..n).map(|_| Request::new(256)));
-    churn(&pool, 2000, |rng| Request::new(rng.u64(MIB..17 * MIB)))
+    join_holes(&pool, 2000)
 }
 
 fn moves_among_holes(n: u64) -> u64 {
-    churn(&tight(), n, |rng| Request::new(rng.u64(MIB..17 * MIB)))
+    join_holes(&tight(), n)
 }
 
 fn stitching_among_holes(n: u64) -> u64 {
-    churn(&dry_pool(Mode::Steady, true), n, |rng| Request::new(rng.u64(MIB..17 * MIB)))
+    join_holes(&dry_pool(Mode::Tight, true), n)
 }
 
 fn view_beside_stitched(n: u64) -> u64 {
