@@ -143,6 +143,8 @@ pub(crate) struct Policy {
     pub(crate) keeps_headroom: bool,
     /// Moves idle pages, or gives up all idle segments, before it takes new memory.
     pub(crate) reuses_before_growing: bool,
+    /// Whether it then looks past any amount of pending memory for idle pages, at a cost that grows with that amount.
+    pub(crate) searches_all_before_growing: bool,
     pub(crate) asks_siblings_before_growing: bool,
     /// When new pages are refused, moves idle ones and asks the sibling pools.
     pub(crate) reclaims_pages: bool,
@@ -168,6 +170,7 @@ impl Policy {
             has_view_budget: !(frugal || refused || state.is_capturing()),
             keeps_headroom: effort == Effort::Normal,
             reuses_before_growing: frugal,
+            searches_all_before_growing: effort != Effort::Normal,
             asks_siblings_before_growing: effort == Effort::Headroom,
             // A move needs finished work and cuts views, so a pool that stitches first looks for any other way.
             reclaims_pages: refused || frugal && !stitches,

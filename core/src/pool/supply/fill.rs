@@ -19,7 +19,8 @@ pub(crate) fn back<B: Backend, P: Platform>(slow: &mut SlowPath<B, P>, claim: Id
         let moves_first = slow.policy.moves_first(&state, zone);
         drop(state);
         claimed = Range::between(gap.addr, claimed.end());
-        let move_idle = |slow: &mut SlowPath<B, P>| move_idle_pages(slow, gap, zone);
+        let searches_all = slow.policy.searches_all_before_growing;
+        let move_idle = |slow: &mut SlowPath<B, P>| move_idle_pages(slow, gap, zone, searches_all);
         let has_moved = match moves_first {
             MovesFirst::Yes => move_idle(slow)?,
             MovesFirst::IfReady => match slow.without_blocking(move_idle) {
@@ -38,7 +39,7 @@ pub(crate) fn back<B: Backend, P: Platform>(slow: &mut SlowPath<B, P>, claim: Id
         match pages::map(slow, gap, zone) {
             Err(Stop::Short(_))
                 if slow.policy.reclaims_pages
-                    && (move_idle(slow)? || reclaim::ask_siblings(slow, gap.len)) => {}
+                    && (move_idle_pages(slow, gap, zone, true)? || reclaim::ask_siblings(slow, gap.len)) => {}
             mapped => mapped?,
         }
     }
@@ -49,9 +50,12 @@ fn move_idle_pages<B: Backend, P: Platform>(
     slow: &mut SlowPath<B, P>,
     gap: Range,
     zone: Zone,
+    searches_all: bool,
 ) -> Outcome<bool, B> {
     let pool = slow.pool;
-    let Some((mut state, hole, source)) = reclaim::find_idle(slow, gap.len)? else { return Ok(false) };
+    let Some((mut state, hole, source)) = reclaim::find_idle(slow, gap.len, searches_all)? else {
+        return Ok(false);
+    };
     // A block's own page is never another's.
     let is_own = zone == OWN_ZONE || state.node(hole).zone == OWN_ZONE;
     if policy::moves_pages_whole(&state) && !is_own {

@@ -15,10 +15,11 @@ use crate::{Backend, Error, MemoryKind, Platform, Range, Refusal, Shortage};
 type Found<'a, P> = Option<(Locked<'a, P>, Id, Range)>;
 
 /// Finds up to `most` idle bytes whose work has finished, polling if none has. It then waits only if the slow path
-/// [is to](SlowPath::waits_for_work).
+/// [is to](SlowPath::waits_for_work). Unless it `searches_all`, it may miss some among much that is pending.
 pub(crate) fn find_idle<'a, B: Backend, P: Platform>(
     slow: &mut SlowPath<'a, B, P>,
     most: u64,
+    searches_all: bool,
 ) -> Outcome<Found<'a, P>, B> {
     let (mut has_polled, mut thorough) = (false, false);
     loop {
@@ -35,7 +36,7 @@ pub(crate) fn find_idle<'a, B: Backend, P: Platform>(
             slow.waits_for_work = waits::has_finished(waits::wait_for(slow, stream))?;
             // Other streams had all that time to finish.
             has_polled = slow.waits_for_work;
-        } else if core::mem::replace(&mut thorough, true) {
+        } else if !searches_all || core::mem::replace(&mut thorough, true) {
             return Ok(None);
         }
     }
@@ -48,7 +49,7 @@ pub(crate) fn release_idle<B: Backend, P: Platform>(
 ) -> Outcome<u64, B> {
     let mut released = 0;
     while released < bytes {
-        let Some((state, hole, range)) = find_idle(slow, bytes - released)? else { break };
+        let Some((state, hole, range)) = find_idle(slow, bytes - released, true)? else { break };
         let _transit = slow.ensure_transit();
         released += match state.pages().is_paged() {
             true => release_pages(slow, state, hole, range).map(|()| range.len)?,

@@ -140,7 +140,7 @@ fn release_smaller_segments<B: Backend, P: Platform>(
     slow: &mut SlowPath<B, P>,
     mut allowance: u64,
 ) -> Outcome<(), B> {
-    while let Some((state, hole, segment)) = reclaim::find_idle(slow, allowance)?
+    while let Some((state, hole, segment)) = reclaim::find_idle(slow, allowance, true)?
         && segment.len < allowance
     {
         allowance -= segment.len;
