@@ -40,6 +40,8 @@ cd "$work/repository"
 git init --quiet
 git add --all
 git -c user.name=couloir -c user.email=couloir@localhost commit --quiet --message "The checkout"
+# `cargo install --git` would take an earlier run's build of these for its own.
+cargo clean --quiet -p couloir-core -p couloir -p couloir-cli
 cargo package --quiet --locked --no-verify -p couloir-core -p couloir -p couloir-cli
 
 try_out git "git = \"file://$work/repository\"" --git "file://$work/repository" couloir-cli

@@ -279,8 +279,6 @@ def test_the_setting_counts_like_the_variable(run):
     assert "Found in a check of all blocks" in report(run(NUMPY, code, check=""))
 
 
-
-
 def test_a_check_does_not_pass_where_checking_is_off(run):
     code = """
         import pytest
