@@ -243,7 +243,7 @@ def test_a_sample_lies_against_an_unmapped_page_and_a_devices_error_finds_its_st
     torch.npu.synchronize()
     torch.npu.empty_cache()
     assert peek(address) is None
-    assert re.search("in a freed block of 992 bytes.*Freed, at", couloir.explain_address(address), re.DOTALL)
+    assert re.search("in a freed block of 992 bytes.*Freed at", couloir.explain_address(address), re.DOTALL)
 
 
 @since_2_13

@@ -47,7 +47,8 @@ def test_a_wheels_own_headers_come_before_those_of_the_prefix(cache, tmp_path):
     (wheel / "include/c10/core").mkdir(parents=True)
     (wheel / "include/c10/core/alignment.h").write_text("namespace c10 { const int gAlignment = 5; }")
     (wheel / "lib").mkdir()
-    (wheel / "lib/libc10.so").symlink_to(Path(torch.__file__).parent / "lib/libc10.so")
+    for library in ("lib/libc10.so", "lib/libtorch_cpu.so"):
+        (wheel / library).symlink_to(Path(torch.__file__).parent / library)
     assert tiny(torch_at(wheel)).alignment() == 5
 
 
