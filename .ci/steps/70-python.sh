@@ -29,11 +29,11 @@ python=$scratch/full/bin/python
 export COULOIR_CACHE_DIR=$scratch/shims
 "$python" -m pytest -q -p no:cacheprovider "$package/tests"
 # Each release has its own frames, and its own moment to count threads at a fork.
-"$tools/pip" install -q --no-index --target alone couloir-*.whl
 for release in 3.10 3.12 3.13 3.14; do
     conda_env "python-$release" "python=$release" numpy pytest
-    PYTHONPATH=$scratch/alone "$TOOLS/python-$release/bin/python" -m pytest -q -p no:cacheprovider -k 'not torch' \
-        "$package"/tests/test_{checks,fork,profile}.py
+    "$TOOLS/python-$release/bin/python" -m venv --without-pip --system-site-packages "$release"
+    "$tools/pip" --python "$release" install -q --no-index couloir-*.whl
+    "$release/bin/python" -m pytest -q -p no:cacheprovider -k 'not torch' "$package"/tests/test_{checks,fork,profile}.py
 done
 for example in "$examples"/*.py; do "$python" "$example"; done
 "$python" "$package/tests/numpy_suite.py" -q numpy._core.tests.test_item_selection numpy._core.tests.test_indexing

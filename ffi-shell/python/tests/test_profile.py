@@ -2,6 +2,7 @@
 
 import shutil
 import subprocess
+import sys
 
 import pytest
 
@@ -91,7 +92,8 @@ def test_a_resized_array_counts_once_and_c_between_frames_is_passed_over(python,
         """,
         COULOIR_PROFILE=tmp_path / "heap.pb",
     )
-    assert holders(tmp_path / "heap.pb") == {"Cache.grow": (48 * MIB, 48 * MIB), "<module>": (0, 48 * MIB)}
+    method = "Cache.grow" if sys.version_info >= (3, 11) else "grow"
+    assert holders(tmp_path / "heap.pb") == {method: (48 * MIB, 48 * MIB), "<module>": (0, 48 * MIB)}
 
 
 def test_a_call_that_cannot_write_says_why(python, tmp_path):
