@@ -36,7 +36,7 @@ def train(folder, code, **env):
         {**os.environ, **env},
     )
     result = subprocess.run(command, env=env, cwd=folder, capture_output=True, text=True, timeout=280, check=False)
-    result.stdout = re.sub("Warning: ASCEND_HOME_PATH .*\n", "", result.stdout)
+    result.stdout = re.sub("Warning ?: ASCEND_HOME_PATH .*\n", "", result.stdout)
     return result
 
 
