@@ -209,15 +209,52 @@ def test_nothing_waits_while_there_is_room_and_the_quarantine_keeps_its_budget()
     full(1, 0)
     before = waits()
     stall(torch.npu.current_stream())
-    for _ in range(100):
+    for _ in range(60):
         full(2 * MIB, 1)
     assert waits() == before
     stall(torch.npu.current_stream(), False)
     for _ in range(100):
-        full(8 * MIB, 1)[:1].cpu()
-    assert gauge("peak_physical") < 280 * MIB
+        full(8 * MIB, 1)
+    assert gauge("peak_physical") < 300 * MIB
     torch.npu.synchronize()
     assert 64 * MIB < couloir.memory_stats()["couloir.pending_bytes"] <= 128 * MIB
+
+
+@on("couloir", env=ON)
+def test_a_stalled_stream_does_not_take_the_device_from_the_thread_that_it_waits_for():
+    own, side = torch.npu.current_stream(), torch.npu.Stream()
+    stall(own)
+    for _ in range(100):
+        full(8 * MIB, 1)
+    with torch.npu.stream(side):
+        other = full(700 * MIB, 2)
+    stall(own, False)
+    torch.npu.synchronize()
+    assert holds(other[-8:], 2)
+    couloir.check_memory()
+
+
+@on("couloir", env=ON)
+def test_a_stalled_stream_gets_its_quarantine_back_in_the_end():
+    stall(torch.npu.current_stream())
+    for _ in range(12):
+        full(8 * MIB, 1)
+    tensor = full(1000 * MIB, 2)
+    stall(torch.npu.current_stream(), False)
+    assert holds(tensor[:8], 2)
+
+
+@on("couloir", env=ON)
+def test_tensors_stay_checked_when_more_than_the_budget_is_freed_at_once():
+    for _ in range(4):
+        gradients = [full(8 * MIB, 1) for _ in range(30)]
+        gradients[0][:1].cpu()
+        del gradients
+    gradients = [full(8 * MIB, 1) for _ in range(30)]
+    for each in gradients:
+        write(each.data_ptr() + 8 * MIB + 64)
+        with bug(f"past the end of a block of {8 * MIB} bytes"):
+            couloir.check_memory()
 
 
 @on("couloir", env=ON)

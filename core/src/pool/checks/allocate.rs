@@ -111,6 +111,7 @@ fn with_zones<B: Backend, P: Platform>(
     deadline: &mut Deadline,
 ) -> Tried<B> {
     calls::tend(pool, None);
+    calls::keep_pace(pool, deadline)?;
     calls::patrol(pool);
     let site = inspector.site();
     for try_hard in [false, true] {
@@ -120,7 +121,9 @@ fn with_zones<B: Backend, P: Platform>(
         };
         // Only a grace period finishes what an owner has pending, and the program may never make one.
         let pending = state.streams().pending_for(NO_STREAM) - state.streams().pending_for(want.reuser);
-        let is_stuck = state.streams().is_owner(want.reuser) && pending > quarantine::budget(pool, &state);
+        let budget = quarantine::budget(pool, &state);
+        let is_stuck = state.streams().is_owner(want.reuser) && pending > budget
+            || quarantine::is_stalled(&state, want.reuser, budget);
         let watch =
             Watch { placing: zones::placing(request.size, want.align), wants_finished: !is_stuck, site };
         let Ok(padded) = want.watched(&state, watch) else { break };
@@ -146,7 +149,15 @@ fn without_zones<B: Backend, P: Platform>(
         return run::allocate_by(pool, request, deadline);
     };
     let watch = Watch { placing: Placing::Between { front: 0, back: 0 }, wants_finished: false, site };
-    let allocated = run::serve(pool, state, &ResolvedRequest { watch: Some(watch), ..want }, deadline)?;
+    let want = ResolvedRequest { watch: Some(watch), ..want };
+    let allocated = match run::try_serve(pool, state, &want, true, deadline)? {
+        Some(allocated) => allocated,
+        None => {
+            // The last resort waits for the whole device, which the program may never have needed.
+            calls::give_up_all(pool, deadline)?;
+            run::serve(pool, pool.lock(), &want, deadline)?
+        }
+    };
     Ok(poison(pool, inspector, allocated, want.len, !request.is_overwritten))
 }
 

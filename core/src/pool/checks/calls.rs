@@ -11,9 +11,6 @@ use crate::pool::supply::{pages, reclaim};
 use crate::table::NIL;
 use crate::{Backend, Capabilities, Check, Error, Moment, Operand, Platform, Refusal, Story, Stream};
 
-/// An operator that takes longer may be waiting for a peer, which may be waiting for this thread.
-const LONGEST_OPERATOR: Duration = Duration::from_secs(2);
-
 /// How long a request that has run out of memory waits for poison that is stuck, and for other threads' checks.
 const LONGEST_STALL: Duration = Duration::from_secs(30);
 const LONGEST_IN_HAND: Duration = Duration::from_secs(2);
@@ -61,6 +58,16 @@ pub(crate) fn tend<B: Backend, P: Platform>(pool: &Parts<B, P>, running: Option<
             Ok(())
         }
     });
+}
+
+/// Before an allocation: waits for poison, if too much is on its way.
+pub(super) fn keep_pace<B: Backend, P: Platform>(pool: &Parts<B, P>, deadline: &mut Deadline) -> Done<(), B> {
+    let may_block = deadline.may_block();
+    let is_due = |state: &State| may_block && !state.ledger().batches.is_empty();
+    run(pool, deadline, is_due, |slow| {
+        let budget = quarantine::budget(pool, &pool.lock());
+        quarantine::keep_pace(slow, budget)
+    })
 }
 
 /// Now and then reads the red zones of the next live block in turn, since weights and caches are never freed.
@@ -119,7 +126,7 @@ pub(crate) fn give_up_all<B: Backend, P: Platform>(
 ) -> Done<bool, B> {
     run(pool, deadline, has_quarantined, |slow| {
         let before = pool.lock().ledger().discharges;
-        let are_put_back = || (!pool.lock().ledger().has_blocks_in_hand()).then_some(());
+        let are_put_back = || (pool.lock().ledger().blocks_in_hand() == 0).then_some(());
         let _ = Deadline::after(LONGEST_IN_HAND).wait_until(&pool.platform, are_put_back);
         waits::has_finished(if is_sampling(slow) {
             quarantine::wait_for_work(slow)
@@ -284,9 +291,7 @@ pub(crate) fn note_operator<B: Backend, P: Platform>(
         |_| is_due,
         |slow| {
             let queued_on = stream.filter(|_| is_queued);
-            queued_on
-                .map(|stream| quarantine::wait_for_stream(slow, stream, LONGEST_OPERATOR))
-                .transpose()?;
+            queued_on.map(|stream| quarantine::wait_for_stream(slow, stream)).transpose()?;
             for operand in operands {
                 let mut state = pool.lock();
                 live_around(&mut state, operand.addr)

@@ -12,6 +12,7 @@ use core::time::Duration;
 use super::zones::{self, POISON, Zones};
 use crate::pool::slow::{Outcome, Parts, SlowPath, fences, waits};
 use crate::pool::state::{Batch, List, Record, Slot, State};
+use crate::streams::StreamIndex;
 use crate::{Awaited, Backend, Fence, MemoryKind, Moment, Platform, Range, Refusal, Stream};
 
 /// The quarantine keeps at most this share of the device or the limit, and at most these amounts.
@@ -19,15 +20,17 @@ const BUDGET_SHARE: u64 = 8;
 const MOST_ON_DEVICE: u64 = 1 << 30;
 const MOST_ON_HOST: u64 = 256 << 20;
 const MOST_BLOCKS: u32 = 2048;
-/// So many blocks may be waiting whatever their size, so that a huge one gets its chance to be overtaken.
-const FEW_WAITING: u32 = 4;
+/// A block may be waiting for so many allocations whatever their size, so that it gets its chance to be overtaken.
+const FEW_ALLOCATIONS: u64 = 4;
+/// An operator that takes longer may be waiting for a peer, which may be waiting for this thread.
+pub(super) const LONGEST_OPERATOR: Duration = Duration::from_secs(2);
 /// Each batch takes an event, and a 310P has 1,023. With each eight that are landing, a new one must have a block more.
 const MOST_BATCHES: usize = 256;
 const BATCHES_PER_BLOCK: usize = 8;
 /// PyTorch's allocator never gives the memory of a block up to this size to a larger one, or the other way round.
 const LARGEST_SMALL_TENSOR: u64 = 1 << 20;
 
-/// The most that freed blocks may keep, beside those whose work is unfinished.
+/// The most that freed blocks may keep. The landing ones may have as much again.
 pub(super) fn budget<B: Backend, P: Platform>(pool: &Parts<B, P>, state: &State) -> u64 {
     let properties = state.properties();
     let fixed = (properties.kind == MemoryKind::Fixed).then(|| state.pages().held_bytes());
@@ -61,7 +64,7 @@ pub(super) fn advance<B: Backend, P: Platform>(slow: &SlowPath<B, P>, running: O
     let _ = land_finished(slow);
     let budget = settle_finished(slow, None);
     while queue_poison(slow, running, budget) {}
-    shrink_to(slow, budget, FEW_WAITING);
+    shrink_to(slow, budget, FEW_ALLOCATIONS);
 }
 
 /// Lets every block go that has no poison on its way.
@@ -126,13 +129,20 @@ fn rest_if(state: &mut State, slot: Slot, (is_sealed, is_poisoned): (bool, bool)
     }
 }
 
+/// Whether `stream` is to get no more poison: the landing blocks have used up their `budget`, and a wait was of no use.
+pub(super) fn is_stalled(state: &State, stream: StreamIndex, budget: u64) -> bool {
+    let ledger = state.ledger();
+    let is_behind = |stream| is_slow(&ledger.batches, stream);
+    state.streams().handle(stream).is_some_and(is_behind) && ledger.landing_bytes() > budget
+}
+
 /// The stream in whose order a waiting block may be poisoned now, if any.
-fn stream_for(state: &State, record: &Record, running: Option<Stream>) -> Option<Stream> {
+fn stream_for(state: &State, record: &Record, running: Option<Stream>, budget: u64) -> Option<Stream> {
     let index = record.point.filter(|_| !has_finished(state, record))?.stream();
     let stream = state.streams().handle(index)?;
     // A framework does not say when it destroys a stream.
     let is_allowed = !state.has_undeclared_uses() || record.is_overtaken && running == Some(stream);
-    is_allowed.then_some(stream)
+    (is_allowed && !is_stalled(state, index, budget)).then_some(stream)
 }
 
 /// Queues the poison of the waiting blocks of one stream, and a fence after it. Returns whether it did.
@@ -143,7 +153,9 @@ fn queue_poison<B: Backend, P: Platform>(
 ) -> bool {
     let (pool, mut state) = (slow.pool, slow.pool.lock());
     let (view, ledger) = (&*state, state.ledger());
-    let due = || ledger.iter(ledger.waiting).filter_map(|(_, it)| Some((stream_for(view, it, running)?, it)));
+    let due = || {
+        ledger.iter(ledger.waiting).filter_map(|(_, it)| Some((stream_for(view, it, running, budget)?, it)))
+    };
     let Some((stream, point)) = due().next().and_then(|(stream, first)| Some((stream, first.point?))) else {
         return false;
     };
@@ -154,7 +166,8 @@ fn queue_poison<B: Backend, P: Platform>(
     if batches >= MOST_BATCHES || !is_worth_a_fence {
         return false;
     }
-    let blocks = state.take_waiting(|state, record| stream_for(state, record, running) == Some(stream));
+    let blocks =
+        state.take_waiting(|state, record| stream_for(state, record, running, budget) == Some(stream));
     // This keeps another thread from retiring the stream meanwhile.
     let is_held = state.streams_mut().begin_fence(point.stream()).is_some();
     let mut rest = blocks;
@@ -173,7 +186,7 @@ fn queue_poison<B: Backend, P: Platform>(
         state.streams_mut().drop_fence(point.stream());
     }
     // If the table has no room the blocks stay in quarantine for good, which is safe.
-    let _ = state.ledger_mut().batches.push(Batch { blocks, stream, fence, is_slow: false });
+    let _ = state.ledger_mut().batches.push(Batch { blocks, bytes, stream, fence, is_slow: false });
     true
 }
 
@@ -219,11 +232,18 @@ fn land<B: Backend, P: Platform>(slow: &SlowPath<B, P>, Batch { mut blocks, fenc
     }
 }
 
-/// Checks the oldest blocks and lets them go: resting ones while the quarantine exceeds `budget`, and all but a `few` waiting
-/// ones while those alone do.
-fn shrink_to<B: Backend, P: Platform>(slow: &SlowPath<B, P>, budget: u64, few: u32) {
+/// Checks the oldest blocks and lets them go: resting ones while they and the waiting ones exceed `budget`, and waiting ones
+/// while those alone do.
+///
+/// A waiting block leaves with its work unfinished, so the next block there goes unchecked. But it costs nothing until new
+/// ones need memory. So it stays for a `few` allocations and a budget's worth of them, and a burst of frees gets its poison.
+fn shrink_to<B: Backend, P: Platform>(slow: &SlowPath<B, P>, budget: u64, few: u64) {
     let (pool, mut state) = (slow.pool, slow.pool.lock());
-    while state.ledger().quarantined_bytes() > budget || state.ledger().resting.len > MOST_BLOCKS {
+    let is_over = |state: &State| {
+        let ledger = state.ledger();
+        ledger.quarantined_bytes() - ledger.landing_bytes() > budget || ledger.resting.len > MOST_BLOCKS
+    };
+    while is_over(&state) {
         let Some(slot) = state.ledger_mut().pop(|ledger| &mut ledger.resting) else { break };
         let record = &state.ledger().records[slot];
         let sealed = record.is_sealed.then(|| Zones::of(&state, record).sealable).flatten();
@@ -235,7 +255,11 @@ fn shrink_to<B: Backend, P: Platform>(slow: &SlowPath<B, P>, budget: u64, few: u
     }
     let (mut count, mut bytes) = (state.ledger().waiting.len, bytes_in(&state, state.ledger().waiting));
     let mut excess = state.take_waiting(|state, record| {
-        let is_excess = count > few && (bytes > budget || count > MOST_BLOCKS);
+        let ledger = state.ledger();
+        let is_old = ledger.serial - record.serial >= few
+            && ledger.allocated_bytes.wrapping_sub(record.allocated_bytes) >= budget;
+        let is_hopeless = record.point.is_some_and(|point| is_stalled(state, point.stream(), budget));
+        let is_excess = is_old && bytes > budget || count > MOST_BLOCKS || is_hopeless;
         if is_excess {
             (count, bytes) = (count - 1, bytes - state.node(record.node).len);
         }
@@ -288,10 +312,13 @@ fn is_slow(batches: &[Batch], stream: Stream) -> bool {
     batches.iter().any(|batch| (batch.is_slow || batch.fence.is_none()) && batch.stream == stream)
 }
 
+fn is_prompt(batches: &[Batch], batch: &Batch) -> bool {
+    !is_slow(batches, batch.stream)
+}
+
 /// Waits for the poison that is on its way, but only for a moment on a stream that does not get on. That one may be waiting
 /// for this very thread.
 pub(super) fn wait_briefly<B: Backend, P: Platform>(slow: &mut SlowPath<B, P>) -> Outcome<(), B> {
-    let is_prompt = |all: &[Batch], batch: &Batch| !is_slow(all, batch.stream);
     let (pool, count) = (slow.pool, slow.pool.lock().ledger().batches.len());
     for batch in core::iter::from_fn(|| take_batch(&mut pool.lock(), is_prompt)).take(count) {
         wait_for(slow, batch, slow.deadline.slice())?;
@@ -299,16 +326,32 @@ pub(super) fn wait_briefly<B: Backend, P: Platform>(slow: &mut SlowPath<B, P>) -
     Ok(())
 }
 
-/// Waits likewise, for up to `most`, for all the work so far on `stream`.
+/// Waits likewise until the landing blocks are within their `budget`. A host that runs ahead would otherwise fill the device
+/// with them.
+pub(super) fn keep_pace<B: Backend, P: Platform>(slow: &mut SlowPath<B, P>, budget: u64) -> Outcome<(), B> {
+    let (pool, count) = (slow.pool, slow.pool.lock().ledger().batches.len());
+    let take = || {
+        let mut state = Some(pool.lock()).filter(|state| state.ledger().landing_bytes() > budget)?;
+        take_batch(&mut state, is_prompt)
+    };
+    core::iter::from_fn(take)
+        .take(count)
+        .try_for_each(|batch| wait_for(slow, batch, LONGEST_OPERATOR).map(drop))
+}
+
+/// Waits likewise for all the work so far on `stream`.
 pub(super) fn wait_for_stream<B: Backend, P: Platform>(
     slow: &mut SlowPath<B, P>,
     stream: Stream,
-    most: Duration,
 ) -> Outcome<(), B> {
     land_finished(slow)?;
     if !is_slow(&slow.pool.lock().ledger().batches, stream) {
         let fence = Some(slow.pool.counted_backend().record(stream)?);
-        wait_for(slow, Batch { blocks: List::default(), stream, fence, is_slow: false }, most)?;
+        wait_for(
+            slow,
+            Batch { blocks: List::default(), bytes: 0, stream, fence, is_slow: false },
+            LONGEST_OPERATOR,
+        )?;
     }
     Ok(())
 }

@@ -22,6 +22,8 @@ const SHORTEST_PAUSE: Duration = Duration::from_millis(10);
 /// On the host a sample also costs page faults, and so does the memory that was given back for it. That pause comes
 /// first, or one large sample would weigh on a short run.
 const PAUSE_PER_HOST_BYTE: Duration = Duration::from_nanos(400);
+/// It is served for so many bytes at a time, or one huge block would put all samples off for an hour.
+const INSTALMENT: u64 = 2 << 20;
 /// Time without samples is saved up to this much, so that a short program gets several.
 const MOST_SAVED: Duration = Duration::from_secs(2);
 /// The pause doubles for each of so many latest samples that is still live. Otherwise a model's weights would use up the
@@ -59,16 +61,16 @@ pub(super) fn take_turn(state: &mut State, size: u64, now: Duration) -> Option<b
     let faulted = if state.properties().os_page > 0 { size } else { 0 };
     let pace = &mut state.ledger_mut().pace;
     if now >= pace.due {
-        let owed = u32::try_from(faulted.saturating_sub(pace.prepaid)).unwrap_or(u32::MAX);
+        let owed = faulted.saturating_sub(pace.prepaid).min(INSTALMENT) as u32;
         pace.due = pace.due.max(now.saturating_sub(MOST_SAVED)) + PAUSE_PER_HOST_BYTE * owed;
         pace.prepaid += u64::from(owed);
     }
     pace.is_early = now < pace.due;
-    if pace.is_early {
+    if pace.is_early || pace.prepaid < faulted {
         return None;
     }
     pace.random ^= u64::from(now.subsec_nanos());
-    (pace.due, pace.prepaid) = (pace.due + SHORTEST_PAUSE, pace.prepaid.saturating_sub(faulted));
+    (pace.due, pace.prepaid) = (pace.due + SHORTEST_PAUSE, pace.prepaid - faulted);
     Some(!random(state).is_multiple_of(4))
 }
 

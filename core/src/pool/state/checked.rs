@@ -78,6 +78,7 @@ impl State {
             }
         };
         self.ledger.serial += 1;
+        self.ledger.allocated_bytes = self.ledger.allocated_bytes.wrapping_add(node.len);
         let mut record = Record::VACANT;
         let (block, stream) = (Range::new(node.addr + front, request.size), request.stream);
         record.story = Story { block, stream, allocated: watch.site, ..record.story };
@@ -189,7 +190,9 @@ impl State {
         }
         self.space.nodes[id].role = QUARANTINED;
         let ledger = &mut self.ledger;
-        (ledger.records[slot].point, ledger.records[slot].serial) = (point, ledger.serial);
+        let record = &mut ledger.records[slot];
+        (record.point, record.serial, record.allocated_bytes) =
+            (point, ledger.serial, ledger.allocated_bytes);
         ledger.waiting = ledger.append(ledger.waiting, slot);
         ledger.quarantined_blocks += 1;
         ledger.quarantined_bytes += self.space.nodes[id].len;

@@ -32,6 +32,8 @@ pub(crate) struct Record {
     pub(crate) reach: u64,
     /// The count of checked allocations at its own, and once it is in quarantine, at its entry.
     pub(crate) serial: u64,
+    /// In quarantine: the bytes of those allocations at its entry.
+    pub(crate) allocated_bytes: u64,
     /// In quarantine: the work that may still use it.
     pub(crate) point: Option<StreamPoint>,
     pub(crate) is_addressed: bool,
@@ -66,6 +68,7 @@ impl Record {
         },
         reach: 0,
         serial: 0,
+        allocated_bytes: 0,
         point: None,
         is_addressed: false,
         is_guarded: false,
@@ -92,6 +95,7 @@ pub(crate) struct List {
 #[derive(Clone, Copy)]
 pub(crate) struct Batch {
     pub(crate) blocks: List,
+    pub(crate) bytes: u64,
     pub(crate) stream: Stream,
     /// `None` if the backend failed to record one, so that only a wait for the whole device will do.
     pub(crate) fence: Option<Fence>,
@@ -127,7 +131,9 @@ pub(crate) struct Ledger {
     /// By node.
     slots: Table<Slot>,
     vacant: List,
+    /// The count of checked allocations so far, and their bytes.
     pub(crate) serial: u64,
+    pub(crate) allocated_bytes: u64,
     /// The blocks that have been given red zones.
     pub(crate) checked_blocks: u64,
     /// The records that were last found by an address, each in the place that this hashes to.
@@ -141,6 +147,8 @@ pub(crate) struct Ledger {
     /// All that is in quarantine, on a list or not.
     pub(super) quarantined_blocks: u64,
     pub(super) quarantined_bytes: u64,
+    /// Those that other threads had in hand at a fork, and so never leave it.
+    orphans: u64,
     /// The blocks that have ever left it.
     pub(crate) discharges: u64,
     /// The requests that have run out of memory and are trying again. While there are any, no block enters.
@@ -160,6 +168,7 @@ impl Ledger {
             slots: Table::new(source),
             vacant: EMPTY,
             serial: 0,
+            allocated_bytes: 0,
             checked_blocks: 0,
             found: Table::new(source),
             patrolled: NIL,
@@ -168,6 +177,7 @@ impl Ledger {
             resting: EMPTY,
             quarantined_blocks: 0,
             quarantined_bytes: 0,
+            orphans: 0,
             discharges: 0,
             starving: 0,
             graves: Table::new(source),
@@ -191,10 +201,19 @@ impl Ledger {
         self.quarantined_bytes
     }
 
-    /// Whether some thread has taken blocks in quarantine off their list.
-    pub(crate) fn has_blocks_in_hand(&self) -> bool {
+    pub(crate) fn landing_bytes(&self) -> u64 {
+        self.batches.iter().map(|batch| batch.bytes).sum()
+    }
+
+    /// The blocks in quarantine that some thread has taken off their list.
+    pub(crate) fn blocks_in_hand(&self) -> u64 {
         let landing = self.batches.iter().map(|batch| batch.blocks.len).sum::<u32>();
-        self.quarantined_blocks > u64::from(self.waiting.len + landing + self.resting.len)
+        self.quarantined_blocks - u64::from(self.waiting.len + landing + self.resting.len) - self.orphans
+    }
+
+    /// In a forked child, the other threads are gone.
+    pub(super) fn enter_child(&mut self) {
+        (self.starving, self.orphans) = (0, self.orphans + self.blocks_in_hand());
     }
 
     /// The record of a node, if it has one.

@@ -444,7 +444,8 @@ impl State {
 
     /// In a forked child, the other threads are gone. What they had claimed stays so, which is safe.
     pub(crate) fn enter_child(&mut self, memory_survives: bool) {
-        (self.slow_paths, self.ledger.starving) = (0, 0);
+        self.slow_paths = 0;
+        self.ledger.enter_child();
         if !memory_survives || matches!(self.phase, Phase::Changing | Phase::Closing) {
             self.phase = Phase::Forked;
         }
