@@ -1423,7 +1423,7 @@ couloir_status couloir_write_profile(const char *path);
 
 // Waits for the work of each pool that has checks, and reads the red zones of its blocks and its quarantine. It gives
 // `COULOIR_MEMORY_BUG` for what it finds, and for what has been caught since the last call. That does not end the process.
-// It gives `COULOIR_BAD_CONFIG` if checking is off.
+// It gives `COULOIR_BAD_CONFIG` if no pool with checks has been opened.
 couloir_status couloir_check_memory(void);
 
 // With true, a memory bug that a check finds no longer ends the process. It is still written to standard error, and the next

@@ -8,7 +8,7 @@ use crate::status::{COULOIR_NOT_FOUND, couloir_status};
 
 /// Waits for the work of each pool that has checks, and reads the red zones of its blocks and its quarantine. It gives
 /// `COULOIR_MEMORY_BUG` for what it finds, and for what has been caught since the last call. That does not end the process.
-/// It gives `COULOIR_BAD_CONFIG` if checking is off.
+/// It gives `COULOIR_BAD_CONFIG` if no pool with checks has been opened.
 #[unsafe(no_mangle)]
 pub extern "C" fn couloir_check_memory() -> couloir_status {
     call(|| Ok(couloir::check_memory()?))

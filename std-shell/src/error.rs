@@ -78,7 +78,9 @@ pub enum Error {
     #[error("{0}")]
     MemoryBug(Box<str>),
     /// Memory was to be checked, but the [checks](crate::Check) are off.
-    #[error("nothing was checked, since checking is off: set COULOIR_CHECK=1, or the setting `check`")]
+    #[error(
+        "nothing was checked, since no pool has checking on: start the program with COULOIR_CHECK=1, or use the setting `check`"
+    )]
     NotChecking,
 }
 

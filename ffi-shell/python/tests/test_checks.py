@@ -138,6 +138,18 @@ def test_torch_lets_a_program_catch_what_is_found(run, operators):
     assert (result.returncode, result.stdout, result.stderr.count("couloir:")) == (0, "[2.0, 2.0, 2.0]\n", 1)
 
 
+def test_torch_asks_a_tensor_subclass_nothing(run):
+    code = """
+        class Logged(torch.Tensor):
+            @classmethod
+            def __torch_dispatch__(cls, operator, types, args=(), kwargs=None):
+                print(operator)
+                return torch.ones(3)
+        Logged._make_subclass(Logged, torch.ones(3), dispatch_sizes_strides_policy="sizes").sin()
+    """
+    assert passed(run("import torch", code)) == passed(run("import torch", code, check="0")) != ""
+
+
 def test_torch_trains_to_the_same_bits_at_every_level(run):
     code = """
         torch.manual_seed(0)
@@ -234,11 +246,21 @@ def test_zeros_stay_untouched_and_the_quarantine_gives_way_to_a_limit(run):
 def test_a_fault_is_explained_after_a_handler_that_came_later(run):
     code = """
         import faulthandler
+        address = np.ones(16 << 20, np.uint8).ctypes.data
         faulthandler.enable()
-        ctypes.string_at(np.ones(16 << 20, np.uint8).ctypes.data + (8 << 20), 1)
+        ctypes.string_at(address + (8 << 20), 1)
     """
     result = run(NUMPY, code)
     assert (result.returncode, "in a freed block of 16777216 bytes" in result.stderr) == (-signal.SIGSEGV, True)
+
+
+def test_a_late_write_is_reported_where_another_handler_would_swallow_the_fault(run):
+    code = """
+        import signal
+        signal.signal(signal.SIGSEGV, signal.SIG_DFL)
+        ctypes.memset(np.ones(16 << 20, np.uint8).ctypes.data + (8 << 20), 0, 1)
+    """
+    assert "a block of 16777216 bytes after its free, at offset 8388608" in report(run(NUMPY, code))
 
 
 def test_a_shrunk_array_has_a_red_zone_at_its_new_end(run):
@@ -279,10 +301,53 @@ def test_the_setting_counts_like_the_variable(run):
     assert "Found in a check of all blocks" in report(run(NUMPY, code, check=""))
 
 
-def test_a_check_does_not_pass_where_checking_is_off(run):
-    code = """
-        import pytest
-        with pytest.raises(ValueError, match="checking is off"), couloir.catch_memory_bugs():
+@pytest.mark.parametrize("too_late", ["", "1"])
+def test_a_check_does_not_pass_where_checking_is_off(run, too_late):
+    code = f"""
+        os.environ["COULOIR_CHECK"] = "{too_late}"
+        with pytest.raises(ValueError, match="nothing was checked"), couloir.catch_memory_bugs():
             np.ones(3)
     """
-    passed(run(NUMPY, code, check=""))
+    passed(run(NUMPY + ", os, pytest", code, check=""))
+
+
+def test_an_array_that_grows_in_small_steps_seldom_moves(run):
+    code = """
+        array, moves = np.ones(1 << 20, np.uint8), 0
+        for _ in range(1000):
+            before = array.ctypes.data
+            array.resize(array.size + 1024, refcheck=False)
+            moves += array.ctypes.data != before
+        assert moves < 10 and array.sum() == 1 << 20
+    """
+    passed(run(NUMPY, code))
+
+
+def test_a_program_with_a_new_stack_each_time_does_not_grow(run):
+    code = """
+        import random
+        def evaluate(depth):
+            match depth and random.randint(1, 3):
+                case 0: return np.ones(1)
+                case 1: return -evaluate(depth - 1)
+                case 2: return +evaluate(depth - 1)
+                case 3: return abs(evaluate(depth - 1))
+        def pages_after(rounds):
+            for _ in range(rounds):
+                evaluate(16)
+            return int(open("/proc/self/statm").read().split()[1])
+        random.seed(0)
+        assert -pages_after(10_000) + pages_after(20_000) < 1000
+        ctypes.memset((array := np.zeros(2)).ctypes.data + 16, 0, 8)
+    """
+    assert line_under("Allocated", report(run(NUMPY, code))) == 15
+
+
+def test_a_huge_array_does_not_put_the_samples_off(run):
+    code = """
+        for _ in range(100):
+            np.empty(1 << 30, np.uint8)
+        while not couloir.explain_address((array := np.empty(1000)).ctypes.data):
+            pass
+    """
+    passed(run(NUMPY, code, check="sample"))

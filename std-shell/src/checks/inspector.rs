@@ -11,6 +11,7 @@ use crate::DriverError;
 use crate::drivers::Driver;
 use crate::drivers::host::HostBackend;
 use crate::logging::say;
+use crate::os::signal;
 
 pub(crate) struct OsInspector {
     driver: Arc<dyn Driver>,
@@ -66,8 +67,8 @@ impl Inspector for OsInspector {
 
     fn seal(&self, pages: Range, is_sealed: bool) -> bool {
         let host = (&*self.driver as &dyn std::any::Any).downcast_ref::<HostBackend>();
-        // A program cannot catch a fault.
-        let host = host.filter(|_| !(is_sealed && verdict::is_catching()));
+        // A program cannot catch a fault, and one that nobody explains says less than poison does.
+        let host = host.filter(|_| !is_sealed || !verdict::is_catching() && signal::is_listening());
         // SAFETY: see above.
         host.is_some_and(|host| unsafe { host.seal(pages, is_sealed) })
     }

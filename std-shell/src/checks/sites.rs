@@ -15,15 +15,21 @@ use crate::stacks::{self, Stack, interpreter};
 /// Every allocation and free takes a stack, so only the innermost frames are kept. Some native ones are couloir's own.
 const INTERPRETED_FRAMES: usize = 16;
 const NATIVE_FRAMES: usize = 24;
+/// A program that recurses can have a new stack each time. Beyond so many places a new one keeps only its very last calls, and
+/// beyond twice as many none.
+const MANY_PLACES: usize = 50_000;
+const LAST_INTERPRETED_FRAMES: usize = 4;
+const LAST_NATIVE_FRAMES: usize = 14;
 
 #[derive(Clone)]
 pub(super) struct Place {
-    stack: Stack,
+    frames: Box<[usize]>,
+    is_interpreted: bool,
     /// With the one that it runs inside, if any.
     operator: Option<(Box<str>, Option<Site>)>,
 }
 
-/// By hash. A program has only so many places, so none is ever forgotten.
+/// By hash. None is ever forgotten, since any block may name it.
 static PLACES: LazyLock<ForkLock<HashMap<Site, Place, FixedState>>> = LazyLock::new(|| {
     stacks::join_fork_registry();
     ForkLock::default()
@@ -41,10 +47,23 @@ pub(super) fn prepare() {
 
 fn remember(operator: Option<(&str, Option<Site>)>) -> Site {
     let stack = Stack::innermost(INTERPRETED_FRAMES, NATIVE_FRAMES);
-    let site = Site(FixedState::default().hash_one((stack.frames(), operator)));
-    let place = || Place { stack, operator: operator.map(|(name, outer)| (name.into(), outer)) };
-    PLACES.lock().entry(site).or_insert_with(place);
-    site
+    let site_of = |frames: &[usize]| Site(FixedState::default().hash_one((frames, operator)));
+    let (whole, mut places) = (site_of(stack.frames()), PLACES.lock());
+    if places.contains_key(&whole) {
+        return whole;
+    }
+    let (all, is_interpreted) = (stack.frames(), stack.is_interpreted);
+    let frames = match places.len() / MANY_PLACES {
+        0 => all,
+        1 => &all[..all.len().min(if is_interpreted { LAST_INTERPRETED_FRAMES } else { LAST_NATIVE_FRAMES })],
+        _ => &[],
+    };
+    places.entry(site_of(frames)).or_insert_with(|| Place {
+        frames: frames.into(),
+        is_interpreted,
+        operator: operator.map(|(name, outer)| (name.into(), outer)),
+    });
+    site_of(frames)
 }
 
 fn current_operator() -> Option<Site> {
@@ -81,8 +100,8 @@ impl Place {
 
     /// The calls that were under way, the innermost first.
     pub(super) fn frames(&self) -> Vec<Call> {
-        if self.stack.is_interpreted {
-            let lines = self.stack.frames().iter().filter_map(|&key| interpreter::line(key));
+        if self.is_interpreted {
+            let lines = self.frames.iter().filter_map(|&key| interpreter::line(key));
             let call = |line: interpreter::Line| Call {
                 function: line.function.into(),
                 source: Some(format!("{}:{}", line.file, line.number)),
@@ -92,7 +111,7 @@ impl Place {
             let caller = lines.iter().position(|line| !line.file.contains("/torch/_")).unwrap_or(0);
             return lines.drain(caller..).map(call).collect();
         }
-        let mut calls: Vec<_> = self.stack.frames().iter().flat_map(|&addr| native_calls(addr)).collect();
+        let mut calls: Vec<_> = self.frames.iter().flat_map(|&addr| native_calls(addr)).collect();
         // Short debug information has no paths in its names, but then it says where this crate's source is.
         let sources = calls.iter().filter_map(|call| call.source.as_deref());
         let folder = sources

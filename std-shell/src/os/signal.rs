@@ -26,6 +26,16 @@ pub(crate) fn listen_for_faults(listener: fn(usize)) {
     }
 }
 
+/// Whether the listener is sure to hear of a fault. A later handler may not pass it on.
+pub(crate) fn is_listening() -> bool {
+    // SAFETY: zeros are a valid `sigaction`, and the call only reads the current one.
+    unsafe {
+        let mut current: libc::sigaction = std::mem::zeroed();
+        libc::sigaction(libc::SIGSEGV, std::ptr::null(), &mut current);
+        current.sa_sigaction == handle as Handler as usize
+    }
+}
+
 type Handler = unsafe extern "C" fn(c_int, *mut libc::siginfo_t, *mut c_void);
 
 unsafe extern "C" fn handle(signal: c_int, info: *mut libc::siginfo_t, context: *mut c_void) {

@@ -11,7 +11,7 @@ use crate::budget::PoolList;
 use crate::checks::{self, Fault, OsInspector, Told};
 use crate::logging::say;
 use crate::os::threads::wait_until;
-use crate::{Config, Error, Result};
+use crate::{Error, Result};
 
 /// How long a fault's handler tries for the locks. The thread that has faulted may itself hold one.
 const PATIENCE: Duration = Duration::from_millis(100);
@@ -77,11 +77,9 @@ fn as_error(reports: Vec<String>) -> Result<()> {
 ///
 /// [`Error::MemoryBug`] has the reports of what this finds, and of what has been [caught](crate::catch_memory_bugs) since the last
 /// call. They are written to standard error too, and do not end the process. [`Error::NotChecking`] keeps a test from passing
-/// only because checking is off.
+/// only because no pool with checks has been opened.
 pub fn check_memory() -> Result<()> {
-    if POOLS.get().is_none() && Config::default().resolved()?.check.is_none_or(|level| level == Check::Off) {
-        return Err(Error::NotChecking);
-    }
+    POOLS.get().ok_or(Error::NotChecking)?;
     let inspect = |pool: Pool| pool.core().inspect(true).err();
     let (errors, reports) = checks::catching(|| pools().filter_map(inspect).collect::<Vec<_>>());
     as_error([checks::take_caught(), reports].concat())?;

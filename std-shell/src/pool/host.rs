@@ -14,6 +14,10 @@ use crate::heap::AddressHeap;
 use crate::os::threads::Repeater;
 use crate::{Error, HostHeap, Result};
 
+/// A checked block of this size that grows by less than this share gets that share as room to grow in.
+const SMALLEST_WITH_ROOM: u64 = 1 << 20;
+const ROOM_SHARE: u64 = 8;
+
 const LONGEST_DECAY: Duration = Duration::from_secs(365 * 24 * 3600);
 
 impl Pool {
@@ -69,25 +73,50 @@ impl Pool {
     /// Nothing else may use or free the block during the call.
     pub unsafe fn reallocate(&self, addr: u64, size: usize) -> Result<u64> {
         self.ensure_host_memory()?;
-        // A checked block moves, so that it gets red zones for its new size.
-        let is_checked = self.check_level() >= Check::Blocks;
-        match (!is_checked).then(|| self.resize(addr, size as u64)) {
-            None | Some(Err(Error::Refused(Refusal::NoRoom) | Error::OutOfMemory(_))) => {}
-            Some(resized) => return resized.map(|()| addr),
+        if self.check_level() >= Check::Blocks {
+            // SAFETY: the caller's promise.
+            return unsafe { self.reallocate_checked(addr, size) };
         }
-        let (kept, host) = (size.min(self.block_containing(addr)?.size as usize), self.host_backend());
-        let align =
-            host.filter(|_| !is_checked).and_then(|host| move_alignment(host, size, true)).unwrap_or(1);
-        let new = match self.allocate(Request::new(size as u64).align(align as u64)) {
-            Err(Error::OutOfMemory(_)) if is_checked && self.resize(addr, size as u64).is_ok() => {
-                return Ok(addr);
-            }
-            new => new?,
-        };
+        match self.resize(addr, size as u64) {
+            Err(Error::Refused(Refusal::NoRoom) | Error::OutOfMemory(_)) => {}
+            resized => return resized.map(|()| addr),
+        }
+        let kept = size.min(self.block_containing(addr)?.size as usize);
+        let align = self.host_backend().and_then(|host| move_alignment(host, size, true)).unwrap_or(1);
+        let new = self.allocate(Request::new(size as u64).align(align as u64))?;
+        // SAFETY: the caller's promise, and the new block is ours.
+        unsafe { self.move_to(addr, new, kept) }
+    }
+
+    /// A checked block moves, so that it gets red zones for its new size. With small steps that would take quadratic time.
+    ///
+    /// # Safety
+    ///
+    /// As for [`reallocate`](Self::reallocate).
+    unsafe fn reallocate_checked(&self, addr: u64, size: usize) -> Result<u64> {
+        let (old, size) = (self.core().block_at(addr)?.size, size as u64);
+        let is_creeping = old >= SMALLEST_WITH_ROOM && size > old && size - old < old / ROOM_SHARE;
+        if is_creeping && self.resize(addr, size).is_ok() {
+            return Ok(addr);
+        }
+        let roomy = is_creeping.then(|| self.allocate(size + size / ROOM_SHARE).ok()).flatten();
+        match roomy.map_or_else(|| self.allocate(size), |new| self.resize(new, size).map(|()| new)) {
+            Err(Error::OutOfMemory(_)) if self.resize(addr, size).is_ok() => Ok(addr),
+            // SAFETY: the caller's promise, and the new block is ours.
+            new => unsafe { self.move_to(addr, new?, size.min(old) as usize) },
+        }
+    }
+
+    /// Moves the first `kept` bytes of the block at `addr` to that at `new`, frees the first, and returns `new`.
+    ///
+    /// # Safety
+    ///
+    /// Both must be live blocks of host memory with that many bytes, which nothing else uses.
+    unsafe fn move_to(&self, addr: u64, new: u64, kept: usize) -> Result<u64> {
         let [from, to] = [addr, new].map(|addr| ptr::with_exposed_provenance_mut::<u8>(addr as usize));
-        // SAFETY: these are two live blocks of host memory, each of at least `kept` bytes, and both are ours.
+        // SAFETY: the caller's promise.
         unsafe {
-            match host.zip(NonNull::new(from).zip(NonNull::new(to))) {
+            match self.host_backend().zip(NonNull::new(from).zip(NonNull::new(to))) {
                 Some((host, (from, to))) => move_bytes(host, from, to, kept),
                 None => from.copy_to_nonoverlapping(to, kept),
             }

@@ -21,7 +21,7 @@ def check_memory() -> None:
     """Waits for the devices, and reads the red zones of every checked tensor and array, and the quarantine.
 
     It raises `MemoryBug` for what it finds, and for what `catch_memory_bugs` has kept since the last call.
-    If checking is off it raises ValueError, so that a test cannot pass for that reason.
+    If nothing is being checked it raises ValueError, so that a test cannot pass for that reason.
     """
     _native.check(_native.library.couloir_check_memory())
 

@@ -36,7 +36,9 @@ void gather(const c10::IValue &value, Operands &operands) {
     try {
         const c10::DataPtr &data = is_tensor ? value.toTensor().storage().data_ptr() : value.toStorage().data_ptr();
         if (data.get() == nullptr) return;
-        bool has_elements = is_tensor && value.toTensor().numel() > 0;
+        // A subclass in Python would notice the question. The operators that it runs are heard of anyway.
+        bool is_plain = is_tensor && !value.toTensor().unsafeGetTensorImpl()->is_python_dispatch();
+        bool has_elements = is_plain && value.toTensor().numel() > 0;
         if (auto *stream_of = data.device().is_privateuseone() ? current_npu_stream.load() : nullptr)
             operands.push_back({data.get(), stream_of(data.device().index()), true, has_elements});
         if (data.device().is_cpu() && follows_cpu) operands.push_back({data.get(), nullptr, false, has_elements});
