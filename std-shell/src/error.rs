@@ -79,7 +79,7 @@ pub enum Error {
     MemoryBug(Box<str>),
     /// Memory was to be checked, but the [checks](crate::Check) are off.
     #[error(
-        "nothing was checked, since no pool has checking on: start the program with COULOIR_CHECK=1, or use the setting `check`"
+        "nothing was checked, since no pool with checks has been opened: that takes COULOIR_CHECK=1 at the start of the program, or the setting `check`"
     )]
     NotChecking,
 }

@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import textwrap
+import threading
 
 import pytest
 import torch
@@ -235,13 +236,19 @@ def test_a_stalled_stream_does_not_take_the_device_from_the_thread_that_it_waits
 
 
 @on("couloir", env=ON)
-def test_a_stalled_stream_gets_its_quarantine_back_in_the_end():
-    stall(torch.npu.current_stream())
-    for _ in range(12):
-        full(8 * MIB, 1)
-    tensor = full(1000 * MIB, 2)
-    stall(torch.npu.current_stream(), False)
+def test_memory_with_poison_on_its_way_is_not_handed_out():
+    own, side, freed = torch.npu.current_stream(), torch.npu.Stream(), full(600 * MIB, 1)
+    del freed
+    side.wait_stream(own)
+    stall(own)
+    full(2 * MIB, 1)
+    threading.Timer(4, stall, (own, False)).start()
+    tensor = empty(500 * MIB)
+    with torch.npu.stream(side):
+        tensor.fill_(2)
+    torch.npu.synchronize()
     assert holds(tensor[:8], 2)
+    assert holds(tensor[-8:], 2)
 
 
 @on("couloir", env=ON)
@@ -250,7 +257,7 @@ def test_tensors_stay_checked_when_more_than_the_budget_is_freed_at_once():
         gradients = [full(8 * MIB, 1) for _ in range(30)]
         gradients[0][:1].cpu()
         del gradients
-    gradients = [full(8 * MIB, 1) for _ in range(30)]
+    gradients = [empty(8 * MIB) for _ in range(30)]
     for each in gradients:
         write(each.data_ptr() + 8 * MIB + 64)
         with bug(f"past the end of a block of {8 * MIB} bytes"):

@@ -311,14 +311,15 @@ def test_a_check_does_not_pass_where_checking_is_off(run, too_late):
     passed(run(NUMPY + ", os, pytest", code, check=""))
 
 
-def test_an_array_that_grows_in_small_steps_seldom_moves(run):
-    code = """
-        array, moves = np.ones(1 << 20, np.uint8), 0
+@pytest.mark.parametrize("step", [1024, -1024])
+def test_an_array_that_is_resized_in_small_steps_seldom_moves(run, step):
+    code = f"""
+        array, moves = np.ones(2 << 20, np.uint8), 0
         for _ in range(1000):
             before = array.ctypes.data
-            array.resize(array.size + 1024, refcheck=False)
+            array.resize(array.size + {step}, refcheck=False)
             moves += array.ctypes.data != before
-        assert moves < 10 and array.sum() == 1 << 20
+        assert moves < 10 and array.sum() == min(array.size, 2 << 20)
     """
     passed(run(NUMPY, code))
 

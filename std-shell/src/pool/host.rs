@@ -14,7 +14,7 @@ use crate::heap::AddressHeap;
 use crate::os::threads::Repeater;
 use crate::{Error, HostHeap, Result};
 
-/// A checked block of this size that grows by less than this share gets that share as room to grow in.
+/// A checked block of this size that changes by less than this share stays if it can, and else gets that share as room.
 const SMALLEST_WITH_ROOM: u64 = 1 << 20;
 const ROOM_SHARE: u64 = 8;
 
@@ -95,7 +95,7 @@ impl Pool {
     /// As for [`reallocate`](Self::reallocate).
     unsafe fn reallocate_checked(&self, addr: u64, size: usize) -> Result<u64> {
         let (old, size) = (self.core().block_at(addr)?.size, size as u64);
-        let is_creeping = old >= SMALLEST_WITH_ROOM && size > old && size - old < old / ROOM_SHARE;
+        let is_creeping = old >= SMALLEST_WITH_ROOM && size.abs_diff(old) < old / ROOM_SHARE;
         if is_creeping && self.resize(addr, size).is_ok() {
             return Ok(addr);
         }

@@ -11,6 +11,9 @@ use crate::os::lock::ForkLock;
 /// Gives its argument the calling thread's frames, the innermost first, until that returns `false`.
 pub(super) type WalkFrames = dyn Fn(&mut dyn FnMut(Frame) -> bool) + Send + Sync;
 
+/// A program can compile new code for ever. Further lines have no names.
+const MOST_LINES: usize = 200_000;
+
 static INTERPRETER: OnceLock<Interpreter> = OnceLock::new();
 
 /// A call that is under way.
@@ -52,11 +55,13 @@ pub(super) fn trace(mut push: impl FnMut(usize) -> bool) {
     walk(&mut |Frame { function, file, instruction, line }| {
         // Other code can come to have the same address.
         let key = FixedState::default().hash_one((function, file, instruction)) as usize;
-        lines.entry(key).or_insert_with(|| Line {
-            function: function.into(),
-            file: file.into(),
-            number: line(),
-        });
+        if lines.len() < MOST_LINES {
+            lines.entry(key).or_insert_with(|| Line {
+                function: function.into(),
+                file: file.into(),
+                number: line(),
+            });
+        }
         push(key)
     });
 }

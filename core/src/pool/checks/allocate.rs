@@ -111,7 +111,7 @@ fn with_zones<B: Backend, P: Platform>(
     deadline: &mut Deadline,
 ) -> Tried<B> {
     calls::tend(pool, None);
-    calls::keep_pace(pool, deadline)?;
+    deadline.may_block().then(|| calls::keep_pace(pool)).transpose()?;
     calls::patrol(pool);
     let site = inspector.site();
     for try_hard in [false, true] {
@@ -153,8 +153,9 @@ fn without_zones<B: Backend, P: Platform>(
     let allocated = match run::try_serve(pool, state, &want, true, deadline)? {
         Some(allocated) => allocated,
         None => {
-            // The last resort waits for the whole device, which the program may never have needed.
-            calls::give_up_all(pool, deadline)?;
+            // The last resort may wait for the whole device. This comes first, where it need not wait for a slow stream.
+            let is_brief = !pool.lock().has_undeclared_uses();
+            is_brief.then(|| calls::give_up_all(pool, deadline)).transpose()?;
             run::serve(pool, pool.lock(), &want, deadline)?
         }
     };

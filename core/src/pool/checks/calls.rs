@@ -9,10 +9,9 @@ use crate::pool::slow::{Locked, Outcome, Parts, SlowPath, fences, waits};
 use crate::pool::state::{Slot, State};
 use crate::pool::supply::{pages, reclaim};
 use crate::table::NIL;
-use crate::{Backend, Capabilities, Check, Error, Moment, Operand, Platform, Refusal, Story, Stream};
+use crate::{Backend, Capabilities, Check, Error, Moment, Operand, Platform, Story, Stream};
 
-/// How long a request that has run out of memory waits for poison that is stuck, and for other threads' checks.
-const LONGEST_STALL: Duration = Duration::from_secs(30);
+/// How long a request that has run out of memory waits for other threads' checks.
 const LONGEST_IN_HAND: Duration = Duration::from_secs(2);
 /// One live block's red zones are read for so many allocations.
 const ALLOCATIONS_PER_PATROL: u64 = 4;
@@ -60,11 +59,10 @@ pub(crate) fn tend<B: Backend, P: Platform>(pool: &Parts<B, P>, running: Option<
     });
 }
 
-/// Before an allocation: waits for poison, if too much is on its way.
-pub(super) fn keep_pace<B: Backend, P: Platform>(pool: &Parts<B, P>, deadline: &mut Deadline) -> Done<(), B> {
-    let may_block = deadline.may_block();
-    let is_due = |state: &State| may_block && !state.ledger().batches.is_empty();
-    run(pool, deadline, is_due, |slow| {
+/// Before an allocation that may block: waits for poison, if too much is on its way. That does not count against its timeout.
+pub(super) fn keep_pace<B: Backend, P: Platform>(pool: &Parts<B, P>) -> Done<(), B> {
+    let is_due = |state: &State| !state.ledger().batches.is_empty();
+    run(pool, &mut Deadline::after(quarantine::LONGEST_OPERATOR), is_due, |slow| {
         let budget = quarantine::budget(pool, &pool.lock());
         quarantine::keep_pace(slow, budget)
     })
@@ -137,23 +135,13 @@ pub(crate) fn give_up_all<B: Backend, P: Platform>(
     })
 }
 
-/// A slow stream may be waiting for this very thread, so its blocks go as they are. That is safe unless another stream may
-/// use them undeclared, so there it comes only after a long wait.
+/// A slow stream may be waiting for this very thread, so its blocks go as they are. But where another stream may use them
+/// undeclared, the poison could land on that one's data, so there only the wait is safe.
 fn wait_for_landing<B: Backend, P: Platform>(slow: &mut SlowPath<B, P>) -> Outcome<(), B> {
-    let has_undeclared_uses = slow.pool.lock().has_undeclared_uses();
-    let mut waited = Duration::ZERO;
-    loop {
-        let slice = slow.deadline.slice();
-        quarantine::wait_briefly(slow)?;
-        waited += slice;
-        if !has_undeclared_uses || waited >= LONGEST_STALL || slow.pool.lock().ledger().batches.is_empty() {
-            break;
-        }
-        slow.deadline.may_block().then_some(()).ok_or(Refusal::TimedOut)?;
-        slow.pool.lock().ledger_mut().batches.iter_mut().for_each(|batch| batch.is_slow = false);
+    if slow.pool.lock().has_undeclared_uses() {
+        return quarantine::wait_for_poison(slow, None);
     }
-    quarantine::abandon_slow(slow);
-    Ok(())
+    quarantine::wait_briefly(slow).map(|()| quarantine::abandon_slow(slow))
 }
 
 /// For a trim, which waits for the freed blocks' work anyway: does that, checks every block, and empties the quarantine.

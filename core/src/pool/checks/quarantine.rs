@@ -237,6 +237,7 @@ fn land<B: Backend, P: Platform>(slow: &SlowPath<B, P>, Batch { mut blocks, fenc
 ///
 /// A waiting block leaves with its work unfinished, so the next block there goes unchecked. But it costs nothing until new
 /// ones need memory. So it stays for a `few` allocations and a budget's worth of them, and a burst of frees gets its poison.
+/// Where it can be overtaken, the live blocks do not count, since they may be written at any moment.
 fn shrink_to<B: Backend, P: Platform>(slow: &SlowPath<B, P>, budget: u64, few: u64) {
     let (pool, mut state) = (slow.pool, slow.pool.lock());
     let is_over = |state: &State| {
@@ -254,10 +255,12 @@ fn shrink_to<B: Backend, P: Platform>(slow: &SlowPath<B, P>, budget: u64, few: u
         is_open.then(|| state.discharge(slot));
     }
     let (mut count, mut bytes) = (state.ledger().waiting.len, bytes_in(&state, state.ledger().waiting));
+    let may_be_overtaken = few > 0 && state.has_undeclared_uses();
+    let longest = budget + if may_be_overtaken { state.counters().block_bytes } else { 0 };
     let mut excess = state.take_waiting(|state, record| {
         let ledger = state.ledger();
         let is_old = ledger.serial - record.serial >= few
-            && ledger.allocated_bytes.wrapping_sub(record.allocated_bytes) >= budget;
+            && ledger.allocated_bytes.wrapping_sub(record.allocated_bytes) >= longest;
         let is_hopeless = record.point.is_some_and(|point| is_stalled(state, point.stream(), budget));
         let is_excess = is_old && bytes > budget || count > MOST_BLOCKS || is_hopeless;
         if is_excess {
