@@ -11,7 +11,7 @@ import time
 import pytest
 import torch
 import torch_npu
-from npu import GRAPHS_RACE, MIB, acl, alike, empty, full, gauge, holds, on, run, since_2_13, stall
+from npu import GRAPHS_RACE, MIB, RELEASE, acl, alike, empty, full, gauge, holds, on, run, since_2_13, stall
 
 import couloir
 from couloir.torch_npu import install, region, sleep, wake
@@ -222,6 +222,9 @@ def test_layers_that_a_side_stream_gathers_hold_no_more_than_on_torch_npus_alloc
         side, output, graph = torch.npu.Stream(), empty(32 * MIB - 512), torch.npu.NPUGraph()
         if is_captured:
             with torch.npu.graph(graph):
+                if RELEASE < (2, 10):
+                    # There `side` joins the capture only when its wait leaves the launch queue, which this empties.
+                    side.wait_stream(torch.npu.current_stream()), side.npu_stream
                 gather_layers(side, output, 40)
             graph.replay()
         else:
