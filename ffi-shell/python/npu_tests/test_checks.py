@@ -215,6 +215,10 @@ def test_nothing_waits_while_there_is_room_and_the_quarantine_keeps_its_budget()
     assert waits() == before
     stall(torch.npu.current_stream(), False)
     for _ in range(100):
+        full(8 * MIB, 1)[:1].cpu()
+    assert gauge("peak_physical") < 280 * MIB
+    # Now the host runs ahead.
+    for _ in range(100):
         full(8 * MIB, 1)
     assert gauge("peak_physical") < 300 * MIB
     torch.npu.synchronize()

@@ -58,12 +58,13 @@ fn remember(operator: Option<(&str, Option<Site>)>) -> Site {
         1 => &all[..all.len().min(if is_interpreted { LAST_INTERPRETED_FRAMES } else { LAST_NATIVE_FRAMES })],
         _ => &[],
     };
-    places.entry(site_of(frames)).or_insert_with(|| Place {
+    let site = site_of(frames);
+    places.entry(site).or_insert_with(|| Place {
         frames: frames.into(),
         is_interpreted,
         operator: operator.map(|(name, outer)| (name.into(), outer)),
     });
-    site_of(frames)
+    site
 }
 
 fn current_operator() -> Option<Site> {

@@ -150,14 +150,14 @@ fn without_zones<B: Backend, P: Platform>(
     };
     let watch = Watch { placing: Placing::Between { front: 0, back: 0 }, wants_finished: false, site };
     let want = ResolvedRequest { watch: Some(watch), ..want };
-    let allocated = match run::try_serve(pool, state, &want, true, deadline)? {
-        Some(allocated) => allocated,
-        None => {
-            // The last resort may wait for the whole device. This comes first, where it need not wait for a slow stream.
-            let is_brief = !pool.lock().has_undeclared_uses();
-            is_brief.then(|| calls::give_up_all(pool, deadline)).transpose()?;
-            run::serve(pool, pool.lock(), &want, deadline)?
-        }
+    // The last resort may wait for the whole device. The quarantine goes first, where that need not wait for a slow stream.
+    let allocated = if state.has_undeclared_uses() {
+        run::serve(pool, state, &want, deadline)?
+    } else if let Some(allocated) = run::try_serve(pool, state, &want, true, deadline)? {
+        allocated
+    } else {
+        calls::give_up_all(pool, deadline)?;
+        run::serve(pool, pool.lock(), &want, deadline)?
     };
     Ok(poison(pool, inspector, allocated, want.len, !request.is_overwritten))
 }

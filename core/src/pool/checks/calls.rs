@@ -2,8 +2,9 @@
 
 use core::time::Duration;
 
+use super::quarantine::{self, LONGEST_OPERATOR};
+use super::sample;
 use super::zones::{self, Zones};
-use super::{quarantine, sample};
 use crate::deadline::Deadline;
 use crate::pool::slow::{Locked, Outcome, Parts, SlowPath, fences, waits};
 use crate::pool::state::{Slot, State};
@@ -61,10 +62,13 @@ pub(crate) fn tend<B: Backend, P: Platform>(pool: &Parts<B, P>, running: Option<
 
 /// Before an allocation that may block: waits for poison, if too much is on its way. That does not count against its timeout.
 pub(super) fn keep_pace<B: Backend, P: Platform>(pool: &Parts<B, P>) -> Done<(), B> {
-    let is_due = |state: &State| !state.ledger().batches.is_empty();
-    run(pool, &mut Deadline::after(quarantine::LONGEST_OPERATOR), is_due, |slow| {
-        let budget = quarantine::budget(pool, &pool.lock());
-        quarantine::keep_pace(slow, budget)
+    let is_ahead = |state: &State| {
+        let landing = state.ledger().landing_bytes();
+        landing > 0 && landing > quarantine::budget(pool, state)
+    };
+    // A host that runs ahead would otherwise fill the device with landing blocks.
+    run(pool, &mut Deadline::after(LONGEST_OPERATOR), is_ahead, |slow| {
+        quarantine::wait_while(slow, is_ahead, |_| LONGEST_OPERATOR)
     })
 }
 

@@ -10,6 +10,7 @@
 use core::time::Duration;
 
 use super::zones::{self, POISON, Zones};
+use crate::deadline::Deadline;
 use crate::pool::slow::{Outcome, Parts, SlowPath, fences, waits};
 use crate::pool::state::{Batch, List, Record, Slot, State};
 use crate::streams::StreamIndex;
@@ -315,31 +316,27 @@ fn is_slow(batches: &[Batch], stream: Stream) -> bool {
     batches.iter().any(|batch| (batch.is_slow || batch.fence.is_none()) && batch.stream == stream)
 }
 
-fn is_prompt(batches: &[Batch], batch: &Batch) -> bool {
-    !is_slow(batches, batch.stream)
-}
-
-/// Waits for the poison that is on its way, but only for a moment on a stream that does not get on. That one may be waiting
-/// for this very thread.
-pub(super) fn wait_briefly<B: Backend, P: Platform>(slow: &mut SlowPath<B, P>) -> Outcome<(), B> {
+/// While it `is_wanted`, waits for the poison that is on its way, and gives each batch `most` of the time. A stream that does not
+/// get on is then passed over, since it may be waiting for this very thread.
+pub(super) fn wait_while<B: Backend, P: Platform>(
+    slow: &mut SlowPath<B, P>,
+    is_wanted: impl Fn(&State) -> bool,
+    most: impl Fn(&Deadline) -> Duration,
+) -> Outcome<(), B> {
     let (pool, count) = (slow.pool, slow.pool.lock().ledger().batches.len());
-    for batch in core::iter::from_fn(|| take_batch(&mut pool.lock(), is_prompt)).take(count) {
-        wait_for(slow, batch, slow.deadline.slice())?;
+    let take = || {
+        let mut state = Some(pool.lock()).filter(|state| is_wanted(state))?;
+        take_batch(&mut state, |all, batch| !is_slow(all, batch.stream))
+    };
+    for batch in core::iter::from_fn(take).take(count) {
+        wait_for(slow, batch, most(&slow.deadline))?;
     }
     Ok(())
 }
 
-/// Waits likewise until the landing blocks are within their `budget`. A host that runs ahead would otherwise fill the device
-/// with them.
-pub(super) fn keep_pace<B: Backend, P: Platform>(slow: &mut SlowPath<B, P>, budget: u64) -> Outcome<(), B> {
-    let (pool, count) = (slow.pool, slow.pool.lock().ledger().batches.len());
-    let take = || {
-        let mut state = Some(pool.lock()).filter(|state| state.ledger().landing_bytes() > budget)?;
-        take_batch(&mut state, is_prompt)
-    };
-    core::iter::from_fn(take)
-        .take(count)
-        .try_for_each(|batch| wait_for(slow, batch, LONGEST_OPERATOR).map(drop))
+/// Waits likewise for all of that poison, with only a moment for each batch.
+pub(super) fn wait_briefly<B: Backend, P: Platform>(slow: &mut SlowPath<B, P>) -> Outcome<(), B> {
+    wait_while(slow, |_| true, Deadline::slice)
 }
 
 /// Waits likewise for all the work so far on `stream`.

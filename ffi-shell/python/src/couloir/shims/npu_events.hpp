@@ -24,6 +24,12 @@ namespace {
 // torch_npu sets this bit in the id of an ExternalStream, on which it records no event.
 constexpr c10::StreamId EXTERNAL_STREAM = 1 << 30;
 
+// The stream with this handle, if torch_npu queues its work.
+std::optional<NPUStream> recall_queued(void *handle) {
+    std::optional<NPUStream> stream = recall(handle);
+    return stream && (stream->id() & EXTERNAL_STREAM) == 0 ? stream : std::nullopt;
+}
+
 struct Event {
     std::unique_ptr<c10_npu::NPUEvent> event;
     uint32_t restarts;  // A restart ends the events that were made before it.
@@ -48,8 +54,8 @@ Event spare_or_new_event(c10::DeviceIndex device) {
 
 bool record_event(void *handle, void **recorded) noexcept {
     return keeping_launch_failure([&] {
-        std::optional<NPUStream> stream = recall(handle);
-        if (!stream || (stream->id() & EXTERNAL_STREAM) != 0) return true;
+        std::optional<NPUStream> stream = recall_queued(handle);
+        if (!stream) return true;
         c10::DeviceGuard device(stream->device());
         Event event = spare_or_new_event(stream->device_index());
         event.event->record(*stream);
@@ -79,8 +85,8 @@ void release_event(void *handle) noexcept {
 bool queue_fill(void *handle, void *addr, uint64_t len, uint8_t byte, bool *is_queued) noexcept {
     return keeping_launch_failure([&] {
         auto run = at_npu::native::OpCommand::RunOpApi;
-        std::optional<NPUStream> stream = recall(handle);
-        if (run == nullptr || !stream || (stream->id() & EXTERNAL_STREAM) != 0) return true;
+        std::optional<NPUStream> stream = recall_queued(handle);
+        if (run == nullptr || !stream) return true;
         c10::StreamGuard current(stream->unwrap());
         run("aclrtMemsetAsync", [=] { return aclrtMemsetAsync(addr, len, byte, len, handle); }, false);
         return *is_queued = true;
