@@ -47,6 +47,20 @@ impl Deadline {
         self.left.is_some()
     }
 
+    /// Keeps at most `most` of the time that is left, and returns the rest.
+    pub(crate) fn shorten(&mut self, most: Duration) -> Duration {
+        let rest = self.left.unwrap_or_default().saturating_sub(most);
+        self.left = self.left.map(|left| left - rest);
+        rest
+    }
+
+    /// Gives back what [`shorten`](Self::shorten) took.
+    pub(crate) fn lengthen(&mut self, rest: Duration) {
+        if !rest.is_zero() {
+            self.left = Some(self.left.unwrap_or_default().saturating_add(rest));
+        }
+    }
+
     /// How long to give one of several things, any of which may do.
     pub(crate) fn slice(&self) -> Duration {
         (self.waited / SLICE_SHARE).max(SHORTEST_SLICE)

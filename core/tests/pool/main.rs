@@ -3,6 +3,7 @@
 mod at_once;
 mod budgets;
 mod capture;
+mod checks;
 mod contention;
 mod device;
 mod growth;

@@ -150,6 +150,18 @@ def test_torch_asks_a_tensor_subclass_nothing(run):
     assert passed(run("import torch", code)) == passed(run("import torch", code, check="0")) != ""
 
 
+def test_torch_hears_of_the_operators_that_a_subclass_runs(run, operators):
+    code = """
+        class Wrapper(torch.Tensor):
+            @classmethod
+            def __torch_dispatch__(cls, operator, types, args=(), kwargs=None):
+                return ops.twice(inner, 0, 1)
+        inner = torch.ones(3)
+        Wrapper._make_wrapper_subclass(Wrapper, (3,)).sin()
+    """
+    assert "the operator buggy::twice, inside aten::sin wrote past" in report(run(operators, code))
+
+
 def test_torch_trains_to_the_same_bits_at_every_level(run):
     code = """
         torch.manual_seed(0)
@@ -320,6 +332,17 @@ def test_an_array_that_is_resized_in_small_steps_seldom_moves(run, step):
             array.resize(array.size + {step}, refcheck=False)
             moves += array.ctypes.data != before
         assert moves < 10 and array.sum() == min(array.size, 2 << 20)
+    """
+    passed(run(NUMPY, code))
+
+
+def test_an_array_that_keeps_shrinking_gives_its_memory_back(run):
+    code = """
+        array = np.ones(40 << 20, np.uint8)
+        while array.size > 2 << 20:
+            array.resize(array.size * 9 // 10, refcheck=False)
+        couloir.empty_cache()
+        assert couloir.memory_stats()["reserved_bytes.all.current"] < 10 << 20
     """
     passed(run(NUMPY, code))
 

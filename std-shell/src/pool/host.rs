@@ -96,7 +96,8 @@ impl Pool {
     unsafe fn reallocate_checked(&self, addr: u64, size: usize) -> Result<u64> {
         let (old, size) = (self.core().block_at(addr)?.size, size as u64);
         let is_creeping = old >= SMALLEST_WITH_ROOM && size.abs_diff(old) < old / ROOM_SHARE;
-        if is_creeping && self.resize(addr, size).is_ok() {
+        // One that shrinks in place keeps its memory, so it moves each time that it has halved.
+        if is_creeping && size.ilog2() >= old.ilog2() && self.resize(addr, size).is_ok() {
             return Ok(addr);
         }
         let roomy = is_creeping.then(|| self.allocate(size + size / ROOM_SHARE).ok()).flatten();

@@ -4,15 +4,16 @@
 //! order would not do: a program may have ordered another stream before the allocation, and write to the block there.
 
 use super::zones::{self, Zones};
-use super::{calls, quarantine, sample};
+use super::{calls, landing, quarantine, sample};
 use crate::deadline::Deadline;
 use crate::pool::allocate::run::{self, Allocated, Served};
 use crate::pool::allocate::tables;
 use crate::pool::slow::{Locked, Parts, ResolvedRequest, SlowPath};
 use crate::pool::state::{Placing, State, Watch};
+use crate::pool::supply::pages;
 use crate::pool::warm;
 use crate::streams::NO_STREAM;
-use crate::{Backend, Check, Error, EventKind, Inspector, Platform, Range, Request};
+use crate::{Backend, Check, Error, EventKind, Inspector, Platform, Range, Refusal, Request};
 
 /// A request that has run out of memory empties the quarantine at most this often.
 const MOST_ROUNDS: u32 = 4;
@@ -54,12 +55,27 @@ fn allocate_slowly<B: Backend, P: Platform>(
         Check::Sample => run::allocate_by(pool, request, deadline),
         _ => without_zones(pool, inspector, request, deadline),
     };
-    checked.map_or_else(|| rather_than_fail(pool, deadline, plainly), Ok)
+    checked.map_or_else(|| rather_than_fail(pool, request.size, deadline, plainly), Ok)
+}
+
+/// Empties the quarantine, with all the waiting that this takes, unless `size` bytes would not fit even so.
+fn give_up_for<B: Backend, P: Platform>(
+    pool: &Parts<B, P>,
+    size: u64,
+    deadline: &mut Deadline,
+) -> Result<(), Error<B::Error>> {
+    let is_beyond_limit = pages::exceeds_limit(pool, &pool.lock(), size);
+    if is_beyond_limit || pages::exceeds_device(pool, size) {
+        Ok(())
+    } else {
+        calls::give_up_all(pool, deadline).map(drop)
+    }
 }
 
 /// Calls `serve` again for as long as it runs out of memory and the quarantine has had some to give.
 fn rather_than_fail<B: Backend, P: Platform>(
     pool: &Parts<B, P>,
+    size: u64,
     deadline: &mut Deadline,
     serve: impl Fn(&mut Deadline) -> Served<B>,
 ) -> Served<B> {
@@ -70,7 +86,7 @@ fn rather_than_fail<B: Backend, P: Platform>(
     }
     pool.lock().ledger_mut().starving += 1;
     for _ in 0..MOST_ROUNDS {
-        if let Err(error) = calls::give_up_all(pool, deadline) {
+        if let Err(error) = give_up_for(pool, size, deadline) {
             served = Err(error);
             break;
         }
@@ -111,7 +127,7 @@ fn with_zones<B: Backend, P: Platform>(
     deadline: &mut Deadline,
 ) -> Tried<B> {
     calls::tend(pool, None);
-    deadline.may_block().then(|| calls::keep_pace(pool)).transpose()?;
+    deadline.may_block().then(|| calls::keep_pace(pool));
     calls::patrol(pool);
     let site = inspector.site();
     for try_hard in [false, true] {
@@ -123,7 +139,7 @@ fn with_zones<B: Backend, P: Platform>(
         let pending = state.streams().pending_for(NO_STREAM) - state.streams().pending_for(want.reuser);
         let budget = quarantine::budget(pool, &state);
         let is_stuck = state.streams().is_owner(want.reuser) && pending > budget
-            || quarantine::is_stalled(&state, want.reuser, budget);
+            || landing::is_stalled(&state, want.reuser, budget);
         let watch =
             Watch { placing: zones::placing(request.size, want.align), wants_finished: !is_stuck, site };
         let Ok(padded) = want.watched(&state, watch) else { break };
@@ -144,9 +160,7 @@ fn without_zones<B: Backend, P: Platform>(
 ) -> Served<B> {
     let site = inspector.site();
     let Some((state, want)) = resolve(pool, request, deadline)? else {
-        // The one address that will do may be in quarantine.
-        request.is_exact.then(|| calls::give_up_all(pool, deadline)).transpose()?;
-        return run::allocate_by(pool, request, deadline);
+        return unchecked(pool, request, deadline);
     };
     let watch = Watch { placing: Placing::Between { front: 0, back: 0 }, wants_finished: false, site };
     let want = ResolvedRequest { watch: Some(watch), ..want };
@@ -156,10 +170,30 @@ fn without_zones<B: Backend, P: Platform>(
     } else if let Some(allocated) = run::try_serve(pool, state, &want, true, deadline)? {
         allocated
     } else {
-        calls::give_up_all(pool, deadline)?;
+        give_up_for(pool, request.size, deadline)?;
         run::serve(pool, pool.lock(), &want, deadline)?
     };
     Ok(poison(pool, inspector, allocated, want.len, !request.is_overwritten))
+}
+
+/// A block that cannot be checked. The quarantine gives way before the request waits for the program's work.
+fn unchecked<B: Backend, P: Platform>(
+    pool: &Parts<B, P>,
+    request: Request,
+    deadline: &mut Deadline,
+) -> Served<B> {
+    let mut state = tables::make_room(pool, pool.lock(), deadline)?;
+    let (want, may_abandon) = (ResolvedRequest::new(&mut state, request)?, !state.has_undeclared_uses());
+    match run::try_serve(pool, state, &want, true, deadline) {
+        Ok(Some(allocated)) => return Ok(allocated),
+        Ok(None) if may_abandon => give_up_for(pool, request.size, deadline)?,
+        Ok(None) => calls::give_way(pool, deadline)?,
+        Err(Error::Refused(Refusal::NoRoom)) if want.is_private() => {}
+        // The one address that will do may be in quarantine.
+        Err(Error::Refused(Refusal::NoRoom)) => give_up_for(pool, request.size, deadline)?,
+        Err(error) => return Err(error),
+    }
+    run::allocate_by(pool, request, deadline)
 }
 
 /// A block against an unmapped page, if one is due and the pool can afford it.

@@ -2,9 +2,9 @@
 
 use core::time::Duration;
 
-use super::quarantine::{self, LONGEST_OPERATOR};
-use super::sample;
+use super::landing::{self, LONGEST_OPERATOR};
 use super::zones::{self, Zones};
+use super::{quarantine, sample};
 use crate::deadline::Deadline;
 use crate::pool::slow::{Locked, Outcome, Parts, SlowPath, fences, waits};
 use crate::pool::state::{Slot, State};
@@ -60,16 +60,16 @@ pub(crate) fn tend<B: Backend, P: Platform>(pool: &Parts<B, P>, running: Option<
     });
 }
 
-/// Before an allocation that may block: waits for poison, if too much is on its way. That does not count against its timeout.
-pub(super) fn keep_pace<B: Backend, P: Platform>(pool: &Parts<B, P>) -> Done<(), B> {
+/// Before an allocation that may block: waits for poison, if too much is on its way. That leaves it its whole timeout.
+pub(super) fn keep_pace<B: Backend, P: Platform>(pool: &Parts<B, P>) {
     let is_ahead = |state: &State| {
         let landing = state.ledger().landing_bytes();
         landing > 0 && landing > quarantine::budget(pool, state)
     };
-    // A host that runs ahead would otherwise fill the device with landing blocks.
-    run(pool, &mut Deadline::after(LONGEST_OPERATOR), is_ahead, |slow| {
-        quarantine::wait_while(slow, is_ahead, |_| LONGEST_OPERATOR)
-    })
+    // A host that runs ahead would otherwise fill the device with landing blocks. The allocation can do without the wait.
+    let _ = run(pool, &mut Deadline::after(LONGEST_OPERATOR.min(pool.config.timeout)), is_ahead, |slow| {
+        landing::wait_while(slow, is_ahead, |_| LONGEST_OPERATOR)
+    });
 }
 
 /// Now and then reads the red zones of the next live block in turn, since weights and caches are never freed.
@@ -102,7 +102,7 @@ fn empty<B: Backend, P: Platform>(slow: &mut SlowPath<B, P>) -> Outcome<(), B> {
 #[inline(always)]
 pub(crate) fn give_way<B: Backend, P: Platform>(pool: &Parts<B, P>, deadline: &mut Deadline) -> Done<(), B> {
     run(pool, deadline, has_quarantined, |slow| {
-        slow.deadline.may_block().then(|| quarantine::wait_briefly(slow)).transpose()?;
+        landing::wait_briefly(slow)?;
         empty(slow)
     })
 }
@@ -112,9 +112,9 @@ pub(crate) fn give_way<B: Backend, P: Platform>(pool: &Parts<B, P>, deadline: &m
 pub(crate) fn make_way_for_capture<B: Backend, P: Platform>(pool: &Parts<B, P>) -> Done<(), B> {
     run(pool, &mut pool.deadline(), has_quarantined, |slow| {
         empty(slow)?;
-        let landing = pool.lock().ledger().quarantined_bytes();
-        if landing > pages::room(slow, landing) {
-            quarantine::wait_briefly(slow)?;
+        let rest = pool.lock().ledger().quarantined_bytes();
+        if rest > pages::room(slow, rest) {
+            landing::wait_briefly(slow)?;
         }
         empty(slow)
     })
@@ -129,23 +129,17 @@ pub(crate) fn give_up_all<B: Backend, P: Platform>(
     run(pool, deadline, has_quarantined, |slow| {
         let before = pool.lock().ledger().discharges;
         let are_put_back = || (pool.lock().ledger().blocks_in_hand() == 0).then_some(());
-        let _ = Deadline::after(LONGEST_IN_HAND).wait_until(&pool.platform, are_put_back);
+        let wait_for_threads = || Deadline::after(LONGEST_IN_HAND).wait_until(&pool.platform, are_put_back);
+        let is_settled = wait_for_threads().is_ok();
         waits::has_finished(if is_sampling(slow) {
             quarantine::wait_for_work(slow)
         } else {
-            wait_for_landing(slow)
+            landing::wait_or_abandon(slow)
         })?;
+        // Another thread may be landing the last batch.
+        is_settled.then(wait_for_threads);
         empty(slow).map(|()| pool.lock().ledger().discharges > before)
     })
-}
-
-/// A slow stream may be waiting for this very thread, so its blocks go as they are. But where another stream may use them
-/// undeclared, the poison could land on that one's data, so there only the wait is safe.
-fn wait_for_landing<B: Backend, P: Platform>(slow: &mut SlowPath<B, P>) -> Outcome<(), B> {
-    if slow.pool.lock().has_undeclared_uses() {
-        return quarantine::wait_for_poison(slow, None);
-    }
-    quarantine::wait_briefly(slow).map(|()| quarantine::abandon_slow(slow))
 }
 
 /// For a trim, which waits for the freed blocks' work anyway: does that, checks every block, and empties the quarantine.
@@ -154,7 +148,7 @@ pub(crate) fn drain<B: Backend, P: Platform>(slow: &mut SlowPath<B, P>) -> Outco
     if slow.pool.platform.inspector().is_some() {
         reclaim::wait_for_deferred(slow)?;
         waits::has_finished(
-            quarantine::wait_for_poison(slow, None).and_then(|()| quarantine::wait_for_work(slow)),
+            landing::wait_for_poison(slow, |_| true).and_then(|()| quarantine::wait_for_work(slow)),
         )?;
         empty(slow)?;
         sweep_now(slow.pool);
@@ -173,7 +167,7 @@ pub(crate) fn obey_limit<B: Backend, P: Platform>(pool: &Parts<B, P>, waits: boo
 #[inline(always)]
 pub(crate) fn finish<B: Backend, P: Platform>(slow: &mut SlowPath<B, P>) -> Outcome<(), B> {
     if slow.pool.platform.inspector().is_some() {
-        quarantine::wait_for_poison(slow, None)?;
+        landing::wait_for_poison(slow, |_| true)?;
         empty(slow)?;
         sweep_now(slow.pool);
     }
@@ -183,7 +177,12 @@ pub(crate) fn finish<B: Backend, P: Platform>(slow: &mut SlowPath<B, P>) -> Outc
 /// Before `stream` is forgotten: waits for the poison that is on its way there.
 #[inline(always)]
 pub(crate) fn wait_for_stream<B: Backend, P: Platform>(pool: &Parts<B, P>, stream: Stream) -> Done<(), B> {
-    run(pool, &mut pool.deadline(), has_quarantined, |slow| quarantine::wait_for_poison(slow, Some(stream)))
+    run(
+        pool,
+        &mut pool.deadline(),
+        |_| true,
+        |slow| landing::wait_for_poison(slow, |batch| batch.stream == stream),
+    )
 }
 
 /// Checks every block, after all the device's work if it `waits`.
@@ -198,7 +197,7 @@ pub(crate) fn sweep<B: Backend, P: Platform>(pool: &Parts<B, P>, waits: bool) ->
                 let thread = pool.platform.thread();
                 pool.lock().release_latest_of_thread(thread);
                 waits::wait_for_device(slow)?;
-                quarantine::wait_for_poison(slow, None)?;
+                landing::wait_for_poison(slow, |_| true)?;
             }
             tend(pool, None);
             sweep_now(pool);
@@ -283,7 +282,7 @@ pub(crate) fn note_operator<B: Backend, P: Platform>(
         |_| is_due,
         |slow| {
             let queued_on = stream.filter(|_| is_queued);
-            queued_on.map(|stream| quarantine::wait_for_stream(slow, stream)).transpose()?;
+            queued_on.map(|stream| landing::wait_for_stream(slow, stream)).transpose()?;
             for operand in operands {
                 let mut state = pool.lock();
                 live_around(&mut state, operand.addr)

@@ -7,6 +7,8 @@
 // Each module uses only those above it.
 mod zones;
 
+mod landing;
+
 mod quarantine;
 
 mod sample;

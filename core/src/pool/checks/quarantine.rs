@@ -3,18 +3,12 @@
 //! A block whose work has finished is poisoned at once, and one that is pending on a stream in that stream's order. One that
 //! is pending on an owner may rightly be in use on any stream, so it waits for a grace period, or until it is
 //! [overtaken](overtake).
-//!
-//! The fences here are the quarantine's own. An epoch would not do, since the program can say that a stream has finished
-//! without knowing of our fills.
 
-use core::time::Duration;
-
+use super::landing::{is_stalled, land_finished};
 use super::zones::{self, POISON, Zones};
-use crate::deadline::Deadline;
-use crate::pool::slow::{Outcome, Parts, SlowPath, fences, waits};
+use crate::pool::slow::{Outcome, Parts, SlowPath, waits};
 use crate::pool::state::{Batch, List, Record, Slot, State};
-use crate::streams::StreamIndex;
-use crate::{Awaited, Backend, Fence, MemoryKind, Moment, Platform, Range, Refusal, Stream};
+use crate::{Backend, MemoryKind, Moment, Platform, Range, Stream};
 
 /// The quarantine keeps at most this share of the device or the limit, and at most these amounts.
 const BUDGET_SHARE: u64 = 8;
@@ -23,8 +17,6 @@ const MOST_ON_HOST: u64 = 256 << 20;
 const MOST_BLOCKS: u32 = 2048;
 /// A block may be waiting for so many allocations whatever their size, so that it gets its chance to be overtaken.
 const FEW_ALLOCATIONS: u64 = 4;
-/// An operator that takes longer may be waiting for a peer, which may be waiting for this thread.
-pub(super) const LONGEST_OPERATOR: Duration = Duration::from_secs(2);
 /// Each batch takes an event, and a 310P has 1,023. With each eight that are landing, a new one must have a block more.
 const MOST_BATCHES: usize = 256;
 const BATCHES_PER_BLOCK: usize = 8;
@@ -76,32 +68,6 @@ pub(super) fn empty<B: Backend, P: Platform>(slow: &SlowPath<B, P>) -> Outcome<(
     landed
 }
 
-/// Lets the landing blocks of slow streams go too, as memory that is pending on all their stream's work so far.
-pub(super) fn abandon_slow<B: Backend, P: Platform>(slow: &SlowPath<B, P>) {
-    let pool = slow.pool;
-    // The slow one goes last, since it marks the others.
-    let take = || {
-        let mut state = pool.lock();
-        let batches = &mut state.ledger_mut().batches;
-        batches
-            .iter()
-            .rposition(|batch| is_slow(batches, batch.stream))
-            .and_then(|index| batches.remove(index))
-    };
-    for Batch { mut blocks, fence, .. } in core::iter::from_fn(take) {
-        fence.inspect(|&fence| pool.backend.discard(fence));
-        let mut state = pool.lock();
-        while let Some(slot) = state.ledger().pop_from(&mut blocks) {
-            zones::inspect(pool, state, slot, false, Moment::AfterFree);
-            state = pool.lock();
-            let point =
-                state.ledger().records[slot].point.and_then(|point| state.streams().now(point.stream()));
-            state.ledger_mut().records[slot].point = point;
-            state.discharge(slot);
-        }
-    }
-}
-
 /// Checks and poisons the waiting blocks whose work has finished. Returns the budget, unless it is given `instead`.
 fn settle_finished<B: Backend, P: Platform>(slow: &SlowPath<B, P>, instead: Option<u64>) -> u64 {
     let (pool, mut state) = (slow.pool, slow.pool.lock());
@@ -113,28 +79,9 @@ fn settle_finished<B: Backend, P: Platform>(slow: &SlowPath<B, P>, instead: Opti
         zones::inspect(pool, state, slot, false, Moment::AfterFree);
         let closed = pool.platform.inspector().filter(|_| may_rest).map(|inspector| zones.close(inspector));
         state = pool.lock();
-        rest_if(&mut state, slot, closed.unwrap_or_default());
+        state.rest_if(slot, closed.unwrap_or_default());
     }
     budget
-}
-
-/// Lets a block whose work has finished rest if it is sealed or poisoned, and otherwise go.
-fn rest_if(state: &mut State, slot: Slot, (is_sealed, is_poisoned): (bool, bool)) {
-    let ledger = state.ledger_mut();
-    let record = &mut ledger.records[slot];
-    (record.point, record.is_sealed, record.is_poisoned) = (None, is_sealed, is_poisoned);
-    if is_sealed || is_poisoned {
-        ledger.resting = ledger.append(ledger.resting, slot);
-    } else {
-        state.discharge(slot);
-    }
-}
-
-/// Whether `stream` is to get no more poison: the landing blocks have used up their `budget`, and a wait was of no use.
-pub(super) fn is_stalled(state: &State, stream: StreamIndex, budget: u64) -> bool {
-    let ledger = state.ledger();
-    let is_behind = |stream| is_slow(&ledger.batches, stream);
-    state.streams().handle(stream).is_some_and(is_behind) && ledger.landing_bytes() > budget
 }
 
 /// The stream in whose order a waiting block may be poisoned now, if any.
@@ -143,7 +90,7 @@ fn stream_for(state: &State, record: &Record, running: Option<Stream>, budget: u
     let stream = state.streams().handle(index)?;
     // A framework does not say when it destroys a stream.
     let is_allowed = !state.has_undeclared_uses() || record.is_overtaken && running == Some(stream);
-    (is_allowed && !is_stalled(state, index, budget)).then_some(stream)
+    (is_allowed && !state.ledger().has_abandoned && !is_stalled(state, index, budget)).then_some(stream)
 }
 
 /// Queues the poison of the waiting blocks of one stream, and a fence after it. Returns whether it did.
@@ -187,58 +134,16 @@ fn queue_poison<B: Backend, P: Platform>(
         state.streams_mut().drop_fence(point.stream());
     }
     // If the table has no room the blocks stay in quarantine for good, which is safe.
-    let _ = state.ledger_mut().batches.push(Batch { blocks, bytes, stream, fence, is_slow: false });
+    let _ = state.ledger_mut().add_batch(Batch { blocks, bytes, ..Batch::new(stream, fence) });
     true
-}
-
-/// Looks at each stream's fences, oldest first, as far as they have passed.
-fn land_finished<B: Backend, P: Platform>(slow: &SlowPath<B, P>) -> Outcome<(), B> {
-    let (pool, mut behind) = (slow.pool, heapless::Vec::<Stream, 16>::new());
-    loop {
-        let mut state = pool.lock();
-        let batches = &mut state.ledger_mut().batches;
-        let next = batches.iter().position(|batch| batch.fence.is_some() && !behind.contains(&batch.stream));
-        let Some((index, batch)) = next.and_then(|index| Some((index, batches.remove(index)?))) else {
-            return Ok(());
-        };
-        drop(state);
-        let seen = batch.fence.map_or(Ok(false), |fence| pool.counted_backend().query(fence));
-        if matches!(seen, Ok(true)) {
-            land(slow, batch);
-            continue;
-        }
-        let _ = pool.lock().ledger_mut().batches.insert(index, batch);
-        if seen.map(|_| behind.push(batch.stream).is_err())? {
-            return Ok(());
-        }
-    }
-}
-
-/// The work before the fence of `batch` has finished.
-fn land<B: Backend, P: Platform>(slow: &SlowPath<B, P>, Batch { mut blocks, fence, .. }: Batch) {
-    let pool = slow.pool;
-    fence.inspect(|&fence| pool.backend.discard(fence));
-    let mut state = pool.lock();
-    while let Some(slot) = state.ledger().pop_from(&mut blocks) {
-        if state.ledger().records[slot].is_landing {
-            zones::inspect(pool, state, slot, false, Moment::AfterFree);
-            state = pool.lock();
-            rest_if(&mut state, slot, (false, true));
-        } else {
-            // The backend queues no fills, so it is poisoned like any block whose work has finished.
-            let ledger = state.ledger_mut();
-            ledger.records[slot].point = None;
-            ledger.waiting = ledger.append(ledger.waiting, slot);
-        }
-    }
 }
 
 /// Checks the oldest blocks and lets them go: resting ones while they and the waiting ones exceed `budget`, and waiting ones
 /// while those alone do.
 ///
 /// A waiting block leaves with its work unfinished, so the next block there goes unchecked. But it costs nothing until new
-/// ones need memory. So it stays for a `few` allocations and a budget's worth of them, and a burst of frees gets its poison.
-/// Where it can be overtaken, the live blocks do not count, since they may be written at any moment.
+/// ones need memory. So it stays for a `few` allocations, and until a budget's worth of later blocks have come and gone. A
+/// burst of frees then gets its poison, even if the next tensors are all made before any is written.
 fn shrink_to<B: Backend, P: Platform>(slow: &SlowPath<B, P>, budget: u64, few: u64) {
     let (pool, mut state) = (slow.pool, slow.pool.lock());
     let is_over = |state: &State| {
@@ -256,12 +161,8 @@ fn shrink_to<B: Backend, P: Platform>(slow: &SlowPath<B, P>, budget: u64, few: u
         is_open.then(|| state.discharge(slot));
     }
     let (mut count, mut bytes) = (state.ledger().waiting.len, bytes_in(&state, state.ledger().waiting));
-    let may_be_overtaken = few > 0 && state.has_undeclared_uses();
-    let longest = budget + if may_be_overtaken { state.counters().block_bytes } else { 0 };
     let mut excess = state.take_waiting(|state, record| {
-        let ledger = state.ledger();
-        let is_old = ledger.serial - record.serial >= few
-            && ledger.allocated_bytes.wrapping_sub(record.allocated_bytes) >= longest;
+        let is_old = state.ledger().serial - record.serial >= few && record.outlived_bytes >= budget;
         let is_hopeless = record.point.is_some_and(|point| is_stalled(state, point.stream(), budget));
         let is_excess = is_old && bytes > budget || count > MOST_BLOCKS || is_hopeless;
         if is_excess {
@@ -278,96 +179,6 @@ fn shrink_to<B: Backend, P: Platform>(slow: &SlowPath<B, P>, budget: u64, few: u
 
 fn bytes_in(state: &State, list: List) -> u64 {
     state.ledger().iter(list).map(|(_, record)| state.node(record.node).len).sum()
-}
-
-/// Gives `batch`, which is on no list, up to `most` to land, and returns whether it did. Otherwise it is kept as slow.
-fn wait_for<B: Backend, P: Platform>(
-    slow: &mut SlowPath<B, P>,
-    batch: Batch,
-    most: Duration,
-) -> Outcome<bool, B> {
-    let pool = slow.pool;
-    let mut wait = |fence: Fence| {
-        pool.lock().count_host_wait();
-        let wait = |slice| pool.counted_backend().wait(fence, slice);
-        fences::as_outcome::<B, _>(slow.deadline.spend(
-            &pool.platform,
-            Awaited::Stream(batch.stream),
-            most,
-            wait,
-        ))
-    };
-    let seen = batch.fence.map_or_else(|| fences::quiesce(pool, pool.lock()).map(|()| true), &mut wait);
-    match seen {
-        Ok(true) => land(slow, batch),
-        // It was its stream's oldest, unless it has no blocks.
-        _ => _ = pool.lock().ledger_mut().batches.insert(0, Batch { is_slow: true, ..batch }),
-    }
-    seen
-}
-
-fn take_batch(state: &mut State, is_wanted: impl Fn(&[Batch], &Batch) -> bool) -> Option<Batch> {
-    let batches = &mut state.ledger_mut().batches;
-    batches.iter().position(|batch| is_wanted(batches, batch)).and_then(|index| batches.remove(index))
-}
-
-/// Whether a brief wait for the stream is of no use.
-fn is_slow(batches: &[Batch], stream: Stream) -> bool {
-    batches.iter().any(|batch| (batch.is_slow || batch.fence.is_none()) && batch.stream == stream)
-}
-
-/// While it `is_wanted`, waits for the poison that is on its way, and gives each batch `most` of the time. A stream that does not
-/// get on is then passed over, since it may be waiting for this very thread.
-pub(super) fn wait_while<B: Backend, P: Platform>(
-    slow: &mut SlowPath<B, P>,
-    is_wanted: impl Fn(&State) -> bool,
-    most: impl Fn(&Deadline) -> Duration,
-) -> Outcome<(), B> {
-    let (pool, count) = (slow.pool, slow.pool.lock().ledger().batches.len());
-    let take = || {
-        let mut state = Some(pool.lock()).filter(|state| is_wanted(state))?;
-        take_batch(&mut state, |all, batch| !is_slow(all, batch.stream))
-    };
-    for batch in core::iter::from_fn(take).take(count) {
-        wait_for(slow, batch, most(&slow.deadline))?;
-    }
-    Ok(())
-}
-
-/// Waits likewise for all of that poison, with only a moment for each batch.
-pub(super) fn wait_briefly<B: Backend, P: Platform>(slow: &mut SlowPath<B, P>) -> Outcome<(), B> {
-    wait_while(slow, |_| true, Deadline::slice)
-}
-
-/// Waits likewise for all the work so far on `stream`.
-pub(super) fn wait_for_stream<B: Backend, P: Platform>(
-    slow: &mut SlowPath<B, P>,
-    stream: Stream,
-) -> Outcome<(), B> {
-    land_finished(slow)?;
-    if !is_slow(&slow.pool.lock().ledger().batches, stream) {
-        let fence = Some(slow.pool.counted_backend().record(stream)?);
-        wait_for(
-            slow,
-            Batch { blocks: List::default(), bytes: 0, stream, fence, is_slow: false },
-            LONGEST_OPERATOR,
-        )?;
-    }
-    Ok(())
-}
-
-/// Waits, for as long as it takes, for the poison that is on its way: on the `only` stream, or on all.
-pub(super) fn wait_for_poison<B: Backend, P: Platform>(
-    slow: &mut SlowPath<B, P>,
-    only: Option<Stream>,
-) -> Outcome<(), B> {
-    let (pool, mut left) = (slow.pool, slow.pool.lock().ledger().batches.len());
-    let is_wanted = |_: &[Batch], batch: &Batch| only.is_none_or(|stream| stream == batch.stream);
-    while let Some(batch) = (left > 0).then(|| take_batch(&mut pool.lock(), is_wanted)).flatten() {
-        left -= usize::from(wait_for(slow, batch, slow.deadline.whole())?);
-        slow.deadline.may_block().then_some(()).ok_or(Refusal::TimedOut)?;
-    }
-    Ok(())
 }
 
 /// Waits for the program's own work on the waiting blocks.

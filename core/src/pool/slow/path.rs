@@ -1,5 +1,7 @@
 //! One call that needs the backend, and the ways in which it can end early.
 
+use core::time::Duration;
+
 use super::parts::{Locked, Parts};
 use super::policy::{Effort, Policy};
 use crate::budget::Transit;
@@ -92,6 +94,14 @@ impl<'a, B: Backend, P: Platform> SlowPath<'a, B, P> {
         let deadline = core::mem::replace(&mut self.deadline, Deadline::OVER);
         let done = work(self);
         self.deadline = deadline;
+        done
+    }
+
+    /// Runs `work`, which may spend at `most` that much of the deadline.
+    pub(crate) fn for_at_most<T>(&mut self, most: Duration, work: impl FnOnce(&mut Self) -> T) -> T {
+        let rest = self.deadline.shorten(most);
+        let done = work(self);
+        self.deadline.lengthen(rest);
         done
     }
 

@@ -78,7 +78,6 @@ impl State {
             }
         };
         self.ledger.serial += 1;
-        self.ledger.allocated_bytes = self.ledger.allocated_bytes.wrapping_add(node.len);
         let mut record = Record::VACANT;
         let (block, stream) = (Range::new(node.addr + front, request.size), request.stream);
         record.story = Story { block, stream, allocated: watch.site, ..record.story };
@@ -189,13 +188,18 @@ impl State {
             return false;
         }
         self.space.nodes[id].role = QUARANTINED;
-        let ledger = &mut self.ledger;
+        let (ledger, len) = (&mut self.ledger, self.space.nodes[id].len);
+        let (born, mut earlier) = (ledger.records[slot].serial, ledger.waiting);
+        while let Some(other) = ledger.pop_from(&mut earlier) {
+            let other = &mut ledger.records[other];
+            other.outlived_bytes =
+                other.outlived_bytes.saturating_add(if other.serial < born { len } else { 0 });
+        }
         let record = &mut ledger.records[slot];
-        (record.point, record.serial, record.allocated_bytes) =
-            (point, ledger.serial, ledger.allocated_bytes);
+        (record.point, record.serial) = (point, ledger.serial);
         ledger.waiting = ledger.append(ledger.waiting, slot);
         ledger.quarantined_blocks += 1;
-        ledger.quarantined_bytes += self.space.nodes[id].len;
+        ledger.quarantined_bytes += len;
         self.pieces += 1;
         true
     }
@@ -211,6 +215,18 @@ impl State {
             }
         }
         chosen
+    }
+
+    /// Lets a block that is on no list, and whose work has finished, rest if it is sealed or poisoned, and otherwise go.
+    pub(crate) fn rest_if(&mut self, slot: Slot, (is_sealed, is_poisoned): (bool, bool)) {
+        let ledger = &mut self.ledger;
+        let record = &mut ledger.records[slot];
+        (record.point, record.is_sealed, record.is_poisoned) = (None, is_sealed, is_poisoned);
+        if is_sealed || is_poisoned {
+            ledger.resting = ledger.append(ledger.resting, slot);
+        } else {
+            self.discharge(slot);
+        }
     }
 
     /// Ends the record of a block in quarantine that is on no list, and returns its node.

@@ -32,8 +32,8 @@ pub(crate) struct Record {
     pub(crate) reach: u64,
     /// The count of checked allocations at its own, and once it is in quarantine, at its entry.
     pub(crate) serial: u64,
-    /// In quarantine: the bytes of those allocations at its entry.
-    pub(crate) allocated_bytes: u64,
+    /// Waiting: the bytes of the blocks that have been both allocated and freed since its entry.
+    pub(crate) outlived_bytes: u64,
     /// In quarantine: the work that may still use it.
     pub(crate) point: Option<StreamPoint>,
     pub(crate) is_addressed: bool,
@@ -68,7 +68,7 @@ impl Record {
         },
         reach: 0,
         serial: 0,
-        allocated_bytes: 0,
+        outlived_bytes: 0,
         point: None,
         is_addressed: false,
         is_guarded: false,
@@ -94,6 +94,7 @@ pub(crate) struct List {
 /// Landing blocks, with the fence that follows their poison.
 #[derive(Clone, Copy)]
 pub(crate) struct Batch {
+    pub(crate) serial: u64,
     pub(crate) blocks: List,
     pub(crate) bytes: u64,
     pub(crate) stream: Stream,
@@ -101,6 +102,15 @@ pub(crate) struct Batch {
     pub(crate) fence: Option<Fence>,
     /// It has outlasted a wait.
     pub(crate) is_slow: bool,
+    /// A thread is asking about its fence, and no other may. It stays listed meanwhile.
+    pub(crate) is_taken: bool,
+}
+
+impl Batch {
+    /// One with no blocks.
+    pub(crate) fn new(stream: Stream, fence: Option<Fence>) -> Self {
+        Self { serial: 0, blocks: List::default(), bytes: 0, stream, fence, is_slow: false, is_taken: false }
+    }
 }
 
 /// A freed sample, whose addresses are kept unmapped.
@@ -131,9 +141,8 @@ pub(crate) struct Ledger {
     /// By node.
     slots: Table<Slot>,
     vacant: List,
-    /// The count of checked allocations so far, and their bytes.
+    /// The count of checked allocations so far.
     pub(crate) serial: u64,
-    pub(crate) allocated_bytes: u64,
     /// The blocks that have been given red zones.
     pub(crate) checked_blocks: u64,
     /// The records that were last found by an address, each in the place that this hashes to.
@@ -143,6 +152,10 @@ pub(crate) struct Ledger {
 
     pub(crate) waiting: List,
     pub(crate) batches: Table<Batch>,
+    /// The serial of the newest batch that there has been.
+    pub(crate) last_batch: u64,
+    /// Whether blocks have had to leave with their poison still on its way.
+    pub(crate) has_abandoned: bool,
     pub(crate) resting: List,
     /// All that is in quarantine, on a list or not.
     pub(super) quarantined_blocks: u64,
@@ -168,12 +181,13 @@ impl Ledger {
             slots: Table::new(source),
             vacant: EMPTY,
             serial: 0,
-            allocated_bytes: 0,
             checked_blocks: 0,
             found: Table::new(source),
             patrolled: NIL,
             waiting: EMPTY,
             batches: Table::new(source),
+            last_batch: 0,
+            has_abandoned: false,
             resting: EMPTY,
             quarantined_blocks: 0,
             quarantined_bytes: 0,
@@ -214,6 +228,44 @@ impl Ledger {
     /// In a forked child, the other threads are gone.
     pub(super) fn enter_child(&mut self) {
         (self.starving, self.orphans) = (0, self.orphans + self.blocks_in_hand());
+        (1..self.records.len()).for_each(|slot| self.records[slot as Slot].readers = 0);
+        self.batches.iter_mut().for_each(|batch| batch.is_taken = false);
+    }
+
+    /// Lists a batch, and returns it with its serial.
+    pub(crate) fn add_batch(&mut self, batch: Batch) -> Result<Batch, Refusal> {
+        self.last_batch += 1;
+        let batch = Batch { serial: self.last_batch, ..batch };
+        self.batches.push(batch).map(|()| batch)
+    }
+
+    /// Takes the oldest batch that `is_wanted` among them all, and that no other thread has.
+    pub(crate) fn take_batch(&mut self, is_wanted: impl Fn(&[Batch], &Batch) -> bool) -> Option<Batch> {
+        let index =
+            self.batches.iter().position(|batch| !batch.is_taken && is_wanted(&self.batches, batch))?;
+        let batch = self.batches.get_mut(index)?;
+        batch.is_taken = true;
+        Some(*batch)
+    }
+
+    /// Lets other threads have a `taken` batch, which may have become slow.
+    pub(crate) fn put_back(&mut self, taken: Batch) {
+        if let Some(batch) = self.batches.iter_mut().find(|batch| batch.serial == taken.serial) {
+            (batch.is_taken, batch.is_slow) = (false, taken.is_slow);
+        }
+    }
+
+    /// Ends a `taken` batch, and returns the blocks that it still has.
+    pub(crate) fn remove_batch(&mut self, taken: Batch) -> List {
+        let index = self.batches.iter().position(|batch| batch.serial == taken.serial);
+        index.and_then(|index| self.batches.remove(index)).map_or_else(List::default, |batch| batch.blocks)
+    }
+
+    /// Takes the blocks out of some batch. Its fence stays, since another thread may be waiting for that.
+    pub(crate) fn abandon_batch(&mut self) -> Option<List> {
+        let batch = self.batches.iter_mut().find(|batch| batch.blocks.len > 0)?;
+        (batch.bytes, self.has_abandoned) = (0, true);
+        Some(core::mem::take(&mut batch.blocks))
     }
 
     /// The record of a node, if it has one.

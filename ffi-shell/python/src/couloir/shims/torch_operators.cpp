@@ -20,7 +20,7 @@ using Operands = c10::SmallVector<couloir_operand, 8>;
 std::atomic<void *(*)(int)> current_npu_stream{nullptr};
 std::atomic<void (*)()> after_npu_operator{nullptr};
 std::atomic<bool> follows_cpu{false}, checks_before{false};
-// What one of torch's own operators calls is its own business.
+// What one of torch's own kernels calls is its own business.
 thread_local bool is_in_aten = false;
 
 struct Call final : at::ObserverContext {
@@ -47,6 +47,12 @@ void gather(const c10::IValue &value, Operands &operands) {
     }
 }
 
+// Whether a subclass in Python will run the operator, by calling others.
+bool is_subclass(const c10::IValue &value) {
+    if (value.isList()) return std::any_of(value.toListRef().begin(), value.toListRef().end(), is_subclass);
+    return value.isTensor() && value.toTensor().unsafeGetTensorImpl()->is_python_dispatch();
+}
+
 bool is_aten(std::string_view name) { return name.substr(0, 6) == "aten::"; }
 
 bool has(std::string_view name, std::string_view part) { return name.find(part) != name.npos; }
@@ -57,7 +63,7 @@ std::unique_ptr<at::ObserverContext> begin(const at::RecordFunction &function) {
     for (const c10::IValue &input : function.inputs()) gather(input, call->operands);
     for (couloir_operand &input : call->operands) input.is_written = false;
     couloir_python_begin_operator(function.name(), call->operands.data(), checks_before ? call->operands.size() : 0);
-    is_in_aten = is_aten(function.name());
+    is_in_aten = is_aten(function.name()) && std::none_of(function.inputs().begin(), function.inputs().end(), is_subclass);
     return call;
 }
 

@@ -1,0 +1,141 @@
+//! What the quarantine costs a right program: how much it keeps, and when a request waits for it.
+
+use std::thread;
+use std::time::Duration;
+
+use couloir_core::{Check, MemoryKind, Mode, PoolConfig, Request, Shortage};
+
+use super::device::Device;
+use super::rig::{A, B, Family, GIB, MIB, PAGE, Rig};
+use super::threads::gate;
+
+fn checked(limit: u64, set_up: impl FnOnce(&mut PoolConfig)) -> Rig {
+    let (mut device, mut config) = (Device::new(MemoryKind::Pages, u64::MAX), PoolConfig::new(Mode::Steady));
+    device.check.0 = Check::Blocks;
+    set_up(&mut config);
+    Rig::on(&device, config, &Family::new(Some(limit)))
+}
+
+fn clock(rig: &Rig) -> Duration {
+    rig.device.machine().clock
+}
+
+#[test]
+fn a_stream_with_a_backlog_is_waited_for_rather_than_poison_the_next_block() {
+    let rig = checked(10 * PAGE, |_| {});
+    let first = rig.busy(8 * PAGE, A);
+    rig.device.machine().order(B.handle, A.handle);
+    rig.free(first);
+    rig.device.machine().wait_time = Duration::from_secs(8);
+    let second = rig.allocate(Request::new(8 * PAGE).on(A));
+    // B is ordered after all the program's work, but not after the poison.
+    rig.disown(second);
+    rig.device.machine().hand_out(second.addr(), second.addr() + 8 * PAGE, Some(B.handle), None);
+    rig.free(second);
+    rig.finish();
+}
+
+#[test]
+fn a_stream_that_waits_for_the_program_holds_it_up_only_once() {
+    let rig = checked(10 * PAGE, |_| {});
+    let first = rig.busy(8 * PAGE, A);
+    rig.device.machine().stalled.insert(A.handle);
+    rig.free(first);
+    rig.free(rig.busy(8 * PAGE, A));
+    let once = clock(&rig);
+    (0..5).for_each(|_| rig.free(rig.busy(8 * PAGE, A)));
+    assert!(once < Duration::from_secs(15) && clock(&rig) == once, "{once:?}, then {:?}", clock(&rig));
+    rig.device.machine().stalled.clear();
+    rig.finish();
+}
+
+#[test]
+fn a_request_that_cannot_fit_does_not_wait_for_the_backlog() {
+    let rig = checked(80 * PAGE, |_| {});
+    rig.free(rig.busy(PAGE, A));
+    rig.device.machine().stalled.insert(A.handle);
+    assert_eq!(rig.shortage(Request::new(81 * PAGE).on(A)), Shortage::Limit);
+    assert!(clock(&rig) < Duration::from_secs(1));
+    rig.device.machine().stalled.clear();
+    rig.finish();
+}
+
+#[test]
+fn a_host_that_runs_ahead_is_held_for_no_longer_than_the_timeout() {
+    let rig = checked(80 * PAGE, |config| config.timeout = Duration::from_millis(10));
+    rig.free(rig.busy(20 * PAGE, A));
+    rig.device.machine().stalled.insert(A.handle);
+    rig.free(rig.allocate(MIB));
+    assert_eq!(clock(&rig), Duration::from_millis(10));
+    rig.device.machine().stalled.clear();
+    rig.finish();
+}
+
+#[test]
+fn blocks_that_no_operator_overtakes_keep_no_more_for_all_that_is_live() {
+    let rig = checked(64 * GIB, |config| config.undeclared_uses = true);
+    let _weights = rig.busy(20 * GIB, A);
+    (0..500).for_each(|_| rig.free(rig.busy(64 * MIB, A)));
+    assert!(rig.held() < 24 * GIB, "{} MiB", rig.held() / MIB);
+    rig.finish();
+}
+
+#[test]
+fn an_unchecked_block_takes_the_quarantine_before_it_waits_for_work() {
+    let rig = checked(80 * PAGE, |_| {});
+    let (_weights, pending) =
+        (rig.allocate(66 * PAGE), rig.allocate(Request::new(PAGE).on(A).own_pages(true)));
+    rig.device.machine().launch(A.handle, pending.addr(), PAGE);
+    rig.device.machine().stalled.insert(A.handle);
+    rig.free(pending);
+    rig.free(rig.allocate(8 * PAGE));
+    rig.free(rig.allocate(Request::new(8 * PAGE).declared().own_pages(true)));
+    rig.device.machine().stalled.clear();
+    rig.finish();
+}
+
+#[test]
+fn a_block_at_a_free_address_leaves_the_quarantine_alone() {
+    let rig = checked(80 * PAGE, |config| config.undeclared_uses = true);
+    let freed = rig.allocate(4 * PAGE);
+    let request = Request::new(PAGE).on(A).at(freed.addr() + 8 * PAGE);
+    rig.free(freed);
+    rig.free(rig.allocate(request));
+    assert!(rig.pool.story_of(freed.addr()).is_some());
+    rig.finish();
+}
+
+#[test]
+fn a_request_waits_for_the_poison_that_another_thread_is_waiting_for() {
+    let rig = checked(10 * PAGE, |_| {});
+    rig.free(rig.busy(8 * PAGE, A));
+    let barrier = gate(&rig, "wait");
+    thread::scope(|scope| {
+        scope.spawn(|| rig.pool.trim(0).unwrap());
+        barrier.wait();
+        scope.spawn(|| {
+            // Longer than a request gives threads that are merely reading blocks.
+            for _ in 0..70 {
+                thread::sleep(Duration::from_millis(2));
+                rig.device.machine().clock += Duration::from_millis(100);
+            }
+            barrier.wait();
+        });
+        rig.free(rig.allocate(Request::new(8 * PAGE).on(A)));
+    });
+    rig.finish();
+}
+
+#[test]
+fn a_block_that_was_being_read_at_a_fork_can_leave_the_quarantine_in_the_child() {
+    let rig = checked(10 * PAGE, |_| {});
+    let (block, barrier) = (rig.allocate(8 * PAGE), gate(&rig, "read"));
+    let reader = rig.clone();
+    thread::spawn(move || reader.pool.inspect(false));
+    barrier.wait();
+    rig.pool.before_fork();
+    // SAFETY: this thread has just called `before_fork`. The reader never goes on, as in a child.
+    unsafe { rig.pool.after_fork(true, true) };
+    rig.free(block);
+    assert_eq!(rig.try_allocate(8 * PAGE).map(drop), Ok(()));
+}
