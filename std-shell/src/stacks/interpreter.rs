@@ -1,6 +1,6 @@
 //! Stacks of an interpreted language, whose native frames would name only the interpreter.
 
-use std::collections::BTreeMap;
+use std::collections::HashMap;
 use std::hash::BuildHasher;
 use std::sync::OnceLock;
 
@@ -38,7 +38,7 @@ pub(crate) struct Line {
 struct Interpreter {
     walk: Box<WalkFrames>,
     /// By hash, which is what a stack has for a frame.
-    lines: ForkLock<BTreeMap<usize, Line>>,
+    lines: ForkLock<HashMap<usize, Line, FixedState>>,
 }
 
 /// From now on a thread that has frames of this kind is known by them. Only the first call counts.

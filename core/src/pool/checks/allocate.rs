@@ -243,7 +243,7 @@ fn poison<B: Backend, P: Platform>(
     let Some(slot) = slot.and_then(|id| state.ledger().slot_of(id)) else {
         return Allocated { len, ..allocated };
     };
-    let zones = Zones::of(&state, &state.ledger().records[slot]);
+    let zones = Zones::of(&state, slot);
     let _slow = SlowPath::begin(pool, state, Deadline::OVER);
     let has_zones = zones.fill(inspector, whole);
     let mut state = pool.lock();

@@ -227,11 +227,10 @@ fn sweep_now<B: Backend, P: Platform>(pool: &Parts<B, P>) {
 #[inline(always)]
 pub(crate) fn restore_zones<B: Backend, P: Platform>(pool: &Parts<B, P>) {
     for_each_record(pool, |mut state, slot| {
-        let record = state.ledger().records[slot];
-        let zones = Zones::of(&state, &record);
+        let (zones, had_zones) = (Zones::of(&state, slot), state.ledger().records[slot].has_zones);
         state.begin_reading(slot);
         drop(state);
-        let has_zones = record.has_zones && pool.platform.inspector().is_some_and(|it| zones.fill(it, false));
+        let has_zones = had_zones && pool.platform.inspector().is_some_and(|it| zones.fill(it, false));
         let mut state = pool.lock();
         let record = &mut state.ledger_mut().records[slot];
         (record.has_zones, record.is_poisoned) = (has_zones, false);
@@ -267,7 +266,7 @@ pub(crate) fn note_operator<B: Backend, P: Platform>(
         if site.is_some() {
             let known = story.operators.iter().position(|&known| known == site);
             let last = known.unwrap_or(story.operators.len() - 1);
-            story.operators[..=last].rotate_right(1);
+            story.operators.copy_within(..last, 1);
             story.operators[0] = site;
             (is_on_own && operand.is_written).then(|| quarantine::overtake(&mut state, slot));
         }

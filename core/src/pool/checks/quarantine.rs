@@ -74,8 +74,8 @@ fn settle_finished<B: Backend, P: Platform>(slow: &SlowPath<B, P>, instead: Opti
     let budget = instead.unwrap_or_else(|| budget(pool, &state));
     let mut finished = state.take_waiting(has_finished);
     while let Some(slot) = state.ledger().pop_from(&mut finished) {
-        let record = state.ledger().records[slot];
-        let (zones, may_rest) = (Zones::of(&state, &record), state.node(record.node).len <= budget);
+        let (zones, may_rest) =
+            (Zones::of(&state, slot), state.node(state.ledger().records[slot].node).len <= budget);
         zones::inspect(pool, state, slot, false, Moment::AfterFree);
         let closed = pool.platform.inspector().filter(|_| may_rest).map(|inspector| zones.close(inspector));
         state = pool.lock();
@@ -120,7 +120,7 @@ fn queue_poison<B: Backend, P: Platform>(
     let is_held = state.streams_mut().begin_fence(point.stream()).is_some();
     let mut rest = blocks;
     while let Some(slot) = state.ledger().pop_from(&mut rest) {
-        let body = Zones::of(&state, &state.ledger().records[slot]).body;
+        let body = Zones::of(&state, slot).body;
         drop(state);
         let is_queued = pool.platform.inspector().is_some_and(|it| it.fill_on(body, POISON, stream));
         state = pool.lock();
@@ -153,7 +153,7 @@ fn shrink_to<B: Backend, P: Platform>(slow: &SlowPath<B, P>, budget: u64, few: u
     while is_over(&state) {
         let Some(slot) = state.ledger_mut().pop(|ledger| &mut ledger.resting) else { break };
         let record = &state.ledger().records[slot];
-        let sealed = record.is_sealed.then(|| Zones::of(&state, record).sealable).flatten();
+        let sealed = record.is_sealed.then(|| Zones::of(&state, slot).sealable()).flatten();
         zones::inspect(pool, state, slot, true, Moment::AfterFree);
         // Pages that stay sealed can never serve again.
         let is_open = sealed.zip(pool.platform.inspector()).is_none_or(|(pages, it)| it.seal(pages, false));

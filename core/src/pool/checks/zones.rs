@@ -31,38 +31,42 @@ pub(super) struct Zones {
     /// The block, with its tail padding.
     pub(super) body: Range,
     pub(super) back: Range,
-    /// The pages of the body that may be sealed after the free, if any.
-    pub(super) sealable: Option<Range>,
+    os_page: u64,
 }
 
 impl Zones {
-    pub(super) fn of(state: &State, record: &Record) -> Self {
-        let (node, start, properties) =
-            (state.node(record.node), record.story.block.addr, state.properties());
-        // Kernels work in whole units of the padding, and may then touch one more.
-        let reach = record.reach.next_multiple_of(properties.tail_padding.max(1)) + properties.tail_padding;
-        let end = start + state.sizes().len_for(record.reach).map_or(reach, |len| len.min(reach));
-        let most = if properties.os_page > 0 { MOST_POISON_ON_HOST } else { u64::MAX };
-        let body = Range::new(start, (end - start).min(most));
+    #[inline]
+    pub(super) fn of(state: &State, slot: Slot) -> Self {
+        let (record, os_page) = (&state.ledger().records[slot], state.properties().os_page);
+        let (node, start, end) = (state.node(record.node), record.story.block.addr, record.end);
+        let most = if os_page > 0 { MOST_POISON_ON_HOST } else { u64::MAX };
         Self {
-            sealable: body
-                .shrink_to(SEALED_UNIT.max(properties.os_page))
-                .filter(|_| body.len >= SMALLEST_SEALED),
             front: Range::between(node.addr.max(start.saturating_sub(LONGEST_ZONE)), start),
-            body,
+            body: Range::new(start, (end - start).min(most)),
             back: Range::between(end, node.end().min(end.saturating_add(2 * LONGEST_ZONE))),
+            os_page,
         }
+    }
+
+    /// The pages of the body that may be sealed after the free, if any.
+    pub(super) fn sealable(self) -> Option<Range> {
+        (self.body.len >= SMALLEST_SEALED).then(|| self.body.shrink_to(SEALED_UNIT.max(self.os_page)))?
+    }
+
+    /// The block with both red zones, if they touch.
+    fn all(self) -> Option<Range> {
+        (self.body.end() == self.back.addr).then(|| Range::between(self.front.addr, self.back.end()))
     }
 
     /// The parts of the body that are poison after the free.
     fn unsealed(self, is_sealed: bool) -> [Range; 2] {
-        let sealed = self.sealable.filter(|_| is_sealed).unwrap_or(Range::new(self.body.end(), 0));
+        let sealed = is_sealed.then(|| self.sealable()).flatten().unwrap_or(Range::new(self.body.end(), 0));
         [Range::between(self.body.addr, sealed.addr), Range::between(sealed.end(), self.body.end())]
     }
 
     /// Seals what it can of a freed block, and poisons the rest. Returns whether each of those was done.
     pub(super) fn close(self, inspector: &dyn Inspector) -> (bool, bool) {
-        let is_sealed = self.sealable.is_some_and(|pages| inspector.seal(pages, true));
+        let is_sealed = self.sealable().is_some_and(|pages| inspector.seal(pages, true));
         (
             is_sealed,
             self.unsealed(is_sealed).iter().all(|&part| part.len == 0 || inspector.fill(part, POISON)),
@@ -72,8 +76,8 @@ impl Zones {
     /// Fills the red zones, and the block too if it is to be `whole`. Returns whether that worked.
     pub(super) fn fill(self, inspector: &dyn Inspector, whole: bool) -> bool {
         let fill = |range: Range| range.len == 0 || inspector.fill(range, POISON);
-        if whole && self.body.end() == self.back.addr {
-            return fill(Range::between(self.front.addr, self.back.end()));
+        if let Some(all) = self.all().filter(|_| whole) {
+            return fill(all);
         }
         fill(self.front) && fill(self.back) && (!whole || fill(self.body))
     }
@@ -88,50 +92,42 @@ pub(super) fn inspect<B: Backend, P: Platform>(
     whole: bool,
     moment: Moment,
 ) {
-    let (Some(inspector), record) = (pool.platform.inspector(), state.ledger().records[slot]) else { return };
-    let has_body = whole && record.is_poisoned;
-    if !record.has_zones && !has_body {
-        return;
-    }
-    let zones = Zones::of(&state, &record);
+    let Record { has_zones, is_poisoned, is_sealed, end, .. } = state.ledger().records[slot];
+    let has_body = whole && is_poisoned;
+    let Some(inspector) = pool.platform.inspector().filter(|_| has_zones || has_body) else { return };
+    let zones = Zones::of(&state, slot);
     state.begin_reading(slot);
     drop(state);
-    let [head, tail] = zones.unsealed(record.is_sealed);
-    let parts = [
-        (record.has_zones, zones.back, FindingKind::Overflow),
-        (record.has_zones, zones.front, FindingKind::Underflow),
-        (has_body, head, FindingKind::LateWrite),
-        (has_body, tail, FindingKind::LateWrite),
-    ];
-    let mut known = parts.into_iter().filter(|&(is_known, range, _)| is_known && range.len > 0);
-    let found = known.find_map(|(_, range, kind)| Some((kind, changes(inspector, range)?)));
+    let look = |range: Range, kind| (range.len > 0).then(|| Some((kind, changes(inspector, range)?)))?;
+    let in_zones =
+        || look(zones.back, FindingKind::Overflow).or_else(|| look(zones.front, FindingKind::Underflow));
+    let in_body =
+        || zones.unsealed(is_sealed).into_iter().find_map(|part| look(part, FindingKind::LateWrite));
+    // Each read is a call to the driver, and nearly always one is enough.
+    let all = zones.all().filter(|_| has_zones && has_body && !is_sealed);
+    let found = if all.is_some_and(|all| changes(inspector, all).is_none()) {
+        None
+    } else {
+        has_zones.then(in_zones).flatten().or_else(|| has_body.then(in_body)?)
+    };
 
     let mut state = pool.lock();
     let now = &mut state.ledger_mut().records[slot];
     // Another thread may have reported it, or grown the block into its red zone.
-    let is_new =
-        (now.has_zones, now.reach) == (record.has_zones, record.reach) && (now.is_poisoned || !has_body);
-    let finding = found.filter(|_| is_new).map(|(kind, (changed, bytes))| Finding {
-        kind,
-        changed,
-        bytes,
-        moment,
-        story: now.story,
-    });
-    if finding.is_some() {
-        (now.has_zones, now.is_poisoned) = (false, false);
-    }
+    let is_new = || (now.has_zones, now.end) == (has_zones, end) && (now.is_poisoned || !has_body);
+    let Some((kind, (changed, bytes))) = found.filter(|_| is_new()) else { return state.end_reading(slot) };
+    let finding = Finding { kind, changed, bytes, moment, story: now.story };
+    (now.has_zones, now.is_poisoned) = (false, false);
     state.end_reading(slot);
     drop(state);
-    finding.inspect(|finding| inspector.report(finding));
+    inspector.report(&finding);
 }
 
 /// The range from the first byte that is not poison to the last, and its first bytes.
 fn changes(inspector: &dyn Inspector, range: Range) -> Option<(Range, [u8; 8])> {
     let (mut addr, mut found) = (range.addr, None::<(Range, [u8; 8])>);
     let was_read = inspector.read(range, &mut |part| {
-        // With no early exit, the compiler makes vector code of this.
-        if part.iter().fold(POISON, |all, byte| all & byte) != POISON {
+        if !is_poison(part) {
             let is_changed = |&byte: &u8| byte != POISON;
             let first = part.iter().position(is_changed).unwrap_or(0);
             let end = addr + part.iter().rposition(is_changed).unwrap_or(0) as u64 + 1;
@@ -143,4 +139,11 @@ fn changes(inspector: &dyn Inspector, range: Range) -> Option<(Range, [u8; 8])> 
         addr += part.len() as u64;
     });
     found.filter(|_| was_read)
+}
+
+fn is_poison(bytes: &[u8]) -> bool {
+    // With no early exit, the compiler makes vector code of this.
+    let (chunks, rest) = bytes.as_chunks();
+    let common = chunks.iter().fold(u128::MAX, |all, &chunk| all & u128::from_ne_bytes(chunk));
+    common == u128::from_ne_bytes([POISON; 16]) && rest.iter().all(|&byte| byte == POISON)
 }

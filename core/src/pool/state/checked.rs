@@ -13,7 +13,7 @@ use super::node::{OWN_ZONE, QUARANTINED};
 use crate::placement::Role;
 use crate::streams::StreamPoint;
 use crate::table::Id;
-use crate::{Block, Check, Range, Refusal, Request, Site, Story, Stream, round_down};
+use crate::{Block, Check, Range, Refusal, Request, Site, Stream, round_down};
 
 /// Set in the generation of a checked block's handle.
 const CHECKED_HANDLE: u32 = 1 << 31;
@@ -78,17 +78,26 @@ impl State {
             }
         };
         self.ledger.serial += 1;
-        let mut record = Record::VACANT;
-        let (block, stream) = (Range::new(node.addr + front, request.size), request.stream);
-        record.story = Story { block, stream, allocated: watch.site, ..record.story };
-        (record.node, record.reach, record.serial) = (id, request.size, self.ledger.serial);
+        let (block, serial) = (Range::new(node.addr + front, request.size), self.ledger.serial);
+        let end = block.addr + self.touched_by_kernels(block.len);
+        let Ok(record) = self.ledger.insert(id, block.addr) else { return self.space.handle(id) };
+        (record.story.block, record.story.stream, record.story.allocated) =
+            (block, request.stream, watch.site);
+        (record.reach, record.end, record.serial) = (block.len, end, serial);
         record.is_addressed = request.addressed;
         record.is_guarded = matches!(watch.placing, Placing::Guarded { .. });
-        if self.ledger.insert(record).is_ok() && node.role == Role::BY_ADDRESS {
+        if node.role == Role::BY_ADDRESS {
             self.space.index_remove(node.addr);
             self.space.nodes[id].role = Role::OWNED;
         }
         self.handle(id)
+    }
+
+    /// The bytes that a kernel may touch of a block of `size`. It works in whole units of the padding, and may then touch one more.
+    fn touched_by_kernels(&self, size: u64) -> u64 {
+        let padding = self.properties().tail_padding;
+        let touched = if padding == 0 { size } else { size.next_multiple_of(padding) + padding };
+        self.sizes.len_for(size).map_or(touched, |len| len.min(touched))
     }
 
     fn record_of(&self, id: Id) -> Option<&Record> {
@@ -160,11 +169,14 @@ impl State {
 
     /// Gives a checked block another size, within the addresses that it has had. Its node stays as it is.
     pub(crate) fn resize_checked(&mut self, id: Id, slot: Slot, size: u64) -> Result<(), Refusal> {
-        let record = &mut self.ledger.records[slot];
-        if self.sizes.len_for(size)? > self.sizes.len_for(record.reach)? {
+        let reach = self.ledger.records[slot].reach;
+        if self.sizes.len_for(size)? > self.sizes.len_for(reach)? {
             return Err(Refusal::NoRoom);
         }
-        (record.story.block.len, record.reach) = (size, record.reach.max(size));
+        let touched = self.touched_by_kernels(reach.max(size));
+        let record = &mut self.ledger.records[slot];
+        (record.story.block.len, record.reach, record.end) =
+            (size, reach.max(size), record.story.block.addr + touched);
         self.set_size(id, size, false);
         Ok(())
     }

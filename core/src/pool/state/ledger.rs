@@ -30,6 +30,8 @@ pub(crate) struct Record {
     pub(crate) story: Story,
     /// The largest size that the block has had. The red zone after it begins beyond that.
     pub(crate) reach: u64,
+    /// The address at which that red zone begins.
+    pub(crate) end: u64,
     /// The count of checked allocations at its own, and once it is in quarantine, at its entry.
     pub(crate) serial: u64,
     /// Waiting: the bytes of the blocks that have been both allocated and freed since its entry.
@@ -67,6 +69,7 @@ impl Record {
             undeclared: None,
         },
         reach: 0,
+        end: 0,
         serial: 0,
         outlived_bytes: 0,
         point: None,
@@ -274,9 +277,10 @@ impl Ledger {
         self.slots.get(node as usize).copied().filter(|&slot| slot != NIL)
     }
 
-    pub(super) fn insert(&mut self, record: Record) -> Result<Slot, Refusal> {
-        self.slots.reserve(record.node as usize + 1)?;
-        self.slots.extend_to(record.node as usize + 1, NIL)?;
+    /// Makes a record for `node`, whose block is at `addr`.
+    pub(super) fn insert(&mut self, node: Id, addr: u64) -> Result<&mut Record, Refusal> {
+        self.slots.reserve(node as usize + 1)?;
+        self.slots.extend_to(node as usize + 1, NIL)?;
         if self.vacant.len == 0 {
             let known = self.records.len().max(1);
             self.records.grow(known + 1, false, Record::VACANT)?;
@@ -285,12 +289,12 @@ impl Ledger {
             }
         }
         let slot = self.pop(|ledger| &mut ledger.vacant).ok_or(Refusal::TablesFull)?;
-        self.records[slot] = record;
-        self.slots.get_mut(record.node as usize).into_iter().for_each(|of_node| *of_node = slot);
+        (self.records[slot].node, self.records[slot].story.block.addr) = (node, addr);
+        self.slots.get_mut(node as usize).into_iter().for_each(|of_node| *of_node = slot);
         // Without room for it, every look-up is a search.
         let _ = self.found.extend_to(if self.level >= Check::Blocks { RECENTLY_FOUND } else { 0 }, NIL);
         self.note_found(slot);
-        Ok(slot)
+        Ok(&mut self.records[slot])
     }
 
     /// The record of the block that starts at `addr`, if that was made or found lately.
@@ -305,9 +309,12 @@ impl Ledger {
     }
 
     pub(super) fn remove(&mut self, slot: Slot) {
-        let node = core::mem::replace(&mut self.records[slot], Record::VACANT).node;
+        let (node, vacant) = (self.records[slot].node, self.vacant);
         self.slots.get_mut(node as usize).into_iter().for_each(|of_node| *of_node = NIL);
-        self.vacant = self.append(self.vacant, slot);
+        // It goes first, since it is in the CPU's cache.
+        self.records[slot] = Record { next: vacant.first, ..Record::VACANT };
+        self.vacant =
+            List { first: slot, last: if vacant.len > 0 { vacant.last } else { slot }, len: vacant.len + 1 };
     }
 
     /// `list` with `slot`, which is on none, at its end.
