@@ -156,6 +156,11 @@ impl View {
         self.needed == 0 || self.needed < self.mapped.max(self.len)
     }
 
+    /// The addresses of its reservation that no block needs.
+    fn spare_bytes(&self) -> u64 {
+        self.reservation.len.saturating_sub(self.needed)
+    }
+
     /// The home address of the byte at `offset`.
     pub(crate) fn home_of(&self, offset: u64) -> u64 {
         let run = self.runs.get(self.runs.partition_point(|run| run.offset + run.home.len <= offset));
@@ -189,6 +194,7 @@ struct List {
     oldest: ViewId,
     newest: ViewId,
     len: usize,
+    spare_bytes: u64,
 }
 
 pub(crate) struct Views {
@@ -210,7 +216,7 @@ impl Views {
         Self {
             records: Table::new(source),
             vacant: Table::new(source),
-            lists: [List { oldest: NO_VIEW, newest: NO_VIEW, len: 0 }; 2],
+            lists: [List { oldest: NO_VIEW, newest: NO_VIEW, len: 0, spare_bytes: 0 }; 2],
             none: Self::blank(Table::new(source)),
             clock: 0,
             run_bytes: 0,
@@ -303,10 +309,10 @@ impl Views {
         self.unlist(id);
         self[id].needed = needed;
         if self[id].has_spare() {
-            let captured = self[id].captured_by.is_some();
+            let (captured, spare) = (self[id].captured_by.is_some(), self[id].spare_bytes());
             let list = &mut self.lists[usize::from(captured)];
             let older = core::mem::replace(&mut list.newest, id);
-            list.len += 1;
+            (list.len, list.spare_bytes) = (list.len + 1, list.spare_bytes + spare);
             if older == NO_VIEW {
                 list.oldest = id
             } else {
@@ -319,7 +325,12 @@ impl Views {
 
     /// Sets the first `needed` bytes of a kept view aside for a block.
     pub(crate) fn take(&mut self, id: ViewId, needed: u64) {
+        let before = self[id].spare_bytes();
         self[id].needed = needed;
+        if let Some(captured) = self[id].list {
+            let (after, list) = (self[id].spare_bytes(), &mut self.lists[usize::from(captured)]);
+            list.spare_bytes = list.spare_bytes - before + after;
+        }
         self.unlist_if_full(id);
     }
 
@@ -330,14 +341,14 @@ impl Views {
     }
 
     fn unlist(&mut self, id: ViewId) {
-        let View { older, newer, .. } = self[id];
+        let (older, newer, spare) = (self[id].older, self[id].newer, self[id].spare_bytes());
         let Some(captured) = self[id].list.take() else { return };
         let list = &mut self.lists[usize::from(captured)];
         let (oldest, newest) = (
             if older == NO_VIEW { newer } else { list.oldest },
             if newer == NO_VIEW { older } else { list.newest },
         );
-        *list = List { oldest, newest, len: list.len - 1 };
+        *list = List { oldest, newest, len: list.len - 1, spare_bytes: list.spare_bytes - spare };
         if older != NO_VIEW {
             self[older].newer = newer;
         }
@@ -400,6 +411,11 @@ impl Views {
         self.lists[0].len
     }
 
+    /// Their addresses that no block needs.
+    pub(crate) fn kept_bytes(&self) -> u64 {
+        self.lists[0].spare_bytes
+    }
+
     #[inline]
     fn follow(&self, first: ViewId, next: fn(&View) -> ViewId) -> impl Iterator<Item = (ViewId, &View)> {
         let entry = move |id| (id != NO_VIEW).then(|| (id, &self[id]));
@@ -439,6 +455,7 @@ impl Views {
         let listed = self.kept().chain(self.newest_first(true)).filter(|(_, view)| view.has_spare());
         self.iter().filter(|view| view.has_spare()).count() == listed.count()
             && self.kept().count() == self.kept_count()
+            && self.kept().map(|(_, view)| view.spare_bytes()).sum::<u64>() == self.kept_bytes()
     }
 }
 

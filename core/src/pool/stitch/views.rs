@@ -123,9 +123,7 @@ fn make_room<B: Backend, P: Platform>(slow: &mut SlowPath<B, P>) -> Outcome<bool
     for _ in 0..MOST_GIVEN_UP {
         let is_short = slow.pool.backend.is_short_of_addresses();
         let state = slow.pool.lock();
-        let kept = state.views().kept().take(MOST_VIEWS_SEARCHED);
-        let bytes: u64 = kept.map(|(_, view)| view.reservation().len.saturating_sub(view.needed())).sum();
-        let count = state.views().kept_count() as u64;
+        let (count, bytes) = (state.views().kept_count() as u64, state.views().kept_bytes());
         let exceeds =
             |times| policy::are_too_many_views(count / times, bytes / times, state.pages().held_bytes());
         let (is_full, is_overfull, may_wait) = (is_short || exceeds(1), exceeds(2), state.may_wait());
