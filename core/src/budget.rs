@@ -249,6 +249,11 @@ impl<'a, L: RawMutex> Budgets<'a, L> {
         Charge { budgets: self, bytes }
     }
 
+    /// Charges all of `bytes`, or nothing.
+    pub(crate) fn charge_whole(self, bytes: u64) -> Option<Charge<'a, L>> {
+        Some(self.charge(bytes, bytes)).filter(|charge| charge.bytes() == bytes)
+    }
+
     /// Charges `bytes` that a pool holds whether or not they fit.
     pub(crate) fn overdraw(self, bytes: u64) {
         self.force(bytes).keep(bytes);

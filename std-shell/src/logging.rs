@@ -59,15 +59,22 @@ pub fn log_to_stderr(level: Level, message: Arguments) {
     }
 }
 
+/// The level with this `name`. It does not allocate, so a heap may ask.
+pub(crate) fn parse_level(name: &str) -> Option<LevelFilter> {
+    match name {
+        "0" => Some(LevelFilter::Off),
+        _ if name.eq_ignore_ascii_case("warning") => Some(LevelFilter::Warn),
+        _ => name.parse().ok(),
+    }
+}
+
 /// The level that `COULOIR_LOG` names, if any. A mistake there is said, but is not worth failing for.
 pub fn named_log_level() -> Option<LevelFilter> {
     static HAS_COMPLAINED: AtomicBool = AtomicBool::new(false);
     let value = std::env::var_os("COULOIR_LOG").unwrap_or_default();
-    let named = match value.to_string_lossy().trim().to_lowercase().as_str() {
+    let named = match value.to_string_lossy().trim() {
         "" => return None,
-        "0" => Some(LevelFilter::Off),
-        "warning" => Some(LevelFilter::Warn),
-        name => name.parse().ok(),
+        name => parse_level(name),
     };
     if named.is_none() && !HAS_COMPLAINED.swap(true, Relaxed) {
         crate::os::complain(format_args!(

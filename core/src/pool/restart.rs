@@ -34,10 +34,7 @@ pub(crate) fn restore<B: Backend, P: Platform>(
             regions.iter_mut().try_for_each(|region| find_pages(pool, region, page))?;
         }
         let held = regions.iter().map(RegionMemory::held_bytes).fold(0, u64::saturating_add);
-        let mut charge = pool.budgets().charge(held, held);
-        if charge.bytes() < held {
-            return Err(Stop::Short(Shortage::Limit));
-        }
+        let mut charge = pool.budgets().charge_whole(held).ok_or(Stop::Short(Shortage::Limit))?;
         Ok(pool.lock().restore(list, regions, &mut charge, found)?)
     })
 }

@@ -22,8 +22,8 @@ pub(super) fn resolve(limit: Option<u64>, memory: HostMemory) -> (Option<u64>, H
 }
 
 pub(super) fn is_log_off() -> bool {
-    variable(c"COULOIR_LOG", |text| Ok::<_, &str>(text.eq_ignore_ascii_case("off") || text == "0"))
-        == Some(true)
+    variable(c"COULOIR_LOG", |name| Ok::<_, &str>(crate::logging::parse_level(name)))
+        == Some(Some(log::LevelFilter::Off))
 }
 
 fn variable<T, E: Display>(name: &CStr, parse: impl FnOnce(&str) -> Result<T, E>) -> Option<T> {

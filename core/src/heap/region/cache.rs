@@ -2,7 +2,7 @@
 
 use core::ptr::{NonNull, null_mut};
 
-use crate::heap::classes::Class;
+use super::slab_policy::{CLASSES, Class};
 use crate::heap::slab::Chain;
 
 struct Bin {
@@ -13,21 +13,21 @@ struct Bin {
     batch: u32,
 }
 
-/// Free slots of the first `N` classes. A bin holds at most twice its batch, or twice its last refill.
-pub(super) struct Cache<const N: usize> {
-    bins: [Bin; N],
+/// Free slots of each class. A bin holds at most twice its batch, or twice its last refill.
+pub(super) struct Cache {
+    bins: [Bin; CLASSES],
 }
 
 // SAFETY: the cache owns the slots that it links.
-unsafe impl<const N: usize> Send for Cache<N> {}
+unsafe impl Send for Cache {}
 
-impl<const N: usize> Cache<N> {
+impl Cache {
     pub(super) const fn new() -> Self {
-        Self { bins: [const { Bin { slots: Chain(null_mut()), room: 0, batch: 0 } }; N] }
+        Self { bins: [const { Bin { slots: Chain(null_mut()), room: 0, batch: 0 } }; CLASSES] }
     }
 
     #[inline(always)]
-    pub(super) fn pop(&mut self, class: Class<N>) -> Option<NonNull<u8>> {
+    pub(super) fn pop(&mut self, class: Class) -> Option<NonNull<u8>> {
         let bin = &mut self.bins[class.index()];
         let slot = bin.slots.pop()?;
         bin.room += 1;
@@ -40,7 +40,7 @@ impl<const N: usize> Cache<N> {
     ///
     /// `slot` must be a slot of `class` that the caller owns, and gives up if it is kept.
     #[inline(always)]
-    pub(super) unsafe fn push(&mut self, class: Class<N>, slot: NonNull<u8>) -> bool {
+    pub(super) unsafe fn push(&mut self, class: Class, slot: NonNull<u8>) -> bool {
         let bin = &mut self.bins[class.index()];
         if bin.room == 0 {
             return false;
@@ -53,7 +53,7 @@ impl<const N: usize> Cache<N> {
 
     /// Notes a miss or an overflow: doubles the batch, up to `most`, and returns it.
     #[inline]
-    pub(super) fn widen(&mut self, class: Class<N>, most: u32) -> u32 {
+    pub(super) fn widen(&mut self, class: Class, most: u32) -> u32 {
         let bin = &mut self.bins[class.index()];
         bin.batch = (bin.batch * 2).max(2).min(most);
         bin.batch
@@ -61,14 +61,14 @@ impl<const N: usize> Cache<N> {
 
     /// Puts `count` slots in an empty bin.
     #[inline]
-    pub(super) fn fill(&mut self, class: Class<N>, slots: Chain, count: u32) {
+    pub(super) fn fill(&mut self, class: Class, slots: Chain, count: u32) {
         let bin = &mut self.bins[class.index()];
         (bin.slots, bin.room) = (slots, bin.batch.max(count));
     }
 
     /// Takes all the slots of a bin.
     #[inline]
-    pub(super) fn empty(&mut self, class: Class<N>) -> Chain {
+    pub(super) fn empty(&mut self, class: Class) -> Chain {
         let bin = &mut self.bins[class.index()];
         bin.room = 2 * bin.batch.max(1);
         core::mem::replace(&mut bin.slots, Chain(null_mut()))

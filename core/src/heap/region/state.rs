@@ -33,7 +33,7 @@ pub struct HeapStats {
 }
 
 pub(super) struct State {
-    cache: Cache<CLASSES>,
+    cache: Cache,
     live: usize,
     peak_live: usize,
 

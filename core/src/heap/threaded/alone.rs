@@ -46,7 +46,7 @@ impl<B: HeapBackend, P: HeapPlatform> ThreadedHeap<B, P> {
     /// A new block. Its first `owed` bytes are left for the caller to [charge](Self::budgets).
     pub(super) fn map_alone(&self, len: usize, align: usize, owed: usize) -> Option<NonNull<u8>> {
         let due = (len - owed) as u64;
-        let mut charge = Some(self.budgets().charge(due, due)).filter(|charge| charge.bytes() == due)?;
+        let mut charge = self.budgets().charge_whole(due)?;
         self.reserve_entry()?;
         let block = self.pool.backend().map_alone(len, align);
         self.use_entry(block.map(|block| (block, len)));
@@ -77,7 +77,7 @@ impl<B: HeapBackend, P: HeapPlatform> ThreadedHeap<B, P> {
         align: usize,
     ) -> Option<NonNull<u8>> {
         let (backend, due) = (self.pool.backend(), new.saturating_sub(old) as u64);
-        let mut charge = Some(self.budgets().charge(due, due)).filter(|charge| charge.bytes() == due)?;
+        let mut charge = self.budgets().charge_whole(due)?;
         // It leaves the list first, since another thread may be given its address at once.
         self.reserve_entry()?;
         self.forget_mapping(block, old);
