@@ -164,7 +164,7 @@ fn without_zones<B: Backend, P: Platform>(
     };
     let watch = Watch { placing: Placing::Between { front: 0, back: 0 }, wants_finished: false, site };
     let want = ResolvedRequest { watch: Some(watch), ..want };
-    // The last resort may wait for the whole device. The quarantine goes first, where that need not wait for a slow stream.
+    // The last resort may wait for the whole device. The quarantine goes first, where the wait for that has an end.
     let allocated = if state.has_undeclared_uses() {
         run::serve(pool, state, &want, deadline)?
     } else if let Some(allocated) = run::try_serve(pool, state, &want, true, deadline)? {

@@ -58,7 +58,8 @@ bool is_aten(std::string_view name) { return name.substr(0, 6) == "aten::"; }
 bool has(std::string_view name, std::string_view part) { return name.find(part) != name.npos; }
 
 std::unique_ptr<at::ObserverContext> begin(const at::RecordFunction &function) {
-    if (is_in_aten) return nullptr;
+    // torch also marks the call of a subclass's `__torch_dispatch__`, which is no operator.
+    if (is_in_aten || std::string_view(function.name()) == "PythonSubclass") return nullptr;
     auto call = std::make_unique<Call>();
     for (const c10::IValue &input : function.inputs()) gather(input, call->operands);
     for (couloir_operand &input : call->operands) input.is_written = false;
