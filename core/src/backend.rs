@@ -272,7 +272,7 @@ pub trait Backend {
         Err(Fault::Unsupported)
     }
 
-    /// Whether `fence` has passed, without blocking.
+    /// Whether `fence` has passed, without blocking. Several threads may query and wait for one fence at once.
     fn query(&self, fence: Fence) -> Result<bool, Fault<Self::Error>> {
         Err(Fault::Unsupported)
     }

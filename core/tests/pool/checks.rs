@@ -1,5 +1,6 @@
 //! What the quarantine costs a right program: how much it keeps, and when a request waits for it.
 
+use std::sync::Arc;
 use std::thread;
 use std::time::Duration;
 
@@ -89,7 +90,9 @@ fn an_unchecked_block_takes_the_quarantine_before_it_waits_for_work() {
     rig.device.machine().stalled.insert(A.handle);
     rig.free(pending);
     rig.free(rig.allocate(8 * PAGE));
+    rig.free(rig.busy(MIB, A));
     rig.free(rig.allocate(Request::new(8 * PAGE).declared().own_pages(true)));
+    assert!(clock(&rig) < Duration::from_secs(1));
     rig.device.machine().stalled.clear();
     rig.finish();
 }
@@ -106,23 +109,34 @@ fn a_block_at_a_free_address_leaves_the_quarantine_alone() {
 }
 
 #[test]
-fn a_request_waits_for_the_poison_that_another_thread_is_waiting_for() {
+fn a_request_sees_poison_land_without_the_thread_that_is_waiting_for_it() {
     let rig = checked(10 * PAGE, |_| {});
     rig.free(rig.busy(8 * PAGE, A));
+    rig.device.machine().wait_time = Duration::from_secs(8);
     let barrier = gate(&rig, "wait");
     thread::scope(|scope| {
         scope.spawn(|| rig.pool.trim(0).unwrap());
         barrier.wait();
-        scope.spawn(|| {
-            // Longer than a request gives threads that are merely reading blocks.
-            for _ in 0..70 {
-                thread::sleep(Duration::from_millis(2));
-                rig.device.machine().clock += Duration::from_millis(100);
-            }
-            barrier.wait();
-        });
-        rig.free(rig.allocate(Request::new(8 * PAGE).on(A)));
+        let block = rig.try_allocate(8 * PAGE);
+        barrier.wait();
+        rig.free(block.unwrap());
     });
+    rig.finish();
+}
+
+#[test]
+fn poison_that_got_no_fence_does_not_make_a_request_wait_for_the_whole_device() {
+    let rig = checked(10 * PAGE, |_| {});
+    let (block, device) = (rig.busy(8 * PAGE, A), rig.device.clone());
+    rig.device.machine().stalled.insert(A.handle);
+    rig.device.machine().hook = Some(Arc::new(move |call| {
+        let machine = &mut *device.machine();
+        machine.failing_call = (call == "record").then_some(machine.calls.len());
+    }));
+    rig.free(block);
+    rig.device.machine().hook = None;
+    rig.free(rig.busy(8 * PAGE, A));
+    rig.device.machine().stalled.clear();
     rig.finish();
 }
 

@@ -7,7 +7,7 @@ use super::zones::{self, Zones};
 use super::{calls, landing, quarantine, sample};
 use crate::deadline::Deadline;
 use crate::pool::allocate::run::{self, Allocated, Served};
-use crate::pool::allocate::tables;
+use crate::pool::allocate::{plan, tables};
 use crate::pool::slow::{Locked, Parts, ResolvedRequest, SlowPath};
 use crate::pool::state::{Placing, State, Watch};
 use crate::pool::supply::pages;
@@ -182,16 +182,25 @@ fn unchecked<B: Backend, P: Platform>(
     request: Request,
     deadline: &mut Deadline,
 ) -> Served<B> {
-    let mut state = tables::make_room(pool, pool.lock(), deadline)?;
-    let (want, may_abandon) = (ResolvedRequest::new(&mut state, request)?, !state.has_undeclared_uses());
-    match run::try_serve(pool, state, &want, true, deadline) {
-        Ok(Some(allocated)) => return Ok(allocated),
-        Ok(None) if may_abandon => give_up_for(pool, request.size, deadline)?,
-        Ok(None) => calls::give_way(pool, deadline)?,
-        Err(Error::Refused(Refusal::NoRoom)) if want.is_private() => {}
-        // The one address that will do may be in quarantine.
-        Err(Error::Refused(Refusal::NoRoom)) => give_up_for(pool, request.size, deadline)?,
-        Err(error) => return Err(error),
+    for has_given_way in [false, true] {
+        let mut state = tables::make_room(pool, pool.lock(), deadline)?;
+        let (want, may_abandon) = (ResolvedRequest::new(&mut state, request)?, !state.has_undeclared_uses());
+        match run::try_serve(pool, state, &want, true, deadline) {
+            Ok(Some(allocated)) => return Ok(allocated),
+            Ok(None) => {}
+            // The one address that will do may be in quarantine.
+            Err(Error::Refused(Refusal::NoRoom)) => {
+                if want.is_private() || !plan::may_come_free(&mut pool.lock(), &want) {
+                    break;
+                }
+            }
+            Err(error) => return Err(error),
+        }
+        if !has_given_way {
+            calls::give_way(pool, deadline)?;
+        } else if may_abandon || request.is_exact {
+            give_up_for(pool, request.size, deadline)?;
+        }
     }
     run::allocate_by(pool, request, deadline)
 }

@@ -34,25 +34,21 @@ pub(super) fn land_finished<B: Backend, P: Platform>(slow: &SlowPath<B, P>) -> O
     let (pool, mut behind) = (slow.pool, heapless::Vec::<Stream, 16>::new());
     loop {
         let is_next = |_: &[Batch], batch: &Batch| batch.fence.is_some() && !behind.contains(&batch.stream);
-        let Some(batch) = pool.lock().ledger_mut().take_batch(is_next) else { return Ok(()) };
+        let Some(batch) = pool.lock().ledger_mut().begin_asking(is_next) else { return Ok(()) };
         let seen = batch.fence.map_or(Ok(false), |fence| pool.counted_backend().query(fence));
-        if matches!(seen, Ok(true)) {
-            land(slow, batch);
-            continue;
-        }
-        pool.lock().ledger_mut().put_back(batch);
-        if seen.map(|_| behind.push(batch.stream).is_err())? {
+        end_asking(slow, batch, matches!(seen, Ok(true)));
+        if !seen? && behind.push(batch.stream).is_err() {
             return Ok(());
         }
     }
 }
 
-/// The work before the fence of a taken `batch` has finished.
-fn land<B: Backend, P: Platform>(slow: &SlowPath<B, P>, batch: Batch) {
+/// Moves the blocks of `batch` on, if it `has_landed` and no other thread has done so.
+fn end_asking<B: Backend, P: Platform>(slow: &SlowPath<B, P>, batch: Batch, has_landed: bool) {
     let pool = slow.pool;
-    batch.fence.inspect(|&fence| pool.backend.discard(fence));
+    let (mut blocks, fence) = pool.lock().ledger_mut().end_asking(batch, has_landed);
+    fence.inspect(|&fence| pool.backend.discard(fence));
     let mut state = pool.lock();
-    let mut blocks = state.ledger_mut().remove_batch(batch);
     while let Some(slot) = state.ledger().pop_from(&mut blocks) {
         if state.ledger().records[slot].is_landing {
             zones::inspect(pool, state, slot, false, Moment::AfterFree);
@@ -67,10 +63,10 @@ fn land<B: Backend, P: Platform>(slow: &SlowPath<B, P>, batch: Batch) {
     }
 }
 
-/// Gives a taken `batch` up to `most` to land. Otherwise it is put back as slow.
+/// Gives `batch`, which this thread is asking about, up to `most` to land. Otherwise it counts as slow.
 fn wait_for<B: Backend, P: Platform>(
     slow: &mut SlowPath<B, P>,
-    batch: Batch,
+    mut batch: Batch,
     most: Duration,
 ) -> Outcome<(), B> {
     let pool = slow.pool;
@@ -85,10 +81,8 @@ fn wait_for<B: Backend, P: Platform>(
         ))
     };
     let seen = batch.fence.map_or_else(|| fences::quiesce(pool, pool.lock()).map(|()| true), &mut wait);
-    match seen {
-        Ok(true) => land(slow, batch),
-        _ => pool.lock().ledger_mut().put_back(Batch { is_slow: true, ..batch }),
-    }
+    batch.is_slow = true;
+    end_asking(slow, batch, matches!(seen, Ok(true)));
     seen.map(drop)
 }
 
@@ -103,7 +97,7 @@ pub(super) fn wait_while<B: Backend, P: Platform>(
     for _ in 0..count {
         let next = Some(slow.pool.lock())
             .filter(|state| slow.deadline.may_block() && is_wanted(state))
-            .and_then(|mut state| state.ledger_mut().take_batch(|all, batch| !is_slow(all, batch.stream)));
+            .and_then(|mut state| state.ledger_mut().begin_asking(|all, batch| !is_slow(all, batch.stream)));
         let Some(batch) = next else { break };
         wait_for(slow, batch, most(&slow.deadline))?;
     }
@@ -126,24 +120,20 @@ pub(super) fn wait_for_stream<B: Backend, P: Platform>(
         return Ok(());
     }
     let fence = pool.counted_backend().record(stream)?;
-    let added =
-        pool.lock().ledger_mut().add_batch(Batch { is_taken: true, ..Batch::new(stream, Some(fence)) });
-    wait_for(slow, added.inspect_err(|_| pool.backend.discard(fence))?, LONGEST_OPERATOR)
+    let added = pool.lock().ledger_mut().add_batch(Batch::new(stream, Some(fence), List::default(), 0));
+    let serial = added.inspect_err(|_| pool.backend.discard(fence))?;
+    let batch = pool.lock().ledger_mut().begin_asking(|_, batch| batch.serial == serial);
+    batch.map_or(Ok(()), |batch| wait_for(slow, batch, LONGEST_OPERATOR))
 }
 
-/// Waits, for as long as it takes, for the `chosen` batches so far. That includes those that other threads are waiting for.
+/// Waits, for as long as it takes, for the `chosen` batches so far.
 pub(super) fn wait_for_poison<B: Backend, P: Platform>(
     slow: &mut SlowPath<B, P>,
     is_chosen: impl Fn(&Batch) -> bool,
 ) -> Outcome<(), B> {
     let (pool, last) = (slow.pool, slow.pool.lock().ledger().last_batch);
-    let is_wanted = |batch: &Batch| batch.serial <= last && is_chosen(batch);
-    let take = || {
-        let mut state = pool.lock();
-        let taken = state.ledger_mut().take_batch(|_, batch| is_wanted(batch));
-        (taken.is_some() || !state.ledger().batches.iter().any(is_wanted)).then_some(taken)
-    };
-    while let Some(batch) = slow.wait_for_threads(take).map_err(|_| Refusal::TimedOut)? {
+    let next = || pool.lock().ledger_mut().begin_asking(|_, batch| batch.serial <= last && is_chosen(batch));
+    for batch in core::iter::from_fn(next) {
         wait_for(slow, batch, slow.deadline.whole())?;
         slow.deadline.may_block().then_some(()).ok_or(Refusal::TimedOut)?;
     }
@@ -156,15 +146,17 @@ pub(super) fn wait_for_poison<B: Backend, P: Platform>(
 /// again. That is safe for any stream that is ordered after the next block's allocation. A framework's streams need not be,
 /// so there the wait has no end.
 pub(super) fn wait_or_abandon<B: Backend, P: Platform>(slow: &mut SlowPath<B, P>) -> Outcome<(), B> {
-    let (pool, wait) = (slow.pool, |slow: &mut SlowPath<B, P>| wait_for_poison(slow, |it| it.blocks.len > 0));
+    let (pool, last) = (slow.pool, slow.pool.lock().ledger().last_batch);
     if pool.lock().has_undeclared_uses() {
-        return wait(slow);
+        return wait_for_poison(slow, |batch| batch.blocks.len > 0);
     }
-    match slow.for_at_most(LONGEST_BACKLOG, wait) {
+    // With no fence it would take a wait for the whole device, which cannot be cut short.
+    let is_awaited = |batch: &Batch| batch.blocks.len > 0 && batch.fence.is_some();
+    match slow.for_at_most(LONGEST_BACKLOG, |slow| wait_for_poison(slow, is_awaited)) {
         Err(Stop::Error(Error::Refused(Refusal::TimedOut))) => land_finished(slow)?,
-        waited => return waited,
+        waited => waited?,
     }
-    let take = || pool.lock().ledger_mut().abandon_batch();
+    let take = || pool.lock().ledger_mut().abandon_batch(last);
     core::iter::from_fn(take).for_each(|blocks| let_go(slow, blocks));
     Ok(())
 }

@@ -134,7 +134,7 @@ fn queue_poison<B: Backend, P: Platform>(
         state.streams_mut().drop_fence(point.stream());
     }
     // If the table has no room the blocks stay in quarantine for good, which is safe.
-    let _ = state.ledger_mut().add_batch(Batch { blocks, bytes, ..Batch::new(stream, fence) });
+    let _ = state.ledger_mut().add_batch(Batch::new(stream, fence, blocks, bytes));
     true
 }
 

@@ -105,14 +105,19 @@ pub(crate) struct Batch {
     pub(crate) fence: Option<Fence>,
     /// It has outlasted a wait.
     pub(crate) is_slow: bool,
-    /// A thread is asking about its fence, and no other may. It stays listed meanwhile.
-    pub(crate) is_taken: bool,
+    /// Its fence has passed. It then stays listed only until the threads that are asking about that are done.
+    has_landed: bool,
+    askers: u32,
 }
 
 impl Batch {
-    /// One with no blocks.
-    pub(crate) fn new(stream: Stream, fence: Option<Fence>) -> Self {
-        Self { serial: 0, blocks: List::default(), bytes: 0, stream, fence, is_slow: false, is_taken: false }
+    pub(crate) fn new(stream: Stream, fence: Option<Fence>, blocks: List, bytes: u64) -> Self {
+        Self { serial: 0, blocks, bytes, stream, fence, is_slow: false, has_landed: false, askers: 0 }
+    }
+
+    fn take_blocks(&mut self) -> List {
+        self.bytes = 0;
+        core::mem::take(&mut self.blocks)
     }
 }
 
@@ -231,44 +236,47 @@ impl Ledger {
     /// In a forked child, the other threads are gone.
     pub(super) fn enter_child(&mut self) {
         (self.starving, self.orphans) = (0, self.orphans + self.blocks_in_hand());
-        (1..self.records.len()).for_each(|slot| self.records[slot as Slot].readers = 0);
-        self.batches.iter_mut().for_each(|batch| batch.is_taken = false);
+        for slot in 1..self.records.len() as Slot {
+            (self.records[slot].readers, self.records[slot].is_leaving) = (0, false);
+        }
+        self.batches.iter_mut().for_each(|batch| batch.askers = 0);
     }
 
-    /// Lists a batch, and returns it with its serial.
-    pub(crate) fn add_batch(&mut self, batch: Batch) -> Result<Batch, Refusal> {
+    /// Lists a batch, and returns its serial.
+    pub(crate) fn add_batch(&mut self, batch: Batch) -> Result<u64, Refusal> {
         self.last_batch += 1;
-        let batch = Batch { serial: self.last_batch, ..batch };
-        self.batches.push(batch).map(|()| batch)
+        self.batches.push(Batch { serial: self.last_batch, ..batch }).map(|()| self.last_batch)
     }
 
-    /// Takes the oldest batch that `is_wanted` among them all, and that no other thread has.
-    pub(crate) fn take_batch(&mut self, is_wanted: impl Fn(&[Batch], &Batch) -> bool) -> Option<Batch> {
+    /// The oldest batch that `is_wanted` among them all. Its fence is kept until [`end_asking`](Self::end_asking). Any number of
+    /// threads may ask at once: one that waited for another might hold a lock that the other needs, such as Python's.
+    pub(crate) fn begin_asking(&mut self, is_wanted: impl Fn(&[Batch], &Batch) -> bool) -> Option<Batch> {
         let index =
-            self.batches.iter().position(|batch| !batch.is_taken && is_wanted(&self.batches, batch))?;
+            self.batches.iter().position(|batch| !batch.has_landed && is_wanted(&self.batches, batch))?;
         let batch = self.batches.get_mut(index)?;
-        batch.is_taken = true;
+        batch.askers += 1;
         Some(*batch)
     }
 
-    /// Lets other threads have a `taken` batch, which may have become slow.
-    pub(crate) fn put_back(&mut self, taken: Batch) {
-        if let Some(batch) = self.batches.iter_mut().find(|batch| batch.serial == taken.serial) {
-            (batch.is_taken, batch.is_slow) = (false, taken.is_slow);
-        }
+    /// The `asked` batch `has_landed`, or else may have become slow. Returns the blocks that the caller is to move on, and the
+    /// fence if it is to discard that.
+    pub(crate) fn end_asking(&mut self, asked: Batch, has_landed: bool) -> (List, Option<Fence>) {
+        let mut listed = self.batches.iter_mut().enumerate();
+        let Some((index, batch)) = listed.find(|(_, batch)| batch.serial == asked.serial) else {
+            return Default::default();
+        };
+        (batch.askers, batch.has_landed) = (batch.askers - 1, batch.has_landed || has_landed);
+        batch.is_slow = !batch.has_landed && (batch.is_slow || asked.is_slow);
+        let blocks = if batch.has_landed { batch.take_blocks() } else { List::default() };
+        let is_over = batch.has_landed && batch.askers == 0;
+        (blocks, is_over.then(|| self.batches.remove(index)?.fence).flatten())
     }
 
-    /// Ends a `taken` batch, and returns the blocks that it still has.
-    pub(crate) fn remove_batch(&mut self, taken: Batch) -> List {
-        let index = self.batches.iter().position(|batch| batch.serial == taken.serial);
-        index.and_then(|index| self.batches.remove(index)).map_or_else(List::default, |batch| batch.blocks)
-    }
-
-    /// Takes the blocks out of some batch. Its fence stays, since another thread may be waiting for that.
-    pub(crate) fn abandon_batch(&mut self) -> Option<List> {
-        let batch = self.batches.iter_mut().find(|batch| batch.blocks.len > 0)?;
-        (batch.bytes, self.has_abandoned) = (0, true);
-        Some(core::mem::take(&mut batch.blocks))
+    /// Takes the blocks out of some batch with a serial up to `last`. Its fence stays, since another thread may be waiting for that.
+    pub(crate) fn abandon_batch(&mut self, last: u64) -> Option<List> {
+        let batch = self.batches.iter_mut().find(|batch| batch.serial <= last && batch.blocks.len > 0)?;
+        self.has_abandoned = true;
+        Some(batch.take_blocks())
     }
 
     /// The record of a node, if it has one.

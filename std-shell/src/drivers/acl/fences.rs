@@ -83,9 +83,18 @@ impl Fences {
         match postponed {
             None => Ok(Some(fence)),
             Some(Postponed::Recorded(recorded)) => Ok(Some(recorded)),
-            Some(Postponed::Waiting(stream)) => Ok(self.try_record(stream)?.inspect(|&recorded| {
-                self.events.lock().postponed.insert(fence.0, Postponed::Recorded(recorded));
-            })),
+            Some(Postponed::Waiting(stream)) => {
+                let Some(recorded) = self.try_record(stream)? else { return Ok(None) };
+                let mut events = self.events.lock();
+                if let Some(&Postponed::Recorded(first)) = events.postponed.get(&fence.0) {
+                    // Another thread has been quicker.
+                    drop(events);
+                    self.discard(recorded);
+                    return Ok(Some(first));
+                }
+                events.postponed.insert(fence.0, Postponed::Recorded(recorded));
+                Ok(Some(recorded))
+            }
         }
     }
 
