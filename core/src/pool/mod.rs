@@ -79,10 +79,8 @@ impl<B: Backend, P: Platform> Pool<B, P> {
         if state.properties().kind != MemoryKind::Fixed {
             return Err(Refusal::Unsupported("adding a range to a pool whose backend supplies the memory"));
         }
-        let mut charge = self.parts.budgets().charge(range.len, range.len);
-        if charge.bytes() < range.len {
-            return Err(Refusal::BadConfig("the range is larger than the limit allows"));
-        }
+        let charge = self.parts.budgets().charge_whole(range.len);
+        let mut charge = charge.ok_or(Refusal::BadConfig("the range is larger than the limit allows"))?;
         state.add_region(range, LARGE_ZONE, &mut charge).map(drop)
     }
 
