@@ -1,5 +1,6 @@
 //! What the quarantine costs a right program: how much it keeps, and when a request waits for it.
 
+use std::collections::VecDeque;
 use std::sync::Arc;
 use std::thread;
 use std::time::Duration;
@@ -51,6 +52,20 @@ fn a_stream_that_waits_for_the_program_holds_it_up_only_once() {
 }
 
 #[test]
+fn a_trim_does_not_wait_for_poison_whose_block_is_live_again() {
+    let rig = checked(10 * PAGE, |_| {});
+    let first = rig.busy(8 * PAGE, A);
+    rig.device.machine().stalled.insert(A.handle);
+    rig.free(first);
+    let (second, before) = (rig.busy(8 * PAGE, A), clock(&rig));
+    rig.pool.trim(2 * PAGE).unwrap();
+    assert_eq!(clock(&rig), before);
+    rig.device.machine().stalled.clear();
+    rig.free(second);
+    rig.finish();
+}
+
+#[test]
 fn a_request_that_cannot_fit_does_not_wait_for_the_backlog() {
     let rig = checked(80 * PAGE, |_| {});
     rig.free(rig.busy(PAGE, A));
@@ -78,6 +93,31 @@ fn blocks_that_no_operator_overtakes_keep_no_more_for_all_that_is_live() {
     let _weights = rig.busy(20 * GIB, A);
     (0..500).for_each(|_| rig.free(rig.busy(64 * MIB, A)));
     assert!(rig.held() < 24 * GIB, "{} MiB", rig.held() / MIB);
+    rig.finish();
+}
+
+#[test]
+fn a_queue_of_blocks_with_no_stream_keeps_no_more_for_its_length() {
+    let rig = checked(64 * GIB, |_| {});
+    let mut queue: VecDeque<_> = (0..200).map(|_| rig.allocate(Request::new(64 * MIB))).collect();
+    for _ in 0..500 {
+        queue.push_back(rig.allocate(Request::new(64 * MIB)));
+        rig.free(queue.pop_front().unwrap());
+    }
+    assert!(rig.held() < 200 * 64 * MIB + 3 * GIB, "{} MiB", rig.held() / MIB);
+    queue.into_iter().for_each(|block| rig.free(block));
+    rig.finish();
+}
+
+#[test]
+fn a_request_for_an_address_gets_it_from_a_block_that_two_streams_were_using() {
+    let rig = checked(80 * PAGE, |_| {});
+    let shared = rig.busy(4 * PAGE, A);
+    rig.share(shared, B);
+    rig.free(shared);
+    let again = rig.allocate(Request::new(4 * PAGE).on(A).at(shared.addr()));
+    assert_eq!(again.addr(), shared.addr());
+    rig.free(again);
     rig.finish();
 }
 
@@ -142,14 +182,17 @@ fn poison_that_got_no_fence_does_not_make_a_request_wait_for_the_whole_device() 
 
 #[test]
 fn a_block_that_was_being_read_at_a_fork_can_leave_the_quarantine_in_the_child() {
-    let rig = checked(10 * PAGE, |_| {});
-    let (block, barrier) = (rig.allocate(8 * PAGE), gate(&rig, "read"));
-    let reader = rig.clone();
-    thread::spawn(move || reader.pool.inspect(false));
-    barrier.wait();
-    rig.pool.before_fork();
-    // SAFETY: this thread has just called `before_fork`. The reader never goes on, as in a child.
-    unsafe { rig.pool.after_fork(true, true) };
-    rig.free(block);
-    assert_eq!(rig.try_allocate(8 * PAGE).map(drop), Ok(()));
+    for is_freed_first in [false, true] {
+        let rig = checked(10 * PAGE, |_| {});
+        let (block, barrier) = (rig.allocate(8 * PAGE), gate(&rig, "read"));
+        let reader = rig.clone();
+        thread::spawn(move || reader.pool.inspect(false));
+        barrier.wait();
+        is_freed_first.then(|| rig.free(block));
+        rig.pool.before_fork();
+        // SAFETY: this thread has just called `before_fork`. The reader never goes on, as in a child.
+        unsafe { rig.pool.after_fork(true, true) };
+        (!is_freed_first).then(|| rig.free(block));
+        assert_eq!(rig.try_allocate(8 * PAGE).map(drop), Ok(()));
+    }
 }

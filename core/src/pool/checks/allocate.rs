@@ -84,23 +84,31 @@ fn rather_than_fail<B: Backend, P: Platform>(
     if !matches!(served, Err(Error::OutOfMemory(_))) {
         return served;
     }
+    with_quarantine_closed(pool, || {
+        for _ in 0..MOST_ROUNDS {
+            give_up_for(pool, size, deadline)?;
+            // Other threads may have been the ones to let the blocks go.
+            let now = pool.lock().ledger().discharges;
+            if core::mem::replace(&mut discharges, now) == now {
+                break;
+            }
+            pool.lock().uncount_failure();
+            served = serve(deadline);
+            if !matches!(served, Err(Error::OutOfMemory(_))) {
+                break;
+            }
+        }
+        served
+    })
+}
+
+/// Runs `serve` while no block enters the quarantine, so that whatever it waits for comes free.
+fn with_quarantine_closed<B: Backend, P: Platform>(
+    pool: &Parts<B, P>,
+    serve: impl FnOnce() -> Served<B>,
+) -> Served<B> {
     pool.lock().ledger_mut().starving += 1;
-    for _ in 0..MOST_ROUNDS {
-        if let Err(error) = give_up_for(pool, size, deadline) {
-            served = Err(error);
-            break;
-        }
-        // Other threads may have been the ones to let the blocks go.
-        let now = pool.lock().ledger().discharges;
-        if core::mem::replace(&mut discharges, now) == now {
-            break;
-        }
-        pool.lock().uncount_failure();
-        served = serve(deadline);
-        if !matches!(served, Err(Error::OutOfMemory(_))) {
-            break;
-        }
-    }
+    let served = serve();
     let mut state = pool.lock();
     state.ledger_mut().starving = state.ledger().starving.saturating_sub(1);
     served
@@ -160,7 +168,9 @@ fn without_zones<B: Backend, P: Platform>(
 ) -> Served<B> {
     let site = inspector.site();
     let Some((state, want)) = resolve(pool, request, deadline)? else {
-        return unchecked(pool, request, deadline);
+        let mut serve = || unchecked(pool, request, deadline);
+        // The block that had the address may end only during this call's wait.
+        return if request.is_exact { with_quarantine_closed(pool, serve) } else { serve() };
     };
     let watch = Watch { placing: Placing::Between { front: 0, back: 0 }, wants_finished: false, site };
     let want = ResolvedRequest { watch: Some(watch), ..want };

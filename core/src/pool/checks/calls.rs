@@ -147,9 +147,7 @@ pub(crate) fn give_up_all<B: Backend, P: Platform>(
 pub(crate) fn drain<B: Backend, P: Platform>(slow: &mut SlowPath<B, P>) -> Outcome<(), B> {
     if slow.pool.platform.inspector().is_some() {
         reclaim::wait_for_deferred(slow)?;
-        waits::has_finished(
-            landing::wait_for_poison(slow, |_| true).and_then(|()| quarantine::wait_for_work(slow)),
-        )?;
+        waits::has_finished(landing::wait_for_blocks(slow).and_then(|()| quarantine::wait_for_work(slow)))?;
         empty(slow)?;
         sweep_now(slow.pool);
     }

@@ -140,6 +140,11 @@ pub(super) fn wait_for_poison<B: Backend, P: Platform>(
     Ok(())
 }
 
+/// Waits likewise for the landing blocks. A batch that has none keeps no memory, and its stream may be waiting for this thread.
+pub(super) fn wait_for_blocks<B: Backend, P: Platform>(slow: &mut SlowPath<B, P>) -> Outcome<(), B> {
+    wait_for_poison(slow, |batch| batch.blocks.len > 0)
+}
+
 /// Waits for the landing blocks, because a request cannot do without their memory.
 ///
 /// A stream that outlasts the wait may be waiting for this very thread, so its blocks go as they are, and no poison is queued
@@ -148,7 +153,7 @@ pub(super) fn wait_for_poison<B: Backend, P: Platform>(
 pub(super) fn wait_or_abandon<B: Backend, P: Platform>(slow: &mut SlowPath<B, P>) -> Outcome<(), B> {
     let (pool, last) = (slow.pool, slow.pool.lock().ledger().last_batch);
     if pool.lock().has_undeclared_uses() {
-        return wait_for_poison(slow, |batch| batch.blocks.len > 0);
+        return wait_for_blocks(slow);
     }
     // With no fence it would take a wait for the whole device, which cannot be cut short.
     let is_awaited = |batch: &Batch| batch.blocks.len > 0 && batch.fence.is_some();

@@ -142,8 +142,8 @@ fn queue_poison<B: Backend, P: Platform>(
 /// while those alone do.
 ///
 /// A waiting block leaves with its work unfinished, so the next block there goes unchecked. But it costs nothing until new
-/// ones need memory. So it stays for a `few` allocations, and until a budget's worth of later blocks have come and gone. A
-/// burst of frees then gets its poison, even if the next tensors are all made before any is written.
+/// ones need memory. So it stays for a `few` allocations, and until it has [outlived](Record::outlived_bytes) a budget's worth
+/// of blocks. A burst of frees then gets its poison, even if the next tensors are all made before any is written.
 fn shrink_to<B: Backend, P: Platform>(slow: &SlowPath<B, P>, budget: u64, few: u64) {
     let (pool, mut state) = (slow.pool, slow.pool.lock());
     let is_over = |state: &State| {

@@ -78,6 +78,9 @@ impl State {
             }
         };
         self.ledger.serial += 1;
+        if !self.has_undeclared_uses() {
+            self.ledger.outlive(self.ledger.serial, node.len);
+        }
         let (block, serial) = (Range::new(node.addr + front, request.size), self.ledger.serial);
         let end = block.addr + self.touched_by_kernels(block.len);
         let Ok(record) = self.ledger.insert(id, block.addr) else { return self.space.handle(id) };
@@ -200,13 +203,11 @@ impl State {
             return false;
         }
         self.space.nodes[id].role = QUARANTINED;
-        let (ledger, len) = (&mut self.ledger, self.space.nodes[id].len);
-        let (born, mut earlier) = (ledger.records[slot].serial, ledger.waiting);
-        while let Some(other) = ledger.pop_from(&mut earlier) {
-            let other = &mut ledger.records[other];
-            other.outlived_bytes =
-                other.outlived_bytes.saturating_add(if other.serial < born { len } else { 0 });
+        let len = self.node(id).len;
+        if self.has_undeclared_uses() {
+            self.ledger.outlive(self.ledger.records[slot].serial, len);
         }
+        let ledger = &mut self.ledger;
         let record = &mut ledger.records[slot];
         (record.point, record.serial) = (point, ledger.serial);
         ledger.waiting = ledger.append(ledger.waiting, slot);
@@ -284,6 +285,15 @@ impl State {
         record.readers -= 1;
         if record.is_leaving {
             self.discharge(slot);
+        }
+    }
+
+    /// In a forked child, the threads that were reading are gone.
+    pub(super) fn end_all_reading(&mut self) {
+        for slot in 1..self.ledger.records.len() as Slot {
+            while self.ledger.records[slot].readers > 0 {
+                self.end_reading(slot);
+            }
         }
     }
 

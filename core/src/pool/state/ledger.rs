@@ -34,7 +34,8 @@ pub(crate) struct Record {
     pub(crate) end: u64,
     /// The count of checked allocations at its own, and once it is in quarantine, at its entry.
     pub(crate) serial: u64,
-    /// Waiting: the bytes of the blocks that have been both allocated and freed since its entry.
+    /// Waiting: the bytes of the blocks that have been allocated since its entry. Where it can be overtaken, only those that
+    /// have been freed again count, since a live one may be written at any moment.
     pub(crate) outlived_bytes: u64,
     /// In quarantine: the work that may still use it.
     pub(crate) point: Option<StreamPoint>,
@@ -172,7 +173,7 @@ pub(crate) struct Ledger {
     orphans: u64,
     /// The blocks that have ever left it.
     pub(crate) discharges: u64,
-    /// The requests that have run out of memory and are trying again. While there are any, no block enters.
+    /// The requests that have run out of memory and are trying again, or that need one address. While there are any, no block enters.
     pub(crate) starving: u32,
 
     pub(crate) graves: Table<Grave>,
@@ -233,13 +234,20 @@ impl Ledger {
         self.quarantined_blocks - u64::from(self.waiting.len + landing + self.resting.len) - self.orphans
     }
 
-    /// In a forked child, the other threads are gone.
+    /// In a forked child, the other threads are gone, with the blocks that they had in hand.
     pub(super) fn enter_child(&mut self) {
         (self.starving, self.orphans) = (0, self.orphans + self.blocks_in_hand());
-        for slot in 1..self.records.len() as Slot {
-            (self.records[slot].readers, self.records[slot].is_leaving) = (0, false);
-        }
         self.batches.iter_mut().for_each(|batch| batch.askers = 0);
+    }
+
+    /// Counts a block of `len` bytes, the checked allocation number `serial`, as outlived by those that were waiting by then.
+    pub(super) fn outlive(&mut self, serial: u64, len: u64) {
+        let mut rest = self.waiting;
+        while let Some(slot) = self.pop_from(&mut rest) {
+            let record = &mut self.records[slot];
+            record.outlived_bytes =
+                record.outlived_bytes.saturating_add(if record.serial < serial { len } else { 0 });
+        }
     }
 
     /// Lists a batch, and returns its serial.

@@ -445,6 +445,7 @@ impl State {
     /// In a forked child, the other threads are gone. What they had claimed stays so, which is safe.
     pub(crate) fn enter_child(&mut self, memory_survives: bool) {
         self.slow_paths = 0;
+        self.end_all_reading();
         self.ledger.enter_child();
         if !memory_survives || matches!(self.phase, Phase::Changing | Phase::Closing) {
             self.phase = Phase::Forked;

@@ -182,7 +182,8 @@ impl Fences {
     pub(crate) fn wait_for(&self, fence: Fence, timeout: Duration) -> Result<bool, DriverError> {
         let Some(fence) = self.resolve(fence)? else {
             let postponed = self.events.lock().postponed.get(&fence.0).copied();
-            let Some(Postponed::Waiting(stream)) = postponed else { return Ok(false) };
+            // Another thread may have recorded it since.
+            let Some(Postponed::Waiting(stream)) = postponed else { return self.wait_for(fence, timeout) };
             return match self.wait_for_orphan(stream, timeout) {
                 Err(error) if error.kind == DriverErrorKind::TimedOut => Ok(false),
                 // Nothing that this call can do would let the fence be recorded.
