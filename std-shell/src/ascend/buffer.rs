@@ -1,8 +1,7 @@
 //! A typed buffer on a device, which orders the streams that use it.
 
 use std::marker::PhantomData;
-use std::ops::DerefMut;
-use std::sync::Weak;
+use std::sync::{Arc, Weak};
 
 use bytemuck::Pod;
 use couloir_core::Range;
@@ -23,6 +22,7 @@ pub struct DeviceBuffer<T> {
     buffer: Buffer,
     device: u32,
     len: usize,
+    /// Never held across a call that records a fence or waits: the launch hook may use this very buffer.
     reads: Mutex<Reads>,
     values: PhantomData<T>,
 }
@@ -30,10 +30,18 @@ pub struct DeviceBuffer<T> {
 /// What has happened to a buffer since it was last written to.
 #[derive(Default)]
 struct Reads {
+    /// Counts the writes, so that a reader can tell whether another came while it was recording or waiting.
+    write: u64,
     /// Fences after that write, which the first reader records. Each goes once the host has seen it pass.
-    written: Option<Vec<Weak<OwnedFence>>>,
+    written: Option<Arc<[Weak<OwnedFence>]>>,
     /// The streams that have waited for those.
     ordered: Vec<crate::Stream>,
+}
+
+impl Reads {
+    fn note_write(&mut self) {
+        *self = Self { write: self.write + 1, ..Self::default() };
+    }
 }
 
 impl Ascend {
@@ -75,36 +83,55 @@ impl<T: Pod> DeviceBuffer<T> {
     /// The address, for a kernel that is about to be queued on `stream`. That stream is ordered after the work
     /// on the other streams that have used the buffer, and the buffer's free after the work on that stream.
     pub fn addr_on(&self, stream: &Stream) -> Result<u64> {
-        let mut reads = self.reads_for(stream)?;
-        *reads = Reads::default();
+        self.check_stream(stream)?;
         let pool = self.buffer.pool();
-        join_users(pool, &pool.core().info(self.buffer.block())?, stream, false).map(|()| self.buffer.addr())
+        join_users(pool, &pool.core().info(self.buffer.block())?, stream, false)?;
+        self.reads.lock().note_write();
+        Ok(self.buffer.addr())
     }
 
     /// Like [`addr_on`](Self::addr_on), for a kernel that only reads. Such streams are ordered once after the last write,
     /// and never after each other, so they can share weights without taking turns.
     pub fn addr_for_reading_on(&self, stream: &Stream) -> Result<u64> {
-        let (pool, block, timeout) = (self.buffer.pool(), self.buffer.block(), self.ascend.config().timeout);
-        let Reads { written, ordered } = &mut *self.reads_for(stream)?;
+        self.check_stream(stream)?;
+        let is_ordered = self.reads.lock().ordered.contains(&stream.id());
         // A graph cannot wait for work outside it. Whoever launches it orders that.
-        if !ordered.contains(&stream.id()) && !stream.is_capturing()? {
-            if written.is_none() {
-                let fence = |writer| self.ascend.lasting_fence(self.device, writer).transpose();
-                *written =
-                    Some(users(pool, block, false)?.into_iter().filter_map(fence).collect::<Result<_>>()?);
-            }
-            for fence in written.iter().flatten().filter_map(Weak::upgrade) {
-                stream.wait_for_fence(&fence, timeout)?;
-            }
-            ordered.push(stream.id());
+        if !is_ordered && !stream.is_capturing()? {
+            self.order_after_write(stream)?;
         }
-        Ok(pool.core().read_on(block, stream.id()).map(|()| self.buffer.addr())?)
+        Ok(self
+            .buffer
+            .pool()
+            .core()
+            .read_on(self.buffer.block(), stream.id())
+            .map(|()| self.buffer.addr())?)
+    }
+
+    fn order_after_write(&self, stream: &Stream) -> Result<()> {
+        let reads = self.reads.lock();
+        let (write, known) = (reads.write, reads.written.clone());
+        drop(reads);
+        let written = known.map_or_else(|| self.fence_writers(), Ok)?;
+        for fence in written.iter().filter_map(Weak::upgrade) {
+            stream.wait_for_fence(&fence, self.ascend.config().timeout)?;
+        }
+        let mut reads = self.reads.lock();
+        if reads.write == write {
+            reads.written = Some(written);
+            reads.ordered.push(stream.id());
+        }
+        Ok(())
+    }
+
+    fn fence_writers(&self) -> Result<Arc<[Weak<OwnedFence>]>> {
+        let fence = |writer| self.ascend.lasting_fence(self.device, writer).transpose();
+        users(self.buffer.pool(), self.buffer.block(), false)?.into_iter().filter_map(fence).collect()
     }
 
     /// Queues a copy of all of `from` to the start of this buffer.
     pub fn upload(&mut self, from: PinnedBuffer<T>, stream: &Stream) -> Result<Transfer<T>> {
         let _open = self.check_open()?;
-        *self.reads.get_mut() = Reads::default();
+        self.reads.get_mut().note_write();
         self.ascend.queue_upload(from, self.range(), stream)
     }
 
@@ -118,14 +145,14 @@ impl<T: Pod> DeviceBuffer<T> {
     pub fn copy_from(&mut self, from: &Self, stream: &Stream) -> Result<()> {
         stream.check_runtime(from.ascend.runtime())?;
         let _open = (self.check_open()?, from.check_open()?);
-        *self.reads.get_mut() = Reads::default();
+        self.reads.get_mut().note_write();
         self.ascend.queue_copy(from.range(), self.range(), stream)
     }
 
     /// Waits for the work on the buffer, then overwrites its start with `values`.
     pub fn write(&mut self, values: &[T]) -> Result<()> {
         self.buffer.write(0, bytemuck::cast_slice(values))?;
-        *self.reads.get_mut() = Reads { written: Some(Vec::new()), ordered: Vec::new() };
+        *self.reads.get_mut() = Reads { written: Some(Arc::default()), ..Reads::default() };
         Ok(())
     }
 
@@ -140,7 +167,7 @@ impl<T: Pod> DeviceBuffer<T> {
     }
 
     /// Refuses a stream that cannot use the buffer, and a forked child, which may have inherited the lock held.
-    fn reads_for(&self, stream: &Stream) -> Result<impl DerefMut<Target = Reads>> {
+    fn check_stream(&self, stream: &Stream) -> Result<()> {
         stream.check_runtime(self.ascend.runtime()).and_then(|()| self.ascend.runtime().check_process())?;
         if stream.device() != self.device {
             return Err(Error::WrongDevice {
@@ -149,7 +176,7 @@ impl<T: Pod> DeviceBuffer<T> {
                 named: stream.device(),
             });
         }
-        Ok(self.reads.lock())
+        Ok(())
     }
 
     /// A closed pool's address would pass for someone else's memory.

@@ -66,7 +66,8 @@ impl Buffer {
         Ok(())
     }
 
-    /// Waits for the work on the buffer's streams, then copies from `offset` into `bytes`.
+    /// Waits for the work on the buffer's streams, then copies from `offset` into `bytes`. Work that another thread
+    /// queues during the call is not waited for, so `bytes` may show part of it.
     pub fn read(&self, offset: u64, bytes: &mut [u8]) -> Result<()> {
         let _pin = self.pool.access(self.block, self.size, offset, bytes.len())?;
         // SAFETY: the range is inside a pinned block, and the CPU writes to it only through `&mut self`.

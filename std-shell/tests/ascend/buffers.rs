@@ -1,3 +1,4 @@
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use couloir::acl::DeviceAllocator;
@@ -104,4 +105,30 @@ fn buffers_that_are_only_read_do_not_each_keep_an_event() {
     late_kernels.check(model[0].addr_for_reading_on(&late).unwrap(), 64, 0);
     drop((model, loader, reader, late));
     rig.finish();
+}
+
+#[test]
+fn the_launch_hook_may_use_the_buffer_that_is_being_ordered() {
+    for only_reads in [false, true] {
+        let rig = Rig::new();
+        let [(loader, _), (user, kernels), (queued, queued_kernels)] = [(); 3].map(|()| rig.stream(0));
+        let mut weights = rig.ascend.device_buffer::<u64>(8, &loader).unwrap();
+        weights.upload(rig.ascend.pinned_copy(&[7; 8]).unwrap(), &loader).unwrap();
+        let weights = Arc::new(weights);
+
+        let held_back = Arc::new(Mutex::new(Some((Arc::clone(&weights), queued, queued_kernels))));
+        let queue = Arc::clone(&held_back);
+        rig.ascend.runtime().set_launch_hook(move |_, _| {
+            let launch = queue.lock().unwrap().take();
+            if let Some((weights, stream, kernels)) = launch {
+                kernels.check(weights.addr_for_reading_on(&stream).unwrap(), 64, 7);
+            }
+            true
+        });
+        let addr = if only_reads { weights.addr_for_reading_on(&user) } else { weights.addr_on(&user) };
+        kernels.check(addr.unwrap(), 64, 7);
+        assert!(held_back.lock().unwrap().is_none());
+        drop((weights, loader, user));
+        rig.finish();
+    }
 }
