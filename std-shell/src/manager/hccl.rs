@@ -10,10 +10,10 @@ use couloir_core::Refusal;
 use once_cell::race::OnceBox;
 
 use super::{Region, Transport};
-use crate::DriverError;
 use crate::library::{Search, toolkit_candidates};
 use crate::manager::{Error, Result};
 use crate::os::lock::ForkLock;
+use crate::{DriverError, DriverErrorKind};
 
 const SEARCH: Search = Search { driver: "HCCL", variable: "COULOIR_HCCL_LIB" };
 const CALL: &str = "HcomRegRemoteAccessMem";
@@ -61,16 +61,19 @@ unsafe fn locate<F: Copy>(named: Option<PathBuf>, call: &str) -> crate::Result<(
 }
 
 fn check(call: &'static str, code: i32) -> Result<()> {
-    let name = match code {
+    use DriverErrorKind::{Other, OutOfMemory, TimedOut, Unsupported};
+    let (name, kind) = match code {
         0 => return Ok(()),
-        1 => "HCCL_E_PARA",
-        2 => "HCCL_E_PTR",
-        3 => "HCCL_E_MEMORY",
-        4 => "HCCL_E_INTERNAL",
-        5 => "HCCL_E_NOT_SUPPORT",
-        _ => "",
+        1 => ("HCCL_E_PARA", Other),
+        2 => ("HCCL_E_PTR", Other),
+        3 => ("HCCL_E_MEMORY", Other),
+        4 => ("HCCL_E_INTERNAL", Other),
+        5 => ("HCCL_E_NOT_SUPPORT", Unsupported),
+        9 => ("HCCL_E_TIMEOUT", TimedOut),
+        24 => ("HCCL_E_OOM", OutOfMemory),
+        _ => ("", Other),
     };
-    Err(Error::Transport(DriverError::new(call, code.into(), name)))
+    Err(Error::Transport(DriverError::new(call, code.into(), name).of_kind(kind)))
 }
 
 /// Whether success from `HcomRegRemoteAccessMem` means anything. From the 910B on, the call does nothing.

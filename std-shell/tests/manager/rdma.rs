@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex};
 use couloir::manager::{
     DataType, Error, MemManager, MemoryManager, Region, Result, TensorInfo, Transport, VariableOptions,
 };
-use couloir::{DriverError, Range, Refusal};
+use couloir::{DriverError, DriverErrorKind, Range, Refusal};
 use couloir_sim::Profile;
 
 use crate::support::*;
@@ -160,7 +160,8 @@ fn hccl_keeps_its_own_error_codes_and_its_limit() {
     let ranges: Vec<_> = (0..32).map(|index| Range::new(base + 64 * index, 64)).collect();
     let register = |ranges| manager.rdma_remote_register(ranges, HBM, 0);
     sim.configure(|machine| machine.hccl_answer = 5);
-    let unsupported = DriverError::new("HcomRegRemoteAccessMem", 5, "HCCL_E_NOT_SUPPORT");
+    let unsupported = DriverError::new("HcomRegRemoteAccessMem", 5, "HCCL_E_NOT_SUPPORT")
+        .of_kind(DriverErrorKind::Unsupported);
     assert_eq!(register(&ranges[..31]), Err(Error::Transport(unsupported)));
     sim.configure(|machine| machine.hccl_answer = 0);
     assert!(matches!(register(&ranges), Err(Error::TooManyRanges { total: 33, limit: 32, .. })));
