@@ -177,6 +177,10 @@ impl<B: Backend, P: Platform> Pool<B, P> {
         let deadline = &mut self.parts.deadline();
         let mut state = tables::make_room(&self.parts, self.parts.lock_started()?, deadline)?;
         if let Some(want) = plan::resize(&mut state, block, size)? {
+            if self.parts.platform.inspector().is_some() {
+                drop(state);
+                return checks::grow(&self.parts, &want, deadline).map(drop);
+            }
             return run::serve(&self.parts, state, &want, deadline).map(drop);
         }
         self.unlock_after_free(state, Some(EventKind::Resized { addr: block.addr, size }));

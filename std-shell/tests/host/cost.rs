@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use couloir::internal::wait_until;
-use couloir::{Buffer, HostMemory, HugePages, Pool, Request};
+use couloir::{Buffer, Check, HostMemory, HugePages, Pool, Request};
 
 use crate::child::is_emulated;
 use crate::residence::{is_resident, mapping_has_flag};
@@ -26,9 +26,13 @@ fn blocks(pool: &Pool, touched: u64) -> Vec<Buffer> {
     (0..64).map(make).collect()
 }
 
+fn has_huge_pages() -> bool {
+    !is_emulated() && std::path::Path::new("/sys/kernel/mm/transparent_hugepage").exists()
+}
+
 #[test]
 fn huge_pages_are_earned_by_dense_use_unless_they_are_forced_or_refused() {
-    if is_emulated() || !std::path::Path::new("/sys/kernel/mm/transparent_hugepage").exists() {
+    if !has_huge_pages() {
         return println!("skipped: there are no huge pages here");
     }
     let huge = |choice, touched| {
@@ -39,6 +43,23 @@ fn huge_pages_are_earned_by_dense_use_unless_they_are_forced_or_refused() {
     assert!(huge(HugePages::Auto, 2 * MIB) > 40);
     assert_eq!(huge(HugePages::Always, MIB / 16), 64);
     assert_eq!(huge(HugePages::Never, 2 * MIB), 0);
+}
+
+#[test]
+fn a_block_that_is_poisoned_has_huge_pages_at_once_unless_they_are_refused() {
+    if !has_huge_pages() {
+        return println!("skipped: there are no huge pages here");
+    }
+    let is_huge = |choice, is_zeroed| {
+        let mut config = config();
+        (config.host_memory, config.check) = (HostMemory::new().huge_pages(choice), Some(Check::Blocks));
+        let pool = Pool::open(&config).unwrap();
+        let addr = if is_zeroed { pool.allocate_zeroed(16 * MIB) } else { pool.allocate(16 * MIB) }.unwrap();
+        mapping_has_flag(addr + 8 * MIB, "hg")
+    };
+    assert!(is_huge(HugePages::Auto, false));
+    assert!(!is_huge(HugePages::Auto, true));
+    assert!(!is_huge(HugePages::Never, false));
 }
 
 #[test]

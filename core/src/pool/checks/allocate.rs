@@ -13,7 +13,7 @@ use crate::pool::state::{Placing, State, Watch};
 use crate::pool::supply::pages;
 use crate::pool::warm;
 use crate::streams::NO_STREAM;
-use crate::{Backend, Check, Error, EventKind, Inspector, Platform, Range, Refusal, Request};
+use crate::{Backend, Check, Error, EventKind, Inspector, Platform, Properties, Range, Refusal, Request};
 
 /// A request that has run out of memory empties the quarantine at most this often.
 const MOST_ROUNDS: u32 = 4;
@@ -174,16 +174,36 @@ fn without_zones<B: Backend, P: Platform>(
     };
     let watch = Watch { placing: Placing::Between { front: 0, back: 0 }, wants_finished: false, site };
     let want = ResolvedRequest { watch: Some(watch), ..want };
-    // The last resort may wait for the whole device. The quarantine goes first, where the wait for that has an end.
-    let allocated = if state.has_undeclared_uses() {
-        run::serve(pool, state, &want, deadline)?
-    } else if let Some(allocated) = run::try_serve(pool, state, &want, true, deadline)? {
-        allocated
-    } else {
-        give_up_for(pool, request.size, deadline)?;
-        run::serve(pool, pool.lock(), &want, deadline)?
-    };
+    let allocated = serve_or_give_up(pool, state, &want, deadline)?;
     Ok(poison(pool, inspector, allocated, want.len, !request.is_overwritten))
+}
+
+/// The last resort may wait for the whole device. The quarantine goes first, where the wait for that has an end.
+fn serve_or_give_up<B: Backend, P: Platform>(
+    pool: &Parts<B, P>,
+    state: Locked<'_, P>,
+    want: &ResolvedRequest,
+    deadline: &mut Deadline,
+) -> Served<B> {
+    if state.has_undeclared_uses() {
+        return run::serve(pool, state, want, deadline);
+    }
+    if let Some(allocated) = run::try_serve(pool, state, want, true, deadline)? {
+        return Ok(allocated);
+    }
+    give_up_for(pool, want.request.size, deadline)?;
+    run::serve(pool, pool.lock(), want, deadline)
+}
+
+/// Grows a block that is not itself checked, in a pool that has checks.
+pub(crate) fn grow<B: Backend, P: Platform>(
+    pool: &Parts<B, P>,
+    want: &ResolvedRequest,
+    deadline: &mut Deadline,
+) -> Served<B> {
+    rather_than_fail(pool, want.request.size, deadline, |deadline| {
+        serve_or_give_up(pool, pool.lock(), want, deadline)
+    })
 }
 
 /// A block that cannot be checked. The quarantine gives way before the request waits for the program's work.
@@ -263,7 +283,12 @@ fn poison<B: Backend, P: Platform>(
         return Allocated { len, ..allocated };
     };
     let zones = Zones::of(&state, slot);
+    // Poison touches all of these, so huge pages cost no memory, and they are far quicker to seal.
+    let Properties { earns_huge_pages, page_size, .. } = *state.properties();
+    let fresh = Range::between(allocated.zeros.addr, allocated.zeros.end().min(zones.body.end()));
+    let dense = (whole && earns_huge_pages).then(|| fresh.shrink_to(page_size)).flatten();
     let _slow = SlowPath::begin(pool, state, Deadline::OVER);
+    dense.inspect(|&pages| pool.backend.advise_huge(pages, true));
     let has_zones = zones.fill(inspector, whole);
     let mut state = pool.lock();
     state.ledger_mut().records[slot].has_zones = has_zones;

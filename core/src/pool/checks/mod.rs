@@ -16,7 +16,7 @@ mod sample;
 mod allocate;
 mod calls;
 
-pub(super) use allocate::allocate;
+pub(super) use allocate::{allocate, grow};
 pub(super) use calls::{
     drain, finish, give_up_all, give_way, make_way_for_capture, note_operator, obey_limit, restore_zones,
     story_of, sweep, tend, wait_for_stream,

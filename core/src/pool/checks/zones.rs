@@ -16,7 +16,8 @@ const MOST_POISON_ON_HOST: u64 = 1 << 30;
 
 /// In a smaller freed block, poison costs less than sealing pages does.
 const SMALLEST_SEALED: u64 = 5 << 20;
-const SEALED_UNIT: u64 = 64 << 10;
+/// Sealing part of a huge page would split it.
+const SEALED_UNIT: u64 = 2 << 20;
 
 /// The red zones of a block of `size` bytes that starts on a multiple of `align`.
 pub(super) fn placing(size: u64, align: u64) -> Placing {
