@@ -342,8 +342,10 @@ impl MemManager {
     /// registered for remote access.
     pub fn free_shared_memory(&self, name: &str) -> Result<()> {
         let instance = self.current()?;
+        // The device may be waiting for a thread that needs the lock, such as to open a pool.
+        let idle = instance.variables.wait_until_idle(&instance.devices, name)?;
         let _guard = instance.enter()?;
-        instance.variables.free(&instance.devices, name)
+        instance.variables.free(name, &idle)
     }
 
     /// The job that scopes the names of shared variables. Pass it to a process that is to attach to them.

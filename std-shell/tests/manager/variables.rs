@@ -3,6 +3,7 @@
 use std::fs;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::PathBuf;
+use std::sync::{Arc, OnceLock};
 
 use couloir::Refusal;
 use couloir::manager::{DataType, Error, MemManager, Result, TensorInfo, Variable, VariableOptions};
@@ -289,6 +290,22 @@ fn graph_engine_objects_are_attached_to_and_never_removed() {
     assert!(object.to_str().unwrap().starts_with("/dev/shm/Ascend_"));
     assert!(matches!(mismatch, Err(Error::SizeMismatch { size: 64, .. })));
     assert_eq!(seen, Ok([7; 5]));
+}
+
+#[test]
+fn a_pool_can_be_opened_while_a_free_waits_for_the_device() {
+    let (sim, manager) = on_sim(GIB);
+    make(&manager, "v", 4096).unwrap();
+    let (allocator, opened) = (manager.mem_instance(HBM).unwrap(), Arc::new(OnceLock::new()));
+    let outcome = Arc::clone(&opened);
+    manager.runtime().unwrap().set_launch_hook(move |_, _| {
+        outcome.get_or_init(|| allocator.malloc("workspace", 64, 0).and_then(|addr| allocator.free(addr, 0)));
+        true
+    });
+    manager.free_shared_memory("v").unwrap();
+    assert_eq!(opened.get(), Some(&Ok(())));
+    manager.runtime().unwrap().set_launch_hook(|_, _| true);
+    finish(&sim, manager);
 }
 
 #[test]

@@ -168,8 +168,9 @@ impl Runtime {
 
     /// Sets what runs before couloir records a fence, streams a copy or waits for work, with none of its
     /// locks held. A framework that holds launches back on the host drains its queue here. The hook is given
-    /// the device, and the `aclrtStream` unless the whole device is meant. It may allocate and free. If it
-    /// answers `false` or panics, the call that needed the queue drained fails.
+    /// the device, and the `aclrtStream` unless the whole device is meant. It may allocate and free, but not in
+    /// the arena or session that the call is for, and it may not open a manager's pool during `init_memory`. If it answers
+    /// `false` or panics, the call that needed the queue drained fails.
     pub fn set_launch_hook(
         self,
         hook: impl Fn(u32, Option<*mut std::ffi::c_void>) -> bool + Send + Sync + 'static,

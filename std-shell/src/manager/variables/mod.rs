@@ -122,16 +122,26 @@ impl Variables {
         Some((entry.mapping.range(), Box::new((entry.mapping.clone(), entry.exposure.clone()))))
     }
 
-    pub(super) fn free(&self, devices: &Devices, name: &str) -> Result<()> {
-        let (name, entry) =
-            self.table.lock().remove_entry(name).ok_or_else(|| unknown(name, "this manager"))?;
-        let is_exposed = Arc::strong_count(&entry.exposure) > 1;
-        let idle = if is_exposed { Err(Refusal::Pinned.into()) } else { entry.wait_for_device(devices) };
-        match idle {
-            Ok(()) => entry.mapping.freed.store(true, Ordering::Relaxed),
-            Err(_) => _ = self.table.lock().insert(name, entry),
-        }
-        idle
+    /// Waits for a variable's device, and gives the handle that [`free`](Self::free) takes.
+    pub(super) fn wait_until_idle(&self, devices: &Devices, name: &str) -> Result<Variable> {
+        let table = self.table.lock();
+        let entry = table.get(name).ok_or_else(|| unknown(name, "this manager"))?;
+        entry.ensure_unexposed()?;
+        let (handle, device) = (entry.handle.clone(), entry.device());
+        drop(table);
+        wait_for_device(devices, device).map(|()| handle)
+    }
+
+    /// Frees the `idle` variable, unless another thread has freed or registered it since the wait.
+    pub(super) fn free(&self, name: &str, idle: &Variable) -> Result<()> {
+        let mut table = self.table.lock();
+        let entry = table.get(name).filter(|entry| entry.handle.mapping.ptr_eq(&idle.mapping));
+        let entry = entry.ok_or_else(|| unknown(name, "this manager"))?;
+        entry.ensure_unexposed()?;
+        entry.mapping.freed.store(true, Ordering::Relaxed);
+        let _dropped_unlocked = table.remove(name);
+        drop(table);
+        Ok(())
     }
 
     /// Frees every variable, and lists those that a device may still be using, which stay mapped.
@@ -140,7 +150,7 @@ impl Variables {
         let mut kept = Vec::new();
         for (name, mut entry) in table {
             entry.mapping.freed.store(true, Ordering::Relaxed);
-            if let Err(error) = entry.wait_for_device(devices) {
+            if let Err(error) = wait_for_device(devices, entry.device()) {
                 kept.push((format!("variable {:?}", shortened(name.as_bytes())), error));
                 entry.user = None;
                 std::mem::forget(entry);
@@ -177,11 +187,19 @@ impl Entry {
         Ok(self)
     }
 
-    fn wait_for_device(&self, devices: &Devices) -> Result<()> {
-        match self.on_device.as_ref().map(|(device, _)| devices.synchronize(*device)) {
-            // A forked child has no device, and so no work on it.
-            None | Some(Err(crate::Error::Refused(Refusal::Forked))) => Ok(()),
-            Some(waited) => Ok(waited?),
-        }
+    fn device(&self) -> Option<u32> {
+        self.on_device.as_ref().map(|&(device, _)| device)
+    }
+
+    fn ensure_unexposed(&self) -> Result<()> {
+        if Arc::strong_count(&self.exposure) > 1 { Err(Refusal::Pinned.into()) } else { Ok(()) }
+    }
+}
+
+fn wait_for_device(devices: &Devices, device: Option<u32>) -> Result<()> {
+    match device.map(|device| devices.synchronize(device)) {
+        // A forked child has no device, and so no work on it.
+        None | Some(Err(crate::Error::Refused(Refusal::Forked))) => Ok(()),
+        Some(waited) => Ok(waited?),
     }
 }
