@@ -142,7 +142,8 @@ fn an_unchecked_block_grows_into_what_the_quarantine_had() {
     for undeclared_uses in [false, true] {
         let rig = checked(80 * PAGE, |config| config.undeclared_uses = undeclared_uses);
         let freed = rig.allocate(8 * PAGE);
-        let growing = rig.pool.allocate(Request::new(PAGE).declared().at(freed.addr() + 16 * PAGE)).unwrap();
+        let growing =
+            rig.pool.allocate(Request::new(40 * PAGE).declared().at(freed.addr() + 16 * PAGE)).unwrap();
         rig.free(freed);
         assert_eq!(rig.pool.resize(growing, 78 * PAGE), Ok(()));
         rig.pool.free(growing).unwrap();

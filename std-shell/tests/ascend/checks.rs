@@ -1,5 +1,8 @@
 //! Kernels with memory bugs, under the checks.
 
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+
 use couloir::{After, ArenaConfig, Check, Error, Pool, Request};
 
 use crate::child::is_emulated;
@@ -196,5 +199,28 @@ fn a_sample_faults_beside_its_block_and_after_its_free() {
 fn a_check_does_not_pass_where_checking_is_off() {
     let Some(rig) = rig(Check::Off, Machine::default()) else { return };
     assert_eq!(rig.pool(0).check_memory(), Err(Error::NotChecking));
+    rig.finish();
+}
+
+#[test]
+fn a_launch_hook_that_allocates_and_frees_is_not_called_without_end() {
+    let Some(rig) = rig(Check::Blocks, Machine::default()) else { return };
+    let (pool, (stream, kernels), calls) = (rig.pool(0), rig.stream(0), Arc::new(AtomicU32::new(0)));
+    let (request, reentered, counted) = (Request::new(64).on(stream.id()), pool.clone(), Arc::clone(&calls));
+    rig.ascend.runtime().set_launch_hook(move |_, _| {
+        if counted.fetch_add(1, Relaxed) < 100 {
+            reentered.free(reentered.allocate(request).unwrap()).unwrap();
+        }
+        true
+    });
+    for _ in 0..10 {
+        let addr = pool.allocate(request).unwrap();
+        kernels.fill(addr, 64, 1);
+        pool.free(addr).unwrap();
+    }
+    assert!((10..100).contains(&calls.load(Relaxed)), "{calls:?}");
+    rig.ascend.runtime().set_launch_hook(|_, _| true);
+    pool.check_memory().unwrap();
+    drop(stream);
     rig.finish();
 }

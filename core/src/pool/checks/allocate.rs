@@ -46,13 +46,16 @@ fn allocate_slowly<B: Backend, P: Platform>(
     is_passed_over: bool,
 ) -> Served<B> {
     let (level, deadline) = (pool.lock_started()?.ledger().level, &mut pool.deadline());
+    // The backend may allocate in each of its calls, and checking that block would call it again.
+    let is_nested = pool.is_nested();
     let checked = match level {
-        Check::Sample if is_passed_over => None,
+        _ if is_passed_over || is_nested => None,
         Check::Sample => with_guards(pool, inspector, request, deadline)?,
         _ => with_zones(pool, inspector, request, deadline)?,
     };
     let plainly = |deadline: &mut _| match level {
         Check::Sample => run::allocate_by(pool, request, deadline),
+        _ if is_nested => unchecked(pool, request, deadline),
         _ => without_zones(pool, inspector, request, deadline),
     };
     checked.map_or_else(|| rather_than_fail(pool, request.size, deadline, plainly), Ok)
@@ -191,7 +194,7 @@ fn serve_or_give_up<B: Backend, P: Platform>(
     if let Some(allocated) = run::try_serve(pool, state, want, true, deadline)? {
         return Ok(allocated);
     }
-    give_up_for(pool, want.request.size, deadline)?;
+    give_up_for(pool, want.len, deadline)?;
     run::serve(pool, pool.lock(), want, deadline)
 }
 
@@ -201,9 +204,7 @@ pub(crate) fn grow<B: Backend, P: Platform>(
     want: &ResolvedRequest,
     deadline: &mut Deadline,
 ) -> Served<B> {
-    rather_than_fail(pool, want.request.size, deadline, |deadline| {
-        serve_or_give_up(pool, pool.lock(), want, deadline)
-    })
+    rather_than_fail(pool, want.len, deadline, |deadline| serve_or_give_up(pool, pool.lock(), want, deadline))
 }
 
 /// A block that cannot be checked. The quarantine gives way before the request waits for the program's work.

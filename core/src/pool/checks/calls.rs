@@ -51,13 +51,18 @@ fn has_quarantined(state: &State) -> bool {
 pub(crate) fn tend<B: Backend, P: Platform>(pool: &Parts<B, P>, running: Option<Stream>) {
     let is_due = |state: &State| state.ledger().waiting.len > 0 || !state.ledger().batches.is_empty();
     // The caller has nothing to do with these blocks. A backend that keeps failing will fail an allocation or a trim too.
-    let _ = run(pool, &mut { Deadline::OVER }, is_due, |slow| match is_sampling(slow) {
-        true => sample::bury(slow),
-        false => {
-            quarantine::advance(slow, running);
-            Ok(())
-        }
+    let _ = run(pool, &mut { Deadline::OVER }, is_due, |slow| {
+        // The backend may free a block in each of its calls, and moving that on would call it again.
+        if slow.is_nested { Ok(()) } else { advance(slow, running) }
     });
+}
+
+fn advance<B: Backend, P: Platform>(slow: &mut SlowPath<B, P>, running: Option<Stream>) -> Outcome<(), B> {
+    if is_sampling(slow) {
+        return sample::bury(slow);
+    }
+    quarantine::advance(slow, running);
+    Ok(())
 }
 
 /// Before an allocation that may block: waits for poison, if too much is on its way. That leaves it its whole timeout.
@@ -197,7 +202,8 @@ pub(crate) fn sweep<B: Backend, P: Platform>(pool: &Parts<B, P>, waits: bool) ->
                 waits::wait_for_device(slow)?;
                 landing::wait_for_poison(slow, |_| true)?;
             }
-            tend(pool, None);
+            // The blocks that cannot be moved on are read where they are.
+            let _ = advance(slow, None);
             sweep_now(pool);
             Ok(())
         },

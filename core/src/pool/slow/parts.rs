@@ -53,12 +53,17 @@ impl<B: Backend, P: Platform> Parts<B, P> {
         Ok(state)
     }
 
+    /// Whether this call comes from inside a slow path, as when the backend allocates.
+    pub(crate) fn is_nested(&self) -> bool {
+        let is_nested = self.platform.enter_slow_path();
+        self.platform.leave_slow_path();
+        is_nested
+    }
+
     /// The lock, at a moment when no slow path is under way in this pool.
     pub(crate) fn lock_when_quiet(&self, deadline: &mut Deadline) -> Result<Locked<'_, P>, Refusal> {
         // A call from inside the backend would wait for itself.
-        let is_nested = self.platform.enter_slow_path();
-        self.platform.leave_slow_path();
-        let deadline = if is_nested { &mut { Deadline::OVER } } else { deadline };
+        let deadline = if self.is_nested() { &mut { Deadline::OVER } } else { deadline };
         deadline.wait_until(&self.platform, || Some(self.lock()).filter(|state| state.is_quiet()))
     }
 
