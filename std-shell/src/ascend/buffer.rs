@@ -116,10 +116,14 @@ impl<T: Pod> DeviceBuffer<T> {
             stream.wait_for_fence(&fence, self.ascend.config().timeout)?;
         }
         let mut reads = self.reads.lock();
-        if reads.write == write {
-            reads.written = Some(written);
-            reads.ordered.push(stream.id());
+        if reads.write != write {
+            drop(reads);
+            // The fences are from before the latest write, such as one that the launch hook has just queued.
+            let pool = self.buffer.pool();
+            return join_users(pool, &pool.core().info(self.buffer.block())?, stream, true);
         }
+        reads.written = Some(written);
+        reads.ordered.push(stream.id());
         Ok(())
     }
 

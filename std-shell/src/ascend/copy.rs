@@ -90,6 +90,7 @@ impl Ascend {
             return Ok(());
         }
         let side = self.side(End::Device(to, Some(stream.device())), len, When::On(stream))?;
+        stream.raw().drain_launches()?;
         side.block.iter().try_for_each(|held| join_users(&held.pool, &held.info, stream, false))?;
         // SAFETY: the range is inside a pinned block, or the caller vouches for it.
         stream.run(|api, stream| unsafe {
@@ -219,18 +220,23 @@ pub(super) fn users(pool: &Pool, block: Block, include_readers: bool) -> Result<
 /// Orders `stream` after the other streams that use a block of `pool`, and makes it one of them. Streams that only read are not
 /// ordered after each other.
 pub(super) fn join_users(pool: &Pool, info: &BlockInfo, stream: &Stream, only_reads: bool) -> Result<()> {
-    let others: Vec<_> =
-        users(pool, info.block, !only_reads)?.into_iter().filter(|&user| user != stream.id()).collect();
+    let mut joined = Vec::new();
+    // Each fence runs the launch hook, which may add a user.
+    let next = |joined: &[crate::Stream]| -> Result<_> {
+        let users = users(pool, info.block, !only_reads)?;
+        Ok(users.into_iter().find(|user| *user != stream.id() && !joined.contains(user)))
+    };
     // A graph cannot wait for work outside it. Whoever launches it orders that.
     let has_unknown_users = pool.core().has_unknown_users(info.block)?;
-    if (has_unknown_users || !others.is_empty()) && !stream.is_capturing()? {
+    if (has_unknown_users || next(&joined)?.is_some()) && !stream.is_capturing()? {
         // No stream can be made to wait for those, so the host does.
         has_unknown_users.then(|| pool.core().wait_for_block(info.block)).transpose()?;
         let timeout = pool.core().config().timeout;
-        for other in others {
+        while let Some(other) = next(&joined)? {
             stream
                 .fence_after(other, timeout)?
                 .map_or(Ok(()), |fence| stream.wait_for_fence(&fence, timeout))?;
+            joined.push(other);
         }
     }
     let core = pool.core();
@@ -240,6 +246,7 @@ pub(super) fn join_users(pool: &Pool, info: &BlockInfo, stream: &Stream, only_re
 /// # Safety
 /// Both sides must be valid until the copy is done.
 unsafe fn queue(from: &Side, to: &Side, stream: &Stream, timeout: Duration) -> Result<()> {
+    stream.raw().drain_launches()?;
     for (side, only_reads) in [(from, true), (to, false)] {
         side.block.iter().try_for_each(|held| join_users(&held.pool, &held.info, stream, only_reads))?;
     }

@@ -1,8 +1,9 @@
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use couloir::acl::DeviceAllocator;
+use couloir::acl::{DeviceAllocator, DeviceBuffer, Stream};
 use couloir::{Contents, Error, Refusal};
+use couloir_sim::Stream as Kernels;
 
 use crate::support::*;
 
@@ -107,28 +108,56 @@ fn buffers_that_are_only_read_do_not_each_keep_an_event() {
     rig.finish();
 }
 
-#[test]
-fn the_launch_hook_may_use_the_buffer_that_is_being_ordered() {
-    for only_reads in [false, true] {
-        let rig = Rig::new();
-        let [(loader, _), (user, kernels), (queued, queued_kernels)] = [(); 3].map(|()| rig.stream(0));
-        let mut weights = rig.ascend.device_buffer::<u64>(8, &loader).unwrap();
-        weights.upload(rig.ascend.pinned_copy(&[7; 8]).unwrap(), &loader).unwrap();
-        let weights = Arc::new(weights);
+/// Calls `then` with a buffer of sevens, while the launch hook holds back a `kernel` that uses it on another stream.
+/// The hook lets that go once it is asked about the stream that loaded the buffer.
+fn with_held_back(
+    kernel: fn(&DeviceBuffer<u64>, &Stream, &Kernels),
+    then: impl Fn(&Rig, &Stream, &DeviceBuffer<u64>),
+) {
+    let rig = Rig::new();
+    let [(loader, _), (queued, kernels)] = [(); 2].map(|()| rig.stream(0));
+    let mut weights = rig.ascend.device_buffer::<u64>(8, &loader).unwrap();
+    weights.upload(rig.ascend.pinned_copy(&[7; 8]).unwrap(), &loader).unwrap();
+    let (weights, queued) = (Arc::new(weights), Arc::new(queued));
+    let held_back = Arc::new(Mutex::new(Some((Arc::clone(&weights), Arc::clone(&queued), kernels))));
+    let (queue, handle) = (Arc::clone(&held_back), loader.id().handle);
+    rig.ascend.runtime().set_launch_hook(move |_, stream| {
+        let launch = queue.lock().unwrap().take_if(|_| stream.is_some_and(|it| it as u64 == handle));
+        launch.inspect(|(weights, stream, kernels)| kernel(weights, stream, kernels));
+        true
+    });
+    then(&rig, &loader, &weights);
+    assert!(held_back.lock().unwrap().is_none());
+    drop((weights, loader, queued));
+    rig.finish();
+}
 
-        let held_back = Arc::new(Mutex::new(Some((Arc::clone(&weights), queued, queued_kernels))));
-        let queue = Arc::clone(&held_back);
-        rig.ascend.runtime().set_launch_hook(move |_, _| {
-            let launch = queue.lock().unwrap().take();
-            if let Some((weights, stream, kernels)) = launch {
-                kernels.check(weights.addr_for_reading_on(&stream).unwrap(), 64, 7);
-            }
-            true
-        });
-        let addr = if only_reads { weights.addr_for_reading_on(&user) } else { weights.addr_on(&user) };
-        kernels.check(addr.unwrap(), 64, 7);
-        assert!(held_back.lock().unwrap().is_none());
-        drop((weights, loader, user));
-        rig.finish();
-    }
+#[test]
+fn a_write_is_ordered_after_a_read_that_the_launch_hook_queues() {
+    with_held_back(
+        |weights, stream, kernels| kernels.check(weights.addr_for_reading_on(stream).unwrap(), 64, 7),
+        |rig, _, weights| {
+            let (stream, kernels) = rig.stream(0);
+            kernels.fill(weights.addr_on(&stream).unwrap(), 64, 8);
+            stream.synchronize().unwrap();
+        },
+    );
+}
+
+#[test]
+fn a_read_is_ordered_after_a_write_that_the_launch_hook_queues() {
+    let write: fn(&DeviceBuffer<u64>, &Stream, &Kernels) =
+        |weights, stream, kernels| kernels.fill(weights.addr_on(stream).unwrap(), 64, 8);
+    with_held_back(write, |rig, _, weights| {
+        let (stream, kernels) = rig.stream(0);
+        kernels.check(weights.addr_for_reading_on(&stream).unwrap(), 64, 8);
+        stream.synchronize().unwrap();
+    });
+    with_held_back(write, |rig, loader, weights| {
+        let copy = rig.ascend.device_buffer::<u64>(8, loader).unwrap();
+        let (from, to) = (weights.addr_on(loader).unwrap(), copy.addr_on(loader).unwrap());
+        // SAFETY: both are blocks of ours, which nothing else uses meanwhile.
+        unsafe { rig.ascend.copy_on(from, to, 64, loader) }.unwrap();
+        assert_eq!(copy.to_vec().unwrap(), [8; 8]);
+    });
 }

@@ -396,15 +396,22 @@ impl RawStream {
         self.run_holding(|| self.alive.write(), calls)
     }
 
+    /// Runs the launch hook, as each call on the stream does. A caller that looks at a block's users does so first, since
+    /// the hook may add some.
+    pub(crate) fn drain_launches(&self) -> Result<(), DriverError> {
+        // The hook must not be given a stream that may have been destroyed.
+        if !self.is_orphan() && *self.alive.read() {
+            self.context.device.drain_launches(Some(self.handle))?;
+        }
+        Ok(())
+    }
+
     fn run_holding<T, Guard: std::ops::Deref<Target = bool>>(
         &self,
         lock: impl FnOnce() -> Guard,
         calls: impl FnOnce(&Api, Handle) -> Result<T, DriverError>,
     ) -> Result<Option<T>, DriverError> {
-        // The hook must not be given a stream that may have been destroyed.
-        if !self.is_orphan() && *self.alive.read() {
-            self.context.device.drain_launches(Some(self.handle))?;
-        }
+        self.drain_launches()?;
         let alive = lock();
         if self.is_orphan() {
             return Err(code::timed_out("aclrtSynchronizeStreamWithTimeout"));
