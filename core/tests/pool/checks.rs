@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::thread;
 use std::time::Duration;
 
-use couloir_core::{Check, MemoryKind, Mode, PoolConfig, Request, Shortage};
+use couloir_core::{Check, FindingKind, MemoryKind, Mode, PoolConfig, Request, Shortage, Stream};
 
 use super::device::Device;
 use super::rig::{A, B, Family, GIB, MIB, PAGE, Rig};
@@ -110,15 +110,54 @@ fn a_queue_of_blocks_with_no_stream_keeps_no_more_for_its_length() {
 }
 
 #[test]
-fn a_request_for_an_address_gets_it_from_a_block_that_two_streams_were_using() {
+fn a_request_for_an_address_gets_it_from_a_block_that_two_streams_were_using_once_that_is_checked() {
     let rig = checked(80 * PAGE, |_| {});
     let shared = rig.busy(4 * PAGE, A);
     rig.share(shared, B);
+    rig.device.machine().overwrite(shared.addr() - 1, shared.addr());
     rig.free(shared);
     let again = rig.allocate(Request::new(4 * PAGE).on(A).at(shared.addr()));
     assert_eq!(again.addr(), shared.addr());
+    assert_eq!(rig.findings().iter().map(|it| it.kind).collect::<Vec<_>>(), [FindingKind::Underflow]);
     rig.free(again);
     rig.finish();
+}
+
+#[test]
+fn a_request_for_an_address_gets_it_from_many_blocks_that_were_in_use() {
+    let rig = checked(80 * PAGE, |_| {});
+    let blocks = [(); 8].map(|()| rig.busy(2 * PAGE, A));
+    for (handle, block) in (100..).zip(blocks) {
+        rig.share(block, Stream { handle, ..B });
+        rig.free(block);
+    }
+    let first = blocks.iter().map(|block| block.addr()).min().unwrap();
+    let again = rig.allocate(Request::new(16 * PAGE).on(A).at(first));
+    assert_eq!(again.addr(), first);
+    rig.free(again);
+    rig.finish();
+}
+
+#[test]
+fn the_end_of_the_programs_work_is_not_the_end_of_poison_that_was_given_up_on() {
+    for is_all in [false, true] {
+        let rig = checked(10 * PAGE, |_| {});
+        let first = rig.allocate(Request::new(8 * PAGE).on(A));
+        rig.device.machine().stalled.insert(A.handle);
+        rig.free(first);
+        let second = rig.allocate(Request::new(3 * PAGE).on(A));
+        rig.device.machine().stalled.clear();
+        // The program has queued nothing, so this is true.
+        if is_all {
+            rig.pool.all_streams_finished()
+        } else {
+            rig.pool.stream_finished(A)
+        }
+        rig.pool.trim(0).unwrap();
+        assert!(rig.held() < 8 * PAGE);
+        rig.free(second);
+        rig.finish();
+    }
 }
 
 #[test]

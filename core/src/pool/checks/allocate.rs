@@ -55,6 +55,7 @@ fn allocate_slowly<B: Backend, P: Platform>(
     };
     let plainly = |deadline: &mut _| match level {
         Check::Sample => run::allocate_by(pool, request, deadline),
+        _ if request.is_exact => exactly(pool, request, deadline),
         _ if is_nested => unchecked(pool, request, deadline),
         _ => without_zones(pool, inspector, request, deadline),
     };
@@ -87,31 +88,23 @@ fn rather_than_fail<B: Backend, P: Platform>(
     if !matches!(served, Err(Error::OutOfMemory(_))) {
         return served;
     }
-    with_quarantine_closed(pool, || {
-        for _ in 0..MOST_ROUNDS {
-            give_up_for(pool, size, deadline)?;
-            // Other threads may have been the ones to let the blocks go.
-            let now = pool.lock().ledger().discharges;
-            if core::mem::replace(&mut discharges, now) == now {
-                break;
-            }
-            pool.lock().uncount_failure();
-            served = serve(deadline);
-            if !matches!(served, Err(Error::OutOfMemory(_))) {
-                break;
-            }
-        }
-        served
-    })
-}
-
-/// Runs `serve` while no block enters the quarantine, so that whatever it waits for comes free.
-fn with_quarantine_closed<B: Backend, P: Platform>(
-    pool: &Parts<B, P>,
-    serve: impl FnOnce() -> Served<B>,
-) -> Served<B> {
     pool.lock().ledger_mut().starving += 1;
-    let served = serve();
+    for _ in 0..MOST_ROUNDS {
+        if let Err(error) = give_up_for(pool, size, deadline) {
+            served = Err(error);
+            break;
+        }
+        // Other threads may have been the ones to let the blocks go.
+        let now = pool.lock().ledger().discharges;
+        if core::mem::replace(&mut discharges, now) == now {
+            break;
+        }
+        pool.lock().uncount_failure();
+        served = serve(deadline);
+        if !matches!(served, Err(Error::OutOfMemory(_))) {
+            break;
+        }
+    }
     let mut state = pool.lock();
     state.ledger_mut().starving = state.ledger().starving.saturating_sub(1);
     served
@@ -171,9 +164,7 @@ fn without_zones<B: Backend, P: Platform>(
 ) -> Served<B> {
     let site = inspector.site();
     let Some((state, want)) = resolve(pool, request, deadline)? else {
-        let mut serve = || unchecked(pool, request, deadline);
-        // The block that had the address may end only during this call's wait.
-        return if request.is_exact { with_quarantine_closed(pool, serve) } else { serve() };
+        return unchecked(pool, request, deadline);
     };
     let watch = Watch { placing: Placing::Between { front: 0, back: 0 }, wants_finished: false, site };
     let want = ResolvedRequest { watch: Some(watch), ..want };
@@ -234,6 +225,27 @@ fn unchecked<B: Backend, P: Platform>(
         }
     }
     run::allocate_by(pool, request, deadline)
+}
+
+/// A block at the one address that will do. The freed blocks there may end only during the request's wait, and each then
+/// enters the quarantine, so it can take a round for each.
+fn exactly<B: Backend, P: Platform>(
+    pool: &Parts<B, P>,
+    request: Request,
+    deadline: &mut Deadline,
+) -> Served<B> {
+    let wanted = Range::new(request.hint.unwrap_or(0), request.size);
+    let mut before = usize::MAX;
+    loop {
+        let served = unchecked(pool, request, deadline);
+        if !matches!(served, Err(Error::Refused(Refusal::NoRoom))) {
+            return served;
+        }
+        match pool.lock().count_freed_in(wanted) {
+            Some(left) if left > 0 && left < before => before = left,
+            _ => return served,
+        }
+    }
 }
 
 /// A block against an unmapped page, if one is due and the pool can afford it.

@@ -388,8 +388,12 @@ impl State {
         }
     }
 
-    /// All the work queued on `stream` so far has finished.
+    /// All the work that the program has queued on `stream` so far has finished.
     pub(crate) fn finish_stream(&mut self, stream: StreamIndex) {
+        // The program does not know of our fills, so only a fence can show the end of those.
+        if self.streams.handle(stream).is_some_and(|stream| self.ledger.has_abandoned_on(stream)) {
+            return;
+        }
         self.streams.finish(stream);
         self.release_deferred(stream);
     }

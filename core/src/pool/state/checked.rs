@@ -12,7 +12,7 @@ use super::ledger::{Ledger, List, Record, Slot};
 use super::node::{OWN_ZONE, QUARANTINED};
 use crate::placement::Role;
 use crate::streams::StreamPoint;
-use crate::table::Id;
+use crate::table::{Id, NIL};
 use crate::{Block, Check, Range, Refusal, Request, Site, Stream, round_down};
 
 /// Set in the generation of a checked block's handle.
@@ -152,6 +152,15 @@ impl State {
             _ => self.space.node_at(addr),
         };
         self.ledger.slot_of(id?).inspect(|&slot| self.ledger.note_found(slot))
+    }
+
+    /// How many checked blocks have a part of `range`, unless one of those is live.
+    pub(crate) fn count_freed_in(&self, range: Range) -> Option<usize> {
+        let ids = (1..self.ledger.records.len() as Slot).map(|slot| self.ledger.records[slot].node);
+        let nodes = ids.filter(|&id| id != NIL).map(|id| self.node(id));
+        nodes
+            .filter(|node| range.addr < node.end() && node.addr.saturating_sub(range.addr) < range.len)
+            .try_fold(0, |count, node| (!node.role.is_live()).then_some(count + 1))
     }
 
     /// The addressed block that starts at `addr`, which is not in the index.

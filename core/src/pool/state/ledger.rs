@@ -173,7 +173,7 @@ pub(crate) struct Ledger {
     orphans: u64,
     /// The blocks that have ever left it.
     pub(crate) discharges: u64,
-    /// The requests that have run out of memory and are trying again, or that need one address. While there are any, no block enters.
+    /// The requests that have run out of memory and are trying again. While there are any, no block enters.
     pub(crate) starving: u32,
 
     pub(crate) graves: Table<Grave>,
@@ -285,6 +285,11 @@ impl Ledger {
         let batch = self.batches.iter_mut().find(|batch| batch.serial <= last && batch.blocks.len > 0)?;
         self.has_abandoned = true;
         Some(batch.take_blocks())
+    }
+
+    /// Whether `stream` may have poison on its way to blocks that have left.
+    pub(super) fn has_abandoned_on(&self, stream: Stream) -> bool {
+        self.has_abandoned && self.batches.iter().any(|batch| batch.stream == stream && !batch.has_landed)
     }
 
     /// The record of a node, if it has one.
