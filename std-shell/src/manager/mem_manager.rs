@@ -339,13 +339,13 @@ impl MemManager {
     }
 
     /// Waits for the variable's device, and detaches from it. Its last user removes it. Refused while it is
-    /// registered for remote access.
+    /// registered for remote access, or already being freed.
     pub fn free_shared_memory(&self, name: &str) -> Result<()> {
         let instance = self.current()?;
         // The device may be waiting for a thread that needs the lock, such as to open a pool.
-        let idle = instance.variables.wait_until_idle(&instance.devices, name)?;
+        let claim = instance.variables.wait_until_idle(&instance.devices, name)?;
         let _guard = instance.enter()?;
-        instance.variables.free(name, &idle)
+        instance.variables.free(name, claim)
     }
 
     /// The job that scopes the names of shared variables. Pass it to a process that is to attach to them.

@@ -309,6 +309,21 @@ fn a_pool_can_be_opened_while_a_free_waits_for_the_device() {
 }
 
 #[test]
+fn a_variable_whose_free_is_waiting_cannot_be_freed_again() {
+    let (sim, manager) = on_sim(GIB);
+    make(&manager, "v", 4096).unwrap();
+    let (manager, inner) = (Arc::new(manager), Arc::new(OnceLock::new()));
+    let (same, outcome) = (Arc::downgrade(&manager), Arc::clone(&inner));
+    manager.runtime().unwrap().set_launch_hook(move |_, _| {
+        same.upgrade().inspect(|manager| _ = outcome.set(manager.free_shared_memory("v")));
+        true
+    });
+    manager.free_shared_memory("v").unwrap();
+    assert_eq!(inner.get(), Some(&Err(Refusal::Pinned.into())));
+    finish(&sim, Arc::into_inner(manager).unwrap());
+}
+
+#[test]
 fn a_device_reaches_a_variable_until_its_work_is_done() {
     let (sim, manager) = on_sim(GIB);
     let ((stream, kernels), variable) = (stream(&sim), make(&manager, "v", 4096).unwrap());

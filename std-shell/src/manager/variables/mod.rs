@@ -49,7 +49,7 @@ struct Entry {
     mapping: Arc<SharedMapping>,
     user: Option<User>,
     handle: Variable,
-    /// Has a clone for each registration with a transport.
+    /// Has a clone for each registration with a transport, and for a free that is waiting.
     exposure: Arc<()>,
 }
 
@@ -122,21 +122,22 @@ impl Variables {
         Some((entry.mapping.range(), Box::new((entry.mapping.clone(), entry.exposure.clone()))))
     }
 
-    /// Waits for a variable's device, and gives the handle that [`free`](Self::free) takes.
-    pub(super) fn wait_until_idle(&self, devices: &Devices, name: &str) -> Result<Variable> {
+    /// Waits for a variable's device, and gives the claim that [`free`](Self::free) takes. That refuses a second free
+    /// meanwhile, as from the launch hook.
+    pub(super) fn wait_until_idle(&self, devices: &Devices, name: &str) -> Result<Arc<()>> {
         let table = self.table.lock();
         let entry = table.get(name).ok_or_else(|| unknown(name, "this manager"))?;
         entry.ensure_unexposed()?;
-        let (handle, device) = (entry.handle.clone(), entry.device());
+        let (claim, device) = (entry.exposure.clone(), entry.device());
         drop(table);
-        wait_for_device(devices, device).map(|()| handle)
+        wait_for_device(devices, device).map(|()| claim)
     }
 
-    /// Frees the `idle` variable, unless another thread has freed or registered it since the wait.
-    pub(super) fn free(&self, name: &str, idle: &Variable) -> Result<()> {
+    /// Frees an idle variable, unless another thread has registered it since the wait began.
+    pub(super) fn free(&self, name: &str, claim: Arc<()>) -> Result<()> {
         let mut table = self.table.lock();
-        let entry = table.get(name).filter(|entry| entry.handle.mapping.ptr_eq(&idle.mapping));
-        let entry = entry.ok_or_else(|| unknown(name, "this manager"))?;
+        drop(claim);
+        let entry = table.get(name).ok_or_else(|| unknown(name, "this manager"))?;
         entry.ensure_unexposed()?;
         entry.mapping.freed.store(true, Ordering::Relaxed);
         let _dropped_unlocked = table.remove(name);
