@@ -1540,7 +1540,8 @@ couloir_status couloir_ascend_copy_on(const void *from, void *to, uint64_t len, 
 //
 // The hook runs on any thread, with none of couloir's locks held, for the rest of the process. Its `stream` has only
 // the handle, and is NULL when the whole device is meant. It must not throw. If it returns false, the call that
-// needed the fence gives `COULOIR_DRIVER_ERROR`.
+// needed the fence gives `COULOIR_DRIVER_ERROR`. It may allocate and free, but not in the arena or session that
+// the call is for, and it may not open a manager's pool during `couloir_manager_init_rdma_pool`.
 couloir_status couloir_acl_set_launch_hook(const char *acl_lib,
                                            bool (*hook)(void *user, uint32_t device, const couloir_stream *stream),
                                            void *user);

@@ -16,7 +16,8 @@ use crate::streams::couloir_stream;
 ///
 /// The hook runs on any thread, with none of couloir's locks held, for the rest of the process. Its `stream` has only
 /// the handle, and is NULL when the whole device is meant. It must not throw. If it returns false, the call that
-/// needed the fence gives `COULOIR_DRIVER_ERROR`.
+/// needed the fence gives `COULOIR_DRIVER_ERROR`. It may allocate and free, but not in the arena or session that
+/// the call is for, and it may not open a manager's pool during `couloir_manager_init_rdma_pool`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn couloir_acl_set_launch_hook(
     acl_lib: *const c_char,
