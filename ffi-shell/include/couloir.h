@@ -1826,7 +1826,7 @@ couloir_status couloir_manager_attach_shared_memory(couloir_manager manager,
 couloir_status couloir_manager_variable(couloir_manager manager, const char *name, couloir_variable *variable);
 
 // Waits for the variable's device, and detaches from it. Its last user removes it. It is refused while the variable
-// is registered for remote access.
+// is registered for remote access, or already being freed.
 couloir_status couloir_manager_free_shared_memory(couloir_manager manager, const char *name);
 #endif
 

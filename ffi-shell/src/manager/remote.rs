@@ -217,7 +217,7 @@ pub unsafe extern "C" fn couloir_manager_variable(
 }
 
 /// Waits for the variable's device, and detaches from it. Its last user removes it. It is refused while the variable
-/// is registered for remote access.
+/// is registered for remote access, or already being freed.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn couloir_manager_free_shared_memory(
     manager: couloir_manager,

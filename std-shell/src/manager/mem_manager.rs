@@ -343,9 +343,9 @@ impl MemManager {
     pub fn free_shared_memory(&self, name: &str) -> Result<()> {
         let instance = self.current()?;
         // The device may be waiting for a thread that needs the lock, such as to open a pool.
-        let claim = instance.variables.wait_until_idle(&instance.devices, name)?;
+        let _claim = instance.variables.wait_until_idle(&instance.devices, name)?;
         let _guard = instance.enter()?;
-        instance.variables.free(name, claim)
+        instance.variables.free(name)
     }
 
     /// The job that scopes the names of shared variables. Pass it to a process that is to attach to them.

@@ -319,7 +319,7 @@ fn a_variable_whose_free_is_waiting_cannot_be_freed_again() {
         true
     });
     manager.free_shared_memory("v").unwrap();
-    assert_eq!(inner.get(), Some(&Err(Refusal::Pinned.into())));
+    assert_eq!(inner.get(), Some(&Err(Refusal::Busy.into())));
     finish(&sim, Arc::into_inner(manager).unwrap());
 }
 

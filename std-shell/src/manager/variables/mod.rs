@@ -7,8 +7,8 @@ mod object;
 mod tensor;
 
 use std::any::Any;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use couloir_core::{Range, Refusal};
@@ -49,8 +49,10 @@ struct Entry {
     mapping: Arc<SharedMapping>,
     user: Option<User>,
     handle: Variable,
-    /// Has a clone for each registration with a transport, and for a free that is waiting.
+    /// Has a clone for each registration with a transport.
     exposure: Arc<()>,
+    /// The process in which a free is under way. A forked child has no such thread.
+    freed_by: Weak<u32>,
 }
 
 /// The bytes that GraphEngine puts after a tensor on this chip.
@@ -96,6 +98,7 @@ impl Variables {
             mapping,
             user: object.user,
             exposure: Arc::new(()),
+            freed_by: Weak::new(),
         };
         let entry = entry.mapped_for_device(devices, options)?;
         let handle = entry.handle.clone();
@@ -122,21 +125,23 @@ impl Variables {
         Some((entry.mapping.range(), Box::new((entry.mapping.clone(), entry.exposure.clone()))))
     }
 
-    /// Waits for a variable's device, and gives the claim that [`free`](Self::free) takes. That refuses a second free
-    /// meanwhile, as from the launch hook.
-    pub(super) fn wait_until_idle(&self, devices: &Devices, name: &str) -> Result<Arc<()>> {
-        let table = self.table.lock();
-        let entry = table.get(name).ok_or_else(|| unknown(name, "this manager"))?;
+    /// Waits for a variable's device. While the claim that it gives is kept, a second wait is refused, as from the launch hook.
+    pub(super) fn wait_until_idle(&self, devices: &Devices, name: &str) -> Result<Arc<u32>> {
+        let (claim, mut table) = (Arc::new(std::process::id()), self.table.lock());
+        let entry = table.get_mut(name).ok_or_else(|| unknown(name, "this manager"))?;
         entry.ensure_unexposed()?;
-        let (claim, device) = (entry.exposure.clone(), entry.device());
+        if entry.freed_by.upgrade().is_some_and(|process| process == claim) {
+            return Err(Refusal::Busy.into());
+        }
+        entry.freed_by = Arc::downgrade(&claim);
+        let device = entry.device();
         drop(table);
         wait_for_device(devices, device).map(|()| claim)
     }
 
-    /// Frees an idle variable, unless another thread has registered it since the wait began.
-    pub(super) fn free(&self, name: &str, claim: Arc<()>) -> Result<()> {
+    /// Frees a variable that the caller has claimed, unless another thread has registered it since.
+    pub(super) fn free(&self, name: &str) -> Result<()> {
         let mut table = self.table.lock();
-        drop(claim);
         let entry = table.get(name).ok_or_else(|| unknown(name, "this manager"))?;
         entry.ensure_unexposed()?;
         entry.mapping.freed.store(true, Ordering::Relaxed);
