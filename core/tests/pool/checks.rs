@@ -124,6 +124,23 @@ fn a_request_for_an_address_gets_it_from_a_block_that_two_streams_were_using_onc
 }
 
 #[test]
+fn a_request_for_an_address_does_not_wait_for_the_streams_of_other_blocks() {
+    let rig = checked(80 * PAGE, |config| config.timeout = Duration::from_secs(60));
+    let stalled = [100, 101].map(|handle| Stream { handle, ..B });
+    let (other, shared) = (rig.busy(4 * PAGE, stalled[0]), rig.busy(4 * PAGE, A));
+    rig.share(other, stalled[1]);
+    rig.share(shared, B);
+    rig.device.machine().stalled.extend(stalled.map(|stream| stream.handle));
+    rig.free(other);
+    rig.free(shared);
+    let again = rig.allocate(Request::new(4 * PAGE).on(A).at(shared.addr()));
+    assert!(clock(&rig) < Duration::from_secs(1), "{:?}", clock(&rig));
+    rig.device.machine().stalled.clear();
+    rig.free(again);
+    rig.finish();
+}
+
+#[test]
 fn a_request_for_an_address_gets_it_from_many_blocks_that_were_in_use() {
     let rig = checked(80 * PAGE, |_| {});
     let blocks = [(); 8].map(|()| rig.busy(2 * PAGE, A));
@@ -136,6 +153,18 @@ fn a_request_for_an_address_gets_it_from_many_blocks_that_were_in_use() {
     assert_eq!(again.addr(), first);
     rig.free(again);
     rig.finish();
+}
+
+#[test]
+fn a_close_waits_for_both_streams_of_a_freed_block() {
+    for (own, other) in [(A, B), (B, A)] {
+        let rig = checked(80 * PAGE, |_| {});
+        let shared = rig.busy(4 * PAGE, own);
+        rig.share(shared, other);
+        rig.free(shared);
+        // The device objects to an unmap under work.
+        rig.finish();
+    }
 }
 
 #[test]

@@ -43,26 +43,28 @@ pub(crate) type Served<B> = Result<Allocated, Error<<B as Backend>::Error>>;
 #[cold]
 #[inline(never)]
 pub(crate) fn allocate_slowly<B: Backend, P: Platform>(pool: &Parts<B, P>, request: Request) -> Served<B> {
-    allocate_by(pool, request, &mut pool.deadline())
+    allocate_by(pool, request, &mut pool.deadline(), |_, _| Ok(false))
 }
 
-/// Likewise, for a call that may have waited already.
+/// Likewise, for a call that may have waited already. If only one place will do, `vacate` may free a part of it without a
+/// wait for the program's work, and says whether it did.
 pub(crate) fn allocate_by<B: Backend, P: Platform>(
     pool: &Parts<B, P>,
     request: Request,
     deadline: &mut Deadline,
+    vacate: impl Fn(Range, &mut Deadline) -> Result<bool, Error<B::Error>>,
 ) -> Served<B> {
     let mut state = tables::make_room(pool, pool.lock_started()?, deadline)?;
     let want = ResolvedRequest::new(&mut state, request)?;
-    if !request.is_exact {
+    let Some(place) = request.hint.filter(|_| request.is_exact).map(|addr| Range::new(addr, want.len)) else {
         return serve(pool, state, &want, deadline);
-    }
+    };
     // No other place will do, so the work on this one is worth waiting for.
     let mut last_resort = LastResort::new(pool, &state, want.reuser, false);
     let mut served = serve(pool, state, &want, deadline);
     while matches!(served, Err(Error::Refused(Refusal::NoRoom)))
         && plan::may_come_free(&mut pool.lock(), &want)
-        && last_resort.wait(pool, Reach::Nobody, deadline)?
+        && (vacate(place, deadline)? || last_resort.wait(pool, Reach::Nobody, deadline)?)
     {
         served = serve(pool, pool.lock(), &want, deadline);
     }

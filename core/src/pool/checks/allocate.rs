@@ -7,7 +7,7 @@ use super::zones::{self, Zones};
 use super::{calls, landing, quarantine, sample};
 use crate::deadline::Deadline;
 use crate::pool::allocate::run::{self, Allocated, Served};
-use crate::pool::allocate::{plan, tables};
+use crate::pool::allocate::tables;
 use crate::pool::slow::{Locked, Parts, ResolvedRequest, SlowPath};
 use crate::pool::state::{Placing, State, Watch};
 use crate::pool::supply::pages;
@@ -54,8 +54,7 @@ fn allocate_slowly<B: Backend, P: Platform>(
         _ => with_zones(pool, inspector, request, deadline)?,
     };
     let plainly = |deadline: &mut _| match level {
-        Check::Sample => run::allocate_by(pool, request, deadline),
-        _ if request.is_exact => exactly(pool, request, deadline),
+        Check::Sample => run::allocate_by(pool, request, deadline, |_, _| Ok(false)),
         _ if is_nested => unchecked(pool, request, deadline),
         _ => without_zones(pool, inspector, request, deadline),
     };
@@ -210,12 +209,7 @@ fn unchecked<B: Backend, P: Platform>(
         match run::try_serve(pool, state, &want, true, deadline) {
             Ok(Some(allocated)) => return Ok(allocated),
             Ok(None) => {}
-            // The one address that will do may be in quarantine.
-            Err(Error::Refused(Refusal::NoRoom)) => {
-                if want.is_private() || !plan::may_come_free(&mut pool.lock(), &want) {
-                    break;
-                }
-            }
+            Err(Error::Refused(Refusal::NoRoom)) => break,
             Err(error) => return Err(error),
         }
         if !has_given_way {
@@ -224,28 +218,7 @@ fn unchecked<B: Backend, P: Platform>(
             give_up_for(pool, request.size, deadline)?;
         }
     }
-    run::allocate_by(pool, request, deadline)
-}
-
-/// A block at the one address that will do. The freed blocks there may end only during the request's wait, and each then
-/// enters the quarantine, so it can take a round for each.
-fn exactly<B: Backend, P: Platform>(
-    pool: &Parts<B, P>,
-    request: Request,
-    deadline: &mut Deadline,
-) -> Served<B> {
-    let wanted = Range::new(request.hint.unwrap_or(0), request.size);
-    let mut before = usize::MAX;
-    loop {
-        let served = unchecked(pool, request, deadline);
-        if !matches!(served, Err(Error::Refused(Refusal::NoRoom))) {
-            return served;
-        }
-        match pool.lock().count_freed_in(wanted) {
-            Some(left) if left > 0 && left < before => before = left,
-            _ => return served,
-        }
-    }
+    run::allocate_by(pool, request, deadline, |place, deadline| calls::vacate(pool, place, deadline))
 }
 
 /// A block against an unmapped page, if one is due and the pool can afford it.

@@ -10,7 +10,7 @@ use crate::pool::slow::{Locked, Outcome, Parts, SlowPath, fences, waits};
 use crate::pool::state::{Slot, State};
 use crate::pool::supply::{pages, reclaim};
 use crate::table::NIL;
-use crate::{Backend, Capabilities, Check, Error, Moment, Operand, Platform, Story, Stream};
+use crate::{Backend, Capabilities, Check, Error, Moment, Operand, Platform, Range, Story, Stream};
 
 /// How long a request that has run out of memory waits for other threads' checks.
 const LONGEST_IN_HAND: Duration = Duration::from_secs(2);
@@ -147,6 +147,25 @@ pub(crate) fn give_up_all<B: Backend, P: Platform>(
     })
 }
 
+/// For a request that takes only one address: lets the quarantine go if it has a part of `range`. Returns whether any of
+/// that came free.
+pub(super) fn vacate<B: Backend, P: Platform>(
+    pool: &Parts<B, P>,
+    range: Range,
+    deadline: &mut Deadline,
+) -> Done<bool, B> {
+    let count = || pool.lock().count_quarantined_in(range);
+    let before = count();
+    if before == 0 {
+        return Ok(false);
+    }
+    give_way(pool, deadline)?;
+    if count() > 0 {
+        give_up_all(pool, deadline)?;
+    }
+    Ok(count() < before)
+}
+
 /// For a trim, which waits for the freed blocks' work anyway: does that, checks every block, and empties the quarantine.
 #[inline(always)]
 pub(crate) fn drain<B: Backend, P: Platform>(slow: &mut SlowPath<B, P>) -> Outcome<(), B> {
@@ -166,11 +185,13 @@ pub(crate) fn obey_limit<B: Backend, P: Platform>(pool: &Parts<B, P>, waits: boo
     run(pool, &mut pool.deadline(), is_due, |slow| if waits { drain(slow) } else { empty(slow) })
 }
 
-/// Like [`drain`], from inside a suspend or a close, which has waited for the program's work.
+/// Like [`drain`], from inside a suspend or a close.
 #[inline(always)]
 pub(crate) fn finish<B: Backend, P: Platform>(slow: &mut SlowPath<B, P>) -> Outcome<(), B> {
     if slow.pool.platform.inspector().is_some() {
         landing::wait_for_poison(slow, |_| true)?;
+        // A block that two streams were using enters when the first is done, and the second is then no longer awaited.
+        quarantine::wait_for_work(slow)?;
         empty(slow)?;
         sweep_now(slow.pool);
     }

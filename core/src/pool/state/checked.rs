@@ -154,13 +154,14 @@ impl State {
         self.ledger.slot_of(id?).inspect(|&slot| self.ledger.note_found(slot))
     }
 
-    /// How many checked blocks have a part of `range`, unless one of those is live.
-    pub(crate) fn count_freed_in(&self, range: Range) -> Option<usize> {
+    /// How many blocks in quarantine have a part of `range`.
+    pub(crate) fn count_quarantined_in(&self, range: Range) -> usize {
         let ids = (1..self.ledger.records.len() as Slot).map(|slot| self.ledger.records[slot].node);
-        let nodes = ids.filter(|&id| id != NIL).map(|id| self.node(id));
+        let nodes =
+            ids.filter(|&id| id != NIL).map(|id| self.node(id)).filter(|node| node.role == QUARANTINED);
         nodes
             .filter(|node| range.addr < node.end() && node.addr.saturating_sub(range.addr) < range.len)
-            .try_fold(0, |count, node| (!node.role.is_live()).then_some(count + 1))
+            .count()
     }
 
     /// The addressed block that starts at `addr`, which is not in the index.
