@@ -633,11 +633,14 @@ impl Program<'_> {
         }
         self.rig.device.machine().live.insert(start, if resized { end } else { old_end });
         if resized {
-            let len = self.len_for(size).max(if is_shared || self.rig.pool.story_of(start).is_some() {
-                len
-            } else {
-                0
-            });
+            let is_stitched =
+                self.rig.device.machine().aliases.iter().any(|(&from, &(to, _))| (from..to).contains(&start));
+            let kept = match self.len_for(size) {
+                _ if is_shared || self.rig.pool.story_of(start).is_some() => len,
+                needed if is_stitched => needed.next_multiple_of(4096).min(len),
+                _ => 0,
+            };
+            let len = self.len_for(size).max(kept);
             (self.live[index].size, self.live[index].len) = (size, len);
         }
     }

@@ -82,3 +82,9 @@ fn the_largest_available_size_allows_for_its_alignment() {
 fn a_latest_free_keeps_its_own_pending_ranges_spare() {
     run_seed(MemoryKind::Fixed, 385, 4000);
 }
+
+/// In this program, a stitched block shrinks under its own work, and grows again within its rounding.
+#[test]
+fn a_stitched_block_keeps_its_rounding_when_it_shrinks() {
+    run_seed(MemoryKind::Pages, 1193, 4000);
+}
