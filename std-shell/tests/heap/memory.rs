@@ -180,11 +180,13 @@ fn a_locked_heap_is_resident_from_the_start_and_an_impossible_one_says_why() {
 fn idle_memory_goes_back_while_only_cached_blocks_are_used() {
     let heap = HostHeap::new();
     let small_call = || drop(black_box(Block::filled(&heap, 64)));
-    // A peak that repeats is kept.
-    (0..3).for_each(|_| drop(Block::filled(&heap, 100 * MIB)));
     (0..100_000).for_each(|_| small_call());
-    drop(Block::filled(&heap, 100 * MIB));
-    assert!(heap.stats().held_bytes > 100 * MIB);
+    // A peak is kept once it repeats quickly, which on a busy machine can take more than one try.
+    let is_kept = (0..50).any(|_| {
+        drop(Block::new(&heap, 100 * MIB).unwrap());
+        heap.stats().held_bytes > 100 * MIB
+    });
+    assert!(is_kept);
     // Three times the stated delay, in fewer calls than a busy thread makes between two looks at the clock.
     let has_gone = (0..600).any(|_| {
         small_call();

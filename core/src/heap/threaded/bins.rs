@@ -29,6 +29,8 @@ const CRAMPED_AFTER: u32 = 1 << 14;
 /// The allocations between two ticks of a thread that is busy, and of one that has let the clock move since its last.
 const BUSY_TICK: u32 = 1023;
 const QUIET_TICK: u32 = 15;
+/// A thread counts as quiet for so many ticks after a large free, since it often tidies up before it rests.
+const HURRIED_TICKS: u32 = 64;
 
 #[repr(C)]
 struct Bin {
@@ -65,6 +67,7 @@ pub(super) struct Bins {
     /// A bit for each class whose next tick is a sample.
     samples: u128,
     ticked_at: u64,
+    hurried_ticks: u32,
     /// How often the allowance has kept a grant from growing, since the cache was last emptied.
     pub(super) refusals: u32,
 }
@@ -84,6 +87,7 @@ impl Bins {
             turn: 0,
             samples: 0,
             ticked_at: 0,
+            hurried_ticks: 0,
             refusals: 0,
         }
     }
@@ -170,7 +174,9 @@ impl Bins {
         }
         // The draws have no memory, so one that a tick cuts short can be made afresh.
         let is_sampled = self.samples & bit != 0 || draw() == 0;
-        let most = if core::mem::replace(&mut self.ticked_at, now) == now { BUSY_TICK } else { QUIET_TICK };
+        let is_busy = core::mem::replace(&mut self.ticked_at, now) == now && self.hurried_ticks == 0;
+        self.hurried_ticks = self.hurried_ticks.saturating_sub(1);
+        let most = if is_busy { BUSY_TICK } else { QUIET_TICK };
         let calls = draw();
         self.samples = if calls < most { self.samples | bit } else { self.samples & !bit };
         bin.set_left(calls.min(most) as i32);
@@ -180,7 +186,7 @@ impl Bins {
     /// Makes the next allocation of each class a tick, since the thread may be about to go quiet.
     pub(super) fn hurry(&mut self) {
         self.bins.iter_mut().for_each(|bin| bin.set_left(0));
-        self.samples = 0;
+        (self.samples, self.hurried_ticks) = (0, HURRIED_TICKS);
     }
 
     /// The most blocks that a bin can have.
@@ -279,5 +285,21 @@ mod tests {
         };
         assert!(granted_after(5_000) <= allowance(false));
         assert!((2 * allowance(false)..=allowance(true)).contains(&granted_after(50_000)));
+    }
+
+    #[test]
+    fn a_hurried_thread_keeps_looking_at_a_clock_that_has_not_moved() {
+        let (mut bins, class) = (Bins::new(), Class::all().next().unwrap());
+        let longest_gap = |bins: &mut Bins, calls| {
+            let gaps = (0..calls).map(|_| {
+                bins.tick(class, 7, || u32::MAX);
+                bins.bins[class.index()].left
+            });
+            gaps.max()
+        };
+        assert_eq!(longest_gap(&mut bins, 100), Some(1023));
+        bins.hurry();
+        assert_eq!(longest_gap(&mut bins, 1000), Some(15));
+        assert_eq!(longest_gap(&mut bins, 100), Some(1023));
     }
 }
