@@ -11,7 +11,6 @@ use crate::pool::allocate::tables;
 use crate::pool::slow::{Locked, Parts, ResolvedRequest, SlowPath};
 use crate::pool::state::{Placing, State, Watch};
 use crate::pool::supply::pages;
-use crate::pool::warm;
 use crate::streams::NO_STREAM;
 use crate::{Backend, Check, Error, EventKind, Inspector, Platform, Properties, Range, Refusal, Request};
 
@@ -20,7 +19,7 @@ const MOST_ROUNDS: u32 = 4;
 
 type Tried<B, T = Allocated> = Result<Option<T>, Error<<B as Backend>::Error>>;
 
-/// Serves a request that the warm path has refused, as it does all in such a pool. It goes on with that path's lock.
+/// Serves a request that the warm path has refused, as it does all that may be checked. It goes on with that path's lock.
 #[inline(never)]
 pub(crate) fn allocate<B: Backend, P: Platform>(
     pool: &Parts<B, P>,
@@ -29,22 +28,7 @@ pub(crate) fn allocate<B: Backend, P: Platform>(
     request: Request,
 ) -> Served<B> {
     let is_passed_over = state.ledger().level == Check::Sample && !sample::count_down(&mut state);
-    if is_passed_over && let Some((block, len)) = state.unchecked(|state| warm::allocate(state, &request)) {
-        let Request { size, stream, .. } = request;
-        pool.unlock_and_emit(state, || EventKind::Allocated { addr: block.addr, size, stream });
-        return Ok(Allocated::new(block, len));
-    }
     drop(state);
-    allocate_slowly(pool, inspector, request, is_passed_over)
-}
-
-#[inline(never)]
-fn allocate_slowly<B: Backend, P: Platform>(
-    pool: &Parts<B, P>,
-    inspector: &dyn Inspector,
-    request: Request,
-    is_passed_over: bool,
-) -> Served<B> {
     let (level, deadline) = (pool.lock_started()?.ledger().level, &mut pool.deadline());
     // The backend may allocate in each of its calls, and checking that block would call it again.
     let is_nested = pool.is_nested();

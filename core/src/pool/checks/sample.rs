@@ -41,18 +41,17 @@ fn random(state: &mut State) -> u64 {
     *seed >> 32
 }
 
-/// Counts an allocation, and says whether to look at the clock.
-#[inline]
+/// Says whether to look at the clock for this allocation, and if so chooses the next one that will.
 pub(super) fn count_down(state: &mut State) -> bool {
-    let countdown = &mut state.ledger_mut().pace.countdown;
-    if let Some(lower) = countdown.checked_sub(1) {
-        *countdown = lower;
+    if !state.is_check_due() {
         return false;
     }
     // While samples are due they come quickly, so that a short program gets some.
     let longest = if state.ledger().pace.is_early { LONGEST_COUNTDOWN } else { SHORTEST_COUNTDOWN };
-    state.ledger_mut().pace.countdown = (random(state) % longest) as u32;
-    state.properties().kind == MemoryKind::Pages
+    let can_sample = state.properties().kind == MemoryKind::Pages;
+    let count = if can_sample { 1 + random(state) % longest } else { u64::MAX };
+    state.pass_over(count);
+    can_sample
 }
 
 /// If a sample of `size` bytes is due `now`, says whether it is to lie at the end of its pages. Most do, since most kernels

@@ -24,7 +24,7 @@ impl State {
     pub(crate) fn is_ready_for(&self, size: u64) -> bool {
         let has_records =
             self.space.spare_records() > 0 && self.pending.spare_records() >= self.ranges_needed(1);
-        has_records && self.phase == super::Phase::Running && size <= self.largest_warm
+        has_records && !self.is_check_due() && size <= self.largest_warm
     }
 
     /// Cuts a node of `len` bytes from the low end of `hole`, which is backed that far. Returns it, and whether any of it was

@@ -45,11 +45,11 @@ impl State {
         &mut self.ledger
     }
 
-    /// From now on no request is served on the warm path, and each checked block's release passes by the ledger.
+    /// From now on the checks say which requests the warm path may serve, and each checked block's release passes by the ledger.
     pub(crate) fn start_checks(&mut self, level: Check, capacity: Option<u64>) {
         (self.ledger.level, self.ledger.capacity) = (level, capacity);
         if level != Check::Off {
-            self.largest_warm = 0;
+            self.warm_until = 0;
         }
         // A sample's zone is not a plain one anyway.
         if level >= Check::Blocks {
@@ -57,13 +57,15 @@ impl State {
         }
     }
 
-    /// Runs `work` with the warm path open, as in a pool that has no checks.
-    #[inline]
-    pub(crate) fn unchecked<T>(&mut self, work: impl FnOnce(&mut Self) -> T) -> T {
-        self.largest_warm = if self.is_over_limit { 0 } else { self.sizes.largest_packed() };
-        let done = work(self);
-        self.largest_warm = 0;
-        done
+    /// Whether the checks want to see the next request.
+    #[inline(always)]
+    pub(crate) fn is_check_due(&self) -> bool {
+        self.counters.allocations >= self.warm_until
+    }
+
+    /// Lets the next `count` allocations go by, as in a pool that has no checks.
+    pub(crate) fn pass_over(&mut self, count: u64) {
+        self.warm_until = self.counters.allocations.saturating_add(count);
     }
 
     /// Makes a checked block of the one that `request` has just been given, and returns its handle. If the ledger has no

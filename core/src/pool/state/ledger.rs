@@ -132,8 +132,6 @@ pub(crate) struct Grave {
 /// When the next sample is taken.
 #[derive(Default)]
 pub(crate) struct Pace {
-    /// Allocations until the clock is read again.
-    pub(crate) countdown: u32,
     pub(crate) due: Duration,
     /// Whether the clock was last read before that.
     pub(crate) is_early: bool,
@@ -204,7 +202,7 @@ impl Ledger {
             discharges: 0,
             starving: 0,
             graves: Table::new(source),
-            pace: Pace { countdown: 0, due: Duration::ZERO, is_early: false, prepaid: 0, random: 0 },
+            pace: Pace { due: Duration::ZERO, is_early: false, prepaid: 0, random: 0 },
         }
     }
 

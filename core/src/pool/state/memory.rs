@@ -149,7 +149,7 @@ impl State {
     /// The pool has all its pages, whether or not it ever gave them back.
     pub(crate) fn end_suspension(&mut self) {
         self.pages.end_suspension();
-        self.phase = Phase::Running;
+        self.set_phase(Phase::Running);
         if self.journal.set_asleep(false) {
             self.journal_all(true);
         }

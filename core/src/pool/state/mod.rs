@@ -55,7 +55,7 @@ use crate::placement::{Node, Space, Zone};
 use crate::streams::{KeptFences, NO_STREAM, Name, PendingRanges, StreamIndex, Streams};
 use crate::table::{Id, Queue, Table};
 use crate::{
-    Block, Capabilities, Check, Event, EventKind, MemoryKind, PoolConfig, Properties, Refusal, Stats, Stream,
+    Block, Capabilities, Event, EventKind, MemoryKind, PoolConfig, Properties, Refusal, Stats, Stream,
     TableSource,
 };
 
@@ -76,8 +76,10 @@ pub(crate) enum Phase {
 pub(crate) struct State {
     phase: Phase,
     sizes: Sizes,
-    /// The largest size that the warm path may serve. It is 0 in a pool with checks, and while it `is_over_limit`.
+    /// The largest size that the warm path may serve. It is 0 unless the pool is running, and while it `is_over_limit`.
     largest_warm: u64,
+    /// The count of allocations from which the warm path leaves every request to the checks.
+    warm_until: u64,
     /// Whether a budget holds more than a lowered limit.
     is_over_limit: bool,
     /// A block of a zone below this one becomes a hole with no more ado.
@@ -146,6 +148,7 @@ impl State {
             phase: Phase::New,
             sizes: Sizes::UNKNOWN,
             largest_warm: 0,
+            warm_until: u64::MAX,
             is_over_limit: false,
             plain_zones: node::VIEW_ZONE,
             counters: Stats::ZERO,
@@ -197,7 +200,7 @@ impl State {
         self.has_undeclared_uses = config.undeclared_uses && has_fences;
         self.streamless = (!has_fences || self.can(Capabilities::CPU_ACCESS)).then_some(NO_STREAM);
         self.reserved = Reserved::new(has_fences);
-        (self.largest_warm, self.phase) = (self.sizes.largest_packed(), Phase::Running);
+        self.set_phase(Phase::Running);
         Ok(())
     }
 
@@ -327,6 +330,7 @@ impl State {
 
     pub(crate) fn set_phase(&mut self, phase: Phase) {
         self.phase = phase;
+        self.update_largest_warm();
     }
 
     pub(crate) fn is_over_limit(&self) -> bool {
@@ -334,9 +338,13 @@ impl State {
     }
 
     pub(crate) fn set_over_limit(&mut self, is_over: bool) {
-        let is_closed = is_over || self.ledger.level != Check::Off;
-        (self.is_over_limit, self.largest_warm) =
-            (is_over, if is_closed { 0 } else { self.sizes.largest_packed() });
+        self.is_over_limit = is_over;
+        self.update_largest_warm();
+    }
+
+    fn update_largest_warm(&mut self) {
+        let is_open = self.phase == Phase::Running && !self.is_over_limit;
+        self.largest_warm = if is_open { self.sizes.largest_packed() } else { 0 };
     }
 
     /// From now on, blocks up to `len` are not put on the pages of large ones.
@@ -448,7 +456,7 @@ impl State {
         self.end_all_reading();
         self.ledger.enter_child();
         if !memory_survives || matches!(self.phase, Phase::Changing | Phase::Closing) {
-            self.phase = Phase::Forked;
+            self.set_phase(Phase::Forked);
         }
     }
 
