@@ -367,6 +367,22 @@ def test_a_program_with_a_new_stack_each_time_does_not_grow(run):
     assert line_under("Allocated", report(run(NUMPY, code))) == 15
 
 
+def test_a_program_that_keeps_compiling_code_stops_growing_and_still_gets_its_report(run):
+    code = """
+        def nest(): return inner()
+        def pages_after(names):
+            for name in names:
+                call = lambda: np.empty(1)
+                for level in range(10):
+                    call = type(call)(nest.__code__.replace(co_filename=f"{name}-{level}"), {"inner": call})
+                call()
+            return int(open("/proc/self/statm").read().split()[1])
+        assert -pages_after(range(110_000)) + pages_after(range(-20_000, 0)) < 1000
+        ctypes.memset((array := np.zeros(2)).ctypes.data + 16, 0, 8)
+    """
+    assert "past the end of a block of 16 bytes" in report(run(NUMPY, code))
+
+
 def test_a_huge_array_does_not_put_the_samples_off(run):
     code = """
         for _ in range(100):
