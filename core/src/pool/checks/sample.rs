@@ -10,7 +10,6 @@ use crate::pool::slow::{Outcome, Parts, ResolvedRequest, SlowPath, fences};
 use crate::pool::state::{Grave, Record, Slot, State};
 use crate::pool::supply::{idle, reclaim};
 use crate::streams::NO_STREAM;
-use crate::table::NIL;
 use crate::{Backend, MemoryKind, Moment, Platform, Story};
 
 /// The clock is read once in up to so many allocations.
@@ -78,12 +77,8 @@ pub(super) fn pause(state: &mut State, took: Duration) {
     let serial = state.ledger().serial;
     let is_recent =
         |it: &&Record| it.story.freed.is_none() && (1..=RECENT_SAMPLES).contains(&(serial - it.serial));
-    let doubled = SHORTEST_PAUSE * (1 << samples(state).filter(is_recent).count());
+    let doubled = SHORTEST_PAUSE * (1 << state.ledger().occupied().filter(is_recent).count());
     state.ledger_mut().pace.due += doubled.max(took * PAUSE_PER_COST);
-}
-
-fn samples(state: &State) -> impl Iterator<Item = &Record> {
-    state.ledger().records.iter().filter(|record| record.node != NIL)
 }
 
 /// Says whether the pool can afford the sample `want`. It may give back as much idle memory in exchange.
@@ -98,7 +93,7 @@ pub(super) fn make_room<B: Backend, P: Platform>(
     let (allowance, is_sparse) = limit
         .map_or((share.max(LEAST_ALLOWANCE * page), os_page > 0), |limit| (limit / ALLOWANCE_SHARE, false));
     let waste_of = |len: u64, size: u64| if is_sparse { 2 * os_page } else { len - size };
-    let waste = samples(&state).map(|record| {
+    let waste = state.ledger().occupied().map(|record| {
         let size = if record.story.freed.is_some() { 0 } else { record.story.block.len };
         waste_of(state.node(record.node).len, size)
     });
@@ -106,7 +101,7 @@ pub(super) fn make_room<B: Backend, P: Platform>(
     let is_affordable = waste.sum::<u64>() + waste_of(want.len, size) <= allowance;
     // The idle memory that would have served it stays idle.
     let excess = size.saturating_sub(share.max(page / 2));
-    if !is_affordable || samples(&state).count() >= MOST_SAMPLES || state.idle_bytes() < excess {
+    if !is_affordable || state.ledger().occupied().count() >= MOST_SAMPLES || state.idle_bytes() < excess {
         return Ok(false);
     }
     drop(state);
@@ -179,7 +174,7 @@ fn unmap<B: Backend, P: Platform>(slow: &mut SlowPath<B, P>, slot: Slot) -> Outc
 
 /// Those of the samples that are kept, and then those of the graves.
 pub(crate) fn stories(state: &State) -> impl Iterator<Item = Story> {
-    let kept = samples(state).filter(|record| record.is_guarded).map(|record| record.story);
+    let kept = state.ledger().occupied().filter(|record| record.is_guarded).map(|record| record.story);
     kept.chain(state.ledger().graves.iter().map(|grave| grave.story))
 }
 

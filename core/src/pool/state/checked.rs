@@ -12,7 +12,7 @@ use super::ledger::{Ledger, List, Record, Slot};
 use super::node::{OWN_ZONE, QUARANTINED};
 use crate::placement::Role;
 use crate::streams::StreamPoint;
-use crate::table::{Id, NIL};
+use crate::table::Id;
 use crate::{Block, Check, Range, Refusal, Request, Site, Stream, round_down};
 
 /// Set in the generation of a checked block's handle.
@@ -158,12 +158,8 @@ impl State {
 
     /// How many blocks in quarantine have a part of `range`.
     pub(crate) fn count_quarantined_in(&self, range: Range) -> usize {
-        let ids = (1..self.ledger.records.len() as Slot).map(|slot| self.ledger.records[slot].node);
-        let nodes =
-            ids.filter(|&id| id != NIL).map(|id| self.node(id)).filter(|node| node.role == QUARANTINED);
-        nodes
-            .filter(|node| range.addr < node.end() && node.addr.saturating_sub(range.addr) < range.len)
-            .count()
+        let nodes = self.ledger.occupied().map(|record| self.node(record.node));
+        nodes.filter(|it| it.role == QUARANTINED && range.addr < it.end() && it.addr < range.end()).count()
     }
 
     /// The addressed block that starts at `addr`, which is not in the index.

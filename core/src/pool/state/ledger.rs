@@ -290,6 +290,11 @@ impl Ledger {
         self.has_abandoned && self.batches.iter().any(|batch| batch.stream == stream && !batch.has_landed)
     }
 
+    /// The records that have a block, live or freed.
+    pub(crate) fn occupied(&self) -> impl Iterator<Item = &Record> {
+        self.records.iter().filter(|record| record.node != NIL)
+    }
+
     /// The record of a node, if it has one.
     #[inline]
     pub(crate) fn slot_of(&self, node: Id) -> Option<Slot> {
